@@ -1,0 +1,190 @@
+#pragma once
+
+#include <initializer_list>
+#include <memory>
+#include <optional>
+#include <span>
+#include <string>
+
+#include <unisono/buffer.hpp>
+#include <unisono/error.hpp>
+#include <unisono/executor.hpp>
+#include <unisono/export.h>
+#include <unisono/future.hpp>
+#include <unisono/options.hpp>
+#include <unisono/transfer.hpp>
+#include <unisono/types.hpp>
+
+namespace unisono {
+
+namespace internal {
+class Engine;
+}
+
+/// As the color of a split: this rank joins no group.
+inline constexpr int no_color = -1;
+
+/// What Communicator::health() found. True when all is well.
+struct Health {
+  std::optional<Error> error;
+
+  explicit operator bool() const noexcept { return !error.has_value(); }
+};
+
+/// One rank's handle on a group. Move-only.
+///
+/// Every rank must make the same collectives in the same order. Each waits for all ranks and checks
+/// that they agree. An error is an Error, thrown or held by the Future as the Executor says.
+///
+/// All methods but assignment and destruction are thread-safe. Collectives run in the order issued,
+/// from whichever thread; sends and receives progress apart from them.
+///
+/// An input may be the output, or the rank's own block of it (and the other way round). Any other
+/// overlap with an output is `invalid_argument`.
+class UNISONO_API Communicator {
+ public:
+  /// An empty handle, as after a move. Using it throws `invalid_argument`.
+  Communicator() noexcept;
+  Communicator(Communicator&& other) noexcept;
+  Communicator& operator=(Communicator&& other) noexcept;
+
+  /// Waits for this rank's async calls, or aborts them if an exception is in flight, and leaves the
+  /// group. It does not wait for the other ranks.
+  ~Communicator();
+
+  /// False for an empty handle.
+  explicit operator bool() const noexcept { return engine_ != nullptr; }
+
+  int rank() const;
+  int size() const;
+
+  /// Every rank gets the reduction of all inputs.
+  Future all_reduce(ConstBuffer in, Buffer out, Op op = Op::sum, Executor executor = {});
+  Future all_reduce(ConstBuffer in, Buffer out, Executor executor) {
+    return all_reduce(in, out, Op::sum, executor);
+  }
+  Future all_reduce(Buffer inout, Op op = Op::sum, Executor executor = {}) {
+    return all_reduce(inout, inout, op, executor);
+  }
+  Future all_reduce(Buffer inout, Executor executor) {
+    return all_reduce(inout, inout, Op::sum, executor);
+  }
+
+  /// `root` gets the reduction of all inputs. The other ranks' `out` is ignored.
+  Future reduce(ConstBuffer in, Buffer out, int root, Op op = Op::sum, Executor executor = {});
+  Future reduce(ConstBuffer in, Buffer out, int root, Executor executor) {
+    return reduce(in, out, root, Op::sum, executor);
+  }
+  Future reduce(Buffer inout, int root, Op op = Op::sum, Executor executor = {}) {
+    return reduce(inout, inout, root, op, executor);
+  }
+  Future reduce(Buffer inout, int root, Executor executor) {
+    return reduce(inout, inout, root, Op::sum, executor);
+  }
+
+  /// Rank r gets the reduction of everyone's block r. `in` holds size() equal blocks, or is a list
+  /// of blocks that may differ in count.
+  Future reduce_scatter(ConstBuffer in, Buffer out, Op op = Op::sum, Executor executor = {});
+  Future reduce_scatter(ConstBufferList in, Buffer out, Op op = Op::sum, Executor executor = {});
+  Future reduce_scatter(std::initializer_list<ConstBuffer> in, Buffer out, Op op = Op::sum,
+                        Executor executor = {}) {
+    return reduce_scatter(ConstBufferList(in), out, op, executor);
+  }
+  Future reduce_scatter(ConstBuffer in, Buffer out, Executor executor) {
+    return reduce_scatter(in, out, Op::sum, executor);
+  }
+  Future reduce_scatter(ConstBufferList in, Buffer out, Executor executor) {
+    return reduce_scatter(in, out, Op::sum, executor);
+  }
+  Future reduce_scatter(std::initializer_list<ConstBuffer> in, Buffer out, Executor executor) {
+    return reduce_scatter(in, out, Op::sum, executor);
+  }
+
+  /// Block r of every rank's `out` becomes rank r's input. `out` holds size() equal blocks, or is a
+  /// list of blocks that may differ in count.
+  Future all_gather(ConstBuffer in, Buffer out, Executor executor = {});
+  Future all_gather(ConstBuffer in, BufferList out, Executor executor = {});
+  Future all_gather(ConstBuffer in, std::initializer_list<Buffer> out, Executor executor = {}) {
+    return all_gather(in, BufferList(out), executor);
+  }
+
+  /// Block j of rank i's `in` becomes block i of rank j's `out`. Each holds size() equal blocks, or
+  /// both are lists of blocks that may differ in count.
+  Future all_to_all(ConstBuffer in, Buffer out, Executor executor = {});
+  Future all_to_all(ConstBufferList in, BufferList out, Executor executor = {});
+  Future all_to_all(std::initializer_list<ConstBuffer> in, std::initializer_list<Buffer> out,
+                    Executor executor = {}) {
+    return all_to_all(ConstBufferList(in), BufferList(out), executor);
+  }
+
+  /// Every rank gets the input of `root`. The other ranks' `in` is ignored.
+  Future broadcast(ConstBuffer in, Buffer out, int root, Executor executor = {});
+  Future broadcast(Buffer inout, int root, Executor executor = {}) {
+    return broadcast(inout, inout, root, executor);
+  }
+
+  /// Block r of the `out` of `root` becomes rank r's input. The other ranks' `out` is ignored.
+  Future gather(ConstBuffer in, Buffer out, int root, Executor executor = {});
+
+  /// Rank r gets block r of the `in` of `root`. The other ranks' `in` is ignored.
+  Future scatter(ConstBuffer in, Buffer out, int root, Executor executor = {});
+
+  /// Sends `in` to each of `targets`, and fills `out` from `source`, or with zeros if there is
+  /// none. `out` has the same count on all ranks. `in` is ignored if there are no targets.
+  Future permute(ConstBuffer in, Buffer out, std::optional<int> source,
+                 std::span<const int> targets, Executor executor = {});
+  Future permute(ConstBuffer in, Buffer out, std::optional<int> source,
+                 std::initializer_list<int> targets, Executor executor = {}) {
+    return permute(in, out, source, std::span(targets.begin(), targets.size()), executor);
+  }
+
+  /// Completes once every rank has called it.
+  Future barrier(Executor executor = {});
+
+  /// Sends to the next receive of `target` that has this tag, which must not be negative. The two
+  /// must agree on count and dtype. A blocking send may wait for its receive.
+  Future send(ConstBuffer in, int target, int tag = 0, Executor executor = {});
+  Future send(ConstBuffer in, int target, Executor executor) {
+    return send(in, target, 0, executor);
+  }
+
+  /// Receives the oldest message with this tag from `source`, which may be any_source.
+  /// Future::source() says who sent it.
+  Future recv(Buffer out, int source, int tag = 0, Executor executor = {});
+  Future recv(Buffer out, int source, Executor executor) { return recv(out, source, 0, executor); }
+
+  /// Runs sends and receives together, so that their order cannot deadlock. It completes when all
+  /// have, with the first error among them.
+  Future group(std::span<const Transfer> transfers, Executor executor = {});
+  Future group(std::initializer_list<Transfer> transfers, Executor executor = {}) {
+    return group(std::span(transfers.begin(), transfers.size()), executor);
+  }
+
+  /// A blocking collective: ranks with the same `color` form a new group, ordered by `key` and then
+  /// by rank. With no_color the result is empty. The new communicator takes this one's options
+  /// unless given its own, and lives and fails apart from it.
+  Communicator split(int color, int key = 0);
+  Communicator split(int color, int key, const Options& options);
+
+  /// Fails the communicator: every rank's pending and later calls end with `aborted`.
+  void abort();
+
+  /// Why the communicator has failed, or else `peer_lost` if a rank's process has died. It neither
+  /// waits nor changes anything.
+  Health health() const;
+
+  /// What ran this rank's latest collective: `automatic` before the first.
+  Algorithm last_algorithm() const;
+
+  /// One line for a log, such as "rank 1 of 4 (host, processes)".
+  std::string to_string() const;
+
+ private:
+  friend struct internal::Access;
+
+  internal::Engine& engine() const;
+
+  std::unique_ptr<internal::Engine> engine_;
+};
+
+}  // namespace unisono

@@ -1,0 +1,15 @@
+// The whole C++ interface, bar <unisono/mpi.hpp>.
+#pragma once
+
+#include <unisono/buffer.hpp>
+#include <unisono/communicator.hpp>
+#include <unisono/connect.hpp>
+#include <unisono/error.hpp>
+#include <unisono/executor.hpp>
+#include <unisono/future.hpp>
+#include <unisono/narrow_float.hpp>
+#include <unisono/options.hpp>
+#include <unisono/store.hpp>
+#include <unisono/transfer.hpp>
+#include <unisono/types.hpp>
+#include <unisono/version.hpp>

@@ -1,0 +1,33 @@
+# shellcheck shell=bash disable=SC2034
+# The Debian and Ubuntu packages that each job needs, and how to get them.
+
+build_packages=(g++ make cmake libhwy-dev libfmt-dev libcli11-dev nlohmann-json3-dev git ca-certificates)
+mpi_packages=(libopenmpi-dev openmpi-bin libmpich-dev mpich)
+test_packages=(ninja-build pkg-config libgtest-dev libgmock-dev librapidcheck-dev "${mpi_packages[@]}")
+lint_packages=(clang-format-19 clang-tidy-19 shellcheck)
+
+# Installs those of the packages named that are missing. Without apt, it lists them and carries on.
+require_packages() {
+  if ! command -v apt-get >/dev/null || ! command -v dpkg-query >/dev/null; then
+    echo "This is not Debian or Ubuntu. Please install your system's equivalents of: $*" >&2
+    return
+  fi
+  local package missing=() as_root=()
+  for package in "$@"; do
+    [[ $(dpkg-query -W -f '${db:Status-Status}' "$package" 2>/dev/null) == installed ]] ||
+      missing+=("$package")
+  done
+  ((${#missing[@]} > 0)) || return 0
+
+  if ((EUID != 0)); then
+    if ! command -v sudo >/dev/null; then
+      echo "Please have root run: apt-get install ${missing[*]}" >&2
+      return 1
+    fi
+    as_root=(sudo)
+  fi
+  echo "Installing with ${as_root[*]:+sudo }apt-get: ${missing[*]}" >&2
+  "${as_root[@]}" apt-get update -qq >&2 || echo "Carrying on with the package lists at hand" >&2
+  "${as_root[@]}" env DEBIAN_FRONTEND=noninteractive \
+    apt-get install -y -qq --no-install-recommends "${missing[@]}" >&2
+}

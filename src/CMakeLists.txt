@@ -1,0 +1,25 @@
+# The objects are linked into the shared library, and also into the command and the tests, which use
+# its private parts.
+file(GLOB_RECURSE sources CONFIGURE_DEPENDS *.cc)
+add_library(unisono_objects OBJECT ${sources})
+unisono_configure(unisono_objects)
+target_compile_definitions(unisono_objects PRIVATE UNISONO_VERSION="${PROJECT_VERSION}")
+target_include_directories(unisono_objects PUBLIC ${PROJECT_SOURCE_DIR}/include .)
+target_link_libraries(unisono_objects PUBLIC fmt::fmt hwy::hwy Threads::Threads)
+# At -O3, GCC makes a copy of each kernel for every path through it, and gains nothing.
+set_source_files_properties(reduce/kernels.cc PROPERTIES
+  COMPILE_OPTIONS $<$<CONFIG:Release>:-O2>)
+
+add_library(unisono SHARED)
+add_library(unisono::unisono ALIAS unisono)
+unisono_configure(unisono)
+target_link_libraries(unisono PRIVATE $<BUILD_INTERFACE:unisono_objects> PUBLIC Threads::Threads)
+target_compile_features(unisono INTERFACE cxx_std_20)
+target_include_directories(unisono INTERFACE
+  $<BUILD_INTERFACE:${PROJECT_SOURCE_DIR}/include> $<INSTALL_INTERFACE:${CMAKE_INSTALL_INCLUDEDIR}>)
+# It may have threads and a fork handler, so it must stay loaded.
+target_link_options(unisono PRIVATE
+  LINKER:--version-script=${CMAKE_CURRENT_SOURCE_DIR}/exports.map LINKER:-z,nodelete)
+set_target_properties(unisono PROPERTIES
+  VERSION ${PROJECT_VERSION} SOVERSION ${PROJECT_VERSION_MAJOR}
+  LINK_DEPENDS ${CMAKE_CURRENT_SOURCE_DIR}/exports.map)

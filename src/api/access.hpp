@@ -1,0 +1,36 @@
+// The library's way into the private parts of public types.
+#pragma once
+
+#include <unisono/communicator.hpp>
+#include <unisono/connect.hpp>
+
+#include "api/engine.hpp"
+
+namespace unisono::internal {
+
+struct Access {
+  static bool is_async(const Executor& executor) { return executor.async_; }
+
+  static Millis timeout(const Executor& executor, const Options& options) {
+    return executor.timeout_.value_or(options.timeout);
+  }
+
+  static Future future(std::shared_ptr<Outcome> outcome, int source = -1) {
+    Future future;
+    future.outcome_ = std::move(outcome);
+    future.source_ = source;
+    return future;
+  }
+
+  // Empty for a null backend.
+  static Communicator communicator(std::unique_ptr<Backend> backend, const Options& options) {
+    Communicator communicator;
+    if (backend) communicator.engine_ = std::make_unique<Engine>(std::move(backend), options);
+    return communicator;
+  }
+
+  static auto& bytes(CliqueId& id) { return id.bytes_; }
+  static const auto& bytes(const CliqueId& id) { return id.bytes_; }
+};
+
+}  // namespace unisono::internal

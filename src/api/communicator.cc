@@ -1,0 +1,161 @@
+// Each method describes its call and hands it to the Engine.
+#include <fmt/core.h>
+
+#include <unisono/communicator.hpp>
+
+#include "api/access.hpp"
+#include "api/engine.hpp"
+#include "api/options.hpp"
+#include "base/errors.hpp"
+
+namespace unisono {
+
+using internal::Call;
+using internal::Collective;
+
+namespace {
+
+void release(std::unique_ptr<internal::Engine>& engine) noexcept {
+  if (!engine) return;
+  if (engine->guard().inherited()) return internal::abandon(engine);
+  internal::caught([&] { engine->drain(); });
+  engine.reset();
+}
+
+}  // namespace
+
+Communicator::Communicator() noexcept = default;
+Communicator::Communicator(Communicator&& other) noexcept = default;
+
+Communicator& Communicator::operator=(Communicator&& other) noexcept {
+  if (this != &other) {
+    release(engine_);
+    engine_ = std::move(other.engine_);
+  }
+  return *this;
+}
+
+Communicator::~Communicator() { release(engine_); }
+
+internal::Engine& Communicator::engine() const {
+  if (!engine_) [[unlikely]] {
+    throw Error(Code::invalid_argument,
+                "this Communicator is empty: it was moved from, never connected, or split with "
+                "no_color");
+  }
+  engine_->guard().throw_if_inherited();
+  return *engine_;
+}
+
+int Communicator::rank() const { return engine().backend().rank(); }
+int Communicator::size() const { return engine().backend().size(); }
+
+Future Communicator::all_reduce(ConstBuffer in, Buffer out, Op op, Executor executor) {
+  Call call{Collective::all_reduce, {in}, {out}, op};
+  return engine().submit(call, executor);
+}
+
+Future Communicator::reduce(ConstBuffer in, Buffer out, int root, Op op, Executor executor) {
+  Call call{Collective::reduce, {in}, {out}, op, root};
+  return engine().submit(call, executor);
+}
+
+Future Communicator::reduce_scatter(ConstBuffer in, Buffer out, Op op, Executor executor) {
+  Call call{Collective::reduce_scatter, {in}, {out}, op};
+  return engine().submit(call, executor);
+}
+
+Future Communicator::reduce_scatter(ConstBufferList in, Buffer out, Op op, Executor executor) {
+  Call call{Collective::reduce_scatter, {}, {out}, op};
+  return engine().submit(call, executor, {.in = &in});
+}
+
+Future Communicator::all_gather(ConstBuffer in, Buffer out, Executor executor) {
+  Call call{Collective::all_gather, {in}, {out}};
+  return engine().submit(call, executor);
+}
+
+Future Communicator::all_gather(ConstBuffer in, BufferList out, Executor executor) {
+  Call call{Collective::all_gather, {in}};
+  return engine().submit(call, executor, {.out = &out});
+}
+
+Future Communicator::all_to_all(ConstBuffer in, Buffer out, Executor executor) {
+  Call call{Collective::all_to_all, {in}, {out}};
+  return engine().submit(call, executor);
+}
+
+Future Communicator::all_to_all(ConstBufferList in, BufferList out, Executor executor) {
+  Call call{Collective::all_to_all};
+  return engine().submit(call, executor, {&in, &out});
+}
+
+Future Communicator::broadcast(ConstBuffer in, Buffer out, int root, Executor executor) {
+  Call call{.collective = Collective::broadcast, .in = {in}, .out = {out}, .root = root};
+  return engine().submit(call, executor);
+}
+
+Future Communicator::gather(ConstBuffer in, Buffer out, int root, Executor executor) {
+  Call call{.collective = Collective::gather, .in = {in}, .out = {out}, .root = root};
+  return engine().submit(call, executor);
+}
+
+Future Communicator::scatter(ConstBuffer in, Buffer out, int root, Executor executor) {
+  Call call{.collective = Collective::scatter, .in = {in}, .out = {out}, .root = root};
+  return engine().submit(call, executor);
+}
+
+Future Communicator::permute(ConstBuffer in, Buffer out, std::optional<int> source,
+                             std::span<const int> targets, Executor executor) {
+  Call call{.collective = Collective::permute, .in = {in}, .out = {out}, .source = source,
+            .targets = targets};
+  return engine().submit(call, executor);
+}
+
+Future Communicator::barrier(Executor executor) {
+  Call call{Collective::barrier};
+  return engine().submit(call, executor);
+}
+
+Future Communicator::send(ConstBuffer in, int target, int tag, Executor executor) {
+  return group({Transfer::send(in, target, tag)}, executor);
+}
+
+Future Communicator::recv(Buffer out, int source, int tag, Executor executor) {
+  const Transfer transfer = Transfer::recv(out, source, tag);
+  return engine().submit({&transfer, 1}, executor, /*reports_source=*/true);
+}
+
+Future Communicator::group(std::span<const Transfer> transfers, Executor executor) {
+  return engine().submit(transfers, executor);
+}
+
+Communicator Communicator::split(int color, int key) {
+  return split(color, key, engine().options());
+}
+
+Communicator Communicator::split(int color, int key, const Options& options) {
+  internal::Engine& parent = engine();
+  Options settled;
+  std::optional<Error> refusal = internal::settle(options, settled);
+  if (color < no_color) {
+    refusal.emplace(Code::invalid_argument,
+                    fmt::format("the color is {}, and must be no_color or 0 and up", color));
+  }
+  auto backend = parent.in_turn(
+      [&] { return parent.backend().split(color, key, settled, refusal ? &*refusal : nullptr); });
+  return internal::Access::communicator(std::move(backend), settled);
+}
+
+void Communicator::abort() { engine().abort("called abort()"); }
+
+Health Communicator::health() const { return {engine().backend().health()}; }
+
+Algorithm Communicator::last_algorithm() const { return engine().backend().last_algorithm(); }
+
+std::string Communicator::to_string() const {
+  if (!engine_) return "empty communicator";
+  return fmt::format("rank {} of {} ({})", rank(), size(), engine().backend().describe());
+}
+
+}  // namespace unisono

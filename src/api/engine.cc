@@ -1,0 +1,188 @@
+#include "api/engine.hpp"
+
+#include <exception>
+
+#include <fmt/core.h>
+
+#include "api/access.hpp"
+#include "base/errors.hpp"
+
+namespace unisono::internal {
+namespace {
+
+template <class List, class B>
+std::span<const B> copy_list(const List& list, std::vector<B>& storage) {
+  storage.clear();
+  for (size_t i = 0; i < list.size(); ++i) storage.push_back(list[i]);
+  return storage;
+}
+
+struct AsyncCall {
+  Call call;
+  ListStorage lists = {};
+  std::vector<int> targets = {};
+  std::optional<Error> refusal = {};
+  uint64_t ticket = 0;
+};
+
+class BlockingTransfers final : public Completion {
+ public:
+  void complete(std::optional<Error> error) override {
+    error_ = std::move(error);
+    done_ = true;
+  }
+
+  bool done() const { return done_; }
+  const std::optional<Error>& error() const { return error_; }
+
+ private:
+  std::optional<Error> error_;
+  std::atomic<bool> done_{false};
+};
+
+// The task that drives it keeps it alive until it is done.
+class AsyncTransfers final : public Completion {
+ public:
+  explicit AsyncTransfers(std::shared_ptr<Outcome> outcome) : outcome_(std::move(outcome)) {}
+
+  void complete(std::optional<Error> error) override {
+    outcome_->resolve(std::move(error), source);
+    done = true;
+  }
+
+  int source = -1;
+  std::atomic<bool> done{false};
+
+ private:
+  std::shared_ptr<Outcome> outcome_;
+};
+
+Transfer reporting_to(const Transfer& receive, int& source) {
+  const ConstBuffer out = receive.buffer();
+  return Transfer::recv({const_cast<void*>(out.data()), out.count(), out.dtype()}, receive.peer(),
+                        receive.tag(), &source);
+}
+
+}  // namespace
+
+void ListStorage::reserve(size_t ranks) {
+  in_.reserve(ranks);
+  out_.reserve(ranks);
+}
+
+void ListStorage::adopt(Call& call, const Lists& lists) {
+  if (lists.in != nullptr) call.in.list = copy_list(*lists.in, in_);
+  if (lists.out != nullptr) call.out.list = copy_list(*lists.out, out_);
+}
+
+Engine::Engine(std::unique_ptr<Backend> backend, const Options& options)
+    : backend_(std::move(backend)),
+      options_(options),
+      checker_(backend_->rank(), backend_->size()),
+      home_(std::make_shared<Home>(backend_.get(), options)) {
+  lists_.reserve(backend_->size());
+}
+
+Engine::~Engine() { home_->close(); }
+
+template <class Prepare>
+void Engine::check_and_run(Call& call, const Prepare& prepare) {
+  const std::optional<Error> refusal = caught([&] {
+    prepare();
+    checker_.check(call);
+  });
+  if (refusal) [[unlikely]] {
+    const Millis timeout = call.timeout > Millis(0) ? call.timeout : options_.timeout;
+    backend_->run({.collective = call.collective, .timeout = timeout, .refusal = &*refusal});
+  } else {
+    backend_->run(call);
+  }
+}
+
+Future Engine::submit(Call& call, const Executor& executor, const Lists& lists) {
+  call.timeout = Access::timeout(executor, options_);
+  if (Access::is_async(executor)) return submit_async(call, lists);
+  in_turn([&] { check_and_run(call, [&] { lists_.adopt(call, lists); }); });
+  return {};
+}
+
+Future Engine::submit_async(const Call& call, const Lists& lists) {
+  const auto pending = std::make_shared<AsyncCall>(call);
+  pending->refusal = caught([&] {
+    pending->lists.adopt(pending->call, lists);
+    pending->targets.assign(call.targets.begin(), call.targets.end());
+    pending->call.targets = pending->targets;
+  });
+  const auto outcome = std::make_shared<Outcome>(home_);
+  Future future = Access::future(handle_on(outcome));
+
+  // The thread takes its tasks in the order of their tickets. The ticket is taken last, because one
+  // that no task would use stops every later call.
+  const std::scoped_lock lock(async_mutex_);
+  collectives_.post([this, pending, outcome] {
+    const uint64_t ticket = (std::scoped_lock(async_mutex_), pending->ticket);
+    with_ticket(ticket, [&] {
+      outcome->resolve(caught([&] {
+        check_and_run(pending->call, [&] {
+          if (pending->refusal) throw Error(*pending->refusal);
+        });
+      }));
+    });
+  });
+  pending->ticket = turns_.take_ticket();
+  return future;
+}
+
+void Engine::post(std::span<const Transfer> transfers, Millis timeout, Completion& completion) {
+  if (const auto cause = caught([&] { checker_.check(transfers, timeout); })) {
+    const bool alone = transfers.size() == 1;
+    throw blame(!alone ? "group" : transfers[0].is_send() ? "send" : "recv", backend_->rank(), *cause);
+  }
+  backend_->post(transfers, timeout, completion);
+}
+
+Future Engine::submit(std::span<const Transfer> transfers, const Executor& executor,
+                      bool reports_source) {
+  const Millis timeout = Access::timeout(executor, options_);
+  const auto start = [&](Completion& completion, int& source) {
+    if (!reports_source) return post(transfers, timeout, completion);
+    const Transfer receive = reporting_to(transfers[0], source);
+    post({&receive, 1}, timeout, completion);
+  };
+
+  if (!Access::is_async(executor)) {
+    int source = -1;
+    BlockingTransfers blocking;
+    start(blocking, source);
+    backend_->progress([&] { return blocking.done(); });
+    if (blocking.error()) throw Error(*blocking.error());
+    return Access::future(nullptr, source);
+  }
+
+  const auto outcome = std::make_shared<Outcome>(home_);
+  Future future = Access::future(handle_on(outcome));
+  const auto batch = std::make_shared<AsyncTransfers>(outcome);
+  // Waiting for one batch drives them all, so a queue of waits holds none back.
+  transfers_.post([this, batch] { backend_->progress([&] { return batch->done.load(); }); });
+  if (auto error = caught([&] { start(*batch, batch->source); })) batch->complete(std::move(error));
+  return future;
+}
+
+void Engine::abort(std::string_view how) {
+  const int rank = backend_->rank();
+  backend_->fail({Code::aborted, fmt::format("rank {} {}", rank, how), {rank}});
+}
+
+void Engine::drain() {
+  if (std::uncaught_exceptions() > 0 && home_->unresolved > 0) {
+    abort("met an exception while it had async calls pending");
+  }
+  // A callback may start more calls, and those may have callbacks.
+  for (bool busy = true; busy;) {
+    busy = collectives_.drain();
+    busy |= transfers_.drain();
+    busy |= home_->callbacks().drain();
+  }
+}
+
+}  // namespace unisono::internal

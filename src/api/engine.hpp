@@ -1,0 +1,89 @@
+// What a Communicator holds: a backend, and the order and threads on which its calls run.
+#pragma once
+
+#include <atomic>
+#include <memory>
+#include <mutex>
+
+#include <unisono/communicator.hpp>
+
+#include "api/outcome.hpp"
+#include "api/serial_thread.hpp"
+#include "api/turns.hpp"
+#include "base/backend.hpp"
+#include "base/checker.hpp"
+
+namespace unisono::internal {
+
+// A call's lists as the user gave them.
+struct Lists {
+  const ConstBufferList* in = nullptr;
+  const BufferList* out = nullptr;
+};
+
+// A copy of them, for a Call to point into.
+class ListStorage {
+ public:
+  void reserve(size_t ranks);
+  void adopt(Call& call, const Lists& lists);
+
+ private:
+  std::vector<ConstBuffer> in_;
+  std::vector<Buffer> out_;
+};
+
+// Thread-safe.
+class Engine {
+ public:
+  Engine(std::unique_ptr<Backend> backend, const Options& options);
+  Engine(const Engine&) = delete;
+  Engine& operator=(const Engine&) = delete;
+  ~Engine();
+
+  const ForkGuard& guard() const { return guard_; }
+  const Options& options() const { return options_; }
+  Backend& backend() const { return *backend_; }
+
+  Future submit(Call& call, const Executor& executor, const Lists& lists = {});
+
+  // `reports_source` makes the Future hold the sender of the only transfer, a receive.
+  Future submit(std::span<const Transfer> transfers, const Executor& executor,
+                bool reports_source = false);
+
+  // Runs `body` as a blocking collective.
+  template <class Body>
+  auto in_turn(const Body& body) {
+    return with_ticket(turns_.take_ticket(), body);
+  }
+
+  void abort(std::string_view how);
+
+  // Waits for every async call and callback.
+  void drain();
+
+ private:
+  template <class Body>
+  auto with_ticket(uint64_t ticket, const Body& body) {
+    const Turn turn(turns_, ticket, [&] { home_->poll_interrupt(); });
+    return body();
+  }
+
+  template <class Prepare>
+  void check_and_run(Call& call, const Prepare& prepare);
+
+  Future submit_async(const Call& call, const Lists& lists);
+  void post(std::span<const Transfer> transfers, Millis timeout, Completion& completion);
+
+  ForkGuard guard_;
+  std::unique_ptr<Backend> backend_;
+  Options options_;
+  Checker checker_;
+  Turns turns_;
+  ListStorage lists_;  // for whichever blocking call has the turn
+  std::shared_ptr<Home> home_;
+  std::mutex async_mutex_;
+  SerialThread collectives_{"unisono-calls"};
+  SerialThread transfers_{"unisono-mail"};
+};
+
+}  // namespace unisono::internal

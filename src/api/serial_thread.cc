@@ -1,0 +1,55 @@
+#include "api/serial_thread.hpp"
+
+#include "base/process.hpp"
+
+namespace unisono::internal {
+
+SerialThread::~SerialThread() {
+  {
+    const std::scoped_lock lock(queue_->mutex);
+    queue_->closing = true;
+    queue_->changed.notify_all();
+  }
+  if (is_current()) thread_.detach();
+  if (thread_.joinable()) thread_.join();
+}
+
+void SerialThread::start() {
+  const std::scoped_lock lock(queue_->mutex);
+  if (!thread_.joinable()) thread_ = start_thread(name_, [queue = queue_] { serve(*queue); });
+}
+
+void SerialThread::post(std::function<void()> task) {
+  start();
+  const std::shared_ptr<Queue> queue = queue_;  // the task may destroy us before we return
+  {
+    const std::scoped_lock lock(queue->mutex);
+    queue->tasks.push_back(std::move(task));
+    ++queue->unfinished;
+  }
+  queue->changed.notify_all();
+}
+
+bool SerialThread::drain() {
+  std::unique_lock lock(queue_->mutex);
+  if (queue_->unfinished == 0 || is_current()) return false;
+  queue_->changed.wait(lock, [&] { return queue_->unfinished == 0; });
+  return true;
+}
+
+void SerialThread::serve(Queue& queue) {
+  std::unique_lock lock(queue.mutex);
+  while (true) {
+    queue.changed.wait(lock, [&] { return !queue.tasks.empty() || queue.closing; });
+    if (queue.tasks.empty()) return;
+    std::function<void()> task = std::move(queue.tasks.front());
+    queue.tasks.pop_front();
+    lock.unlock();
+    task();
+    task = nullptr;
+    lock.lock();
+    if (--queue.unfinished == 0) queue.changed.notify_all();
+  }
+}
+
+}  // namespace unisono::internal

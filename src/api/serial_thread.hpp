@@ -1,0 +1,48 @@
+#pragma once
+
+#include <condition_variable>
+#include <deque>
+#include <functional>
+#include <memory>
+#include <mutex>
+#include <thread>
+
+namespace unisono::internal {
+
+// Runs tasks one at a time, in the order posted, on a thread that starts when first needed.
+// Thread-safe. Tasks must not throw.
+class SerialThread {
+ public:
+  explicit SerialThread(const char* name) : name_(name) {}
+  SerialThread(const SerialThread&) = delete;
+  SerialThread& operator=(const SerialThread&) = delete;
+
+  // Lets the tasks finish. One of them may be what destroys it.
+  ~SerialThread();
+
+  // Starts the thread, which is the step that can fail.
+  void start();
+
+  void post(std::function<void()> task);
+
+  // Waits until no task is left, unless a task is asking. Returns whether there were any.
+  bool drain();
+
+ private:
+  struct Queue {
+    std::mutex mutex;
+    std::condition_variable changed;
+    std::deque<std::function<void()>> tasks;
+    size_t unfinished = 0;
+    bool closing = false;
+  };
+
+  static void serve(Queue& queue);
+  bool is_current() const { return thread_.get_id() == std::this_thread::get_id(); }
+
+  const char* name_;
+  std::shared_ptr<Queue> queue_ = std::make_shared<Queue>();
+  std::thread thread_;
+};
+
+}  // namespace unisono::internal

@@ -1,0 +1,44 @@
+// Keeps a communicator's collectives in the order issued, whichever threads issue and run them.
+#pragma once
+
+#include <atomic>
+#include <cstdint>
+
+#include "base/doorbell.hpp"
+
+namespace unisono::internal {
+
+class Turns {
+ public:
+  // Every ticket must be used for exactly one Turn.
+  uint64_t take_ticket() { return issued_++; }
+
+ private:
+  friend class Turn;
+
+  std::atomic<uint64_t> issued_{0};
+  std::atomic<uint64_t> finished_{0};
+  Doorbell bell_;
+};
+
+class Turn {
+ public:
+  // Waits for the calls before, each of which has its own deadline. `patrol` must not throw.
+  template <class Patrol>
+  Turn(Turns& turns, uint64_t ticket, const Patrol& patrol) : turns_(turns), ticket_(ticket) {
+    await(turns.bell_, Spin::no, [&] { return turns.finished_ == ticket; }, patrol);
+  }
+  Turn(const Turn&) = delete;
+  Turn& operator=(const Turn&) = delete;
+  ~Turn() {
+    // Release: pairs with the next Turn's load.
+    turns_.finished_.store(ticket_ + 1, std::memory_order_release);
+    turns_.bell_.ring();
+  }
+
+ private:
+  Turns& turns_;
+  uint64_t ticket_;
+};
+
+}  // namespace unisono::internal

@@ -1,0 +1,59 @@
+// What runs a communicator's calls. Ordering, threads and futures are the API layer's.
+#pragma once
+
+#include <memory>
+#include <optional>
+#include <span>
+#include <string>
+
+#include <unisono/options.hpp>
+#include <unisono/transfer.hpp>
+
+#include "base/call.hpp"
+#include "base/function_ref.hpp"
+
+namespace unisono::internal {
+
+// Told once, by whichever thread notices, that a batch of transfers has ended. It may not post.
+class Completion {
+ public:
+  virtual void complete(std::optional<Error> error) = 0;
+
+ protected:
+  ~Completion() = default;
+};
+
+// Collectives (`run` and `split`) come one at a time. All else may be called from any thread.
+class Backend {
+ public:
+  Backend() = default;
+  Backend(const Backend&) = delete;
+  Backend& operator=(const Backend&) = delete;
+  virtual ~Backend() = default;
+
+  virtual int rank() const = 0;
+  virtual int size() const = 0;
+
+  // Runs a checked or refused call to its end.
+  virtual void run(const Call& call) = 0;
+
+  // Null for no_color. `refusal` is as in Call.
+  virtual std::unique_ptr<Backend> split(int color, int key, const Options& options,
+                                         const Error* refusal) = 0;
+
+  // Starts checked transfers. If it throws, it has started none.
+  virtual void post(std::span<const Transfer> transfers, Millis timeout,
+                    Completion& completion) = 0;
+
+  // Drives every posted transfer until `done()`, which must become true through a completion.
+  virtual void progress(FunctionRef<bool()> done) = 0;
+
+  // Fails the communicator on all ranks, unless it has failed already.
+  virtual void fail(const Error& error) = 0;
+
+  virtual std::optional<Error> health() = 0;
+  virtual Algorithm last_algorithm() const = 0;
+  virtual std::string describe() const = 0;
+};
+
+}  // namespace unisono::internal

@@ -1,0 +1,23 @@
+#pragma once
+
+#include <algorithm>
+#include <chrono>
+#include <thread>
+
+namespace unisono::internal {
+
+// Pauses between tries at something that gives no sign when it is ready.
+class Backoff {
+ public:
+  void pause() {
+    std::this_thread::sleep_for(next_);
+    next_ = std::min(next_ * 2, kLongest);
+  }
+
+ private:
+  static constexpr std::chrono::microseconds kLongest{20'000};
+
+  std::chrono::microseconds next_{100};
+};
+
+}  // namespace unisono::internal

@@ -1,0 +1,136 @@
+// One plain description of a collective. The API builds it, a Checker completes it, and a backend
+// runs it.
+#pragma once
+
+#include <algorithm>
+#include <array>
+#include <bit>
+#include <cstddef>
+#include <cstdint>
+#include <optional>
+#include <span>
+#include <string>
+#include <string_view>
+
+#include <unisono/buffer.hpp>
+#include <unisono/error.hpp>
+
+#include "base/deadline.hpp"
+
+namespace unisono::internal {
+
+enum class Collective : uint8_t {
+  all_reduce,
+  reduce,
+  reduce_scatter,
+  all_gather,
+  all_to_all,
+  broadcast,
+  gather,
+  scatter,
+  permute,
+  barrier,
+  split,
+};
+
+// All that tells the collectives apart. Checks and algorithms read this, not the enumerator.
+struct Shape {
+  struct Side {
+    bool per_rank = false;   // a block for each rank, not one for all
+    bool root_only = false;  // ignored on the other ranks
+  };
+
+  std::string_view name;
+  bool reduces = false;
+  Side in = {};
+  Side out = {};
+
+  constexpr bool rooted() const { return in.root_only || out.root_only; }
+
+  // Whether blocks may differ in count.
+  constexpr bool uneven() const { return (in.per_rank || out.per_rank) && !rooted(); }
+};
+
+inline constexpr std::array kShapes = {
+    Shape{.name = "all_reduce", .reduces = true},
+    Shape{.name = "reduce", .reduces = true, .out = {.root_only = true}},
+    Shape{.name = "reduce_scatter", .reduces = true, .in = {.per_rank = true}},
+    Shape{.name = "all_gather", .out = {.per_rank = true}},
+    Shape{.name = "all_to_all", .in = {.per_rank = true}, .out = {.per_rank = true}},
+    Shape{.name = "broadcast", .in = {.root_only = true}},
+    Shape{.name = "gather", .out = {.per_rank = true, .root_only = true}},
+    Shape{.name = "scatter", .in = {.per_rank = true, .root_only = true}},
+    Shape{.name = "permute"},
+    Shape{.name = "barrier"},
+    Shape{.name = "split", .out = {.per_rank = true}},
+};
+
+constexpr const Shape& shape_of(Collective collective) {
+  return kShapes[static_cast<size_t>(collective)];
+}
+
+using Bytes = std::span<std::byte>;
+using ConstBytes = std::span<const std::byte>;
+
+// How many elements fill `bytes`.
+inline size_t count_of(size_t bytes, DType dtype) { return bytes >> std::countr_zero(size_of(dtype)); }
+
+// The part of `block` in [offset, offset + length), which may be empty.
+template <class Byte>
+std::span<Byte> window(std::span<Byte> block, size_t offset, size_t length) {
+  if (offset >= block.size()) return {};
+  return block.subspan(offset, std::min(length, block.size() - offset));
+}
+
+// The input or the output of a call: one buffer, or a list with one for each rank.
+template <class B, class Byte>
+struct Operand {
+  B whole = {};
+  std::optional<std::span<const B>> list = {};
+
+  // Set by the Checker. One block that serves every rank has a stride of 0.
+  size_t block_bytes = 0;
+  size_t stride = 0;
+
+  // What goes to, or comes from, `rank`.
+  std::span<Byte> block(int rank) const {
+    if (list) return {static_cast<Byte*>((*list)[rank].data()), (*list)[rank].bytes()};
+    return {static_cast<Byte*>(whole.data()) + (rank * stride), block_bytes};
+  }
+};
+
+using Input = Operand<ConstBuffer, const std::byte>;
+using Output = Operand<Buffer, std::byte>;
+
+struct Call {
+  Collective collective;
+  Input in = {};
+  Output out = {};
+  Op op = Op::sum;
+  int root = 0;
+  std::optional<int> source = {};  // of a permute; the Checker also sets it to a sending root
+  std::span<const int> targets = {};
+  Millis timeout = {};
+
+  // Set by the Checker, which also empties an operand that this rank ignores.
+  DType dtype = DType::u8;
+  size_t count = 0;              // of the longest block
+  uint64_t checksum = 0;         // sums to 0 over the ranks if they agree on who sends how much
+  bool overwrites_sent = false;  // an output is an input that another rank needs
+
+  // Set if this rank's arguments are bad. The call still takes its turn, to tell the others.
+  const Error* refusal = nullptr;
+
+  const Shape& shape() const { return shape_of(collective); }
+  size_t block_bytes() const { return count * size_of(dtype); }
+
+  // For a collective that does not reduce: where the data from `rank` goes, if anywhere.
+  Bytes destination(int rank) const {
+    return shape().out.per_rank || source == rank ? out.block(rank) : Bytes();
+  }
+};
+
+// "all_reduce #41".
+std::string name_call(Collective collective, uint64_t number);
+
+}  // namespace unisono::internal

@@ -1,0 +1,55 @@
+// Building errors, and carrying them between processes.
+#pragma once
+
+#include <array>
+#include <bitset>
+#include <cerrno>
+#include <optional>
+#include <span>
+#include <string>
+#include <string_view>
+
+#include <unisono/error.hpp>
+
+#include "base/limits.hpp"
+
+namespace unisono::internal {
+
+// `out_of_memory` or `system`, as "<action>: <what errno says>".
+Error os_error(std::string_view action, int number = errno);
+
+// The exception being handled, as an Error.
+Error current_error();
+
+// Runs `body`, and returns what it threw.
+template <class Body>
+std::optional<Error> caught(Body&& body) {
+  try {
+    std::forward<Body>(body)();
+    return std::nullopt;
+  } catch (...) {
+    return current_error();
+  }
+}
+
+// `cause`, as the other ranks should read it: "<call>: rank 2: <cause>".
+Error blame(std::string_view call, int rank, const Error& cause);
+
+// "rank 2", "ranks 0, 1 and 3" or "ranks 0 to 199", from ascending ranks.
+std::string name_ranks(std::span<const int> ranks);
+
+// An Error as plain bytes, for shared memory or a socket. A long message is cut.
+class PackedError {
+ public:
+  PackedError() = default;
+  explicit PackedError(const Error& error);
+
+  Error unpack() const;
+
+ private:
+  Code code_ = Code::system;
+  std::array<char, 1020> message_{};
+  std::bitset<kMaxRanksPerHost> ranks_;
+};
+
+}  // namespace unisono::internal

@@ -1,0 +1,54 @@
+// Owners of descriptors and mappings.
+#pragma once
+
+#include <cstddef>
+#include <utility>
+
+namespace unisono::internal {
+
+class Fd {
+ public:
+  Fd() = default;
+  explicit Fd(int fd) : fd_(fd) {}
+  Fd(Fd&& other) noexcept : fd_(std::exchange(other.fd_, -1)) {}
+  Fd& operator=(Fd other) noexcept {
+    std::swap(fd_, other.fd_);
+    return *this;
+  }
+  ~Fd();
+
+  int get() const { return fd_; }
+  explicit operator bool() const { return fd_ >= 0; }
+
+ private:
+  int fd_ = -1;
+};
+
+// A file of `bytes` zero bytes that has no name in any file system and cannot be resized.
+Fd create_memfd(size_t bytes);
+
+class Mapping {
+ public:
+  Mapping() = default;
+
+  // Maps `fd` shared, or zeroed private memory if it is empty. Pages are allocated at first touch.
+  Mapping(const Fd& fd, size_t bytes);
+
+  Mapping(Mapping&& other) noexcept
+      : data_(std::exchange(other.data_, nullptr)), bytes_(other.bytes_) {}
+  Mapping& operator=(Mapping other) noexcept {
+    std::swap(data_, other.data_);
+    std::swap(bytes_, other.bytes_);
+    return *this;
+  }
+  ~Mapping();
+
+  std::byte* data() const { return data_; }
+  size_t bytes() const { return bytes_; }
+
+ private:
+  std::byte* data_ = nullptr;
+  size_t bytes_ = 0;
+};
+
+}  // namespace unisono::internal

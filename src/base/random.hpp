@@ -1,0 +1,29 @@
+#pragma once
+
+#include <array>
+#include <cstdint>
+#include <span>
+#include <string_view>
+
+namespace unisono::internal {
+
+// 128 bits that name something, or guard it.
+using Token = std::array<unsigned char, 16>;
+
+// From the kernel's random source.
+Token random_token();
+
+// A hash that is the same everywhere. It resists accidents, not attacks.
+Token digest(std::string_view text);
+
+// Takes the same time wherever the two differ.
+bool same_secret(std::span<const unsigned char> a, std::span<const unsigned char> b);
+
+// A bijection that scatters its input over all 64 bits (SplitMix64's finaliser).
+constexpr uint64_t scramble(uint64_t x) {
+  x = (x ^ (x >> 30)) * 0xbf58476d1ce4e5b9ULL;
+  x = (x ^ (x >> 27)) * 0x94d049bb133111ebULL;
+  return x ^ (x >> 31);
+}
+
+}  // namespace unisono::internal

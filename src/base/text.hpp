@@ -1,0 +1,37 @@
+// Values as people type and read them.
+#pragma once
+
+#include <chrono>
+#include <cstdint>
+#include <optional>
+#include <span>
+#include <string>
+#include <string_view>
+
+namespace unisono::internal {
+
+// Each parser throws `invalid_argument` with `name`, the text and the accepted forms.
+
+// "4096", "64M", "64MiB", "64mb", "1.5 G". All suffixes are powers of 1024.
+uint64_t parse_size(std::string_view name, std::string_view text);
+
+// "30s", "500ms", "2min", "1.5h", or a bare number of seconds.
+std::chrono::milliseconds parse_duration(std::string_view name, std::string_view text);
+
+int parse_int(std::string_view name, std::string_view text, int least, int most);
+
+std::string format_size(uint64_t bytes);
+std::string format_duration(std::chrono::milliseconds duration);
+
+std::string_view trim(std::string_view text);
+std::string lowercase(std::string_view text);
+
+std::string to_hex(std::span<const unsigned char> bytes);
+
+// Fills `bytes` from exactly twice as many hex digits, or returns false.
+bool from_hex(std::string_view text, std::span<unsigned char> bytes);
+
+// The variable's value, unless it is unset or empty.
+std::optional<std::string> environment_variable(const char* name);
+
+}  // namespace unisono::internal

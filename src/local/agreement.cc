@@ -1,0 +1,191 @@
+#include "local/agreement.hpp"
+
+#include <algorithm>
+#include <cstring>
+#include <stdexcept>
+#include <tuple>
+
+#include <fmt/core.h>
+
+#include "base/errors.hpp"
+#include "base/vote.hpp"
+
+namespace unisono::internal {
+namespace {
+
+// What one rank sends to another, and expects from it: bytes, or for a permute 1 or 0.
+struct Traffic {
+  uint64_t sent;
+  uint64_t expected;
+};
+
+class Inquiry {
+ public:
+  Inquiry(Team& team, const Round& round, const Call& call)
+      : team_(team), round_(round), call_(call), size_(team.size()) {}
+
+  bool run() {
+    check_refusals();
+    require("called", [](const Flag& flag) { return flag.signature.collective; },
+            [](uint64_t value) { return std::string(kShapes.at(value).name); });
+    check_dtypes();
+    require("passed op", [](const Flag& flag) { return flag.signature.op; },
+            [](uint64_t value) { return std::string(to_string(static_cast<Op>(value))); });
+    require("passed root", [](const Flag& flag) { return flag.signature.root; },
+            [](uint64_t value) { return std::to_string(value); });
+    if (!call_.shape().uneven()) require_equal_blocks();
+
+    uint64_t checksum = 0;
+    for (int rank = 0; rank < size_; ++rank) checksum += round_.flag(rank).checksum;
+    if (checksum != 0) reject_traffic();
+    return !contested([&](int rank) { return round_.flag(rank).signature.algorithm; }, size_);
+  }
+
+ private:
+  using Name = FunctionRef<std::string(uint64_t)>;
+
+  std::string prefix() const { return team_.call_name() + ": "; }
+
+  std::string elements(uint64_t bytes) const {
+    const uint64_t count = bytes / element_bytes_;
+    return fmt::format("{} element{}", count, count == 1 ? "" : "s");
+  }
+
+  void require(std::string_view verb, FunctionRef<uint64_t(const Flag&)> field, Name name) const {
+    require_all([&](int rank) { return field(round_.flag(rank)); }, verb, name);
+  }
+
+  void require_all(Ballots ballots, std::string_view verb, Name name,
+                   std::optional<int> block = {}) const {
+    if (!contested(ballots, size_)) return;
+    const std::string topic = block ? fmt::format("for block {}, ", *block) : "";
+    throw Rejection(outvote(ballots, size_, prefix() + topic, [&](uint64_t value) {
+      return fmt::format("{} {}", verb, name(value));
+    }));
+  }
+
+  void check_refusals() const {
+    std::vector<int> refusers;
+    for (int rank = 0; rank < size_; ++rank) {
+      const auto algorithm = static_cast<Algorithm>(round_.flag(rank).signature.algorithm);
+      if (algorithm == Algorithm::automatic) refusers.push_back(rank);
+    }
+    if (refusers.empty()) return;
+    PackedError cause;
+    std::memcpy(&cause, round_.stage(refusers[0]), sizeof(cause));
+    const Error first = blame(team_.call_name(), refusers[0], cause.unpack());
+    std::string text = first.what();
+    if (refusers.size() > 1) {
+      text += fmt::format(" (and {} could not make it either)",
+                          name_ranks(std::span(refusers).subspan(1)));
+    }
+    throw Rejection(Error(first.code(), text, refusers));
+  }
+
+  // A rank that passes only default-constructed buffers has no opinion on the dtype.
+  void check_dtypes() {
+    const auto ballot = [&](int rank) -> std::optional<uint64_t> {
+      const Flag& flag = round_.flag(rank);
+      const auto dtype = static_cast<DType>(flag.signature.dtype);
+      if (flag.block_bytes == 0 && dtype == Buffer().dtype()) return std::nullopt;
+      element_bytes_ = size_of(dtype);
+      return flag.signature.dtype;
+    };
+    require_all(ballot, "passed dtype",
+                [](uint64_t value) { return std::string(to_string(static_cast<DType>(value))); });
+  }
+
+  void require_equal_blocks() const {
+    const bool per_rank = call_.shape().in.per_rank || call_.shape().out.per_rank;
+    require(per_rank ? "passed blocks of" : "passed",
+            [](const Flag& flag) { return flag.block_bytes; },
+            [&](uint64_t bytes) { return elements(bytes); });
+  }
+
+  // The checksum says only that something is wrong. One more round brings the details.
+  [[noreturn]] void reject_traffic() {
+    const bool permutes = call_.collective == Collective::permute;
+    round_ = team_.next_round();
+    auto* mine = reinterpret_cast<Traffic*>(round_.stage(team_.rank()));
+    for (int peer = 0; peer < size_; ++peer) {
+      const bool is_target = std::ranges::find(call_.targets, peer) != call_.targets.end();
+      mine[peer] = permutes ? Traffic{is_target ? 1U : 0U, call_.source == peer ? 1U : 0U}
+                            : Traffic{call_.in.block(peer).size(), call_.out.block(peer).size()};
+    }
+    team_.synchronise(round_);
+    if (!permutes) vote_on_blocks();
+    reject_pairs(permutes);
+  }
+
+  Traffic traffic(int rank, int peer) const {
+    return reinterpret_cast<const Traffic*>(round_.stage(rank))[peer];
+  }
+
+  // Where every rank states the same count, the majority decides.
+  void vote_on_blocks() const {
+    const Shape& shape = call_.shape();
+    const auto name = [&](uint64_t bytes) { return elements(bytes); };
+    const auto stated = [&](int rank, int block) {
+      return shape.in.per_rank ? traffic(rank, block).sent : traffic(rank, block).expected;
+    };
+    bool even = true;
+    for (int rank = 0; rank < size_; ++rank) {
+      const uint64_t first = stated(rank, 0);
+      for (int peer = 0; peer < size_; ++peer) {
+        even &= traffic(rank, peer).sent == first && traffic(rank, peer).expected == first;
+      }
+    }
+    if (even) require_all([&](int rank) { return stated(rank, 0); }, "passed blocks of", name);
+    if (shape.in.per_rank && shape.out.per_rank) return;
+    for (int block = 0; block < size_; ++block) {
+      require_all([&](int rank) { return stated(rank, block); }, "passed", name, block);
+    }
+  }
+
+  // Where only two ranks know a count, both are named.
+  [[noreturn]] void reject_pairs(bool permutes) const {
+    std::vector<int> ranks;
+    std::string first;
+    for (int from = 0; from < size_; ++from) {
+      for (int to = 0; to < size_; ++to) {
+        const uint64_t sent = traffic(from, to).sent;
+        const uint64_t expected = traffic(to, from).expected;
+        if (sent == expected) continue;
+        ranks.insert(ranks.end(), {from, to});
+        if (!first.empty()) continue;
+        if (!permutes) {
+          first = fmt::format("rank {} sends {} to rank {}, which expects {}", from, elements(sent),
+                              to, elements(expected));
+        } else if (sent != 0) {
+          first = fmt::format("rank {0} lists rank {1} as a target, but is not its source", from, to);
+        } else {
+          first = fmt::format("rank {1} has rank {0} as its source, but is not its target", from, to);
+        }
+      }
+    }
+    throw Rejection(Error(Code::mismatch, prefix() + first, ranks));
+  }
+
+  Team& team_;
+  Round round_;
+  const Call& call_;
+  int size_;
+  size_t element_bytes_ = 1;
+};
+
+}  // namespace
+
+bool settle_differences(Team& team, const Round& round, const Call& call) {
+  return Inquiry(team, round, call).run();
+}
+
+void refuse(Team& team, const Call& call) {
+  const PackedError cause(*call.refusal);
+  const Round round = team.next_round();
+  std::memcpy(round.stage(team.rank()), &cause, sizeof(cause));
+  team.propose(call, Algorithm::automatic);
+  std::ignore = team.meet(round);
+  throw std::logic_error("a refused call was accepted");
+}
+
+}  // namespace unisono::internal

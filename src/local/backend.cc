@@ -1,0 +1,51 @@
+#include "local/backend.hpp"
+
+#include <set>
+
+#include "local/algorithms.hpp"
+#include "local/split.hpp"
+
+namespace unisono::internal {
+
+LocalBackend::LocalBackend(std::shared_ptr<Segment> segment, int rank, const Options& options)
+    : member_(std::move(segment), rank, options), team_(member_), mailbox_(member_) {}
+
+void LocalBackend::run(const Call& call) {
+  team_.count_call(call.collective);
+  run_call(team_, call);
+  mailbox_.throw_complaint();
+}
+
+std::unique_ptr<Backend> LocalBackend::split(int color, int key, const Options& options,
+                                             const Error* refusal) {
+  team_.count_call(Collective::split);
+  return split_team(team_, color, key, options, refusal);
+}
+
+std::optional<Error> LocalBackend::health() {
+  if (member_.failed()) return member_.failure();
+  member_.sweep();
+  const std::vector<int> dead = member_.ranks_that_are(Presence::dead);
+  if (dead.empty()) return std::nullopt;
+  return member_.loss("health", dead);
+}
+
+std::string LocalBackend::describe() const {
+  if (member_.in_one_process()) return "host, threads";
+  std::set<Token> processes;
+  for (int rank = 0; rank < size(); ++rank) processes.insert(member_.segment().seat(rank).process);
+  return std::ssize(processes) == size() ? "host, processes" : "host, threads and processes";
+}
+
+std::vector<std::unique_ptr<Backend>> make_thread_group(const Blueprint& blueprint,
+                                                        const Options& options) {
+  const auto segment = Segment::create(blueprint, Sharing::threads);
+  std::vector<std::unique_ptr<LocalBackend>> ranks;
+  for (int rank = 0; rank < blueprint.size; ++rank) {
+    ranks.push_back(std::make_unique<LocalBackend>(segment, rank, options));
+  }
+  for (const auto& rank : ranks) rank->start();
+  return {std::make_move_iterator(ranks.begin()), std::make_move_iterator(ranks.end())};
+}
+
+}  // namespace unisono::internal

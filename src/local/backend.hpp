@@ -1,0 +1,52 @@
+// The backend for one host: threads, processes, or a mix.
+#pragma once
+
+#include <atomic>
+#include <memory>
+#include <vector>
+
+#include "base/backend.hpp"
+#include "local/mailbox.hpp"
+#include "local/member.hpp"
+#include "local/team.hpp"
+
+namespace unisono::internal {
+
+class LocalBackend final : public Backend {
+ public:
+  // Takes the rank's seat. All that can fail in set-up happens here.
+  LocalBackend(std::shared_ptr<Segment> segment, int rank, const Options& options);
+
+  // Once every rank has taken its seat.
+  void start() noexcept { member_.meet_the_others(); }
+
+  Member& member() { return member_; }
+
+  int rank() const override { return member_.rank(); }
+  int size() const override { return member_.size(); }
+
+  void run(const Call& call) override;
+  std::unique_ptr<Backend> split(int color, int key, const Options& options,
+                                 const Error* refusal) override;
+
+  void post(std::span<const Transfer> transfers, Millis timeout, Completion& completion) override {
+    mailbox_.post(transfers, timeout, completion);
+  }
+  void progress(FunctionRef<bool()> done) override { mailbox_.progress(done); }
+
+  void fail(const Error& error) override { member_.fail(error); }
+  std::optional<Error> health() override;
+  Algorithm last_algorithm() const override { return team_.last_algorithm(); }
+  std::string describe() const override;
+
+ private:
+  Member member_;
+  Team team_;
+  Mailbox mailbox_;
+};
+
+// A whole group of threads, in rank order.
+std::vector<std::unique_ptr<Backend>> make_thread_group(const Blueprint& blueprint,
+                                                        const Options& options);
+
+}  // namespace unisono::internal

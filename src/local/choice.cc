@@ -1,0 +1,66 @@
+// Which algorithm runs a call: the first row of the table that can, and suits it.
+#include <array>
+
+#include "local/algorithms.hpp"
+
+namespace unisono::internal {
+namespace {
+
+// A meeting costs about as much as reading this much from another core.
+constexpr size_t kMeetingBytes = 2048;
+
+bool is_reduced_whole(const Call& call) {
+  return call.shape().reduces && !call.shape().in.per_rank;
+}
+
+struct Row {
+  Algorithm algorithm;
+  bool (*can)(const Team&, const Call&);
+  bool (*suits)(const Team&, const Call&);
+};
+
+constexpr auto kAlways = [](const Team&, const Call&) { return true; };
+
+// Direct and two-shot each spend a second meeting to move less than one-shot does.
+constexpr auto kPaysForAMeeting = [](const Team& team, const Call& call) {
+  return call.block_bytes() * team.size() > 2 * kMeetingBytes;
+};
+
+constexpr std::array kTable = {
+    Row{Algorithm::inlined,
+        [](const Team& team, const Call& call) {
+          const size_t blocks = call.shape().in.per_rank ? team.size() : 1;
+          return call.block_bytes() * blocks <= sizeof(Flag::payload);
+        },
+        kAlways},
+    Row{Algorithm::direct,
+        [](const Team& team, const Call& call) {
+          return team.member().in_one_process() && !call.overwrites_sent;
+        },
+        kPaysForAMeeting},
+    Row{Algorithm::two_shot, [](const Team&, const Call& call) { return is_reduced_whole(call); },
+        kPaysForAMeeting},
+    Row{Algorithm::one_shot, kAlways, kAlways},
+};
+
+}  // namespace
+
+Algorithm choose_algorithm(const Team& team, const Call& call) {
+  const Algorithm preferred = team.member().options().algorithm;
+  if (preferred != Algorithm::automatic) {
+    for (const Row& row : kTable) {
+      if (row.algorithm == preferred && row.can(team, call)) return preferred;
+    }
+  }
+#pragma GCC unroll 4
+  for (const Row& row : kTable) {
+    if (row.can(team, call) && row.suits(team, call)) return row.algorithm;
+  }
+  return common_algorithm(call);
+}
+
+Algorithm common_algorithm(const Call& call) {
+  return is_reduced_whole(call) ? Algorithm::two_shot : Algorithm::one_shot;
+}
+
+}  // namespace unisono::internal

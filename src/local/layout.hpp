@@ -1,0 +1,116 @@
+// What lies in a group's segment. It starts as zero bytes, which are a valid state of every type
+// here, and nothing in it is a pointer that another process follows.
+#pragma once
+
+#include <pthread.h>
+
+#include <array>
+#include <atomic>
+#include <cstddef>
+#include <cstdint>
+
+#include "base/doorbell.hpp"
+#include "base/errors.hpp"
+#include "base/random.hpp"
+
+namespace unisono::internal {
+
+// Raise it with any change to this file or to the set-up messages.
+inline constexpr uint32_t kProtocolVersion = 1;
+
+inline constexpr size_t kCacheLine = 64;
+
+// What different ranks write lies this far apart, because cores fetch lines in pairs.
+inline constexpr size_t kApart = 128;
+
+struct Header {
+  // Every call reads these, and only trouble or sleep writes them.
+  alignas(kApart) std::atomic<uint32_t> first_to_fail;  // that rank plus 1
+  std::atomic<uint32_t> sealed;                         // all ranks have joined
+  Doorbell bell;
+
+  alignas(kApart) std::atomic<uint64_t> sweeps;  // of the lifelines
+  std::array<std::atomic<uint64_t>, 128> cpus;   // a bit for each that any rank may run on
+};
+
+// All of a call that ranks must agree on, bar its counts.
+struct Signature {
+  uint8_t collective;
+  uint8_t dtype;
+  uint8_t op;
+  uint8_t algorithm;  // `automatic` if the rank refuses the call
+  int32_t root;
+};
+
+// How a rank says that it has reached a round. Only the first round of a call fills in more than
+// the sequence number.
+struct alignas(kApart) Flag {
+  std::atomic<uint64_t> sequence;
+  Signature signature;
+  uint64_t block_bytes;
+  uint64_t checksum;
+  std::array<std::byte, 32> payload;
+};
+static_assert(offsetof(Flag, payload) + sizeof(Flag::payload) == kCacheLine);
+
+enum class Presence : uint32_t { absent, joined, left, dead };
+
+// What others need to know about one rank.
+struct Seat {
+  // Written in each call, and read only in trouble.
+  alignas(kApart) std::atomic<uint64_t> last_call;  // its number * 256 + its Collective
+  std::atomic<uint32_t> in_transfer;                // it is waiting in a send or receive
+  std::atomic<uint32_t> inside;                     // it may be touching its peers' buffers
+
+  // Read often, and seldom written.
+  alignas(kApart) std::atomic<Presence> presence;
+  std::atomic<uint32_t> complaints;  // how many have been made about its eager sends
+  Doorbell mail_bell;
+  Token process;
+
+  alignas(kApart) pthread_mutex_t lifeline;
+  PackedError failure;
+};
+
+// The start of each cell in a ring. An eager message's data follows it.
+struct Envelope {
+  enum class Kind : uint8_t { eager, offer, grant, refusal };
+
+  Kind kind;
+  uint8_t dtype;
+  uint8_t channel;  // of a grant
+  int32_t tag;
+  uint64_t count;
+  uint64_t id;  // of an offer, and of the answer to it
+};
+
+struct Cell {
+  std::atomic<uint64_t> stamp;  // 1 more than the number of envelopes before it in this ring
+  Envelope envelope;
+};
+
+// A receiver's news for one sender.
+struct alignas(kApart) Receipt {
+  std::atomic<uint64_t> cells_read;
+  std::atomic<uint64_t> eager_matched;
+
+  // An eager message that did not fit its receive. The receiver sets the flag; the sender clears it.
+  std::atomic<uint32_t> has_complaint;
+  Envelope sent;
+  Envelope wanted;
+};
+
+// A pipe for one large message. Its receiver lends it to the sender.
+struct Channel {
+  static constexpr size_t kSlots = 4;
+  static constexpr size_t kSlotBytes = 32 << 10;
+
+  alignas(kApart) std::atomic<uint64_t> slots_written;
+  alignas(kApart) std::atomic<uint64_t> slots_read;
+  alignas(kApart) std::array<std::array<std::byte, kSlotBytes>, kSlots> slots;
+};
+
+inline constexpr size_t kChannels = 4;
+inline constexpr size_t kRingCells = 16;
+
+}  // namespace unisono::internal

@@ -1,0 +1,182 @@
+#include "local/mailbox.hpp"
+
+#include <algorithm>
+
+#include <fmt/core.h>
+
+namespace unisono::internal {
+namespace {
+
+constexpr size_t kArenaBytes = 4 << 20;  // untouched pages cost nothing
+
+std::string name_transfer(const Transfer& transfer) {
+  const std::string peer =
+      transfer.peer() == any_source ? "any rank" : fmt::format("rank {}", transfer.peer());
+  return fmt::format("{} {} with tag {}", transfer.is_send() ? "send to" : "recv from", peer,
+                     transfer.tag());
+}
+
+}  // namespace
+
+Mailbox::Mailbox(Member& member)
+    : member_(member),
+      arena_(Fd(), kArenaBytes),
+      arena_resource_(arena_.data(), arena_.bytes()),
+      pool_({.max_blocks_per_chunk = 32, .largest_required_pool_block = 4096}, &arena_resource_),
+      exchange_(member, pool_),
+      batches_(&pool_) {}
+
+// A waiting thread takes the lock over and over. One that slept for it would seldom find it free.
+std::unique_lock<std::mutex> Mailbox::lock() {
+  constexpr int kTries = 256;
+  for (int tries = 0; tries < kTries; ++tries) {
+    if (std::unique_lock held(mutex_, std::try_to_lock); held) return held;
+    cpu_pause();
+  }
+  return std::unique_lock(mutex_);
+}
+
+void Mailbox::post(std::span<const Transfer> transfers, Millis timeout, Completion& completion) {
+  // An eager send would not notice by itself that nobody is there.
+  for (const Transfer& transfer : transfers) {
+    const int peer = transfer.peer();
+    if (transfer.is_send() && member_.is_gone(peer)) {
+      member_.fail(member_.loss(name_transfer(transfer), {&peer, 1}));
+    }
+  }
+  member_.throw_if_failed();
+  {
+    const auto held = lock();
+    std::pmr::list<Batch> batch(&pool_);
+    batch.push_back({&completion, timeout, transfers.size()});
+    std::pmr::list<Operation> operations(&pool_);
+    for (const Transfer& transfer : transfers) operations.emplace_back(transfer, batch.back());
+    exchange_.operations().splice(exchange_.operations().end(), operations);
+    batches_.splice(batches_.end(), batch);
+  }
+  member_.seat().mail_bell.ring();
+}
+
+void Mailbox::progress(FunctionRef<bool()> done) {
+  // Steady traffic keeps `await` from patrolling, but another batch may be stuck all the while.
+  constexpr unsigned kWakesPerLook = 32;
+  constexpr Millis kPatrolEvery{10};
+  std::optional<Deadline> next_patrol;
+  for (unsigned wakes = 1; !done(); ++wakes) {
+    await(
+        member_.seat().mail_bell, member_.spin(), [&] { return done() || advance(); }, [&] { patrol(); });
+    if (wakes % kWakesPerLook != 0 || (next_patrol && !next_patrol->expired())) continue;
+    if (next_patrol) patrol();
+    next_patrol.emplace(kPatrolEvery);
+  }
+}
+
+void Mailbox::find_and_throw_complaint() {
+  const auto held = lock();
+  if (auto error = exchange_.take_complaint()) throw Error(*error);
+}
+
+bool Mailbox::advance() {
+  const auto held = lock();
+  // What a peer sent before the failure still counts, so look for the failure first.
+  const bool failed = member_.failed();
+  bool moved = false;
+  try {
+    moved = exchange_.advance();
+    while (failed && exchange_.advance()) moved = true;
+  } catch (...) {
+    member_.fail(current_error());
+  }
+  if (failed) {
+    for (Operation& operation : exchange_.operations()) {
+      if (std::exchange(operation.state, Operation::State::done) == Operation::State::done) continue;
+      operation.batch->error = member_.failure();
+    }
+  }
+  return end_batches() || moved;
+}
+
+bool Mailbox::end_batches() {
+  exchange_.operations().remove_if([](Operation& operation) {
+    Batch& batch = *operation.batch;
+    if (std::exchange(operation.moved, false)) batch.patience.reset();
+    if (operation.state != Operation::State::done) return false;
+    if (!batch.error) batch.error = std::move(operation.error);
+    --batch.unfinished;
+    return true;
+  });
+  const size_t ended = batches_.remove_if([&](Batch& batch) {
+    if (batch.unfinished != 0) return false;
+    batch.completion->complete(batch.error ? std::move(batch.error) : exchange_.take_complaint());
+    return true;
+  });
+  if (ended == 0) return false;
+  // Relaxed: it only ever feeds a message.
+  if (batches_.empty()) member_.seat().in_transfer.store(0, std::memory_order_relaxed);
+  member_.seat().mail_bell.ring();  // another of our threads may be waiting for that batch
+  return true;
+}
+
+void Mailbox::patrol() {
+  member_.poll_interrupt();
+  const auto trouble = caught([&] {
+    member_.sweep_in_turn();
+    std::vector<bool> gone(member_.size());
+    for (int rank = 0; rank < member_.size(); ++rank) gone[rank] = member_.is_gone(rank);
+
+    const auto held = lock();
+    // Whatever those ranks left for us is taken first. What is still missing then never comes.
+    if (std::ranges::count(gone, true) != 0) {
+      while (exchange_.advance()) end_batches();
+      if (auto loss = find_loss(gone)) throw Error(*loss);
+    }
+    for (Batch& batch : batches_) {
+      member_.seat().in_transfer = 1;
+      if (!batch.patience) {
+        batch.patience.emplace(member_.rank(), batch.timeout, member_.options().warn_after);
+      }
+      const auto late = batch.patience->check([&] { return absence_of(batch); });
+      if (!late) continue;
+      const bool dead = std::ranges::any_of(late->ranks(), [&](int rank) {
+        return member_.segment().seat(rank).presence == Presence::dead;
+      });
+      throw dead ? member_.loss(absence_of(batch).call, late->ranks()) : Error(*late);
+    }
+  });
+  if (trouble) member_.fail(*trouble);
+}
+
+std::vector<int> Mailbox::awaited_by(const Operation& operation) const {
+  if (operation.peer != any_source) return {operation.peer};
+  if (member_.size() == 1) return {member_.rank()};
+  std::vector<int> others;
+  for (int rank = 0; rank < member_.size(); ++rank) {
+    if (rank != member_.rank()) others.push_back(rank);
+  }
+  return others;
+}
+
+std::optional<Error> Mailbox::find_loss(const std::vector<bool>& gone) {
+  for (const Operation& operation : exchange_.operations()) {
+    const std::vector<int> awaited = awaited_by(operation);
+    if (std::ranges::all_of(awaited, [&](int rank) { return gone[rank]; })) {
+      return member_.loss(name_transfer(operation.transfer), awaited);
+    }
+  }
+  return std::nullopt;
+}
+
+Absence Mailbox::absence_of(const Batch& batch) {
+  Absence absence;
+  for (const Operation& operation : exchange_.operations()) {
+    if (operation.batch != &batch) continue;
+    if (absence.call.empty()) absence.call = name_transfer(operation.transfer);
+    for (const int rank : awaited_by(operation)) absence.ranks.push_back(rank);
+  }
+  std::ranges::sort(absence.ranks);
+  absence.ranks.erase(std::unique(absence.ranks.begin(), absence.ranks.end()), absence.ranks.end());
+  absence.detail = member_.whereabouts(absence.ranks);
+  return absence;
+}
+
+}  // namespace unisono::internal

@@ -1,0 +1,99 @@
+// One rank's place in a segment: who else is there, who has gone, and whether the group has failed.
+#pragma once
+
+#include <memory>
+#include <mutex>
+#include <optional>
+#include <string>
+#include <vector>
+
+#include <unisono/options.hpp>
+
+#include "base/call.hpp"
+#include "local/lifeline.hpp"
+#include "local/segment.hpp"
+
+namespace unisono::internal {
+
+// Thread-safe.
+class Member {
+ public:
+  // Takes the seat of `rank`, and leaves it on destruction.
+  Member(std::shared_ptr<Segment> segment, int rank, Options options);
+  Member(const Member&) = delete;
+  Member& operator=(const Member&) = delete;
+  ~Member();
+
+  int rank() const { return rank_; }
+  int size() const { return segment_->size(); }
+  const Segment& segment() const { return *segment_; }
+  const Options& options() const { return options_; }
+  Seat& seat() const { return segment_->seat(rank_); }
+
+  // Rank 0's word that all ranks have joined.
+  void seal();
+  bool sealed() const { return header_.sealed != 0; }
+
+  // Once all ranks have joined, and before other threads use this: works out the next two.
+  void meet_the_others() noexcept;
+  bool in_one_process() const { return in_one_process_; }
+  Spin spin() const { return spin_; }
+
+  bool shares_process_with(int rank) const;
+
+  bool failed() const { return header_.first_to_fail.load() != 0; }
+
+  // The first failure that any rank published. Only if failed().
+  Error failure() const;
+
+  void throw_if_failed() const {
+    if (failed()) [[unlikely]] {
+      throw failure();
+    }
+  }
+
+  // Publishes `error` and wakes everyone, unless the group has failed already.
+  void fail(const Error& error);
+
+  // Fails the group if Options::interrupted says so.
+  void poll_interrupt();
+
+  // Looks for ranks that have died.
+  void sweep();
+
+  // The same, unless another rank has done it since we last asked. Waiters share the work that way.
+  void sweep_in_turn();
+
+  // Whether `rank` has left, or a sweep has found it dead.
+  bool is_gone(int rank) const;
+
+  std::vector<int> ranks_that_are(Presence presence) const;
+
+  // `peer_lost`, for the ranks among `needed` that are gone. The dead take the blame if there are
+  // any, since others may have left because of them.
+  Error loss(std::string_view call, std::span<const int> needed) const;
+
+  void announce(Collective collective, uint64_t number) {
+    // Relaxed: it only ever feeds a message.
+    seat().last_call.store((number << 8) + static_cast<uint64_t>(collective),
+                           std::memory_order_relaxed);
+  }
+
+  // "rank 2's last collective was barrier #40", for the first few of `ranks`.
+  std::string whereabouts(std::span<const int> ranks) const;
+
+ private:
+  void ring_all() const;
+
+  std::shared_ptr<Segment> segment_;
+  Header& header_;
+  int rank_;
+  Options options_;
+  bool in_one_process_ = true;
+  Spin spin_ = Spin::no;
+  std::mutex failure_mutex_;
+  std::atomic<uint64_t> sweeps_seen_{0};
+  std::optional<Lifeline> lifeline_;
+};
+
+}  // namespace unisono::internal

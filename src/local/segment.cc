@@ -1,0 +1,80 @@
+#include "local/segment.hpp"
+
+#include <algorithm>
+#include <bit>
+#include <map>
+#include <mutex>
+
+#include "base/cpu.hpp"
+#include "base/process.hpp"
+
+namespace unisono::internal {
+namespace {
+
+constexpr size_t kPage = 4096;
+
+constexpr size_t round_up(size_t bytes, size_t unit) { return (bytes + unit - 1) / unit * unit; }
+
+struct OpenSegments {
+  std::mutex mutex;
+  std::map<Token, std::weak_ptr<Segment>> by_id;
+};
+
+template <class Make>
+std::shared_ptr<Segment> find_or_make(const Token& id, const Make& make) {
+  auto& open = per_process<OpenSegments>();
+  const std::scoped_lock lock(open.mutex);
+  std::erase_if(open.by_id, [](const auto& entry) { return entry.second.expired(); });
+  std::shared_ptr<Segment> segment = open.by_id[id].lock();
+  if (!segment) open.by_id[id] = segment = make();
+  return segment;
+}
+
+}  // namespace
+
+Blueprint Blueprint::for_ranks(int size) {
+  // Both stages and the data that passes through them should fit the second-level cache. With many
+  // ranks, though, each one's share of a stage must stay long enough to pay for its round.
+  constexpr size_t kLeastShare = 16 << 10;
+  constexpr size_t kLeast = 64 << 10;
+  constexpr size_t kMost = 1 << 20;
+  const size_t wanted = std::max(caches().level2_bytes / 4, size * kLeastShare);
+  return {random_token(), size, round_up(std::clamp(wanted, kLeast, kMost), kPage)};
+}
+
+Segment::Offsets::Offsets(const Blueprint& blueprint) {
+  constexpr size_t kRingsBytes = 1 << 20;
+  const auto ranks = static_cast<size_t>(blueprint.size);
+  cell_bytes = std::min(std::bit_floor(kRingsBytes / (ranks * kRingCells)), kPage);
+  seats = sizeof(Header) + (2 * ranks * sizeof(Flag));
+  areas = round_up(seats + (ranks * sizeof(Seat)), kPage);
+  channels = 2 * blueprint.stage_bytes;
+  receipts = channels + (kChannels * sizeof(Channel));
+  rings = round_up(receipts + (ranks * sizeof(Receipt)), kPage);
+  area_bytes = round_up(rings + (ranks * kRingCells * cell_bytes), kPage);
+  end = areas + (ranks * area_bytes);
+}
+
+Segment::Segment(const Blueprint& blueprint, Fd memory)
+    : blueprint_(blueprint),
+      offsets_(blueprint),
+      memory_(std::move(memory)),
+      mapping_(memory_, offsets_.end) {}
+
+std::shared_ptr<Segment> Segment::create(const Blueprint& blueprint, Sharing sharing) {
+  return find_or_make(blueprint.id, [&] {
+    Fd memory = sharing == Sharing::processes ? create_memfd(Offsets(blueprint).end) : Fd();
+    return std::make_shared<Segment>(blueprint, std::move(memory));
+  });
+}
+
+std::shared_ptr<Segment> Segment::open(const Blueprint& blueprint, Fd memory) {
+  return find_or_make(blueprint.id, [&] {
+    if (!memory) {
+      throw Error(Code::system, "the shared memory did not arrive. Is ulimit -n too low?");
+    }
+    return std::make_shared<Segment>(blueprint, std::move(memory));
+  });
+}
+
+}  // namespace unisono::internal

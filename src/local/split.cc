@@ -1,0 +1,70 @@
+// A split in three steps: say who goes where, create and deliver each new segment, take seats.
+// Each step ends in a round of the parent, which also carries any rank's failure to all.
+#include "local/split.hpp"
+
+#include <algorithm>
+
+#include <unisono/communicator.hpp>
+
+#include "local/backend.hpp"
+#include "local/courier.hpp"
+#include "local/steps.hpp"
+
+namespace unisono::internal {
+namespace {
+
+struct Wish {
+  int color;
+  int key;
+  Invitation inbox;
+};
+
+// The parent's ranks that form our group, in their new order.
+std::vector<int> ranks_of_color(const std::vector<Wish>& wishes, int color) {
+  std::vector<int> ranks;
+  for (int rank = 0; color != no_color && std::cmp_less(rank, wishes.size()); ++rank) {
+    if (wishes[rank].color == color) ranks.push_back(rank);
+  }
+  std::ranges::stable_sort(ranks, {}, [&](int rank) { return wishes[rank].key; });
+  return ranks;
+}
+
+}  // namespace
+
+std::unique_ptr<Backend> split_team(Team& team, int color, int key, const Options& options,
+                                    const Error* refusal) {
+  const auto is_near = [&](int rank) { return team.member().shares_process_with(rank); };
+
+  std::optional<Inbox> inbox;
+  const std::vector<Wish> wishes = gather_step(team, Collective::split, [&] {
+    if (refusal != nullptr) throw Error(*refusal);
+    if (color != no_color && !team.member().in_one_process()) inbox.emplace();
+    return Wish{color, key, inbox ? inbox->invitation() : Invitation()};
+  });
+
+  std::vector<int> ranks;
+  std::shared_ptr<Segment> segment;
+  const std::vector<Blueprint> blueprints = gather_step(team, Collective::split, [&] {
+    ranks = ranks_of_color(wishes, color);
+    if (ranks.empty() || ranks[0] != team.rank()) return Blueprint();
+    const bool threads = std::ranges::all_of(ranks, is_near);
+    segment = Segment::create(Blueprint::for_ranks(static_cast<int>(ranks.size())),
+                              threads ? Sharing::threads : Sharing::processes);
+    for (const int rank : ranks) {
+      if (!is_near(rank)) deliver(wishes[rank].inbox, segment->memory());
+    }
+    return segment->blueprint();
+  });
+
+  std::unique_ptr<LocalBackend> child;
+  joint_step(team, Collective::split, [&] {
+    if (ranks.empty()) return;
+    const auto rank = static_cast<int>(std::ranges::find(ranks, team.rank()) - ranks.begin());
+    child = std::make_unique<LocalBackend>(
+        Segment::open(blueprints[ranks[0]], inbox ? inbox->collect() : Fd()), rank, options);
+  });
+  if (child) child->start();
+  return child;
+}
+
+}  // namespace unisono::internal

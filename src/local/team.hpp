@@ -1,0 +1,144 @@
+// The one primitive that all algorithms are built on: the round.
+//
+// In a round, each rank writes its stage, raises its flag, waits for all other flags, and may then
+// use any rank's stage. Rounds alternate between two stages and two flags. That is all the
+// protection they need: a rank cannot start round r + 2, which reuses the memory of round r, until
+// every rank has raised its flag for r + 1, and a rank does that only when it is done with r.
+#pragma once
+
+#include <cstdint>
+#include <span>
+#include <vector>
+
+#include "base/call.hpp"
+#include "base/patience.hpp"
+#include "local/member.hpp"
+#include "reduce/reduce.hpp"
+
+namespace unisono::internal {
+
+// Every rank throws this from the same round, so the group stays usable.
+class Rejection : public Error {
+ public:
+  explicit Rejection(const Error& error) : Error(error) {}
+};
+
+class Round {
+ public:
+  Round(const Segment& segment, uint64_t sequence) : segment_(&segment), sequence_(sequence) {}
+
+  uint64_t sequence() const { return sequence_; }
+  Flag& flag(int rank) const { return segment_->flag(rank, sequence_ % 2); }
+  std::byte* stage(int rank) const { return segment_->stage(rank, sequence_ % 2); }
+
+  bool has_arrived(int rank) const {
+    // Acquire: pairs with the release in Team::synchronise().
+    return flag(rank).sequence.load(std::memory_order_acquire) == sequence_;
+  }
+
+ private:
+  const Segment* segment_;
+  uint64_t sequence_;
+};
+
+// One rank's view of the rounds. For one thread at a time.
+class Team {
+ public:
+  explicit Team(Member& member);
+
+  Member& member() const { return member_; }
+  int rank() const { return rank_; }
+  int size() const { return size_; }
+  size_t stage_bytes() const { return segment_.stage_bytes(); }
+
+  // A stage, divided among the ranks in whole cache lines.
+  size_t share_bytes() const { return share_bytes_; }
+
+  // Counts a call that the user made.
+  void count_call(Collective collective) {
+    collective_ = collective;
+    member_.announce(collective, ++calls_);
+  }
+
+  // "all_reduce #41".
+  std::string call_name() const { return name_call(collective_, calls_); }
+
+  // Says what the next meeting is to check: that all ranks are running `call`, by `algorithm`.
+  void propose(const Call& call, Algorithm algorithm) {
+    proposed_ = &call;
+    // Relaxed: other threads only report it.
+    algorithm_.store(algorithm, std::memory_order_relaxed);
+  }
+
+  // Thread-safe.
+  Algorithm last_algorithm() const { return algorithm_; }
+
+  // Ranks must meet in each round before they take the next.
+  Round next_round() { return {segment_, ++sequence_}; }
+
+  // Waits for all ranks, and throws the group's failure if they do not come. The first meeting
+  // after propose() throws a Rejection if their calls differ, and is false if only their
+  // algorithms do. Nothing may touch an output before it.
+  [[nodiscard]] bool meet(const Round& round) {
+    if (proposed_ != nullptr) return meet_first(round);
+    synchronise(round);
+    return true;
+  }
+
+  // A meeting that checks nothing.
+  void synchronise(const Round& round) {
+    // Release: publishes the flag and the stage to has_arrived().
+    round.flag(rank_).sequence.store(round.sequence(), std::memory_order_release);
+    int next = 0;
+    const auto all_arrived = [&] {
+      while (next < size_ && (next == rank_ || round.has_arrived(next))) ++next;
+      return next == size_;
+    };
+    std::optional<Patience> patience;
+    await(
+        bell_, member_.spin(), [&] { return all_arrived() || member_.failed(); },
+        [&] { patrol(round, patience); });
+    // A rank may finish this round and then fail the group. The round is still whole.
+    if (!all_arrived()) throw member_.failure();
+    // The last to arrive gets here without waiting, so ringing now wakes sleepers soon enough.
+    bell_.ring();
+  }
+
+  // The longest block of any rank, once the first meeting has told us.
+  size_t longest_block() const { return longest_block_; }
+
+  // Whether the output of `call` is too large to stay in our share of the last-level cache.
+  Caching caching_for(const Call& call) const {
+    const size_t blocks = call.shape().out.per_rank ? size_ : 1;
+    return call.block_bytes() * blocks >= stream_from_ ? Caching::streamed : Caching::cached;
+  }
+
+  // Scratch lists with room for every rank, so that calls allocate nothing.
+  std::span<const std::byte*> sources() { return sources_; }
+  std::span<Destination> destinations() { return destinations_; }
+
+ private:
+  bool meet_first(const Round& round);
+  void patrol(const Round& round, std::optional<Patience>& patience);
+
+  Member& member_;
+  const Segment& segment_;
+  Doorbell& bell_;
+  int rank_;
+  int size_;
+  size_t share_bytes_;
+  size_t stream_from_;
+  uint64_t sequence_;
+
+  uint64_t calls_ = 0;
+  Collective collective_ = Collective::barrier;
+  const Call* proposed_ = nullptr;
+  std::atomic<Algorithm> algorithm_ = Algorithm::automatic;
+  Millis timeout_{};
+  size_t longest_block_ = 0;
+
+  std::vector<const std::byte*> sources_;
+  std::vector<Destination> destinations_;
+};
+
+}  // namespace unisono::internal

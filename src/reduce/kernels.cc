@@ -1,0 +1,316 @@
+// The SIMD loops. Highway compiles this file once per instruction set and picks one at run time.
+#include <algorithm>
+#include <array>
+#include <cstdint>
+#include <cstring>
+
+#include "reduce/pass.hpp"
+
+// clang-format off
+#undef HWY_TARGET_INCLUDE
+#define HWY_TARGET_INCLUDE "reduce/kernels.cc"
+#include <hwy/foreach_target.h>  // must precede the other Highway headers
+#include <hwy/cache_control.h>
+#include <hwy/highway.h>
+// clang-format on
+
+#include "reduce/codecs-inl.hpp"
+#include "reduce/ops-inl.hpp"
+
+HWY_BEFORE_NAMESPACE();
+namespace unisono::internal::HWY_NAMESPACE {
+namespace {
+
+// Heads and tails go one lane at a time, through memcpy: data need not be aligned to an element.
+template <class D>
+constexpr bool kOneLane = hn::MaxLanes(D()) == 1;
+
+template <class D>
+HWY_INLINE auto load(D d, const std::byte* from) {
+  if constexpr (kOneLane<D>) {
+    hn::TFromD<D> lane;
+    std::memcpy(&lane, from, sizeof(lane));
+    return hn::Set(d, lane);
+  } else {
+    return hn::LoadU(d, reinterpret_cast<const hn::TFromD<D>*>(from));
+  }
+}
+
+template <class D, class V>
+HWY_INLINE void store(D d, V value, std::byte* to, bool streamed) {
+  // Highway streams 16 bytes at least, whatever the vector holds.
+  constexpr bool kCanStream = hn::MaxLanes(D()) * sizeof(hn::TFromD<D>) >= 16;
+  if constexpr (kOneLane<D>) {
+    const hn::TFromD<D> lane = hn::GetLane(value);
+    std::memcpy(to, &lane, sizeof(lane));
+  } else if (kCanStream && streamed) {
+    hn::Stream(value, d, reinterpret_cast<hn::TFromD<D>*>(to));
+  } else {
+    hn::StoreU(value, d, reinterpret_cast<hn::TFromD<D>*>(to));
+  }
+}
+
+constexpr size_t kCacheLine = 64;
+
+size_t bytes_to_boundary(const std::byte* pointer, size_t boundary) {
+  return -reinterpret_cast<uintptr_t>(pointer) & (boundary - 1);
+}
+
+// A pass, copied to where stores through byte pointers cannot alias it, so it stays in registers.
+struct Operands {
+  HWY_INLINE explicit Operands(const Pass& pass)
+      : inputs(pass.in.size()),
+        a(pass.in[0]),
+        b(inputs > 1 ? pass.in[1] : nullptr),
+        c(inputs > 2 ? pass.in[2] : nullptr),
+        d(inputs > 3 ? pass.in[3] : nullptr),
+        first(pass.out[0].data),
+        second(pass.out.size() > 1 ? pass.out[1].data : nullptr),
+        divisor(pass.divisor) {}
+
+  size_t inputs;
+  const std::byte* a;
+  const std::byte* b;
+  const std::byte* c;
+  const std::byte* d;
+  std::byte* first;
+  std::byte* second;
+  size_t divisor;
+  bool stream_first = false;
+  bool stream_second = false;
+};
+
+// Reduces elements that `In` loads and `Out` stores. Each element is kParts lanes.
+template <class In, class Out, Op kOp, size_t kParts = 1>
+class Sweep {
+ public:
+  static void run(const Pass& pass) {
+    const hn::ScalableTag<Lane> wide;
+    const hn::CappedTag<Lane, 1> single;
+    const size_t lanes = hn::Lanes(wide);
+    const size_t count = pass.count * kParts;
+    Operands on(pass);
+
+    // Long passes first align an output, since streaming needs that and split stores are slow.
+    constexpr size_t kAlignFromBytes = 4096;
+    size_t at = 0;
+    if (count * kOutBytes >= kAlignFromBytes) {
+      const size_t head = bytes_to_boundary(on.first, kCacheLine) / kOutBytes;
+      for (; at < head; ++at) step(single, on, at);
+      const auto streams = [&](const Destination& to) {
+        return to.caching == Caching::streamed &&
+               bytes_to_boundary(to.data + (head * kOutBytes), kCacheLine) == 0;
+      };
+      on.stream_first = streams(pass.out[0]);
+      on.stream_second = on.second != nullptr && streams(pass.out[1]);
+    }
+    if (on.inputs == 2 && on.divisor == 1) {
+      for (; at + lanes <= count; at += lanes) write(wide, pair(wide, on.a, on.b, at), on, at);
+    }
+    for (; at + lanes <= count; at += lanes) step(wide, on, at);
+    for (; at < count; ++at) step(single, on, at);
+    if (on.stream_first || on.stream_second) hwy::FlushStream();
+  }
+
+ private:
+  using Lane = typename In::Lane;
+  static constexpr size_t kOutBytes = sizeof(typename Out::Stored);
+
+  template <class D>
+  static HWY_INLINE auto read(D d, const std::byte* from, size_t at) {
+    using Stored = typename In::Stored;
+    return In::widen(d, load(hn::Rebind<Stored, D>(), from + (at * sizeof(Stored))));
+  }
+
+  template <class D>
+  static HWY_INLINE auto pair(D d, const std::byte* left, const std::byte* right, size_t at) {
+    return combine<kOp>(d, read(d, left, at), read(d, right, at));
+  }
+
+  template <class D, class V>
+  static HWY_INLINE void write(D d, V lanes, const Operands& on, size_t at) {
+    const hn::Rebind<typename Out::Stored, D> stored;
+    const auto value = Out::narrow(d, lanes);
+    store(stored, value, on.first + (at * kOutBytes), on.stream_first);
+    if (on.second != nullptr) store(stored, value, on.second + (at * kOutBytes), on.stream_second);
+  }
+
+  template <class D>
+  static HWY_INLINE void step(D d, const Operands& on, size_t at) {
+    auto value = read(d, on.a, at);
+    if (on.inputs > 1) value = combine<kOp>(d, value, read(d, on.b, at));
+    if (on.inputs > 2) {
+      auto right = read(d, on.c, at);
+      if (on.inputs > 3) right = combine<kOp>(d, right, read(d, on.d, at));
+      value = combine<kOp>(d, value, right);
+    }
+    if constexpr (kOp == Op::sum && std::is_floating_point_v<Lane>) {
+      if (on.divisor != 1) value = hn::Div(value, hn::Set(d, static_cast<Lane>(on.divisor)));
+    }
+    write(d, value, on, at);
+  }
+};
+
+// The one reduction in which lanes depend on their neighbours.
+template <class T>
+class ComplexProduct {
+ public:
+  static void run(const Pass& pass) {
+    const hn::ScalableTag<T> wide;
+    const Operands on(pass);
+    size_t at = 0;
+    for (; at + hn::Lanes(wide) <= pass.count; at += hn::Lanes(wide)) step(wide, on, at);
+    for (; at < pass.count; ++at) step(hn::CappedTag<T, 1>(), on, at);
+  }
+
+ private:
+  template <class D, class V>
+  static HWY_INLINE void read(D d, const std::byte* from, V& re, V& im) {
+    if constexpr (kOneLane<D>) {
+      re = load(d, from);
+      im = load(d, from + sizeof(T));
+    } else {
+      hn::LoadInterleaved2(d, reinterpret_cast<const T*>(from), re, im);
+    }
+  }
+
+  template <class D, class V>
+  static HWY_INLINE void write(D d, V re, V im, std::byte* to) {
+    if constexpr (kOneLane<D>) {
+      store(d, re, to, false);
+      store(d, im, to + sizeof(T), false);
+    } else {
+      hn::StoreInterleaved2(re, im, d, reinterpret_cast<T*>(to));
+    }
+  }
+
+  // `right` may be null.
+  template <class D, class V>
+  static HWY_INLINE void pair(D d, const std::byte* left, const std::byte* right, size_t offset,
+                              V& re, V& im) {
+    read(d, left + offset, re, im);
+    if (right == nullptr) return;
+    V other_re;
+    V other_im;
+    read(d, right + offset, other_re, other_im);
+    multiply_complex(re, im, other_re, other_im);
+  }
+
+  template <class D>
+  static HWY_INLINE void step(D d, const Operands& on, size_t at) {
+    const size_t offset = at * 2 * sizeof(T);
+    hn::Vec<D> re;
+    hn::Vec<D> im;
+    pair(d, on.a, on.b, offset, re, im);
+    if (on.inputs > 2) {
+      hn::Vec<D> other_re;
+      hn::Vec<D> other_im;
+      pair(d, on.c, on.d, offset, other_re, other_im);
+      multiply_complex(re, im, other_re, other_im);
+    }
+    write(d, re, im, on.first + offset);
+    if (on.second != nullptr) write(d, re, im, on.second + offset);
+  }
+};
+
+template <class In, class Out = In>
+Kernel float_kernel(Op op) {
+  if (op == Op::prod) return Sweep<In, Out, Op::prod>::run;
+  if (op == Op::min) return Sweep<In, Out, Op::min>::run;
+  if (op == Op::max) return Sweep<In, Out, Op::max>::run;
+  return Sweep<In, Out, Op::sum>::run;
+}
+
+template <class Codec>
+Kernel narrow_kernel(DType in, DType out, Op op) {
+  if (in == out) return float_kernel<Codec>(op);
+  return out == DType::f32 ? float_kernel<Codec, Plain<float>>(op)
+                           : float_kernel<Plain<float>, Codec>(op);
+}
+
+// Only min and max depend on the sign. The rest share the unsigned kernels, which wrap.
+template <class T>
+Kernel integer_kernel(Op op) {
+  using Unsigned = Plain<std::make_unsigned_t<T>>;
+  using Factor = std::conditional_t<sizeof(T) == 1, WidenedByte, Unsigned>;
+  if (op == Op::sum) return Sweep<Unsigned, Unsigned, Op::sum>::run;
+  if (op == Op::prod) return Sweep<Factor, Factor, Op::prod>::run;
+  if (op == Op::min) return Sweep<Plain<T>, Plain<T>, Op::min>::run;
+  if (op == Op::max) return Sweep<Plain<T>, Plain<T>, Op::max>::run;
+  if (op == Op::bit_and) return Sweep<Unsigned, Unsigned, Op::bit_and>::run;
+  if (op == Op::bit_or) return Sweep<Unsigned, Unsigned, Op::bit_or>::run;
+  return Sweep<Unsigned, Unsigned, Op::bit_xor>::run;
+}
+
+Kernel boolean_kernel(Op op) {
+  if (op == Op::bit_xor) return Sweep<Boolean, Boolean, Op::bit_xor>::run;
+  const bool any = op == Op::sum || op == Op::max || op == Op::bit_or;
+  return any ? Sweep<Boolean, Boolean, Op::bit_or>::run : Sweep<Boolean, Boolean, Op::bit_and>::run;
+}
+
+template <class T>
+Kernel complex_kernel(Op op) {
+  return op == Op::prod ? ComplexProduct<T>::run : Sweep<Plain<T>, Plain<T>, Op::sum, 2>::run;
+}
+
+}  // namespace
+
+Kernel find_kernel_here(DType in, DType out, Op op) {
+  switch (in == DType::f32 ? out : in) {
+    // clang-format off
+    case DType::boolean:  return boolean_kernel(op);
+    case DType::i8:       return integer_kernel<int8_t>(op);
+    case DType::u8:       return integer_kernel<uint8_t>(op);
+    case DType::i16:      return integer_kernel<int16_t>(op);
+    case DType::u16:      return integer_kernel<uint16_t>(op);
+    case DType::i32:      return integer_kernel<int32_t>(op);
+    case DType::u32:      return integer_kernel<uint32_t>(op);
+    case DType::i64:      return integer_kernel<int64_t>(op);
+    case DType::u64:      return integer_kernel<uint64_t>(op);
+    case DType::f8e4m3fn: return narrow_kernel<Float8E4M3>(in, out, op);
+    case DType::f8e5m2:   return narrow_kernel<Float8E5M2>(in, out, op);
+    case DType::f16:      return narrow_kernel<Float16>(in, out, op);
+    case DType::bf16:     return narrow_kernel<BFloat16>(in, out, op);
+    case DType::f32:      return float_kernel<Plain<float>>(op);
+    case DType::f64:      return float_kernel<Plain<double>>(op);
+    case DType::c64:      return complex_kernel<float>(op);
+    case DType::c128:     return complex_kernel<double>(op);
+      // clang-format on
+  }
+  return nullptr;
+}
+
+void stream_copy_here(const std::byte* from, std::byte* to, size_t bytes) {
+  const hn::ScalableTag<uint64_t> d;
+  const size_t width = hn::Lanes(d) * sizeof(uint64_t);
+  size_t at = std::min(bytes, bytes_to_boundary(to, kCacheLine));
+  std::memcpy(to, from, at);
+  for (; at + width <= bytes; at += width) store(d, load(d, from + at), to + at, true);
+  std::memcpy(to + at, from + at, bytes - at);
+  hwy::FlushStream();
+}
+
+int64_t target_here() { return HWY_TARGET; }
+
+}  // namespace unisono::internal::HWY_NAMESPACE
+HWY_AFTER_NAMESPACE();
+
+#if HWY_ONCE
+namespace unisono::internal {
+
+HWY_EXPORT(find_kernel_here);
+HWY_EXPORT(stream_copy_here);
+HWY_EXPORT(target_here);
+
+Kernel find_kernel(DType in, DType out, Op op) {
+  return HWY_DYNAMIC_DISPATCH(find_kernel_here)(in, out, op);
+}
+
+void stream_copy(const std::byte* from, std::byte* to, size_t bytes) {
+  HWY_DYNAMIC_DISPATCH(stream_copy_here)(from, to, bytes);
+}
+
+std::string_view simd_target() { return hwy::TargetName(HWY_DYNAMIC_DISPATCH(target_here)()); }
+
+}  // namespace unisono::internal
+#endif

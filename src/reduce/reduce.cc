@@ -1,0 +1,100 @@
+// The pairwise tree, from passes of up to four inputs. Splitting n sources at the largest power of
+// two below n gives the same tree as reducing aligned groups of four, and then their results.
+#include "reduce/reduce.hpp"
+
+#include <algorithm>
+#include <array>
+
+#include "reduce/float_mode.hpp"
+#include "reduce/pass.hpp"
+
+namespace unisono::internal {
+namespace {
+
+// Partial results live in tiles small enough that a deep tree stays in the first-level cache.
+constexpr size_t kTileBytes = 2048;
+
+struct alignas(64) Tile {
+  std::array<std::byte, kTileBytes> bytes;
+};
+
+DType accumulator_of(DType dtype) {
+  return dtype >= DType::f8e4m3fn && dtype <= DType::bf16 ? DType::f32 : dtype;
+}
+
+class Tree {
+ public:
+  Tree(DType dtype, Op op) : dtype_(dtype), accumulator_(accumulator_of(dtype)), op_(op) {}
+
+  size_t tile_count() const { return kTileBytes / size_of(accumulator_); }
+
+  // Reduces a tile's worth of `sources`, from byte `offset`, into `pass.out` as `result`.
+  void run(std::span<const std::byte* const> sources, size_t offset, DType result,
+           Pass pass) const {
+    std::array<const std::byte*, Pass::kMaxInputs> inputs;
+    if (sources.size() <= Pass::kMaxInputs) {
+      for (size_t i = 0; i < sources.size(); ++i) inputs[i] = sources[i] + offset;
+      pass.in = std::span(inputs).first(sources.size());
+      find_kernel(dtype_, result, op_)(pass);
+      return;
+    }
+    size_t group = Pass::kMaxInputs;
+    while (group * Pass::kMaxInputs < sources.size()) group *= Pass::kMaxInputs;
+
+    std::array<Tile, Pass::kMaxInputs> partials;
+    size_t used = 0;
+    for (size_t first = 0; first < sources.size(); first += group, ++used) {
+      const Destination partial{partials[used].bytes.data()};
+      run(sources.subspan(first, std::min(group, sources.size() - first)), offset, accumulator_,
+          {.in = {}, .out = {&partial, 1}, .count = pass.count});
+      inputs[used] = partial.data;
+    }
+    pass.in = std::span(inputs).first(used);
+    find_kernel(accumulator_, result, op_)(pass);
+  }
+
+ private:
+  DType dtype_;
+  DType accumulator_;
+  Op op_;
+};
+
+[[gnu::noinline]] void reduce_by_tiles(DType dtype, Op op,
+                                       std::span<const std::byte* const> sources,
+                                       std::span<const Destination> destinations, size_t count,
+                                       size_t divisor) {
+  const Tree tree(dtype, op);
+  const size_t element = size_of(dtype);
+  Tile tile;
+  for (size_t done = 0; done < count; done += tree.tile_count()) {
+    const size_t now = std::min(tree.tile_count(), count - done);
+    const size_t offset = done * element;
+    // One destination is written by the last pass itself; several are copies of a tile.
+    const bool alone = destinations.size() == 1;
+    const Destination result = alone
+                                   ? Destination{destinations[0].data + offset, destinations[0].caching}
+                                   : Destination{tile.bytes.data()};
+    tree.run(sources, offset, dtype,
+             {.in = {}, .out = {&result, 1}, .count = now, .divisor = divisor});
+    if (alone) continue;
+    for (const Destination& to : destinations) {
+      copy({result.data, now * element}, to.data + offset, to.caching);
+    }
+  }
+}
+
+}  // namespace
+
+void reduce(DType dtype, Op op, std::span<const std::byte* const> sources,
+            std::span<const Destination> destinations, size_t count) {
+  if (count == 0) return;
+  const DefaultFloatMode mode;
+  const size_t divisor = op == Op::avg ? sources.size() : 1;
+  if (sources.size() <= Pass::kMaxInputs && destinations.size() <= Pass::kMaxOutputs) {
+    find_kernel(dtype, dtype, op)({sources, destinations, count, divisor});
+  } else {
+    reduce_by_tiles(dtype, op, sources, destinations, count, divisor);
+  }
+}
+
+}  // namespace unisono::internal

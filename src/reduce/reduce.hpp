@@ -1,0 +1,43 @@
+// The reduction that every algorithm uses, and the copy that goes with it.
+#pragma once
+
+#include <cstddef>
+#include <cstring>
+#include <span>
+#include <string_view>
+
+#include <unisono/types.hpp>
+
+namespace unisono::internal {
+
+// Streaming stores bypass the cache. They pay only for data that would not stay in it.
+enum class Caching : bool { cached, streamed };
+
+struct Destination {
+  std::byte* data;
+  Caching caching = Caching::cached;
+};
+
+// Reduces `count` elements of the sources, by the pairwise tree in their order, into every
+// destination. Pointers may have any alignment, and a destination may be one of the sources. The
+// pair of `dtype` and `op` must be supported.
+void reduce(DType dtype, Op op, std::span<const std::byte* const> sources,
+            std::span<const Destination> destinations, size_t count);
+
+void stream_copy(const std::byte* from, std::byte* to, size_t bytes);
+
+// The two ranges are disjoint or the same. With no bytes, the pointers may be null.
+inline void copy(std::span<const std::byte> from, std::byte* to,
+                 Caching caching = Caching::cached) {
+  if (from.empty() || from.data() == to) return;
+  if (caching == Caching::streamed) {
+    stream_copy(from.data(), to, from.size());
+  } else {
+    std::memcpy(to, from.data(), from.size());
+  }
+}
+
+// The instruction set that the kernels use on this machine.
+std::string_view simd_target();
+
+}  // namespace unisono::internal

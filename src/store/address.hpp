@@ -1,0 +1,31 @@
+// TCP addresses, and sockets on them.
+#pragma once
+
+#include <cstdint>
+#include <string>
+#include <string_view>
+
+#include "base/deadline.hpp"
+#include "base/handles.hpp"
+
+namespace unisono::internal {
+
+struct Address {
+  // Reads "host:port" or "[::1]:port". Throws `invalid_argument`.
+  static Address parse(std::string_view text);
+  std::string to_string() const;
+
+  std::string host;
+  uint16_t port = 0;
+};
+
+// If the port is 0, it becomes the one that the system chose. Throws `system`.
+Fd listen_on(Address& address);
+
+// One try. Nothing if nobody answered in time, and then `why` says what happened.
+Fd connect_to(const Address& address, const Deadline& deadline, std::string& why);
+
+// Sends small frames at once.
+void disable_nagle(const Fd& socket);
+
+}  // namespace unisono::internal

@@ -1,0 +1,93 @@
+// The stores that need no input or output.
+#include <condition_variable>
+#include <map>
+#include <mutex>
+
+#include <fmt/core.h>
+
+#include <unisono/error.hpp>
+#include <unisono/store.hpp>
+
+#include "base/deadline.hpp"
+#include "store/entry.hpp"
+
+namespace unisono {
+
+void internal::check_entry(std::string_view key, std::string_view value) {
+  if (key.size() > Store::max_key_bytes) {
+    throw Error(Code::invalid_argument,
+                fmt::format("a store key of {} bytes is past the limit of 1 KiB", key.size()));
+  }
+  if (value.size() > Store::max_value_bytes) {
+    throw Error(Code::invalid_argument,
+                fmt::format("a store value of {} bytes is past the limit of 16 MiB", value.size()));
+  }
+}
+
+void internal::check_token(std::string_view token) {
+  if (token.empty() || token.size() > Store::max_key_bytes) {
+    throw Error(Code::invalid_argument,
+                fmt::format("the store's token has {} bytes, and needs 1 to 1024", token.size()));
+  }
+}
+
+namespace {
+
+using internal::Millis;
+
+class MemoryStore final : public Store {
+ public:
+  void set(std::string_view key, std::string_view value, Millis /*timeout*/) override {
+    internal::check_entry(key, value);
+    const std::scoped_lock lock(mutex_);
+    entries_[std::string(key)] = value;
+    changed_.notify_all();
+  }
+
+  std::optional<std::string> get(std::string_view key, Millis timeout) override {
+    internal::check_entry(key);
+    const internal::Deadline deadline(timeout);
+    std::unique_lock lock(mutex_);
+    while (true) {
+      if (const auto found = entries_.find(key); found != entries_.end()) return found->second;
+      if (deadline.expired()) return std::nullopt;
+      changed_.wait_for(lock, deadline.left(std::chrono::minutes(1)));
+    }
+  }
+
+ private:
+  std::mutex mutex_;
+  std::condition_variable changed_;
+  std::map<std::string, std::string, std::less<>> entries_;
+};
+
+class PrefixedStore final : public Store {
+ public:
+  PrefixedStore(std::shared_ptr<Store> store, std::string prefix)
+      : store_(std::move(store)), prefix_(std::move(prefix)) {}
+
+  void set(std::string_view key, std::string_view value, Millis timeout) override {
+    store_->set(prefix_ + std::string(key), value, timeout);
+  }
+
+  std::optional<std::string> get(std::string_view key, Millis timeout) override {
+    return store_->get(prefix_ + std::string(key), timeout);
+  }
+
+ private:
+  std::shared_ptr<Store> store_;
+  std::string prefix_;
+};
+
+}  // namespace
+
+Store::~Store() = default;
+
+std::shared_ptr<Store> memory_store() { return std::make_shared<MemoryStore>(); }
+
+std::shared_ptr<Store> prefixed_store(std::shared_ptr<Store> store, std::string prefix) {
+  if (!store) throw Error(Code::invalid_argument, "prefixed_store: the store is null");
+  return std::make_shared<PrefixedStore>(std::move(store), std::move(prefix));
+}
+
+}  // namespace unisono

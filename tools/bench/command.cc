@@ -1,0 +1,164 @@
+// unisono bench
+#include <filesystem>
+#include <future>
+#include <sstream>
+
+#include <fmt/core.h>
+
+#include "api/launcher.hpp"
+#include "base/cpu.hpp"
+#include "base/text.hpp"
+#include "bench/report.hpp"
+#include "commands.hpp"
+#include "flags.hpp"
+#include "names.hpp"
+#include "run/binding.hpp"
+#include "run/job.hpp"
+
+namespace unisono::tools {
+namespace {
+
+using internal::Collective;
+using internal::parse_size;
+
+struct Plan {
+  Task task;
+  Options options;
+  std::optional<int> ranks;
+  bool threads = false;
+  bool json = false;
+  std::optional<uint64_t> least;
+  std::optional<uint64_t> most;
+  int factor = 2;
+  std::vector<uint64_t> sizes;
+  std::chrono::milliseconds budget{150};
+};
+
+[[noreturn]] void reject(const std::string& why) { throw Error(Code::invalid_argument, why); }
+
+std::vector<uint64_t> parse_sizes(std::string_view flag, const std::string& text) {
+  std::vector<uint64_t> sizes;
+  std::istringstream list(text + ',');
+  for (std::string item; std::getline(list, item, ',');) sizes.push_back(parse_size(flag, item));
+  return sizes;
+}
+
+void choose_collective(Task& task, std::string_view text) {
+  std::vector<std::string_view> names;
+  for (size_t i = 0; i <= static_cast<size_t>(Collective::barrier); ++i) {
+    names.push_back(internal::kShapes.at(i).name);
+  }
+  names.emplace_back("sendrecv");
+  const size_t chosen = parse_choice("--collective", text, names);
+  task.sendrecv = chosen == names.size() - 1;
+  task.collective = task.sendrecv ? Collective::permute : static_cast<Collective>(chosen);
+}
+
+// A sweep starts at one element a block.
+std::vector<uint64_t> sizes_to_run(const Plan& plan, int ranks) {
+  constexpr uint64_t kLeast = 8;
+  constexpr uint64_t kMost = 64 << 20;
+  if (plan.task.collective == Collective::barrier) return {0};
+  if (!plan.sizes.empty()) return plan.sizes;
+  const uint64_t least = plan.least.value_or(std::min(kLeast, plan.most.value_or(kLeast)));
+  const uint64_t most = plan.most.value_or(std::max(kMost, least));
+  if (least > most) reject(fmt::format("--min-size is {} B, more than --max-size, {} B", least, most));
+  const internal::Shape& shape = plan.task.shape();
+  const uint64_t unit = size_of(plan.task.dtype) * (shape.in.per_rank || shape.out.per_rank ? ranks : 1);
+  std::vector<uint64_t> sizes;
+  for (uint64_t size = least; size <= most; size = std::max<uint64_t>(size * plan.factor, 1)) {
+    if (size == 0 || size >= unit) sizes.push_back(size);
+  }
+  if (sizes.empty()) reject(fmt::format("--max-size: this needs {} B at least", unit));
+  return sizes;
+}
+
+int run_rank(Communicator comm, const Plan& plan) {
+  const std::string description = comm.to_string();
+  const size_t open = description.find('(') + 1;
+  std::optional<Report> report;
+  if (comm.rank() == 0) {
+    report.emplace(plan.task, comm.size(), description.substr(open, description.size() - open - 1), plan.json);
+  }
+  uint64_t wrong = 0;
+  for (const uint64_t bytes : sizes_to_run(plan, comm.size())) {
+    const Row row = measure(comm, plan.task, bytes, plan.budget);
+    wrong += row.wrong;
+    if (report) report->add(row);
+  }
+  if (report) report->finish(wrong);
+  return wrong == 0 ? 0 : 1;
+}
+
+int run_threads(const Plan& plan, int ranks) {
+  std::vector<Communicator> group = in_process(ranks, plan.options);
+  const std::vector<CpuSet> shares = share_cpus(ranks);
+  std::vector<std::future<int>> results;
+  results.reserve(ranks);
+  for (int rank = 0; rank < ranks; ++rank) {
+    results.push_back(std::async(std::launch::async, [&, rank] {
+      if (!shares.empty()) shares[rank].bind();
+      return run_rank(std::move(group[rank]), plan);
+    }));
+  }
+  int status = 0;
+  for (std::future<int>& result : results) status |= result.get();
+  return status;
+}
+
+int run_plan(const Plan& plan, std::vector<std::string> arguments) {
+  constexpr int kMostRanksByDefault = 8;
+  const Task& task = plan.task;
+  if (task.shape().reduces && !is_supported(task.dtype, task.op)) {
+    reject(fmt::format("--op {} has no meaning on {}", to_string(task.op), to_string(task.dtype)));
+  }
+  if (task.sendrecv && task.in_place) reject("--in-place: sendrecv has no such form");
+
+  if (const auto launch = internal::detect_launch()) {
+    if (plan.threads || plan.ranks.value_or(launch->size) != launch->size) {
+      reject(fmt::format("{} has started {} processes, so leave out --threads and --ranks",
+                         launch->launcher, launch->size));
+    }
+    return run_rank(connect(plan.options), plan);
+  }
+  const auto cores = static_cast<int>(internal::allowed_cpus().size());
+  const int ranks = plan.ranks.value_or(std::clamp(cores, 2, kMostRanksByDefault));
+  sizes_to_run(plan, ranks);  // so that one process complains, not all
+  if (plan.threads) return run_threads(plan, ranks);
+  arguments[0] = std::filesystem::read_symlink("/proc/self/exe");
+  return launch({.command = std::move(arguments), .ranks = ranks});
+}
+
+}  // namespace
+
+Action define_bench(CLI::App& app) {
+  const auto plan = std::make_shared<Plan>();
+  app.add_option_function<std::string>(
+         "-c,--collective", [plan](const std::string& text) { choose_collective(plan->task, text); },
+         "all_reduce (default), reduce, reduce_scatter, all_gather, all_to_all, broadcast, gather, "
+         "scatter, permute, barrier or sendrecv")
+      ->type_name("NAME");
+  add_flag_value(app, "-n,--ranks", "N", plan->ranks, parse_ranks,
+                 "How many ranks (default: one a core, from 2 to 8)");
+  app.add_flag("--threads", plan->threads, "Ranks are threads")
+      ->excludes(app.add_flag("--processes")->description("Ranks are processes (default)"));
+  add_flag_value(app, "-d,--dtype", "TYPE", plan->task.dtype, parse_dtype, "Such as f32 (default), bf16 or int64");
+  add_flag_value(app, "-o,--op", "OP", plan->task.op, parse_op, "Such as sum (default), max or avg");
+  auto* least = add_flag_value(app, "-b,--min-size", "SIZE", plan->least, parse_size, "The first size (default: 8)");
+  auto* most = add_flag_value(app, "-e,--max-size", "SIZE", plan->most, parse_size, "The last size (default: 64M)");
+  auto* factor = add_flag_value(
+      app, "-f,--factor", "N", plan->factor,
+      [](std::string_view flag, std::string_view text) { return internal::parse_int(flag, text, 2, 1024); },
+      "From one size to the next (default: 2)");
+  add_flag_value(app, "-s,--sizes", "LIST", plan->sizes, parse_sizes, "Just these sizes, such as 8,1K,4M")
+      ->excludes(least, most, factor);
+  app.add_flag("--in-place", plan->task.in_place, "The output is the input");
+  add_flag_value(app, "--algorithm", "NAME", plan->options.algorithm, parse_algorithm,
+                 "Prefer inline, one-shot, two-shot or direct");
+  add_flag_value(app, "--time", "TIME", plan->budget, internal::parse_duration,
+                 "How long to measure each size (default: 150ms)");
+  app.add_flag("--json", plan->json, "Print JSON");
+  return [plan](const std::vector<std::string>& arguments) { return run_plan(*plan, arguments); };
+}
+
+}  // namespace unisono::tools

@@ -1,0 +1,71 @@
+// One collective at one size: its buffers, its call, and the check of its result.
+#pragma once
+
+#include <cstdlib>
+#include <memory>
+#include <optional>
+#include <string_view>
+
+#include <unisono/unisono.hpp>
+
+#include "base/call.hpp"
+#include "reference/reference.hpp"
+
+namespace unisono::tools {
+
+struct Task {
+  // The name that users know it by.
+  std::string_view name() const { return sendrecv ? "sendrecv" : shape().name; }
+  const internal::Shape& shape() const { return internal::shape_of(collective); }
+
+  // What each link carries for each byte of the message, as nccl-tests defines it.
+  double bus_factor(int ranks) const;
+
+  internal::Collective collective = internal::Collective::all_reduce;
+  bool sendrecv = false;  // a permute made of a send and a receive
+  DType dtype = DType::f32;
+  Op op = Op::sum;
+  bool in_place = false;
+};
+
+class Workload {
+ public:
+  // `bytes` is the longer of a rank's input and output. It is rounded down to whole blocks.
+  Workload(Communicator& comm, const Task& task, size_t bytes);
+
+  size_t bytes() const { return std::max(in_.bytes(), out_.bytes()); }
+  size_t block_count() const { return block_count_; }
+
+  // Writes the input, and junk to the output.
+  void reset();
+
+  void call();
+
+  // In this rank's output, since reset() and one call, or any number of calls if not in place.
+  size_t count_wrong() const;
+
+ private:
+  struct Free {
+    void operator()(void* data) const { std::free(data); }
+  };
+  using Memory = std::unique_ptr<void, Free>;
+
+  Buffer allocate(size_t count, Memory& owner) const;
+  Buffer block(Buffer whole, int index) const;
+  reference::Data pattern(int rank, int block) const;
+  reference::Data expected(int block) const;
+  int previous() const { return (rank_ + size_ - 1) % size_; }
+  int next() const { return (rank_ + 1) % size_; }
+
+  Communicator& comm_;
+  Task task_;
+  int rank_;
+  int size_;
+  size_t block_count_;
+  Memory in_memory_;
+  Memory out_memory_;
+  Buffer in_;
+  Buffer out_;
+};
+
+}  // namespace unisono::tools

@@ -1,0 +1,23 @@
+// The subcommands of `unisono`.
+#pragma once
+
+#include <functional>
+#include <string>
+#include <vector>
+
+namespace CLI {
+class App;
+}
+
+namespace unisono::tools {
+
+// Runs a subcommand once its flags are parsed, and returns the exit status. It is given the whole
+// command line.
+using Action = std::function<int(const std::vector<std::string>& arguments)>;
+
+// Each declares its flags on `app`.
+Action define_run(CLI::App& app);
+Action define_bench(CLI::App& app);
+Action define_info(CLI::App& app);
+
+}  // namespace unisono::tools

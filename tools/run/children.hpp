@@ -1,0 +1,43 @@
+// Making child processes, and making sure of their end.
+#pragma once
+
+#include <sys/types.h>
+
+#include <csignal>
+#include <string>
+#include <vector>
+
+#include "base/handles.hpp"
+#include "run/binding.hpp"
+
+namespace unisono::tools {
+
+struct Pipe {
+  Pipe();
+
+  internal::Fd reader;
+  internal::Fd writer;
+};
+
+struct ChildPlan {
+  std::vector<std::string> command;
+  std::vector<std::string> environment;
+  sigset_t signal_mask;
+  const CpuSet* cpus = nullptr;
+  std::array<int, 3> streams{-1, -1, -1};  // stdin, stdout and stderr; -1 keeps ours
+};
+
+// The child is killed when the calling thread ends. If the program cannot be run, the result is
+// minus the errno.
+pid_t spawn(const ChildPlan& plan);
+
+// From now on, our descendants' orphans become our children.
+void adopt_orphans();
+
+// Kills and reaps our children, and then theirs, until none is left.
+void end_all_descendants();
+
+// An exit code, or 128 plus a signal.
+int shell_status(int wait_status);
+
+}  // namespace unisono::tools

@@ -1,0 +1,26 @@
+// Starting the ranks of a job, and leaving nothing of them behind.
+#pragma once
+
+#include <chrono>
+#include <optional>
+#include <string>
+#include <vector>
+
+namespace unisono::tools {
+
+struct Job {
+  std::vector<std::string> command;
+  int ranks = 1;
+  bool bind = true;
+  bool prefix = false;
+  std::optional<std::chrono::milliseconds> timeout = {};  // becomes UNISONO_TIMEOUT
+
+  // After a rank fails, how long the others get to end by themselves.
+  std::chrono::milliseconds grace = std::chrono::seconds(3);
+};
+
+// Returns the status of the first rank to fail, as a shell would give it, or else 0. The calling
+// process must have no other thread, and should exit afterwards.
+int launch(const Job& job);
+
+}  // namespace unisono::tools

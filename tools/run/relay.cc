@@ -1,0 +1,66 @@
+#include "run/relay.hpp"
+
+#include <unistd.h>
+
+#include <array>
+#include <cerrno>
+
+#include "base/socket.hpp"
+#include "run/children.hpp"
+
+namespace unisono::tools {
+namespace {
+
+constexpr size_t kLongestLine = 1 << 20;  // a longer one is broken
+
+bool write_all(int target, std::string_view text) {
+  while (!text.empty()) {
+    const ssize_t written = write(target, text.data(), text.size());
+    if (written < 0 && errno != EAGAIN) return false;
+    pollfd room{target, POLLOUT, 0};
+    if (written < 0) internal::poll_for({&room, 1}, std::chrono::minutes(1));
+    if (written > 0) text.remove_prefix(written);
+  }
+  return true;
+}
+
+}  // namespace
+
+internal::Fd Relay::add(std::string prefix, int target) {
+  Pipe pipe;
+  streams_.push_back({std::move(pipe.reader), std::move(prefix), target});
+  return std::move(pipe.writer);
+}
+
+void Relay::run() {
+  while (!streams_.empty()) {
+    std::vector<pollfd> watched;
+    watched.reserve(streams_.size());
+    for (const Stream& stream : streams_) watched.push_back({stream.source.get(), POLLIN, 0});
+    internal::poll_for(watched, std::chrono::minutes(1));
+    for (size_t i = 0; i < streams_.size(); ++i) {
+      if (watched[i].revents != 0 && !pass_on(streams_[i])) streams_[i].source = {};
+    }
+    std::erase_if(streams_, [](const Stream& stream) { return !stream.source; });
+  }
+}
+
+// False at the end of either side. If our reader has gone, the rank then finds its pipe broken too.
+bool Relay::pass_on(Stream& stream) {
+  std::array<char, 1 << 16> buffer;
+  const ssize_t got = read(stream.source.get(), buffer.data(), buffer.size());
+  std::string& text = stream.partial;
+  if (got > 0) text.append(buffer.data(), got);
+  if (!text.empty() && !text.ends_with('\n') && (got <= 0 || text.size() > kLongestLine)) text += '\n';
+
+  std::string lines;
+  size_t start = 0;
+  for (size_t end = text.find('\n'); end != std::string::npos; end = text.find('\n', start)) {
+    lines.append(stream.prefix).append(text, start, end + 1 - start);
+    start = end + 1;
+  }
+  text.erase(0, start);
+  return write_all(stream.target, lines) && got > 0;
+}
+
+}  // namespace unisono::tools

@@ -1,0 +1,166 @@
+#include "run/supervisor.hpp"
+
+#include <fcntl.h>
+#include <sys/signalfd.h>
+#include <sys/wait.h>
+#include <unistd.h>
+
+#include <cstring>
+#include <map>
+#include <system_error>
+
+#include <fmt/core.h>
+
+#include <unisono/store.hpp>
+
+#include "base/errors.hpp"
+#include "base/process.hpp"
+#include "base/socket.hpp"
+#include "base/text.hpp"
+#include "run/children.hpp"
+#include "run/relay.hpp"
+
+namespace unisono::tools {
+namespace {
+
+using namespace internal;
+
+constexpr Millis kTimeToTerminate{2000};
+
+// A killed process can take longer to go than its peers take to notice and exit.
+constexpr Millis kSimultaneous{250};
+
+std::vector<std::string> environment_with(const std::map<std::string, std::string>& settings) {
+  std::vector<std::string> variables;
+  for (char** entry = environ; *entry != nullptr; ++entry) {
+    const std::string variable = *entry;
+    if (!settings.contains(variable.substr(0, variable.find('=')))) variables.push_back(variable);
+  }
+  for (const auto& [name, value] : settings) variables.push_back(fmt::format("{}={}", name, value));
+  return variables;
+}
+
+void say(const std::string& text) { std::fputs(("unisono run: " + text + "\n").c_str(), stderr); }
+
+class Supervisor {
+ public:
+  explicit Supervisor(const Job& job) : job_(job) {}
+
+  // False if the program cannot be run.
+  bool start(const sigset_t& rank_mask, Relay& relay) {
+    const std::vector<CpuSet> shares = job_.bind ? share_cpus(job_.ranks) : std::vector<CpuSet>();
+    const Fd nothing(open("/dev/null", O_RDONLY | O_CLOEXEC));
+    std::map<std::string, std::string> settings{{"UNISONO_SIZE", std::to_string(job_.ranks)},
+                                                {"UNISONO_STORE", "tcp://" + store_.address()},
+                                                {"UNISONO_TOKEN", store_.token()}};
+    if (job_.timeout) settings["UNISONO_TIMEOUT"] = fmt::format("{}ms", job_.timeout->count());
+
+    for (int rank = 0; rank < job_.ranks; ++rank) {
+      settings["UNISONO_RANK"] = std::to_string(rank);
+      const std::string prefix = fmt::format("[{}] ", rank);
+      const Fd out = job_.prefix ? relay.add(prefix, STDOUT_FILENO) : Fd();
+      const Fd err = job_.prefix ? relay.add(prefix, STDERR_FILENO) : Fd();
+      const pid_t pid = spawn({job_.command,
+                               environment_with(settings),
+                               rank_mask,
+                               shares.empty() ? nullptr : &shares[rank],
+                               {rank == 0 ? -1 : nothing.get(), out.get(), err.get()}});
+      if (pid < 0) {
+        say(fmt::format("cannot run '{}': {}", job_.command[0], std::generic_category().message(-pid)));
+        status_ = pid == -ENOENT ? 127 : 126;
+        return false;
+      }
+      running_[pid] = rank;
+    }
+    return true;
+  }
+
+  // False if the orders ended first.
+  bool watch(const Fd& orders) {
+    sigset_t child_signal;
+    sigemptyset(&child_signal);
+    sigaddset(&child_signal, SIGCHLD);
+    const Fd exits(signalfd(-1, &child_signal, SFD_CLOEXEC | SFD_NONBLOCK));
+    if (!exits) throw os_error("cannot watch the ranks");
+
+    for (reap(); !running_.empty() && !(termination_ && termination_->expired()); reap()) {
+      if (grace_ && grace_->expired() && !termination_) terminate();
+      std::array<pollfd, 2> watched{{{orders.get(), POLLIN, 0}, {exits.get(), POLLIN, 0}}};
+      poll_for(watched, grace_ ? Millis(20) : std::chrono::minutes(1));
+      signalfd_siginfo ignored{};
+      std::ignore = read(exits.get(), &ignored, sizeof(ignored));
+      if (watched[0].revents == 0) continue;
+      unsigned char signal = 0;
+      if (read(orders.get(), &signal, 1) != 1) return false;
+      signal_all(signal);
+    }
+    return true;
+  }
+
+  int status() const { return status_; }
+
+ private:
+  void signal_all(int signal) const {
+    for (const auto& [pid, rank] : running_) kill(pid, signal);
+  }
+
+  void terminate() {
+    std::vector<int> ranks;
+    for (const auto& [pid, rank] : running_) ranks.push_back(rank);
+    std::ranges::sort(ranks);
+    say(fmt::format("ending {}, still running after {}", name_ranks(ranks), format_duration(job_.grace)));
+    signal_all(SIGTERM);
+    termination_.emplace(kTimeToTerminate);
+  }
+
+  void reap() {
+    int status = 0;
+    for (pid_t pid = 0; (pid = waitpid(-1, &status, WNOHANG)) > 0;) {
+      const auto ended = running_.extract(pid);
+      if (ended && status != 0 && !termination_) note_failure(ended.mapped(), status);
+    }
+  }
+
+  void note_failure(int rank, int status) {
+    // An abort is how a C++ program reports an error that it did not catch.
+    const bool struck = WIFSIGNALED(status) && WTERMSIG(status) != SIGABRT;
+    if (grace_ && (struck_ || !struck || grace_->elapsed() > kSimultaneous)) return;
+    struck_ = struck;
+    status_ = shell_status(status);
+    if (!grace_) grace_.emplace(job_.grace);
+    say(WIFSIGNALED(status) ? fmt::format("rank {} was ended by signal {} ({})", rank,
+                                          WTERMSIG(status), strsignal(WTERMSIG(status)))
+                            : fmt::format("rank {} exited with status {}", rank, status_));
+  }
+
+  const Job& job_;
+  TcpStoreServer store_;
+  std::map<pid_t, int> running_;
+  int status_ = 0;
+  bool struck_ = false;
+  std::optional<Deadline> grace_;  // from the first failure
+  std::optional<Deadline> termination_;
+};
+
+}  // namespace
+
+int supervise(const Job& job, const Fd& orders, const sigset_t& rank_mask) {
+  adopt_orphans();
+  Supervisor supervisor(job);
+  Relay relay;
+  std::thread relaying;
+  bool wanted = true;
+  const auto trouble = caught([&] {
+    if (!supervisor.start(rank_mask, relay)) return;
+    // On a thread of its own, because our reader may be slow.
+    relaying = start_thread("unisono-relay", [&] { caught([&] { relay.run(); }); });
+    wanted = supervisor.watch(orders);
+  });
+  end_all_descendants();
+  if (!wanted) _exit(1);
+  if (relaying.joinable()) relaying.join();
+  if (trouble) throw Error(*trouble);
+  return supervisor.status();
+}
+
+}  // namespace unisono::tools
