@@ -1,0 +1,9 @@
+# bench/race and the tests build the MPI programs once for each MPI. This target gives them our
+# warnings, and a place among the compile commands that the linter reads.
+set(MPI_CXX_SKIP_MPICXX ON)
+find_package(MPI COMPONENTS CXX QUIET)
+if(MPI_CXX_FOUND)
+  add_library(unisono_mpi_programs OBJECT race.cc ../examples/with_mpi.cc)
+  unisono_configure(unisono_mpi_programs)
+  target_link_libraries(unisono_mpi_programs PRIVATE unisono::unisono MPI::MPI_CXX)
+endif()

@@ -1,8 +1,8 @@
 // Races Unisono against one MPI, in the same processes. bench/race runs it with each MPI installed.
 //
-// How fast two cores exchange a cache line can change fivefold from one moment to the next, so times
-// from separate runs cannot be compared. The two libraries take turns in short bursts, and the result
-// is the median of the ratios of neighbouring bursts.
+// How fast two cores exchange a cache line can change fivefold from one moment to the next, so
+// times from separate runs cannot be compared. The two libraries take turns in short bursts, and
+// the result is the median of the ratios of neighbouring bursts.
 //
 // Usage: race [SIZE...]. Prints one line a size: bytes, MPI's µs, Unisono's µs, and the ratio.
 #include <algorithm>
@@ -60,14 +60,15 @@ class Race {
     std::vector<double> ratios;
     for (int turn = 0; turn < kBursts; ++turn) {
       theirs.push_back(burst([&] {
-        MPI_Allreduce(in_.view.data(), out_.view.data(), static_cast<int>(count_), MPI_FLOAT, MPI_SUM,
-                      MPI_COMM_WORLD);
+        MPI_Allreduce(in_.view.data(), out_.view.data(), static_cast<int>(count_), MPI_FLOAT,
+                      MPI_SUM, MPI_COMM_WORLD);
       }));
       ours.push_back(burst([&] { comm_.all_reduce(in_.view, out_.view); }));
       ratios.push_back(theirs.back() / ours.back());
     }
     if (comm_.rank() != 0) return;
-    std::printf("%zu %.3f %.3f %.3f\n", count_ * sizeof(float), median(theirs), median(ours), median(ratios));
+    std::printf("%zu %.3f %.3f %.3f\n", count_ * sizeof(float), median(theirs), median(ours),
+                median(ratios));
   }
 
  private:
@@ -82,7 +83,8 @@ class Race {
     comm_.barrier();
     const auto start = std::chrono::steady_clock::now();
     for (size_t i = 0; i < calls_; ++i) call();
-    double micros = std::chrono::duration<double, std::micro>(std::chrono::steady_clock::now() - start).count();
+    double micros =
+        std::chrono::duration<double, std::micro>(std::chrono::steady_clock::now() - start).count();
     comm_.all_reduce({&micros, 1}, unisono::Op::max);
     check();
     return micros / static_cast<double>(calls_);
@@ -92,7 +94,8 @@ class Race {
     const int size = comm_.size();
     const int sum_of_ranks = size * (size - 1) / 2;
     for (size_t i = 0; i < count_; ++i) {
-      if (out_.view[i] != (input(0, i) * static_cast<float>(size)) + static_cast<float>(sum_of_ranks)) {
+      if (out_.view[i] !=
+          (input(0, i) * static_cast<float>(size)) + static_cast<float>(sum_of_ranks)) {
         throw std::runtime_error("element " + std::to_string(i) + " is wrong");
       }
     }

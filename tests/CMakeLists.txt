@@ -1,0 +1,41 @@
+find_package(GTest REQUIRED CONFIG)
+find_package(rapidcheck REQUIRED CONFIG)
+include(GoogleTest)
+
+# The tests spend their time in the library, and compile twice as fast like this.
+add_compile_options(-O1)
+
+file(GLOB support_sources CONFIGURE_DEPENDS support/*.cc)
+add_library(unisono_test_support OBJECT ${support_sources})
+unisono_configure(unisono_test_support)
+target_include_directories(unisono_test_support PUBLIC .)
+target_link_libraries(unisono_test_support PUBLIC unisono_toolkit GTest::gmock_main)
+
+function(unisono_add_tests target)
+  unisono_add_executable(${target} ${ARGN})
+  target_link_libraries(${target} PRIVATE unisono_test_support unisono_objects)
+  gtest_discover_tests(${target} DISCOVERY_MODE PRE_TEST DISCOVERY_TIMEOUT 60 NO_PRETTY_VALUES
+                       PROPERTIES TIMEOUT 300 ENVIRONMENT RC_PARAMS=seed=1)
+endfunction()
+
+file(GLOB test_sources CONFIGURE_DEPENDS *_test.cc)
+list(FILTER test_sources EXCLUDE REGEX quiet_test.cc)
+unisono_add_tests(unisono_tests ${test_sources})
+target_link_libraries(unisono_tests PRIVATE rapidcheck)
+
+function(unisono_add_script name)
+  add_test(NAME scripts.${name} COMMAND ${CMAKE_CURRENT_SOURCE_DIR}/scripts/${name}.sh ${PROJECT_BINARY_DIR})
+  set_tests_properties(scripts.${name} PROPERTIES TIMEOUT 300 SKIP_RETURN_CODE 77
+                       ENVIRONMENT CXX=${CMAKE_CXX_COMPILER})
+endfunction()
+
+unisono_add_script(run)
+unisono_add_script(bench)
+
+# A sanitizer allocates and makes system calls of its own, and must be linked into the program.
+if(NOT UNISONO_SANITIZE)
+  unisono_add_tests(unisono_quiet_tests quiet_test.cc)
+  unisono_add_script(install)
+  unisono_add_script(mpi)
+  unisono_add_script(shm)
+endif()

@@ -15,7 +15,8 @@ CLI::Option* add_flag_value(CLI::App& app, const std::string& names, const std::
   const std::string name = names.substr(names.rfind(',') + 1);
   return app
       .add_option_function<std::string>(
-          names, [&target, parse, name](const std::string& text) { target = parse(name, text); }, help)
+          names, [&target, parse, name](const std::string& text) { target = parse(name, text); },
+          help)
       ->type_name(kind);
 }
 

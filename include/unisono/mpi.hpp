@@ -17,8 +17,8 @@ namespace unisono {
 inline Communicator connect_mpi(MPI_Comm comm, const Options& options = {}) {
   const auto check = [](int status, const char* function) {
     if (status != MPI_SUCCESS) {
-      throw Error(Code::system, std::string("connect_mpi: ") + function + " returned " +
-                                    std::to_string(status));
+      throw Error(Code::system,
+                  std::string("connect_mpi: ") + function + " returned " + std::to_string(status));
     }
   };
   int started = 0;

@@ -55,7 +55,8 @@ UNISONO_API std::shared_ptr<Store> prefixed_store(std::shared_ptr<Store> store, 
 /// the clear.
 class UNISONO_API TcpStoreServer {
  public:
-  /// Port 0 picks a free port, and an empty token a random one. Throws `system` if it cannot listen.
+  /// Port 0 picks a free port, and an empty token a random one. Throws `system` if it cannot
+  /// listen.
   explicit TcpStoreServer(std::string_view address = "127.0.0.1:0", std::string token = "");
   TcpStoreServer(const TcpStoreServer&) = delete;
   TcpStoreServer& operator=(const TcpStoreServer&) = delete;

@@ -3,22 +3,27 @@
 
 # mpi_compile MPICXX SOURCE BUILD_FOLDER OUTPUT
 mpi_compile() {
-  local libraries
+  local libraries mpi_libraries
   libraries=$(realpath "$3/lib")
+  mpi_libraries=$(dirname "$(command -v "$1")")/../lib
   OMPI_CXX=${CXX:-c++} MPICH_CXX=${CXX:-c++} "$1" -std=c++20 -O2 -DOMPI_SKIP_MPICXX -DMPICH_SKIP_MPICXX \
     -I "$(dirname "${BASH_SOURCE[0]}")/../../include" "$2" -o "$4" \
-    -L "$libraries" -Wl,-rpath,"$libraries" -lunisono -pthread
+    -L "$libraries" -Wl,-rpath,"$libraries:$mpi_libraries" -lunisono -pthread
 }
 
 # mpi_run MPIEXEC ARGUMENTS...
+# Open MPI 5's launcher cannot be told to listen on loopback only, so where we may, the job gets a
+# network namespace with nothing else in it.
 mpi_run() {
-  local launcher=$1 flags=()
+  local launcher=$1 flags=() isolate=()
   shift
   [[ $(mpi_name "$launcher") != MPICH* ]] || flags=(-localhost 127.0.0.1)
+  if unshare --net ip link set lo up 2>/dev/null; then
+    isolate=(unshare --net sh -c 'ip link set lo up && exec "$@"' isolated)
+  fi
   OMPI_ALLOW_RUN_AS_ROOT=1 OMPI_ALLOW_RUN_AS_ROOT_CONFIRM=1 \
-    OMPI_MCA_rmaps_base_oversubscribe=${MPI_OVERSUBSCRIBE:-0} \
-    OMPI_MCA_btl_tcp_if_include=lo OMPI_MCA_oob_tcp_if_include=lo PRTE_MCA_oob_tcp_if_include=lo \
-    UCX_NET_DEVICES=lo FI_TCP_IFACE=lo "$launcher" "${flags[@]}" "$@"
+    OMPI_MCA_btl_tcp_if_include=lo OMPI_MCA_oob_tcp_if_include=lo UCX_NET_DEVICES=lo FI_TCP_IFACE=lo \
+    "${isolate[@]}" "$launcher" "${flags[@]}" "$@"
 }
 
 # mpi_name MPIEXEC

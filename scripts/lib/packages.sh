@@ -2,7 +2,7 @@
 # The Debian and Ubuntu packages that each job needs, and how to get them.
 
 build_packages=(g++ make cmake libhwy-dev libfmt-dev libcli11-dev nlohmann-json3-dev git ca-certificates)
-mpi_packages=(libopenmpi-dev openmpi-bin libmpich-dev mpich)
+mpi_packages=(libopenmpi-dev openmpi-bin libmpich-dev mpich iproute2)
 test_packages=(ninja-build pkg-config libgtest-dev libgmock-dev librapidcheck-dev "${mpi_packages[@]}")
 lint_packages=(clang-format-19 clang-tidy-19 shellcheck)
 

@@ -107,7 +107,10 @@ Future Communicator::scatter(ConstBuffer in, Buffer out, int root, Executor exec
 
 Future Communicator::permute(ConstBuffer in, Buffer out, std::optional<int> source,
                              std::span<const int> targets, Executor executor) {
-  Call call{.collective = Collective::permute, .in = {in}, .out = {out}, .source = source,
+  Call call{.collective = Collective::permute,
+            .in = {in},
+            .out = {out},
+            .source = source,
             .targets = targets};
   return engine().submit(call, executor);
 }

@@ -136,7 +136,10 @@ Future Engine::submit_async(const Call& call, const Lists& lists) {
 void Engine::post(std::span<const Transfer> transfers, Millis timeout, Completion& completion) {
   if (const auto cause = caught([&] { checker_.check(transfers, timeout); })) {
     const bool alone = transfers.size() == 1;
-    throw blame(!alone ? "group" : transfers[0].is_send() ? "send" : "recv", backend_->rank(), *cause);
+    throw blame(!alone                   ? "group"
+                : transfers[0].is_send() ? "send"
+                                         : "recv",
+                backend_->rank(), *cause);
   }
   backend_->post(transfers, timeout, completion);
 }

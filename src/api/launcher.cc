@@ -4,9 +4,9 @@
 #include <sys/stat.h>
 
 #include <array>
-#include <climits>
 #include <initializer_list>
 
+#include <climits>
 #include <fmt/core.h>
 
 #include <unisono/error.hpp>
@@ -112,7 +112,7 @@ std::string identify_hydra(int socket) {
                             "that mpiexec started",
                             socket));
   }
-  struct stat pids {};
+  struct stat pids{};
   stat("/proc/self/ns/pid", &pids);
   return fmt::format("{} in {}", proxy.pid, pids.st_ino);
 }
@@ -123,7 +123,8 @@ std::optional<Launch> from_mpich() {
   Launch launch = variables.place({"PMI_RANK"}, {"PMI_SIZE"});
   variables.require_one_host("MPI_LOCALNRANKS", launch.size);
   if (launch.size == 1) return launch;
-  const bool has_socket = std::string_view(variables.require({"PMI_FD", "PMI_JOBID", "PMI_PORT"})) == "PMI_FD";
+  const bool has_socket =
+      std::string_view(variables.require({"PMI_FD", "PMI_JOBID", "PMI_PORT"})) == "PMI_FD";
   launch.job = has_socket ? identify_hydra(variables.number({"PMI_FD"}, 0, INT_MAX))
                           : join({"PMI_JOBID", "PMI_PORT"});
   return launch;

@@ -18,8 +18,8 @@ struct Launch {
   std::string job = {};
 };
 
-// Nothing if no launcher started us. Throws `invalid_argument` if its variables are bad or half set,
-// and `unsupported` if the job spans hosts.
+// Nothing if no launcher started us. Throws `invalid_argument` if its variables are bad or half
+// set, and `unsupported` if the job spans hosts.
 std::optional<Launch> detect_launch();
 
 }  // namespace unisono::internal

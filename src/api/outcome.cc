@@ -36,7 +36,8 @@ void Home::close() {
 
 void Home::call_back(Callback callback, std::optional<Error> error) {
   callbacks_.post([home = shared_from_this(), callback = std::move(callback), error] {
-    if (auto thrown = caught([&] { callback(error ? &*error : nullptr); })) home->abort_for(*thrown);
+    if (auto thrown = caught([&] { callback(error ? &*error : nullptr); }))
+      home->abort_for(*thrown);
   });
 }
 

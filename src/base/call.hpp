@@ -73,7 +73,9 @@ using Bytes = std::span<std::byte>;
 using ConstBytes = std::span<const std::byte>;
 
 // How many elements fill `bytes`.
-inline size_t count_of(size_t bytes, DType dtype) { return bytes >> std::countr_zero(size_of(dtype)); }
+inline size_t count_of(size_t bytes, DType dtype) {
+  return bytes >> std::countr_zero(size_of(dtype));
+}
 
 // The part of `block` in [offset, offset + length), which may be empty.
 template <class Byte>

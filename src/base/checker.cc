@@ -187,8 +187,8 @@ void Checker::check_overlap(Call& call) {
   if (!call.in.list && !call.out.list) {
     const uintptr_t in = address_of(call.in.whole.data());
     const uintptr_t out = address_of(call.out.whole.data());
-    if (std::max(in, out) >=
-        std::min(in + call.in.whole.bytes(), out + call.out.whole.bytes())) [[likely]] {
+    if (std::max(in, out) >= std::min(in + call.in.whole.bytes(), out + call.out.whole.bytes()))
+        [[likely]] {
       return;
     }
     conflict = !in_place(rank_);

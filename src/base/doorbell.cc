@@ -6,8 +6,9 @@
 #include <unistd.h>
 
 #include <algorithm>
-#include <climits>
 #include <ctime>
+
+#include <climits>
 
 #include "base/deadline.hpp"
 

@@ -19,9 +19,9 @@ Fd create_memfd(size_t bytes) {
   // Past this limit ftruncate would not fail but raise SIGXFSZ, which ends the process.
   rlimit limit{};
   if (getrlimit(RLIMIT_FSIZE, &limit) == 0 && limit.rlim_cur < bytes) {
-    throw Error(Code::out_of_memory,
-                fmt::format("{} bytes of shared memory are past the file size limit (ulimit -f)",
-                            bytes));
+    throw Error(
+        Code::out_of_memory,
+        fmt::format("{} bytes of shared memory are past the file size limit (ulimit -f)", bytes));
   }
   Fd fd(memfd_create("unisono", MFD_CLOEXEC | MFD_ALLOW_SEALING));
   if (!fd) throw os_error("cannot create shared memory");

@@ -8,9 +8,9 @@ namespace unisono::internal {
 
 void check_rank_and_size(int rank, int size) {
   if (size < 1 || size > kMaxRanks) {
-    throw Error(Code::invalid_argument,
-                fmt::format("size {} is out of range: a communicator has 1 to {} ranks", size,
-                            kMaxRanks));
+    throw Error(
+        Code::invalid_argument,
+        fmt::format("size {} is out of range: a communicator has 1 to {} ranks", size, kMaxRanks));
   }
   if (size > kMaxRanksPerHost) {
     throw Error(Code::unsupported, fmt::format("size {} is past the limit of {} ranks a host", size,

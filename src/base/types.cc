@@ -20,9 +20,9 @@ std::string_view name_of(Enum value, const std::array<const char*, kCount>& name
 std::string_view version() noexcept { return UNISONO_VERSION; }
 
 std::string_view to_string(DType dtype) noexcept {
-  return name_of(dtype,
-                 std::array{"boolean", "i8", "u8", "i16", "u16", "i32", "u32", "i64", "u64",
-                            "f8e4m3fn", "f8e5m2", "f16", "bf16", "f32", "f64", "c64", "c128"});
+  return name_of(
+      dtype, std::array{"boolean", "i8", "u8", "i16", "u16", "i32", "u32", "i64", "u64", "f8e4m3fn",
+                        "f8e5m2", "f16", "bf16", "f32", "f64", "c64", "c128"});
 }
 
 std::string_view to_string(Op op) noexcept {

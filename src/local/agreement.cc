@@ -26,13 +26,16 @@ class Inquiry {
 
   bool run() {
     check_refusals();
-    require("called", [](const Flag& flag) { return flag.signature.collective; },
-            [](uint64_t value) { return std::string(kShapes.at(value).name); });
+    require(
+        "called", [](const Flag& flag) { return flag.signature.collective; },
+        [](uint64_t value) { return std::string(kShapes.at(value).name); });
     check_dtypes();
-    require("passed op", [](const Flag& flag) { return flag.signature.op; },
-            [](uint64_t value) { return std::string(to_string(static_cast<Op>(value))); });
-    require("passed root", [](const Flag& flag) { return flag.signature.root; },
-            [](uint64_t value) { return std::to_string(value); });
+    require(
+        "passed op", [](const Flag& flag) { return flag.signature.op; },
+        [](uint64_t value) { return std::string(to_string(static_cast<Op>(value))); });
+    require(
+        "passed root", [](const Flag& flag) { return flag.signature.root; },
+        [](uint64_t value) { return std::to_string(value); });
     if (!call_.shape().uneven()) require_equal_blocks();
 
     uint64_t checksum = 0;
@@ -97,9 +100,9 @@ class Inquiry {
 
   void require_equal_blocks() const {
     const bool per_rank = call_.shape().in.per_rank || call_.shape().out.per_rank;
-    require(per_rank ? "passed blocks of" : "passed",
-            [](const Flag& flag) { return flag.block_bytes; },
-            [&](uint64_t bytes) { return elements(bytes); });
+    require(
+        per_rank ? "passed blocks of" : "passed", [](const Flag& flag) { return flag.block_bytes; },
+        [&](uint64_t bytes) { return elements(bytes); });
   }
 
   // The checksum says only that something is wrong. One more round brings the details.
@@ -157,9 +160,11 @@ class Inquiry {
           first = fmt::format("rank {} sends {} to rank {}, which expects {}", from, elements(sent),
                               to, elements(expected));
         } else if (sent != 0) {
-          first = fmt::format("rank {0} lists rank {1} as a target, but is not its source", from, to);
+          first =
+              fmt::format("rank {0} lists rank {1} as a target, but is not its source", from, to);
         } else {
-          first = fmt::format("rank {1} has rank {0} as its source, but is not its target", from, to);
+          first =
+              fmt::format("rank {1} has rank {0} as its source, but is not its target", from, to);
         }
       }
     }

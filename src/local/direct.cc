@@ -2,7 +2,6 @@
 // meeting opens the visit and another ends it.
 #include <cstring>
 
-
 #include "base/backoff.hpp"
 #include "local/algorithms.hpp"
 #include "local/slicing.hpp"

@@ -12,9 +12,12 @@ using Kind = Envelope::Kind;
 
 Envelope envelope_of(Kind kind, const Operation& operation) {
   const ConstBuffer buffer = operation.transfer.buffer();
-  return {kind,           static_cast<uint8_t>(buffer.dtype()),
-          operation.channel, operation.transfer.tag(),
-          buffer.count(), operation.id};
+  return {kind,
+          static_cast<uint8_t>(buffer.dtype()),
+          operation.channel,
+          operation.transfer.tag(),
+          buffer.count(),
+          operation.id};
 }
 
 Bytes bytes_of(const Operation& operation) {
@@ -34,8 +37,8 @@ Error misfit(int sender, const Envelope& sent, int receiver, const Envelope& wan
                        to_string(static_cast<DType>(envelope.dtype)));
   };
   return {Code::mismatch,
-          fmt::format("send with tag {}: rank {} sent {}, but rank {} expected {}", sent.tag, sender,
-                      contents(sent), receiver, contents(wanted)),
+          fmt::format("send with tag {}: rank {} sent {}, but rank {} expected {}", sent.tag,
+                      sender, contents(sent), receiver, contents(wanted)),
           {sender, receiver}};
 }
 
@@ -235,7 +238,8 @@ std::optional<Error> Exchange::take_complaint() {
   for (int peer = 0; member_.seat().complaints != 0 && peer < member_.size(); ++peer) {
     if (const auto complaint = peers_[peer].route.take_complaint()) {
       const Error error = misfit(member_.rank(), complaint->first, peer, complaint->second);
-      return Error(error.code(), fmt::format("an earlier {}", error.what()), {member_.rank(), peer});
+      return Error(error.code(), fmt::format("an earlier {}", error.what()),
+                   {member_.rank(), peer});
     }
   }
   return std::nullopt;

@@ -1,7 +1,7 @@
 // How ranks that share only an Invitation come to share a segment.
 //
-// Rank 0 listens. Each other rank calls and says Hello, is sent a Welcome with the memory, takes its
-// seat, and answers with a Report. When all have, rank 0 stops listening and seals the segment.
+// Rank 0 listens. Each other rank calls and says Hello, is sent a Welcome with the memory, takes
+// its seat, and answers with a Report. When all have, rank 0 stops listening and seals the segment.
 // A fault on any rank reaches the seated ranks through the segment, and the rest in their Welcome.
 #pragma once
 

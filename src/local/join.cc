@@ -35,7 +35,8 @@ Admission find_leader(Attempt& attempt, FunctionRef<std::optional<Invitation>()>
       return std::move(*admission);
     }
     attempt.check([&] {
-      return Absence{"connect", {0},
+      return Absence{"connect",
+                     {0},
                      invitation ? "it has not started, or runs on another host or in another "
                                   "network namespace"
                                 : "it has not written to the store"};

@@ -94,7 +94,8 @@ struct alignas(kApart) Receipt {
   std::atomic<uint64_t> cells_read;
   std::atomic<uint64_t> eager_matched;
 
-  // An eager message that did not fit its receive. The receiver sets the flag; the sender clears it.
+  // An eager message that did not fit its receive. The receiver sets the flag; the sender clears
+  // it.
   std::atomic<uint32_t> has_complaint;
   Envelope sent;
   Envelope wanted;

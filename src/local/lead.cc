@@ -92,7 +92,8 @@ class Leader {
     if (has_room) watched.push_back({listener_.get(), POLLIN, 0});
     if (!poll_for(watched, kSetUpNap)) return;
 
-    callers_.remove_if([&](Caller& caller) { return caller.rank ? debrief(caller) : greet(caller); });
+    callers_.remove_if(
+        [&](Caller& caller) { return caller.rank ? debrief(caller) : greet(caller); });
     Fd socket = has_room ? accept_own_user(listener_) : Fd();
     if (!socket) return;
     const auto is_stranger = [](const Caller& caller) { return !caller.rank; };
@@ -144,7 +145,8 @@ class Leader {
 
   std::optional<Error> find_fault(const Hello& hello, bool known, bool repeated) const {
     const auto mismatch = [&](const std::string& text) {
-      return Error(Code::mismatch, fmt::format("connect: rank {} {}", hello.rank, text), {hello.rank});
+      return Error(Code::mismatch, fmt::format("connect: rank {} {}", hello.rank, text),
+                   {hello.rank});
     };
     if (hello.version != kProtocolVersion) return mismatch("runs another version of Unisono");
     if (hello.size != attempt_.size || !known) {

@@ -64,7 +64,8 @@ void Mailbox::progress(FunctionRef<bool()> done) {
   std::optional<Deadline> next_patrol;
   for (unsigned wakes = 1; !done(); ++wakes) {
     await(
-        member_.seat().mail_bell, member_.spin(), [&] { return done() || advance(); }, [&] { patrol(); });
+        member_.seat().mail_bell, member_.spin(), [&] { return done() || advance(); },
+        [&] { patrol(); });
     if (wakes % kWakesPerLook != 0 || (next_patrol && !next_patrol->expired())) continue;
     if (next_patrol) patrol();
     next_patrol.emplace(kPatrolEvery);
@@ -89,7 +90,8 @@ bool Mailbox::advance() {
   }
   if (failed) {
     for (Operation& operation : exchange_.operations()) {
-      if (std::exchange(operation.state, Operation::State::done) == Operation::State::done) continue;
+      if (std::exchange(operation.state, Operation::State::done) == Operation::State::done)
+        continue;
       operation.batch->error = member_.failure();
     }
   }
@@ -121,12 +123,12 @@ void Mailbox::patrol() {
   member_.poll_interrupt();
   const auto trouble = caught([&] {
     member_.sweep_in_turn();
-    std::vector<bool> gone(member_.size());
+    RankSet gone;
     for (int rank = 0; rank < member_.size(); ++rank) gone[rank] = member_.is_gone(rank);
 
     const auto held = lock();
     // Whatever those ranks left for us is taken first. What is still missing then never comes.
-    if (std::ranges::count(gone, true) != 0) {
+    if (gone.any()) {
       while (exchange_.advance()) end_batches();
       if (auto loss = find_loss(gone)) throw Error(*loss);
     }
@@ -156,12 +158,12 @@ std::vector<int> Mailbox::awaited_by(const Operation& operation) const {
   return others;
 }
 
-std::optional<Error> Mailbox::find_loss(const std::vector<bool>& gone) {
+std::optional<Error> Mailbox::find_loss(const RankSet& gone) {
   for (const Operation& operation : exchange_.operations()) {
-    const std::vector<int> awaited = awaited_by(operation);
-    if (std::ranges::all_of(awaited, [&](int rank) { return gone[rank]; })) {
-      return member_.loss(name_transfer(operation.transfer), awaited);
-    }
+    const bool hopeless = operation.peer == any_source
+                              ? std::cmp_equal(gone.count() + 1, member_.size())
+                              : gone[operation.peer];
+    if (hopeless) return member_.loss(name_transfer(operation.transfer), awaited_by(operation));
   }
   return std::nullopt;
 }

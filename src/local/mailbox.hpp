@@ -1,6 +1,7 @@
 // Batches of sends and receives: waiting for them, their deadlines, and how they end.
 #pragma once
 
+#include <bitset>
 #include <list>
 #include <memory_resource>
 #include <mutex>
@@ -36,13 +37,15 @@ class Mailbox {
   }
 
  private:
+  using RankSet = std::bitset<kMaxRanksPerHost>;
+
   std::unique_lock<std::mutex> lock();
   void find_and_throw_complaint();
   bool advance();
   bool end_batches();
   void patrol();
   std::vector<int> awaited_by(const Operation& operation) const;
-  std::optional<Error> find_loss(const std::vector<bool>& gone);
+  std::optional<Error> find_loss(const RankSet& gone);
   Absence absence_of(const Batch& batch);
 
   Member& member_;

@@ -13,7 +13,8 @@ namespace unisono::internal {
 // For one thread at a time.
 class Route {
  public:
-  Route(const Segment& segment, int rank, int peer) : segment_(&segment), rank_(rank), peer_(peer) {}
+  Route(const Segment& segment, int rank, int peer)
+      : segment_(&segment), rank_(rank), peer_(peer) {}
 
   void wake_peer() const { segment_->seat(peer_).mail_bell.ring(); }
 

@@ -61,7 +61,9 @@ void Team::patrol(const Round& round, std::optional<Patience>& patience) {
     }
     return ranks;
   };
-  const auto absent = [&] { return ranks_where([&](int rank) { return !round.has_arrived(rank); }); };
+  const auto absent = [&] {
+    return ranks_where([&](int rank) { return !round.has_arrived(rank); });
+  };
 
   // If the round is still open after a rank has gone, that rank cannot have finished it.
   member_.sweep_in_turn();

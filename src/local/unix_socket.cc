@@ -70,7 +70,8 @@ Fd call_at(const Token& name) {
     throw os_error("cannot reach another rank's socket");
   }
   if (!is_own_user(socket)) {
-    throw Error(Code::system, "the group's socket belongs to another user. All ranks must run as one");
+    throw Error(Code::system,
+                "the group's socket belongs to another user. All ranks must run as one");
   }
   return socket;
 }
@@ -115,7 +116,8 @@ Reception receive_bytes(const Fd& socket, Bytes message, Fd* attached) {
     header.msg_controllen = CMSG_LEN(sizeof(int));  // room for one, so no second is ever opened
   }
   const ssize_t got = recvmsg(socket.get(), &header, MSG_CMSG_CLOEXEC | MSG_TRUNC);
-  if (got < 0) return errno == EAGAIN || errno == EINTR ? Reception::nothing_yet : Reception::broken;
+  if (got < 0)
+    return errno == EAGAIN || errno == EINTR ? Reception::nothing_yet : Reception::broken;
   const cmsghdr* rights = attached != nullptr ? CMSG_FIRSTHDR(&header) : nullptr;
   if (rights != nullptr && rights->cmsg_type == SCM_RIGHTS) {
     int fd = -1;

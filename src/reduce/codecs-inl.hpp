@@ -124,7 +124,8 @@ struct SmallFloat {
     const auto magic = hn::Set(di, kMagic);
     const auto subnormal =
         hn::Sub(hn::BitCast(di, hn::Add(hn::BitCast(d, wide), hn::BitCast(d, magic))), magic);
-    auto code = hn::ShiftRight<kDropped>(add_rounding<kDropped>(di, hn::Sub(wide, hn::Set(di, kRebias))));
+    auto code =
+        hn::ShiftRight<kDropped>(add_rounding<kDropped>(di, hn::Sub(wide, hn::Set(di, kRebias))));
     code = hn::Min(code, hn::Set(di, kOverflow));
     code = hn::IfThenElse(hn::Lt(wide, hn::Set(di, kWideLeastNormal)), subnormal, code);
     code = hn::IfThenElse(hn::Gt(wide, hn::Set(di, kWideInfinity)), hn::Set(di, kNan), code);

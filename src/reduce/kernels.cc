@@ -257,7 +257,7 @@ Kernel complex_kernel(Op op) {
 
 Kernel find_kernel_here(DType in, DType out, Op op) {
   switch (in == DType::f32 ? out : in) {
-    // clang-format off
+      // clang-format off
     case DType::boolean:  return boolean_kernel(op);
     case DType::i8:       return integer_kernel<int8_t>(op);
     case DType::u8:       return integer_kernel<uint8_t>(op);

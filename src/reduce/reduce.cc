@@ -71,9 +71,9 @@ class Tree {
     const size_t offset = done * element;
     // One destination is written by the last pass itself; several are copies of a tile.
     const bool alone = destinations.size() == 1;
-    const Destination result = alone
-                                   ? Destination{destinations[0].data + offset, destinations[0].caching}
-                                   : Destination{tile.bytes.data()};
+    const Destination result =
+        alone ? Destination{destinations[0].data + offset, destinations[0].caching}
+              : Destination{tile.bytes.data()};
     tree.run(sources, offset, dtype,
              {.in = {}, .out = {&result, 1}, .count = now, .divisor = divisor});
     if (alone) continue;

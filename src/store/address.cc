@@ -72,8 +72,8 @@ Address Address::parse(std::string_view text) {
   std::string_view host = text.substr(0, colon);
   const bool bracketed = host.starts_with('[') && host.ends_with(']');
   if (bracketed) host = host.substr(1, host.size() - 2);
-  const std::string_view banned = bracketed ? std::string_view("\0/[] ", 5)
-                                            : std::string_view("\0/[] :", 6);
+  const std::string_view banned =
+      bracketed ? std::string_view("\0/[] ", 5) : std::string_view("\0/[] :", 6);
   if (colon == std::string_view::npos || host.empty() || host.size() > kLongestHost ||
       host.find_first_of(banned) != std::string_view::npos) {
     throw Error(Code::invalid_argument,

@@ -38,7 +38,7 @@ void write_new_file(const std::filesystem::path& path, std::string_view text) {
 std::optional<std::string> read_file(const std::filesystem::path& path) {
   const Fd file(open(path.c_str(), O_RDONLY | O_CLOEXEC | O_NONBLOCK));
   if (!file && (errno == ENOENT || errno == EINTR)) return std::nullopt;
-  struct stat status {};
+  struct stat status{};
   if (!file || fstat(file.get(), &status) != 0) fail("open", path);
   if (!S_ISREG(status.st_mode) || static_cast<size_t>(status.st_size) > Store::max_value_bytes) {
     throw Error(Code::system, fmt::format("file store: {} is not one of its files", path.string()));
@@ -61,7 +61,8 @@ class FileStore final : public Store {
     directory_ = std::filesystem::absolute(directory, error);
     if (!error) std::filesystem::create_directories(directory_, error);
     if (error) {
-      throw os_error(fmt::format("file store: cannot create {}", directory.string()), error.value());
+      throw os_error(fmt::format("file store: cannot create {}", directory.string()),
+                     error.value());
     }
   }
 

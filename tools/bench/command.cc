@@ -62,9 +62,11 @@ std::vector<uint64_t> sizes_to_run(const Plan& plan, int ranks) {
   if (!plan.sizes.empty()) return plan.sizes;
   const uint64_t least = plan.least.value_or(std::min(kLeast, plan.most.value_or(kLeast)));
   const uint64_t most = plan.most.value_or(std::max(kMost, least));
-  if (least > most) reject(fmt::format("--min-size is {} B, more than --max-size, {} B", least, most));
+  if (least > most)
+    reject(fmt::format("--min-size is {} B, more than --max-size, {} B", least, most));
   const internal::Shape& shape = plan.task.shape();
-  const uint64_t unit = size_of(plan.task.dtype) * (shape.in.per_rank || shape.out.per_rank ? ranks : 1);
+  const uint64_t unit =
+      size_of(plan.task.dtype) * (shape.in.per_rank || shape.out.per_rank ? ranks : 1);
   std::vector<uint64_t> sizes;
   for (uint64_t size = least; size <= most; size = std::max<uint64_t>(size * plan.factor, 1)) {
     if (size == 0 || size >= unit) sizes.push_back(size);
@@ -78,7 +80,8 @@ int run_rank(Communicator comm, const Plan& plan) {
   const size_t open = description.find('(') + 1;
   std::optional<Report> report;
   if (comm.rank() == 0) {
-    report.emplace(plan.task, comm.size(), description.substr(open, description.size() - open - 1), plan.json);
+    report.emplace(plan.task, comm.size(), description.substr(open, description.size() - open - 1),
+                   plan.json);
   }
   uint64_t wrong = 0;
   for (const uint64_t bytes : sizes_to_run(plan, comm.size())) {
@@ -134,7 +137,8 @@ int run_plan(const Plan& plan, std::vector<std::string> arguments) {
 Action define_bench(CLI::App& app) {
   const auto plan = std::make_shared<Plan>();
   app.add_option_function<std::string>(
-         "-c,--collective", [plan](const std::string& text) { choose_collective(plan->task, text); },
+         "-c,--collective",
+         [plan](const std::string& text) { choose_collective(plan->task, text); },
          "all_reduce (default), reduce, reduce_scatter, all_gather, all_to_all, broadcast, gather, "
          "scatter, permute, barrier or sendrecv")
       ->type_name("NAME");
@@ -142,15 +146,22 @@ Action define_bench(CLI::App& app) {
                  "How many ranks (default: one a core, from 2 to 8)");
   app.add_flag("--threads", plan->threads, "Ranks are threads")
       ->excludes(app.add_flag("--processes")->description("Ranks are processes (default)"));
-  add_flag_value(app, "-d,--dtype", "TYPE", plan->task.dtype, parse_dtype, "Such as f32 (default), bf16 or int64");
-  add_flag_value(app, "-o,--op", "OP", plan->task.op, parse_op, "Such as sum (default), max or avg");
-  auto* least = add_flag_value(app, "-b,--min-size", "SIZE", plan->least, parse_size, "The first size (default: 8)");
-  auto* most = add_flag_value(app, "-e,--max-size", "SIZE", plan->most, parse_size, "The last size (default: 64M)");
+  add_flag_value(app, "-d,--dtype", "TYPE", plan->task.dtype, parse_dtype,
+                 "Such as f32 (default), bf16 or int64");
+  add_flag_value(app, "-o,--op", "OP", plan->task.op, parse_op,
+                 "Such as sum (default), max or avg");
+  auto* least = add_flag_value(app, "-b,--min-size", "SIZE", plan->least, parse_size,
+                               "The first size (default: 8)");
+  auto* most = add_flag_value(app, "-e,--max-size", "SIZE", plan->most, parse_size,
+                              "The last size (default: 64M)");
   auto* factor = add_flag_value(
       app, "-f,--factor", "N", plan->factor,
-      [](std::string_view flag, std::string_view text) { return internal::parse_int(flag, text, 2, 1024); },
+      [](std::string_view flag, std::string_view text) {
+        return internal::parse_int(flag, text, 2, 1024);
+      },
       "From one size to the next (default: 2)");
-  add_flag_value(app, "-s,--sizes", "LIST", plan->sizes, parse_sizes, "Just these sizes, such as 8,1K,4M")
+  add_flag_value(app, "-s,--sizes", "LIST", plan->sizes, parse_sizes,
+                 "Just these sizes, such as 8,1K,4M")
       ->excludes(least, most, factor);
   app.add_flag("--in-place", plan->task.in_place, "The output is the input");
   add_flag_value(app, "--algorithm", "NAME", plan->options.algorithm, parse_algorithm,

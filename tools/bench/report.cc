@@ -15,9 +15,12 @@ Report::Report(const Task& task, int ranks, std::string placement, bool as_json)
   fmt::print("# Unisono {}: {}{}, {} rank{} ({}), {}\n#\n", version(), task.name(),
              task.in_place ? " in place" : "", ranks, ranks == 1 ? "" : "s", placement_,
              internal::simd_target());
-  constexpr std::string_view kHeading = "#{:>11} {:>11} {:>9} {:>8} {:>11} {:>8} {:>8} {:>7}{:>11}\n";
-  fmt::print(kHeading, "size", "count", "type", "op", "time", "algbw", "busbw", "#wrong", "algorithm");
-  fmt::print("#{:>11} {:>11} {:>30} {:>8} {:>8}\n", "(B)", "(elements)", "(us)", "(GB/s)", "(GB/s)");
+  constexpr std::string_view kHeading =
+      "#{:>11} {:>11} {:>9} {:>8} {:>11} {:>8} {:>8} {:>7}{:>11}\n";
+  fmt::print(kHeading, "size", "count", "type", "op", "time", "algbw", "busbw", "#wrong",
+             "algorithm");
+  fmt::print("#{:>11} {:>11} {:>30} {:>8} {:>8}\n", "(B)", "(elements)", "(us)", "(GB/s)",
+             "(GB/s)");
 }
 
 std::string_view Report::algorithm_name(const Row& row) const {

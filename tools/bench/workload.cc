@@ -13,8 +13,8 @@ using internal::Bytes;
 using internal::Collective;
 using internal::window;
 
-// Inputs repeat with this period, which keeps the reference cheap. It is prime, so data that lands a
-// chunk or a slice away from its place is still caught.
+// Inputs repeat with this period, which keeps the reference cheap. It is prime, so data that lands
+// a chunk or a slice away from its place is still caught.
 constexpr size_t kPeriod = 251;
 constexpr int kRoot = 0;
 
@@ -49,7 +49,8 @@ Buffer Workload::allocate(size_t count, Memory& owner) const {
   const size_t bytes = count * size_of(task_.dtype);
   owner.reset(std::aligned_alloc(kPage, ((bytes / kPage) + 1) * kPage));
   if (!owner) {
-    throw Error(Code::out_of_memory, fmt::format("cannot allocate {}", internal::format_size(bytes)));
+    throw Error(Code::out_of_memory,
+                fmt::format("cannot allocate {}", internal::format_size(bytes)));
   }
   return {owner.get(), count, task_.dtype};
 }
@@ -59,7 +60,8 @@ Buffer Workload::block(Buffer whole, int index) const {
 }
 
 reference::Data Workload::pattern(int rank, int block) const {
-  return reference::random_values(task_.dtype, kPeriod, (static_cast<uint64_t>(rank) * size_) + block);
+  return reference::random_values(task_.dtype, kPeriod,
+                                  (static_cast<uint64_t>(rank) * size_) + block);
 }
 
 reference::Data Workload::expected(int block) const {
@@ -92,7 +94,7 @@ void Workload::call() {
     return;
   }
   switch (task_.collective) {
-    // clang-format off
+      // clang-format off
     case Collective::all_reduce:     comm_.all_reduce(in_, out_, task_.op); break;
     case Collective::reduce:         comm_.reduce(in_, out_, kRoot, task_.op); break;
     case Collective::reduce_scatter: comm_.reduce_scatter(in_, out_, task_.op); break;

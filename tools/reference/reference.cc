@@ -28,7 +28,7 @@ using Wide = std::conditional_t<std::is_arithmetic_v<T> || kIsComplex<T>, T, flo
 template <class Visitor>
 auto visit(DType dtype, const Visitor& visitor) {
   switch (dtype) {
-    // clang-format off
+      // clang-format off
     case DType::boolean:  return visitor(bool{});
     case DType::i8:       return visitor(int8_t{});
     case DType::u8:       return visitor(uint8_t{});
@@ -104,7 +104,8 @@ template <class T>
 Wide<T> tree(Op op, std::span<const Data> inputs, size_t index) {
   if (inputs.size() == 1) return load<T>(inputs[0], index);
   const size_t left = std::bit_floor(inputs.size() - 1);
-  return combine(op, tree<T>(op, inputs.first(left), index), tree<T>(op, inputs.subspan(left), index));
+  return combine(op, tree<T>(op, inputs.first(left), index),
+                 tree<T>(op, inputs.subspan(left), index));
 }
 
 template <class T>
@@ -148,7 +149,8 @@ T make(Random& random, const Source& number) {
   } else if constexpr (std::is_integral_v<T>) {
     return static_cast<T>(random.bits());
   } else if constexpr (kIsComplex<T>) {
-    return {make<typename T::value_type>(random, number), make<typename T::value_type>(random, number)};
+    return {make<typename T::value_type>(random, number),
+            make<typename T::value_type>(random, number)};
   } else {
     return T(static_cast<Wide<T>>(number()));
   }
@@ -196,15 +198,16 @@ Data random_values(DType dtype, size_t count, uint64_t seed) {
   return visit(dtype, [&]<class T>(T /*type*/) {
     Random random(seed);
     Data data(count * sizeof(T));
-    for (size_t i = 0; i < count; ++i) store(data, i, make<T>(random, [&] { return random.moderate(); }));
+    for (size_t i = 0; i < count; ++i)
+      store(data, i, make<T>(random, [&] { return random.moderate(); }));
     return data;
   });
 }
 
 Data hostile_values(DType dtype, size_t count, uint64_t seed) {
   constexpr double kInfinity = std::numeric_limits<double>::infinity();
-  constexpr std::array kSpecial{0.0, -0.0, 0.0, -0.0, 1.0, kInfinity, -kInfinity,
-                                std::numeric_limits<double>::quiet_NaN()};
+  constexpr std::array kSpecial{
+      0.0, -0.0, 0.0, -0.0, 1.0, kInfinity, -kInfinity, std::numeric_limits<double>::quiet_NaN()};
   return visit(dtype, [&]<class T>(T /*type*/) {
     Random random(seed);
     Data data(count * sizeof(T));

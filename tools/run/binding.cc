@@ -12,7 +12,8 @@ namespace {
 
 // Hardware threads of one core are named by the first of them.
 int core_of(int cpu) {
-  std::ifstream file(fmt::format("/sys/devices/system/cpu/cpu{}/topology/thread_siblings_list", cpu));
+  std::ifstream file(
+      fmt::format("/sys/devices/system/cpu/cpu{}/topology/thread_siblings_list", cpu));
   int first = 0;
   return file >> first ? first : cpu;
 }

@@ -15,8 +15,9 @@ namespace unisono::tools {
 
 Action define_run(CLI::App& app) {
   const auto job = std::make_shared<Job>();
-  app.prefix_command()->footer("The program and its arguments follow the options:\n"
-                               "  unisono run -n 4 ./train --epochs 3");
+  app.prefix_command()->footer(
+      "The program and its arguments follow the options:\n"
+      "  unisono run -n 4 ./train --epochs 3");
   add_flag_value(app, "-n,--ranks", "N", job->ranks, parse_ranks, "How many ranks to start")
       ->required();
   app.add_flag("--prefix", job->prefix, "Start each line of output with its rank");

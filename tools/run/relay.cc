@@ -51,7 +51,8 @@ bool Relay::pass_on(Stream& stream) {
   const ssize_t got = read(stream.source.get(), buffer.data(), buffer.size());
   std::string& text = stream.partial;
   if (got > 0) text.append(buffer.data(), got);
-  if (!text.empty() && !text.ends_with('\n') && (got <= 0 || text.size() > kLongestLine)) text += '\n';
+  if (!text.empty() && !text.ends_with('\n') && (got <= 0 || text.size() > kLongestLine))
+    text += '\n';
 
   std::string lines;
   size_t start = 0;

@@ -66,7 +66,8 @@ class Supervisor {
                                shares.empty() ? nullptr : &shares[rank],
                                {rank == 0 ? -1 : nothing.get(), out.get(), err.get()}});
       if (pid < 0) {
-        say(fmt::format("cannot run '{}': {}", job_.command[0], std::generic_category().message(-pid)));
+        say(fmt::format("cannot run '{}': {}", job_.command[0],
+                        std::generic_category().message(-pid)));
         status_ = pid == -ENOENT ? 127 : 126;
         return false;
       }
@@ -108,7 +109,8 @@ class Supervisor {
     std::vector<int> ranks;
     for (const auto& [pid, rank] : running_) ranks.push_back(rank);
     std::ranges::sort(ranks);
-    say(fmt::format("ending {}, still running after {}", name_ranks(ranks), format_duration(job_.grace)));
+    say(fmt::format("ending {}, still running after {}", name_ranks(ranks),
+                    format_duration(job_.grace)));
     signal_all(SIGTERM);
     termination_.emplace(kTimeToTerminate);
   }

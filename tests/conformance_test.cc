@@ -1,0 +1,286 @@
+// One suite for every placement, algorithm and number of ranks, against the scalar reference.
+#include <array>
+#include <cmath>
+#include <thread>
+
+#include "base/cpu.hpp"
+#include "base/random.hpp"
+#include "local/segment.hpp"
+#include "support/group.hpp"
+#include "support/trial.hpp"
+
+namespace unisono::test {
+namespace {
+
+struct Setting {
+  Placement placement;
+  Algorithm algorithm;
+  int ranks;
+};
+
+void PrintTo(const Setting& setting, std::ostream* out) {
+  std::string algorithm(to_string(setting.algorithm));
+  std::erase(algorithm, '-');
+  *out << name_of(setting.placement) << '_' << algorithm << '_' << setting.ranks;
+}
+
+// `automatic` runs inline wherever that is possible.
+std::vector<Setting> all_settings() {
+  using enum Algorithm;
+  std::vector<Setting> settings;
+  for (const int ranks : {1, 2, 3, 4, 5, 8, 13}) {
+    for (const Algorithm algorithm : {automatic, one_shot, two_shot, direct}) {
+      settings.push_back({Placement::threads, algorithm, ranks});
+      if (algorithm != direct) settings.push_back({Placement::processes, algorithm, ranks});
+    }
+    if (ranks > 2) settings.push_back({Placement::mixed, automatic, ranks});
+  }
+  return settings;
+}
+
+class Conformance : public testing::TestWithParam<Setting> {
+ protected:
+  static void run(const std::function<void(Communicator&)>& body) {
+    Options options = test_options();
+    options.algorithm = GetParam().algorithm;
+    run_group(GetParam().placement, GetParam().ranks, body, options);
+  }
+};
+
+INSTANTIATE_TEST_SUITE_P(, Conformance, testing::ValuesIn(all_settings()),
+                         testing::PrintToStringParamName());
+
+// Every collective, in place and not, even and not.
+void check_all_forms(Communicator& comm, size_t count, Executor executor = {}) {
+  for (const Collective collective : all_collectives()) {
+    for (const int form : {0, 1, 2, 3}) {
+      if (form >= 2 && !shape_of(collective).uneven()) continue;
+      check(comm,
+            {.collective = collective,
+             .count = count,
+             .in_place = form % 2 == 1,
+             .uneven = form >= 2,
+             .seed = (count * 4) + form},
+            executor);
+    }
+  }
+}
+
+TEST_P(Conformance, RunsTheAlgorithmAskedFor) {
+  run([](Communicator& comm) {
+    const Algorithm asked = GetParam().algorithm;
+    check(comm, {.count = 8});
+    EXPECT_EQ(comm.last_algorithm(), asked == Algorithm::automatic ? Algorithm::inlined : asked);
+  });
+}
+
+TEST_P(Conformance, SmallCalls) {
+  run([](Communicator& comm) {
+    for (const size_t count : {0, 1, 2, 8, 9, 67, 1500}) check_all_forms(comm, count);
+    check_all_forms(comm, 33, async);
+  });
+}
+
+TEST_P(Conformance, CallsOfSeveralChunks) {
+  run([](Communicator& comm) {
+    const size_t stage = internal::Blueprint::for_ranks(comm.size()).stage_bytes / sizeof(float);
+    for (const Collective collective : all_collectives()) {
+      const size_t chunk = shape_of(collective).in.per_rank ? stage / comm.size() : stage;
+      check(comm, {.collective = collective, .count = chunk, .seed = 1});
+      check(comm, {.collective = collective,
+                   .count = (2 * chunk) + 3,
+                   .in_place = true,
+                   .uneven = true,
+                   .seed = 2});
+    }
+  });
+}
+
+TEST_P(Conformance, EveryDTypeAndOp) {
+  run([](Communicator& comm) {
+    uint64_t seed = 0;
+    for (const DType dtype : reference::all_dtypes()) {
+      for (const Op op : reference::all_ops()) {
+        if (!is_supported(dtype, op)) continue;
+        for (const Collective collective :
+             {Collective::all_reduce, Collective::reduce, Collective::reduce_scatter}) {
+          ++seed;
+          check(comm, {.collective = collective,
+                       .count = seed % 4 == 0 ? 2U : 37U,
+                       .dtype = dtype,
+                       .op = op,
+                       .hostile = seed % 5 == 0,
+                       .seed = seed});
+        }
+      }
+      check(comm,
+            {.collective = Collective::all_to_all, .count = 5, .dtype = dtype, .hostile = true});
+    }
+  });
+}
+
+TEST_P(Conformance, OddCountsAndOffsets) {
+  run([](Communicator& comm) {
+    for (size_t count = 1; count <= 67; ++count) {
+      check(comm, {.count = count, .dtype = DType::bf16, .op = Op::avg, .seed = count});
+      check(
+          comm,
+          {.collective = Collective::reduce_scatter, .count = count, .op = Op::avg, .seed = count});
+      check(comm, {.collective = Collective::all_gather,
+                   .count = count,
+                   .dtype = DType::u8,
+                   .seed = count});
+    }
+  });
+}
+
+TEST_P(Conformance, NanOnAnyRankReachesAll) {
+  run([](Communicator& comm) {
+    for (int poisoned = 0; poisoned < comm.size(); ++poisoned) {
+      for (const Op op : {Op::min, Op::max}) {
+        std::vector<float> values(67, static_cast<float>(comm.rank()));
+        if (comm.rank() == poisoned) values[3] = values[66] = std::nanf("");
+        comm.all_reduce(values, op);
+        EXPECT_TRUE(std::isnan(values[3]) && std::isnan(values[66]));
+        EXPECT_EQ(values[4], op == Op::min ? 0 : comm.size() - 1);
+      }
+    }
+  });
+}
+
+UNISONO_IN_EVERY_PLACEMENT(Results);
+
+TEST_P(Results, NarrowFloatsAccumulateWidely) {
+  run(3, [](Communicator& comm) {
+    for (int large = 0; large < 3; ++large) {
+      std::vector brain(5000, bf16(comm.rank() == large ? 256 : 1));
+      std::vector half(1, f16(comm.rank() == large ? 2048 : 1));
+      comm.all_reduce(brain);
+      comm.all_reduce(half);
+      EXPECT_THAT(brain, testing::Each(258.0F));
+      EXPECT_EQ(half[0], 2050.0F);
+    }
+  });
+}
+
+TEST_P(Results, SizeDoesNotChangeTheBits) {
+  run(3, [](Communicator& comm) {
+    for (size_t count = 1; count <= 1 << 20; count *= 4) {
+      std::vector values(count, std::array{1e8F, 1.0F, -1e8F}.at(comm.rank()));
+      comm.all_reduce(values);
+      EXPECT_TRUE(values == std::vector(count, 0.0F)) << count;
+    }
+  });
+}
+
+TEST_P(Results, OutputsPastTheCacheAreRight) {
+  run(3, [](Communicator& comm) {
+    const size_t count = internal::caches().last_level_bytes / 2 / sizeof(float);
+    check(comm, {.count = count + 5});
+    check(comm, {.collective = Collective::all_gather, .count = (count / 3) + 5});
+  });
+}
+
+TEST_P(Results, AnIdleRankMayPassNothingAtAll) {
+  run(3, [](Communicator& comm) {
+    std::vector<int> in(1000, comm.rank());
+    std::vector<int> out(1000, -1);
+    std::array<Buffer, 3> sent;
+    std::array<Buffer, 3> received;
+    if (comm.rank() < 2) {
+      sent.at(1 - comm.rank()) = in;
+      received.at(1 - comm.rank()) = out;
+    }
+    comm.all_to_all(sent, received);
+    EXPECT_THAT(out, testing::Each(comm.rank() < 2 ? 1 - comm.rank() : -1));
+    comm.all_reduce(Buffer(nullptr, 0, DType::f32));
+    expect_usable(comm);
+  });
+}
+
+TEST_P(Results, ListsMayBeBraces) {
+  run(2, [](Communicator& comm) {
+    std::vector<int> first(1, -1);
+    std::vector<int> second(2, -1);
+    const std::vector<int> mine(comm.rank() + 1, comm.rank());
+    comm.all_gather(mine, {first, second});
+    EXPECT_THAT(first, testing::ElementsAre(0));
+    EXPECT_THAT(second, testing::ElementsAre(1, 1));
+    std::vector<int> sum(comm.rank() + 1);
+    comm.reduce_scatter({first, second}, sum);
+    EXPECT_THAT(sum, testing::Each(2 * comm.rank()));
+  });
+}
+
+TEST_P(Results, RanksMayPreferDifferentAlgorithms) {
+  const CliqueId id = CliqueId::create();
+  run_ranks(GetParam(), 5, [&](int rank) {
+    Options options = test_options();
+    options.algorithm = static_cast<Algorithm>(rank);
+    Communicator comm = connect(id, rank, 5, options);
+    for (const size_t count : {1, 100'000}) check_all_forms(comm, count);
+  });
+}
+
+TEST_P(Results, NobodyLeavesABarrierBeforeAllEnter) {
+  const Shared<std::atomic<int>> entered;
+  run(4, [&](Communicator& comm) {
+    for (int round = 1; round <= 200; ++round) {
+      ++*entered;
+      comm.barrier();
+      ASSERT_GE(*entered, 4 * round);
+    }
+  });
+}
+
+// Calls of all shapes share two stages, with nothing between them.
+TEST_P(Results, TenThousandRandomCalls) {
+  run(3, [](Communicator& comm) {
+    for (uint64_t seed = 0; seed < 10'000 && !HasFailure(); ++seed) {
+      const uint64_t whim = internal::scramble((seed * 3) + comm.rank());
+      if (whim % 100 == 0) std::this_thread::sleep_for(std::chrono::microseconds(whim % 1500));
+      check(comm, Scenario::random(seed, seed % 100 == 0 ? 1 << 20 : 4096));
+    }
+  });
+}
+
+TEST(Scale, TwoHundredThreads) {
+  run_group(Placement::threads, 200, [](Communicator& comm) {
+    for (const Collective collective : all_collectives())
+      check(comm, {.collective = collective, .count = 3});
+    check(comm, {.count = 20'000, .dtype = DType::bf16});
+    const int previous = (comm.rank() + 199) % 200;
+    const std::vector<int> sent(1000, comm.rank());
+    std::vector<int> received(1000);
+    comm.group({Transfer::send(sent, (comm.rank() + 1) % 200), Transfer::recv(received, previous)});
+    EXPECT_THAT(received, testing::Each(previous));
+  });
+}
+
+TEST(Scale, StagingStaysWithinItsLimit) {
+  for (const int ranks : {1, 2, 13, 64, 200, 1024}) {
+    const internal::Segment segment(internal::Blueprint::for_ranks(ranks), {});
+    EXPECT_LE(segment.bytes_per_rank(), 4U << 20) << ranks;
+  }
+}
+
+#if !defined(__SANITIZE_THREAD__)  // its shadow of 2 GiB would not fit
+TEST(Scale, CountsPastTwoToThe31) {
+  constexpr size_t kCount = (size_t{1} << 31) + 77;
+  for (const Placement placement : {Placement::threads, Placement::processes}) {
+    run_group(placement, 2, [&](Communicator& comm) {
+      // Pages that are only read take no memory.
+      const internal::Mapping memory({}, kCount);
+      const std::span bytes(reinterpret_cast<uint8_t*>(memory.data()), kCount);
+      bytes.front() = bytes.back() = 3 + comm.rank();
+      comm.reduce(bytes, 0);
+      if (comm.rank() != 0) return;
+      EXPECT_THAT((std::array{bytes[0], bytes[1], bytes[kCount - 2], bytes[kCount - 1]}),
+                  testing::ElementsAre(7, 0, 0, 7));
+    });
+  }
+}
+#endif
+
+}  // namespace
+}  // namespace unisono::test

@@ -1,0 +1,22 @@
+#!/usr/bin/env bash
+# Installs, moves the install, and builds an example against it, with CMake and with pkg-config.
+# shellcheck source=tests/scripts/common.sh
+source "$(dirname "$0")/common.sh"
+
+cmake --install "$build" --prefix "$work/first" >/dev/null
+mv first prefix
+cp "$source_folder/examples/hello.cc" "$source_folder/tests/consumer/CMakeLists.txt" .
+
+cmake -S . -B out -DCMAKE_PREFIX_PATH="$work/prefix" >/dev/null
+cmake --build out >/dev/null
+expect 0 'sum of 3 ranks: 6' prefix/bin/unisono run -n 3 out/hello
+
+library=$(find "$work/prefix" -name libunisono.so)
+read -ra flags < <(PKG_CONFIG_PATH=${library%/*}/pkgconfig pkg-config --cflags --libs unisono)
+"${CXX:-c++}" -std=c++20 -Wall -Wextra -Werror hello.cc "${flags[@]}" -o hello
+expect 0 'sum of 1 ranks: 1' env LD_LIBRARY_PATH="${library%/*}" ./hello
+
+foreign=$(nm -DC --defined-only "$library" | cut -d ' ' -f 3- |
+  grep -vE '^((typeinfo|typeinfo name|vtable) for )?unisono(::|_)' || true)
+[[ -z $foreign ]] || fail "the library exports $foreign"
+! nm -DC --defined-only "$library" | grep ' unisono::internal' || fail 'it exports private names'

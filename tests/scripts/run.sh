@@ -1,0 +1,64 @@
+#!/usr/bin/env bash
+# unisono run
+# shellcheck disable=SC2016
+# shellcheck source=tests/scripts/common.sh
+source "$(dirname "$0")/common.sh"
+
+has_lines() { [[ -f $1 && $(wc -l <"$1") == "$2" ]]; }
+
+none_alive() {
+  local pid
+  while read -r pid; do
+    ! grep -qs '^State:.[^Z]' "/proc/$pid/status" || return 1
+  done <"$1"
+}
+
+expect 0 'sum of 4 ranks: 10' "$unisono" run -n 4 "$build/bin/hello"
+expect 0 '^-n\|--\|\[a,b\]\|\|bench\|$' "$unisono" run -n 1 -- printf '%s|' -n -- '[a,b]' '' bench
+expect 0 '^--prefix\|--\|-n\|$' "$unisono" run -n 1 printf '%s|' --prefix -- -n
+expect 0 '^1500ms$' "$unisono" run -n 1 --timeout 1.5s printenv UNISONO_TIMEOUT
+expect 0 '^\[0\] typed$' "$unisono" run -n 3 --prefix cat <<<typed
+
+"$unisono" run -n 3 --prefix sh -c 'echo a$UNISONO_RANK; echo e >&2; printf b' >out 2>err
+[[ $(sort out | tr '\n' ,) == '[0] a0,[0] b,[1] a1,[1] b,[2] a2,[2] b,' ]] || fail "$(cat out)"
+has_lines err 3 || fail "$(cat err)"
+expect 141 '' bash -o pipefail -c '"$0" run -n 2 --prefix yes | head -n 1' "$unisono"
+
+expect 2 'ranks is required' "$unisono" run true
+expect 2 "--ranks: '0' is not a whole number from 1 to 1024" "$unisono" run -n 0 true
+expect 2 'name a program' "$unisono" run -n 2
+expect 2 'no option --bogus' "$unisono" run -n 2 --bogus true
+expect 2 "--grace: 'x' is not a duration" "$unisono" run -n 2 --grace x true
+expect 127 "cannot run './missing'" "$unisono" run -n 2 ./missing
+
+# The first failure decides, and the rest are ended even if they resist.
+expect 7 'rank 1 exited with status 7' "$unisono" run -n 3 --grace 100ms \
+  sh -c 'trap "" TERM; [ $UNISONO_RANK = 1 ] && exit 7; exec sleep 600'
+expect 137 'rank 0 was ended by signal 9' "$unisono" run -n 1 sh -c 'kill -9 $$'
+
+allowed='grep Cpus_allowed_list /proc/self/status'
+cores=$(env -u OMP_NUM_THREADS nproc)
+distinct() { "$unisono" run "$@" sh -c "$allowed" | sort -u | wc -l; }
+[[ $(distinct -n "$cores") == "$cores" ]] || fail 'ranks share cores'
+[[ $(distinct -n "$cores" --no-bind) == 1 && $(distinct -n $((cores + 1))) == 1 ]] || fail 'bound'
+
+"$unisono" run -n 2 sh -c 'trap "echo got >>signals; exit 0" TERM; echo >>ready; sleep 600 & wait' &
+eventually has_lines ready 2
+kill -TERM $!
+wait $! || fail 'ranks that end well on a signal are no failure'
+has_lines signals 2 || fail 'the signal was not passed on'
+
+# No orphans: not when the job ends, nor when either process of the launcher is killed.
+with_grandchild='echo $PPID >supervisor; setsid sleep 600 & echo $! >>pids; echo $$ >>pids'
+"$unisono" run -n 2 --prefix sh -c "$with_grandchild"
+none_alive pids || fail 'a grandchild outlived the job'
+for victim in front supervisor; do
+  rm pids
+  "$unisono" run -n 2 sh -c "$with_grandchild; wait" &
+  echo $! >front
+  eventually has_lines pids 4
+  kill -KILL "$(cat "$victim")"
+  wait "$(cat front)" && fail 'a killed job reported success'
+  cat supervisor >>pids
+  eventually none_alive pids
+done

@@ -1,0 +1,63 @@
+// Running part of a test in another process.
+#pragma once
+
+#include <sys/mman.h>
+#include <sys/types.h>
+
+#include <atomic>
+#include <functional>
+#include <new>
+
+#include "base/handles.hpp"
+
+namespace unisono::test {
+
+// A forked process. Its failed expectations fail the test when it is joined.
+class Child {
+ public:
+  explicit Child(const std::function<void()>& body);
+  Child(Child&& other) noexcept : pid_(std::exchange(other.pid_, 0)) {}
+  Child& operator=(Child&&) = delete;
+  ~Child() { join(); }
+
+  pid_t pid() const { return pid_; }
+
+  // Expects it to end well, or by SIGKILL, which only a test sends.
+  void join();
+  void kill();
+
+ private:
+  pid_t pid_;
+};
+
+[[noreturn]] void die();
+
+// A zeroed T that children share with their parent.
+template <class T>
+class Shared {
+ public:
+  Shared() : mapping_(internal::create_memfd(sizeof(T)), sizeof(T)) {}
+
+  T& operator*() const { return *reinterpret_cast<T*>(mapping_.data()); }
+  T* operator->() const { return &**this; }
+
+ private:
+  internal::Mapping mapping_;
+};
+
+// Fails the test if `holds` is not true within a minute.
+void eventually(const std::function<bool()>& holds);
+
+// A count that threads and processes can wait for, apart from any communicator.
+class Gate {
+ public:
+  void open() const { ++*count_; }
+  void await(int opens = 1) const {
+    eventually([&] { return *count_ >= opens; });
+  }
+
+ private:
+  Shared<std::atomic<int>> count_;
+};
+
+}  // namespace unisono::test

@@ -1,0 +1,25 @@
+#pragma once
+
+#include <filesystem>
+
+#include "base/random.hpp"
+#include "base/text.hpp"
+
+namespace unisono::test {
+
+// A fresh path, removed with all in it at the end.
+class Folder {
+ public:
+  Folder() = default;
+  Folder(const Folder&) = delete;
+  Folder& operator=(const Folder&) = delete;
+  ~Folder() {
+    std::error_code ignored;
+    std::filesystem::remove_all(path, ignored);
+  }
+
+  const std::filesystem::path path = std::filesystem::temp_directory_path() /
+                                     ("unisono-test-" + internal::to_hex(internal::random_token()));
+};
+
+}  // namespace unisono::test

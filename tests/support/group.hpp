@@ -1,0 +1,62 @@
+// Running a test's body on every rank of a group.
+#pragma once
+
+#include <chrono>
+#include <functional>
+#include <ostream>
+#include <string>
+#include <vector>
+
+#include <gmock/gmock.h>
+#include <gtest/gtest.h>
+
+#include <unisono/unisono.hpp>
+
+#include "support/child.hpp"
+
+namespace unisono::test {
+
+using namespace std::chrono_literals;
+
+// `mixed` puts two ranks in each process.
+enum class Placement { threads, processes, mixed };
+
+std::string name_of(Placement placement);
+inline void PrintTo(Placement placement, std::ostream* out) { *out << name_of(placement); }
+
+// With a time-out that ends a broken test.
+Options test_options();
+
+// Runs `body(rank)` for each rank at once, and waits for all. What it throws fails the test.
+void run_ranks(Placement placement, int size, const std::function<void(int)>& body);
+
+// The same, with the ranks connected.
+void run_group(Placement placement, int size, const std::function<void(Communicator&)>& body,
+               const Options& options = test_options());
+
+// For tests that hold in any placement.
+class Placed : public testing::TestWithParam<Placement> {
+ protected:
+  static void run(int size, const std::function<void(Communicator&)>& body,
+                  const Options& options = test_options()) {
+    run_group(GetParam(), size, body, options);
+  }
+};
+
+#define UNISONO_IN_EVERY_PLACEMENT(Suite)                                                   \
+  using Suite = Placed;                                                                     \
+  INSTANTIATE_TEST_SUITE_P(                                                                 \
+      , Suite, testing::Values(Placement::threads, Placement::processes, Placement::mixed), \
+      testing::PrintToStringParamName())
+
+// Matches a function that throws this Error, with each of `phrases` in its message.
+testing::Matcher<std::function<void()>> Fails(Code code, const std::vector<int>& ranks,
+                                              const std::vector<std::string>& phrases = {});
+
+#define EXPECT_FAILS(statement, ...) \
+  EXPECT_THAT(std::function<void()>([&] { statement; }), ::unisono::test::Fails(__VA_ARGS__))
+
+// Expects an all-reduce to give the right result.
+void expect_usable(Communicator& comm);
+
+}  // namespace unisono::test

@@ -1,0 +1,28 @@
+#pragma once
+
+#include <sys/resource.h>
+
+#include <algorithm>
+
+namespace unisono::test {
+
+// Lowers one of the process's resource limits while it lives.
+class Limit {
+ public:
+  using Resource = decltype(RLIMIT_AS);
+
+  Limit(Resource resource, rlim_t value) : resource_(resource) {
+    getrlimit(resource, &before_);
+    const rlimit lower{std::min(value, before_.rlim_cur), before_.rlim_max};
+    setrlimit(resource, &lower);
+  }
+  Limit(const Limit&) = delete;
+  Limit& operator=(const Limit&) = delete;
+  ~Limit() { setrlimit(resource_, &before_); }
+
+ private:
+  Resource resource_;
+  rlimit before_{};
+};
+
+}  // namespace unisono::test
