@@ -10,6 +10,7 @@
 #include "support/folder.hpp"
 #include "support/group.hpp"
 #include "support/limit.hpp"
+#include "support/served_store.hpp"
 
 namespace unisono::test {
 namespace {
@@ -46,14 +47,14 @@ class PlainStore final : public Store {
 
 TEST(Connect, ThroughEachStoreAgainAndAgain) {
   const Folder folder;
-  const TcpStoreServer server;
+  const ServedStore server;
   const auto memory = memory_store();
   const auto plain = std::make_shared<PlainStore>();
   for (const int size : {2, 3, 1, 5}) {
     connect_through([&] { return memory; }, Placement::threads, size);
     connect_through([&] { return plain; }, Placement::threads, size);
     connect_through([&] { return file_store(folder.path); }, Placement::mixed, size);
-    connect_through([&] { return tcp_store(server.address(), server.token()); },
+    connect_through([&] { return server.open(); },
                     Placement::processes, size);
   }
 }

@@ -7,6 +7,7 @@
 
 #include "support/folder.hpp"
 #include "support/group.hpp"
+#include "support/served_store.hpp"
 
 namespace unisono::test {
 namespace {
@@ -55,10 +56,10 @@ TEST(Environment, OfOurOwn) {
   const Folder folder;
   const Variables ranks{{"UNISONO_RANK", "#"},
                         {"UNISONO_SIZE", "3"},
-                        {"UNISONO_TOKEN", "secret"},
+                        {"UNISONO_TOKEN", ServedStore::kToken},
                         {"RANK", "7"},
                         {"WORLD_SIZE", "9"}};
-  const TcpStoreServer server("127.0.0.1:0", "secret");
+  const ServedStore server;
   const std::string unserved = TcpStoreServer().address();
   for (const std::string& store :
        {"file://" + folder.path.string(), "tcp://" + server.address(), "tcp://" + unserved + "/"}) {

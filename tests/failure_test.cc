@@ -8,6 +8,7 @@
 #include <thread>
 
 #include "support/group.hpp"
+#include "support/served_store.hpp"
 #include "support/trial.hpp"
 
 namespace unisono::test {
@@ -212,7 +213,7 @@ TEST(Interruption, EndsEveryKindOfWait) {
 }
 
 TEST(Signals, DoNotDisturbSetUpOrCalls) {
-  const TcpStoreServer server;
+  const ServedStore server;
   std::vector<Child> children;
   for (const int rank : {0, 1, 2}) {
     children.emplace_back([&] {
@@ -223,7 +224,7 @@ TEST(Signals, DoNotDisturbSetUpOrCalls) {
       setitimer(ITIMER_REAL, &often, nullptr);
       std::this_thread::sleep_for((2 - rank) * 30ms);
       Communicator comm =
-          connect(tcp_store(server.address(), server.token()), rank, 3, test_options());
+          connect(server.open(), rank, 3, test_options());
       for (uint64_t seed = 0; seed < 30; ++seed) {
         std::this_thread::sleep_for(rank * 1ms);
         check(comm, Scenario::random(seed, 1 << 18));

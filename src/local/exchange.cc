@@ -212,7 +212,7 @@ bool Exchange::answer(Operation& receive) {
 // Even an empty message fills one slot. After its last, the sender leaves the channel alone.
 bool Exchange::write(Operation& send) {
   Channel& channel = member_.segment().channel(send.peer, send.channel);
-  if (send.slots - channel.slots_read == Channel::kSlots) return false;
+  if (channel.slots_written - channel.slots_read == Channel::kSlots) return false;
   copy(next_piece(send), channel.slots.at(send.slots % Channel::kSlots).data());
   channel.slots_written = ++send.slots;
   peers_[send.peer].route.wake_peer();

@@ -27,7 +27,8 @@ Member::~Member() {
 }
 
 bool Member::shares_process_with(int rank) const {
-  return segment_->seat(rank).process == seat().process;
+  const Seat& theirs = segment_->seat(rank);
+  return theirs.presence != Presence::absent && theirs.process == seat().process;
 }
 
 void Member::seal() {
