@@ -129,6 +129,21 @@ TEST(Async, DestructionWaitsForDroppedFutures) {
   });
 }
 
+TEST(Async, DestructionWaitsForAChainOfCallbacks) {
+  for (int attempt = 0; attempt < 50; ++attempt) {
+    int links = 0;
+    std::function<void(const Error*)> next;
+    {
+      auto group = in_process(1, test_options());
+      next = [&, comm = group.data()](const Error*) {
+        if (++links < 20) comm->barrier(async).on_done(next);
+      };
+      next(nullptr);
+    }
+    EXPECT_EQ(links, 20);
+  }
+}
+
 TEST(Async, AnExceptionAbortsWhatIsPending) {
   auto group = in_process(2, test_options());
   const auto unwind = [&] {

@@ -24,16 +24,18 @@ void PrintTo(const Setting& setting, std::ostream* out) {
   *out << name_of(setting.placement) << '_' << algorithm << '_' << setting.ranks;
 }
 
-// `automatic` runs inline wherever that is possible.
+// `automatic` runs inline wherever that is possible. Among processes, `direct` gets symmetric
+// memory.
 std::vector<Setting> all_settings() {
   using enum Algorithm;
   std::vector<Setting> settings;
   for (const int ranks : {1, 2, 3, 4, 5, 8, 13}) {
     for (const Algorithm algorithm : {automatic, one_shot, two_shot, direct}) {
       settings.push_back({Placement::threads, algorithm, ranks});
-      if (algorithm != direct) settings.push_back({Placement::processes, algorithm, ranks});
+      settings.push_back({Placement::processes, algorithm, ranks});
     }
-    if (ranks > 2) settings.push_back({Placement::mixed, automatic, ranks});
+    if (ranks > 2)
+      settings.push_back({Placement::mixed, ranks % 2 == 0 ? automatic : direct, ranks});
   }
   return settings;
 }
@@ -43,7 +45,18 @@ class Conformance : public testing::TestWithParam<Setting> {
   static void run(const std::function<void(Communicator&)>& body) {
     Options options = test_options();
     options.algorithm = GetParam().algorithm;
-    run_group(GetParam().placement, GetParam().ranks, body, options);
+    run_group(
+        GetParam().placement, GetParam().ranks,
+        [&](Communicator& comm) {
+          std::optional<SymmetricTrials> symmetric;
+          if (options.algorithm == Algorithm::direct &&
+              GetParam().placement != Placement::threads) {
+            symmetric.emplace(comm, 3 * (comm.size() + 1) *
+                                        internal::Blueprint::for_ranks(comm.size()).stage_bytes);
+          }
+          body(comm);
+        },
+        options);
   }
 };
 
@@ -194,6 +207,7 @@ TEST_P(Results, AnIdleRankMayPassNothingAtAll) {
     comm.all_to_all(sent, received);
     EXPECT_THAT(out, testing::Each(comm.rank() < 2 ? 1 - comm.rank() : -1));
     comm.all_reduce(Buffer(nullptr, 0, DType::f32));
+    comm.reduce_scatter(Buffer(), Buffer(), Op::avg);
     expect_usable(comm);
   });
 }

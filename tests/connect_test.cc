@@ -1,8 +1,5 @@
 // Forming a group, and what can go wrong with that.
-#include <unistd.h>
-
 #include <array>
-#include <fstream>
 #include <thread>
 
 #include "api/clique_id.hpp"
@@ -48,14 +45,13 @@ class PlainStore final : public Store {
 TEST(Connect, ThroughEachStoreAgainAndAgain) {
   const Folder folder;
   const ServedStore server;
-  const auto memory = memory_store();
-  const auto plain = std::make_shared<PlainStore>();
+  auto memory = memory_store();
+  auto plain = std::make_shared<PlainStore>();
   for (const int size : {2, 3, 1, 5}) {
     connect_through([&] { return memory; }, Placement::threads, size);
     connect_through([&] { return plain; }, Placement::threads, size);
     connect_through([&] { return file_store(folder.path); }, Placement::mixed, size);
-    connect_through([&] { return server.open(); },
-                    Placement::processes, size);
+    connect_through([&] { return server.open(); }, Placement::processes, size);
   }
 }
 
@@ -151,9 +147,7 @@ TEST(Connect, AFailedAllocationReachesAll) {
   });
 #if !defined(__SANITIZE_ADDRESS__) && !defined(__SANITIZE_THREAD__)  // they cannot bear this limit
   run_ranks(Placement::processes, 3, [&](int rank) {
-    rlim_t pages = 0;
-    std::ifstream("/proc/self/statm") >> pages;
-    const Limit limit(RLIMIT_AS, rank == 1 ? (pages * getpagesize()) + (1 << 20) : RLIM_INFINITY);
+    const Limit limit(RLIMIT_AS, rank == 1 ? mapped_bytes() + (1 << 20) : RLIM_INFINITY);
     EXPECT_FAILS(connect(id, rank, 3, test_options()), out_of_memory, {1}, {"rank 1: cannot map"});
   });
 #endif

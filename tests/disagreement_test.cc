@@ -149,6 +149,8 @@ TEST(Buffers, SliceChecksItsBounds) {
   EXPECT_FAILS(buffer.slice(1, SIZE_MAX), invalid_argument, {});
   static_assert(!std::is_constructible_v<Buffer, std::vector<float>>);
   static_assert(!std::is_constructible_v<Buffer, const std::vector<float>&>);
+  static_assert(!std::is_constructible_v<BufferList, std::vector<std::vector<float>>>);
+  static_assert(std::is_constructible_v<BufferList, std::vector<std::span<float>>>);
   static_assert(std::is_convertible_v<std::span<const float>, ConstBuffer>);
 }
 

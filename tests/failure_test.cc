@@ -223,8 +223,7 @@ TEST(Signals, DoNotDisturbSetUpOrCalls) {
       const itimerval often{{0, 300}, {0, 300}};
       setitimer(ITIMER_REAL, &often, nullptr);
       std::this_thread::sleep_for((2 - rank) * 30ms);
-      Communicator comm =
-          connect(server.open(), rank, 3, test_options());
+      Communicator comm = connect(server.open(), rank, 3, test_options());
       for (uint64_t seed = 0; seed < 30; ++seed) {
         std::this_thread::sleep_for(rank * 1ms);
         check(comm, Scenario::random(seed, 1 << 18));

@@ -103,6 +103,20 @@ TEST_P(Quiet, NoAllocationEvenAtFirstUseOrWhileWaiting) {
   });
 }
 
+TEST_P(Quiet, NoAllocationOnSymmetricMemory) {
+  run(3, [](Communicator& comm) {
+    auto values = comm.allocate<float>(100'000);
+    auto signal = comm.allocate<uint64_t>(1);
+    const size_t before = allocations;
+    comm.all_reduce(values);
+    std::this_thread::sleep_for(comm.rank() * 20ms);
+    comm.put_signal(values.slice(0, 1), values.slice(1, 1), signal.data(), 1, SignalOp::set,
+                    (comm.rank() + 1) % 3);
+    comm.wait_signal(signal.data(), Compare::eq, 1, any_source);
+    EXPECT_EQ(allocations, before);
+  });
+}
+
 // A lone rank never waits. Two may, but only by yielding and sleeping.
 TEST(SystemCalls, AreOnlyForWaiting) {
   for (const int size : {1, 2}) {

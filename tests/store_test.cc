@@ -8,6 +8,8 @@
 #include "store/frame.hpp"
 #include "support/folder.hpp"
 #include "support/group.hpp"
+#include "support/limit.hpp"
+#include "support/served_store.hpp"
 
 namespace unisono::test {
 namespace {
@@ -110,6 +112,18 @@ TEST(TcpStore, IgnoresStrays) {
   store->set("other", "value", 60s);
   EXPECT_EQ(store->get("other", 60s), "value");
   EXPECT_EQ(store->get("key", 0ms), std::nullopt);
+}
+
+TEST(TcpStore, ServesMoreClientsThanItHasDescriptors) {
+  std::optional<ServedStore> server;
+  {
+    const Limit limit(RLIMIT_NOFILE, 40);
+    server.emplace();
+  }
+  std::vector<std::shared_ptr<Store>> clients;
+  for (int i = 0; i < 100; ++i)
+    clients.emplace_back(server->open())->set(std::to_string(i), "value", 60s);
+  for (const auto& client : clients) EXPECT_EQ(client->get("99", 60s), "value");
 }
 
 TEST(Addresses, ReadAsPeopleWriteThem) {

@@ -207,6 +207,26 @@ TEST(Mail, NeedOnlyTheirOwnPeer) {
   });
 }
 
+TEST(Mail, FromAnySourceEndsWhenOneIsDeadAndTheRestWait) {
+  run_group(Placement::processes, 3, [](Communicator& comm) {
+    std::array<int, 1> value{};
+    if (comm.rank() == 1) die();
+    EXPECT_FAILS(comm.recv(value, comm.rank() == 0 ? any_source : 0), peer_lost, {1});
+  });
+}
+
+TEST(Mail, ASmallSendNoticesADeadTarget) {
+  const CliqueId id = CliqueId::create();
+  Child doomed([&] {
+    const Communicator comm = connect(id, 1, 2, test_options());
+    die();
+  });
+  Communicator comm = connect(id, 0, 2, test_options());
+  doomed.join();
+  std::array<int, 1> value{};
+  EXPECT_FAILS(comm.send(value, 1), peer_lost, {1});
+}
+
 TEST(Mail, WithNobodyLeftAreLost) {
   std::array<int, 1> value{};
   for (const bool sends : {false, true}) {

@@ -11,4 +11,7 @@ unisono_add_executable(unisono_command
   run/command.cc run/job.cc run/relay.cc run/supervisor.cc)
 target_link_libraries(unisono_command PRIVATE
   unisono_toolkit unisono_objects CLI11::CLI11 nlohmann_json::nlohmann_json)
+# Nothing in these is hot, and CLI11 takes long to optimise.
+set_source_files_properties(main.cc info.cc bench/command.cc bench/report.cc run/command.cc
+                            PROPERTIES COMPILE_OPTIONS -O0)
 set_target_properties(unisono_command PROPERTIES OUTPUT_NAME unisono)

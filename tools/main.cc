@@ -8,6 +8,7 @@
 
 #include <unisono/unisono.hpp>
 
+#include "base/errors.hpp"
 #include "commands.hpp"
 
 namespace unisono::tools {
@@ -66,7 +67,10 @@ int report(const std::exception& error, int status) {
 int main(int argc, char** argv) {
   using namespace unisono::tools;
   try {
-    return dispatch({argv, argv + argc});
+    const int status = dispatch({argv, argv + argc});
+    if (std::fflush(stdout) != 0 || std::ferror(stdout) != 0)
+      throw unisono::internal::os_error("cannot write the output");
+    return status;
   } catch (const unisono::Error& error) {
     return report(error, error.code() == unisono::Code::invalid_argument ? kBadUsage : kFailed);
   } catch (const std::exception& error) {

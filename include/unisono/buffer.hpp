@@ -69,13 +69,16 @@ using Buffer = BasicBuffer<void>;
 using ConstBuffer = BasicBuffer<const void>;
 
 /// One buffer for each rank, taken from any random-access range of things that convert to a
-/// buffer. It is a parameter type: the call copies the list, and nothing else should keep one.
+/// buffer. It is a parameter type: the call copies the list, and nothing else should keep one. A
+/// temporary list that owns its blocks does not convert.
 template <class B>
 class BasicBufferList {
  public:
   template <class R>
     requires std::ranges::random_access_range<R> && std::ranges::sized_range<R> &&
-                 std::convertible_to<std::ranges::range_reference_t<R>, B>
+                 std::convertible_to<std::ranges::range_reference_t<R>, B> &&
+                 (std::ranges::borrowed_range<R> || std::ranges::view<R> ||
+                  std::convertible_to<std::ranges::range_value_t<R>, B>)
   BasicBufferList(R&& range) noexcept
       : range_(std::addressof(range)), size_(std::ranges::size(range)), at_(&at<R>) {}
 

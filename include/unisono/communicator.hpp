@@ -1,5 +1,6 @@
 #pragma once
 
+#include <cstdint>
 #include <initializer_list>
 #include <memory>
 #include <optional>
@@ -12,6 +13,7 @@
 #include <unisono/export.h>
 #include <unisono/future.hpp>
 #include <unisono/options.hpp>
+#include <unisono/symmetric.hpp>
 #include <unisono/transfer.hpp>
 #include <unisono/types.hpp>
 
@@ -165,6 +167,41 @@ class UNISONO_API Communicator {
   /// unless given its own, and lives and fails apart from it.
   Communicator split(int color, int key = 0);
   Communicator split(int color, int key, const Options& options);
+
+  /// A blocking collective: every rank gets its copy of a symmetric array. All must pass the same
+  /// count and type. A collective whose buffers lie in such arrays on all ranks skips the staging.
+  SymmetricBuffer allocate(std::size_t count, DType dtype);
+  template <Element T>
+  SymmetricArray<T> allocate(std::size_t count) {
+    return SymmetricArray<T>(allocate(count, dtype_of<T>));
+  }
+
+  /// The one-sided calls need nothing of the other rank, and run on the calling thread. `remote`
+  /// and `signal` lie in this rank's copy of an array from allocate(), and name the same place in
+  /// the other rank's. A range outside that copy, or buffers that differ, are `invalid_argument`.
+
+  /// Copies `local` to `remote` on `target`. `local` may be reused once it returns.
+  void put(Buffer remote, ConstBuffer local, int target);
+
+  /// Copies `remote` on `source` to `local`, and returns when it is there.
+  void get(Buffer local, ConstBuffer remote, int source);
+
+  /// A put, and then a change to `signal` on `target`. Whoever sees the change sees the data. The
+  /// buffers may be empty.
+  void put_signal(Buffer remote, ConstBuffer local, std::uint64_t* signal, std::uint64_t value,
+                  SignalOp op, int target);
+
+  /// Waits until this rank's `signal` compares so with `value`, and returns what it then held.
+  /// `source` is the rank that will signal, or any_source: its loss ends the wait, as that of a
+  /// `recv`. Only the time-out of `executor` counts.
+  std::uint64_t wait_signal(const std::uint64_t* signal, Compare compare, std::uint64_t value,
+                            int source, Executor executor = {});
+
+  /// Earlier puts reach each target before later ones do.
+  void fence();
+
+  /// Returns once all earlier puts have arrived.
+  void quiet();
 
   /// Fails the communicator: every rank's pending and later calls end with `aborted`.
   void abort();

@@ -1,40 +1,18 @@
-// The ways to form a group. Each `connect` returns once all ranks have arrived. If set-up fails on
-// one rank, all throw its cause; if one stays away, the others throw `timeout` and name it.
+// The short ways to form a group, over Collectives. Each `connect` returns once all ranks have
+// arrived. If set-up fails on one rank, all throw its cause; if one stays away, the others throw
+// `timeout` and name it.
 #pragma once
 
-#include <array>
 #include <memory>
-#include <string>
-#include <string_view>
 #include <vector>
 
+#include <unisono/clique.hpp>
 #include <unisono/communicator.hpp>
 #include <unisono/export.h>
 #include <unisono/options.hpp>
 #include <unisono/store.hpp>
 
 namespace unisono {
-
-/// Names one group, and is its secret. One rank creates it and hands it to the others by any means.
-/// It is trivially copyable, so its bytes can be sent as they are.
-class UNISONO_API CliqueId {
- public:
-  /// A placeholder to receive into.
-  CliqueId() = default;
-
-  static CliqueId create();
-
-  /// Reads what to_string() wrote. Throws `invalid_argument` on anything else.
-  static CliqueId from_string(std::string_view text);
-  std::string to_string() const;
-
-  bool operator==(const CliqueId&) const = default;
-
- private:
-  friend struct internal::Access;
-
-  std::array<unsigned char, 128> bytes_{};
-};
 
 /// Connects as the launcher's environment says: that of `unisono run`, torchrun, Open MPI, MPICH or
 /// Slurm. With no launcher it gives a group of one. A half-set environment is `invalid_argument`.

@@ -2,6 +2,7 @@
 
 #include <chrono>
 #include <functional>
+#include <string>
 #include <string_view>
 
 #include <unisono/export.h>
@@ -29,6 +30,29 @@ struct Options {
   /// Polled by each thread that sleeps in the library, many times a second. Returning true, or
   /// throwing, ends the wait as Communicator::abort() would. It must be thread-safe.
   std::function<bool()> interrupted = nullptr;
+
+  /// The backend for connect() and in_process(): see Collectives::backends(). If empty, the default
+  /// of the host platform.
+  std::string backend = {};
+
+  /// Which of this process's devices the rank drives. The host backend has no use for it.
+  int device = 0;
+
+  /// Runs every collective, send and receive as if it had been given `unisono::async`.
+  bool async_execution = false;
+
+  /// If false, creating a communicator returns without waiting for other processes. Calls queue
+  /// behind the set-up and report its errors, so this needs `async_execution`. `split` always
+  /// waits.
+  bool blocking_creation = true;
+
+  /// Lets the parts of a split share their parent's resources. The host backend has no use for it:
+  /// its parts always have their own.
+  bool share_on_split = false;
+
+  /// The most channels that a collective may run on, or 0 for no limit. The host backend has no use
+  /// for it: a rank's collective runs on one thread.
+  int max_channels = 0;
 };
 
 }  // namespace unisono

@@ -1,15 +1,16 @@
 // The library's way into the private parts of public types.
 #pragma once
 
-#include <unisono/communicator.hpp>
-#include <unisono/connect.hpp>
+#include <unisono/collectives.hpp>
 
 #include "api/engine.hpp"
 
 namespace unisono::internal {
 
 struct Access {
-  static bool is_async(const Executor& executor) { return executor.async_; }
+  static bool is_async(const Executor& executor, const Options& options) {
+    return executor.async_ || options.async_execution;
+  }
 
   static Millis timeout(const Executor& executor, const Options& options) {
     return executor.timeout_.value_or(options.timeout);
@@ -28,6 +29,16 @@ struct Access {
     if (backend) communicator.engine_ = std::make_unique<Engine>(std::move(backend), options);
     return communicator;
   }
+
+  static SymmetricBuffer symmetric(std::unique_ptr<Allocation> allocation, Buffer own) {
+    SymmetricBuffer buffer;
+    buffer.allocation_ = std::move(allocation);
+    buffer.own_ = own;
+    return buffer;
+  }
+
+  static Engine& engine(const Communicator& communicator) { return communicator.engine(); }
+  static auto& state(const Collectives& collectives) { return collectives.state_; }
 
   static auto& bytes(CliqueId& id) { return id.bytes_; }
   static const auto& bytes(const CliqueId& id) { return id.bytes_; }

@@ -16,6 +16,13 @@ struct Contents {
   internal::Invitation invitation;
 };
 
+CliqueId id_of(const internal::Invitation& invitation) {
+  const Contents contents{kMagic, invitation};
+  CliqueId id;
+  std::memcpy(internal::Access::bytes(id).data(), &contents, sizeof(contents));
+  return id;
+}
+
 }  // namespace
 
 internal::Invitation internal::invitation_in(const CliqueId& id) {
@@ -28,12 +35,11 @@ internal::Invitation internal::invitation_in(const CliqueId& id) {
   return contents.invitation;
 }
 
-CliqueId CliqueId::create() {
-  const Contents contents{kMagic, internal::Invitation::create()};
-  CliqueId id;
-  std::memcpy(id.bytes_.data(), &contents, sizeof(contents));
-  return id;
+CliqueId internal::derive_id(const std::string& job, const std::string& secret) {
+  return id_of({digest("name\n" + job), digest("secret\n" + secret + '\n' + job)});
 }
+
+CliqueId CliqueId::create() { return id_of(internal::Invitation::create()); }
 
 CliqueId CliqueId::from_string(std::string_view text) {
   CliqueId id;

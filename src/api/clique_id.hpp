@@ -1,7 +1,7 @@
 // What is inside a CliqueId.
 #pragma once
 
-#include <unisono/connect.hpp>
+#include <unisono/clique.hpp>
 
 #include "local/unix_socket.hpp"
 
@@ -9,5 +9,8 @@ namespace unisono::internal {
 
 // Throws `invalid_argument` unless the bytes came from CliqueId::create().
 Invitation invitation_in(const CliqueId& id);
+
+// The id that all who know `job` and `secret` arrive at. Its public name tells nothing of `secret`.
+CliqueId derive_id(const std::string& job, const std::string& secret);
 
 }  // namespace unisono::internal

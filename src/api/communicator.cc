@@ -150,6 +150,49 @@ Communicator Communicator::split(int color, int key, const Options& options) {
   return internal::Access::communicator(std::move(backend), settled);
 }
 
+SymmetricBuffer Communicator::allocate(size_t count, DType dtype) {
+  internal::Engine& own = engine();
+  const auto refusal = internal::caught([&] { internal::check_array(count, dtype); });
+  auto allocation = own.in_turn([&] {
+    return own.backend().one_sided().allocate(count, dtype, refusal ? &*refusal : nullptr);
+  });
+  const Buffer copy(allocation->copy_of(rank()), count, dtype);
+  return internal::Access::symmetric(std::move(allocation), copy);
+}
+
+void Communicator::put(Buffer remote, ConstBuffer local, int target) {
+  engine().check("put",
+                 [&](auto& checker) { checker.check_copy(remote, local, "target", target); });
+  engine().backend().one_sided().put(remote, local, nullptr, target);
+}
+
+void Communicator::get(Buffer local, ConstBuffer remote, int source) {
+  engine().check("get",
+                 [&](auto& checker) { checker.check_copy(local, remote, "source", source); });
+  engine().backend().one_sided().get(local, remote, source);
+}
+
+void Communicator::put_signal(Buffer remote, ConstBuffer local, uint64_t* signal, uint64_t value,
+                              SignalOp op, int target) {
+  const internal::Signal change{signal, value, op};
+  engine().check("put_signal", [&](auto& checker) {
+    checker.check_copy(remote, local, "target", target);
+    checker.check(change);
+  });
+  engine().backend().one_sided().put(remote, local, &change, target);
+}
+
+uint64_t Communicator::wait_signal(const uint64_t* signal, Compare compare, uint64_t value,
+                                   int source, Executor executor) {
+  const internal::SignalWait wait{signal, compare, value, source,
+                                  internal::Access::timeout(executor, engine().options())};
+  engine().check("wait_signal", [&](auto& checker) { checker.check(wait); });
+  return engine().backend().one_sided().wait_signal(wait);
+}
+
+void Communicator::fence() { engine().backend().one_sided().fence(); }
+void Communicator::quiet() { engine().backend().one_sided().quiet(); }
+
 void Communicator::abort() { engine().abort("called abort()"); }
 
 Health Communicator::health() const { return {engine().backend().health()}; }

@@ -89,6 +89,7 @@ template <class Prepare>
 void Engine::check_and_run(Call& call, const Prepare& prepare) {
   const std::optional<Error> refusal = caught([&] {
     prepare();
+    if (call.refusal != nullptr) throw Error(*call.refusal);
     checker_.check(call);
   });
   if (refusal) [[unlikely]] {
@@ -101,14 +102,21 @@ void Engine::check_and_run(Call& call, const Prepare& prepare) {
 
 Future Engine::submit(Call& call, const Executor& executor, const Lists& lists) {
   call.timeout = Access::timeout(executor, options_);
-  if (Access::is_async(executor)) return submit_async(call, lists);
+  if (Access::is_async(executor, options_)) return submit_async(call, lists);
   in_turn([&] { check_and_run(call, [&] { lists_.adopt(call, lists); }); });
   return {};
+}
+
+Future Engine::refuse(Collective collective, const std::string& why, const Executor& executor) {
+  const Error cause(Code::invalid_argument, why);
+  Call call{.collective = collective, .refusal = &cause};
+  return submit(call, executor);
 }
 
 Future Engine::submit_async(const Call& call, const Lists& lists) {
   const auto pending = std::make_shared<AsyncCall>(call);
   pending->refusal = caught([&] {
+    if (call.refusal != nullptr) throw Error(*call.refusal);
     pending->lists.adopt(pending->call, lists);
     pending->targets.assign(call.targets.begin(), call.targets.end());
     pending->call.targets = pending->targets;
@@ -134,13 +142,8 @@ Future Engine::submit_async(const Call& call, const Lists& lists) {
 }
 
 void Engine::post(std::span<const Transfer> transfers, Millis timeout, Completion& completion) {
-  if (const auto cause = caught([&] { checker_.check(transfers, timeout); })) {
-    const bool alone = transfers.size() == 1;
-    throw blame(!alone                   ? "group"
-                : transfers[0].is_send() ? "send"
-                                         : "recv",
-                backend_->rank(), *cause);
-  }
+  const char* name = transfers.size() != 1 ? "group" : transfers[0].is_send() ? "send" : "recv";
+  check(name, [&](Checker& checker) { checker.check(transfers, timeout); });
   backend_->post(transfers, timeout, completion);
 }
 
@@ -153,7 +156,7 @@ Future Engine::submit(std::span<const Transfer> transfers, const Executor& execu
     post({&receive, 1}, timeout, completion);
   };
 
-  if (!Access::is_async(executor)) {
+  if (!Access::is_async(executor, options_)) {
     int source = -1;
     BlockingTransfers blocking;
     start(blocking, source);
@@ -181,11 +184,10 @@ void Engine::drain() {
     abort("met an exception while it had async calls pending");
   }
   // A callback may start more calls, and those may have callbacks.
-  for (bool busy = true; busy;) {
-    busy = collectives_.drain();
-    busy |= transfers_.drain();
-    busy |= home_->callbacks().drain();
-  }
+  const auto drain_all = [&] {
+    return collectives_.drain() + transfers_.drain() + home_->callbacks().drain();
+  };
+  for (uint64_t before = 0, now = drain_all(); now != before; now = drain_all()) before = now;
 }
 
 }  // namespace unisono::internal

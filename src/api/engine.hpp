@@ -12,6 +12,7 @@
 #include "api/turns.hpp"
 #include "base/backend.hpp"
 #include "base/checker.hpp"
+#include "base/errors.hpp"
 
 namespace unisono::internal {
 
@@ -46,6 +47,9 @@ class Engine {
 
   Future submit(Call& call, const Executor& executor, const Lists& lists = {});
 
+  // Takes the turn of a collective whose arguments are too bad to describe.
+  Future refuse(Collective collective, const std::string& why, const Executor& executor = {});
+
   // `reports_source` makes the Future hold the sender of the only transfer, a receive.
   Future submit(std::span<const Transfer> transfers, const Executor& executor,
                 bool reports_source = false);
@@ -54,6 +58,13 @@ class Engine {
   template <class Body>
   auto in_turn(const Body& body) {
     return with_ticket(turns_.take_ticket(), body);
+  }
+
+  // Calls `body` with the Checker, for a call that concerns no other rank until it has passed.
+  template <class Body>
+  void check(std::string_view call, const Body& body) {
+    if (const auto cause = caught([&] { body(checker_); }))
+      throw blame(call, backend_->rank(), *cause);
   }
 
   void abort(std::string_view how);

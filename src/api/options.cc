@@ -1,7 +1,6 @@
 #include "api/options.hpp"
 
-#include <fmt/core.h>
-
+#include "api/registry.hpp"
 #include "base/deadline.hpp"
 #include "base/errors.hpp"
 #include "base/text.hpp"
@@ -18,15 +17,20 @@ std::optional<Error> settle(const Options& given, Options& settled) {
     const bool replaced = variable && given.timeout == Options().timeout;
     const Millis timeout = replaced ? parse_duration("UNISONO_TIMEOUT", *variable) : given.timeout;
     if (timeout <= Millis(0)) {
-      throw Error(Code::invalid_argument,
-                  fmt::format("{} is {} ms, and must be positive",
-                              replaced ? "UNISONO_TIMEOUT" : "Options::timeout", timeout.count()));
+      reject("{} is {} ms, and must be positive", replaced ? "UNISONO_TIMEOUT" : "Options::timeout",
+             timeout.count());
     }
     settled.timeout = timeout;
     if (given.algorithm < Algorithm::automatic || given.algorithm > Algorithm::direct) {
-      throw Error(Code::invalid_argument, fmt::format("Options::algorithm has the unknown value {}",
-                                                      static_cast<int>(given.algorithm)));
+      reject("Options::algorithm has the unknown value {}", static_cast<int>(given.algorithm));
     }
+    if (!given.blocking_creation && !given.async_execution) {
+      reject("Options::blocking_creation is false, which needs Options::async_execution");
+    }
+    if (given.max_channels < 0) {
+      reject("Options::max_channels is {}, and must not be negative", given.max_channels);
+    }
+    if (!given.backend.empty()) find_backend(registry(), given.backend);
   });
 }
 

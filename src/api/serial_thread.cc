@@ -25,16 +25,15 @@ void SerialThread::post(std::function<void()> task) {
   {
     const std::scoped_lock lock(queue->mutex);
     queue->tasks.push_back(std::move(task));
-    ++queue->unfinished;
+    ++queue->posted;
   }
   queue->changed.notify_all();
 }
 
-bool SerialThread::drain() {
+uint64_t SerialThread::drain() {
   std::unique_lock lock(queue_->mutex);
-  if (queue_->unfinished == 0 || is_current()) return false;
-  queue_->changed.wait(lock, [&] { return queue_->unfinished == 0; });
-  return true;
+  queue_->changed.wait(lock, [&] { return queue_->finished == queue_->posted || is_current(); });
+  return queue_->posted;
 }
 
 void SerialThread::serve(Queue& queue) {
@@ -48,7 +47,7 @@ void SerialThread::serve(Queue& queue) {
     task();
     task = nullptr;
     lock.lock();
-    if (--queue.unfinished == 0) queue.changed.notify_all();
+    if (++queue.finished == queue.posted) queue.changed.notify_all();
   }
 }
 

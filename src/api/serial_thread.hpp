@@ -1,6 +1,7 @@
 #pragma once
 
 #include <condition_variable>
+#include <cstdint>
 #include <deque>
 #include <functional>
 #include <memory>
@@ -25,15 +26,16 @@ class SerialThread {
 
   void post(std::function<void()> task);
 
-  // Waits until no task is left, unless a task is asking. Returns whether there were any.
-  bool drain();
+  // Waits until no task is left, unless a task is asking. Returns how many were ever posted.
+  uint64_t drain();
 
  private:
   struct Queue {
     std::mutex mutex;
     std::condition_variable changed;
     std::deque<std::function<void()>> tasks;
-    size_t unfinished = 0;
+    uint64_t posted = 0;
+    uint64_t finished = 0;
     bool closing = false;
   };
 

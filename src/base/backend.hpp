@@ -11,6 +11,7 @@
 
 #include "base/call.hpp"
 #include "base/function_ref.hpp"
+#include "base/one_sided.hpp"
 
 namespace unisono::internal {
 
@@ -23,7 +24,8 @@ class Completion {
   ~Completion() = default;
 };
 
-// Collectives (`run` and `split`) come one at a time. All else may be called from any thread.
+// Collectives (`run`, `split` and `allocate`) come one at a time. All else may be called from any
+// thread.
 class Backend {
  public:
   Backend() = default;
@@ -40,6 +42,8 @@ class Backend {
   // Null for no_color. `refusal` is as in Call.
   virtual std::unique_ptr<Backend> split(int color, int key, const Options& options,
                                          const Error* refusal) = 0;
+
+  virtual OneSided& one_sided() = 0;
 
   // Starts checked transfers. If it throws, it has started none.
   virtual void post(std::span<const Transfer> transfers, Millis timeout,

@@ -31,6 +31,7 @@ enum class Collective : uint8_t {
   permute,
   barrier,
   split,
+  allocate,
 };
 
 // All that tells the collectives apart. Checks and algorithms read this, not the enumerator.
@@ -63,6 +64,7 @@ inline constexpr std::array kShapes = {
     Shape{.name = "permute"},
     Shape{.name = "barrier"},
     Shape{.name = "split", .out = {.per_rank = true}},
+    Shape{.name = "allocate", .out = {.per_rank = true}},
 };
 
 constexpr const Shape& shape_of(Collective collective) {

@@ -5,16 +5,11 @@
 
 #include <fmt/core.h>
 
+#include "base/errors.hpp"
 #include "base/random.hpp"
 
 namespace unisono::internal {
 namespace {
-
-template <class... Args>
-[[noreturn, gnu::cold, gnu::noinline]] void reject(fmt::format_string<Args...> format,
-                                                   Args&&... args) {
-  throw Error(Code::invalid_argument, fmt::format(format, std::forward<Args>(args)...));
-}
 
 void check_timeout(Millis timeout) {
   if (timeout <= Millis(0)) reject("the time-out is {} ms, and must be positive", timeout.count());
@@ -50,6 +45,7 @@ class CommonDType {
   }
 
   DType get() const { return dtype_; }
+  bool stated() const { return settled_ || dtype_ != DType::u8; }
 
  private:
   DType dtype_ = DType::u8;
@@ -83,9 +79,9 @@ void lay_out(const char* role, Operand<B, Byte>& operand, bool per_rank, size_t 
   }
 }
 
-void check_op(DType dtype, Op op) {
+void check_op(DType dtype, Op op, bool has_dtype) {
   if (op < Op::sum || op > Op::bit_xor) reject("the op {} is unknown", static_cast<int>(op));
-  if (!is_supported(dtype, op)) {
+  if (has_dtype && !is_supported(dtype, op)) {
     throw Error(Code::unsupported,
                 fmt::format("{} has no meaning on {}", to_string(op), to_string(dtype)));
   }
@@ -99,7 +95,20 @@ uint64_t checksum_term(int from, int to, size_t bytes) {
 
 uintptr_t address_of(const void* pointer) { return reinterpret_cast<uintptr_t>(pointer); }
 
+void check_signal_word(const uint64_t* word) {
+  if (word == nullptr || address_of(word) % sizeof(*word) != 0) {
+    reject("the signal is null, or not aligned to 8 bytes");
+  }
+}
+
 }  // namespace
+
+void check_rank(const char* role, int rank, int size) {
+  if (rank < 0 || rank >= size)
+    reject("the {} is {}, but the ranks are 0 to {}", role, rank, size - 1);
+}
+
+void check_array(size_t count, DType dtype) { check_buffer("array", {&count, count, dtype}); }
 
 Checker::Checker(int rank, int size) : rank_(rank), size_(size) {
   constexpr size_t kSpareTransfers = 64;
@@ -125,7 +134,7 @@ void Checker::check(Call& call) {
   lay_out("input", call.in, shape.in.per_rank, size_, dtype);
   lay_out("output", call.out, shape.out.per_rank, size_, dtype);
   call.dtype = dtype.get();
-  if (shape.reduces) check_op(call.dtype, call.op);
+  if (shape.reduces) check_op(call.dtype, call.op, dtype.stated());
 
   const size_t element = size_of(call.dtype);
   const size_t own_in = call.in.block(rank_).size();
@@ -140,12 +149,6 @@ void Checker::check(Call& call) {
   if (permutes) check_permute(call);
   if (shape.uneven()) count_blocks(call);
   check_overlap(call);
-}
-
-void Checker::check_rank(const char* role, int rank) const {
-  if (rank < 0 || rank >= size_) {
-    reject("the {} is {}, but the ranks are 0 to {}", role, rank, size_ - 1);
-  }
 }
 
 void Checker::check_permute(Call& call) {
@@ -245,6 +248,34 @@ void Checker::check(std::span<const Transfer> transfers, Millis timeout) {
     if (bytes != 0) transfer_extents_.push_back({begin, begin + bytes, !transfer.is_send()});
   }
   if (any_conflict(transfer_extents_)) reject("a receive overlaps another buffer of the group");
+}
+
+void Checker::check_copy(ConstBuffer to, ConstBuffer from, const char* role, int peer) const {
+  check_rank(role, peer);
+  check_buffer("destination", to);
+  check_buffer("source", from);
+  CommonDType dtype;
+  dtype.add(to);
+  dtype.add(from);
+  if (to.count() != from.count()) {
+    reject("the destination has {} but the source has {}", name_elements(to.count()), from.count());
+  }
+}
+
+void Checker::check(const Signal& signal) {
+  check_signal_word(signal.word);
+  if (signal.op != SignalOp::set && signal.op != SignalOp::add) {
+    reject("the signal op {} is unknown", static_cast<int>(signal.op));
+  }
+}
+
+void Checker::check(const SignalWait& wait) const {
+  check_signal_word(wait.word);
+  check_timeout(wait.timeout);
+  if (wait.source != any_source) check_rank("source", wait.source);
+  if (wait.compare < Compare::eq || wait.compare > Compare::le) {
+    reject("the comparison {} is unknown", static_cast<int>(wait.compare));
+  }
 }
 
 }  // namespace unisono::internal

@@ -9,10 +9,17 @@
 #include <unisono/transfer.hpp>
 
 #include "base/call.hpp"
+#include "base/one_sided.hpp"
 
 namespace unisono::internal {
 
-// Both checks throw `invalid_argument` or `unsupported`, and allocate nothing for good arguments.
+// `role` says what the rank is to the call.
+void check_rank(const char* role, int rank, int size);
+
+// For a symmetric allocation.
+void check_array(size_t count, DType dtype);
+
+// All checks throw `invalid_argument` or `unsupported`, and allocate nothing for good arguments.
 class Checker {
  public:
   Checker(int rank, int size);
@@ -20,8 +27,11 @@ class Checker {
   // Also fills in the call's derived fields. For one thread at a time.
   void check(Call& call);
 
-  // Thread-safe.
+  // The rest are thread-safe.
   void check(std::span<const Transfer> transfers, Millis timeout);
+  void check_copy(ConstBuffer to, ConstBuffer from, const char* role, int peer) const;
+  static void check(const Signal& signal);
+  void check(const SignalWait& wait) const;
 
  private:
   struct Extent {
@@ -32,7 +42,7 @@ class Checker {
 
   static bool any_conflict(std::span<Extent> extents);
 
-  void check_rank(const char* role, int rank) const;
+  void check_rank(const char* role, int rank) const { internal::check_rank(role, rank, size_); }
   void check_permute(Call& call);
   void check_overlap(Call& call);
   void count_blocks(Call& call) const;

@@ -7,6 +7,8 @@
 
 #include <fmt/core.h>
 
+#include <unisono/transfer.hpp>
+
 namespace unisono {
 
 Error::Error(Code code, const std::string& message, std::vector<int> ranks)
@@ -63,6 +65,14 @@ std::string name_ranks(std::span<const int> ranks) {
     text += items[i];
   }
   return text;
+}
+
+std::string name_source(int source) {
+  return source == any_source ? "any rank" : fmt::format("rank {}", source);
+}
+
+std::string name_elements(uint64_t count) {
+  return fmt::format("{} element{}", count, count == 1 ? "" : "s");
 }
 
 PackedError::PackedError(const Error& error) : code_(error.code()) {

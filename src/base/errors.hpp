@@ -9,6 +9,8 @@
 #include <string>
 #include <string_view>
 
+#include <fmt/core.h>
+
 #include <unisono/error.hpp>
 
 #include "base/limits.hpp"
@@ -17,6 +19,13 @@ namespace unisono::internal {
 
 // `out_of_memory` or `system`, as "<action>: <what errno says>".
 Error os_error(std::string_view action, int number = errno);
+
+// Throws `invalid_argument`.
+template <class... Args>
+[[noreturn, gnu::cold, gnu::noinline]] void reject(fmt::format_string<Args...> format,
+                                                   Args&&... args) {
+  throw Error(Code::invalid_argument, fmt::format(format, std::forward<Args>(args)...));
+}
 
 // The exception being handled, as an Error.
 Error current_error();
@@ -37,6 +46,12 @@ Error blame(std::string_view call, int rank, const Error& cause);
 
 // "rank 2", "ranks 0, 1 and 3" or "ranks 0 to 199", from ascending ranks.
 std::string name_ranks(std::span<const int> ranks);
+
+// "rank 2", or "any rank" for any_source.
+std::string name_source(int source);
+
+// "1 element" or "2 elements".
+std::string name_elements(uint64_t count);
 
 // An Error as plain bytes, for shared memory or a socket. A long message is cut.
 class PackedError {

@@ -27,10 +27,12 @@ std::optional<Error> Patience::check(FunctionRef<Absence()> describe) {
   if (!expired && (warned_ || waited < warn_after_)) return std::nullopt;
 
   const Absence absence = describe();
-  if (absence.ranks.empty()) return std::nullopt;  // they have just arrived
+  if (absence.ranks.empty() && absence.other.empty())
+    return std::nullopt;  // they have just arrived
   const std::string text =
       fmt::format("{}: rank {} waited {} for {}{}{}", absence.call, rank_, format_duration(waited),
-                  name_ranks(absence.ranks), absence.detail.empty() ? "" : "; ", absence.detail);
+                  absence.other.empty() ? name_ranks(absence.ranks) : std::string(absence.other),
+                  absence.detail.empty() ? "" : "; ", absence.detail);
   if (expired) {
     return Error(Code::timeout, text + ". If that is only slowness, raise the time-out",
                  absence.ranks);

@@ -18,6 +18,7 @@ struct Absence {
   std::string call;
   std::vector<int> ranks;
   std::string detail = {};
+  std::string_view other = {};  // what is awaited, if not ranks
 };
 
 // Polls Options::interrupted.

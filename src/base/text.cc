@@ -24,9 +24,11 @@ std::optional<uint64_t> parse_quantity(std::string_view text, std::initializer_l
   text = trim(text);
   const size_t digits = std::min(text.find_first_not_of("0123456789."), text.size());
   const std::string suffix = lowercase(trim(text.substr(digits)));
+  const std::string_view decimal = text.substr(0, digits);
   double number = 0;
-  const auto [end, error] = std::from_chars(text.data(), text.data() + digits, number);
-  if (error != std::errc() || end != text.data() + digits) return std::nullopt;
+  const auto [end, error] =
+      std::from_chars(decimal.data(), decimal.data() + decimal.size(), number);
+  if (error != std::errc() || end != decimal.data() + decimal.size()) return std::nullopt;
   for (const Unit& unit : units) {
     if (std::ranges::find(unit.names, suffix) == unit.names.end()) continue;
     const double value = number * static_cast<double>(unit.factor);
@@ -36,7 +38,8 @@ std::optional<uint64_t> parse_quantity(std::string_view text, std::initializer_l
   return std::nullopt;
 }
 
-[[noreturn]] void reject(std::string_view name, std::string_view text, std::string_view wanted) {
+[[noreturn]] void reject_text(std::string_view name, std::string_view text,
+                              std::string_view wanted) {
   constexpr size_t kShown = 80;
   throw Error(Code::invalid_argument,
               fmt::format("{}: '{}' is not {}", name, text.substr(0, kShown), wanted));
@@ -50,7 +53,7 @@ uint64_t parse_size(std::string_view name, std::string_view text) {
                                            {{"m", "mb", "mi", "mib"}, 1ULL << 20},
                                            {{"g", "gb", "gi", "gib"}, 1ULL << 30},
                                            {{"t", "tb", "ti", "tib"}, 1ULL << 40}});
-  if (!bytes) reject(name, text, "a size. Write it like 4096, 16K, 64M, 64MiB, 64mb or 1.5G");
+  if (!bytes) reject_text(name, text, "a size. Write it like 4096, 16K, 64M, 64MiB, 64mb or 1.5G");
   return *bytes;
 }
 
@@ -59,7 +62,7 @@ std::chrono::milliseconds parse_duration(std::string_view name, std::string_view
                                             {{"", "s", "sec", "secs", "second", "seconds"}, 1000},
                                             {{"m", "min", "mins", "minute", "minutes"}, 60'000},
                                             {{"h", "hr", "hour", "hours"}, 3'600'000}});
-  if (!millis) reject(name, text, "a duration. Write it like 500ms, 30s, 10min or 1.5h");
+  if (!millis) reject_text(name, text, "a duration. Write it like 500ms, 30s, 10min or 1.5h");
   return std::chrono::milliseconds(*millis);
 }
 
@@ -69,7 +72,7 @@ int parse_int(std::string_view name, std::string_view text, int least, int most)
   const auto [end, error] = std::from_chars(digits.data(), digits.data() + digits.size(), value);
   if (error != std::errc() || end != digits.data() + digits.size() || value < least ||
       value > most) {
-    reject(name, text, fmt::format("a whole number from {} to {}", least, most));
+    reject_text(name, text, fmt::format("a whole number from {} to {}", least, most));
   }
   return value;
 }

@@ -49,10 +49,7 @@ class Inquiry {
 
   std::string prefix() const { return team_.call_name() + ": "; }
 
-  std::string elements(uint64_t bytes) const {
-    const uint64_t count = bytes / element_bytes_;
-    return fmt::format("{} element{}", count, count == 1 ? "" : "s");
-  }
+  std::string elements(uint64_t bytes) const { return name_elements(bytes / element_bytes_); }
 
   void require(std::string_view verb, FunctionRef<uint64_t(const Flag&)> field, Name name) const {
     require_all([&](int rank) { return field(round_.flag(rank)); }, verb, name);

@@ -41,6 +41,7 @@ std::vector<std::unique_ptr<Backend>> make_thread_group(const Blueprint& bluepri
                                                         const Options& options) {
   const auto segment = Segment::create(blueprint, Sharing::threads);
   std::vector<std::unique_ptr<LocalBackend>> ranks;
+  ranks.reserve(blueprint.size);
   for (int rank = 0; rank < blueprint.size; ++rank) {
     ranks.push_back(std::make_unique<LocalBackend>(segment, rank, options));
   }

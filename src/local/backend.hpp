@@ -9,6 +9,7 @@
 #include "local/mailbox.hpp"
 #include "local/member.hpp"
 #include "local/team.hpp"
+#include "local/window.hpp"
 
 namespace unisono::internal {
 
@@ -29,6 +30,8 @@ class LocalBackend final : public Backend {
   std::unique_ptr<Backend> split(int color, int key, const Options& options,
                                  const Error* refusal) override;
 
+  OneSided& one_sided() override { return window_; }
+
   void post(std::span<const Transfer> transfers, Millis timeout, Completion& completion) override {
     mailbox_.post(transfers, timeout, completion);
   }
@@ -42,6 +45,7 @@ class LocalBackend final : public Backend {
  private:
   Member member_;
   Team team_;
+  Window window_{team_};
   Mailbox mailbox_;
 };
 

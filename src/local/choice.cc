@@ -35,7 +35,8 @@ constexpr std::array kTable = {
         kAlways},
     Row{Algorithm::direct,
         [](const Team& team, const Call& call) {
-          return team.member().in_one_process() && !call.overwrites_sent;
+          return !call.overwrites_sent &&
+                 (team.member().in_one_process() || team.heap().covers(call));
         },
         kPaysForAMeeting},
     Row{Algorithm::two_shot, [](const Team&, const Call& call) { return is_reduced_whole(call); },

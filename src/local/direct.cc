@@ -22,15 +22,18 @@ struct Placement {
 
 enum Side : size_t { kInput, kOutput };
 
-// The buffers of all ranks, as the opening round shows them.
+// The buffers of all ranks, as the opening round shows them: by pointer among threads, and
+// otherwise by symmetric address.
 class Showing {
  public:
-  Showing(const Team& team, const Round& round) : team_(team), round_(round) {}
+  Showing(const Team& team, const Round& round)
+      : team_(team), round_(round), by_pointer_(team.member().in_one_process()) {}
 
   template <class Operand>
   void show(Side side, const Operand& operand) const {
     const auto address = [&](int rank) {
-      return reinterpret_cast<uint64_t>(operand.block(rank).data());
+      const void* pointer = operand.block(rank).data();
+      return by_pointer_ ? reinterpret_cast<uint64_t>(pointer) : team_.heap().address_of(pointer);
     };
     const Placement placement{address(0), operand.list ? Placement::kListed : operand.stride};
     std::memcpy(placement_of(team_.rank(), side), &placement, sizeof(placement));
@@ -43,9 +46,10 @@ class Showing {
   std::byte* block(int owner, Side side, int peer) const {
     Placement placement{};
     std::memcpy(&placement, placement_of(owner, side), sizeof(placement));
-    return reinterpret_cast<std::byte*>(placement.stride == Placement::kListed
-                                            ? list_of(owner, side)[peer]
-                                            : placement.first + (peer * placement.stride));
+    const uint64_t address = placement.stride == Placement::kListed
+                                 ? list_of(owner, side)[peer]
+                                 : placement.first + (peer * placement.stride);
+    return by_pointer_ ? reinterpret_cast<std::byte*>(address) : team_.heap().pointer_to(address);
   }
 
  private:
@@ -58,6 +62,7 @@ class Showing {
 
   const Team& team_;
   Round round_;
+  bool by_pointer_;
 };
 
 // While it lives, this thread may follow its peers' pointers.

@@ -33,7 +33,7 @@ bool accepts(const Operation& receive, int source, const Envelope& envelope) {
 
 Error misfit(int sender, const Envelope& sent, int receiver, const Envelope& wanted) {
   const auto contents = [](const Envelope& envelope) {
-    return fmt::format("{} element{} of {}", envelope.count, envelope.count == 1 ? "" : "s",
+    return fmt::format("{} of {}", name_elements(envelope.count),
                        to_string(static_cast<DType>(envelope.dtype)));
   };
   return {Code::mismatch,

@@ -59,7 +59,7 @@ enum class Presence : uint32_t { absent, joined, left, dead };
 struct Seat {
   // Written in each call, and read only in trouble.
   alignas(kApart) std::atomic<uint64_t> last_call;  // its number * 256 + its Collective
-  std::atomic<uint32_t> in_transfer;                // it is waiting in a send or receive
+  std::atomic<uint32_t> in_transfer;                // it is waiting for a message or signal
   std::atomic<uint32_t> inside;                     // it may be touching its peers' buffers
 
   // Read often, and seldom written.

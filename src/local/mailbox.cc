@@ -1,6 +1,6 @@
 #include "local/mailbox.hpp"
 
-#include <algorithm>
+#include <set>
 
 #include <fmt/core.h>
 
@@ -10,10 +10,8 @@ namespace {
 constexpr size_t kArenaBytes = 4 << 20;  // untouched pages cost nothing
 
 std::string name_transfer(const Transfer& transfer) {
-  const std::string peer =
-      transfer.peer() == any_source ? "any rank" : fmt::format("rank {}", transfer.peer());
-  return fmt::format("{} {} with tag {}", transfer.is_send() ? "send to" : "recv from", peer,
-                     transfer.tag());
+  return fmt::format("{} {} with tag {}", transfer.is_send() ? "send to" : "recv from",
+                     name_source(transfer.peer()), transfer.tag());
 }
 
 }  // namespace
@@ -40,7 +38,9 @@ void Mailbox::post(std::span<const Transfer> transfers, Millis timeout, Completi
   // An eager send would not notice by itself that nobody is there.
   for (const Transfer& transfer : transfers) {
     const int peer = transfer.peer();
-    if (transfer.is_send() && member_.is_gone(peer)) {
+    if (!transfer.is_send()) continue;
+    member_.check_on(peer);
+    if (member_.is_gone(peer)) {
       member_.fail(member_.loss(name_transfer(transfer), {&peer, 1}));
     }
   }
@@ -113,6 +113,7 @@ bool Mailbox::end_batches() {
     return true;
   });
   if (ended == 0) return false;
+  outlook_ = {};
   // Relaxed: it only ever feeds a message.
   if (batches_.empty()) member_.seat().in_transfer.store(0, std::memory_order_relaxed);
   member_.seat().mail_bell.ring();  // another of our threads may be waiting for that batch
@@ -123,14 +124,11 @@ void Mailbox::patrol() {
   member_.poll_interrupt();
   const auto trouble = caught([&] {
     member_.sweep_in_turn();
-    RankSet gone;
-    for (int rank = 0; rank < member_.size(); ++rank) gone[rank] = member_.is_gone(rank);
-
     const auto held = lock();
     // Whatever those ranks left for us is taken first. What is still missing then never comes.
-    if (gone.any()) {
+    if (outlook_.look(member_)) {
       while (exchange_.advance()) end_batches();
-      if (auto loss = find_loss(gone)) throw Error(*loss);
+      if (auto loss = find_loss()) throw Error(*loss);
     }
     for (Batch& batch : batches_) {
       member_.seat().in_transfer = 1;
@@ -138,47 +136,30 @@ void Mailbox::patrol() {
         batch.patience.emplace(member_.rank(), batch.timeout, member_.options().warn_after);
       }
       const auto late = batch.patience->check([&] { return absence_of(batch); });
-      if (!late) continue;
-      const bool dead = std::ranges::any_of(late->ranks(), [&](int rank) {
-        return member_.segment().seat(rank).presence == Presence::dead;
-      });
-      throw dead ? member_.loss(absence_of(batch).call, late->ranks()) : Error(*late);
+      if (late) throw member_.loss_if_dead(absence_of(batch).call, *late);
     }
   });
   if (trouble) member_.fail(*trouble);
 }
 
-std::vector<int> Mailbox::awaited_by(const Operation& operation) const {
-  if (operation.peer != any_source) return {operation.peer};
-  if (member_.size() == 1) return {member_.rank()};
-  std::vector<int> others;
-  for (int rank = 0; rank < member_.size(); ++rank) {
-    if (rank != member_.rank()) others.push_back(rank);
-  }
-  return others;
-}
-
-std::optional<Error> Mailbox::find_loss(const RankSet& gone) {
+std::optional<Error> Mailbox::find_loss() {
   for (const Operation& operation : exchange_.operations()) {
-    const bool hopeless = operation.peer == any_source
-                              ? std::cmp_equal(gone.count() + 1, member_.size())
-                              : gone[operation.peer];
-    if (hopeless) return member_.loss(name_transfer(operation.transfer), awaited_by(operation));
+    if (outlook_.is_hopeless(operation.peer)) {
+      return member_.loss(name_transfer(operation.transfer), member_.ranks_behind(operation.peer));
+    }
   }
   return std::nullopt;
 }
 
 Absence Mailbox::absence_of(const Batch& batch) {
-  Absence absence;
+  std::string call;
+  std::set<int> ranks;
   for (const Operation& operation : exchange_.operations()) {
     if (operation.batch != &batch) continue;
-    if (absence.call.empty()) absence.call = name_transfer(operation.transfer);
-    for (const int rank : awaited_by(operation)) absence.ranks.push_back(rank);
+    if (call.empty()) call = name_transfer(operation.transfer);
+    for (const int rank : member_.ranks_behind(operation.peer)) ranks.insert(rank);
   }
-  std::ranges::sort(absence.ranks);
-  absence.ranks.erase(std::unique(absence.ranks.begin(), absence.ranks.end()), absence.ranks.end());
-  absence.detail = member_.whereabouts(absence.ranks);
-  return absence;
+  return member_.absence(call, {ranks.begin(), ranks.end()});
 }
 
 }  // namespace unisono::internal

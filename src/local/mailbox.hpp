@@ -1,7 +1,6 @@
 // Batches of sends and receives: waiting for them, their deadlines, and how they end.
 #pragma once
 
-#include <bitset>
 #include <list>
 #include <memory_resource>
 #include <mutex>
@@ -9,6 +8,7 @@
 #include "base/backend.hpp"
 #include "base/patience.hpp"
 #include "local/exchange.hpp"
+#include "local/outlook.hpp"
 
 namespace unisono::internal {
 
@@ -37,15 +37,12 @@ class Mailbox {
   }
 
  private:
-  using RankSet = std::bitset<kMaxRanksPerHost>;
-
   std::unique_lock<std::mutex> lock();
   void find_and_throw_complaint();
   bool advance();
   bool end_batches();
   void patrol();
-  std::vector<int> awaited_by(const Operation& operation) const;
-  std::optional<Error> find_loss(const RankSet& gone);
+  std::optional<Error> find_loss();
   Absence absence_of(const Batch& batch);
 
   Member& member_;
@@ -57,6 +54,7 @@ class Mailbox {
   std::pmr::unsynchronized_pool_resource pool_;
 
   Exchange exchange_;
+  Outlook outlook_;
   std::pmr::list<Batch> batches_;
 };
 

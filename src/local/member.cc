@@ -1,5 +1,6 @@
 #include "local/member.hpp"
 
+#include <algorithm>
 #include <bit>
 
 #include <fmt/core.h>
@@ -62,14 +63,16 @@ void Member::poll_interrupt() {
 }
 
 void Member::sweep() {
-  for (int rank = 0; rank < size(); ++rank) {
-    Seat& theirs = segment_->seat(rank);
-    if (theirs.presence != Presence::joined || shares_process_with(rank)) continue;
-    Lifeline::check(theirs.lifeline, [&] {
-      Presence joined = Presence::joined;
-      theirs.presence.compare_exchange_strong(joined, Presence::dead);
-    });
-  }
+  for (int rank = 0; rank < size(); ++rank) check_on(rank);
+}
+
+void Member::check_on(int rank) {
+  Seat& theirs = segment_->seat(rank);
+  if (theirs.presence != Presence::joined || shares_process_with(rank)) return;
+  Lifeline::check(theirs.lifeline, [&] {
+    Presence joined = Presence::joined;
+    theirs.presence.compare_exchange_strong(joined, Presence::dead);
+  });
 }
 
 void Member::sweep_in_turn() {
@@ -107,6 +110,27 @@ Error Member::loss(std::string_view call, std::span<const int> needed) const {
           fmt::format("{}: {} {}; {}", call, name_ranks(lost), fate, whereabouts(lost)), lost};
 }
 
+std::vector<int> Member::ranks_behind(int source) const {
+  if (source != any_source) return {source};
+  std::vector<int> others;
+  for (int rank = 0; rank < size(); ++rank) {
+    if (rank != rank_ || size() == 1) others.push_back(rank);
+  }
+  return others;
+}
+
+Error Member::loss_if_dead(std::string_view call, const Error& timeout) const {
+  const auto is_dead = [&](int rank) { return segment_->seat(rank).presence == Presence::dead; };
+  return std::ranges::any_of(timeout.ranks(), is_dead) ? loss(call, timeout.ranks()) : timeout;
+}
+
+Absence Member::absence(std::string call, std::vector<int> ranks) const {
+  std::string detail = whereabouts(ranks);
+  const std::vector<int> dead = ranks_that_are(Presence::dead);
+  if (!dead.empty()) detail += fmt::format("; {} died or exited", name_ranks(dead));
+  return {std::move(call), std::move(ranks), std::move(detail)};
+}
+
 std::string Member::whereabouts(std::span<const int> ranks) const {
   constexpr size_t kMostShown = 8;
   std::string text;
@@ -117,7 +141,7 @@ std::string Member::whereabouts(std::span<const int> ranks) const {
     text += last == 0 ? fmt::format("rank {} had made no collective call", rank)
                       : fmt::format("rank {}'s last collective was {}", rank,
                                     name_call(static_cast<Collective>(last & 0xff), last >> 8));
-    if (theirs.in_transfer != 0) text += " and it was waiting in a send or receive";
+    if (theirs.in_transfer != 0) text += " and it was waiting for a message or signal";
   }
   return text;
 }

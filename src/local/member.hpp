@@ -8,8 +8,10 @@
 #include <vector>
 
 #include <unisono/options.hpp>
+#include <unisono/transfer.hpp>
 
 #include "base/call.hpp"
+#include "base/patience.hpp"
 #include "local/lifeline.hpp"
 #include "local/segment.hpp"
 
@@ -60,6 +62,7 @@ class Member {
 
   // Looks for ranks that have died.
   void sweep();
+  void check_on(int rank);
 
   // The same, unless another rank has done it since we last asked. Waiters share the work that way.
   void sweep_in_turn();
@@ -69,9 +72,18 @@ class Member {
 
   std::vector<int> ranks_that_are(Presence presence) const;
 
+  // The ranks that `source`, which may be any_source, stands for.
+  std::vector<int> ranks_behind(int source) const;
+
   // `peer_lost`, for the ranks among `needed` that are gone. The dead take the blame if there are
   // any, since others may have left because of them.
   Error loss(std::string_view call, std::span<const int> needed) const;
+
+  // `timeout`, unless a rank that it names has died, which is then the likelier cause.
+  Error loss_if_dead(std::string_view call, const Error& timeout) const;
+
+  // `ranks` are ascending.
+  Absence absence(std::string call, std::vector<int> ranks) const;
 
   void announce(Collective collective, uint64_t number) {
     // Relaxed: it only ever feeds a message.
@@ -79,10 +91,10 @@ class Member {
                            std::memory_order_relaxed);
   }
 
+ private:
   // "rank 2's last collective was barrier #40", for the first few of `ranks`.
   std::string whereabouts(std::span<const int> ranks) const;
 
- private:
   void ring_all() const;
 
   std::shared_ptr<Segment> segment_;

@@ -2,11 +2,10 @@
 
 #include <algorithm>
 #include <bit>
-#include <map>
-#include <mutex>
 
 #include "base/cpu.hpp"
-#include "base/process.hpp"
+#include "base/shared_by_id.hpp"
+#include "local/unix_socket.hpp"
 
 namespace unisono::internal {
 namespace {
@@ -14,21 +13,6 @@ namespace {
 constexpr size_t kPage = 4096;
 
 constexpr size_t round_up(size_t bytes, size_t unit) { return (bytes + unit - 1) / unit * unit; }
-
-struct OpenSegments {
-  std::mutex mutex;
-  std::map<Token, std::weak_ptr<Segment>> by_id;
-};
-
-template <class Make>
-std::shared_ptr<Segment> find_or_make(const Token& id, const Make& make) {
-  auto& open = per_process<OpenSegments>();
-  const std::scoped_lock lock(open.mutex);
-  std::erase_if(open.by_id, [](const auto& entry) { return entry.second.expired(); });
-  std::shared_ptr<Segment> segment = open.by_id[id].lock();
-  if (!segment) open.by_id[id] = segment = make();
-  return segment;
-}
 
 }  // namespace
 
@@ -62,17 +46,15 @@ Segment::Segment(const Blueprint& blueprint, Fd memory)
       mapping_(memory_, offsets_.end) {}
 
 std::shared_ptr<Segment> Segment::create(const Blueprint& blueprint, Sharing sharing) {
-  return find_or_make(blueprint.id, [&] {
+  return shared_by_id<Segment>(blueprint.id, [&] {
     Fd memory = sharing == Sharing::processes ? create_memfd(Offsets(blueprint).end) : Fd();
     return std::make_shared<Segment>(blueprint, std::move(memory));
   });
 }
 
 std::shared_ptr<Segment> Segment::open(const Blueprint& blueprint, Fd memory) {
-  return find_or_make(blueprint.id, [&] {
-    if (!memory) {
-      throw Error(Code::system, "the shared memory did not arrive. Is ulimit -n too low?");
-    }
+  return shared_by_id<Segment>(blueprint.id, [&] {
+    require_delivered(memory);
     return std::make_shared<Segment>(blueprint, std::move(memory));
   });
 }

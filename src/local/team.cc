@@ -71,10 +71,7 @@ void Team::patrol(const Round& round, std::optional<Patience>& patience) {
   if (!gone.empty() && !absent().empty()) return member_.fail(member_.loss(call_name(), gone));
 
   member_.poll_interrupt();
-  const auto late = patience->check([&] {
-    const std::vector<int> ranks = absent();
-    return Absence{call_name(), ranks, member_.whereabouts(ranks)};
-  });
+  const auto late = patience->check([&] { return member_.absence(call_name(), absent()); });
   if (late) member_.fail(*late);
 }
 

@@ -12,6 +12,7 @@
 
 #include "base/call.hpp"
 #include "base/patience.hpp"
+#include "local/heap.hpp"
 #include "local/member.hpp"
 #include "reduce/reduce.hpp"
 
@@ -47,6 +48,8 @@ class Team {
   explicit Team(Member& member);
 
   Member& member() const { return member_; }
+  Heap& heap() { return heap_; }
+  const Heap& heap() const { return heap_; }
   int rank() const { return rank_; }
   int size() const { return size_; }
   size_t stage_bytes() const { return segment_.stage_bytes(); }
@@ -137,6 +140,7 @@ class Team {
   Millis timeout_{};
   size_t longest_block_ = 0;
 
+  Heap heap_;
   std::vector<const std::byte*> sources_;
   std::vector<Destination> destinations_;
 };

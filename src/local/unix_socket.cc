@@ -84,6 +84,11 @@ Fd accept_own_user(const Fd& listener) {
   return {};
 }
 
+void require_delivered(const Fd& attached) {
+  if (!attached)
+    throw Error(Code::system, "the shared memory did not arrive. Is ulimit -n too low?");
+}
+
 bool send_bytes(const Fd& socket, ConstBytes message, const Fd& attached) {
   iovec data{const_cast<std::byte*>(message.data()), message.size()};
   Control control;

@@ -37,6 +37,9 @@ enum class Reception { nothing_yet, whole, broken };
 // A message of another length is `broken`.
 Reception receive_bytes(const Fd& socket, Bytes message, Fd* attached);
 
+// A process that is out of descriptors gets a message without its attachment.
+void require_delivered(const Fd& attached);
+
 template <class Message>
   requires std::is_trivially_copyable_v<Message>
 bool send_message(const Fd& socket, const Message& message, const Fd& attached = {}) {

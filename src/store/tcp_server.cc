@@ -62,12 +62,21 @@ class Service {
   struct Client {
     FrameStream stream;
     bool trusted = false;
+    bool served = false;
     bool done = false;
     std::optional<Wish> wish = {};
   };
 
   void admit() {
-    Fd socket = accept_client(listener_);
+    Fd socket;
+    if (const auto shortage = caught([&] { socket = accept_client(listener_); })) {
+      // Make room at the cost of an idle client, which connects again when it needs to.
+      const auto idle = std::ranges::find_if(clients_, [](const Client& client) {
+        return client.trusted && client.served && !client.wish && !client.stream.has_queued();
+      });
+      if (idle == clients_.end()) throw Error(*shortage);
+      clients_.erase(idle);
+    }
     if (!socket) return;
     disable_nagle(socket);
     if (std::cmp_greater_equal(std::ranges::count(clients_, false, &Client::trusted),
@@ -81,6 +90,7 @@ class Service {
     if (client.stream.has_queued()) return client.stream.flush();
     auto frame = client.stream.receive(client.trusted ? Store::max_value_bytes : 0);
     if (!frame) return;
+    client.served = client.trusted;
     if (!client.trusted) {
       client.trusted =
           frame->kind == Frame::Kind::hello && same_secret(bytes_of(frame->key), bytes_of(token_));

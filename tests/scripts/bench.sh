@@ -23,6 +23,9 @@ expect 2 "--dtype: 'f31' is not one of .*bf16" "${bench[@]}" -d f31
 expect 2 "--collective: 'sum' is not one of .*all_gather" "${bench[@]}" -c sum
 expect 2 'avg has no meaning on i32' "${bench[@]}" -d i32 -o avg
 expect 2 'more than --max-size' "${bench[@]}" -b 2M -e 1M
+expect 2 'needs 4 B at least' "${bench[@]}" -s 3
+expect 0 'symmetric.* direct' "${bench[@]}" -n 2 -s 64K --symmetric
+expect 1 'cannot write' sh -c "'$unisono' info >/dev/full"
 expect 2 'leave out' "$unisono" run -n 2 "${bench[@]}" -n 3
 
 expect 0 'version +[0-9]+\.[0-9]+.*SIMD +[A-Z].*cores +[1-9].*host +available' "$unisono" info

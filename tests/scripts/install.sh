@@ -16,6 +16,9 @@ read -ra flags < <(PKG_CONFIG_PATH=${library%/*}/pkgconfig pkg-config --cflags -
 "${CXX:-c++}" -std=c++20 -Wall -Wextra -Werror hello.cc "${flags[@]}" -o hello
 expect 0 'sum of 1 ranks: 1' env LD_LIBRARY_PATH="${library%/*}" ./hello
 
+"${CC:-cc}" -std=c11 -pedantic-errors -Wall -Wextra -Werror "$source_folder/examples/in_c.c" "${flags[@]}" -o in_c
+expect 0 'pi is 3.14159' env LD_LIBRARY_PATH="${library%/*}" prefix/bin/unisono run -n 3 ./in_c
+
 foreign=$(nm -DC --defined-only "$library" | cut -d ' ' -f 3- |
   grep -vE '^((typeinfo|typeinfo name|vtable) for )?unisono(::|_)' || true)
 [[ -z $foreign ]] || fail "the library exports $foreign"

@@ -31,6 +31,11 @@ expect 2 'no option --bogus' "$unisono" run -n 2 --bogus true
 expect 2 "--grace: 'x' is not a duration" "$unisono" run -n 2 --grace x true
 expect 127 "cannot run './missing'" "$unisono" run -n 2 ./missing
 
+# A low soft limit on descriptors binds only the ranks. A low hard one is a clear error.
+expect 0 'sum of 40 ranks' bash -c 'ulimit -Sn 32; "$0" run -n 40 --prefix "$1"' "$unisono" "$build/bin/hello"
+expect 0 '^32$' bash -c 'ulimit -Sn 32; "$0" run -n 1 sh -c "ulimit -Sn"' "$unisono"
+expect 1 'ulimit -Hn' bash -c 'ulimit -n 32; "$0" run -n 20 true' "$unisono"
+
 # The first failure decides, and the rest are ended even if they resist.
 expect 7 'rank 1 exited with status 7' "$unisono" run -n 3 --grace 100ms \
   sh -c 'trap "" TERM; [ $UNISONO_RANK = 1 ] && exit 7; exec sleep 600'

@@ -43,11 +43,13 @@ class Placed : public testing::TestWithParam<Placement> {
   }
 };
 
+// NOLINTBEGIN(bugprone-macro-parentheses): it names a type
 #define UNISONO_IN_EVERY_PLACEMENT(Suite)                                                   \
   using Suite = Placed;                                                                     \
   INSTANTIATE_TEST_SUITE_P(                                                                 \
       , Suite, testing::Values(Placement::threads, Placement::processes, Placement::mixed), \
       testing::PrintToStringParamName())
+// NOLINTEND(bugprone-macro-parentheses)
 
 // Matches a function that throws this Error, with each of `phrases` in its message.
 testing::Matcher<std::function<void()>> Fails(Code code, const std::vector<int>& ranks,

@@ -17,7 +17,7 @@ using reference::Data;
 // Longer inputs repeat, which keeps the reference cheap. A prime, so that it divides no chunk.
 constexpr size_t kPeriod = 509;
 constexpr size_t kGuard = 80;
-constexpr std::byte kJunk{0xa5};
+constexpr int kJunk = 0xa5;
 
 enum Purpose : uint64_t { kValues, kCounts, kRoot, kPairs, kOffsets };
 
@@ -29,7 +29,16 @@ void tile(const Data& period, Bytes to) {
   }
 }
 
+thread_local SymmetricTrials* symmetric = nullptr;
+
 }  // namespace
+
+SymmetricTrials::SymmetricTrials(Communicator& comm, size_t bytes)
+    : arena(comm.allocate<std::byte>(bytes)) {
+  symmetric = this;
+}
+
+SymmetricTrials::~SymmetricTrials() { symmetric = nullptr; }
 
 std::vector<Collective> all_collectives() {
   std::vector<Collective> all;
@@ -84,7 +93,7 @@ Trial::Trial(const Scenario& scenario, int rank, int size)
     if (shares) out_ = {in_[shape_.in.per_rank ? rank : 0]};
   }
   for (int to = 0; to < std::ssize(in_); ++to) tile(period(rank, to), bytes_of(in_[to]));
-  for (Region& region : regions_) region.before = region.actual;
+  for (Region& region : regions_) region.before.assign(region.actual.begin(), region.actual.end());
   for (int peer = 0; peer < size; ++peer) {
     if (source_of(peer) == rank) targets_.push_back(peer);
   }
@@ -130,8 +139,17 @@ Data Trial::expected(int from) const {
 Buffer Trial::allocate(size_t count) {
   const size_t bytes = count * size_of(scenario_.dtype);
   const size_t offset = kGuard + (draw(kOffsets, rank_, static_cast<int>(regions_.size())) % 64);
-  regions_.push_back({Data(offset + bytes + kGuard, kJunk), {}});
-  return {count == 0 ? nullptr : &regions_.back().actual[offset], count, scenario_.dtype};
+  const size_t total = offset + bytes + kGuard;
+  Region& region = regions_.emplace_back();
+  if (symmetric != nullptr && symmetric->enabled) {
+    region.actual = bytes_of(symmetric->arena.slice(arena_used_, total));
+    arena_used_ += total;
+  } else {
+    region.storage.resize(total);
+    region.actual = region.storage;
+  }
+  std::memset(region.actual.data(), kJunk, total);
+  return {count == 0 ? nullptr : &region.actual[offset], count, scenario_.dtype};
 }
 
 std::vector<Buffer> Trial::allocate_blocks(bool per_rank, bool outputs) {
@@ -204,7 +222,9 @@ void Trial::verify() const {
 }
 
 void Trial::verify_untouched() const {
-  for (const Region& region : regions_) ASSERT_TRUE(region.actual == region.before) << scenario_;
+  for (const Region& region : regions_)
+    ASSERT_EQ(reference::count_differences(DType::u8, region.actual, region.before), 0U)
+        << scenario_;
 }
 
 void check(Communicator& comm, const Scenario& scenario, Executor executor) {

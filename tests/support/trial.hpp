@@ -34,6 +34,18 @@ struct Scenario {
 
 std::ostream& operator<<(std::ostream& out, const Scenario& scenario);
 
+// While it lives, this thread's trials take their buffers from a symmetric array, one at a time.
+class SymmetricTrials {
+ public:
+  SymmetricTrials(Communicator& comm, size_t bytes);
+  SymmetricTrials(const SymmetricTrials&) = delete;
+  SymmetricTrials& operator=(const SymmetricTrials&) = delete;
+  ~SymmetricTrials();
+
+  bool enabled = true;
+  SymmetricArray<std::byte> arena;
+};
+
 // One rank's buffers for a scenario. Each is misaligned, and lies between guard bytes.
 class Trial {
  public:
@@ -47,8 +59,9 @@ class Trial {
 
  private:
   struct Region {
-    reference::Data actual;
-    reference::Data before;
+    reference::Data storage;
+    internal::Bytes actual = {};
+    reference::Data before = {};
   };
 
   uint64_t draw(uint64_t purpose, int a = 0, int b = 0) const;
@@ -66,6 +79,7 @@ class Trial {
   int size_;
   int root_;
   bool listed_;
+  size_t arena_used_ = 0;
   std::deque<Region> regions_;
   std::vector<Buffer> in_;
   std::vector<Buffer> out_;

@@ -7,6 +7,7 @@
 
 #include "api/launcher.hpp"
 #include "base/cpu.hpp"
+#include "base/errors.hpp"
 #include "base/text.hpp"
 #include "bench/report.hpp"
 #include "commands.hpp"
@@ -20,6 +21,7 @@ namespace {
 
 using internal::Collective;
 using internal::parse_size;
+using internal::reject;
 
 struct Plan {
   Task task;
@@ -33,8 +35,6 @@ struct Plan {
   std::vector<uint64_t> sizes;
   std::chrono::milliseconds budget{150};
 };
-
-[[noreturn]] void reject(const std::string& why) { throw Error(Code::invalid_argument, why); }
 
 std::vector<uint64_t> parse_sizes(std::string_view flag, const std::string& text) {
   std::vector<uint64_t> sizes;
@@ -59,19 +59,22 @@ std::vector<uint64_t> sizes_to_run(const Plan& plan, int ranks) {
   constexpr uint64_t kLeast = 8;
   constexpr uint64_t kMost = 64 << 20;
   if (plan.task.collective == Collective::barrier) return {0};
-  if (!plan.sizes.empty()) return plan.sizes;
-  const uint64_t least = plan.least.value_or(std::min(kLeast, plan.most.value_or(kLeast)));
-  const uint64_t most = plan.most.value_or(std::max(kMost, least));
-  if (least > most)
-    reject(fmt::format("--min-size is {} B, more than --max-size, {} B", least, most));
   const internal::Shape& shape = plan.task.shape();
   const uint64_t unit =
       size_of(plan.task.dtype) * (shape.in.per_rank || shape.out.per_rank ? ranks : 1);
+  for (const uint64_t size : plan.sizes) {
+    if (size != 0 && size < unit)
+      reject("--sizes: {} B is too little. This needs {} B at least", size, unit);
+  }
+  if (!plan.sizes.empty()) return plan.sizes;
+  const uint64_t least = plan.least.value_or(std::min(kLeast, plan.most.value_or(kLeast)));
+  const uint64_t most = plan.most.value_or(std::max(kMost, least));
+  if (least > most) reject("--min-size is {} B, more than --max-size, {} B", least, most);
   std::vector<uint64_t> sizes;
   for (uint64_t size = least; size <= most; size = std::max<uint64_t>(size * plan.factor, 1)) {
     if (size == 0 || size >= unit) sizes.push_back(size);
   }
-  if (sizes.empty()) reject(fmt::format("--max-size: this needs {} B at least", unit));
+  if (sizes.empty()) reject("--max-size: this needs {} B at least", unit);
   return sizes;
 }
 
@@ -113,14 +116,14 @@ int run_plan(const Plan& plan, std::vector<std::string> arguments) {
   constexpr int kMostRanksByDefault = 8;
   const Task& task = plan.task;
   if (task.shape().reduces && !is_supported(task.dtype, task.op)) {
-    reject(fmt::format("--op {} has no meaning on {}", to_string(task.op), to_string(task.dtype)));
+    reject("--op {} has no meaning on {}", to_string(task.op), to_string(task.dtype));
   }
   if (task.sendrecv && task.in_place) reject("--in-place: sendrecv has no such form");
 
   if (const auto launch = internal::detect_launch()) {
     if (plan.threads || plan.ranks.value_or(launch->size) != launch->size) {
-      reject(fmt::format("{} has started {} processes, so leave out --threads and --ranks",
-                         launch->launcher, launch->size));
+      reject("{} has started {} processes, so leave out --threads and --ranks", launch->launcher,
+             launch->size);
     }
     return run_rank(connect(plan.options), plan);
   }
@@ -163,6 +166,7 @@ Action define_bench(CLI::App& app) {
   add_flag_value(app, "-s,--sizes", "LIST", plan->sizes, parse_sizes,
                  "Just these sizes, such as 8,1K,4M")
       ->excludes(least, most, factor);
+  app.add_flag("--symmetric", plan->task.symmetric, "Buffers are symmetric memory");
   app.add_flag("--in-place", plan->task.in_place, "The output is the input");
   add_flag_value(app, "--algorithm", "NAME", plan->options.algorithm, parse_algorithm,
                  "Prefer inline, one-shot, two-shot or direct");

@@ -12,9 +12,9 @@ namespace unisono::tools {
 Report::Report(const Task& task, int ranks, std::string placement, bool as_json)
     : task_(task), ranks_(ranks), placement_(std::move(placement)), as_json_(as_json) {
   if (as_json_) return;
-  fmt::print("# Unisono {}: {}{}, {} rank{} ({}), {}\n#\n", version(), task.name(),
-             task.in_place ? " in place" : "", ranks, ranks == 1 ? "" : "s", placement_,
-             internal::simd_target());
+  fmt::print("# Unisono {}: {}{}{}, {} rank{} ({}), {}\n#\n", version(), task.name(),
+             task.in_place ? " in place" : "", task.symmetric ? " on symmetric memory" : "", ranks,
+             ranks == 1 ? "" : "s", placement_, internal::simd_target());
   constexpr std::string_view kHeading =
       "#{:>11} {:>11} {:>9} {:>8} {:>11} {:>8} {:>8} {:>7}{:>11}\n";
   fmt::print(kHeading, "size", "count", "type", "op", "time", "algbw", "busbw", "#wrong",
@@ -57,6 +57,7 @@ void Report::finish(uint64_t wrong) const {
                               {"dtype", to_string(task_.dtype)},
                               {"op", op_name()},
                               {"in_place", task_.in_place},
+                              {"symmetric", task_.symmetric},
                               {"wrong", wrong}};
   for (const Row& row : rows_) {
     json["rows"].push_back({{"bytes", row.bytes},

@@ -1,10 +1,7 @@
 #include "bench/workload.hpp"
 
+#include <algorithm>
 #include <cstring>
-
-#include <fmt/core.h>
-
-#include "base/text.hpp"
 
 namespace unisono::tools {
 namespace {
@@ -35,24 +32,19 @@ Workload::Workload(Communicator& comm, const Task& task, size_t bytes)
   const size_t blocks = std::max(in_blocks, out_blocks);
   block_count_ = task.collective == Collective::barrier ? 0 : bytes / size_of(task.dtype) / blocks;
   if (task.in_place) {
-    const Buffer whole = allocate(blocks * block_count_, in_memory_);
+    const Buffer whole = allocate(blocks * block_count_);
     in_ = in_blocks == blocks ? whole : block(whole, rank_);
     out_ = out_blocks == blocks ? whole : block(whole, rank_);
   } else {
-    in_ = allocate(in_blocks * block_count_, in_memory_);
-    out_ = allocate(out_blocks * block_count_, out_memory_);
+    in_ = allocate(in_blocks * block_count_);
+    out_ = allocate(out_blocks * block_count_);
   }
 }
 
-Buffer Workload::allocate(size_t count, Memory& owner) const {
-  constexpr size_t kPage = 4096;
-  const size_t bytes = count * size_of(task_.dtype);
-  owner.reset(std::aligned_alloc(kPage, ((bytes / kPage) + 1) * kPage));
-  if (!owner) {
-    throw Error(Code::out_of_memory,
-                fmt::format("cannot allocate {}", internal::format_size(bytes)));
-  }
-  return {owner.get(), count, task_.dtype};
+Buffer Workload::allocate(size_t count) {
+  if (task_.symmetric) return symmetric_.emplace_back(comm_.allocate(count, task_.dtype)).buffer();
+  return ordinary_.emplace_back(Collectives().allocate(count * size_of(task_.dtype)))
+      .as(task_.dtype);
 }
 
 Buffer Workload::block(Buffer whole, int index) const {
@@ -78,7 +70,7 @@ reference::Data Workload::expected(int block) const {
 }
 
 void Workload::reset() {
-  std::memset(out_.data(), 0x5a, out_.bytes());
+  std::ranges::fill(bytes_of(out_), std::byte{0x5a});
   for (int index = 0; index < (task_.shape().in.per_rank ? size_ : 1); ++index) {
     const reference::Data period = pattern(rank_, index);
     const Bytes all = bytes_of(block(in_, index));

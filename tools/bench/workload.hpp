@@ -1,10 +1,8 @@
 // One collective at one size: its buffers, its call, and the check of its result.
 #pragma once
 
-#include <cstdlib>
-#include <memory>
-#include <optional>
 #include <string_view>
+#include <vector>
 
 #include <unisono/unisono.hpp>
 
@@ -26,6 +24,7 @@ struct Task {
   DType dtype = DType::f32;
   Op op = Op::sum;
   bool in_place = false;
+  bool symmetric = false;
 };
 
 class Workload {
@@ -45,12 +44,7 @@ class Workload {
   size_t count_wrong() const;
 
  private:
-  struct Free {
-    void operator()(void* data) const { std::free(data); }
-  };
-  using Memory = std::unique_ptr<void, Free>;
-
-  Buffer allocate(size_t count, Memory& owner) const;
+  Buffer allocate(size_t count);
   Buffer block(Buffer whole, int index) const;
   reference::Data pattern(int rank, int block) const;
   reference::Data expected(int block) const;
@@ -62,8 +56,8 @@ class Workload {
   int rank_;
   int size_;
   size_t block_count_;
-  Memory in_memory_;
-  Memory out_memory_;
+  std::vector<Memory> ordinary_;
+  std::vector<SymmetricBuffer> symmetric_;
   Buffer in_;
   Buffer out_;
 };

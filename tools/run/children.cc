@@ -68,6 +68,7 @@ pid_t spawn(const ChildPlan& plan) {
     for (int stream = 0; stream < 3; ++stream) {
       if (plan.streams[stream] >= 0) dup2(plan.streams[stream], stream);
     }
+    setrlimit(RLIMIT_NOFILE, &plan.file_limit);
     pthread_sigmask(SIG_SETMASK, &plan.signal_mask, nullptr);
     execvpe(arguments[0], arguments.data(), environment.data());
     const int number = errno;

@@ -1,6 +1,7 @@
 // Making child processes, and making sure of their end.
 #pragma once
 
+#include <sys/resource.h>
 #include <sys/types.h>
 
 #include <csignal>
@@ -23,6 +24,7 @@ struct ChildPlan {
   std::vector<std::string> command;
   std::vector<std::string> environment;
   sigset_t signal_mask;
+  rlimit file_limit;
   const CpuSet* cpus = nullptr;
   std::array<int, 3> streams{-1, -1, -1};  // stdin, stdout and stderr; -1 keeps ours
 };

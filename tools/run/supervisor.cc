@@ -42,9 +42,27 @@ std::vector<std::string> environment_with(const std::map<std::string, std::strin
 
 void say(const std::string& text) { std::fputs(("unisono run: " + text + "\n").c_str(), stderr); }
 
+// Takes all the descriptors that we may have, and returns the limit as it was, for the ranks.
+rlimit raise_file_limit(const Job& job) {
+  constexpr rlim_t kSpare = 24;
+  rlimit original{};
+  getrlimit(RLIMIT_NOFILE, &original);
+  const rlim_t needed = kSpare + (job.ranks * (job.prefix ? 3 : 1));  // the store, and two pipes
+  if (original.rlim_max < needed) {
+    throw Error(Code::system, fmt::format("run: this needs {} open files, and ulimit -Hn allows {}",
+                                          needed, original.rlim_max));
+  }
+  const rlimit raised{original.rlim_max, original.rlim_max};
+  setrlimit(RLIMIT_NOFILE, &raised);
+  return original;
+}
+
 class Supervisor {
  public:
-  explicit Supervisor(const Job& job) : job_(job) {}
+  explicit Supervisor(const Job& job) : job_(job), file_limit_(raise_file_limit(job)) {}
+  Supervisor(const Supervisor&) = delete;
+  Supervisor& operator=(const Supervisor&) = delete;
+  ~Supervisor() { signal_all(SIGKILL); }
 
   // False if the program cannot be run.
   bool start(const sigset_t& rank_mask, Relay& relay) {
@@ -63,6 +81,7 @@ class Supervisor {
       const pid_t pid = spawn({job_.command,
                                environment_with(settings),
                                rank_mask,
+                               file_limit_,
                                shares.empty() ? nullptr : &shares[rank],
                                {rank == 0 ? -1 : nothing.get(), out.get(), err.get()}});
       if (pid < 0) {
@@ -136,6 +155,7 @@ class Supervisor {
   }
 
   const Job& job_;
+  rlimit file_limit_;
   TcpStoreServer store_;
   std::map<pid_t, int> running_;
   int status_ = 0;
@@ -148,21 +168,25 @@ class Supervisor {
 
 int supervise(const Job& job, const Fd& orders, const sigset_t& rank_mask) {
   adopt_orphans();
-  Supervisor supervisor(job);
   Relay relay;
   std::thread relaying;
   bool wanted = true;
+  int status = 0;
+  // The store is closed before the clean-up, which needs descriptors of its own.
   const auto trouble = caught([&] {
-    if (!supervisor.start(rank_mask, relay)) return;
-    // On a thread of its own, because our reader may be slow.
-    relaying = start_thread("unisono-relay", [&] { caught([&] { relay.run(); }); });
-    wanted = supervisor.watch(orders);
+    Supervisor supervisor(job);
+    if (supervisor.start(rank_mask, relay)) {
+      // On a thread of its own, because our reader may be slow.
+      relaying = start_thread("unisono-relay", [&] { caught([&] { relay.run(); }); });
+      wanted = supervisor.watch(orders);
+    }
+    status = supervisor.status();
   });
   end_all_descendants();
   if (!wanted) _exit(1);
   if (relaying.joinable()) relaying.join();
   if (trouble) throw Error(*trouble);
-  return supervisor.status();
+  return status;
 }
 
 }  // namespace unisono::tools

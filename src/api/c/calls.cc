@@ -1,0 +1,227 @@
+// The C interface: collectives, sends and receives, and their futures.
+#include <vector>
+
+#include "api/access.hpp"
+#include "api/c/handles.hpp"
+
+using namespace unisono;
+using namespace unisono::internal;
+
+namespace {
+
+// Runs `call(communicator, executor)`, blocking unless the caller wants a future.
+template <class Body>
+unisono_status submit(unisono_comm* comm, const unisono_executor* executor, unisono_future** future,
+                      const Body& call) {
+  if (future == nullptr) return guarded([&] { call(comm_of(comm), executor_of(executor)); });
+  return create(future, "future",
+                [&] { return call(comm_of(comm), executor_of(executor, async)); });
+}
+
+// A count that would overflow stays too large, for the Checker to refuse.
+template <class Void>
+BasicBuffer<Void> blocks(const Communicator& comm, Void* data, size_t count, unisono_dtype dtype) {
+  size_t total = 0;
+  return block(data, __builtin_mul_overflow(count, comm.size(), &total) ? count : total, dtype);
+}
+
+// The call copies the list, so each thread reuses one of each kind. A NULL list becomes an empty
+// one, which the call refuses on all ranks.
+template <class Void>
+const auto& listed(const Communicator& comm, Void* const* pointers, const size_t* counts,
+                   unisono_dtype dtype) {
+  thread_local std::vector<BasicBuffer<Void>> list;
+  list.clear();
+  for (int rank = 0; pointers != nullptr && counts != nullptr && rank < comm.size(); ++rank) {
+    list.push_back(block(pointers[rank], counts[rank], dtype));
+  }
+  return list;
+}
+
+size_t own_count(const Communicator& comm, const size_t* counts) {
+  return counts != nullptr ? counts[comm.rank()] : 0;
+}
+
+}  // namespace
+
+unisono_status unisono_executor_create(unisono_executor** executor) {
+  return create(executor, "executor", [] { return std::nullopt; });
+}
+
+unisono_status unisono_executor_set_timeout(unisono_executor* executor, int64_t millis) {
+  return guarded([&] { required(executor, "executor")->timeout = Millis(millis); });
+}
+
+void unisono_executor_destroy(unisono_executor* executor) { delete executor; }
+
+unisono_status unisono_future_wait(const unisono_future* future) {
+  return guarded([&] { required(future, "future")->value.wait(); });
+}
+
+unisono_status unisono_future_ready(const unisono_future* future, int* ready) {
+  return guarded(
+      [&] { *required(ready, "ready") = required(future, "future")->value.ready() ? 1 : 0; });
+}
+
+unisono_status unisono_future_on_done(const unisono_future* future,
+                                      void (*callback)(void*, unisono_status), void* user) {
+  return guarded([&] {
+    required(callback, "callback");
+    required(future, "future")->value.on_done([=](const Error* error) {
+      callback(user, error != nullptr ? record(*error) : UNISONO_OK);
+    });
+  });
+}
+
+void unisono_future_destroy(unisono_future* future) { delete future; }
+
+unisono_status unisono_all_reduce(unisono_comm* comm, const void* in, void* out, size_t count,
+                                  unisono_dtype dtype, unisono_op op,
+                                  const unisono_executor* executor, unisono_future** future) {
+  return submit(comm, executor, future, [&](Communicator& own, Executor where) {
+    return own.all_reduce(block(in, count, dtype), block(out, count, dtype), static_cast<Op>(op),
+                          where);
+  });
+}
+
+unisono_status unisono_reduce(unisono_comm* comm, const void* in, void* out, size_t count,
+                              unisono_dtype dtype, int root, unisono_op op,
+                              const unisono_executor* executor, unisono_future** future) {
+  return submit(comm, executor, future, [&](Communicator& own, Executor where) {
+    return own.reduce(block(in, count, dtype), block(out, count, dtype), root, static_cast<Op>(op),
+                      where);
+  });
+}
+
+unisono_status unisono_reduce_scatter(unisono_comm* comm, const void* in, void* out, size_t count,
+                                      unisono_dtype dtype, unisono_op op,
+                                      const unisono_executor* executor, unisono_future** future) {
+  return submit(comm, executor, future, [&](Communicator& own, Executor where) {
+    return own.reduce_scatter(blocks(own, in, count, dtype), block(out, count, dtype),
+                              static_cast<Op>(op), where);
+  });
+}
+
+unisono_status unisono_all_gather(unisono_comm* comm, const void* in, void* out, size_t count,
+                                  unisono_dtype dtype, const unisono_executor* executor,
+                                  unisono_future** future) {
+  return submit(comm, executor, future, [&](Communicator& own, Executor where) {
+    return own.all_gather(block(in, count, dtype), blocks(own, out, count, dtype), where);
+  });
+}
+
+unisono_status unisono_all_to_all(unisono_comm* comm, const void* in, void* out, size_t count,
+                                  unisono_dtype dtype, const unisono_executor* executor,
+                                  unisono_future** future) {
+  return submit(comm, executor, future, [&](Communicator& own, Executor where) {
+    return own.all_to_all(blocks(own, in, count, dtype), blocks(own, out, count, dtype), where);
+  });
+}
+
+unisono_status unisono_broadcast(unisono_comm* comm, const void* in, void* out, size_t count,
+                                 unisono_dtype dtype, int root, const unisono_executor* executor,
+                                 unisono_future** future) {
+  return submit(comm, executor, future, [&](Communicator& own, Executor where) {
+    return own.broadcast(block(in, count, dtype), block(out, count, dtype), root, where);
+  });
+}
+
+unisono_status unisono_gather(unisono_comm* comm, const void* in, void* out, size_t count,
+                              unisono_dtype dtype, int root, const unisono_executor* executor,
+                              unisono_future** future) {
+  return submit(comm, executor, future, [&](Communicator& own, Executor where) {
+    return own.gather(block(in, count, dtype), blocks(own, out, count, dtype), root, where);
+  });
+}
+
+unisono_status unisono_scatter(unisono_comm* comm, const void* in, void* out, size_t count,
+                               unisono_dtype dtype, int root, const unisono_executor* executor,
+                               unisono_future** future) {
+  return submit(comm, executor, future, [&](Communicator& own, Executor where) {
+    return own.scatter(blocks(own, in, count, dtype), block(out, count, dtype), root, where);
+  });
+}
+
+unisono_status unisono_permute(unisono_comm* comm, const void* in, void* out, size_t count,
+                               unisono_dtype dtype, int source, const int* targets,
+                               size_t target_count, const unisono_executor* executor,
+                               unisono_future** future) {
+  return submit(comm, executor, future, [&](Communicator& own, Executor where) {
+    if (targets == nullptr && target_count != 0) {
+      return Access::engine(own).refuse(Collective::permute, "the argument 'targets' is NULL",
+                                        where);
+    }
+    const auto from = source == UNISONO_NO_SOURCE ? std::nullopt : std::optional(source);
+    return own.permute(block(in, count, dtype), block(out, count, dtype), from,
+                       std::span(targets, target_count), where);
+  });
+}
+
+unisono_status unisono_barrier(unisono_comm* comm, const unisono_executor* executor,
+                               unisono_future** future) {
+  return submit(comm, executor, future,
+                [&](Communicator& own, Executor where) { return own.barrier(where); });
+}
+
+unisono_status unisono_reduce_scatter_uneven(unisono_comm* comm, const void* const* in,
+                                             const size_t* counts, void* out, unisono_dtype dtype,
+                                             unisono_op op, const unisono_executor* executor,
+                                             unisono_future** future) {
+  return submit(comm, executor, future, [&](Communicator& own, Executor where) {
+    return own.reduce_scatter(listed(own, in, counts, dtype),
+                              block(out, own_count(own, counts), dtype), static_cast<Op>(op),
+                              where);
+  });
+}
+
+unisono_status unisono_all_gather_uneven(unisono_comm* comm, const void* in, void* const* out,
+                                         const size_t* counts, unisono_dtype dtype,
+                                         const unisono_executor* executor,
+                                         unisono_future** future) {
+  return submit(comm, executor, future, [&](Communicator& own, Executor where) {
+    return own.all_gather(block(in, own_count(own, counts), dtype), listed(own, out, counts, dtype),
+                          where);
+  });
+}
+
+unisono_status unisono_all_to_all_uneven(unisono_comm* comm, const void* const* in,
+                                         const size_t* in_counts, void* const* out,
+                                         const size_t* out_counts, unisono_dtype dtype,
+                                         const unisono_executor* executor,
+                                         unisono_future** future) {
+  return submit(comm, executor, future, [&](Communicator& own, Executor where) {
+    return own.all_to_all(listed(own, in, in_counts, dtype), listed(own, out, out_counts, dtype),
+                          where);
+  });
+}
+
+unisono_status unisono_send(unisono_comm* comm, const void* in, size_t count, unisono_dtype dtype,
+                            int target, int tag, const unisono_executor* executor,
+                            unisono_future** future) {
+  return submit(comm, executor, future, [&](Communicator& own, Executor where) {
+    return own.send(block(in, count, dtype), target, tag, where);
+  });
+}
+
+unisono_status unisono_recv(unisono_comm* comm, void* out, size_t count, unisono_dtype dtype,
+                            int source, int tag, int* sender, const unisono_executor* executor,
+                            unisono_future** future) {
+  return submit(comm, executor, future, [&](Communicator& own, Executor where) {
+    return own.group({Transfer::recv(block(out, count, dtype), source, tag, sender)}, where);
+  });
+}
+
+unisono_status unisono_group(unisono_comm* comm, const unisono_transfer* transfers, size_t count,
+                             const unisono_executor* executor, unisono_future** future) {
+  return submit(comm, executor, future, [&](Communicator& own, Executor where) {
+    thread_local std::vector<Transfer> list;
+    list.clear();
+    for (size_t i = 0; i < count; ++i) {
+      const unisono_transfer& each = required(transfers, "transfers")[i];
+      const Buffer buffer = block(each.data, each.count, each.dtype);
+      list.push_back(each.is_send != 0 ? Transfer::send(buffer, each.peer, each.tag)
+                                       : Transfer::recv(buffer, each.peer, each.tag, each.sender));
+    }
+    return own.group(list, where);
+  });
+}

@@ -1,0 +1,59 @@
+// The C interface: errors, and the values that it shares with C++.
+#include "api/c/handles.hpp"
+
+namespace unisono::internal {
+namespace {
+
+// Enumerators are converted by value. Both sides count up without gaps, so the ends suffice.
+static_assert(UNISONO_SYSTEM == static_cast<int>(Code::system) + 1);
+static_assert(UNISONO_C128 == static_cast<int>(DType::c128));
+static_assert(UNISONO_BIT_XOR == static_cast<int>(Op::bit_xor));
+static_assert(UNISONO_DIRECT == static_cast<int>(Algorithm::direct));
+static_assert(UNISONO_SIGNAL_ADD == static_cast<int>(SignalOp::add));
+static_assert(UNISONO_LE == static_cast<int>(Compare::le));
+static_assert(UNISONO_ANY_SOURCE == any_source && UNISONO_NO_COLOR == no_color);
+
+thread_local std::optional<Error> latest;
+thread_local const char* latest_without_error = "";
+
+}  // namespace
+
+unisono_status record(const Error& error) noexcept {
+  latest = error;
+  return static_cast<unisono_status>(error.code()) + 1;
+}
+
+unisono_status record_current_error() noexcept {
+  try {
+    return record(current_error());
+  } catch (...) {
+    latest.reset();
+    latest_without_error = "out of memory";
+    return UNISONO_OUT_OF_MEMORY;
+  }
+}
+
+}  // namespace unisono::internal
+
+using namespace unisono;
+using namespace unisono::internal;
+
+// These views are of string literals, so they end in a zero.
+// NOLINTBEGIN(bugprone-suspicious-stringview-data-usage)
+const char* unisono_version() { return version().data(); }
+
+const char* unisono_status_name(unisono_status status) {
+  if (status < UNISONO_OK) return "unknown";
+  return status == UNISONO_OK ? "ok" : to_string(static_cast<Code>(status - 1)).data();
+}
+// NOLINTEND(bugprone-suspicious-stringview-data-usage)
+
+size_t unisono_size_of(unisono_dtype dtype) { return size_of(static_cast<DType>(dtype)); }
+
+const char* unisono_last_error() { return latest ? latest->what() : latest_without_error; }
+
+const int* unisono_last_error_ranks(size_t* count) {
+  const std::span<const int> ranks = latest ? latest->ranks() : std::span<const int>();
+  if (count != nullptr) *count = ranks.size();
+  return ranks.data();
+}

@@ -1,0 +1,71 @@
+// What the C handles hold, and the one way that a C function runs C++.
+#pragma once
+
+#include <memory>
+#include <optional>
+#include <string>
+
+#include <unisono/unisono.h>
+#include <unisono/unisono.hpp>
+
+#include "base/errors.hpp"
+
+// clang-format off
+struct unisono_comm { unisono::Communicator value; };
+struct unisono_options { unisono::Options value; };
+struct unisono_executor { std::optional<std::chrono::milliseconds> timeout; };
+struct unisono_future { unisono::Future value; };
+struct unisono_store { std::shared_ptr<unisono::Store> value; };
+struct unisono_store_server { unisono::TcpStoreServer value; };
+struct unisono_value { std::optional<std::string> value; };
+struct unisono_array { unisono::SymmetricBuffer value; };
+// clang-format on
+
+namespace unisono::internal {
+
+// Makes `error` this thread's latest.
+unisono_status record(const Error& error) noexcept;
+
+// The same, for the exception being handled.
+unisono_status record_current_error() noexcept;
+
+template <class Body>
+unisono_status guarded(const Body& body) noexcept {
+  try {
+    body();
+    return UNISONO_OK;
+  } catch (...) {
+    return record_current_error();
+  }
+}
+
+template <class T>
+T* required(T* pointer, const char* name) {
+  if (pointer == nullptr) reject("the argument '{}' is NULL", name);
+  return pointer;
+}
+
+// Sets `*result` to a new handle on what `make` returns.
+template <class Handle, class Make>
+unisono_status create(Handle** result, const char* name, const Make& make) noexcept {
+  return guarded([&] {
+    required(result, name);
+    *result = new Handle{make()};
+  });
+}
+
+template <class Comm>
+auto& comm_of(Comm* comm) {
+  return required(comm, "comm")->value;
+}
+
+template <class Void>
+BasicBuffer<Void> block(Void* data, size_t count, unisono_dtype dtype) {
+  return {data, count, static_cast<DType>(dtype)};
+}
+
+inline Executor executor_of(const unisono_executor* executor, Executor base = {}) {
+  return executor != nullptr && executor->timeout ? base.with_timeout(*executor->timeout) : base;
+}
+
+}  // namespace unisono::internal

@@ -1,0 +1,158 @@
+#include "api/collectives.hpp"
+
+#include <thread>
+
+#include <climits>
+
+#include "api/access.hpp"
+#include "api/clique_id.hpp"
+#include "api/rendezvous.hpp"
+#include "base/errors.hpp"
+#include "base/process.hpp"
+#include "base/text.hpp"
+
+namespace unisono {
+
+using namespace internal;
+
+namespace {
+
+BackendInfo describe(const Registration& backend) {
+  BackendInfo info{
+      std::string(backend.name), std::string(backend.platform), backend.priority, true, {}};
+  if (const auto obstacle = caught([&] { info.reason = backend.probe(); })) {
+    info.available = false;
+    info.reason = obstacle->what();
+  }
+  return info;
+}
+
+Creation creation_of(const Options& options) {
+  return options.blocking_creation ? Creation::blocking : Creation::deferred;
+}
+
+}  // namespace
+
+std::vector<DeviceRank> Collectives::State::local_ranks(const CliqueKey& key) const {
+  if (const auto known = placement()) return known->local_ranks(key);
+  std::vector<DeviceRank> ranks;
+  for (const DeviceId device : key.devices()) {
+    if (device > INT_MAX) reject("device {} needs a topology that gives it an ordinal", device);
+    ranks.push_back({static_cast<int>(device), static_cast<int>(ranks.size())});
+  }
+  return ranks;
+}
+
+CliqueId Collectives::State::default_id(const CliqueKey& key, const Options& options) const {
+  const std::vector<DeviceRank> local = local_ranks(key);
+  if (local.empty()) reject("no member of the clique of {} lives in this process", key.to_string());
+  // The same each time, so that threads may ask for their ranks one by one.
+  if (std::ssize(local) == key.size())
+    return derive_id(to_hex(seed.name) + key.to_string(), to_hex(seed.secret));
+  return look_up_id(*placement()->topology().store, key, local[0].rank, options);
+}
+
+std::vector<BackendInfo> Collectives::backends() {
+  std::vector<BackendInfo> infos;
+  for (const Registration& backend : registry()) infos.push_back(describe(backend));
+  return infos;
+}
+
+Collectives::Collectives(std::string_view name)
+    : state_(std::make_shared<State>(name.empty() ? default_backend(registry(), "host")
+                                                  : find_backend(registry(), name))) {}
+
+Collectives Collectives::for_platform(std::string_view platform) {
+  return Collectives(default_backend(registry(), platform).name);
+}
+
+BackendInfo Collectives::info() const { return describe(state_->backend); }
+
+void Collectives::initialize_topology(Topology topology) {
+  auto placement = std::make_shared<const Placement>(std::move(topology));
+  const std::scoped_lock lock(state_->mutex);
+  if (state_->known_placement)
+    reject("this Collectives has a topology already. Make another for a new job");
+  state_->known_placement = std::move(placement);
+}
+
+std::vector<DeviceRank> Collectives::local_ranks(const CliqueKey& key) const {
+  return state_->local_ranks(key);
+}
+
+CliqueIdCallback Collectives::clique_id_callback(const Options& options) const {
+  return
+      [state = state_, options](const CliqueKey& key) { return state->default_id(key, options); };
+}
+
+Communicator Collectives::create_communicator(const Options& options) {
+  const auto placement = state_->placement();
+  if (!placement) reject("create_communicator: call initialize_topology first");
+  const Topology& job = placement->topology();
+  const Meeting meeting = [placement, &job](int rank, const Options& own) {
+    return meet_through(*job.store, rank, job.node_count, own);
+  };
+  const DeviceRank node{options.device, job.node_id};
+  return std::move(create_ranks(state_->backend, job.node_count, {&node, 1}, meeting, options,
+                                creation_of(options))[0]);
+}
+
+std::vector<Communicator> Collectives::create_communicators(const CliqueKey& key,
+                                                            const std::optional<CliqueId>& id,
+                                                            std::span<const DeviceRank> ranks,
+                                                            const Options& options) {
+  if (id) invitation_in(*id);
+  const auto find_id = [state = state_, key, id](const Options& own) {
+    return id ? *id : state->default_id(key, own);
+  };
+  return create_ranks(state_->backend, key.size(), ranks, meeting_by(find_id, key.size()), options,
+                      creation_of(options));
+}
+
+std::vector<Communicator> Collectives::split_communicators(std::span<Communicator> parents,
+                                                           std::span<const int> colors,
+                                                           std::span<const int> keys,
+                                                           const std::optional<Options>& options) {
+  if (colors.size() != parents.size() || (!keys.empty() && keys.size() != parents.size())) {
+    reject("split_communicators: {} communicators have {} colors and {} keys", parents.size(),
+           colors.size(), keys.size());
+  }
+  for (const Communicator& parent : parents) parent.rank();  // an empty one throws before any waits
+
+  std::vector<Communicator> parts(parents.size());
+  std::vector<std::optional<Error>> errors(parents.size());
+  const auto split = [&](size_t i) {
+    const int key = keys.empty() ? 0 : keys[i];
+    errors[i] = caught([&] {
+      parts[i] =
+          options ? parents[i].split(colors[i], key, *options) : parents[i].split(colors[i], key);
+    });
+  };
+  // Only this thread may be able to hear of an interrupt, so it takes a share too.
+  std::vector<std::thread> threads(parents.size());
+  for (size_t i = 1; i < parents.size(); ++i) {
+    const auto cause =
+        caught([&] { threads[i] = start_thread("unisono-split", [&, i] { split(i); }); });
+    if (!cause) continue;
+    errors[i] = blame("split", parents[i].rank(), *cause);
+    Access::engine(parents[i]).backend().fail(*errors[i]);
+  }
+  if (!parents.empty()) split(0);
+  for (std::thread& thread : threads) {
+    if (thread.joinable()) thread.join();
+  }
+  for (const auto& error : errors) {
+    if (error) throw Error(*error);
+  }
+  return parts;
+}
+
+Memory Collectives::allocate(size_t bytes, int device) const {
+  if (device < 0) reject("allocate: the device is {}, and must not be negative", device);
+  Memory memory;
+  if (bytes != 0) memory.data_ = state_->backend.allocate(bytes, device);
+  memory.bytes_ = bytes;
+  return memory;
+}
+
+}  // namespace unisono

@@ -1,0 +1,109 @@
+#include "api/deferred.hpp"
+
+#include "base/errors.hpp"
+#include "base/patience.hpp"
+#include "base/process.hpp"
+
+namespace unisono::internal {
+
+DeferredBackend::DeferredBackend(int rank, int size, const Options& options, Connector connector)
+    : rank_(rank), size_(size), options_(options) {
+  Options watchful = options;
+  watchful.interrupted = [giving_up = giving_up_, options] {
+    return *giving_up || is_interrupted(options);
+  };
+  thread_ =
+      start_thread("unisono-connect", [this, watchful, connector = std::move(connector)]() mutable {
+        connect(watchful, std::move(connector));
+      });
+}
+
+DeferredBackend::~DeferredBackend() {
+  if (!settled_) fail(interruption(rank_));
+  thread_.join();
+}
+
+void DeferredBackend::connect(const Options& options, Connector connector) {
+  std::unique_ptr<Backend> backend;
+  std::optional<Error> error = caught([&] { backend = connector(options); });
+  connector = nullptr;  // it may hold a store's server, whose port the next set-up needs
+
+  std::unique_lock lock(mutex_);
+  if (backend && error_) backend->fail(*error_);
+  if (!error_) error_ = std::move(error);
+  backend_ = std::move(backend);
+  // Transfers go out in the order posted. A completion may call fail(), so the lock is let go.
+  while (!posted_.empty()) {
+    const std::vector<Posted> batches = std::exchange(posted_, {});
+    const std::optional<Error> verdict = error_;
+    lock.unlock();
+    for (const Posted& batch : batches) {
+      auto refusal = verdict ? verdict : caught([&] {
+        backend_->post(batch.transfers, batch.timeout, *batch.completion);
+      });
+      if (refusal) batch.completion->complete(std::move(refusal));
+    }
+    lock.lock();
+  }
+  settled_ = true;
+  bell_.ring();
+}
+
+// The deadline is the connecting thread's.
+void DeferredBackend::await_outcome() {
+  await(
+      bell_, Spin::no, [&] { return settled_.load(); },
+      [&] {
+        if (is_interrupted(options_)) fail(interruption(rank_));
+      });
+}
+
+Backend& DeferredBackend::connected() {
+  await_outcome();
+  if (!backend_) throw Error(error_.value());
+  return *backend_;
+}
+
+std::unique_ptr<Backend> DeferredBackend::take() {
+  connected();
+  if (error_) throw Error(*error_);
+  return std::move(backend_);
+}
+
+void DeferredBackend::post(std::span<const Transfer> transfers, Millis timeout,
+                           Completion& completion) {
+  if (!settled_) {
+    const std::scoped_lock lock(mutex_);
+    if (!settled_)
+      return posted_.push_back({{transfers.begin(), transfers.end()}, timeout, &completion});
+  }
+  connected().post(transfers, timeout, completion);
+}
+
+void DeferredBackend::progress(FunctionRef<bool()> done) {
+  await_outcome();
+  if (backend_) backend_->progress(done);
+}
+
+void DeferredBackend::fail(const Error& error) {
+  const std::scoped_lock lock(mutex_);
+  if (backend_) return backend_->fail(error);
+  if (!error_) error_ = error;
+  *giving_up_ = true;
+}
+
+std::optional<Error> DeferredBackend::health() {
+  const std::scoped_lock lock(mutex_);
+  return backend_ ? backend_->health() : error_;
+}
+
+Algorithm DeferredBackend::last_algorithm() const {
+  return settled_ && backend_ ? backend_->last_algorithm() : Algorithm::automatic;
+}
+
+std::string DeferredBackend::describe() const {
+  if (!settled_) return "connecting";
+  return backend_ ? backend_->describe() : "not connected";
+}
+
+}  // namespace unisono::internal

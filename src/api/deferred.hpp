@@ -1,0 +1,72 @@
+// A backend that connects on a thread of its own. Calls wait for that, and fail if it does.
+#pragma once
+
+#include <atomic>
+#include <functional>
+#include <memory>
+#include <mutex>
+#include <thread>
+#include <vector>
+
+#include "base/backend.hpp"
+#include "base/doorbell.hpp"
+
+namespace unisono::internal {
+
+// Connects one rank, waiting as the options say.
+using Connector = std::function<std::unique_ptr<Backend>(const Options&)>;
+
+class DeferredBackend final : public Backend {
+ public:
+  DeferredBackend(int rank, int size, const Options& options, Connector connector);
+
+  // Gives up if it is still connecting. No call has run then, so no peer loses anything it needs.
+  ~DeferredBackend() override;
+
+  // Waits, and hands over the real backend or throws. Nothing else may be called afterwards.
+  std::unique_ptr<Backend> take();
+
+  int rank() const override { return rank_; }
+  int size() const override { return size_; }
+
+  void run(const Call& call) override { connected().run(call); }
+  std::unique_ptr<Backend> split(int color, int key, const Options& options,
+                                 const Error* refusal) override {
+    return connected().split(color, key, options, refusal);
+  }
+  OneSided& one_sided() override { return connected().one_sided(); }
+
+  void post(std::span<const Transfer> transfers, Millis timeout, Completion& completion) override;
+  void progress(FunctionRef<bool()> done) override;
+  void fail(const Error& error) override;
+
+  std::optional<Error> health() override;
+  Algorithm last_algorithm() const override;
+  std::string describe() const override;
+
+ private:
+  struct Posted {
+    std::vector<Transfer> transfers;
+    Millis timeout;
+    Completion* completion;
+  };
+
+  void connect(const Options& options, Connector connector);
+  void await_outcome();
+  Backend& connected();
+
+  int rank_;
+  int size_;
+  Options options_;
+  std::shared_ptr<std::atomic<bool>> giving_up_ = std::make_shared<std::atomic<bool>>(false);
+
+  std::mutex mutex_;
+  std::vector<Posted> posted_;
+  std::unique_ptr<Backend> backend_;  // these two never change once `settled_` is set
+  std::optional<Error> error_;
+  std::atomic<bool> settled_{false};
+  Doorbell bell_;
+  std::thread thread_;
+};
+
+}  // namespace unisono::internal

@@ -1,0 +1,61 @@
+#include "api/registry.hpp"
+
+#include <array>
+#include <set>
+
+#include <fmt/format.h>
+#include <fmt/ranges.h>
+
+#include "base/errors.hpp"
+#include "local/platform.hpp"
+
+namespace unisono::internal {
+namespace {
+
+constexpr std::array kRegistry = {
+    Registration{"host", "host", 0, probe_host,
+                 [](std::unique_ptr<Backend> host, const Options& /*options*/) { return host; },
+                 allocate_on_host},
+};
+
+[[noreturn]] void reject_unknown(std::span<const Registration> backends, std::string_view kind,
+                                 std::string_view text, std::string_view Registration::* field) {
+  std::set<std::string_view> known;
+  for (const Registration& backend : backends) known.insert(backend.*field);
+  throw Error(Code::invalid_argument, fmt::format("there is no {} '{}'. This build has: {}", kind,
+                                                  text, fmt::join(known, ", ")));
+}
+
+// Empty if it is available.
+std::string obstacle_to(const Registration& backend) {
+  const auto error = caught(backend.probe);
+  return error ? fmt::format("the backend {} is not available: {}", backend.name, error->what())
+               : "";
+}
+
+}  // namespace
+
+std::span<const Registration> registry() { return kRegistry; }
+
+const Registration& find_backend(std::span<const Registration> backends, std::string_view name) {
+  for (const Registration& backend : backends) {
+    if (backend.name != name) continue;
+    const std::string obstacle = obstacle_to(backend);
+    if (!obstacle.empty()) throw Error(Code::unsupported, obstacle);
+    return backend;
+  }
+  reject_unknown(backends, "backend", name, &Registration::name);
+}
+
+const Registration& default_backend(std::span<const Registration> backends,
+                                    std::string_view platform) {
+  std::vector<std::string> obstacles;
+  for (const Registration& backend : backends) {
+    if (backend.platform != platform) continue;
+    if (obstacles.emplace_back(obstacle_to(backend)).empty()) return backend;
+  }
+  if (obstacles.empty()) reject_unknown(backends, "platform", platform, &Registration::platform);
+  throw Error(Code::unsupported, fmt::format("{}", fmt::join(obstacles, "; ")));
+}
+
+}  // namespace unisono::internal

@@ -1,0 +1,92 @@
+#include "local/window.hpp"
+
+#include <cstring>
+
+#include <fmt/core.h>
+
+#include "local/allocate.hpp"
+#include "local/outlook.hpp"
+
+namespace unisono::internal {
+
+std::unique_ptr<Allocation> Window::allocate(size_t count, DType dtype, const Error* refusal) {
+  team_.count_call(Collective::allocate);
+  return allocate_together(team_, count, dtype, refusal);
+}
+
+std::byte* Window::locate(const char* call, const char* role, ConstBuffer own, int peer) const {
+  member_.throw_if_failed();
+  if (own.count() == 0) return nullptr;
+  try {
+    return team_.heap().locate(role, own, member_.rank(), peer);
+  } catch (const Error& error) {
+    throw blame(call, member_.rank(), error);
+  }
+}
+
+std::atomic_ref<uint64_t> Window::signal_at(const char* call, const uint64_t* own, int peer) const {
+  return std::atomic_ref(*reinterpret_cast<uint64_t*>(locate(call, "signal", {own, 1}, peer)));
+}
+
+void Window::put(Buffer remote, ConstBuffer local, const Signal* signal, int target) {
+  const char* call = signal != nullptr ? "put_signal" : "put";
+  std::byte* to = locate(call, "destination", remote, target);
+  const auto word =
+      signal != nullptr ? std::optional(signal_at(call, signal->word, target)) : std::nullopt;
+  if (to != nullptr) std::memmove(to, local.data(), local.bytes());
+  if (!word) return;
+  if (signal->op == SignalOp::add) {
+    word->fetch_add(signal->value);
+  } else {
+    word->store(signal->value);
+  }
+  member_.segment().seat(target).mail_bell.ring();
+}
+
+void Window::get(Buffer local, ConstBuffer remote, int source) {
+  if (const std::byte* from = locate("get", "source", remote, source)) {
+    std::memmove(local.data(), from, local.bytes());
+  }
+}
+
+void Window::quiet() {
+  member_.throw_if_failed();
+  std::atomic_thread_fence(std::memory_order_seq_cst);
+}
+
+uint64_t Window::wait_signal(const SignalWait& wait) {
+  const std::atomic_ref<uint64_t> word = signal_at("wait_signal", wait.word, member_.rank());
+  uint64_t seen = 0;
+  const auto holds = [&] { return wait.holds_for(seen = word.load()); };
+  const auto name = [&] {
+    return fmt::format("wait_signal on {} for {} (it holds {})", name_source(wait.source),
+                       wait.value, seen);
+  };
+
+  std::optional<Patience> patience;
+  Outlook outlook;
+  const auto patrol = [&] {
+    if (!patience) patience.emplace(member_.rank(), wait.timeout, member_.options().warn_after);
+    member_.seat().in_transfer = 1;
+    member_.poll_interrupt();
+    member_.sweep_in_turn();
+    // A rank may signal and then leave, so the signal is read after its absence.
+    if (outlook.look(member_) && outlook.is_hopeless(wait.source) && !holds()) {
+      return member_.fail(member_.loss(name(), member_.ranks_behind(wait.source)));
+    }
+    const auto late =
+        patience->check([&] { return member_.absence(name(), member_.ranks_behind(wait.source)); });
+    if (late) member_.fail(member_.loss_if_dead(name(), *late));
+  };
+  bool arrived = false;
+  const auto ready = [&] {
+    arrived = holds();
+    return arrived || member_.failed();
+  };
+  await(member_.seat().mail_bell, member_.spin(), ready, patrol);
+  if (patience) member_.seat().in_transfer = 0;
+  if (!arrived && !holds()) throw member_.failure();
+  return seen;
+}
+
+}  // namespace unisono::internal

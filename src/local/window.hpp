@@ -1,0 +1,28 @@
+// One-sided calls on one host, where a put or a get is a copy that is done when it returns.
+#pragma once
+
+#include "base/one_sided.hpp"
+#include "local/team.hpp"
+
+namespace unisono::internal {
+
+class Window final : public OneSided {
+ public:
+  explicit Window(Team& team) : team_(team), member_(team.member()) {}
+
+  std::unique_ptr<Allocation> allocate(size_t count, DType dtype, const Error* refusal) override;
+  void put(Buffer remote, ConstBuffer local, const Signal* signal, int target) override;
+  void get(Buffer local, ConstBuffer remote, int source) override;
+  uint64_t wait_signal(const SignalWait& wait) override;
+  void fence() override { quiet(); }
+  void quiet() override;
+
+ private:
+  std::byte* locate(const char* call, const char* role, ConstBuffer own, int peer) const;
+  std::atomic_ref<uint64_t> signal_at(const char* call, const uint64_t* own, int peer) const;
+
+  Team& team_;
+  Member& member_;
+};
+
+}  // namespace unisono::internal
