@@ -51,72 +51,70 @@ int Communicator::rank() const { return engine().backend().rank(); }
 int Communicator::size() const { return engine().backend().size(); }
 
 Future Communicator::all_reduce(ConstBuffer in, Buffer out, Op op, Executor executor) {
-  Call call{Collective::all_reduce, {in}, {out}, op};
+  Call call(Collective::all_reduce, in, out, op);
   return engine().submit(call, executor);
 }
 
 Future Communicator::reduce(ConstBuffer in, Buffer out, int root, Op op, Executor executor) {
-  Call call{Collective::reduce, {in}, {out}, op, root};
+  Call call(Collective::reduce, in, out, op, root);
   return engine().submit(call, executor);
 }
 
 Future Communicator::reduce_scatter(ConstBuffer in, Buffer out, Op op, Executor executor) {
-  Call call{Collective::reduce_scatter, {in}, {out}, op};
+  Call call(Collective::reduce_scatter, in, out, op);
   return engine().submit(call, executor);
 }
 
 Future Communicator::reduce_scatter(ConstBufferList in, Buffer out, Op op, Executor executor) {
-  Call call{Collective::reduce_scatter, {}, {out}, op};
+  Call call(Collective::reduce_scatter, {}, out, op);
   return engine().submit(call, executor, {.in = &in});
 }
 
 Future Communicator::all_gather(ConstBuffer in, Buffer out, Executor executor) {
-  Call call{Collective::all_gather, {in}, {out}};
+  Call call(Collective::all_gather, in, out);
   return engine().submit(call, executor);
 }
 
 Future Communicator::all_gather(ConstBuffer in, BufferList out, Executor executor) {
-  Call call{Collective::all_gather, {in}};
+  Call call(Collective::all_gather, in);
   return engine().submit(call, executor, {.out = &out});
 }
 
 Future Communicator::all_to_all(ConstBuffer in, Buffer out, Executor executor) {
-  Call call{Collective::all_to_all, {in}, {out}};
+  Call call(Collective::all_to_all, in, out);
   return engine().submit(call, executor);
 }
 
 Future Communicator::all_to_all(ConstBufferList in, BufferList out, Executor executor) {
-  Call call{Collective::all_to_all};
+  Call call(Collective::all_to_all);
   return engine().submit(call, executor, {&in, &out});
 }
 
 Future Communicator::broadcast(ConstBuffer in, Buffer out, int root, Executor executor) {
-  Call call{.collective = Collective::broadcast, .in = {in}, .out = {out}, .root = root};
+  Call call(Collective::broadcast, in, out, Op::sum, root);
   return engine().submit(call, executor);
 }
 
 Future Communicator::gather(ConstBuffer in, Buffer out, int root, Executor executor) {
-  Call call{.collective = Collective::gather, .in = {in}, .out = {out}, .root = root};
+  Call call(Collective::gather, in, out, Op::sum, root);
   return engine().submit(call, executor);
 }
 
 Future Communicator::scatter(ConstBuffer in, Buffer out, int root, Executor executor) {
-  Call call{.collective = Collective::scatter, .in = {in}, .out = {out}, .root = root};
+  Call call(Collective::scatter, in, out, Op::sum, root);
   return engine().submit(call, executor);
 }
 
 Future Communicator::permute(ConstBuffer in, Buffer out, std::optional<int> source,
                              std::span<const int> targets, Executor executor) {
-  Call call{.collective = Collective::permute,
-            .in = {in},
-            .out = {out},
-            .source = source,
-            .targets = targets};
+  Call call(Collective::permute, in, out);
+  call.source = source;
+  call.targets = targets;
   return engine().submit(call, executor);
 }
 
 Future Communicator::barrier(Executor executor) {
-  Call call{Collective::barrier};
+  Call call(Collective::barrier);
   return engine().submit(call, executor);
 }
 

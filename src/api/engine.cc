@@ -93,8 +93,10 @@ void Engine::check_and_run(Call& call, const Prepare& prepare) {
     checker_.check(call);
   });
   if (refusal) [[unlikely]] {
-    const Millis timeout = call.timeout > Millis(0) ? call.timeout : options_.timeout;
-    backend_->run({.collective = call.collective, .timeout = timeout, .refusal = &*refusal});
+    Call refused(call.collective);
+    refused.timeout = call.timeout > Millis(0) ? call.timeout : options_.timeout;
+    refused.refusal = &*refusal;
+    backend_->run(refused);
   } else {
     backend_->run(call);
   }
@@ -103,13 +105,18 @@ void Engine::check_and_run(Call& call, const Prepare& prepare) {
 Future Engine::submit(Call& call, const Executor& executor, const Lists& lists) {
   call.timeout = Access::timeout(executor, options_);
   if (Access::is_async(executor, options_)) return submit_async(call, lists);
-  in_turn([&] { check_and_run(call, [&] { lists_.adopt(call, lists); }); });
+  in_turn([&] {
+    check_and_run(call, [&] {
+      if (lists.in != nullptr || lists.out != nullptr) lists_.adopt(call, lists);
+    });
+  });
   return {};
 }
 
 Future Engine::refuse(Collective collective, const std::string& why, const Executor& executor) {
   const Error cause(Code::invalid_argument, why);
-  Call call{.collective = collective, .refusal = &cause};
+  Call call(collective);
+  call.refusal = &cause;
   return submit(call, executor);
 }
 

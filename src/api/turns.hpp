@@ -4,11 +4,12 @@
 #include <atomic>
 #include <cstdint>
 
+#include "base/cpu.hpp"
 #include "base/doorbell.hpp"
 
 namespace unisono::internal {
 
-class Turns {
+class alignas(kApart) Turns {
  public:
   // Every ticket must be used for exactly one Turn.
   uint64_t take_ticket() { return issued_++; }

@@ -89,8 +89,11 @@ std::span<Byte> window(std::span<Byte> block, size_t offset, size_t length) {
 // The input or the output of a call: one buffer, or a list with one for each rank.
 template <class B, class Byte>
 struct Operand {
-  B whole = {};
-  std::optional<std::span<const B>> list = {};
+  // Field by field: a wider load of what the caller has only just stored would stall.
+  explicit Operand(const B& buffer = {}) : whole(buffer.data(), buffer.count(), buffer.dtype()) {}
+
+  B whole;
+  std::optional<std::span<const B>> list;
 
   // Set by the Checker. One block that serves every rank has a stride of 0.
   size_t block_bytes = 0;
@@ -107,13 +110,18 @@ using Input = Operand<ConstBuffer, const std::byte>;
 using Output = Operand<Buffer, std::byte>;
 
 struct Call {
+  // Not an aggregate: GCC would clear all of one first, with an instruction that takes 10 ns.
+  explicit Call(Collective kind, ConstBuffer input = {}, Buffer output = {}, Op reduction = Op::sum,
+                int root_rank = 0)
+      : collective(kind), in(input), out(output), op(reduction), root(root_rank) {}
+
   Collective collective;
-  Input in = {};
-  Output out = {};
-  Op op = Op::sum;
-  int root = 0;
-  std::optional<int> source = {};  // of a permute; the Checker also sets it to a sending root
-  std::span<const int> targets = {};
+  Input in;
+  Output out;
+  Op op;
+  int root;
+  std::optional<int> source;  // of a permute; the Checker also sets it to a sending root
+  std::span<const int> targets;
   Millis timeout = {};
 
   // Set by the Checker, which also empties an operand that this rank ignores.

@@ -127,8 +127,8 @@ void Checker::check(Call& call) {
   const bool permutes = call.collective == Collective::permute;
   const bool sends = permutes ? !call.targets.empty() : !shape.in.root_only || call.root == rank_;
   const bool receives = !shape.out.root_only || call.root == rank_;
-  if (!sends) call.in = {};
-  if (!receives) call.out = {};
+  if (!sends) call.in = Input();
+  if (!receives) call.out = Output();
 
   CommonDType dtype;
   lay_out("input", call.in, shape.in.per_rank, size_, dtype);

@@ -6,6 +6,11 @@
 
 namespace unisono::internal {
 
+inline constexpr size_t kCacheLine = 64;
+
+// What different ranks write lies this far apart, because cores fetch lines in pairs.
+inline constexpr size_t kApart = 128;
+
 // The CPUs that the calling thread may run on, ascending.
 std::vector<int> allowed_cpus();
 
@@ -17,5 +22,14 @@ struct Caches {
 
 // From sysfs. Where that is silent, the typical values above.
 const Caches& caches();
+
+// Only a hint. GCC's builtin would fetch for reading, unless told to assume a newer processor.
+inline void prefetch_to_write(const void* address) {
+#if defined(__x86_64__)
+  asm volatile("prefetchw (%0)" : : "r"(address));
+#else
+  __builtin_prefetch(address, 1);
+#endif
+}
 
 }  // namespace unisono::internal

@@ -44,6 +44,17 @@ constexpr std::array kTable = {
     Row{Algorithm::one_shot, kAlways, kAlways},
 };
 
+// By recursion, so that the rows are inlined.
+template <size_t kIndex = 0>
+Algorithm first_that_suits(const Team& team, const Call& call) {
+  constexpr Row kRow = kTable[kIndex];
+  if constexpr (kIndex + 1 < kTable.size()) {
+    if (!kRow.suits(team, call) || !kRow.can(team, call))
+      return first_that_suits<kIndex + 1>(team, call);
+  }
+  return kRow.algorithm;
+}
+
 }  // namespace
 
 Algorithm choose_algorithm(const Team& team, const Call& call) {
@@ -53,11 +64,7 @@ Algorithm choose_algorithm(const Team& team, const Call& call) {
       if (row.algorithm == preferred && row.can(team, call)) return preferred;
     }
   }
-#pragma GCC unroll 4
-  for (const Row& row : kTable) {
-    if (row.can(team, call) && row.suits(team, call)) return row.algorithm;
-  }
-  return common_algorithm(call);
+  return first_that_suits(team, call);
 }
 
 Algorithm common_algorithm(const Call& call) {

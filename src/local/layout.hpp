@@ -9,6 +9,7 @@
 #include <cstddef>
 #include <cstdint>
 
+#include "base/cpu.hpp"
 #include "base/doorbell.hpp"
 #include "base/errors.hpp"
 #include "base/random.hpp"
@@ -17,11 +18,6 @@ namespace unisono::internal {
 
 // Raise it with any change to this file or to the set-up messages.
 inline constexpr uint32_t kProtocolVersion = 1;
-
-inline constexpr size_t kCacheLine = 64;
-
-// What different ranks write lies this far apart, because cores fetch lines in pairs.
-inline constexpr size_t kApart = 128;
 
 struct Header {
   // Every call reads these, and only trouble or sleep writes them.

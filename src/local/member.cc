@@ -14,6 +14,7 @@ namespace unisono::internal {
 Member::Member(std::shared_ptr<Segment> segment, int rank, Options options)
     : segment_(std::move(segment)),
       header_(segment_->header()),
+      seat_(segment_->seat(rank)),
       rank_(rank),
       options_(std::move(options)) {
   for (const int cpu : allowed_cpus()) header_.cpus.at(cpu / 64) |= uint64_t{1} << (cpu % 64);

@@ -30,7 +30,7 @@ class Member {
   int size() const { return segment_->size(); }
   const Segment& segment() const { return *segment_; }
   const Options& options() const { return options_; }
-  Seat& seat() const { return segment_->seat(rank_); }
+  Seat& seat() const { return seat_; }
 
   // Rank 0's word that all ranks have joined.
   void seal();
@@ -99,6 +99,7 @@ class Member {
 
   std::shared_ptr<Segment> segment_;
   Header& header_;
+  Seat& seat_;
   int rank_;
   Options options_;
   bool in_one_process_ = true;

@@ -45,6 +45,8 @@ bool one_shot(Team& team, const Call& call, size_t slot_bytes, const StageOf& st
     }
     offset += slot_bytes;
   } while (offset < team.longest_block());
+  team.prepare_next_round(slot_bytes > sizeof(Flag::payload) && !per_rank ? call.in.block_bytes
+                                                                          : 0);
   return true;
 }
 

@@ -15,15 +15,14 @@ auto gather_step(Team& team, Collective collective, const Prepare& prepare) {
   using Entry = decltype(prepare());
   static_assert(std::is_trivially_copyable_v<Entry>);
   std::vector<Entry> entries;
-  Call call{.collective = collective, .timeout = team.member().options().timeout};
+  Call call(collective);
+  call.timeout = team.member().options().timeout;
   const std::optional<Error> cause = caught([&] {
     entries.resize(team.size());
     Entry& mine = entries[team.rank()] = prepare();
-    call.count = sizeof(Entry);
-    call.in = {.whole = {&mine, sizeof(Entry), DType::u8}, .block_bytes = sizeof(Entry)};
-    call.out = {.whole = {entries.data(), entries.size() * sizeof(Entry), DType::u8},
-                .block_bytes = sizeof(Entry),
-                .stride = sizeof(Entry)};
+    call.in.whole = {&mine, sizeof(Entry), DType::u8};
+    call.out.whole = {entries.data(), entries.size() * sizeof(Entry), DType::u8};
+    call.count = call.in.block_bytes = call.out.block_bytes = call.out.stride = sizeof(Entry);
   });
   if (cause) call.refusal = &*cause;
   run_call(team, call);

@@ -17,9 +17,7 @@ Team::Team(Member& member)
       size_(member.size()),
       share_bytes_(stage_bytes() / size_ / kCacheLine * kCacheLine),
       stream_from_(caches().last_level_bytes / std::min<size_t>(size_, caches().last_level_cpus)),
-      sequence_(segment_.blueprint().first_sequence),
-      sources_(size_),
-      destinations_(size_) {}
+      sequence_(segment_.blueprint().first_sequence) {}
 
 bool Team::meet_first(const Round& round) {
   const Call& call = *std::exchange(proposed_, nullptr);

@@ -6,11 +6,13 @@
 // every rank has raised its flag for r + 1, and a rank does that only when it is done with r.
 #pragma once
 
+#include <algorithm>
+#include <array>
 #include <cstdint>
 #include <span>
-#include <vector>
 
 #include "base/call.hpp"
+#include "base/cpu.hpp"
 #include "base/patience.hpp"
 #include "local/heap.hpp"
 #include "local/member.hpp"
@@ -26,11 +28,15 @@ class Rejection : public Error {
 
 class Round {
  public:
-  Round(const Segment& segment, uint64_t sequence) : segment_(&segment), sequence_(sequence) {}
+  Round(const Segment& segment, uint64_t sequence)
+      : flags_(&segment.flag(0, sequence % 2)),
+        stages_(segment.stage(0, sequence % 2)),
+        stage_stride_(segment.stage(1, 0) - segment.stage(0, 0)),
+        sequence_(sequence) {}
 
   uint64_t sequence() const { return sequence_; }
-  Flag& flag(int rank) const { return segment_->flag(rank, sequence_ % 2); }
-  std::byte* stage(int rank) const { return segment_->stage(rank, sequence_ % 2); }
+  Flag& flag(int rank) const { return flags_[rank]; }
+  std::byte* stage(int rank) const { return stages_ + (rank * stage_stride_); }
 
   bool has_arrived(int rank) const {
     // Acquire: pairs with the release in Team::synchronise().
@@ -38,12 +44,14 @@ class Round {
   }
 
  private:
-  const Segment* segment_;
+  Flag* flags_;
+  std::byte* stages_;
+  ptrdiff_t stage_stride_;
   uint64_t sequence_;
 };
 
 // One rank's view of the rounds. For one thread at a time.
-class Team {
+class alignas(kApart) Team {
  public:
   explicit Team(Member& member);
 
@@ -107,6 +115,17 @@ class Team {
     bell_.ring();
   }
 
+  // After a meeting: starts to take back the lines that our next round will write, if it is like
+  // this one. Peers still cache them, and the wait for that would otherwise come before our flag.
+  void prepare_next_round(size_t stage_bytes) const {
+    constexpr size_t kMostBytes = 2048;
+    const Round next(segment_, sequence_ + 1);
+    prefetch_to_write(&next.flag(rank_));
+    for (size_t at = 0; at < std::min(stage_bytes, kMostBytes); at += kCacheLine) {
+      prefetch_to_write(next.stage(rank_) + at);
+    }
+  }
+
   // The longest block of any rank, once the first meeting has told us.
   size_t longest_block() const { return longest_block_; }
 
@@ -117,8 +136,8 @@ class Team {
   }
 
   // Scratch lists with room for every rank, so that calls allocate nothing.
-  std::span<const std::byte*> sources() { return sources_; }
-  std::span<Destination> destinations() { return destinations_; }
+  std::span<const std::byte*> sources() { return std::span(sources_).first(size_); }
+  std::span<Destination> destinations() { return std::span(destinations_).first(size_); }
 
  private:
   bool meet_first(const Round& round);
@@ -141,8 +160,9 @@ class Team {
   size_t longest_block_ = 0;
 
   Heap heap_;
-  std::vector<const std::byte*> sources_;
-  std::vector<Destination> destinations_;
+  // Not on the heap, where they would share cache lines with those of other threads.
+  std::array<const std::byte*, kMaxRanksPerHost> sources_{};
+  std::array<Destination, kMaxRanksPerHost> destinations_{};
 };
 
 }  // namespace unisono::internal

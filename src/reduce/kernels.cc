@@ -3,7 +3,9 @@
 #include <array>
 #include <cstdint>
 #include <cstring>
+#include <utility>
 
+#include "base/cpu.hpp"
 #include "reduce/pass.hpp"
 
 // clang-format off
@@ -49,8 +51,6 @@ HWY_INLINE void store(D d, V value, std::byte* to, bool streamed) {
     hn::StoreU(value, d, reinterpret_cast<hn::TFromD<D>*>(to));
   }
 }
-
-constexpr size_t kCacheLine = 64;
 
 size_t bytes_to_boundary(const std::byte* pointer, size_t boundary) {
   return -reinterpret_cast<uintptr_t>(pointer) & (boundary - 1);
@@ -105,7 +105,11 @@ class Sweep {
       on.stream_second = on.second != nullptr && streams(pass.out[1]);
     }
     if (on.inputs == 2 && on.divisor == 1) {
-      for (; at + lanes <= count; at += lanes) write(wide, pair(wide, on.a, on.b, at), on, at);
+      for (; at + (2 * lanes) <= count; at += 2 * lanes) {
+        const auto low = pair(wide, on.a, on.b, at);
+        const auto high = pair(wide, on.a, on.b, at + lanes);
+        write(wide, on, at, low, high);
+      }
     }
     for (; at + lanes <= count; at += lanes) step(wide, on, at);
     for (; at < count; ++at) step(single, on, at);
@@ -127,12 +131,21 @@ class Sweep {
     return combine<kOp>(d, read(d, left, at), read(d, right, at));
   }
 
-  template <class D, class V>
-  static HWY_INLINE void write(D d, V lanes, const Operands& on, size_t at) {
-    const hn::Rebind<typename Out::Stored, D> stored;
-    const auto value = Out::narrow(d, lanes);
-    store(stored, value, on.first + (at * kOutBytes), on.stream_first);
-    if (on.second != nullptr) store(stored, value, on.second + (at * kOutBytes), on.stream_second);
+  // Writes consecutive vectors to one output and then to the other, so that lines fill up whole.
+  template <class D, class... V>
+  static HWY_INLINE void write(D d, const Operands& on, size_t at, V... vectors) {
+    write_narrowed(hn::Rebind<typename Out::Stored, D>(), on, at * kOutBytes,
+                   Out::narrow(d, vectors)...);
+  }
+
+  template <class D, class... V>
+  static HWY_INLINE void write_narrowed(D d, const Operands& on, size_t offset, V... vectors) {
+    const size_t width = hn::Lanes(d) * kOutBytes;
+    std::byte* to = on.first + offset;
+    (store(d, vectors, std::exchange(to, to + width), on.stream_first), ...);
+    if (on.second == nullptr) return;
+    to = on.second + offset;
+    (store(d, vectors, std::exchange(to, to + width), on.stream_second), ...);
   }
 
   template <class D>
@@ -147,7 +160,7 @@ class Sweep {
     if constexpr (kOp == Op::sum && std::is_floating_point_v<Lane>) {
       if (on.divisor != 1) value = hn::Div(value, hn::Set(d, static_cast<Lane>(on.divisor)));
     }
-    write(d, value, on, at);
+    write(d, on, at, value);
   }
 };
 
