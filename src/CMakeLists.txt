@@ -8,6 +8,7 @@ target_include_directories(unisono_objects PUBLIC ${PROJECT_SOURCE_DIR}/include 
 target_link_libraries(unisono_objects PUBLIC fmt::fmt hwy::hwy Threads::Threads)
 # At -O3, GCC makes a copy of each kernel for every path through it, and gains nothing.
 set_property(SOURCE reduce/kernels.cc APPEND PROPERTY COMPILE_OPTIONS $<$<CONFIG:Release>:-O2>)
+set_property(SOURCE reduce/kernels.cc PROPERTY SKIP_UNITY_BUILD_INCLUSION ON)
 if(UNISONO_SANITIZE MATCHES address)
   # Tracking the scope of each vector temporary would take minutes to compile.
   set_property(SOURCE reduce/kernels.cc APPEND PROPERTY

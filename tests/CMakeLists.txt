@@ -2,17 +2,18 @@ find_package(GTest REQUIRED CONFIG)
 find_package(rapidcheck REQUIRED CONFIG)
 include(GoogleTest)
 
-# The tests spend their time in the library, and compile twice as fast like this.
-add_compile_options(-O1)
 
 file(GLOB support_sources CONFIGURE_DEPENDS support/*.cc)
 add_library(unisono_test_support OBJECT ${support_sources})
 unisono_configure(unisono_test_support)
+target_compile_options(unisono_test_support PRIVATE -O1)
 target_include_directories(unisono_test_support PUBLIC .)
 target_link_libraries(unisono_test_support PUBLIC unisono_toolkit GTest::gmock_main)
 
 function(unisono_add_tests target)
   unisono_add_executable(${target} ${ARGN})
+  # The tests spend their time in the library, and compile twice as fast like this.
+  target_compile_options(${target} PRIVATE -O0)
   target_link_libraries(${target} PRIVATE unisono_test_support unisono_objects)
   gtest_discover_tests(${target} DISCOVERY_MODE PRE_TEST DISCOVERY_TIMEOUT 60 NO_PRETTY_VALUES
                        PROPERTIES TIMEOUT 300 ENVIRONMENT RC_PARAMS=seed=1)

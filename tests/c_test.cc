@@ -187,6 +187,27 @@ TEST(C, BadArgumentsStillTakeTheirTurn) {
   EXPECT_EQ(unisono_version(), version());
 }
 
+// A thread's own objects are gone by then.
+TEST(C, WorksInAnExitHandler) {
+  const auto calls = [] {
+    unisono_comm* comm = nullptr;
+    int value = 0;
+    void* const out = &value;
+    const size_t count = 1;
+    EXPECT_OK(unisono_in_process(1, nullptr, &comm));
+    EXPECT_OK(unisono_all_gather_uneven(comm, &value, &out, &count, UNISONO_I32, nullptr, nullptr));
+    EXPECT_EQ(unisono_group(comm, nullptr, 1, nullptr, nullptr), UNISONO_INVALID_ARGUMENT);
+    EXPECT_THAT(unisono_last_error(), HasSubstr("transfers"));
+    unisono_comm_destroy(comm);
+  };
+  const Child child([&] {
+    std::atexit([] { _exit(testing::Test::HasFailure() ? 1 : 0); });
+    std::atexit(calls);
+    calls();
+    std::exit(1);
+  });
+}
+
 TEST(C, OptionsAndTimeOuts) {
   unisono_options* options = nullptr;
   unisono_executor* executor = nullptr;

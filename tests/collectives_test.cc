@@ -73,6 +73,8 @@ TEST(Registry, OneRanksUnknownBackendReachesAll) {
   run_ranks(Placement::threads, 2, [&](int rank) {
     EXPECT_FAILS(connect(id, rank, 2, {.timeout = 60s, .backend = rank == 1 ? "gloo" : "host"}),
                  invalid_argument, {1}, {"gloo"});
+    EXPECT_FAILS(connect(id, rank, 2, {.timeout = 60s, .device = -rank}), invalid_argument, {1},
+                 {"device is -1"});
   });
 }
 
@@ -195,6 +197,21 @@ TEST(Config, LetsOneThreadConnectAndCallWithoutWaiting) {
   EXPECT_THAT(values, testing::Each(3));
 }
 
+TEST(Config, PairsOverlappingSetUpsInTheOrderMade) {
+  run_nodes(2, [](int /*node*/, Collectives& collectives) {
+    std::vector<Communicator> comms;
+    for (int i = 0; i < 4; ++i) {
+      comms.push_back(collectives.create_communicator(without_waiting()));
+      comms.push_back(std::move(collectives.create_communicators({0, 2}, without_waiting())[0]));
+    }
+    for (int i = 7; i >= 0; --i) {
+      std::array value{i};
+      comms[i].all_reduce(value).wait();
+      EXPECT_EQ(value[0], 2 * i);
+    }
+  });
+}
+
 TEST(Config, ReportsADeferredFailureThroughCalls) {
   std::array<int, 1> value{};
   Options hasty = without_waiting();
@@ -274,6 +291,77 @@ TEST(Cache, DropsAFailedClique) {
     const auto second = cache.acquire(key);
     EXPECT_NE(first, second);
     expect_all_usable(second->communicators());
+  });
+}
+
+TEST(Cache, ReplacesACliqueThatFailedWhileConnecting) {
+  const Gate replaced;
+  run_nodes(2, [&](int node, Collectives& collectives) {
+    CliqueCache cache(collectives, test_options());
+    const auto held = node == 0 ? cache.acquire({0, 1, 2}) : nullptr;
+    if (node == 0) {
+      held->communicator(1).abort();
+      cache.acquire({0, 1, 2});
+      EXPECT_FAILS(held->communicator(0).barrier(), aborted, {1});
+      std::this_thread::sleep_for(100ms);
+      replaced.open();
+    }
+    replaced.await();
+    expect_all_usable(cache.acquire({0, 1, 2})->communicators());
+  });
+}
+
+TEST(Cache, DropsACliqueWithoutWaitingForItsCalls) {
+  const Gate dropped;
+  run_nodes(3, [&](int node, Collectives& collectives) {
+    CliqueCache cache(collectives, {});
+    Communicator& comm = cache.acquire({0, 2, 4})->communicators()[0];
+    comm.barrier();
+    if (node == 2) die();
+    if (node == 1) return dropped.await();
+    std::array<int, 1> value{};
+    const Future pending = comm.recv(value, 1, async);
+    eventually([&] { return !comm.health(); });
+    cache.acquire({0, 2, 4});
+    dropped.open();
+    EXPECT_FAILS(pending.wait(), peer_lost, {2});
+  });
+}
+
+TEST(Cache, AbortEndsAWaitForTheCallback) {
+  const Gate released;
+  Collectives collectives;
+  collectives.initialize_topology({0, 2, 1, memory_store()});
+  CliqueCache cache(collectives, test_options(),
+                    [&](const CliqueKey&) { return released.await(), CliqueId::create(); });
+  Communicator& comm = cache.acquire({0, 1})->communicator(0);
+  const Future pending = comm.barrier(async);
+  comm.abort();
+  EXPECT_FAILS(pending.wait(), aborted, {0});
+  released.open();
+}
+
+TEST(Creation, ThroughASlowStore) {
+  struct Slow final : Store {
+    void set(std::string_view key, std::string_view value,
+             std::chrono::milliseconds allowed) override {
+      inner->set(key, value, need(allowed));
+    }
+    std::optional<std::string> get(std::string_view key,
+                                   std::chrono::milliseconds allowed) override {
+      return inner->get(key, need(allowed));
+    }
+    static std::chrono::milliseconds need(std::chrono::milliseconds allowed) {
+      if (allowed < 80ms) throw Error(timeout, "too hasty");
+      return 0ms;
+    }
+    std::shared_ptr<Store> inner = memory_store();
+  };
+  const auto store = std::make_shared<Slow>();
+  run_ranks(Placement::threads, 2, [&](int node) {
+    Collectives collectives;
+    collectives.initialize_topology({node, 2, 1, store});
+    expect_usable(collectives.create_communicators({0, 1}, test_options())[0]);
   });
 }
 

@@ -215,6 +215,22 @@ TEST(Mail, FromAnySourceEndsWhenOneIsDeadAndTheRestWait) {
   });
 }
 
+TEST(Mail, FromAnySourceOutlastsAnExitWhileOthersCompute) {
+  run_group(Placement::processes, 3, [](Communicator& comm) {
+    std::array<int, 2> values{};
+    if (comm.rank() == 2) die();
+    if (comm.rank() == 1) {
+      comm.recv({values.data(), 1}, any_source);
+      comm.send({values.data(), 1}, 0);
+      return;
+    }
+    const Future reply = comm.recv({values.data(), 1}, any_source, async);
+    std::this_thread::sleep_for(300ms);
+    comm.send({&values[1], 1}, 1);
+    EXPECT_EQ(reply.source(), 1);
+  });
+}
+
 TEST(Mail, ASmallSendNoticesADeadTarget) {
   const CliqueId id = CliqueId::create();
   Child doomed([&] {

@@ -1,5 +1,5 @@
-# What the command shares with the tests and the race.
-add_library(unisono_toolkit STATIC reference/reference.cc names.cc bench/workload.cc
+# What the command shares with the tests, and what must be fast.
+add_library(unisono_toolkit STATIC reference/reference.cc names.cc bench/measure.cc bench/workload.cc
                                    run/binding.cc run/children.cc)
 unisono_configure(unisono_toolkit)
 target_include_directories(unisono_toolkit PUBLIC .)
@@ -7,11 +7,10 @@ target_link_libraries(unisono_toolkit PUBLIC unisono_objects)
 
 unisono_add_executable(unisono_command
   main.cc info.cc
-  bench/command.cc bench/measure.cc bench/report.cc
+  bench/command.cc bench/report.cc
   run/command.cc run/job.cc run/relay.cc run/supervisor.cc)
 target_link_libraries(unisono_command PRIVATE
   unisono_toolkit unisono_objects CLI11::CLI11 nlohmann_json::nlohmann_json)
-# Nothing in these is hot, and CLI11 takes long to optimise.
-set_source_files_properties(main.cc info.cc bench/command.cc bench/report.cc run/command.cc
-                            PROPERTIES COMPILE_OPTIONS -O0)
+# Nothing here is hot, and CLI11 takes long to optimise.
+target_compile_options(unisono_command PRIVATE -O0)
 set_target_properties(unisono_command PROPERTIES OUTPUT_NAME unisono)

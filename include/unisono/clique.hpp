@@ -70,7 +70,8 @@ class UNISONO_API CliqueId {
   std::array<unsigned char, 128> bytes_{};
 };
 
-/// Gives every member of a clique the same id. It may wait, and may be called on a library thread.
+/// Gives every member of a clique the same id. It may be called on a library thread. It may wait,
+/// but must return: destroying its communicators waits for it.
 using CliqueIdCallback = std::function<CliqueId(const CliqueKey&)>;
 
 }  // namespace unisono

@@ -71,7 +71,8 @@ class Memory {
 
 /// One backend, and what it has been told about the job. Copies share that. Thread-safe.
 ///
-/// Options::backend has no say here. Methods throw `invalid_argument` for bad arguments.
+/// Options::backend does not choose the backend here. Methods throw `invalid_argument` for bad
+/// arguments.
 class UNISONO_API Collectives {
  public:
   /// Every backend, available or not, by platform and then by falling priority.

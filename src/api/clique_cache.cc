@@ -35,7 +35,8 @@ struct CliqueCache::State {
     };
     return std::make_shared<Clique>(
         key, create_ranks(shared->backend, key.size(), shared->local_ranks(key),
-                          meeting_by(find_id, key.size()), options, Creation::deferred));
+                          meeting_by(shared->venue_of(key), find_id, key.size()), options,
+                          Creation::deferred));
   }
 
   Collectives collectives;
@@ -61,8 +62,13 @@ std::shared_ptr<Clique> CliqueCache::acquire(const CliqueKey& key) {
   std::shared_ptr<Clique> failed;
   const std::scoped_lock lock(state_->mutex);
   if (const auto found = state_->cliques.find(key); found != state_->cliques.end()) {
-    if (found->second->health()) return found->second;
+    const Health health = found->second->health();
+    if (health) return found->second;
     failed = std::move(state_->cliques.extract(found).mapped());
+    // A death alone ends nothing that is pending, and a set-up would stay in the new one's way.
+    for (const Communicator& comm : failed->communicators()) {
+      if (comm) Access::engine(comm).backend().fail(*health.error);
+    }
   }
   return state_->cliques.emplace(key, state_->create(key)).first->second;
 }

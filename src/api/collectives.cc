@@ -6,6 +6,7 @@
 
 #include "api/access.hpp"
 #include "api/clique_id.hpp"
+#include "api/options.hpp"
 #include "api/rendezvous.hpp"
 #include "base/errors.hpp"
 #include "base/process.hpp"
@@ -43,12 +44,15 @@ std::vector<DeviceRank> Collectives::State::local_ranks(const CliqueKey& key) co
   return ranks;
 }
 
+std::string Collectives::State::venue_of(const CliqueKey& key) const {
+  return to_hex(seed.name) + key.to_string();
+}
+
 CliqueId Collectives::State::default_id(const CliqueKey& key, const Options& options) const {
   const std::vector<DeviceRank> local = local_ranks(key);
   if (local.empty()) reject("no member of the clique of {} lives in this process", key.to_string());
   // The same each time, so that threads may ask for their ranks one by one.
-  if (std::ssize(local) == key.size())
-    return derive_id(to_hex(seed.name) + key.to_string(), to_hex(seed.secret));
+  if (std::ssize(local) == key.size()) return derive_id(venue_of(key), to_hex(seed.secret));
   return look_up_id(*placement()->topology().store, key, local[0].rank, options);
 }
 
@@ -89,9 +93,10 @@ Communicator Collectives::create_communicator(const Options& options) {
   const auto placement = state_->placement();
   if (!placement) reject("create_communicator: call initialize_topology first");
   const Topology& job = placement->topology();
-  const Meeting meeting = [placement, &job](int rank, const Options& own) {
+  const auto attend = [placement, &job](int rank, const Options& own) {
     return meet_through(*job.store, rank, job.node_count, own);
   };
+  const Meeting meeting{fmt::format("store {}", static_cast<const void*>(job.store.get())), attend};
   const DeviceRank node{options.device, job.node_id};
   return std::move(create_ranks(state_->backend, job.node_count, {&node, 1}, meeting, options,
                                 creation_of(options))[0]);
@@ -105,8 +110,9 @@ std::vector<Communicator> Collectives::create_communicators(const CliqueKey& key
   const auto find_id = [state = state_, key, id](const Options& own) {
     return id ? *id : state->default_id(key, own);
   };
-  return create_ranks(state_->backend, key.size(), ranks, meeting_by(find_id, key.size()), options,
-                      creation_of(options));
+  return create_ranks(state_->backend, key.size(), ranks,
+                      meeting_by(id ? id->to_string() : state_->venue_of(key), find_id, key.size()),
+                      options, creation_of(options));
 }
 
 std::vector<Communicator> Collectives::split_communicators(std::span<Communicator> parents,
@@ -148,7 +154,7 @@ std::vector<Communicator> Collectives::split_communicators(std::span<Communicato
 }
 
 Memory Collectives::allocate(size_t bytes, int device) const {
-  if (device < 0) reject("allocate: the device is {}, and must not be negative", device);
+  check_device(device);
   Memory memory;
   if (bytes != 0) memory.data_ = state_->backend.allocate(bytes, device);
   memory.bytes_ = bytes;

@@ -6,6 +6,7 @@
 #include "api/clique_id.hpp"
 #include "api/launcher.hpp"
 #include "base/errors.hpp"
+#include "base/shared_by_id.hpp"
 #include "base/text.hpp"
 
 namespace unisono {
@@ -28,29 +29,38 @@ CliqueKey first_devices(int count) {
   return CliqueKey(std::move(devices));
 }
 
-Communicator connect_through_url(const Launch& launch, const Options& options) {
-  const std::string_view url = launch.store;
-  if (url.starts_with("file://"))
-    return connect(file_store(url.substr(7)), launch.rank, launch.size, options);
-  if (!url.starts_with("tcp://")) {
-    reject("UNISONO_STORE: '{}' is neither file:///dir nor tcp://host:port", url);
+// The store that UNISONO_STORE names. Rank 0 serves a TCP one for as long as set-up needs it,
+// unless somebody else has the port.
+struct NamedStore {
+  explicit NamedStore(const Launch& launch) {
+    const std::string_view url = launch.store;
+    if (url.starts_with("file://")) {
+      client = file_store(url.substr(7));
+      return;
+    }
+    if (!url.starts_with("tcp://"))
+      reject("UNISONO_STORE: '{}' is neither file:///dir nor tcp://host:port", url);
+    const std::string_view address = url.substr(6, url.find_last_not_of('/') - 5);
+    client = tcp_store(address, launch.token);
+    if (launch.rank == 0 && launch.size > 1)
+      unserved = caught([&] { server.emplace(address, launch.token); });
   }
-  const std::string_view address = url.substr(6, url.find_last_not_of('/') - 5);
-  const std::shared_ptr<Store> client = tcp_store(address, launch.token);
-  // Rank 0 serves the store for as long as set-up needs it, unless somebody else has the port.
-  struct Served {
-    std::shared_ptr<Store> client;
-    std::optional<TcpStoreServer> server = {};
-  };
-  const auto served = std::make_shared<Served>(client);
+
+  std::shared_ptr<Store> client;
+  std::optional<TcpStoreServer> server;
   std::optional<Error> unserved;
-  if (launch.rank == 0 && launch.size > 1)
-    unserved = caught([&] { served->server.emplace(address, launch.token); });
+};
+
+Communicator connect_through_url(const Launch& launch, const Options& options) {
+  // Set-ups that overlap share one, and so queue behind each other.
+  const auto store = shared_by_id<NamedStore>(digest(launch.store + '\n' + launch.token),
+                                              [&] { return std::make_shared<NamedStore>(launch); });
   try {
-    return connect({served, client.get()}, launch.rank, launch.size, options);
+    return connect({store, store->client.get()}, launch.rank, launch.size, options);
   } catch (const Error& error) {
-    if (!unserved || error.code() != Code::timeout || !error.ranks().empty()) throw;
-    throw Error(Code::timeout, fmt::format("{} (rank 0 {})", error.what(), unserved->what()));
+    if (!store->unserved || error.code() != Code::timeout || !error.ranks().empty()) throw;
+    throw Error(Code::timeout,
+                fmt::format("{} (rank 0 {})", error.what(), store->unserved->what()));
   }
 }
 

@@ -7,6 +7,7 @@
 #include "api/deferred.hpp"
 #include "api/options.hpp"
 #include "api/rendezvous.hpp"
+#include "api/venue.hpp"
 #include "base/errors.hpp"
 #include "local/backend.hpp"
 
@@ -18,7 +19,7 @@ void check_ranks(int size, std::span<const DeviceRank> ranks) {
   std::vector<int> numbers;
   for (const DeviceRank& local : ranks) {
     check_rank_and_size(local.rank, size);
-    if (local.device < 0) reject("the device is {}, and must not be negative", local.device);
+
     numbers.push_back(local.rank);
   }
   std::ranges::sort(numbers);
@@ -33,14 +34,14 @@ Options on_device(Options options, int device) {
 
 }  // namespace
 
-Meeting meeting_by(std::function<CliqueId(const Options&)> find_id, int size) {
+Meeting meeting_by(std::string venue, std::function<CliqueId(const Options&)> find_id, int size) {
   struct Answer {
     std::mutex mutex;
     std::optional<CliqueId> id;
     std::optional<Error> error;
   };
-  return [find_id = std::move(find_id), size, answer = std::make_shared<Answer>()](
-             int rank, const Options& options) {
+  const auto attend = [find_id = std::move(find_id), size, answer = std::make_shared<Answer>()](
+                          int rank, const Options& options) {
     {
       const std::scoped_lock lock(answer->mutex);
       if (!answer->id && !answer->error)
@@ -49,6 +50,7 @@ Meeting meeting_by(std::function<CliqueId(const Options&)> find_id, int size) {
     if (answer->error) throw Error(*answer->error);
     return meet_by_id(*answer->id, rank, size, options);
   };
+  return {std::move(venue), attend};
 }
 
 std::vector<Communicator> create_ranks(const Registration& backend, int size,
@@ -56,11 +58,14 @@ std::vector<Communicator> create_ranks(const Registration& backend, int size,
                                        const Options& options, Creation creation) {
   check_ranks(size, ranks);
   Options settled;
-  std::optional<Error> refusal = settle(options, settled);
+  std::optional<Error> refusal = settle(on_device(options, ranks[0].device), settled);
+  const bool waits = creation == Creation::blocking || refusal;
   std::vector<std::unique_ptr<Backend>> backends;
   const auto connector_for = [&](const DeviceRank& local) -> Connector {
-    return [&backend, meeting, local](const Options& own) {
-      return backend.build_on(meeting(local.rank, own), own);
+    const auto place = std::make_shared<Place>(meeting.venue, local.rank);
+    return [&backend, meeting, local, place](const Options& own) {
+      place->await_turn(own);
+      return backend.build_on(meeting.attend(local.rank, own), own);
     };
   };
 
@@ -68,9 +73,10 @@ std::vector<Communicator> create_ranks(const Registration& backend, int size,
     if (refusal) throw Error(*refusal);
     auto hosts = make_thread_group(Blueprint::for_ranks(size), settled);
     for (const auto& [device, rank] : ranks) {
+      check_device(device);
       backends.push_back(backend.build_on(std::move(hosts[rank]), on_device(settled, device)));
     }
-  } else if (creation == Creation::blocking && ranks.size() == 1) {
+  } else if (waits && ranks.size() == 1) {
     backends.push_back(connector_for(ranks[0])(on_device(options, ranks[0].device)));
   } else {
     std::vector<std::unique_ptr<DeferredBackend>> pending;
@@ -79,7 +85,6 @@ std::vector<Communicator> create_ranks(const Registration& backend, int size,
           local.rank, size, on_device(options, local.device), connector_for(local)));
     }
     // Each must end before any error is thrown, since it may still be telling that to late ranks.
-    const bool waits = creation == Creation::blocking || refusal;
     std::optional<Error> first;
     for (auto& one : pending) {
       const auto error = caught([&] { backends.push_back(waits ? one->take() : std::move(one)); });

@@ -11,11 +11,17 @@
 
 namespace unisono::internal {
 
-// Connects one rank to those of other processes, waiting as the options say.
-using Meeting = std::function<std::unique_ptr<Backend>(int rank, const Options&)>;
+// How ranks find those of other processes.
+struct Meeting {
+  // Names the store or id at which they meet.
+  std::string venue;
+
+  // Connects one rank, waiting as the options say.
+  std::function<std::unique_ptr<Backend>(int rank, const Options&)> attend;
+};
 
 // Meets by the id that `find_id` gives. The first rank to need it asks, for all.
-Meeting meeting_by(std::function<CliqueId(const Options&)> find_id, int size);
+Meeting meeting_by(std::string venue, std::function<CliqueId(const Options&)> find_id, int size);
 
 // Whether creation waits for the other processes.
 enum class Creation : bool { deferred, blocking };

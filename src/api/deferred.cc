@@ -1,5 +1,6 @@
 #include "api/deferred.hpp"
 
+#include "api/options.hpp"
 #include "base/errors.hpp"
 #include "base/patience.hpp"
 #include "base/process.hpp"
@@ -8,6 +9,7 @@ namespace unisono::internal {
 
 DeferredBackend::DeferredBackend(int rank, int size, const Options& options, Connector connector)
     : rank_(rank), size_(size), options_(options) {
+  settle(options, options_);
   Options watchful = options;
   watchful.interrupted = [giving_up = giving_up_, options] {
     return *giving_up || is_interrupted(options);
@@ -26,10 +28,16 @@ DeferredBackend::~DeferredBackend() {
 void DeferredBackend::connect(const Options& options, Connector connector) {
   std::unique_ptr<Backend> backend;
   std::optional<Error> error = caught([&] { backend = connector(options); });
-  connector = nullptr;  // it may hold a store's server, whose port the next set-up needs
+  connector = nullptr;  // it holds the place, and maybe the port, that the next set-up needs
 
+  conclude(std::move(backend), std::move(error));
+}
+
+// By the connecting thread, or by a waiter that has given up on it.
+void DeferredBackend::conclude(std::unique_ptr<Backend> backend, std::optional<Error> error) {
   std::unique_lock lock(mutex_);
   if (backend && error_) backend->fail(*error_);
+  if (std::exchange(concluding_, true)) return;
   if (!error_) error_ = std::move(error);
   backend_ = std::move(backend);
   // Transfers go out in the order posted. A completion may call fail(), so the lock is let go.
@@ -49,12 +57,21 @@ void DeferredBackend::connect(const Options& options, Connector connector) {
   bell_.ring();
 }
 
-// The deadline is the connecting thread's.
 void DeferredBackend::await_outcome() {
+  if (settled_) return;
+  // Set-up times out by itself, and names the absent. This is for a callback that does not return.
+  constexpr Millis kSlack{3000};
+  const Deadline deadline(options_.timeout);
+  std::optional<Deadline> slack;
   await(
       bell_, Spin::no, [&] { return settled_.load(); },
       [&] {
         if (is_interrupted(options_)) fail(interruption(rank_));
+        if (!slack && deadline.expired()) slack.emplace(kSlack);
+        if (slack && slack->expired()) {
+          fail({Code::timeout, "connect: still waiting for a clique id, or for an earlier set-up"});
+        }
+        if (*giving_up_) conclude(nullptr, std::nullopt);
       });
 }
 

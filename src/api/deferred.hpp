@@ -20,7 +20,7 @@ class DeferredBackend final : public Backend {
  public:
   DeferredBackend(int rank, int size, const Options& options, Connector connector);
 
-  // Gives up if it is still connecting. No call has run then, so no peer loses anything it needs.
+  // Gives up if it is still connecting.
   ~DeferredBackend() override;
 
   // Waits, and hands over the real backend or throws. Nothing else may be called afterwards.
@@ -52,6 +52,7 @@ class DeferredBackend final : public Backend {
   };
 
   void connect(const Options& options, Connector connector);
+  void conclude(std::unique_ptr<Backend> backend, std::optional<Error> error);
   void await_outcome();
   Backend& connected();
 
@@ -62,6 +63,7 @@ class DeferredBackend final : public Backend {
 
   std::mutex mutex_;
   std::vector<Posted> posted_;
+  bool concluding_ = false;
   std::unique_ptr<Backend> backend_;  // these two never change once `settled_` is set
   std::optional<Error> error_;
   std::atomic<bool> settled_{false};

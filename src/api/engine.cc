@@ -32,6 +32,7 @@ class BlockingTransfers final : public Completion {
     done_ = true;
   }
 
+  bool blocks() const override { return true; }
   bool done() const { return done_; }
   const std::optional<Error>& error() const { return error_; }
 

@@ -7,6 +7,10 @@
 
 namespace unisono::internal {
 
+void check_device(int device) {
+  if (device < 0) reject("the device is {}, and must not be negative", device);
+}
+
 std::optional<Error> settle(const Options& given, Options& settled) {
   // A rank with a bad time-out must not keep its user waiting long for the error.
   constexpr Millis kTimeToTell{2000};
@@ -30,6 +34,7 @@ std::optional<Error> settle(const Options& given, Options& settled) {
     if (given.max_channels < 0) {
       reject("Options::max_channels is {}, and must not be negative", given.max_channels);
     }
+    check_device(given.device);
     if (!given.backend.empty()) find_backend(registry(), given.backend);
   });
 }

@@ -30,11 +30,12 @@ auto attempt_to(int rank, int size, const Options& options, const Body& body) {
   }
 }
 
-// Repeats `request` while the store cannot be reached.
-void persist(Attempt& attempt, FunctionRef<void()> request) {
-  for (Backoff backoff;; backoff.pause()) {
+// Repeats `request` while the store cannot be reached, and allows a slow one more time at each try.
+void persist(Attempt& attempt, Millis wait, FunctionRef<void(Millis)> request) {
+  constexpr Millis kLongestWait{1000};
+  for (Backoff backoff;; backoff.pause(), wait = std::min(2 * wait, kLongestWait)) {
     try {
-      return request();
+      return request(wait);
     } catch (const Error& error) {
       if (error.code() != Code::timeout) throw;
       // For the other ranks, the likeliest cause is that rank 0 has not started to serve it.
@@ -47,13 +48,13 @@ void persist(Attempt& attempt, FunctionRef<void()> request) {
 }
 
 void write_id(Store& store, std::string_view key, const CliqueId& id, Attempt& attempt) {
-  persist(attempt, [&] { store.set(key, id.to_string(), kStoreNap); });
+  persist(attempt, kStoreNap, [&](Millis allowed) { store.set(key, id.to_string(), allowed); });
 }
 
 // Anything else under the key counts as nothing.
 std::optional<CliqueId> read_id(Store& store, std::string_view key, Millis wait, Attempt& attempt) {
   std::optional<std::string> text;
-  persist(attempt, [&] { text = store.get(key, wait); });
+  persist(attempt, wait, [&](Millis allowed) { text = store.get(key, allowed); });
   std::optional<CliqueId> id;
   if (text) caught([&] { id = CliqueId::from_string(*text); });
   return id;

@@ -20,6 +20,9 @@ class Completion {
  public:
   virtual void complete(std::optional<Error> error) = 0;
 
+  // Whether one of the user's threads does nothing until then.
+  virtual bool blocks() const { return false; }
+
  protected:
   ~Completion() = default;
 };

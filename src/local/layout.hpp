@@ -53,10 +53,13 @@ enum class Presence : uint32_t { absent, joined, left, dead };
 
 // What others need to know about one rank.
 struct Seat {
+  bool is_blocked() const { return blocked_on_mail != 0 || blocked_on_signals != 0; }
+
   // Written in each call, and read only in trouble.
   alignas(kApart) std::atomic<uint64_t> last_call;  // its number * 256 + its Collective
-  std::atomic<uint32_t> in_transfer;                // it is waiting for a message or signal
-  std::atomic<uint32_t> inside;                     // it may be touching its peers' buffers
+  std::atomic<uint32_t> blocked_on_mail;
+  std::atomic<uint32_t> blocked_on_signals;
+  std::atomic<uint32_t> inside;  // it may be touching its peers' buffers
 
   // Read often, and seldom written.
   alignas(kApart) std::atomic<Presence> presence;

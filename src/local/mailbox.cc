@@ -114,8 +114,8 @@ bool Mailbox::end_batches() {
   });
   if (ended == 0) return false;
   outlook_ = {};
-  // Relaxed: it only ever feeds a message.
-  if (batches_.empty()) member_.seat().in_transfer.store(0, std::memory_order_relaxed);
+  // Relaxed: it guards no memory. The next patrol sets it again if need be.
+  member_.seat().blocked_on_mail.store(0, std::memory_order_relaxed);
   member_.seat().mail_bell.ring();  // another of our threads may be waiting for that batch
   return true;
 }
@@ -131,7 +131,7 @@ void Mailbox::patrol() {
       if (auto loss = find_loss()) throw Error(*loss);
     }
     for (Batch& batch : batches_) {
-      member_.seat().in_transfer = 1;
+      if (batch.completion->blocks()) member_.seat().blocked_on_mail = 1;
       if (!batch.patience) {
         batch.patience.emplace(member_.rank(), batch.timeout, member_.options().warn_after);
       }

@@ -142,7 +142,7 @@ std::string Member::whereabouts(std::span<const int> ranks) const {
     text += last == 0 ? fmt::format("rank {} had made no collective call", rank)
                       : fmt::format("rank {}'s last collective was {}", rank,
                                     name_call(static_cast<Collective>(last & 0xff), last >> 8));
-    if (theirs.in_transfer != 0) text += " and it was waiting for a message or signal";
+    if (theirs.is_blocked()) text += " and it was waiting for a message or signal";
   }
   return text;
 }

@@ -9,13 +9,13 @@
 namespace unisono::internal {
 
 // A rank that has gone may have finished its work, so that alone fails no wait for any_source. Such
-// a wait is hopeless once all others have gone, or once one has died and the rest only wait too.
+// a wait is hopeless once all others have gone, or once one has died and all the rest are blocked.
 class Outlook {
  public:
   // Returns whether any rank has gone. What they sent before is to be taken after this.
   bool look(const Member& member) {
     bool any_dead = false;
-    bool all_idle = true;
+    bool all_idle = member.seat().is_blocked();
     all_gone_ = member.size() > 1;
     for (int rank = 0; rank < member.size(); ++rank) {
       if (rank == member.rank()) continue;
@@ -23,7 +23,7 @@ class Outlook {
       gone_[rank] = member.is_gone(rank);
       any_dead |= seat.presence == Presence::dead;
       all_gone_ &= gone_[rank];
-      all_idle &= gone_[rank] || seat.in_transfer != 0;
+      all_idle &= gone_[rank] || seat.is_blocked();
     }
     if (!any_dead || !all_idle) {
       stalemate_.reset();

@@ -67,7 +67,7 @@ uint64_t Window::wait_signal(const SignalWait& wait) {
   Outlook outlook;
   const auto patrol = [&] {
     if (!patience) patience.emplace(member_.rank(), wait.timeout, member_.options().warn_after);
-    member_.seat().in_transfer = 1;
+    member_.seat().blocked_on_signals = 1;
     member_.poll_interrupt();
     member_.sweep_in_turn();
     // A rank may signal and then leave, so the signal is read after its absence.
@@ -84,7 +84,7 @@ uint64_t Window::wait_signal(const SignalWait& wait) {
     return arrived || member_.failed();
   };
   await(member_.seat().mail_bell, member_.spin(), ready, patrol);
-  if (patience) member_.seat().in_transfer = 0;
+  if (patience) member_.seat().blocked_on_signals = 0;
   if (!arrived && !holds()) throw member_.failure();
   return seen;
 }

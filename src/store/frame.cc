@@ -14,27 +14,27 @@ namespace {
 
 constexpr uint32_t kMagic = 0x31'53'6e'55;  // "UnS1"
 
-struct Header {
+struct FrameHeader {
   uint32_t magic;
   Frame::Kind kind;
   uint32_t wait_millis;
   uint32_t key_bytes;
   uint32_t value_bytes;
 };
-static_assert(std::endian::native == std::endian::little && sizeof(Header) == 20);
+static_assert(std::endian::native == std::endian::little && sizeof(FrameHeader) == 20);
 
 bool would_block() { return errno == EAGAIN || errno == EINTR; }
 
 }  // namespace
 
 std::string Frame::encode() const {
-  const Header header{kMagic, kind, wait_millis, static_cast<uint32_t>(key.size()),
-                      static_cast<uint32_t>(value.size())};
+  const FrameHeader header{kMagic, kind, wait_millis, static_cast<uint32_t>(key.size()),
+                           static_cast<uint32_t>(value.size())};
   return std::string(reinterpret_cast<const char*>(&header), sizeof(header)) + key + value;
 }
 
 std::optional<Frame> FrameStream::receive(size_t longest_value) {
-  Header header{};
+  FrameHeader header{};
   if (!fill(sizeof(header))) return std::nullopt;
   std::memcpy(&header, incoming_.data(), sizeof(header));
   if (header.magic != kMagic || header.kind > Frame::Kind::denied ||

@@ -25,9 +25,11 @@ std::span<const unsigned char> bytes_of(const std::string& text) {
   return {reinterpret_cast<const unsigned char*>(text.data()), text.size()};
 }
 
-class Service {
+}  // namespace
+
+class StoreService {
  public:
-  Service(Fd listener, std::string token)
+  StoreService(Fd listener, std::string token)
       : listener_(std::move(listener)), token_(std::move(token)) {}
 
   // Waits for something to do and does it. False once `stop` is readable.
@@ -127,7 +129,6 @@ class Service {
   std::map<std::string, std::string> entries_;
 };
 
-}  // namespace
 }  // namespace internal
 
 class TcpStoreServer::Impl {
@@ -160,7 +161,7 @@ class TcpStoreServer::Impl {
     }
   }
 
-  internal::Service service_;
+  internal::StoreService service_;
   internal::Fd stop_;
   std::thread thread_;
 };

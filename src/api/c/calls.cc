@@ -1,4 +1,6 @@
 // The C interface: collectives, sends and receives, and their futures.
+#include <array>
+#include <memory_resource>
 #include <vector>
 
 #include "api/access.hpp"
@@ -25,17 +27,30 @@ BasicBuffer<Void> blocks(const Communicator& comm, Void* data, size_t count, uni
   return block(data, __builtin_mul_overflow(count, comm.size(), &total) ? count : total, dtype);
 }
 
-// The call copies the list, so each thread reuses one of each kind. A NULL list becomes an empty
-// one, which the call refuses on all ranks.
-template <class Void>
-const auto& listed(const Communicator& comm, Void* const* pointers, const size_t* counts,
-                   unisono_dtype dtype) {
-  thread_local std::vector<BasicBuffer<Void>> list;
-  list.clear();
-  for (int rank = 0; pointers != nullptr && counts != nullptr && rank < comm.size(); ++rank) {
-    list.push_back(block(pointers[rank], counts[rank], dtype));
+// A list for the length of one call. Only a very long one reaches the heap.
+template <class T>
+class ShortList {
+ public:
+  template <class Make>
+  ShortList(size_t size, const Make& make) {
+    items_.reserve(size);
+    for (size_t i = 0; i < size; ++i) items_.push_back(make(i));
   }
-  return list;
+
+  std::span<const T> view() const { return items_; }
+
+ private:
+  std::array<std::byte, 8192> room_;
+  std::pmr::monotonic_buffer_resource memory_{room_.data(), room_.size()};
+  std::pmr::vector<T> items_{&memory_};
+};
+
+// A NULL list becomes an empty one, which the call refuses on all ranks.
+template <class Void>
+ShortList<BasicBuffer<Void>> listed(const Communicator& comm, Void* const* pointers,
+                                    const size_t* counts, unisono_dtype dtype) {
+  const size_t size = pointers != nullptr && counts != nullptr ? comm.size() : 0;
+  return {size, [&](size_t rank) { return block(pointers[rank], counts[rank], dtype); }};
 }
 
 size_t own_count(const Communicator& comm, const size_t* counts) {
@@ -168,7 +183,7 @@ unisono_status unisono_reduce_scatter_uneven(unisono_comm* comm, const void* con
                                              unisono_op op, const unisono_executor* executor,
                                              unisono_future** future) {
   return submit(comm, executor, future, [&](Communicator& own, Executor where) {
-    return own.reduce_scatter(listed(own, in, counts, dtype),
+    return own.reduce_scatter(listed(own, in, counts, dtype).view(),
                               block(out, own_count(own, counts), dtype), static_cast<Op>(op),
                               where);
   });
@@ -179,8 +194,8 @@ unisono_status unisono_all_gather_uneven(unisono_comm* comm, const void* in, voi
                                          const unisono_executor* executor,
                                          unisono_future** future) {
   return submit(comm, executor, future, [&](Communicator& own, Executor where) {
-    return own.all_gather(block(in, own_count(own, counts), dtype), listed(own, out, counts, dtype),
-                          where);
+    return own.all_gather(block(in, own_count(own, counts), dtype),
+                          listed(own, out, counts, dtype).view(), where);
   });
 }
 
@@ -190,8 +205,8 @@ unisono_status unisono_all_to_all_uneven(unisono_comm* comm, const void* const* 
                                          const unisono_executor* executor,
                                          unisono_future** future) {
   return submit(comm, executor, future, [&](Communicator& own, Executor where) {
-    return own.all_to_all(listed(own, in, in_counts, dtype), listed(own, out, out_counts, dtype),
-                          where);
+    return own.all_to_all(listed(own, in, in_counts, dtype).view(),
+                          listed(own, out, out_counts, dtype).view(), where);
   });
 }
 
@@ -214,14 +229,12 @@ unisono_status unisono_recv(unisono_comm* comm, void* out, size_t count, unisono
 unisono_status unisono_group(unisono_comm* comm, const unisono_transfer* transfers, size_t count,
                              const unisono_executor* executor, unisono_future** future) {
   return submit(comm, executor, future, [&](Communicator& own, Executor where) {
-    thread_local std::vector<Transfer> list;
-    list.clear();
-    for (size_t i = 0; i < count; ++i) {
+    const ShortList<Transfer> list(count, [&](size_t i) {
       const unisono_transfer& each = required(transfers, "transfers")[i];
       const Buffer buffer = block(each.data, each.count, each.dtype);
-      list.push_back(each.is_send != 0 ? Transfer::send(buffer, each.peer, each.tag)
-                                       : Transfer::recv(buffer, each.peer, each.tag, each.sender));
-    }
-    return own.group(list, where);
+      return each.is_send != 0 ? Transfer::send(buffer, each.peer, each.tag)
+                               : Transfer::recv(buffer, each.peer, each.tag, each.sender);
+    });
+    return own.group(list.view(), where);
   });
 }

@@ -1,4 +1,7 @@
 // The C interface: errors, and the values that it shares with C++.
+#include <algorithm>
+#include <array>
+
 #include "api/c/handles.hpp"
 
 namespace unisono::internal {
@@ -13,23 +16,32 @@ static_assert(UNISONO_SIGNAL_ADD == static_cast<int>(SignalOp::add));
 static_assert(UNISONO_LE == static_cast<int>(Compare::le));
 static_assert(UNISONO_ANY_SOURCE == any_source && UNISONO_NO_COLOR == no_color);
 
-thread_local std::optional<Error> latest;
-thread_local const char* latest_without_error = "";
+// Plain bytes, because a thread's destructors run before atexit handlers, which may call us.
+struct Latest {
+  std::array<char, 2048> message;
+  std::array<int, kMaxRanksPerHost> ranks;
+  size_t rank_count;
+};
+thread_local Latest latest;
+
+unisono_status record_parts(Code code, std::string_view message, std::span<const int> ranks) {
+  latest.message.at(message.copy(latest.message.data(), latest.message.size() - 1)) = '\0';
+  latest.rank_count = std::min(ranks.size(), latest.ranks.size());
+  std::ranges::copy(ranks.first(latest.rank_count), latest.ranks.begin());
+  return static_cast<unisono_status>(code) + 1;
+}
 
 }  // namespace
 
 unisono_status record(const Error& error) noexcept {
-  latest = error;
-  return static_cast<unisono_status>(error.code()) + 1;
+  return record_parts(error.code(), error.what(), error.ranks());
 }
 
 unisono_status record_current_error() noexcept {
   try {
     return record(current_error());
   } catch (...) {
-    latest.reset();
-    latest_without_error = "out of memory";
-    return UNISONO_OUT_OF_MEMORY;
+    return record_parts(Code::out_of_memory, "out of memory", {});
   }
 }
 
@@ -50,10 +62,9 @@ const char* unisono_status_name(unisono_status status) {
 
 size_t unisono_size_of(unisono_dtype dtype) { return size_of(static_cast<DType>(dtype)); }
 
-const char* unisono_last_error() { return latest ? latest->what() : latest_without_error; }
+const char* unisono_last_error() { return latest.message.data(); }
 
 const int* unisono_last_error_ranks(size_t* count) {
-  const std::span<const int> ranks = latest ? latest->ranks() : std::span<const int>();
-  if (count != nullptr) *count = ranks.size();
-  return ranks.data();
+  if (count != nullptr) *count = latest.rank_count;
+  return latest.ranks.data();
 }
