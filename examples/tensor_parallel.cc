@@ -4,6 +4,7 @@
 #include <algorithm>
 #include <cmath>
 #include <iostream>
+#include <numbers>
 #include <span>
 #include <vector>
 
@@ -20,7 +21,7 @@ float weight(int matrix, size_t row, size_t column) {
   return std::sin(static_cast<float>((row * 37) + (column * 11) + matrix)) / 8;
 }
 
-float gelu(float value) { return value * (1 + std::erf(value / std::sqrt(2.0F))) / 2; }
+float gelu(float value) { return value * (1 + std::erf(value / std::numbers::sqrt2_v<float>)) / 2; }
 
 // Adds to `y` what the hidden units from `first` to `end` contribute.
 void forward(std::span<const float> x, size_t first, size_t end, std::span<float> y) {

@@ -74,7 +74,7 @@ RC_GTEST_PROP(Property, TransfersInAnyOrderArrive, (const std::vector<uint64_t>&
 }
 
 RC_GTEST_PROP(Property, SlicesCoverTheirRangeOnce, ()) {
-  const size_t bytes = between<size_t>(0, 1 << 20);
+  const auto bytes = between<size_t>(0, 1 << 20);
   const int ranks = between(1, 1024);
   const internal::Slicing slices(7, bytes, ranks);
   size_t end = 7;

@@ -53,6 +53,7 @@ TEST_P(Transfers, MayBeReceivedInAnyOrderOfTags) {
     if (comm.rank() == 0) {
       std::iota(values.begin(), values.end(), 0);
       std::vector<Future> sends;
+      sends.reserve(values.size());
       for (const int& tag : values) sends.push_back(comm.send({&tag, 1}, 2, tag, async));
       for (const Future& send : sends) send.wait();
     }

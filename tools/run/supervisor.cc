@@ -126,6 +126,7 @@ class Supervisor {
 
   void terminate() {
     std::vector<int> ranks;
+    ranks.reserve(running_.size());
     for (const auto& [pid, rank] : running_) ranks.push_back(rank);
     std::ranges::sort(ranks);
     say(fmt::format("ending {}, still running after {}", name_ranks(ranks),

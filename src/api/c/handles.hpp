@@ -47,7 +47,7 @@ T* required(T* pointer, const char* name) {
 
 // Sets `*result` to a new handle on what `make` returns.
 template <class Handle, class Make>
-unisono_status create(Handle** result, const char* name, const Make& make) noexcept {
+unisono_status create(Handle** result, const char* name, const Make& make) {
   return guarded([&] {
     required(result, name);
     *result = new Handle{make()};
