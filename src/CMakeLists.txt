@@ -1,11 +1,16 @@
 # The objects are linked into the shared library, and also into the command and the tests, which use
 # its private parts.
 file(GLOB_RECURSE sources CONFIGURE_DEPENDS *.cc)
+if(UNISONO_HAS_CUDA)
+  list(FILTER sources EXCLUDE REGEX cuda/absent.cc)
+else()
+  list(FILTER sources EXCLUDE REGEX cuda/driver/)
+endif()
 add_library(unisono_objects OBJECT ${sources})
 unisono_configure(unisono_objects)
 target_compile_definitions(unisono_objects PRIVATE UNISONO_VERSION="${PROJECT_VERSION}")
 target_include_directories(unisono_objects PUBLIC ${PROJECT_SOURCE_DIR}/include .)
-target_link_libraries(unisono_objects PUBLIC fmt::fmt hwy::hwy Threads::Threads)
+target_link_libraries(unisono_objects PUBLIC fmt::fmt hwy::hwy Threads::Threads ${CMAKE_DL_LIBS})
 # At -O3, GCC makes a copy of each kernel for every path through it, and gains nothing.
 set_property(SOURCE reduce/kernels.cc APPEND PROPERTY COMPILE_OPTIONS $<$<CONFIG:Release>:-O2>)
 set_property(SOURCE reduce/kernels.cc PROPERTY SKIP_UNITY_BUILD_INCLUSION ON)
@@ -13,6 +18,15 @@ if(UNISONO_SANITIZE MATCHES address)
   # Tracking the scope of each vector temporary would take minutes to compile.
   set_property(SOURCE reduce/kernels.cc APPEND PROPERTY
                COMPILE_OPTIONS -fno-sanitize-address-use-after-scope)
+endif()
+
+if(UNISONO_HAS_CUDA)
+  set(fatbin ${CMAKE_CURRENT_BINARY_DIR}/all_reduce.fatbin)
+  unisono_nvcc(cuda/kernels/all_reduce.cu ${fatbin} -fatbin ${unisono_gencode}
+               -Xptxas=--warn-on-spills,--warn-on-local-memory-usage)
+  target_include_directories(unisono_objects SYSTEM PRIVATE ${CUDAToolkit_INCLUDE_DIRS})
+  set_source_files_properties(cuda/driver/fatbin.cc PROPERTIES
+    OBJECT_DEPENDS ${fatbin} COMPILE_DEFINITIONS UNISONO_FATBIN="${fatbin}" SKIP_UNITY_BUILD_INCLUSION ON)
 endif()
 
 add_library(unisono SHARED)

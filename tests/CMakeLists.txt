@@ -25,7 +25,7 @@ unisono_add_tests(unisono_tests ${test_sources})
 target_link_libraries(unisono_tests PRIVATE rapidcheck)
 
 function(unisono_add_script name)
-  add_test(NAME scripts.${name} COMMAND ${CMAKE_CURRENT_SOURCE_DIR}/scripts/${name}.sh ${PROJECT_BINARY_DIR})
+  add_test(NAME scripts.${name} COMMAND ${PROJECT_SOURCE_DIR}/tests/scripts/${name}.sh ${PROJECT_BINARY_DIR} ${ARGN})
   set_tests_properties(scripts.${name} PROPERTIES TIMEOUT 300 SKIP_RETURN_CODE 77
                        ENVIRONMENT CXX=${CMAKE_CXX_COMPILER})
 endfunction()
@@ -39,4 +39,8 @@ if(NOT UNISONO_SANITIZE)
   unisono_add_script(install)
   unisono_add_script(mpi)
   unisono_add_script(shm)
+endif()
+
+if(UNISONO_HAS_CUDA)
+  add_subdirectory(cuda)
 endif()

@@ -64,6 +64,7 @@ TEST_P(Symmetric, DataArrivesBeforeItsSignal) {
         comm.put_signal({}, {}, signal.data(), 1, SignalOp::add, next);
       }
       if (comm.rank() == 0) receive();
+      comm.barrier();  // ThreadSanitizer cannot follow the ring through another process
     }
   });
 }

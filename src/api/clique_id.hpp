@@ -3,7 +3,7 @@
 
 #include <unisono/clique.hpp>
 
-#include "local/unix_socket.hpp"
+#include "base/unix_socket.hpp"
 
 namespace unisono::internal {
 

@@ -8,7 +8,7 @@
 
 #include "api/creation.hpp"
 #include "api/placement.hpp"
-#include "local/unix_socket.hpp"
+#include "base/unix_socket.hpp"
 
 namespace unisono {
 

@@ -63,8 +63,8 @@ std::vector<Communicator> create_ranks(const Registration& backend, int size,
   std::vector<std::unique_ptr<Backend>> backends;
   const auto connector_for = [&](const DeviceRank& local) -> Connector {
     const auto place = std::make_shared<Place>(meeting.venue, local.rank);
-    return [&backend, meeting, local, place](const Options& own) {
-      place->await_turn(own);
+    return [&backend, meeting, local, place, timeout = settled.timeout](const Options& own) {
+      place->await_turn(own, timeout);
       return backend.build_on(meeting.attend(local.rank, own), own);
     };
   };

@@ -114,6 +114,11 @@ std::optional<Error> DeferredBackend::health() {
   return backend_ ? backend_->health() : error_;
 }
 
+Standing DeferredBackend::standing() {
+  const std::scoped_lock lock(mutex_);
+  return backend_ ? backend_->standing() : Standing{error_};
+}
+
 Algorithm DeferredBackend::last_algorithm() const {
   return settled_ && backend_ ? backend_->last_algorithm() : Algorithm::automatic;
 }

@@ -41,6 +41,7 @@ class DeferredBackend final : public Backend {
   void fail(const Error& error) override;
 
   std::optional<Error> health() override;
+  Standing standing() override;
   Algorithm last_algorithm() const override;
   std::string describe() const override;
 

@@ -30,10 +30,12 @@ class Place {
     queue_->places.remove(this);
   }
 
-  // Those ahead have deadlines of their own.
-  void await_turn(const Options& options) const {
+  void await_turn(const Options& options, Millis timeout) const {
+    const Deadline deadline(timeout);
     for (Backoff backoff; !is_first(); backoff.pause()) {
       if (is_interrupted(options)) throw interruption(rank_);
+      if (deadline.expired())
+        throw Error(Code::timeout, "connect: an earlier set-up of this group has not ended");
     }
   }
 

@@ -5,6 +5,7 @@
 #include <optional>
 #include <span>
 #include <string>
+#include <vector>
 
 #include <unisono/options.hpp>
 #include <unisono/transfer.hpp>
@@ -25,6 +26,12 @@ class Completion {
 
  protected:
   ~Completion() = default;
+};
+
+// What is known of a group, without asking anyone.
+struct Standing {
+  std::optional<Error> failure = {};  // the one that has been published
+  std::vector<int> gone = {};         // they may well have finished their work
 };
 
 // Collectives (`run`, `split` and `allocate`) come one at a time. All else may be called from any
@@ -59,6 +66,7 @@ class Backend {
   virtual void fail(const Error& error) = 0;
 
   virtual std::optional<Error> health() = 0;
+  virtual Standing standing() = 0;
   virtual Algorithm last_algorithm() const = 0;
   virtual std::string describe() const = 0;
 };

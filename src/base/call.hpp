@@ -32,6 +32,7 @@ enum class Collective : uint8_t {
   barrier,
   split,
   allocate,
+  set_up,
 };
 
 // All that tells the collectives apart. Checks and algorithms read this, not the enumerator.
@@ -65,6 +66,7 @@ inline constexpr std::array kShapes = {
     Shape{.name = "barrier"},
     Shape{.name = "split", .out = {.per_rank = true}},
     Shape{.name = "allocate", .out = {.per_rank = true}},
+    Shape{.name = "GPU set-up", .out = {.per_rank = true}},
 };
 
 constexpr const Shape& shape_of(Collective collective) {

@@ -101,7 +101,28 @@ void check_signal_word(const uint64_t* word) {
   }
 }
 
+void check_alike(const char* first_role, ConstBuffer first, const char* second_role,
+                 ConstBuffer second) {
+  check_buffer(first_role, first);
+  check_buffer(second_role, second);
+  CommonDType dtype;
+  dtype.add(first);
+  dtype.add(second);
+  if (first.count() != second.count()) {
+    reject("the {} has {} but the {} has {}", first_role, name_elements(first.count()), second_role,
+           second.count());
+  }
+}
+
 }  // namespace
+
+void check_in_and_out(ConstBuffer in, ConstBuffer out) {
+  check_alike("input", in, "output", out);
+  const uintptr_t apart = std::max(address_of(in.data()), address_of(out.data())) -
+                          std::min(address_of(in.data()), address_of(out.data()));
+  if (apart != 0 && apart < out.bytes())
+    reject("the output overlaps the input, and not as the in-place form does");
+}
 
 void check_rank(const char* role, int rank, int size) {
   if (rank < 0 || rank >= size)
@@ -252,14 +273,7 @@ void Checker::check(std::span<const Transfer> transfers, Millis timeout) {
 
 void Checker::check_copy(ConstBuffer to, ConstBuffer from, const char* role, int peer) const {
   check_rank(role, peer);
-  check_buffer("destination", to);
-  check_buffer("source", from);
-  CommonDType dtype;
-  dtype.add(to);
-  dtype.add(from);
-  if (to.count() != from.count()) {
-    reject("the destination has {} but the source has {}", name_elements(to.count()), from.count());
-  }
+  check_alike("destination", to, "source", from);
 }
 
 void Checker::check(const Signal& signal) {

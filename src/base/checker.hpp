@@ -16,6 +16,9 @@ namespace unisono::internal {
 // `role` says what the rank is to the call.
 void check_rank(const char* role, int rank, int size);
 
+// For an all-reduce that is no Call.
+void check_in_and_out(ConstBuffer in, ConstBuffer out);
+
 // For a symmetric allocation.
 void check_array(size_t count, DType dtype);
 

@@ -5,10 +5,10 @@
 #include <fmt/core.h>
 
 #include "base/checker.hpp"
+#include "base/courier.hpp"
 #include "base/shared_by_id.hpp"
 #include "base/vote.hpp"
-#include "local/courier.hpp"
-#include "local/steps.hpp"
+#include "local/algorithms.hpp"
 
 namespace unisono::internal {
 namespace {
@@ -63,8 +63,9 @@ std::unique_ptr<Allocation> allocate_together(Team& team, size_t count, DType dt
   const Member& member = team.member();
   const size_t bytes = count * size_of(dtype);
 
+  const Steps steps = steps_of(team, Collective::allocate);
   std::optional<Inbox> inbox;
-  const std::vector<Request> requests = gather_step(team, Collective::allocate, [&] {
+  const std::vector<Request> requests = steps.gather([&] {
     if (refusal != nullptr) throw Error(*refusal);
     if (!member.shares_process_with(0)) inbox.emplace();
     return Request{count, static_cast<uint64_t>(dtype), inbox ? inbox->invitation() : Invitation()};
@@ -79,7 +80,7 @@ std::unique_ptr<Allocation> allocate_together(Team& team, size_t count, DType dt
       return std::make_shared<Region>(memory, bytes, team.size(), deed.address);
     });
   };
-  const Deed deed = gather_step(team, Collective::allocate, [&] {
+  const Deed deed = steps.gather([&] {
     if (team.rank() != 0) return Deed();
     const Deed fresh{random_token(), team.heap().next_address()};
     const Fd memory =
@@ -93,7 +94,7 @@ std::unique_ptr<Allocation> allocate_together(Team& team, size_t count, DType dt
   })[0];
 
   std::unique_ptr<Allocation> hold;
-  joint_step(team, Collective::allocate, [&] {
+  steps.together([&] {
     if (team.rank() != 0) {
       const Fd memory = inbox ? inbox->collect() : Fd();
       if (inbox) require_delivered(memory);

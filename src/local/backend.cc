@@ -30,6 +30,17 @@ std::optional<Error> LocalBackend::health() {
   return member_.loss("health", dead);
 }
 
+Standing LocalBackend::standing() {
+  Standing standing;
+  member_.sweep();
+  for (int rank = 0; rank < size(); ++rank) {
+    if (member_.is_gone(rank)) standing.gone.push_back(rank);
+  }
+  // After the above: a rank that left because of a failure published it first.
+  if (member_.failed()) standing.failure = member_.failure();
+  return standing;
+}
+
 std::string LocalBackend::describe() const {
   if (member_.in_one_process()) return "host, threads";
   std::set<Token> processes;

@@ -39,6 +39,7 @@ class LocalBackend final : public Backend {
 
   void fail(const Error& error) override { member_.fail(error); }
   std::optional<Error> health() override;
+  Standing standing() override;
   Algorithm last_algorithm() const override { return team_.last_algorithm(); }
   std::string describe() const override;
 

@@ -10,8 +10,8 @@
 
 #include "base/backend.hpp"
 #include "base/patience.hpp"
+#include "base/unix_socket.hpp"
 #include "local/segment.hpp"
-#include "local/unix_socket.hpp"
 
 namespace unisono::internal {
 

@@ -8,7 +8,7 @@
 
 #include "base/errors.hpp"
 #include "base/text.hpp"
-#include "local/unix_socket.hpp"
+#include "base/unix_socket.hpp"
 
 namespace unisono::internal {
 

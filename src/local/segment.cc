@@ -5,7 +5,7 @@
 
 #include "base/cpu.hpp"
 #include "base/shared_by_id.hpp"
-#include "local/unix_socket.hpp"
+#include "base/unix_socket.hpp"
 
 namespace unisono::internal {
 namespace {

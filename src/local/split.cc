@@ -6,9 +6,9 @@
 
 #include <unisono/communicator.hpp>
 
+#include "base/courier.hpp"
+#include "local/algorithms.hpp"
 #include "local/backend.hpp"
-#include "local/courier.hpp"
-#include "local/steps.hpp"
 
 namespace unisono::internal {
 namespace {
@@ -35,8 +35,9 @@ std::unique_ptr<Backend> split_team(Team& team, int color, int key, const Option
                                     const Error* refusal) {
   const auto is_near = [&](int rank) { return team.member().shares_process_with(rank); };
 
+  const Steps steps = steps_of(team, Collective::split);
   std::optional<Inbox> inbox;
-  const std::vector<Wish> wishes = gather_step(team, Collective::split, [&] {
+  const std::vector<Wish> wishes = steps.gather([&] {
     if (refusal != nullptr) throw Error(*refusal);
     if (color != no_color && !team.member().in_one_process()) inbox.emplace();
     return Wish{color, key, inbox ? inbox->invitation() : Invitation()};
@@ -44,7 +45,7 @@ std::unique_ptr<Backend> split_team(Team& team, int color, int key, const Option
 
   std::vector<int> ranks;
   std::shared_ptr<Segment> segment;
-  const std::vector<Blueprint> blueprints = gather_step(team, Collective::split, [&] {
+  const std::vector<Blueprint> blueprints = steps.gather([&] {
     ranks = ranks_of_color(wishes, color);
     if (ranks.empty() || ranks[0] != team.rank()) return Blueprint();
     const bool threads = std::ranges::all_of(ranks, is_near);
@@ -57,7 +58,7 @@ std::unique_ptr<Backend> split_team(Team& team, int color, int key, const Option
   });
 
   std::unique_ptr<LocalBackend> child;
-  joint_step(team, Collective::split, [&] {
+  steps.together([&] {
     if (ranks.empty()) return;
     const auto rank = static_cast<int>(std::ranges::find(ranks, team.rank()) - ranks.begin());
     child = std::make_unique<LocalBackend>(

@@ -24,21 +24,21 @@ std::byte* Window::locate(const char* call, const char* role, ConstBuffer own, i
   }
 }
 
-std::atomic_ref<uint64_t> Window::signal_at(const char* call, const uint64_t* own, int peer) const {
-  return std::atomic_ref(*reinterpret_cast<uint64_t*>(locate(call, "signal", {own, 1}, peer)));
+uint64_t* Window::signal_at(const char* call, const uint64_t* own, int peer) const {
+  return reinterpret_cast<uint64_t*>(locate(call, "signal", {own, 1}, peer));
 }
 
 void Window::put(Buffer remote, ConstBuffer local, const Signal* signal, int target) {
   const char* call = signal != nullptr ? "put_signal" : "put";
   std::byte* to = locate(call, "destination", remote, target);
-  const auto word =
-      signal != nullptr ? std::optional(signal_at(call, signal->word, target)) : std::nullopt;
+  uint64_t* place = signal != nullptr ? signal_at(call, signal->word, target) : nullptr;
   if (to != nullptr) std::memmove(to, local.data(), local.bytes());
-  if (!word) return;
+  if (signal == nullptr) return;
+  const std::atomic_ref word(*place);
   if (signal->op == SignalOp::add) {
-    word->fetch_add(signal->value);
+    word.fetch_add(signal->value);
   } else {
-    word->store(signal->value);
+    word.store(signal->value);
   }
   member_.segment().seat(target).mail_bell.ring();
 }
@@ -55,7 +55,7 @@ void Window::quiet() {
 }
 
 uint64_t Window::wait_signal(const SignalWait& wait) {
-  const std::atomic_ref<uint64_t> word = signal_at("wait_signal", wait.word, member_.rank());
+  const std::atomic_ref word(*signal_at("wait_signal", wait.word, member_.rank()));
   uint64_t seen = 0;
   const auto holds = [&] { return wait.holds_for(seen = word.load()); };
   const auto name = [&] {

@@ -19,7 +19,7 @@ class Window final : public OneSided {
 
  private:
   std::byte* locate(const char* call, const char* role, ConstBuffer own, int peer) const;
-  std::atomic_ref<uint64_t> signal_at(const char* call, const uint64_t* own, int peer) const;
+  uint64_t* signal_at(const char* call, const uint64_t* own, int peer) const;
 
   Team& team_;
   Member& member_;

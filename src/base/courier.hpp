@@ -2,7 +2,7 @@
 // go between opening an inbox, delivering to it and collecting from it.
 #pragma once
 
-#include "local/unix_socket.hpp"
+#include "base/unix_socket.hpp"
 
 namespace unisono::internal {
 

@@ -1,4 +1,4 @@
-#include "local/courier.hpp"
+#include "base/courier.hpp"
 
 namespace unisono::internal {
 

@@ -1,4 +1,4 @@
-#include "local/unix_socket.hpp"
+#include "base/unix_socket.hpp"
 
 #include <sys/socket.h>
 #include <sys/un.h>

@@ -1,0 +1,107 @@
+#include <map>
+
+#include <unisono/cuda.hpp>
+
+#include "api/access.hpp"
+#include "cuda/rank.hpp"
+#include "cuda/support.hpp"
+
+namespace unisono::cuda {
+
+using namespace internal;
+
+struct AllReducePlan::State {
+  struct Local {
+    Engine* engine = nullptr;
+    std::unique_ptr<KernelRank> rank;  // set in the engine's turn
+    std::atomic<bool> ready{false};
+  };
+
+  Local& local(DeviceId device) {
+    guard.throw_if_inherited();
+    if (!clique) reject("this plan has no clique yet. Call prepare first");
+    const auto found = locals.find(device);
+    if (found == locals.end())
+      reject("device {} is no local member of the clique of {}", device, key.to_string());
+    return found->second;
+  }
+
+  Local& initialized(DeviceId device) {
+    Local& own = local(device);
+    if (!own.ready) reject("call initialize for device {} first", device);
+    return own;
+  }
+
+  CliqueKey key;
+  PlanOptions options;
+  ForkGuard guard = {};
+  std::shared_ptr<Clique> clique = {};
+  std::map<DeviceId, Local> locals = {};
+};
+
+AllReducePlan::AllReducePlan(CliqueKey key, PlanOptions options)
+    : state_(std::make_unique<State>(std::move(key), std::move(options))) {
+  check_options(state_->options);
+}
+
+AllReducePlan::~AllReducePlan() {
+  if (state_->guard.inherited()) abandon(state_);
+}
+
+bool AllReducePlan::is_supported(DType dtype, Op op) const noexcept {
+  const int ranks = state_->key.size();
+  if (state_->options.kernel) return ranks >= 2 && ranks <= max_ranks && size_of(dtype) != 0;
+  return cuda::is_supported(ranks, dtype, op,
+                            state_->options.strategy.value_or(Strategy::one_shot));
+}
+
+const CliqueKey& AllReducePlan::key() const noexcept { return state_->key; }
+
+void AllReducePlan::prepare(std::shared_ptr<Clique> clique) {
+  if (!clique || clique->key() != key())
+    reject("this plan needs the clique of {}", key().to_string());
+  if (state_->clique) return;
+  if (!is_supported(DType::f32, Op::sum)) {
+    throw Error(Code::unsupported, fmt::format("the kernels are for 2 to {} ranks, not {}",
+                                               max_ranks, state_->key.size()));
+  }
+  for (const Communicator& comm : clique->communicators()) {
+    state_->locals[state_->key.devices()[comm.rank()]].engine = &Access::engine(comm);
+  }
+  state_->clique = std::move(clique);
+}
+
+void AllReducePlan::initialize(DeviceId device) {
+  State::Local& own = state_->local(device);
+  own.engine->in_turn([&] {
+    if (own.ready) return;
+    own.rank = start_kernel_rank(own.engine->backend(), own.engine->options(), state_->options);
+    own.ready = true;
+  });
+}
+
+void AllReducePlan::execute(DeviceId device, ConstBuffer in, Buffer out, Op op, Stream stream) {
+  const State::Local& own = state_->initialized(device);
+  Backend& control = own.engine->backend();
+  if (const auto error = own.rank->poll()) throw Error(*error);
+  const auto cause = caught([&] {
+    check_in_and_out(in, out);
+    own.rank->all_reduce(in, out, op, stream);
+  });
+  if (!cause) return;
+  const Error error = blame("all_reduce on the GPU", control.rank(), *cause);
+  control.fail(error);
+  throw Error(error);
+}
+
+void AllReducePlan::join(DeviceId device, Stream stream) {
+  state_->initialized(device).rank->join(stream);
+}
+
+Health AllReducePlan::health(DeviceId device) const {
+  const State::Local& own = state_->local(device);
+  if (own.ready) own.rank->check_device();
+  return {own.ready ? own.rank->poll() : own.engine->backend().standing().failure};
+}
+
+}  // namespace unisono::cuda

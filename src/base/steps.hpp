@@ -1,0 +1,78 @@
+// Collectives that the library makes for itself, as the steps of one call of the user's.
+#pragma once
+
+#include <functional>
+#include <type_traits>
+#include <vector>
+
+#include "base/backend.hpp"
+#include "base/errors.hpp"
+#include "base/vote.hpp"
+
+namespace unisono::internal {
+
+// If a step's body throws on any rank, every rank throws that cause, and the group stays usable.
+class Steps {
+ public:
+  // For the set-up of another backend, over `control`.
+  Steps(Backend& control, Millis timeout)
+      : Steps(Collective::set_up, control.rank(), control.size(), timeout,
+              [&control](const Call& call) { control.run(call); }) {}
+
+  Steps(Collective collective, int rank, int size, Millis timeout,
+        std::function<void(const Call&)> run)
+      : collective_(collective),
+        rank_(rank),
+        size_(size),
+        timeout_(timeout),
+        run_(std::move(run)) {}
+
+  int rank() const { return rank_; }
+  int size() const { return size_; }
+
+  // Runs `body` on this rank, and gathers what it returns from all.
+  template <class Body>
+  auto gather(const Body& body) const {
+    using Entry = std::decay_t<decltype(body())>;
+    static_assert(std::is_trivially_copyable_v<Entry>);
+    std::vector<Entry> entries;
+    Call call(collective_);
+    call.timeout = timeout_;
+    const std::optional<Error> cause = caught([&] {
+      entries.resize(size_);
+      Entry& mine = entries[rank_] = body();
+      call.in.whole = {&mine, sizeof(Entry), DType::u8};
+      call.out.whole = {entries.data(), entries.size() * sizeof(Entry), DType::u8};
+      call.count = call.in.block_bytes = call.out.block_bytes = call.out.stride = sizeof(Entry);
+    });
+    if (cause) call.refusal = &*cause;
+    run_(call);
+    return entries;
+  }
+
+  // The same, with nothing to gather.
+  template <class Body>
+  void together(const Body& body) const {
+    gather([&] {
+      body();
+      return char{};
+    });
+  }
+
+  // Throws `mismatch` on all ranks unless all give the same value.
+  void require_equal(uint64_t value, FunctionRef<std::string(uint64_t)> says) const {
+    const std::vector<uint64_t> values = gather([&] { return value; });
+    const auto ballots = [&](int rank) { return values[rank]; };
+    if (contested(ballots, size_))
+      throw outvote(ballots, size_, std::string(shape_of(collective_).name) + ": ", says);
+  }
+
+ private:
+  Collective collective_;
+  int rank_;
+  int size_;
+  Millis timeout_;
+  std::function<void(const Call&)> run_;
+};
+
+}  // namespace unisono::internal

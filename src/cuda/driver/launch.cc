@@ -1,0 +1,98 @@
+// Loading kernels, and launching them.
+#include "cuda/driver/launch.hpp"
+
+#include <map>
+#include <mutex>
+
+#include "base/errors.hpp"
+#include "base/process.hpp"
+#include "cuda/support.hpp"
+
+// From fatbin.cc.
+extern "C" const char unisono_fatbin[];  // NOLINT(modernize-avoid-c-arrays)
+
+namespace unisono {
+namespace internal {
+namespace {
+
+using KernelTable = std::map<std::pair<DType, cuda::Strategy>, CUfunction>;
+
+// Asking for a function loads it, so that no launch has to. The module goes with its context.
+KernelTable load_table() {
+  CUmodule module = nullptr;
+  const CUresult loaded = driver().cuModuleLoadData(&module, unisono_fatbin);
+  if (loaded == CUDA_ERROR_NO_BINARY_FOR_GPU)
+    throw Error(Code::unsupported, "this build has no kernels for so old a GPU");
+  check_cuda(loaded, "cuModuleLoadData");
+  KernelTable table;
+  for (const DType dtype : kKernelDTypes) {
+    for (const cuda::Strategy strategy : kStrategies) {
+      const auto name =
+          fmt::format("unisono_all_reduce_{}_{}", to_string(dtype), static_cast<int>(strategy));
+      UNISONO_CUDA(cuModuleGetFunction, &table[{dtype, strategy}], module, name.c_str());
+    }
+  }
+  return table;
+}
+
+const KernelTable& table_of_current_context() {
+  struct Loaded {
+    std::mutex mutex;
+    std::map<unsigned long long, KernelTable> by_context;  // ids, unlike handles, are never reused
+  };
+  unsigned long long context = 0;
+  const CUresult found = driver().cuCtxGetId(nullptr, &context);
+  if (found == CUDA_ERROR_INVALID_CONTEXT)
+    reject("this thread has no current CUDA context. Call cudaSetDevice first");
+  check_cuda(found, "cuCtxGetId");
+
+  auto& loaded = per_process<Loaded>();
+  std::unique_lock lock(loaded.mutex);
+  if (const auto table = loaded.by_context.find(context); table != loaded.by_context.end())
+    return table->second;
+  // Loading may wait for this device's kernels, and those for another device's launch.
+  lock.unlock();
+  KernelTable table = load_table();
+  lock.lock();
+  return loaded.by_context.emplace(context, std::move(table)).first->second;
+}
+
+}  // namespace
+
+void launch_kernel(CUfunction kernel, cuda::LaunchDimensions dimensions, unsigned shared_bytes,
+                   cuda::Stream stream, cuda::AllReduceArguments arguments) {
+  void* parameter = &arguments;
+  UNISONO_CUDA(cuLaunchKernel, kernel, dimensions.blocks, 1, 1, dimensions.threads, 1, 1,
+               shared_bytes, static_cast<CUstream>(stream), &parameter, nullptr);
+}
+
+CUfunction load_custom_kernel(const cuda::CustomKernel& kernel, Resources& owner) {
+  CUmodule module = nullptr;
+  CUfunction function = nullptr;
+  const auto cause = caught([&] {
+    UNISONO_CUDA(cuModuleLoadData, &module, kernel.ptx.c_str());
+    owner.release_with(driver().cuModuleUnload, module);
+    UNISONO_CUDA(cuModuleGetFunction, &function, module, kernel.name.c_str());
+    // More than 48 KiB must be asked for.
+    UNISONO_CUDA(cuFuncSetAttribute, function, CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES,
+                 static_cast<int>(kernel.shared_bytes));
+  });
+  if (cause)
+    reject("cannot load the kernel '{}' with {} bytes of shared memory: {}", kernel.name,
+           kernel.shared_bytes, cause->what());
+  return function;
+}
+
+}  // namespace internal
+
+void cuda::load_kernels() { internal::table_of_current_context(); }
+
+void cuda::run_all_reduce(Stream stream, LaunchDimensions dimensions, Strategy strategy,
+                          const AllReduceArguments& arguments) {
+  internal::check_dimensions(dimensions);
+  internal::check_arguments(strategy, arguments);
+  internal::launch_kernel(internal::table_of_current_context().at({arguments.dtype, strategy}),
+                          dimensions, 0, stream, arguments);
+}
+
+}  // namespace unisono

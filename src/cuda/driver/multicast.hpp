@@ -1,0 +1,32 @@
+// Memory on each rank's device, bound to one multicast object.
+#pragma once
+
+#include "base/steps.hpp"
+#include "cuda/driver/driver.hpp"
+
+namespace unisono::internal {
+
+class Multicast {
+ public:
+  // A collective. Each rank needs a device of its own.
+  Multicast(const Steps& steps, const Device& device, size_t bytes);
+
+  // This rank's memory, and the address that stands for everyone's.
+  void* own() const { return own_; }
+  void* all() const { return all_; }
+
+  // After a failure, a late peer may still use our memory.
+  void keep_for_good() { resources_.keep_for_good(); }
+
+ private:
+  void* map(CUmemGenericAllocationHandle handle);
+
+  Device device_;
+  Resources resources_;
+  size_t granularity_ = 0;
+  size_t bytes_ = 0;
+  void* own_ = nullptr;
+  void* all_ = nullptr;
+};
+
+}  // namespace unisono::internal

@@ -1,0 +1,64 @@
+// From what a kernel reported to an Error.
+#include <atomic>
+
+#include <unisono/cuda.hpp>
+
+#include "base/errors.hpp"
+#include "base/vote.hpp"
+#include "cuda/support.hpp"
+
+namespace unisono {
+namespace {
+
+constexpr const char* kKernelPrefix = "all_reduce on the GPU: ";
+
+Error describe_mismatch(const cuda::Report& report, int ranks) {
+  using namespace internal;
+  std::optional<Error> error;
+  const auto compare = [&](Ballots ballots, FunctionRef<std::string(uint64_t)> says) {
+    if (!error && contested(ballots, ranks)) error = outvote(ballots, ranks, kKernelPrefix, says);
+  };
+  const auto byte = [&](int index) {
+    return [&, index](int rank) { return (report.seen[rank].signature >> (8 * index)) & 0xff; };
+  };
+  compare(byte(0), [](uint64_t value) {
+    return fmt::format("passed dtype {}", to_string(static_cast<DType>(value)));
+  });
+  compare(byte(1), [](uint64_t value) {
+    return fmt::format("passed op {}", to_string(static_cast<Op>(value)));
+  });
+  compare([&](int rank) { return report.seen[rank].count; },
+          [](uint64_t value) { return "passed " + name_elements(value); });
+  compare(byte(2), [](uint64_t value) {
+    return fmt::format("ran {}", internal::name_of(static_cast<cuda::Strategy>(value)));
+  });
+  compare(byte(3), [](uint64_t value) { return fmt::format("launched {} blocks", value); });
+  return error.value_or(Error(Code::mismatch, std::string(kKernelPrefix) + "the calls differ"));
+}
+
+}  // namespace
+
+std::optional<Error> cuda::find_fault(const Status& status, int ranks) {
+  if (ranks < 1 || ranks > max_ranks)
+    internal::reject("find_fault: there are 1 to {} ranks, not {}", max_ranks, ranks);
+  for (const Report& report : status.reports) {
+    // Acquire: pairs with the release in the kernel's give_up().
+    const Fault fault =
+        std::atomic_ref(const_cast<Fault&>(report.fault)).load(std::memory_order_acquire);
+    if (fault == Fault::none) continue;
+    if (fault == Fault::mismatch) return describe_mismatch(report, ranks);
+    std::vector<int> culprits;
+    for (int rank = 0; rank < ranks; ++rank) {
+      if (((report.ranks >> rank) & 1) != 0) culprits.push_back(rank);
+    }
+    const std::string who = kKernelPrefix + internal::name_ranks(culprits);
+    if (fault == Fault::peer_lost)
+      return Error(Code::peer_lost, who + " died, exited or left the clique", culprits);
+    return Error(Code::timeout,
+                 who + " did not come in time. If that is only slowness, raise the time-out",
+                 culprits);
+  }
+  return std::nullopt;
+}
+
+}  // namespace unisono

@@ -1,0 +1,81 @@
+// Running a test's body on several ranks, each with a GPU: a simulated one, or a real one.
+#pragma once
+
+#include <cuda.h>
+
+#include <unisono/cuda.hpp>
+
+#include "reference/reference.hpp"
+#include "support/group.hpp"
+
+#define EXPECT_CUDA(call) EXPECT_EQ(call, CUDA_SUCCESS)
+
+namespace unisono::test {
+
+// Tests of defects, and those that need a device for each rank, run only there.
+bool is_simulated();
+
+// One rank's device, with a stream and some memory.
+class Gpu {
+ public:
+  static constexpr size_t kArenaBytes = 4 << 20;
+
+  Gpu(int own_rank, int ranks, int ordinal);
+  Gpu(const Gpu&) = delete;
+  Gpu& operator=(const Gpu&) = delete;
+  ~Gpu();
+
+  Buffer at(size_t offset, size_t count, DType dtype = DType::f32) const;
+  void upload(const reference::Data& data, size_t offset) const;
+  reference::Data download(size_t offset, size_t bytes) const;
+  void synchronize() const { EXPECT_CUDA(cuStreamSynchronize(stream)); }
+
+  int rank;
+  int size;
+  CUstream stream = nullptr;
+
+ private:
+  CUdeviceptr arena_ = 0;
+};
+
+struct Case {
+  size_t count;
+  DType dtype = DType::f32;
+  Op op = Op::sum;
+  uint64_t seed = 0;  // also picks the alignments, and whether it is in place
+  bool hostile = false;
+  bool exact = false;  // only values whose sum is the same in any order
+};
+
+// Expects `all_reduce` to give the reference's bits, and to leave all other bytes alone.
+void check_on(const Gpu& gpu, const Case& trial,
+              const std::function<void(ConstBuffer, Buffer)>& all_reduce);
+
+struct PlannedRank {
+  void execute(size_t count, DType dtype = DType::f32, Op op = Op::sum) const;
+  void check(const Case& trial) const;
+
+  // Waits for the kernels, and throws the clique's failure.
+  void finish() const;
+
+  const Gpu& gpu;
+  cuda::AllReducePlan& plan;
+  DeviceId device;
+  Communicator& comm;
+};
+
+struct Setting {
+  Placement placement = Placement::threads;
+  int ranks = 3;
+  cuda::PlanOptions plan = {};
+  std::chrono::milliseconds timeout = 60s;
+  bool initializes = true;
+};
+
+// The calling process never starts the driver, so it can still fork. Threads share one plan.
+void run_planned(const Setting& setting, const std::function<void(const PlannedRank&)>& body);
+
+// For a child process: ranks share the GPUs if there are too few.
+int ordinal_for(int rank);
+
+}  // namespace unisono::test

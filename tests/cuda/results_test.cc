@@ -1,0 +1,222 @@
+// The kernels' results, through the plan and without it.
+#include <fstream>
+#include <sstream>
+
+#include "base/random.hpp"
+#include "gpu.hpp"
+
+namespace unisono::test {
+namespace {
+
+using cuda::Strategy;
+
+// Stages so small that most calls take several rounds of several blocks.
+cuda::PlanOptions cramped(Strategy strategy) {
+  return {.strategy = strategy, .stage_bytes = 512, .most_blocks = 3};
+}
+
+class GpuResults : public testing::TestWithParam<Strategy> {
+ protected:
+  void SetUp() override {
+    if (GetParam() == Strategy::multimem && !is_simulated() &&
+        std::getenv("GPU_CHECK_MULTIMEM") == nullptr) {
+      GTEST_SKIP() << "multimem needs 8 GPUs on a switch";
+    }
+  }
+
+  // Only multimem may add in an order of its own.
+  static Case case_of(size_t count, uint64_t seed, DType dtype = DType::f32, Op op = Op::sum) {
+    const bool exact = GetParam() == Strategy::multimem;
+    return {count, dtype, op, seed, (!exact || dtype == DType::boolean) && seed % 2 == 0, exact};
+  }
+};
+
+INSTANTIATE_TEST_SUITE_P(, GpuResults,
+                         testing::Values(Strategy::one_shot, Strategy::two_shot,
+                                         Strategy::multimem),
+                         [](const auto& strategy) {
+                           return (std::array{"oneshot", "twoshot", "multimem"}).at(strategy.index);
+                         });
+
+TEST_P(GpuResults, EveryDTypeAndOpOnAnyNumberOfRanks) {
+  for (const int ranks : {2, 3, 5, 8}) {
+    run_planned({.ranks = ranks, .plan = cramped(GetParam())}, [](const PlannedRank& own) {
+      uint64_t seed = 0;
+      for (const DType dtype : reference::all_dtypes()) {
+        for (const Op op : reference::all_ops()) {
+          if (!own.plan.is_supported(dtype, op)) continue;
+          for (const size_t count : {37, 70}) own.check(case_of(count, ++seed, dtype, op));
+        }
+      }
+      EXPECT_GE(seed, GetParam() == Strategy::multimem ? 36U : 64U);
+      own.finish();
+    });
+  }
+}
+
+TEST_P(GpuResults, AnyCountAndAlignmentInAnyPlacement) {
+  for (const Placement placement : {Placement::threads, Placement::processes, Placement::mixed}) {
+    run_planned({placement, 3, cramped(GetParam())}, [](const PlannedRank& own) {
+      for (size_t count = 0; count <= 35; ++count) own.check(case_of(count, count, DType::bf16));
+      for (const size_t count : {2000, 3, 1001}) own.check(case_of(count, count));
+      own.finish();
+    });
+  }
+}
+
+// Launches of one to three blocks follow each other, so the blocks' counts of rounds drift apart.
+TEST_P(GpuResults, ManyCallsOfRandomSizes) {
+  run_planned({.plan = cramped(GetParam())}, [](const PlannedRank& own) {
+    for (uint64_t seed = 1; seed < 40 && !HasFailure(); ++seed) {
+      const uint64_t word = internal::scramble(seed);
+      own.check(case_of(word % (seed % 8 == 0 ? 7000 : 500), seed));
+    }
+    if (HasFailure()) own.comm.abort();
+  });
+}
+
+TEST_P(GpuResults, GraphReplaysBetweenEagerCalls) {
+  for (const bool async_stream : {false, true}) {
+    cuda::PlanOptions options = cramped(GetParam());
+    options.async = async_stream;
+    run_planned({.ranks = 2, .plan = options}, [&](const PlannedRank& own) {
+      const Gpu& gpu = own.gpu;
+      constexpr size_t kAt = 1 << 20;
+      CUgraph graph = nullptr;
+      CUgraphExec replay = nullptr;
+      EXPECT_CUDA(cuStreamBeginCapture(gpu.stream, CU_STREAM_CAPTURE_MODE_THREAD_LOCAL));
+      own.plan.execute(own.device, gpu.at(kAt, 9, DType::i32), gpu.at(kAt, 9, DType::i32), Op::sum,
+                       gpu.stream);
+      own.plan.join(own.device, gpu.stream);
+      EXPECT_CUDA(cuStreamEndCapture(gpu.stream, &graph));
+      EXPECT_CUDA(cuGraphInstantiate(&replay, graph, 0));
+      own.comm.barrier();
+      for (uint64_t step = 0; step < (async_stream ? 50 : 1000) && !HasFailure(); ++step) {
+        const std::array inputs{reference::random_values(DType::i32, 9, step),
+                                reference::random_values(DType::i32, 9, ~step)};
+        gpu.upload(inputs.at(gpu.rank), kAt);
+        EXPECT_CUDA(cuGraphLaunch(replay, gpu.stream));
+        EXPECT_TRUE(gpu.download(kAt, 36) == reference::reduce(DType::i32, Op::sum, inputs))
+            << step;
+        if (step % 25 == 0) own.check(case_of(step, step));
+      }
+      own.finish();
+      EXPECT_CUDA(cuGraphExecDestroy(replay));
+      EXPECT_CUDA(cuGraphDestroy(graph));
+    });
+  }
+}
+
+TEST(GpuPlan, ChoosesByItselfAtFullSize) {
+  run_planned({.plan = {.multimem = is_simulated(), .most_blocks = 2}}, [](const PlannedRank& own) {
+    own.check({.count = 5000, .dtype = DType::f16, .op = Op::avg});
+    own.check({.count = 140'000, .op = Op::max, .seed = 1});
+    own.check({.count = 140'000, .seed = 2, .exact = true});
+    own.finish();
+  });
+}
+
+TEST(GpuPlan, RunsACallersKernel) {
+  std::ostringstream ptx;
+  ptx << std::ifstream("custom_kernel.ptx").rdbuf();
+  cuda::PlanOptions options{.kernel =
+                                cuda::CustomKernel{ptx.str(), "custom_rotate", {1, 32}, 64 << 10}};
+  run_planned({.plan = options}, [](const PlannedRank& own) {
+    own.gpu.upload(reference::random_values(DType::f32, 301, own.gpu.rank), 0);
+    own.execute(301);
+    EXPECT_TRUE(own.gpu.download(0, 1204) ==
+                reference::random_values(DType::f32, 301, (own.gpu.rank + 1) % 3));
+  });
+  options.kernel->name = "absent";
+  run_planned({.ranks = 2, .plan = options, .initializes = false}, [](const PlannedRank& own) {
+    EXPECT_FAILS(own.plan.initialize(own.device), Code::invalid_argument, {0, 1},
+                 {"kernel 'absent'"});
+  });
+}
+
+TEST(GpuPlan, TakesItsCliqueFromACache) {
+  if (!is_simulated()) GTEST_SKIP() << "it needs 6 GPUs";
+  const Child child([] {
+    CliqueCache cliques(Collectives(), test_options());
+    const CliqueKey key{5, 2};
+    cuda::AllReducePlan plan(key);
+    EXPECT_FAILS(plan.initialize(5), Code::invalid_argument, {}, {"prepare"});
+    plan.prepare(cliques);
+    EXPECT_FAILS(plan.initialize(0), Code::invalid_argument, {}, {"no local member"});
+    EXPECT_FAILS(plan.join(5, nullptr), Code::invalid_argument, {}, {"initialize"});
+    run_ranks(Placement::threads, 2, [&](int rank) {
+      const DeviceId device = key.devices()[rank];
+      const Gpu gpu(rank, 2, static_cast<int>(device));
+      plan.initialize(device);
+      plan.initialize(device);
+      PlannedRank{gpu, plan, device, cliques.acquire(key)->communicator(device)}.check(
+          {.count = 100});
+    });
+    EXPECT_FAILS(cuda::AllReducePlan({0}).prepare(cliques), Code::unsupported, {},
+                 {"2 to 8 ranks"});
+  });
+}
+
+// Two ranks on one device, whose counts of rounds start just below a power of two.
+TEST(GpuKernels, RunOnTheCallersWorkspaces) {
+  for (const int bits : {16, 31, 32}) {
+    const Child child([&] {
+      std::array<cuda::Workspace*, 2> workspaces{};
+      const Gate ready;
+      run_ranks(Placement::threads, 2, [&](int rank) {
+        const Gpu gpu(rank, 2, ordinal_for(0));
+        cuda::load_kernels();
+        cuda::Workspace start{};
+        std::ranges::fill(start.rounds, (uint64_t{1} << bits) - 20);
+        const auto bytes = std::as_bytes(std::span(&start, 1));
+        gpu.upload({bytes.begin(), bytes.end()}, 1 << 20);
+        workspaces.at(rank) = static_cast<cuda::Workspace*>(gpu.at(1 << 20, 0).data());
+        void* status = nullptr;
+        EXPECT_CUDA(cuMemHostAlloc(&status, sizeof(cuda::Status), CU_MEMHOSTALLOC_DEVICEMAP));
+        ready.open();
+        ready.await(2);
+
+        cuda::AllReduceArguments call{.rank = static_cast<uint32_t>(rank),
+                                      .ranks = 2,
+                                      .stage_bytes = 1024,
+                                      .timeout_ns = 60'000'000'000,
+                                      .status = new (status) cuda::Status(),
+                                      .workspaces = {workspaces[0], workspaces[1]}};
+        for (uint64_t seed = 0; seed < 40; ++seed) {
+          check_on(gpu, {.count = 200, .seed = seed}, [&](ConstBuffer in, Buffer out) {
+            call.in = in.data(), call.out = out.data(), call.count = out.count();
+            cuda::run_all_reduce(gpu.stream, {2, 8}, static_cast<Strategy>(seed % 2), call);
+          });
+        }
+        EXPECT_FALSE(cuda::find_fault(*call.status, 2));
+        EXPECT_FAILS(cuda::run_all_reduce(gpu.stream, {25, 32}, Strategy::one_shot, call),
+                     Code::invalid_argument, {}, {"blocks"});
+        EXPECT_FAILS(cuda::run_all_reduce(gpu.stream, {1, 32}, Strategy::multimem, call),
+                     Code::invalid_argument, {}, {"multicast"});
+        ready.open();
+        ready.await(4);
+        EXPECT_CUDA(cuMemFreeHost(status));
+      });
+    });
+  }
+}
+
+TEST(GpuKernels, SayWhatTheySupportAndHowToLaunch) {
+  EXPECT_TRUE(cuda::is_supported(8, DType::bf16, Op::avg, Strategy::two_shot));
+  EXPECT_TRUE(cuda::is_supported(2, DType::f16, Op::max, Strategy::multimem));
+  EXPECT_FALSE(cuda::is_supported(2, DType::f32, Op::max, Strategy::multimem));
+  EXPECT_FALSE(cuda::is_supported(9, DType::f32, Op::sum, Strategy::one_shot));
+  EXPECT_FALSE(cuda::is_supported(2, DType::i32, Op::avg, Strategy::one_shot));
+  EXPECT_FALSE(cuda::is_supported(2, DType::i16, Op::sum, Strategy::one_shot));
+  EXPECT_THAT(cuda::launch_dimensions(0, DType::f32, 2, Strategy::one_shot),
+              testing::FieldsAre(1, 32));
+  EXPECT_THAT(cuda::launch_dimensions(16384, DType::f32, 4, Strategy::two_shot),
+              testing::FieldsAre(2, 512));
+  EXPECT_THAT(cuda::launch_dimensions(SIZE_MAX, DType::f64, 8, Strategy::one_shot),
+              testing::FieldsAre(24, 512));
+  EXPECT_FAILS(cuda::AllReducePlan({0, 1}, {.stage_bytes = 100}), Code::invalid_argument, {},
+               {"128"});
+}
+
+}  // namespace
+}  // namespace unisono::test
