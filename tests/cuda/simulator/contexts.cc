@@ -2,10 +2,12 @@
 #include <dlfcn.h>
 
 #include <array>
+#include <cstdio>
 #include <cstring>
 #include <list>
 #include <mutex>
 #include <string>
+#include <utility>
 #include <vector>
 
 #include <unisono/cuda_arguments.hpp>
@@ -30,13 +32,20 @@ struct CUmod_st {
 
 namespace {
 
-std::array<CUctx_st, kDevices> contexts{
-    {{0, 1}, {1, 2}, {2, 4}, {3, 8}, {4, 16}, {5, 32}, {6, 64}, {7, 128}}};
+constinit auto contexts = []<int... Device>(std::integer_sequence<int, Device...>) {
+  return std::array{CUctx_st{Device, 1U << Device}...};
+}(std::make_integer_sequence<int, kDevices>());
 thread_local std::vector<CUcontext> context_stack;
 std::mutex modules_mutex;
 std::list<CUmod_st> modules;
 
 }  // namespace
+
+bool simulator::has_defect(std::string_view defect) {
+  const char* list = std::getenv("SIMULATOR_DEFECT");
+  return list != nullptr &&
+         (',' + std::string(list) + ',').find(',' + std::string(defect) + ',') != std::string::npos;
+}
 
 CUcontext simulator::current_context() {
   return context_stack.empty() ? nullptr : context_stack.back();
@@ -56,6 +65,12 @@ CUresult cuDeviceGetCount(int* count) { return *count = kDevices, CUDA_SUCCESS; 
 CUresult cuDeviceGet(CUdevice* device, int ordinal) {
   *device = ordinal;
   return ordinal >= 0 && ordinal < kDevices ? CUDA_SUCCESS : CUDA_ERROR_INVALID_DEVICE;
+}
+
+CUresult cuDeviceGetName(char* name, int len, CUdevice dev) {
+  if (dev < 0 || dev >= kDevices) return CUDA_ERROR_INVALID_DEVICE;
+  if (len <= 0) return CUDA_ERROR_INVALID_VALUE;
+  return std::snprintf(name, len, "Simulated GPU"), CUDA_SUCCESS;
 }
 
 CUresult cuDeviceGetAttribute(int* pi, CUdevice_attribute attrib, CUdevice /*dev*/) {
@@ -78,6 +93,13 @@ CUresult cuCtxPopCurrent(CUcontext* pctx) {
   if (context_stack.empty()) return CUDA_ERROR_INVALID_CONTEXT;
   *pctx = context_stack.back();
   return context_stack.pop_back(), CUDA_SUCCESS;
+}
+
+CUresult cuCtxGetCurrent(CUcontext* pctx) { return *pctx = current_context(), CUDA_SUCCESS; }
+
+CUresult cuCtxGetDevice(CUdevice* device) {
+  if (current_context() == nullptr) return CUDA_ERROR_INVALID_CONTEXT;
+  return *device = current_context()->device, CUDA_SUCCESS;
 }
 
 CUresult cuCtxGetId(CUcontext ctx, unsigned long long* ctxId) {
@@ -156,8 +178,7 @@ CUresult cuLaunchKernel(CUfunction f, unsigned gridDimX, unsigned /*gridDimY*/,
   }
   return enqueue(hStream, [=, body = f->body] {
     const char* seed = std::getenv("SIMULATOR_SEED");
-    thread_local std::mt19937 random((seed != nullptr ? std::stoul(seed) * kDevices : 0) +
-                                     arguments.rank);
+    thread_local std::mt19937 random((seed != nullptr ? std::stoul(seed) * 8 : 0) + arguments.rank);
     run_grid(gridDimX, blockDimX, [&] { body(arguments); }, random);
   });
 }

@@ -1,8 +1,9 @@
-// A stand-in for libcuda.so.1, with eight devices. It enforces the preconditions that cuda.h states
+// A stand-in for libcuda.so.1, with 16 devices. It enforces the preconditions that cuda.h states
 // for the calls that we make. These variables, read at each use, change the machine:
 //
 //   SIMULATOR_SEED    seeds the scheduling
-//   SIMULATOR_DEFECT  no_driver, no_peer_access, dropped_writes, no_multicast or out_of_memory
+//   SIMULATOR_DEFECT  any of no_driver, no_peer_access, dropped_writes, no_multicast and
+//                     out_of_memory, with commas between
 #pragma once
 
 #pragma GCC visibility push(default)
@@ -22,15 +23,12 @@ struct CUctx_st {
 
 namespace simulator {
 
-inline constexpr int kDevices = 8;
+inline constexpr int kDevices = 16;
 
-inline bool has_defect(std::string_view defect) {
-  const char* actual = std::getenv("SIMULATOR_DEFECT");
-  return actual != nullptr && actual == defect;
-}
+[[gnu::visibility("default")]] bool has_defect(std::string_view defect);
 
 // Null if the thread has none.
-CUcontext current_context();
+[[gnu::visibility("default")]] CUcontext current_context();
 
 // Whether this thread is capturing a stream, and so must neither allocate nor wait.
 bool is_capturing();
@@ -38,7 +36,8 @@ bool is_capturing();
 // Waits for all streams of a context.
 void synchronize(CUcontext context);
 
-CUresult enqueue(CUstream stream, std::function<void()> work);
+// Adds work to a stream of the current context, or to the graph that the stream is capturing.
+[[gnu::visibility("default")]] CUresult enqueue(CUstream stream, std::function<void()> work);
 
 // Whether a kernel in the current context may use this address.
 bool is_accessible(const void* address);

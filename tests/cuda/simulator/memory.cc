@@ -8,6 +8,7 @@
 #include <bit>
 #include <cstring>
 #include <map>
+#include <memory>
 #include <mutex>
 #include <string>
 #include <utility>
@@ -43,11 +44,12 @@ struct Range {
   File file;
   int device;
   std::vector<char*> places = {};  // of a multicast address
+  bool owned_by_graph = false;
 };
 
 std::mutex ranges_mutex;
-std::map<CUdeviceptr, Range> ranges;
-std::map<int, CUdeviceptr> mapped_at;  // by the descriptor of a handle
+auto& ranges = *new std::map<CUdeviceptr, Range>();  // streams may still run during exit
+std::map<int, CUdeviceptr> mapped_at;                // by the descriptor of a handle
 
 File create_file(size_t bytes) {
   const int fd = memfd_create("simulated-gpu", MFD_CLOEXEC);
@@ -66,13 +68,17 @@ CUdeviceptr add_range(File file) {
   return address;
 }
 
-CUresult free_range(CUdeviceptr address) {
-  REQUIRE_IDLE_CONTEXT();
+CUresult remove_range(CUdeviceptr address) {
   const std::scoped_lock lock(ranges_mutex);
   const auto range = ranges.extract(address);
   if (!range) return CUDA_ERROR_INVALID_VALUE;
   munmap(reinterpret_cast<void*>(address), range.mapped().file.bytes);
   return close(range.mapped().file.fd), CUDA_SUCCESS;
+}
+
+CUresult free_range(CUdeviceptr address) {
+  REQUIRE_IDLE_CONTEXT();
+  return remove_range(address);
 }
 
 std::pair<const Range*, size_t> find_range(const void* pointer) {
@@ -122,6 +128,7 @@ int simulator::resolve_multicast(const void* address, void** places) {
 
 CUresult cuMemAlloc(CUdeviceptr* dptr, size_t bytesize) {
   REQUIRE_IDLE_CONTEXT();
+  if (bytesize == 0) return CUDA_ERROR_INVALID_VALUE;
   if (has_defect("out_of_memory")) return CUDA_ERROR_OUT_OF_MEMORY;
   *dptr = add_range(create_file(bytesize));
   return std::memset(reinterpret_cast<void*>(*dptr), 0xcd, std::min<size_t>(bytesize, 64 << 10)),
@@ -129,6 +136,40 @@ CUresult cuMemAlloc(CUdeviceptr* dptr, size_t bytesize) {
 }
 
 CUresult cuMemFree(CUdeviceptr dptr) { return free_range(dptr); }
+
+// A graph's memory lasts as long as any copy of its work, and is junk again at each launch.
+CUresult cuMemAllocAsync(CUdeviceptr* dptr, size_t bytesize, CUstream hStream) {
+  CUstreamCaptureStatus status{};
+  if (const CUresult result = cuStreamIsCapturing(hStream, &status)) return result;
+  if (current_context() == nullptr) return CUDA_ERROR_INVALID_CONTEXT;
+  if (bytesize == 0) return *dptr = 0, CUDA_SUCCESS;
+  if (has_defect("out_of_memory")) return CUDA_ERROR_OUT_OF_MEMORY;
+  const CUdeviceptr address = add_range(create_file(bytesize));
+  const bool captured = status == CU_STREAM_CAPTURE_STATUS_ACTIVE;
+  {
+    const std::scoped_lock lock(ranges_mutex);
+    ranges[address].owned_by_graph = captured;
+  }
+  const std::shared_ptr<void> memory(reinterpret_cast<void*>(address), [=](void* /*memory*/) {
+    if (captured) remove_range(address);
+  });
+  const CUresult result = enqueue(hStream, [=] { std::memset(memory.get(), 0xcd, bytesize); });
+  if (result != CUDA_SUCCESS && !captured) remove_range(address);
+  return *dptr = result == CUDA_SUCCESS ? address : 0, result;
+}
+
+CUresult cuMemFreeAsync(CUdeviceptr dptr, CUstream hStream) {
+  CUstreamCaptureStatus status{};
+  if (const CUresult result = cuStreamIsCapturing(hStream, &status)) return result;
+  if (dptr == 0) return CUDA_SUCCESS;
+  {
+    const std::scoped_lock lock(ranges_mutex);
+    if (!ranges.contains(dptr)) return CUDA_ERROR_INVALID_VALUE;
+    if (ranges[dptr].owned_by_graph) return CUDA_SUCCESS;
+  }
+  if (status == CU_STREAM_CAPTURE_STATUS_ACTIVE) return CUDA_ERROR_INVALID_VALUE;
+  return enqueue(hStream, [=] { remove_range(dptr); });
+}
 
 CUresult cuMemHostAlloc(void** pp, size_t bytesize, unsigned /*Flags*/) {
   REQUIRE_IDLE_CONTEXT();
