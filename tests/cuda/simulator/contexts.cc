@@ -178,7 +178,8 @@ CUresult cuLaunchKernel(CUfunction f, unsigned gridDimX, unsigned /*gridDimY*/,
   }
   return enqueue(hStream, [=, body = f->body] {
     const char* seed = std::getenv("SIMULATOR_SEED");
-    thread_local std::mt19937 random((seed != nullptr ? std::stoul(seed) * 8 : 0) + arguments.rank);
+    thread_local std::mt19937 random(
+        (seed != nullptr ? std::stoul(seed) * unisono::cuda::max_ranks : 0) + arguments.rank);
     run_grid(gridDimX, blockDimX, [&] { body(arguments); }, random);
   });
 }

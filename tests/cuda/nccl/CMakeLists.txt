@@ -1,0 +1,18 @@
+# A stand-in for libnccl.so.2, beside the simulated driver that it runs on.
+find_path(UNISONO_NCCL_INCLUDE_DIR nccl.h HINTS ${CUDAToolkit_INCLUDE_DIRS})
+if(NOT UNISONO_NCCL_INCLUDE_DIR)
+  message(STATUS "nccl.h was not found, so the NCCL double is not built")
+  return()
+endif()
+
+add_library(unisono_nccl_double SHARED area.cc communicators.cc operations.cc transfers.cc
+            ${PROJECT_SOURCE_DIR}/tools/reference/reference.cc)
+unisono_configure(unisono_nccl_double)
+target_compile_options(unisono_nccl_double PRIVATE -O1)
+target_include_directories(unisono_nccl_double PRIVATE ${PROJECT_SOURCE_DIR}/include
+                           ${PROJECT_SOURCE_DIR}/src ${PROJECT_SOURCE_DIR}/tools)
+target_include_directories(unisono_nccl_double SYSTEM PRIVATE ${UNISONO_NCCL_INCLUDE_DIR})
+target_link_libraries(unisono_nccl_double PRIVATE unisono_simulator Threads::Threads)
+target_link_options(unisono_nccl_double PRIVATE LINKER:-z,nodelete)  # streams may hold its work
+set_target_properties(unisono_nccl_double PROPERTIES OUTPUT_NAME nccl SOVERSION 2
+                      LIBRARY_OUTPUT_DIRECTORY ${simulator_folder})

@@ -1,0 +1,126 @@
+// A stand-in for libnccl.so.2, on the simulated driver. It returns the errors that NCCL returns,
+// and ends the process with a message where NCCL's behaviour is undefined.
+//
+// A non-blocking call completes inside ncclCommGetAsyncError, and never at the first poll. So a
+// caller that does not poll is caught every time. SIMULATOR_DEFECT may also hold:
+//
+//   nccl_init   this rank's init or split ends in ncclSystemError, and its peers wait for ever
+//   nccl_async  a communicator that is ready reports ncclRemoteError
+//   nccl_old    the version is 2.10.3
+#pragma once
+
+#include "../simulator/driver.hpp"
+
+#pragma GCC visibility push(default)
+#include <nccl.h>
+
+// From the latest configuration that this process passed. NCCL_CONFIG_UNDEF_INT if left unset.
+extern "C" void nccl_double_last_config(int* max_ctas, int* split_share);
+// How many of this process's communicators are neither destroyed nor aborted.
+extern "C" int nccl_double_live_communicators();
+#pragma GCC visibility pop
+
+#include <algorithm>
+#include <chrono>
+#include <cstdio>
+#include <span>
+#include <thread>
+#include <vector>
+
+#include <unisono/types.hpp>
+
+#include "area.hpp"
+
+namespace nccl_double {
+
+enum class Kind { all_reduce, reduce, reduce_scatter, all_gather, broadcast, send, receive };
+
+struct Operation {
+  Kind kind;
+  std::span<const std::byte> in;  // empty where this rank's argument does not matter
+  std::span<std::byte> out;       // likewise
+  size_t bytes;                   // of the count passed
+  unisono::DType dtype;
+  unisono::Op op;
+  int peer;  // or root
+};
+
+}  // namespace nccl_double
+
+// Never freed, so that queued work may point to it and a late use is recognised.
+struct ncclComm {
+  CUcontext context = nullptr;
+  ncclConfig_t config = NCCL_CONFIG_INITIALIZER;
+  int rank = 0;
+  int size = 0;
+  std::shared_ptr<nccl_double::Area> area;
+  std::shared_ptr<std::atomic<bool>> aborted = std::make_shared<std::atomic<bool>>();
+
+  // For the one thread that is inside.
+  std::atomic<bool> entered{false};
+  bool ended = false;
+  bool finalized = false;
+  unsigned rounds = 0;
+  ncclResult_t state = ncclSuccess;
+  std::function<ncclResult_t()> pending;  // ncclInProgress until it is done
+  bool polled = false;
+  std::thread::id grouped_by;
+  std::vector<nccl_double::Operation> grouped;
+  CUstream grouped_stream = nullptr;
+
+  // For the streams. Work outside graphs runs in the order issued, whatever its stream.
+  std::atomic<bool> running{false};
+  std::atomic<bool> destroyed{false};
+  std::atomic<uint64_t> issued{0};
+  std::atomic<uint64_t> finished{0};
+};
+
+namespace nccl_double {
+
+inline void require(bool condition, const char* otherwise) {
+  if (condition) return;
+  std::fprintf(stderr, "NCCL double: %s\n", otherwise);
+  std::abort();
+}
+
+// Sleeps a little longer each time.
+struct Pause {
+  void operator()() {
+    std::this_thread::sleep_for(std::chrono::microseconds(microseconds));
+    microseconds = std::min(microseconds * 2, 1000);
+  }
+
+  int microseconds = 20;
+};
+
+// Held for the length of a call.
+class Inside {
+ public:
+  explicit Inside(ncclComm& comm) : comm_(comm) {
+    require(!comm.entered.exchange(true), "two threads are inside one communicator");
+    require(!comm.ended, "a communicator was used after it was aborted or destroyed");
+  }
+  Inside(const Inside&) = delete;
+  ~Inside() { comm_.entered = false; }
+
+ private:
+  ncclComm& comm_;
+};
+
+// Sets the text of ncclGetLastError.
+ncclResult_t fail(ncclResult_t result, const char* text);
+
+// Whether the communicator may start another call.
+ncclResult_t check_ready(const ncclComm& comm);
+
+// Runs `body` inside the communicator, as a group of its own unless this thread has one open. The
+// body leaves what remains to be done in `pending` or `grouped`.
+ncclResult_t call(ncclComm* comm, const std::function<ncclResult_t()>& body);
+
+// Tries once to complete what is pending, and returns the state. The caller is inside.
+ncclResult_t advance(ncclComm& comm);
+
+// Moves a group's data, on a stream's thread. Returns early only if the communicator is aborted.
+void run(ncclComm& comm, std::span<const Operation> operations);
+
+}  // namespace nccl_double
