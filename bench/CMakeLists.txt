@@ -8,3 +8,8 @@ if(MPI_CXX_FOUND)
   unisono_configure(unisono_mpi_programs)
   target_link_libraries(unisono_mpi_programs PRIVATE unisono::unisono MPI::MPI_CXX)
 endif()
+
+if(UNISONO_HAS_CUDA)
+  unisono_add_executable(unisono_gpu_race gpu_race.cc)
+  target_link_libraries(unisono_gpu_race PRIVATE unisono_toolkit unisono_objects)
+endif()

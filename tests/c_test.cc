@@ -135,19 +135,20 @@ TEST(C, SymmetricMemory) {
     EXPECT_OK(unisono_allocate(comm, 3, UNISONO_U64, &array));
     auto* words = static_cast<uint64_t*>(unisono_array_data(array));
     const uint64_t mine = 5 + rank;
-    EXPECT_OK(unisono_put(comm, &words[1], &mine, 1, UNISONO_U64, 1 - rank));
-    EXPECT_OK(unisono_fence(comm));
+    EXPECT_OK(unisono_put(comm, &words[1], &mine, 1, UNISONO_U64, 1 - rank, nullptr));
+    EXPECT_OK(unisono_fence(comm, nullptr));
     EXPECT_OK(unisono_put_signal(comm, &words[2], &mine, 1, UNISONO_U64, words, 9,
-                                 UNISONO_SIGNAL_ADD, 1 - rank));
-    EXPECT_OK(unisono_quiet(comm));
+                                 UNISONO_SIGNAL_ADD, 1 - rank, nullptr));
+    EXPECT_OK(unisono_quiet(comm, nullptr));
     uint64_t seen = 0;
     EXPECT_OK(unisono_wait_signal(comm, words, UNISONO_GT, 0, 1 - rank, nullptr, &seen));
     EXPECT_THAT((std::array{seen, words[1], words[2]}), ElementsAre(9, 6 - rank, 6 - rank));
-    EXPECT_OK(unisono_get(comm, &seen, &words[2], 1, UNISONO_U64, 1 - rank));
+    EXPECT_OK(unisono_get(comm, &seen, &words[2], 1, UNISONO_U64, 1 - rank, nullptr));
     void* theirs = nullptr;
     EXPECT_OK(unisono_array_peer(array, 1 - rank, &theirs));
     EXPECT_EQ(std::pair(seen, static_cast<uint64_t*>(theirs)[1]), std::pair(mine, mine));
-    EXPECT_EQ(unisono_put(comm, &words[3], &mine, 1, UNISONO_U64, 0), UNISONO_INVALID_ARGUMENT);
+    EXPECT_EQ(unisono_put(comm, &words[3], &mine, 1, UNISONO_U64, 0, nullptr),
+              UNISONO_INVALID_ARGUMENT);
     unisono_array_destroy(array);
   });
 }

@@ -1,4 +1,6 @@
 // One suite for every placement, algorithm and number of ranks, against the scalar reference.
+#include "support/conformance.hpp"
+
 #include <array>
 #include <cmath>
 #include <thread>
@@ -7,10 +9,11 @@
 #include "base/random.hpp"
 #include "local/segment.hpp"
 #include "support/group.hpp"
-#include "support/trial.hpp"
 
 namespace unisono::test {
 namespace {
+
+using namespace conformance;
 
 struct Setting {
   Placement placement;
@@ -63,22 +66,6 @@ class Conformance : public testing::TestWithParam<Setting> {
 INSTANTIATE_TEST_SUITE_P(, Conformance, testing::ValuesIn(all_settings()),
                          testing::PrintToStringParamName());
 
-// Every collective, in place and not, even and not.
-void check_all_forms(Communicator& comm, size_t count, Executor executor = {}) {
-  for (const Collective collective : all_collectives()) {
-    for (const int form : {0, 1, 2, 3}) {
-      if (form >= 2 && !shape_of(collective).uneven()) continue;
-      check(comm,
-            {.collective = collective,
-             .count = count,
-             .in_place = form % 2 == 1,
-             .uneven = form >= 2,
-             .seed = (count * 4) + form},
-            executor);
-    }
-  }
-}
-
 TEST_P(Conformance, RunsTheAlgorithmAskedFor) {
   run([](Communicator& comm) {
     const Algorithm asked = GetParam().algorithm;
@@ -89,62 +76,24 @@ TEST_P(Conformance, RunsTheAlgorithmAskedFor) {
 
 TEST_P(Conformance, SmallCalls) {
   run([](Communicator& comm) {
-    for (const size_t count : {0, 1, 2, 8, 9, 67, 1500}) check_all_forms(comm, count);
-    check_all_forms(comm, 33, async);
+    small_calls(on_host(comm));
+    all_forms(on_host(comm, async), 33);
   });
 }
 
 TEST_P(Conformance, CallsOfSeveralChunks) {
   run([](Communicator& comm) {
-    const size_t stage = internal::Blueprint::for_ranks(comm.size()).stage_bytes / sizeof(float);
-    for (const Collective collective : all_collectives()) {
-      const size_t chunk = shape_of(collective).in.per_rank ? stage / comm.size() : stage;
-      check(comm, {.collective = collective, .count = chunk, .seed = 1});
-      check(comm, {.collective = collective,
-                   .count = (2 * chunk) + 3,
-                   .in_place = true,
-                   .uneven = true,
-                   .seed = 2});
-    }
+    several_chunks(on_host(comm), internal::Blueprint::for_ranks(comm.size()).stage_bytes,
+                   comm.size());
   });
 }
 
 TEST_P(Conformance, EveryDTypeAndOp) {
-  run([](Communicator& comm) {
-    uint64_t seed = 0;
-    for (const DType dtype : reference::all_dtypes()) {
-      for (const Op op : reference::all_ops()) {
-        if (!is_supported(dtype, op)) continue;
-        for (const Collective collective :
-             {Collective::all_reduce, Collective::reduce, Collective::reduce_scatter}) {
-          ++seed;
-          check(comm, {.collective = collective,
-                       .count = seed % 4 == 0 ? 2U : 37U,
-                       .dtype = dtype,
-                       .op = op,
-                       .hostile = seed % 5 == 0,
-                       .seed = seed});
-        }
-      }
-      check(comm,
-            {.collective = Collective::all_to_all, .count = 5, .dtype = dtype, .hostile = true});
-    }
-  });
+  run([](Communicator& comm) { every_dtype_and_op(on_host(comm)); });
 }
 
 TEST_P(Conformance, OddCountsAndOffsets) {
-  run([](Communicator& comm) {
-    for (size_t count = 1; count <= 67; ++count) {
-      check(comm, {.count = count, .dtype = DType::bf16, .op = Op::avg, .seed = count});
-      check(
-          comm,
-          {.collective = Collective::reduce_scatter, .count = count, .op = Op::avg, .seed = count});
-      check(comm, {.collective = Collective::all_gather,
-                   .count = count,
-                   .dtype = DType::u8,
-                   .seed = count});
-    }
-  });
+  run([](Communicator& comm) { odd_counts_and_offsets(on_host(comm)); });
 }
 
 TEST_P(Conformance, NanOnAnyRankReachesAll) {
@@ -232,7 +181,7 @@ TEST_P(Results, RanksMayPreferDifferentAlgorithms) {
     Options options = test_options();
     options.algorithm = static_cast<Algorithm>(rank);
     Communicator comm = connect(id, rank, 5, options);
-    for (const size_t count : {1, 100'000}) check_all_forms(comm, count);
+    for (const size_t count : {1, 100'000}) all_forms(on_host(comm), count);
   });
 }
 

@@ -80,7 +80,7 @@ Op parse_op(std::string_view flag, std::string_view text) {
 }
 
 Algorithm parse_algorithm(std::string_view flag, std::string_view text) {
-  return parse_enum(flag, text, Algorithm::direct,
+  return parse_enum(flag, text, Algorithm::vendor,
                     {{"automatic", Algorithm::automatic}, {"inlined", Algorithm::inlined}});
 }
 

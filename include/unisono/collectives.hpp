@@ -127,9 +127,14 @@ class UNISONO_API Collectives {
                                                        std::span<const int> keys = {},
                                                        const std::optional<Options>& options = {});
 
-  /// Memory on this backend's platform, aligned to a page, with unspecified contents. It needs no
-  /// communicator. Throws `out_of_memory`.
+  /// Memory on this backend's platform, aligned to a page on the host and to 256 bytes on a GPU,
+  /// with unspecified contents. It needs no communicator. Throws `out_of_memory`.
   Memory allocate(std::size_t bytes, int device = 0) const;
+
+  /// Ends what the backend keeps for the whole process, which a later communicator starts anew.
+  /// Only nvshmem keeps anything: there, all its processes call this, with their communicators and
+  /// symmetric arrays gone, and wait for each other as `options` say.
+  void finalize(const Options& options = {}) const;
 
  private:
   friend struct internal::Access;

@@ -179,29 +179,31 @@ class UNISONO_API Communicator {
   /// The one-sided calls need nothing of the other rank, and run on the calling thread. `remote`
   /// and `signal` lie in this rank's copy of an array from allocate(), and name the same place in
   /// the other rank's. A range outside that copy, or buffers that differ, are `invalid_argument`.
+  /// The nvshmem backend's arrays are device memory: there these calls need `on(stream)`, and only
+  /// enqueue. Of any other executor, only the time-out counts.
 
   /// Copies `local` to `remote` on `target`. `local` may be reused once it returns.
-  void put(Buffer remote, ConstBuffer local, int target);
+  void put(Buffer remote, ConstBuffer local, int target, Executor executor = {});
 
   /// Copies `remote` on `source` to `local`, and returns when it is there.
-  void get(Buffer local, ConstBuffer remote, int source);
+  void get(Buffer local, ConstBuffer remote, int source, Executor executor = {});
 
   /// A put, and then a change to `signal` on `target`. Whoever sees the change sees the data. The
   /// buffers may be empty.
   void put_signal(Buffer remote, ConstBuffer local, std::uint64_t* signal, std::uint64_t value,
-                  SignalOp op, int target);
+                  SignalOp op, int target, Executor executor = {});
 
   /// Waits until this rank's `signal` compares so with `value`, and returns what it then held.
   /// `source` is the rank that will signal, or any_source: its loss ends the wait, as that of a
-  /// `recv`. Only the time-out of `executor` counts.
+  /// `recv`. On a stream it is the stream that waits, and the result is `value`.
   std::uint64_t wait_signal(const std::uint64_t* signal, Compare compare, std::uint64_t value,
                             int source, Executor executor = {});
 
   /// Earlier puts reach each target before later ones do.
-  void fence();
+  void fence(Executor executor = {});
 
   /// Returns once all earlier puts have arrived.
-  void quiet();
+  void quiet(Executor executor = {});
 
   /// Fails the communicator: every rank's pending and later calls end with `aborted`.
   void abort();

@@ -1,5 +1,5 @@
 // What an all-reduce kernel is given, ours or your own. Device code may include this.
-// docs/gpu.md describes the protocol.
+// docs/gpu-kernels.md describes the protocol.
 #pragma once
 
 #include <cstdint>

@@ -9,13 +9,15 @@
 
 namespace unisono {
 
-/// How a collective moves its data. All give the same bits. See docs/internals.md.
-enum class Algorithm { automatic, inlined, one_shot, two_shot, direct };
+/// How a collective moves its data. See docs/internals.md. All give the same bits but `vendor`,
+/// which is NCCL or NVSHMEM.
+enum class Algorithm { automatic, inlined, one_shot, two_shot, direct, vendor };
 
-/// "auto", "inline", "one-shot", "two-shot" or "direct".
+/// "auto", "inline", "one-shot", "two-shot", "direct" or "vendor".
 UNISONO_API std::string_view to_string(Algorithm algorithm) noexcept;
 
-/// One rank's settings. Ranks need not agree on them.
+/// One rank's settings. Ranks need not agree on them, bar `backend`, and on a GPU backend
+/// `algorithm` and `reproducible`.
 struct Options {
   /// How long to wait for a late rank, in set-up and in each call. While it has this default,
   /// UNISONO_TIMEOUT replaces it.
@@ -38,7 +40,11 @@ struct Options {
   /// Which of this process's devices the rank drives. The host backend has no use for it.
   int device = 0;
 
-  /// Runs every collective, send and receive as if it had been given `unisono::async`.
+  /// A reduction on a GPU gives the CPU's bits, or is `unsupported`. Those on the host always do.
+  bool reproducible = false;
+
+  /// Runs every collective, send and receive as if it had been given `unisono::async`. One on a
+  /// stream is still enqueued before it returns, but gives all its errors to its Future.
   bool async_execution = false;
 
   /// If false, creating a communicator returns without waiting for other processes. Calls queue
@@ -46,12 +52,12 @@ struct Options {
   /// waits.
   bool blocking_creation = true;
 
-  /// Lets the parts of a split share their parent's resources. The host backend has no use for it:
-  /// its parts always have their own.
+  /// Lets the parts of a split of this communicator share its NCCL resources. A failure of one then
+  /// fails them all. The host and nvshmem backends have no use for it.
   bool share_on_split = false;
 
-  /// The most channels that a collective may run on, or 0 for no limit. The host backend has no use
-  /// for it: a rank's collective runs on one thread.
+  /// The most blocks that a GPU collective may run on, or 0 for no limit. The host and nvshmem
+  /// backends have no use for it.
   int max_channels = 0;
 };
 

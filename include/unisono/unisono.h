@@ -68,7 +68,8 @@ enum {
   UNISONO_INLINED = 1,
   UNISONO_ONE_SHOT = 2,
   UNISONO_TWO_SHOT = 3,
-  UNISONO_DIRECT = 4
+  UNISONO_DIRECT = 4,
+  UNISONO_VENDOR = 5
 };
 
 typedef int32_t unisono_signal_op;
@@ -114,6 +115,7 @@ UNISONO_API unisono_status unisono_options_set_algorithm(unisono_options* option
                                                          unisono_algorithm algorithm);
 UNISONO_API unisono_status unisono_options_set_backend(unisono_options* options, const char* name);
 UNISONO_API unisono_status unisono_options_set_device(unisono_options* options, int device);
+UNISONO_API unisono_status unisono_options_set_reproducible(unisono_options* options, int wanted);
 UNISONO_API unisono_status unisono_options_set_interrupted(unisono_options* options,
                                                            int (*interrupted)(void* user),
                                                            void* user);
@@ -188,6 +190,8 @@ UNISONO_API unisono_status unisono_last_algorithm(const unisono_comm* comm,
 
 UNISONO_API unisono_status unisono_executor_create(unisono_executor** executor);
 UNISONO_API unisono_status unisono_executor_set_timeout(unisono_executor* executor, int64_t millis);
+/* As unisono::on(stream). A call then only enqueues, with or without a future. */
+UNISONO_API unisono_status unisono_executor_set_stream(unisono_executor* executor, void* stream);
 UNISONO_API void unisono_executor_destroy(unisono_executor* executor);
 
 UNISONO_API unisono_status unisono_future_wait(const unisono_future* future);
@@ -291,19 +295,22 @@ UNISONO_API unisono_status unisono_array_peer(const unisono_array* array, int ra
 UNISONO_API void unisono_array_destroy(unisono_array* array);
 
 UNISONO_API unisono_status unisono_put(unisono_comm* comm, void* remote, const void* local,
-                                       size_t count, unisono_dtype dtype, int target);
+                                       size_t count, unisono_dtype dtype, int target,
+                                       const unisono_executor* executor);
 UNISONO_API unisono_status unisono_get(unisono_comm* comm, void* local, const void* remote,
-                                       size_t count, unisono_dtype dtype, int source);
+                                       size_t count, unisono_dtype dtype, int source,
+                                       const unisono_executor* executor);
 UNISONO_API unisono_status unisono_put_signal(unisono_comm* comm, void* remote, const void* local,
                                               size_t count, unisono_dtype dtype, uint64_t* signal,
-                                              uint64_t value, unisono_signal_op op, int target);
+                                              uint64_t value, unisono_signal_op op, int target,
+                                              const unisono_executor* executor);
 
 /* `seen` may be NULL. */
 UNISONO_API unisono_status unisono_wait_signal(unisono_comm* comm, const uint64_t* signal,
                                                unisono_compare compare, uint64_t value, int source,
                                                const unisono_executor* executor, uint64_t* seen);
-UNISONO_API unisono_status unisono_fence(unisono_comm* comm);
-UNISONO_API unisono_status unisono_quiet(unisono_comm* comm);
+UNISONO_API unisono_status unisono_fence(unisono_comm* comm, const unisono_executor* executor);
+UNISONO_API unisono_status unisono_quiet(unisono_comm* comm, const unisono_executor* executor);
 
 #ifdef __cplusplus
 }

@@ -12,6 +12,13 @@ struct Access {
     return executor.async_ || options.async_execution;
   }
 
+  static bool has_stream(const Executor& executor) { return executor.on_stream_; }
+  static Stream stream(const Executor& executor) { return executor.stream_; }
+  static Executor with_stream(Executor executor, Stream stream) {
+    executor.on_stream_ = true;
+    executor.stream_ = stream;
+    return executor;
+  }
   static Millis timeout(const Executor& executor, const Options& options) {
     return executor.timeout_.value_or(options.timeout);
   }

@@ -153,6 +153,12 @@ std::vector<Communicator> Collectives::split_communicators(std::span<Communicato
   return parts;
 }
 
+void Collectives::finalize(const Options& options) const {
+  Options settled;
+  if (const auto refusal = settle(options, settled)) throw Error(*refusal);
+  if (state_->backend.finalize != nullptr) state_->backend.finalize(settled.timeout);
+}
+
 Memory Collectives::allocate(size_t bytes, int device) const {
   check_device(device);
   Memory memory;

@@ -158,38 +158,42 @@ SymmetricBuffer Communicator::allocate(size_t count, DType dtype) {
   return internal::Access::symmetric(std::move(allocation), copy);
 }
 
-void Communicator::put(Buffer remote, ConstBuffer local, int target) {
+void Communicator::put(Buffer remote, ConstBuffer local, int target, Executor executor) {
   engine().check("put",
                  [&](auto& checker) { checker.check_copy(remote, local, "target", target); });
-  engine().backend().one_sided().put(remote, local, nullptr, target);
+  engine().one_sided("put", executor).put(remote, local, nullptr, target, engine().when(executor));
 }
 
-void Communicator::get(Buffer local, ConstBuffer remote, int source) {
+void Communicator::get(Buffer local, ConstBuffer remote, int source, Executor executor) {
   engine().check("get",
                  [&](auto& checker) { checker.check_copy(local, remote, "source", source); });
-  engine().backend().one_sided().get(local, remote, source);
+  engine().one_sided("get", executor).get(local, remote, source, engine().when(executor));
 }
 
 void Communicator::put_signal(Buffer remote, ConstBuffer local, uint64_t* signal, uint64_t value,
-                              SignalOp op, int target) {
+                              SignalOp op, int target, Executor executor) {
   const internal::Signal change{signal, value, op};
   engine().check("put_signal", [&](auto& checker) {
     checker.check_copy(remote, local, "target", target);
     checker.check(change);
   });
-  engine().backend().one_sided().put(remote, local, &change, target);
+  engine()
+      .one_sided("put_signal", executor)
+      .put(remote, local, &change, target, engine().when(executor));
 }
 
 uint64_t Communicator::wait_signal(const uint64_t* signal, Compare compare, uint64_t value,
                                    int source, Executor executor) {
-  const internal::SignalWait wait{signal, compare, value, source,
-                                  internal::Access::timeout(executor, engine().options())};
+  const internal::SignalWait wait{signal, compare, value, source, engine().when(executor)};
   engine().check("wait_signal", [&](auto& checker) { checker.check(wait); });
-  return engine().backend().one_sided().wait_signal(wait);
+  return engine().one_sided("wait_signal", executor).wait_signal(wait);
 }
 
-void Communicator::fence() { engine().backend().one_sided().fence(); }
-void Communicator::quiet() { engine().backend().one_sided().quiet(); }
+void Communicator::fence(Executor executor) { quiet(executor); }
+
+void Communicator::quiet(Executor executor) {
+  engine().one_sided("quiet", executor).quiet(engine().when(executor));
+}
 
 void Communicator::abort() { engine().abort("called abort()"); }
 

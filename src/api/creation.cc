@@ -27,6 +27,14 @@ void check_ranks(int size, std::span<const DeviceRank> ranks) {
   if (twice != numbers.end()) reject("rank {} is listed twice", *twice);
 }
 
+std::unique_ptr<Backend> build(const Registration& backend, std::unique_ptr<Backend> host,
+                               const Options& options) {
+  if (backend.build_on == nullptr) return host;
+  Options settled;
+  settle(options, settled);
+  return backend.build_on(std::move(host), settled);
+}
+
 Options on_device(Options options, int device) {
   options.device = device;
   return options;
@@ -65,32 +73,44 @@ std::vector<Communicator> create_ranks(const Registration& backend, int size,
     const auto place = std::make_shared<Place>(meeting.venue, local.rank);
     return [&backend, meeting, local, place, timeout = settled.timeout](const Options& own) {
       place->await_turn(own, timeout);
-      return backend.build_on(meeting.attend(local.rank, own), own);
+      return build(backend, meeting.attend(local.rank, own), own);
     };
   };
 
-  if (std::ssize(ranks) == size) {
-    if (refusal) throw Error(*refusal);
-    auto hosts = make_thread_group(Blueprint::for_ranks(size), settled);
-    for (const auto& [device, rank] : ranks) {
-      check_device(device);
-      backends.push_back(backend.build_on(std::move(hosts[rank]), on_device(settled, device)));
-    }
-  } else if (waits && ranks.size() == 1) {
-    backends.push_back(connector_for(ranks[0])(on_device(options, ranks[0].device)));
-  } else {
+  const auto start_all = [&](const auto& connect, bool takes) {
     std::vector<std::unique_ptr<DeferredBackend>> pending;
     for (const DeviceRank& local : ranks) {
       pending.push_back(std::make_unique<DeferredBackend>(
-          local.rank, size, on_device(options, local.device), connector_for(local)));
+          local.rank, size, on_device(options, local.device), connect(local)));
     }
     // Each must end before any error is thrown, since it may still be telling that to late ranks.
     std::optional<Error> first;
     for (auto& one : pending) {
-      const auto error = caught([&] { backends.push_back(waits ? one->take() : std::move(one)); });
+      const auto error = caught([&] { backends.push_back(takes ? one->take() : std::move(one)); });
       if (!first) first = error;
     }
     if (first) throw Error(*first);
+  };
+
+  if (std::ssize(ranks) == size) {
+    if (refusal) throw Error(*refusal);
+    for (const DeviceRank& local : ranks) check_device(local.device);
+    const auto hosts = std::make_shared<std::vector<std::unique_ptr<Backend>>>(
+        make_thread_group(Blueprint::for_ranks(size), settled));
+    const auto builder_for = [&](const DeviceRank& local) -> Connector {
+      return [&backend, hosts, rank = local.rank](const Options& own) {
+        return build(backend, std::move((*hosts)[rank]), own);
+      };
+    };
+    if (backend.build_on != nullptr) {
+      start_all(builder_for, waits);
+    } else {
+      for (const DeviceRank& local : ranks) backends.push_back(std::move((*hosts)[local.rank]));
+    }
+  } else if (waits && ranks.size() == 1) {
+    backends.push_back(connector_for(ranks[0])(on_device(options, ranks[0].device)));
+  } else {
+    start_all(connector_for, waits);
   }
 
   std::vector<Communicator> communicators;

@@ -83,10 +83,10 @@ void AllReducePlan::initialize(DeviceId device) {
 void AllReducePlan::execute(DeviceId device, ConstBuffer in, Buffer out, Op op, Stream stream) {
   const State::Local& own = state_->initialized(device);
   Backend& control = own.engine->backend();
-  if (const auto error = own.rank->poll()) throw Error(*error);
+  if (const auto error = own.rank->failure()) throw Error(*error);
   const auto cause = caught([&] {
     check_in_and_out(in, out);
-    own.rank->all_reduce(in, out, op, stream);
+    own.rank->all_reduce(in, out, op, {stream, own.engine->options().timeout});
   });
   if (!cause) return;
   const Error error = blame("all_reduce on the GPU", control.rank(), *cause);

@@ -8,7 +8,7 @@
 namespace unisono::internal {
 
 DeferredBackend::DeferredBackend(int rank, int size, const Options& options, Connector connector)
-    : rank_(rank), size_(size), options_(options) {
+    : rank_(rank), size_(size) {
   settle(options, options_);
   Options watchful = options;
   watchful.interrupted = [giving_up = giving_up_, options] {
@@ -117,6 +117,11 @@ std::optional<Error> DeferredBackend::health() {
 Standing DeferredBackend::standing() {
   const std::scoped_lock lock(mutex_);
   return backend_ ? backend_->standing() : Standing{error_};
+}
+
+std::optional<Error> DeferredBackend::failure() {
+  const std::scoped_lock lock(mutex_);
+  return backend_ ? backend_->failure() : error_;
 }
 
 Algorithm DeferredBackend::last_algorithm() const {

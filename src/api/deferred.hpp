@@ -36,12 +36,14 @@ class DeferredBackend final : public Backend {
   }
   OneSided& one_sided() override { return connected().one_sided(); }
 
+  Streams* streams() override { return connected().streams(); }
   void post(std::span<const Transfer> transfers, Millis timeout, Completion& completion) override;
   void progress(FunctionRef<bool()> done) override;
   void fail(const Error& error) override;
 
   std::optional<Error> health() override;
   Standing standing() override;
+  std::optional<Error> failure() override;
   Algorithm last_algorithm() const override;
   std::string describe() const override;
 

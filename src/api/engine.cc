@@ -64,6 +64,11 @@ Transfer reporting_to(const Transfer& receive, int& source) {
                         receive.tag(), &source);
 }
 
+Error lack_of_streams() {
+  return {Code::unsupported,
+          "on(stream) needs a GPU backend. Set Options::backend to cuda, nccl or nvshmem"};
+}
+
 }  // namespace
 
 void ListStorage::reserve(size_t ranks) {
@@ -86,8 +91,8 @@ Engine::Engine(std::unique_ptr<Backend> backend, const Options& options)
 
 Engine::~Engine() { home_->close(); }
 
-template <class Prepare>
-void Engine::check_and_run(Call& call, const Prepare& prepare) {
+template <class Prepare, class Run>
+void Engine::check_and_run(Call& call, const Prepare& prepare, const Run& run) {
   const std::optional<Error> refusal = caught([&] {
     prepare();
     if (call.refusal != nullptr) throw Error(*call.refusal);
@@ -97,19 +102,23 @@ void Engine::check_and_run(Call& call, const Prepare& prepare) {
     Call refused(call.collective);
     refused.timeout = call.timeout > Millis(0) ? call.timeout : options_.timeout;
     refused.refusal = &*refusal;
-    backend_->run(refused);
+    run(refused);
   } else {
-    backend_->run(call);
+    run(call);
   }
 }
 
 Future Engine::submit(Call& call, const Executor& executor, const Lists& lists) {
   call.timeout = Access::timeout(executor, options_);
+  if (Access::has_stream(executor)) return submit_on_stream(call, executor, lists);
   if (Access::is_async(executor, options_)) return submit_async(call, lists);
   in_turn([&] {
-    check_and_run(call, [&] {
-      if (lists.in != nullptr || lists.out != nullptr) lists_.adopt(call, lists);
-    });
+    check_and_run(
+        call,
+        [&] {
+          if (lists.in != nullptr || lists.out != nullptr) lists_.adopt(call, lists);
+        },
+        [&](const Call& checked) { backend_->run(checked); });
   });
   return {};
 }
@@ -139,9 +148,12 @@ Future Engine::submit_async(const Call& call, const Lists& lists) {
     const uint64_t ticket = (std::scoped_lock(async_mutex_), pending->ticket);
     with_ticket(ticket, [&] {
       outcome->resolve(caught([&] {
-        check_and_run(pending->call, [&] {
-          if (pending->refusal) throw Error(*pending->refusal);
-        });
+        check_and_run(
+            pending->call,
+            [&] {
+              if (pending->refusal) throw Error(*pending->refusal);
+            },
+            [&](const Call& checked) { backend_->run(checked); });
       }));
     });
   });
@@ -150,13 +162,14 @@ Future Engine::submit_async(const Call& call, const Lists& lists) {
 }
 
 void Engine::post(std::span<const Transfer> transfers, Millis timeout, Completion& completion) {
-  const char* name = transfers.size() != 1 ? "group" : transfers[0].is_send() ? "send" : "recv";
-  check(name, [&](Checker& checker) { checker.check(transfers, timeout); });
+  check(name_batch(transfers), [&](Checker& checker) { checker.check(transfers, timeout); });
   backend_->post(transfers, timeout, completion);
 }
 
 Future Engine::submit(std::span<const Transfer> transfers, const Executor& executor,
                       bool reports_source) {
+  if (Access::has_stream(executor))
+    return submit_on_stream(transfers, executor, reports_source ? transfers[0].peer() : -1);
   const Millis timeout = Access::timeout(executor, options_);
   const auto start = [&](Completion& completion, int& source) {
     if (!reports_source) return post(transfers, timeout, completion);
@@ -182,6 +195,62 @@ Future Engine::submit(std::span<const Transfer> transfers, const Executor& execu
   return future;
 }
 
+Future Engine::enqueue(const Executor& executor, int source,
+                       FunctionRef<void(Streams*, Streams::Done)> body) {
+  const auto outcome = std::make_shared<Outcome>(home_);
+  Future future = Access::future(handle_on(outcome));
+  auto error = caught([&] {
+    body(used_streams_ = backend_->streams(), [outcome, source](std::optional<Error> result) {
+      outcome->resolve(std::move(result), source);
+    });
+  });
+  if (!error) return future;
+  const bool throws = !Access::is_async(executor, options_);
+  outcome->resolve(throws ? std::nullopt : error);
+  if (throws) throw Error(*error);
+  return future;
+}
+
+Future Engine::submit_on_stream(Call& call, const Executor& executor, const Lists& lists) {
+  return enqueue(executor, -1, [&](Streams* streams, Streams::Done done) {
+    const auto prepare = [&] {
+      if (streams == nullptr) throw lack_of_streams();
+      lists_.adopt(call, lists);
+    };
+    const auto run = [&](const Call& checked) {
+      if (streams == nullptr) return backend_->run(checked);
+      streams->enqueue(checked, Access::stream(executor), std::move(done));
+    };
+    in_turn([&] { check_and_run(call, prepare, run); });
+  });
+}
+
+Future Engine::submit_on_stream(std::span<const Transfer> transfers, const Executor& executor,
+                                int source) {
+  return enqueue(executor, source, [&](Streams* streams, Streams::Done done) {
+    const std::string_view name = name_batch(transfers);
+    if (streams == nullptr) throw blame(name, backend_->rank(), lack_of_streams());
+    if (const auto cause = caught([&] { checker_.check(transfers, when(executor).timeout); })) {
+      backend_->fail(blame(name, backend_->rank(), *cause));
+    }
+    streams->enqueue(transfers, when(executor), std::move(done));
+  });
+}
+
+When Engine::when(const Executor& executor) const {
+  return {Access::stream(executor), Access::timeout(executor, options_)};
+}
+
+OneSided& Engine::one_sided(std::string_view call, const Executor& executor) const {
+  OneSided& memory = backend_->one_sided();
+  if (memory.is_on_device() == Access::has_stream(executor)) return memory;
+  throw blame(call, backend_->rank(),
+              {Code::unsupported,
+               memory.is_on_device()
+                   ? "this backend's arrays are device memory, so pass on(stream)"
+                   : "this backend's arrays are host memory. Only nvshmem takes on(stream) here"});
+}
+
 void Engine::abort(std::string_view how) {
   const int rank = backend_->rank();
   backend_->fail({Code::aborted, fmt::format("rank {} {}", rank, how), {rank}});
@@ -193,7 +262,9 @@ void Engine::drain() {
   }
   // A callback may start more calls, and those may have callbacks.
   const auto drain_all = [&] {
-    return collectives_.drain() + transfers_.drain() + home_->callbacks().drain();
+    const uint64_t calls = collectives_.drain() + transfers_.drain();
+    if (Streams* streams = used_streams_) streams->drain();
+    return calls + home_->callbacks().drain();
   };
   for (uint64_t before = 0, now = drain_all(); now != before; now = drain_all()) before = now;
 }

@@ -54,6 +54,10 @@ class Engine {
   Future submit(std::span<const Transfer> transfers, const Executor& executor,
                 bool reports_source = false);
 
+  When when(const Executor& executor) const;
+  // Throws unless `executor` suits the backend's symmetric memory.
+  OneSided& one_sided(std::string_view call, const Executor& executor) const;
+
   // Runs `body` as a blocking collective.
   template <class Body>
   auto in_turn(const Body& body) {
@@ -79,8 +83,13 @@ class Engine {
     return body();
   }
 
-  template <class Prepare>
-  void check_and_run(Call& call, const Prepare& prepare);
+  template <class Prepare, class Run>
+  void check_and_run(Call& call, const Prepare& prepare, const Run& run);
+  Future submit_on_stream(Call& call, const Executor& executor, const Lists& lists);
+  Future submit_on_stream(std::span<const Transfer> transfers, const Executor& executor,
+                          int source);
+  Future enqueue(const Executor& executor, int source,
+                 FunctionRef<void(Streams*, Streams::Done)> body);
 
   Future submit_async(const Call& call, const Lists& lists);
   void post(std::span<const Transfer> transfers, Millis timeout, Completion& completion);
@@ -92,6 +101,7 @@ class Engine {
   Turns turns_;
   ListStorage lists_;  // for whichever blocking call has the turn
   std::shared_ptr<Home> home_;
+  std::atomic<Streams*> used_streams_{nullptr};
   std::mutex async_mutex_;
   SerialThread collectives_{"unisono-calls"};
   SerialThread transfers_{"unisono-mail"};

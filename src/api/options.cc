@@ -25,7 +25,7 @@ std::optional<Error> settle(const Options& given, Options& settled) {
              timeout.count());
     }
     settled.timeout = timeout;
-    if (given.algorithm < Algorithm::automatic || given.algorithm > Algorithm::direct) {
+    if (given.algorithm < Algorithm::automatic || given.algorithm > Algorithm::vendor) {
       reject("Options::algorithm has the unknown value {}", static_cast<int>(given.algorithm));
     }
     if (!given.blocking_creation && !given.async_execution) {

@@ -7,15 +7,18 @@
 #include <fmt/ranges.h>
 
 #include "base/errors.hpp"
+#include "cuda/platform.hpp"
 #include "local/platform.hpp"
 
 namespace unisono::internal {
 namespace {
 
 constexpr std::array kRegistry = {
-    Registration{"host", "host", 0, probe_host,
-                 [](std::unique_ptr<Backend> host, const Options& /*options*/) { return host; },
-                 allocate_on_host},
+    Registration{"cuda", "cuda", 2, probe_cuda, build_cuda, allocate_on_gpu},
+    Registration{"nccl", "cuda", 1, probe_nccl, build_nccl, allocate_on_gpu},
+    Registration{"nvshmem", "cuda", 0, probe_nvshmem, build_nvshmem, allocate_on_gpu,
+                 finalize_nvshmem},
+    Registration{"host", "host", 0, probe_host, nullptr, allocate_on_host},
 };
 
 [[noreturn]] void reject_unknown(std::span<const Registration> backends, std::string_view kind,

@@ -18,10 +18,12 @@ struct Registration {
   // Returns what it offers on this machine, or throws why it cannot run.
   std::string (*probe)();
 
-  // Every backend starts from a connected host backend, as its control plane.
+  // A collective that makes it from a connected host backend, its control plane. Null for that one.
   std::unique_ptr<Backend> (*build_on)(std::unique_ptr<Backend> host, const Options& options);
 
   std::shared_ptr<void> (*allocate)(size_t bytes, int device);
+  // Null if it keeps nothing for the whole process.
+  void (*finalize)(Millis timeout) = nullptr;
 };
 
 // By platform, and then by falling priority.

@@ -34,6 +34,12 @@ struct Standing {
   std::vector<int> gone = {};         // they may well have finished their work
 };
 
+// How many collectives a rank has put on streams, and the last that a stream has passed.
+struct Tally {
+  uint64_t enqueued = 0;
+  uint64_t finished = 0;
+};
+
 // Collectives (`run`, `split` and `allocate`) come one at a time. All else may be called from any
 // thread.
 class Backend {
@@ -54,6 +60,8 @@ class Backend {
                                          const Error* refusal) = 0;
 
   virtual OneSided& one_sided() = 0;
+  // Null if it works on host memory alone.
+  virtual Streams* streams() { return nullptr; }
 
   // Starts checked transfers. If it throws, it has started none.
   virtual void post(std::span<const Transfer> transfers, Millis timeout,
@@ -67,6 +75,13 @@ class Backend {
 
   virtual std::optional<Error> health() = 0;
   virtual Standing standing() = 0;
+  // The same as standing().failure, at next to no cost.
+  virtual std::optional<Error> failure() = 0;
+
+  // As the control plane of a GPU backend. Another rank's tally may be unknown.
+  virtual void publish(Tally /*own*/) {}
+  virtual std::optional<Tally> tally_of(int /*rank*/) { return std::nullopt; }
+
   virtual Algorithm last_algorithm() const = 0;
   virtual std::string describe() const = 0;
 };

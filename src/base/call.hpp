@@ -14,6 +14,7 @@
 
 #include <unisono/buffer.hpp>
 #include <unisono/error.hpp>
+#include <unisono/transfer.hpp>
 
 #include "base/deadline.hpp"
 
@@ -75,6 +76,10 @@ constexpr const Shape& shape_of(Collective collective) {
 
 using Bytes = std::span<std::byte>;
 using ConstBytes = std::span<const std::byte>;
+
+inline Bytes bytes_of(Buffer buffer) {
+  return {static_cast<std::byte*>(buffer.data()), buffer.bytes()};
+}
 
 // How many elements fill `bytes`.
 inline size_t count_of(size_t bytes, DType dtype) {
@@ -138,6 +143,14 @@ struct Call {
   const Shape& shape() const { return shape_of(collective); }
   size_t block_bytes() const { return count * size_of(dtype); }
 
+  // What this rank has for `rank`, if anything.
+  ConstBytes outgoing(int rank) const {
+    const bool wanted = collective == Collective::permute
+                            ? std::ranges::find(targets, rank) != targets.end()
+                            : !shape().out.root_only || rank == root;
+    return wanted ? in.block(rank) : ConstBytes();
+  }
+
   // For a collective that does not reduce: where the data from `rank` goes, if anywhere.
   Bytes destination(int rank) const {
     return shape().out.per_rank || source == rank ? out.block(rank) : Bytes();
@@ -146,5 +159,9 @@ struct Call {
 
 // "all_reduce #41".
 std::string name_call(Collective collective, uint64_t number);
+
+inline std::string_view name_batch(std::span<const Transfer> transfers) {
+  return transfers.size() != 1 ? "group" : transfers[0].is_send() ? "send" : "recv";
+}
 
 }  // namespace unisono::internal

@@ -285,7 +285,7 @@ void Checker::check(const Signal& signal) {
 
 void Checker::check(const SignalWait& wait) const {
   check_signal_word(wait.word);
-  check_timeout(wait.timeout);
+  check_timeout(wait.when.timeout);
   if (wait.source != any_source) check_rank("source", wait.source);
   if (wait.compare < Compare::eq || wait.compare > Compare::le) {
     reject("the comparison {} is unknown", static_cast<int>(wait.compare));

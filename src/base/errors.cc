@@ -71,6 +71,15 @@ std::string name_source(int source) {
   return source == any_source ? "any rank" : fmt::format("rank {}", source);
 }
 
+std::vector<int> ranks_behind(int source, int rank, int size) {
+  if (source != any_source) return {source};
+  std::vector<int> others;
+  for (int other = 0; other < size; ++other) {
+    if (other != rank || size == 1) others.push_back(other);
+  }
+  return others;
+}
+
 std::string name_elements(uint64_t count) {
   return fmt::format("{} element{}", count, count == 1 ? "" : "s");
 }

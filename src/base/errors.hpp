@@ -50,6 +50,9 @@ std::string name_ranks(std::span<const int> ranks);
 // "rank 2", or "any rank" for any_source.
 std::string name_source(int source);
 
+// The ranks that `source`, which may be any_source, stands for when `rank` waits.
+std::vector<int> ranks_behind(int source, int rank, int size);
+
 // "1 element" or "2 elements".
 std::string name_elements(uint64_t count);
 

@@ -6,7 +6,7 @@
 
 #include <unisono/symmetric.hpp>
 
-#include "base/deadline.hpp"
+#include "base/streams.hpp"
 
 namespace unisono::internal {
 
@@ -47,24 +47,29 @@ struct SignalWait {
   Compare compare;
   uint64_t value;
   int source;
-  Millis timeout;
+  When when;
 };
 
 // Arguments have passed the Checker. Whether memory is symmetric is for these to check.
 class OneSided {
  public:
+  OneSided() = default;
+  OneSided(const OneSided&) = delete;
+  OneSided& operator=(const OneSided&) = delete;
+  virtual ~OneSided() = default;
+
+  // Whether arrays are device memory, and calls go on a stream.
+  virtual bool is_on_device() const = 0;
+
   // A collective. `refusal` is as in Call.
   virtual std::unique_ptr<Allocation> allocate(size_t count, DType dtype, const Error* refusal) = 0;
 
   // The rest may be called from any thread.
-  virtual void put(Buffer remote, ConstBuffer local, const Signal* signal, int target) = 0;
-  virtual void get(Buffer local, ConstBuffer remote, int source) = 0;
+  virtual void put(Buffer remote, ConstBuffer local, const Signal* signal, int target,
+                   When when) = 0;
+  virtual void get(Buffer local, ConstBuffer remote, int source, When when) = 0;
   virtual uint64_t wait_signal(const SignalWait& wait) = 0;
-  virtual void fence() = 0;
-  virtual void quiet() = 0;
-
- protected:
-  ~OneSided() = default;
+  virtual void quiet(When when) = 0;
 };
 
 }  // namespace unisono::internal

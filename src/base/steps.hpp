@@ -6,7 +6,9 @@
 #include <vector>
 
 #include "base/backend.hpp"
+#include "base/backoff.hpp"
 #include "base/errors.hpp"
+#include "base/text.hpp"
 #include "base/vote.hpp"
 
 namespace unisono::internal {
@@ -15,8 +17,8 @@ namespace unisono::internal {
 class Steps {
  public:
   // For the set-up of another backend, over `control`.
-  Steps(Backend& control, Millis timeout)
-      : Steps(Collective::set_up, control.rank(), control.size(), timeout,
+  Steps(Backend& control, Millis timeout, Collective collective = Collective::set_up)
+      : Steps(collective, control.rank(), control.size(), timeout,
               [&control](const Call& call) { control.run(call); }) {}
 
   Steps(Collective collective, int rank, int size, Millis timeout,
@@ -29,6 +31,7 @@ class Steps {
 
   int rank() const { return rank_; }
   int size() const { return size_; }
+  Millis timeout() const { return timeout_; }
 
   // Runs `body` on this rank, and gathers what it returns from all.
   template <class Body>
@@ -57,6 +60,19 @@ class Steps {
       body();
       return char{};
     });
+  }
+
+  // Asks `is_done` on all ranks until it holds on all. So work that hangs when a peer's part of it
+  // fails still ends in that peer's cause.
+  void until(std::string_view work, FunctionRef<bool()> is_done) const {
+    const Deadline deadline(timeout_);
+    const auto ask = [&] {
+      if (is_done()) return 1;
+      if (!deadline.expired()) return 0;
+      throw Error(Code::timeout,
+                  fmt::format("{} took more than {}", work, format_duration(timeout_)));
+    };
+    for (Backoff backoff; std::ranges::count(gather(ask), 0) != 0;) backoff.pause();
   }
 
   // Throws `mismatch` on all ranks unless all give the same value.

@@ -1,4 +1,6 @@
-// In place of driver/, in a build without nvcc.
+// In place of the folders beside it, in a build without nvcc.
+#include "cuda/gpu_stream.hpp"
+#include "cuda/platform.hpp"
 #include "cuda/rank.hpp"
 
 namespace unisono {
@@ -23,4 +25,27 @@ std::unique_ptr<internal::KernelRank> internal::start_kernel_rank(
   lack_cuda();
 }
 
+namespace internal {
+
+std::string probe_cuda() { lack_cuda(); }
+std::string probe_nccl() { lack_cuda(); }
+std::string probe_nvshmem() { lack_cuda(); }
+
+std::unique_ptr<Backend> build_cuda(std::unique_ptr<Backend> /*host*/, const Options& /*options*/) {
+  lack_cuda();
+}
+std::unique_ptr<Backend> build_nccl(std::unique_ptr<Backend> /*host*/, const Options& /*options*/) {
+  lack_cuda();
+}
+std::unique_ptr<Backend> build_nvshmem(std::unique_ptr<Backend> /*host*/,
+                                       const Options& /*options*/) {
+  lack_cuda();
+}
+
+std::shared_ptr<void> allocate_on_gpu(size_t /*bytes*/, int /*device*/) { lack_cuda(); }
+int count_gpus() { lack_cuda(); }
+std::unique_ptr<GpuStream> GpuStream::create(int /*device*/) { lack_cuda(); }
+void finalize_nvshmem(Millis /*timeout*/) { lack_cuda(); }
+
+}  // namespace internal
 }  // namespace unisono

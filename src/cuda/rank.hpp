@@ -18,7 +18,7 @@ class KernelRank {
   virtual ~KernelRank() = default;
 
   // These are as in AllReducePlan. The buffers have been checked.
-  virtual void all_reduce(ConstBuffer in, Buffer out, Op op, cuda::Stream stream) = 0;
+  virtual void all_reduce(ConstBuffer in, Buffer out, Op op, When when) = 0;
   virtual void join(cuda::Stream stream) = 0;
 
   // Fails the group if the device has crashed. The thread below does this too.
@@ -27,6 +27,8 @@ class KernelRank {
   // Passes the kernels' faults to the control plane, and its news to the kernels. A thread does so
   // every few milliseconds. Returns the group's failure, if any.
   virtual std::optional<Error> poll() = 0;
+  // The first half of that, which is cheap.
+  virtual std::optional<Error> failure() = 0;
 };
 
 // A collective on `control`, which must outlive the result, and whose turn the caller holds.

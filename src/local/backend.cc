@@ -41,6 +41,16 @@ Standing LocalBackend::standing() {
   return standing;
 }
 
+void LocalBackend::publish(Tally own) {
+  member_.seat().enqueued = own.enqueued;
+  member_.seat().finished = own.finished;
+}
+
+std::optional<Tally> LocalBackend::tally_of(int rank) {
+  const Seat& theirs = member_.segment().seat(rank);
+  return Tally{theirs.enqueued, theirs.finished};
+}
+
 std::string LocalBackend::describe() const {
   if (member_.in_one_process()) return "host, threads";
   std::set<Token> processes;

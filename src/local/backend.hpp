@@ -40,6 +40,11 @@ class LocalBackend final : public Backend {
   void fail(const Error& error) override { member_.fail(error); }
   std::optional<Error> health() override;
   Standing standing() override;
+  std::optional<Error> failure() override {
+    return member_.failed() ? std::optional(member_.failure()) : std::nullopt;
+  }
+  void publish(Tally own) override;
+  std::optional<Tally> tally_of(int rank) override;
   Algorithm last_algorithm() const override { return team_.last_algorithm(); }
   std::string describe() const override;
 

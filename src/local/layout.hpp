@@ -57,6 +57,8 @@ struct Seat {
 
   // Written in each call, and read only in trouble.
   alignas(kApart) std::atomic<uint64_t> last_call;  // its number * 256 + its Collective
+  std::atomic<uint64_t> enqueued;                   // these two are its Tally
+  std::atomic<uint64_t> finished;
   std::atomic<uint32_t> blocked_on_mail;
   std::atomic<uint32_t> blocked_on_signals;
   std::atomic<uint32_t> inside;  // it may be touching its peers' buffers

@@ -111,15 +111,6 @@ Error Member::loss(std::string_view call, std::span<const int> needed) const {
           fmt::format("{}: {} {}; {}", call, name_ranks(lost), fate, whereabouts(lost)), lost};
 }
 
-std::vector<int> Member::ranks_behind(int source) const {
-  if (source != any_source) return {source};
-  std::vector<int> others;
-  for (int rank = 0; rank < size(); ++rank) {
-    if (rank != rank_ || size() == 1) others.push_back(rank);
-  }
-  return others;
-}
-
 Error Member::loss_if_dead(std::string_view call, const Error& timeout) const {
   const auto is_dead = [&](int rank) { return segment_->seat(rank).presence == Presence::dead; };
   return std::ranges::any_of(timeout.ranks(), is_dead) ? loss(call, timeout.ranks()) : timeout;

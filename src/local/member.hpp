@@ -72,8 +72,9 @@ class Member {
 
   std::vector<int> ranks_that_are(Presence presence) const;
 
-  // The ranks that `source`, which may be any_source, stands for.
-  std::vector<int> ranks_behind(int source) const;
+  std::vector<int> ranks_behind(int source) const {
+    return internal::ranks_behind(source, rank_, size());
+  }
 
   // `peer_lost`, for the ranks among `needed` that are gone. The dead take the blame if there are
   // any, since others may have left because of them.

@@ -28,7 +28,8 @@ uint64_t* Window::signal_at(const char* call, const uint64_t* own, int peer) con
   return reinterpret_cast<uint64_t*>(locate(call, "signal", {own, 1}, peer));
 }
 
-void Window::put(Buffer remote, ConstBuffer local, const Signal* signal, int target) {
+void Window::put(Buffer remote, ConstBuffer local, const Signal* signal, int target,
+                 When /*when*/) {
   const char* call = signal != nullptr ? "put_signal" : "put";
   std::byte* to = locate(call, "destination", remote, target);
   uint64_t* place = signal != nullptr ? signal_at(call, signal->word, target) : nullptr;
@@ -43,13 +44,13 @@ void Window::put(Buffer remote, ConstBuffer local, const Signal* signal, int tar
   member_.segment().seat(target).mail_bell.ring();
 }
 
-void Window::get(Buffer local, ConstBuffer remote, int source) {
+void Window::get(Buffer local, ConstBuffer remote, int source, When /*when*/) {
   if (const std::byte* from = locate("get", "source", remote, source)) {
     std::memmove(local.data(), from, local.bytes());
   }
 }
 
-void Window::quiet() {
+void Window::quiet(When /*when*/) {
   member_.throw_if_failed();
   std::atomic_thread_fence(std::memory_order_seq_cst);
 }
@@ -66,7 +67,8 @@ uint64_t Window::wait_signal(const SignalWait& wait) {
   std::optional<Patience> patience;
   Outlook outlook;
   const auto patrol = [&] {
-    if (!patience) patience.emplace(member_.rank(), wait.timeout, member_.options().warn_after);
+    if (!patience)
+      patience.emplace(member_.rank(), wait.when.timeout, member_.options().warn_after);
     member_.seat().blocked_on_signals = 1;
     member_.poll_interrupt();
     member_.sweep_in_turn();

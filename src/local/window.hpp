@@ -10,12 +10,12 @@ class Window final : public OneSided {
  public:
   explicit Window(Team& team) : team_(team), member_(team.member()) {}
 
+  bool is_on_device() const override { return false; }
   std::unique_ptr<Allocation> allocate(size_t count, DType dtype, const Error* refusal) override;
-  void put(Buffer remote, ConstBuffer local, const Signal* signal, int target) override;
-  void get(Buffer local, ConstBuffer remote, int source) override;
+  void put(Buffer remote, ConstBuffer local, const Signal* signal, int target, When when) override;
+  void get(Buffer local, ConstBuffer remote, int source, When when) override;
   uint64_t wait_signal(const SignalWait& wait) override;
-  void fence() override { quiet(); }
-  void quiet() override;
+  void quiet(When when) override;
 
  private:
   std::byte* locate(const char* call, const char* role, ConstBuffer own, int peer) const;

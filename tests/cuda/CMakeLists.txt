@@ -14,14 +14,33 @@ target_link_libraries(unisono_simulator PRIVATE Threads::Threads ${CMAKE_DL_LIBS
 set_target_properties(unisono_simulator PROPERTIES OUTPUT_NAME cuda SOVERSION 1
                       LIBRARY_OUTPUT_DIRECTORY ${simulator_folder})
 
+add_subdirectory(nccl)
+add_subdirectory(nvshmem)
+
 unisono_nvcc(custom_kernel.cu ${CMAKE_CURRENT_BINARY_DIR}/custom_kernel.ptx -ptx -arch=compute_80)
 unisono_add_executable(unisono_cuda_tests gpu.cc results_test.cc faults_test.cc
+  backends.cc backends_test.cc conformance_test.cc nccl_test.cc nvshmem_test.cc
                        ${CMAKE_CURRENT_BINARY_DIR}/custom_kernel.ptx)
 target_compile_options(unisono_cuda_tests PRIVATE -O0)
 target_link_libraries(unisono_cuda_tests PRIVATE unisono_test_support unisono_objects unisono_simulator)
-set_target_properties(unisono_cuda_tests PROPERTIES SKIP_BUILD_RPATH ON UNITY_BUILD ON)
+set_target_properties(unisono_cuda_tests PROPERTIES SKIP_BUILD_RPATH ON UNITY_BUILD ON UNITY_BUILD_BATCH_SIZE 16)
 
-foreach(suite IN ITEMS oneshot twoshot multimem GpuPlan GpuKernels GpuFaults GpuSetUp)
+set(suites oneshot twoshot multimem GpuPlan GpuKernels GpuFaults GpuSetUp)
+if(TARGET unisono_nccl_double AND TARGET unisono_nvshmem_double)
+  list(APPEND suites GpuConformance GpuBackends GpuNccl GpuChoice GpuNvshmem)
+  unisono_add_script(gpu_bench ${simulator_folder})
+  set_tests_properties(scripts.gpu_bench PROPERTIES LABELS cuda)
+endif()
+if(TARGET unisono_nccl_double AND TARGET unisono_nvshmem_double AND NOT UNISONO_SANITIZE)
+  unisono_add_executable(unisono_vendor_tests vendors_test.cc)
+  target_include_directories(unisono_vendor_tests SYSTEM PRIVATE
+    ${CUDAToolkit_INCLUDE_DIRS} ${cccl_folders} ${UNISONO_NCCL_INCLUDE_DIR} ${NVSHMEM_INCLUDE_DIR})
+  target_compile_definitions(unisono_vendor_tests PRIVATE UNISONO_SITE_PACKAGES="${NVSHMEM_INCLUDE_DIR}/../../..")
+  target_link_libraries(unisono_vendor_tests PRIVATE unisono_objects GTest::gmock_main)
+  add_test(NAME cuda.GpuVendors COMMAND unisono_vendor_tests)
+  set_tests_properties(cuda.GpuVendors PROPERTIES LABELS cuda)
+endif()
+foreach(suite IN LISTS suites)
   add_test(NAME cuda.${suite} COMMAND unisono_cuda_tests --gtest_filter=*${suite}*)
   set_tests_properties(cuda.${suite} PROPERTIES LABELS cuda TIMEOUT 300
                        ENVIRONMENT LD_LIBRARY_PATH=${simulator_folder})

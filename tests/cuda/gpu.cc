@@ -61,15 +61,11 @@ void check_on(const Gpu& gpu, const Case& trial,
               const std::function<void(ConstBuffer, Buffer)>& all_reduce) {
   std::vector<Data> inputs;
   for (int rank = 0; rank < gpu.size; ++rank) {
-    const auto values = trial.hostile ? reference::hostile_values : reference::random_values;
-    Data& input = inputs.emplace_back(values(trial.dtype, trial.count, (trial.seed * 8) + rank));
-    if (!trial.exact || !is_supported(trial.dtype, Op::avg)) continue;
-    // In every float type, a top byte of 0x40 and then zeros is 2.
-    const size_t element = size_of(trial.dtype);
-    for (size_t at = 0; at < input.size(); at += element) {
-      std::memset(&input[at], 0, element - 1);
-      input[at + element - 1] = (input[at + element - 1] & std::byte{0x80}) | std::byte{0x40};
-    }
+    const bool exact = trial.exact && trial.dtype > DType::u64;
+    const auto values = exact           ? reference::exact_values
+                        : trial.hostile ? reference::hostile_values
+                                        : reference::random_values;
+    inputs.push_back(values(trial.dtype, trial.count, (trial.seed * 8) + rank));
   }
   const size_t bytes = inputs[0].size();
   const uint64_t word = internal::scramble((trial.seed * 8) + gpu.rank);

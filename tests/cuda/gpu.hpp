@@ -18,7 +18,7 @@ bool is_simulated();
 // One rank's device, with a stream and some memory.
 class Gpu {
  public:
-  static constexpr size_t kArenaBytes = 4 << 20;
+  static constexpr size_t kArenaBytes = 8 << 20;
 
   Gpu(int own_rank, int ranks, int ordinal);
   Gpu(const Gpu&) = delete;

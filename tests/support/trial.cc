@@ -11,8 +11,10 @@ namespace unisono::test {
 namespace {
 
 using internal::Bytes;
+using internal::bytes_of;
 using internal::scramble;
 using reference::Data;
+using reference::tile;
 
 // Longer inputs repeat, which keeps the reference cheap. A prime, so that it divides no chunk.
 constexpr size_t kPeriod = 509;
@@ -20,14 +22,6 @@ constexpr size_t kGuard = 80;
 constexpr int kJunk = 0xa5;
 
 enum Purpose : uint64_t { kValues, kCounts, kRoot, kPairs, kOffsets };
-
-Bytes bytes_of(Buffer buffer) { return {static_cast<std::byte*>(buffer.data()), buffer.bytes()}; }
-
-void tile(const Data& period, Bytes to) {
-  for (size_t at = 0; at < to.size(); at += period.size()) {
-    std::memcpy(&to[at], period.data(), std::min(period.size(), to.size() - at));
-  }
-}
 
 thread_local SymmetricTrials* symmetric = nullptr;
 
@@ -119,7 +113,9 @@ std::optional<int> Trial::source_of(int rank) const {
 }
 
 Data Trial::period(int from, int to) const {
-  const auto values = scenario_.hostile ? reference::hostile_values : reference::random_values;
+  const auto values = scenario_.exact     ? reference::exact_values
+                      : scenario_.hostile ? reference::hostile_values
+                                          : reference::random_values;
   return values(scenario_.dtype, std::min(kPeriod, scenario_.count),
                 draw(kValues, from, shape_.in.per_rank ? to : 0));
 }
@@ -169,9 +165,23 @@ Buffer Trial::whole(const std::vector<Buffer>& blocks) {
   return {blocks[0].data(), blocks[0].count() * blocks.size(), blocks[0].dtype()};
 }
 
-Future Trial::start(Communicator& comm, Executor executor) const {
-  const Buffer in = whole(in_);
-  const Buffer out = whole(out_);
+std::vector<Bytes> Trial::memory() const {
+  std::vector<Bytes> all;
+  all.reserve(regions_.size());
+  for (const Region& region : regions_) all.push_back(region.actual);
+  return all;
+}
+
+Future Trial::start(Communicator& comm, Executor executor,
+                    const std::function<Buffer(Buffer)>& relocate) const {
+  std::vector<Buffer> ins = in_;
+  std::vector<Buffer> outs = out_;
+  if (relocate) {
+    std::ranges::transform(ins, ins.begin(), relocate);
+    std::ranges::transform(outs, outs.begin(), relocate);
+  }
+  const Buffer in = whole(ins);
+  const Buffer out = whole(outs);
   const Op op = scenario_.op;
   switch (scenario_.collective) {
     case Collective::all_reduce:
@@ -179,12 +189,12 @@ Future Trial::start(Communicator& comm, Executor executor) const {
     case Collective::reduce:
       return comm.reduce(in, out, root_, op, executor);
     case Collective::reduce_scatter:
-      return listed_ ? comm.reduce_scatter(in_, out, op, executor)
+      return listed_ ? comm.reduce_scatter(ins, out, op, executor)
                      : comm.reduce_scatter(in, out, op, executor);
     case Collective::all_gather:
-      return listed_ ? comm.all_gather(in, out_, executor) : comm.all_gather(in, out, executor);
+      return listed_ ? comm.all_gather(in, outs, executor) : comm.all_gather(in, out, executor);
     case Collective::all_to_all:
-      return listed_ ? comm.all_to_all(in_, out_, executor) : comm.all_to_all(in, out, executor);
+      return listed_ ? comm.all_to_all(ins, outs, executor) : comm.all_to_all(in, out, executor);
     case Collective::broadcast:
       return comm.broadcast(in, out, root_, executor);
     case Collective::gather:

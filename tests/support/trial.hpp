@@ -30,6 +30,7 @@ struct Scenario {
   bool uneven = false;  // lists of blocks, of up to `count` elements, where the collective has them
   bool hostile = false;  // NaNs, infinities and subnormals
   uint64_t seed = 0;     // picks the values, root, pairs, counts and misalignments
+  bool exact = false;    // only values that reduce to the same bits in any order
 };
 
 std::ostream& operator<<(std::ostream& out, const Scenario& scenario);
@@ -51,7 +52,10 @@ class Trial {
  public:
   Trial(const Scenario& scenario, int rank, int size);
 
-  Future start(Communicator& comm, Executor executor = {}) const;
+  // All its memory. A caller who copies that elsewhere says where each buffer has gone.
+  std::vector<internal::Bytes> memory() const;
+  Future start(Communicator& comm, Executor executor = {},
+               const std::function<Buffer(Buffer)>& relocate = nullptr) const;
 
   // Expects the right output, and all other bytes as they were.
   void verify() const;

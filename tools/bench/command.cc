@@ -10,6 +10,7 @@
 #include "base/errors.hpp"
 #include "base/text.hpp"
 #include "bench/report.hpp"
+#include "bench/threads.hpp"
 #include "commands.hpp"
 #include "flags.hpp"
 #include "names.hpp"
@@ -29,6 +30,7 @@ struct Plan {
   std::optional<int> ranks;
   bool threads = false;
   bool json = false;
+  int devices = 1;
   std::optional<uint64_t> least;
   std::optional<uint64_t> most;
   int factor = 2;
@@ -78,7 +80,8 @@ std::vector<uint64_t> sizes_to_run(const Plan& plan, int ranks) {
   return sizes;
 }
 
-int run_rank(Communicator comm, const Plan& plan) {
+int run_rank(Communicator comm, Plan plan) {
+  if (plan.task.gpu) plan.task.gpu = comm.rank() % plan.devices;
   const std::string description = comm.to_string();
   const size_t open = description.find('(') + 1;
   std::optional<Report> report;
@@ -97,7 +100,7 @@ int run_rank(Communicator comm, const Plan& plan) {
 }
 
 int run_threads(const Plan& plan, int ranks) {
-  std::vector<Communicator> group = in_process(ranks, plan.options);
+  std::vector<Communicator> group = threads_on(plan.devices, ranks, plan.options);
   const std::vector<CpuSet> shares = share_cpus(ranks);
   std::vector<std::future<int>> results;
   results.reserve(ranks);
@@ -112,7 +115,16 @@ int run_threads(const Plan& plan, int ranks) {
   return status;
 }
 
-int run_plan(const Plan& plan, std::vector<std::string> arguments) {
+void choose_platform(Plan& plan) {
+  const BackendInfo backend = Collectives(plan.options.backend).info();
+  if (backend.platform == "host") return;
+  if (plan.task.symmetric && backend.name != "nvshmem")
+    reject("--symmetric: of the GPU backends, only nvshmem has such device memory");
+  plan.devices = internal::count_gpus();
+  plan.task.gpu = 0;
+}
+
+int run_plan(Plan plan, std::vector<std::string> arguments) {
   constexpr int kMostRanksByDefault = 8;
   const Task& task = plan.task;
   if (task.shape().reduces && !is_supported(task.dtype, task.op)) {
@@ -120,14 +132,16 @@ int run_plan(const Plan& plan, std::vector<std::string> arguments) {
   }
   if (task.sendrecv && task.in_place) reject("--in-place: sendrecv has no such form");
 
+  choose_platform(plan);
   if (const auto launch = internal::detect_launch()) {
     if (plan.threads || plan.ranks.value_or(launch->size) != launch->size) {
       reject("{} has started {} processes, so leave out --threads and --ranks", launch->launcher,
              launch->size);
     }
+    plan.options.device = launch->rank % plan.devices;
     return run_rank(connect(plan.options), plan);
   }
-  const auto cores = static_cast<int>(internal::allowed_cpus().size());
+  const auto cores = task.gpu ? plan.devices : static_cast<int>(internal::allowed_cpus().size());
   const int ranks = plan.ranks.value_or(std::clamp(cores, 2, kMostRanksByDefault));
   sizes_to_run(plan, ranks);  // so that one process complains, not all
   if (plan.threads) return run_threads(plan, ranks);
@@ -146,7 +160,7 @@ Action define_bench(CLI::App& app) {
          "scatter, permute, barrier or sendrecv")
       ->type_name("NAME");
   add_flag_value(app, "-n,--ranks", "N", plan->ranks, parse_ranks,
-                 "How many ranks (default: one a core, from 2 to 8)");
+                 "How many ranks (default: one a core or GPU, from 2 to 8)");
   app.add_flag("--threads", plan->threads, "Ranks are threads")
       ->excludes(app.add_flag("--processes")->description("Ranks are processes (default)"));
   add_flag_value(app, "-d,--dtype", "TYPE", plan->task.dtype, parse_dtype,
@@ -166,10 +180,12 @@ Action define_bench(CLI::App& app) {
   add_flag_value(app, "-s,--sizes", "LIST", plan->sizes, parse_sizes,
                  "Just these sizes, such as 8,1K,4M")
       ->excludes(least, most, factor);
+  app.add_option("--backend", plan->options.backend, "host (default), cuda, nccl or nvshmem")
+      ->type_name("NAME");
   app.add_flag("--symmetric", plan->task.symmetric, "Buffers are symmetric memory");
   app.add_flag("--in-place", plan->task.in_place, "The output is the input");
   add_flag_value(app, "--algorithm", "NAME", plan->options.algorithm, parse_algorithm,
-                 "Prefer inline, one-shot, two-shot or direct");
+                 "Prefer inline, one-shot, two-shot, direct or vendor");
   add_flag_value(app, "--time", "TIME", plan->budget, internal::parse_duration,
                  "How long to measure each size (default: 150ms)");
   app.add_flag("--json", plan->json, "Print JSON");

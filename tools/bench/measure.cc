@@ -10,25 +10,28 @@ namespace {
 
 using Seconds = std::chrono::duration<double>;
 
-// Every rank gets the same figure, so all go on to make the same number of calls.
+}  // namespace
+
 double time_burst(Communicator& comm, Workload& workload, size_t calls) {
   comm.barrier();
   const auto start = internal::Clock::now();
   for (size_t i = 0; i < calls; ++i) workload.call();
+  workload.finish();
   double seconds = Seconds(internal::Clock::now() - start).count();
   comm.all_reduce({&seconds, 1}, Op::max);
   return seconds;
 }
-
-}  // namespace
 
 Row measure(Communicator& comm, const Task& task, size_t bytes, std::chrono::milliseconds budget) {
   constexpr size_t kFewestBursts = 3;
   constexpr double kBurstsInBudget = 30;
 
   Workload workload(comm, task, bytes);
+  // Allocating can wait for a peer's kernel, if they share a GPU.
+  comm.barrier();
   workload.reset();
   workload.call();
+  workload.finish();
   const Algorithm algorithm = comm.last_algorithm();
   uint64_t wrong = workload.count_wrong();
   workload.reset();

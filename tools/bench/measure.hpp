@@ -14,6 +14,9 @@ struct Row {
   Algorithm algorithm;
 };
 
+// Collective. Every rank gets the seconds of the slowest, so all go on to make as many calls.
+double time_burst(Communicator& comm, Workload& workload, size_t calls);
+
 // Collective. It takes about `budget`, or three calls if those take longer.
 Row measure(Communicator& comm, const Task& task, size_t bytes, std::chrono::milliseconds budget);
 

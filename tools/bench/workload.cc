@@ -7,6 +7,7 @@ namespace unisono::tools {
 namespace {
 
 using internal::Bytes;
+using internal::bytes_of;
 using internal::Collective;
 using internal::window;
 
@@ -14,8 +15,6 @@ using internal::window;
 // a chunk or a slice away from its place is still caught.
 constexpr size_t kPeriod = 251;
 constexpr int kRoot = 0;
-
-Bytes bytes_of(Buffer buffer) { return {static_cast<std::byte*>(buffer.data()), buffer.bytes()}; }
 
 }  // namespace
 
@@ -27,6 +26,10 @@ double Task::bus_factor(int ranks) const {
 
 Workload::Workload(Communicator& comm, const Task& task, size_t bytes)
     : comm_(comm), task_(task), rank_(comm.rank()), size_(comm.size()) {
+  if (task.gpu) {
+    stream_ = internal::GpuStream::create(*task.gpu);
+    executor_ = on(stream_->handle());
+  }
   const size_t in_blocks = task.shape().in.per_rank ? size_ : 1;
   const size_t out_blocks = task.shape().out.per_rank ? size_ : 1;
   const size_t blocks = std::max(in_blocks, out_blocks);
@@ -43,7 +46,9 @@ Workload::Workload(Communicator& comm, const Task& task, size_t bytes)
 
 Buffer Workload::allocate(size_t count) {
   if (task_.symmetric) return symmetric_.emplace_back(comm_.allocate(count, task_.dtype)).buffer();
-  return ordinary_.emplace_back(Collectives().allocate(count * size_of(task_.dtype)))
+  const Collectives platform(task_.gpu ? "cuda" : "host");
+  return ordinary_
+      .emplace_back(platform.allocate(count * size_of(task_.dtype), task_.gpu.value_or(0)))
       .as(task_.dtype);
 }
 
@@ -52,8 +57,9 @@ Buffer Workload::block(Buffer whole, int index) const {
 }
 
 reference::Data Workload::pattern(int rank, int block) const {
-  return reference::random_values(task_.dtype, kPeriod,
-                                  (static_cast<uint64_t>(rank) * size_) + block);
+  // NCCL and NVSHMEM add in an order of their own.
+  const auto values = task_.gpu ? reference::exact_values : reference::random_values;
+  return values(task_.dtype, kPeriod, (static_cast<uint64_t>(rank) * size_) + block);
 }
 
 reference::Data Workload::expected(int block) const {
@@ -70,33 +76,40 @@ reference::Data Workload::expected(int block) const {
 }
 
 void Workload::reset() {
-  std::ranges::fill(bytes_of(out_), std::byte{0x5a});
-  for (int index = 0; index < (task_.shape().in.per_rank ? size_ : 1); ++index) {
-    const reference::Data period = pattern(rank_, index);
-    const Bytes all = bytes_of(block(in_, index));
-    for (size_t at = 0; at < all.size(); at += period.size()) {
-      std::memcpy(&all[at], period.data(), window(all, at, period.size()).size());
-    }
-  }
+  const auto fill = [&](Buffer buffer, const reference::Data& period) {
+    if (!stream_) return reference::tile(period, bytes_of(buffer));
+    reference::Data copy(buffer.bytes());
+    reference::tile(period, copy);
+    stream_->copy(copy, buffer.data());
+  };
+  fill(out_, reference::Data(4096, std::byte{0x5a}));
+  for (int index = 0; index < (task_.shape().in.per_rank ? size_ : 1); ++index)
+    fill(block(in_, index), pattern(rank_, index));
+}
+
+void Workload::finish() const {
+  if (!stream_) return;
+  stream_->synchronize();
+  if (const auto error = comm_.health().error) throw Error(*error);
 }
 
 void Workload::call() {
   if (task_.sendrecv) {
-    comm_.group({Transfer::send(in_, next()), Transfer::recv(out_, previous())});
+    comm_.group({Transfer::send(in_, next()), Transfer::recv(out_, previous())}, executor_);
     return;
   }
   switch (task_.collective) {
       // clang-format off
-    case Collective::all_reduce:     comm_.all_reduce(in_, out_, task_.op); break;
-    case Collective::reduce:         comm_.reduce(in_, out_, kRoot, task_.op); break;
-    case Collective::reduce_scatter: comm_.reduce_scatter(in_, out_, task_.op); break;
-    case Collective::all_gather:     comm_.all_gather(in_, out_); break;
-    case Collective::all_to_all:     comm_.all_to_all(in_, out_); break;
-    case Collective::broadcast:      comm_.broadcast(in_, out_, kRoot); break;
-    case Collective::gather:         comm_.gather(in_, out_, kRoot); break;
-    case Collective::scatter:        comm_.scatter(in_, out_, kRoot); break;
-    case Collective::permute:        comm_.permute(in_, out_, previous(), {next()}); break;
-    default:                         comm_.barrier();
+    case Collective::all_reduce:     comm_.all_reduce(in_, out_, task_.op, executor_); break;
+    case Collective::reduce:         comm_.reduce(in_, out_, kRoot, task_.op, executor_); break;
+    case Collective::reduce_scatter: comm_.reduce_scatter(in_, out_, task_.op, executor_); break;
+    case Collective::all_gather:     comm_.all_gather(in_, out_, executor_); break;
+    case Collective::all_to_all:     comm_.all_to_all(in_, out_, executor_); break;
+    case Collective::broadcast:      comm_.broadcast(in_, out_, kRoot, executor_); break;
+    case Collective::gather:         comm_.gather(in_, out_, kRoot, executor_); break;
+    case Collective::scatter:        comm_.scatter(in_, out_, kRoot, executor_); break;
+    case Collective::permute:        comm_.permute(in_, out_, previous(), {next()}, executor_); break;
+    default:                         comm_.barrier(executor_);
       // clang-format on
   }
 }
@@ -106,7 +119,9 @@ size_t Workload::count_wrong() const {
   size_t wrong = 0;
   for (int index = 0; index < (task_.shape().out.per_rank ? size_ : 1); ++index) {
     const reference::Data period = expected(index);
-    const Bytes all = bytes_of(block(out_, index));
+    Bytes all = bytes_of(block(out_, index));
+    reference::Data copy(stream_ ? all.size() : 0);
+    if (stream_) stream_->copy(std::exchange(all, copy), copy.data());
     for (size_t at = 0; at < all.size(); at += period.size()) {
       const Bytes part = window(all, at, period.size());
       wrong += reference::count_differences(task_.dtype, part, {period.data(), part.size()});

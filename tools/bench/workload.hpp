@@ -7,6 +7,7 @@
 #include <unisono/unisono.hpp>
 
 #include "base/call.hpp"
+#include "cuda/gpu_stream.hpp"
 #include "reference/reference.hpp"
 
 namespace unisono::tools {
@@ -25,6 +26,7 @@ struct Task {
   Op op = Op::sum;
   bool in_place = false;
   bool symmetric = false;
+  std::optional<int> gpu = {};  // whose memory and stream it runs on
 };
 
 class Workload {
@@ -39,6 +41,8 @@ class Workload {
   void reset();
 
   void call();
+  // Waits for the calls so far, and throws their error.
+  void finish() const;
 
   // In this rank's output, since reset() and one call, or any number of calls if not in place.
   size_t count_wrong() const;
@@ -56,6 +60,8 @@ class Workload {
   int rank_;
   int size_;
   size_t block_count_;
+  std::unique_ptr<internal::GpuStream> stream_;
+  Executor executor_;
   std::vector<Memory> ordinary_;
   std::vector<SymmetricBuffer> symmetric_;
   Buffer in_;

@@ -220,4 +220,20 @@ Data hostile_values(DType dtype, size_t count, uint64_t seed) {
   });
 }
 
+// In every float type, a top byte of 0x40 and then zeros is 2.
+Data exact_values(DType dtype, size_t count, uint64_t seed) {
+  Data values = random_values(dtype, count, seed);
+  for (size_t at = 0; dtype > DType::u64 && at < values.size(); ++at) {
+    const bool is_top = (at + 1) % size_of(dtype) == 0;
+    values[at] = is_top ? (values[at] & std::byte{0x80}) | std::byte{0x40} : std::byte{0};
+  }
+  return values;
+}
+
+void tile(const Data& period, std::span<std::byte> to) {
+  for (size_t at = 0; at < to.size(); at += period.size()) {
+    std::memcpy(&to[at], period.data(), std::min(period.size(), to.size() - at));
+  }
+}
+
 }  // namespace unisono::reference

@@ -28,4 +28,10 @@ Data random_values(DType dtype, size_t count, uint64_t seed);
 // Any bits at all, with zeros, infinities and NaNs far more often than chance would have them.
 Data hostile_values(DType dtype, size_t count, uint64_t seed);
 
+// Floats are 2 or -2, so that a few of them reduce to the same bits in any order.
+Data exact_values(DType dtype, size_t count, uint64_t seed);
+
+// Fills `to` with repeats of `period`.
+void tile(const Data& period, std::span<std::byte> to);
+
 }  // namespace unisono::reference

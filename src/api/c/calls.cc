@@ -67,6 +67,10 @@ unisono_status unisono_executor_set_timeout(unisono_executor* executor, int64_t 
   return guarded([&] { required(executor, "executor")->timeout = Millis(millis); });
 }
 
+unisono_status unisono_executor_set_stream(unisono_executor* executor, void* stream) {
+  return guarded([&] { required(executor, "executor")->stream = stream; });
+}
+
 void unisono_executor_destroy(unisono_executor* executor) { delete executor; }
 
 unisono_status unisono_future_wait(const unisono_future* future) {

@@ -45,6 +45,10 @@ unisono_status unisono_options_set_device(unisono_options* options, int device) 
   return guarded([&] { edit(options).device = device; });
 }
 
+unisono_status unisono_options_set_reproducible(unisono_options* options, int wanted) {
+  return guarded([&] { edit(options).reproducible = wanted != 0; });
+}
+
 unisono_status unisono_options_set_interrupted(unisono_options* options, int (*interrupted)(void*),
                                                void* user) {
   return guarded([&] {

@@ -8,12 +8,13 @@
 #include <unisono/unisono.h>
 #include <unisono/unisono.hpp>
 
+#include "api/access.hpp"
 #include "base/errors.hpp"
 
 // clang-format off
 struct unisono_comm { unisono::Communicator value; };
 struct unisono_options { unisono::Options value; };
-struct unisono_executor { std::optional<std::chrono::milliseconds> timeout; };
+struct unisono_executor { std::optional<std::chrono::milliseconds> timeout = {}; std::optional<void*> stream = {}; };
 struct unisono_future { unisono::Future value; };
 struct unisono_store { std::shared_ptr<unisono::Store> value; };
 struct unisono_store_server { unisono::TcpStoreServer value; };
@@ -65,7 +66,9 @@ BasicBuffer<Void> block(Void* data, size_t count, unisono_dtype dtype) {
 }
 
 inline Executor executor_of(const unisono_executor* executor, Executor base = {}) {
-  return executor != nullptr && executor->timeout ? base.with_timeout(*executor->timeout) : base;
+  if (executor == nullptr) return base;
+  if (executor->stream) base = Access::with_stream(base, *executor->stream);
+  return executor->timeout ? base.with_timeout(*executor->timeout) : base;
 }
 
 }  // namespace unisono::internal

@@ -29,23 +29,28 @@ unisono_status unisono_array_peer(const unisono_array* array, int rank, void** d
 void unisono_array_destroy(unisono_array* array) { delete array; }
 
 unisono_status unisono_put(unisono_comm* comm, void* remote, const void* local, size_t count,
-                           unisono_dtype dtype, int target) {
-  return guarded(
-      [&] { comm_of(comm).put(block(remote, count, dtype), block(local, count, dtype), target); });
+                           unisono_dtype dtype, int target, const unisono_executor* executor) {
+  return guarded([&] {
+    comm_of(comm).put(block(remote, count, dtype), block(local, count, dtype), target,
+                      executor_of(executor));
+  });
 }
 
 unisono_status unisono_get(unisono_comm* comm, void* local, const void* remote, size_t count,
-                           unisono_dtype dtype, int source) {
-  return guarded(
-      [&] { comm_of(comm).get(block(local, count, dtype), block(remote, count, dtype), source); });
+                           unisono_dtype dtype, int source, const unisono_executor* executor) {
+  return guarded([&] {
+    comm_of(comm).get(block(local, count, dtype), block(remote, count, dtype), source,
+                      executor_of(executor));
+  });
 }
 
 unisono_status unisono_put_signal(unisono_comm* comm, void* remote, const void* local, size_t count,
                                   unisono_dtype dtype, uint64_t* signal, uint64_t value,
-                                  unisono_signal_op op, int target) {
+                                  unisono_signal_op op, int target,
+                                  const unisono_executor* executor) {
   return guarded([&] {
     comm_of(comm).put_signal(block(remote, count, dtype), block(local, count, dtype), signal, value,
-                             static_cast<SignalOp>(op), target);
+                             static_cast<SignalOp>(op), target, executor_of(executor));
   });
 }
 
@@ -59,10 +64,10 @@ unisono_status unisono_wait_signal(unisono_comm* comm, const uint64_t* signal,
   });
 }
 
-unisono_status unisono_fence(unisono_comm* comm) {
-  return guarded([&] { comm_of(comm).fence(); });
+unisono_status unisono_fence(unisono_comm* comm, const unisono_executor* executor) {
+  return guarded([&] { comm_of(comm).fence(executor_of(executor)); });
 }
 
-unisono_status unisono_quiet(unisono_comm* comm) {
-  return guarded([&] { comm_of(comm).quiet(); });
+unisono_status unisono_quiet(unisono_comm* comm, const unisono_executor* executor) {
+  return guarded([&] { comm_of(comm).quiet(executor_of(executor)); });
 }

@@ -1,8 +1,7 @@
 #include "cuda/driver/driver.hpp"
 
-#include <dlfcn.h>
-
 #include "base/errors.hpp"
+#include "base/library.hpp"
 
 namespace unisono::internal {
 namespace {
@@ -13,21 +12,11 @@ std::string name_result(const Driver& functions, CUresult result) {
   return name != nullptr ? name : fmt::format("error {}", static_cast<int>(result));
 }
 
-// The library stays loaded for good.
 Driver load_driver() {
-  void* library = dlopen("libcuda.so.1", RTLD_NOW | RTLD_LOCAL);
-  if (library == nullptr) {
-    throw Error(Code::unsupported,
-                fmt::format("the NVIDIA driver is not installed: {}", dlerror()));
-  }
-  const auto find = [&](const char* name) {
-    if (void* symbol = dlsym(library, name)) return symbol;
-    throw Error(Code::unsupported, fmt::format("the NVIDIA driver is too old: it has no {}", name));
-  };
+  const Library library("the NVIDIA driver", "libcuda.so.1", "GPUs need it");
   Driver functions{};
 #define UNISONO_QUOTE(name) #name
-#define UNISONO_LOAD(name) \
-  functions.name = reinterpret_cast<decltype(functions.name)>(find(UNISONO_QUOTE(name)));
+#define UNISONO_LOAD(name) library.find(functions.name, UNISONO_QUOTE(name));
   UNISONO_DRIVER_FUNCTIONS(UNISONO_LOAD)
 #undef UNISONO_LOAD
 #undef UNISONO_QUOTE
@@ -49,6 +38,25 @@ void check_cuda(CUresult result, const char* function) {
   if (result == CUDA_SUCCESS) return;
   throw Error(result == CUDA_ERROR_OUT_OF_MEMORY ? Code::out_of_memory : Code::system,
               fmt::format("{} gave {}", function, name_result(driver(), result)));
+}
+
+void copy_on(CUstream stream, ConstBytes from, void* to) {
+  if (from.empty() || from.data() == to) return;
+  UNISONO_CUDA(cuMemcpyAsync, reinterpret_cast<CUdeviceptr>(to),
+               reinterpret_cast<CUdeviceptr>(from.data()), from.size(), stream);
+}
+
+void clear_on(CUstream stream, Bytes bytes) {
+  if (bytes.empty()) return;
+  UNISONO_CUDA(cuMemsetD8Async, reinterpret_cast<CUdeviceptr>(bytes.data()), 0, bytes.size(),
+               stream);
+}
+
+CUstream create_stream(Resources& owner) {
+  CUstream stream = nullptr;
+  UNISONO_CUDA(cuStreamCreate, &stream, CU_STREAM_NON_BLOCKING);
+  owner.release_with(driver().cuStreamDestroy, stream);
+  return stream;
 }
 
 Device Device::open(int ordinal) {

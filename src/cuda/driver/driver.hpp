@@ -7,6 +7,8 @@
 #include <utility>
 #include <vector>
 
+#include "base/call.hpp"
+
 // cuda.h turns some of these names into versioned ones, in the members and their uses alike.
 // clang-format off
 #define UNISONO_DRIVER_FUNCTIONS(X) \
@@ -21,7 +23,8 @@
   X(cuMemMap) X(cuMemUnmap) X(cuMemSetAccess) X(cuMemExportToShareableHandle) \
   X(cuMemImportFromShareableHandle) X(cuMulticastGetGranularity) X(cuMulticastCreate) \
   X(cuMulticastAddDevice) X(cuMulticastBindMem) X(cuMulticastUnbind) X(cuStreamQuery) \
-  X(cuThreadExchangeStreamCaptureMode)
+  X(cuThreadExchangeStreamCaptureMode) X(cuDeviceGetCount) X(cuEventQuery) \
+  X(cuStreamIsCapturing) X(cuMemAllocAsync) X(cuMemFreeAsync) X(cuMemcpyAsync)
 // clang-format on
 
 // Calls a driver function, and throws `out_of_memory` or `system` if it fails.
@@ -41,6 +44,10 @@ struct Driver {
 const Driver& driver();
 
 void check_cuda(CUresult result, const char* function);
+
+// These two are enqueued in the current context, and do nothing where there is nothing to do.
+void copy_on(CUstream stream, ConstBytes from, void* to);
+void clear_on(CUstream stream, Bytes bytes);
 
 // A device and its primary context, which is the one that the CUDA runtime uses too. As the runtime
 // does, we keep that context for the life of the process.
@@ -84,5 +91,8 @@ class Resources {
   Device device_;
   std::vector<std::function<void()>> releases_;
 };
+
+// A non-blocking stream in the current context.
+CUstream create_stream(Resources& owner);
 
 }  // namespace unisono::internal

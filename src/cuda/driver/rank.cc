@@ -43,9 +43,7 @@ class GpuRank final : public KernelRank {
     constexpr Millis kLongestProbe{10'000};
     constexpr Millis kPollEvery{5};
     // A rank whose probe fails must say so before the others tire of waiting for it.
-    set_timeout(std::clamp(options.timeout / 2, Millis(1), kLongestProbe));
-    steps.together([&] { probe(); });
-    set_timeout(options.timeout);
+    steps.together([&] { probe(std::clamp(options.timeout / 2, Millis(1), kLongestProbe)); });
     steps.together([&] {
       watchdog_.emplace("unisono-gpu", kPollEvery, [this] {
         check_device();
@@ -65,13 +63,13 @@ class GpuRank final : public KernelRank {
     });
   }
 
-  void all_reduce(ConstBuffer in, Buffer out, Op op, cuda::Stream stream) override {
+  void all_reduce(ConstBuffer in, Buffer out, Op op, When when) override {
     const InContext in_context(device_);
     const std::scoped_lock lock(launch_mutex_);
-    if (!plan_.async) return launch(in, out, op, stream);
-    UNISONO_CUDA(cuEventRecord, started_, static_cast<CUstream>(stream));
+    if (!plan_.async) return launch(in, out, op, when);
+    UNISONO_CUDA(cuEventRecord, started_, static_cast<CUstream>(when.stream));
     UNISONO_CUDA(cuStreamWaitEvent, stream_, started_, 0);
-    launch(in, out, op, stream_);
+    launch(in, out, op, {stream_, when.timeout});
     UNISONO_CUDA(cuEventRecord, ended_, stream_);
     unjoined_ = true;
   }
@@ -98,9 +96,14 @@ class GpuRank final : public KernelRank {
     if (cause) control_.fail(blame("all_reduce on the GPU", control_.rank(), *cause));
   }
 
+  std::optional<Error> failure() override {
+    if (const auto fault = cuda::find_fault(page_->status, control_.size())) control_.fail(*fault);
+    return control_.failure();
+  }
+
   std::optional<Error> poll() override {
     cuda::Status& status = page_->status;
-    if (const auto fault = cuda::find_fault(status, control_.size())) control_.fail(*fault);
+    failure();
     const Standing standing = control_.standing();
     if (standing.failure) std::atomic_ref(status.abort) = 1;
     for (const int rank : standing.gone) std::atomic_ref(status.gone) |= 1U << rank;
@@ -129,27 +132,20 @@ class GpuRank final : public KernelRank {
     owner.release_with(driver().cuMemFreeHost, page);
     page_ = new (page) MappedPage();
 
-    for (CUstream* stream : {&stream_, &idle_stream_}) {
-      UNISONO_CUDA(cuStreamCreate, stream, CU_STREAM_NON_BLOCKING);
-      owner.release_with(driver().cuStreamDestroy, *stream);
-    }
+    stream_ = create_stream(owner);
+    idle_stream_ = create_stream(owner);
     for (CUevent* event : {&started_, &ended_}) {
       UNISONO_CUDA(cuEventCreate, event, CU_EVENT_DISABLE_TIMING);
       owner.release_with(driver().cuEventDestroy, *event);
     }
   }
 
-  void set_timeout(Millis timeout) {
-    constexpr Millis kForEver = std::chrono::years(100);
-    arguments_.timeout_ns = std::chrono::nanoseconds(std::min(timeout, kForEver)).count();
-  }
-
   // A driver can claim peer access that drops writes, so one real call goes first.
-  void probe() {
+  void probe(Millis timeout) {
     const int ranks = control_.size();
     page_->probe.fill(1 << control_.rank());
     cuda::run_all_reduce(stream_, {1, 32}, cuda::Strategy::one_shot,
-                         arguments_for(page_->probe, page_->probe, Op::sum));
+                         arguments_for(page_->probe, page_->probe, Op::sum, timeout));
     UNISONO_CUDA(cuStreamSynchronize, stream_);
     const auto fault = cuda::find_fault(page_->status, ranks);
     if (fault || std::ranges::count(page_->probe, (1 << ranks) - 1) != std::ssize(page_->probe)) {
@@ -160,8 +156,10 @@ class GpuRank final : public KernelRank {
     }
   }
 
-  cuda::AllReduceArguments arguments_for(ConstBuffer in, Buffer out, Op op) const {
+  cuda::AllReduceArguments arguments_for(ConstBuffer in, Buffer out, Op op, Millis timeout) const {
+    constexpr Millis kForEver = std::chrono::years(100);
     cuda::AllReduceArguments arguments = arguments_;
+    arguments.timeout_ns = std::chrono::nanoseconds(std::min(timeout, kForEver)).count();
     arguments.dtype = out.dtype();
     arguments.op = op;
     arguments.in = in.data();
@@ -170,8 +168,9 @@ class GpuRank final : public KernelRank {
     return arguments;
   }
 
-  void launch(ConstBuffer in, Buffer out, Op op, cuda::Stream stream) const {
-    const cuda::AllReduceArguments arguments = arguments_for(in, out, op);
+  void launch(ConstBuffer in, Buffer out, Op op, When when) const {
+    const cuda::Stream stream = when.stream;
+    const cuda::AllReduceArguments arguments = arguments_for(in, out, op, when.timeout);
     if (plan_.kernel)
       return launch_kernel(custom_, plan_.kernel->dimensions, plan_.kernel->shared_bytes, stream,
                            arguments);

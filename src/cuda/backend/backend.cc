@@ -1,0 +1,171 @@
+// A GPU backend: calls on a stream go to its Carrier, and all others to its control plane.
+#include <algorithm>
+#include <atomic>
+
+#include "cuda/backend/watch.hpp"
+#include "cuda/gpu_stream.hpp"
+#include "cuda/nccl/library.hpp"
+#include "cuda/nvshmem/library.hpp"
+#include "cuda/platform.hpp"
+
+namespace unisono::internal {
+namespace {
+
+class GpuBackend final : public Backend, private Streams {
+ public:
+  GpuBackend(std::unique_ptr<Backend> control, const Options& options)
+      : control_(std::move(control)), site_{*control_, options, {}} {}
+
+  // A collective, as is adopt().
+  void open() {
+    const Steps steps = site_.steps();
+    steps.together([&] { site_.device = Device::open(site_.options.device); });
+    steps.require_equal(site_.options.reproducible ? 1 : 0, [](uint64_t wanted) {
+      return fmt::format("passed reproducible = {}", wanted != 0);
+    });
+    steps.require_equal(static_cast<uint64_t>(site_.options.algorithm), [](uint64_t value) {
+      return fmt::format("passed the algorithm {}", to_string(static_cast<Algorithm>(value)));
+    });
+  }
+
+  void adopt(std::unique_ptr<Carrier> carrier) {
+    carrier_ = std::move(carrier);
+    site_.steps().together(
+        [&] { window_ = carrier_->open_window(watch_.emplace(site_, *carrier_)); });
+  }
+
+  const Site& site() const { return site_; }
+
+  int rank() const override { return control_->rank(); }
+  int size() const override { return control_->size(); }
+
+  void run(const Call& call) override {
+    on_stream_ = Algorithm::automatic;
+    control_->run(call);
+  }
+
+  std::unique_ptr<Backend> split(int color, int key, const Options& options,
+                                 const Error* refusal) override {
+    Options own = options;
+    own.device = site_.options.device;
+    std::unique_ptr<GpuBackend> part;
+    if (auto control = control_->split(color, key, own, refusal))
+      part = std::make_unique<GpuBackend>(std::move(control), own);
+    const Steps steps(*control_, site_.options.timeout, Collective::split);
+    steps.together([&] {
+      if (part) part->open();
+    });
+    steps.together([&] { watch_->drain(); });
+    std::unique_ptr<Carrier> carrier = carrier_->split(color, part ? &part->site_ : nullptr);
+    steps.together([&] {
+      if (part) part->adopt(std::move(carrier));
+    });
+    return part;
+  }
+
+  OneSided& one_sided() override { return window_ ? *window_ : control_->one_sided(); }
+  Streams* streams() override { return this; }
+
+  void post(std::span<const Transfer> transfers, Millis timeout, Completion& completion) override {
+    control_->post(transfers, timeout, completion);
+  }
+  void progress(FunctionRef<bool()> done) override { control_->progress(done); }
+  void fail(const Error& error) override { control_->fail(error); }
+  Standing standing() override { return control_->standing(); }
+  std::optional<Error> failure() override { return control_->failure(); }
+
+  std::optional<Error> health() override {
+    carrier_->report_faults();
+    return control_->health();
+  }
+
+  Algorithm last_algorithm() const override {
+    const Algorithm algorithm = on_stream_;
+    return algorithm != Algorithm::automatic ? algorithm : control_->last_algorithm();
+  }
+
+  std::string describe() const override {
+    return fmt::format("{} on GPU {}; {}", carrier_->describe(), site_.options.device,
+                       control_->describe());
+  }
+
+ private:
+  void enqueue(const Call& call, Stream stream, Done done) override {
+    watch_->launch({call.shape().name, {stream, call.timeout}, std::nullopt, std::move(done)},
+                   [&](CUstream on) {
+                     if (call.refusal != nullptr) throw Error(*call.refusal);
+                     on_stream_ = carrier_->run(call, on);
+                   });
+  }
+
+  void enqueue(std::span<const Transfer> transfers, When when, Done done) override {
+    std::vector<int> peers;
+    for (const Transfer& transfer : transfers) {
+      if (transfer.peer() != any_source) peers.push_back(transfer.peer());
+    }
+    std::ranges::sort(peers);
+    peers.erase(std::unique(peers.begin(), peers.end()), peers.end());
+    watch_->launch({name_batch(transfers), when, std::move(peers), std::move(done)},
+                   [&](CUstream on) { carrier_->run(transfers, on); });
+  }
+
+  void drain() override { watch_->drain(); }
+
+  std::unique_ptr<Backend> control_;
+  Site site_;
+  std::unique_ptr<Carrier> carrier_;
+  std::optional<Watch> watch_;
+  std::unique_ptr<OneSided> window_;
+  std::atomic<Algorithm> on_stream_ = Algorithm::automatic;
+};
+
+std::unique_ptr<Backend> build_with(std::string_view name,
+                                    std::unique_ptr<Carrier> (*start)(const Site&),
+                                    std::unique_ptr<Backend> host, const Options& options) {
+  static constexpr std::array<std::string_view, 3> kNames{"cuda", "nccl", "nvshmem"};
+  auto backend = std::make_unique<GpuBackend>(std::move(host), options);
+  backend->site().steps().require_equal(
+      std::ranges::find(kNames, name) - kNames.begin(),
+      [](uint64_t index) { return fmt::format("chose the backend {}", kNames.at(index)); });
+  backend->open();
+  backend->adopt(start(backend->site()));
+  return backend;
+}
+
+std::string name_gpus() {
+  const int count = count_gpus();
+  return fmt::format("{} GPU{}", count, count == 1 ? "" : "s");
+}
+
+}  // namespace
+
+std::string probe_cuda() {
+  std::string text = name_gpus() + ", our all-reduce kernels and ";
+  if (const auto obstacle = caught([&] { text += nccl::library().title; }))
+    text += fmt::format("nothing else: {}", obstacle->what());
+  return text;
+}
+
+std::string probe_nccl() {
+  const std::string gpus = name_gpus();
+  return gpus + ", " + nccl::library().title;
+}
+
+std::string probe_nvshmem() {
+  const std::string gpus = name_gpus();
+  return gpus + ", " + nvshmem::library().title;
+}
+
+std::unique_ptr<Backend> build_cuda(std::unique_ptr<Backend> host, const Options& options) {
+  return build_with("cuda", &start_kernel_carrier, std::move(host), options);
+}
+
+std::unique_ptr<Backend> build_nccl(std::unique_ptr<Backend> host, const Options& options) {
+  return build_with("nccl", &start_nccl_carrier, std::move(host), options);
+}
+
+std::unique_ptr<Backend> build_nvshmem(std::unique_ptr<Backend> host, const Options& options) {
+  return build_with("nvshmem", &start_nvshmem_carrier, std::move(host), options);
+}
+
+}  // namespace unisono::internal

@@ -1,0 +1,55 @@
+// What moves a GPU backend's data: our kernels, NCCL or NVSHMEM.
+#pragma once
+
+#include <memory>
+#include <optional>
+
+#include "base/backend.hpp"
+#include "base/steps.hpp"
+#include "cuda/driver/driver.hpp"
+
+namespace unisono::internal {
+
+class Watch;
+
+// One rank of one group. `control` outlives the carrier that is given it.
+struct Site {
+  Backend& control;
+  Options options;
+  Device device;
+
+  Steps steps() const { return {control, options.timeout}; }
+};
+
+class Carrier {
+ public:
+  Carrier() = default;
+  Carrier(const Carrier&) = delete;
+  Carrier& operator=(const Carrier&) = delete;
+  virtual ~Carrier() = default;
+
+  // These two only enqueue. They are called one at a time, in the device's context.
+  virtual Algorithm run(const Call& call, CUstream stream) = 0;
+  virtual void run(std::span<const Transfer> transfers, CUstream stream) = 0;
+
+  // A collective of the parent. `part` is null on a rank that joins no group, and so is the result.
+  // In a part, the ranks of one `color` keep their places in `part->control`.
+  virtual std::unique_ptr<Carrier> split(int color, const Site* part) = 0;
+
+  // Null if it has no symmetric memory.
+  virtual std::unique_ptr<OneSided> open_window(Watch& /*watch*/) { return nullptr; }
+
+  // The rest are thread-safe, and wait for no peer.
+  // Fails the control plane if something has gone wrong on the device.
+  virtual void report_faults() = 0;
+  // Ends the work on the device, as far as that can be done. Called once.
+  virtual void abort() = 0;
+  virtual std::string describe() const = 0;
+};
+
+// Collectives on the site's control plane.
+std::unique_ptr<Carrier> start_kernel_carrier(const Site& site);
+std::unique_ptr<Carrier> start_nccl_carrier(const Site& site);
+std::unique_ptr<Carrier> start_nvshmem_carrier(const Site& site);
+
+}  // namespace unisono::internal

@@ -1,0 +1,49 @@
+#include "cuda/gpu_stream.hpp"
+
+#include "cuda/driver/driver.hpp"
+
+namespace unisono::internal {
+namespace {
+
+class DriverStream final : public GpuStream {
+ public:
+  explicit DriverStream(int ordinal) : device_(Device::open(ordinal)), resources_(device_) {
+    const InContext in_context(device_);
+    stream_ = create_stream(resources_);
+  }
+
+  Stream handle() const override { return stream_; }
+
+  // A copy to ordinary memory blocks inside the driver, where it could keep a peer from launching.
+  void copy(ConstBytes from, void* to) const override {
+    const InContext in_context(device_);
+    synchronize();
+    copy_on(stream_, from, to);
+    synchronize();
+  }
+
+  void synchronize() const override {
+    const InContext in_context(device_);
+    UNISONO_CUDA(cuStreamSynchronize, stream_);
+  }
+
+ private:
+  Device device_;
+  Resources resources_;
+  CUstream stream_ = nullptr;
+};
+
+}  // namespace
+
+int count_gpus() {
+  int count = 0;
+  UNISONO_CUDA(cuDeviceGetCount, &count);
+  if (count == 0) throw Error(Code::unsupported, "this process sees no GPU");
+  return count;
+}
+
+std::unique_ptr<GpuStream> GpuStream::create(int device) {
+  return std::make_unique<DriverStream>(device);
+}
+
+}  // namespace unisono::internal

@@ -1,0 +1,59 @@
+#include "cuda/nccl/library.hpp"
+
+#include "base/errors.hpp"
+#include "base/library.hpp"
+
+namespace unisono::internal::nccl {
+namespace {
+
+Functions load() {
+  const Library file("NCCL", "libnccl.so.2", "Install it, as with: pip install nvidia-nccl-cu13",
+                     "nvidia/nccl/lib");
+  Functions functions{};
+#define UNISONO_FIND(name) file.find(functions.name, #name)
+  UNISONO_FIND(ncclGetVersion);
+  int version = 0;
+  functions.ncclGetVersion(&version);
+  const int unit = version < 10000 ? 1000 : 10000;
+  functions.title =
+      fmt::format("NCCL {}.{}.{}", version / unit, version % unit / 100, version % 100);
+  if (version < kOldestVersion)
+    throw Error(Code::unsupported, functions.title + " is too old. Install 2.18 or later");
+  UNISONO_FIND(ncclGetUniqueId);
+  UNISONO_FIND(ncclCommInitRankConfig);
+  UNISONO_FIND(ncclCommSplit);
+  UNISONO_FIND(ncclCommGetAsyncError);
+  UNISONO_FIND(ncclCommFinalize);
+  UNISONO_FIND(ncclCommDestroy);
+  UNISONO_FIND(ncclCommAbort);
+  UNISONO_FIND(ncclGetErrorString);
+  UNISONO_FIND(ncclGetLastError);
+  UNISONO_FIND(ncclGroupStart);
+  UNISONO_FIND(ncclGroupEnd);
+  UNISONO_FIND(ncclAllReduce);
+  UNISONO_FIND(ncclReduce);
+  UNISONO_FIND(ncclReduceScatter);
+  UNISONO_FIND(ncclAllGather);
+  UNISONO_FIND(ncclBroadcast);
+  UNISONO_FIND(ncclSend);
+  UNISONO_FIND(ncclRecv);
+#undef UNISONO_FIND
+  return functions;
+}
+
+}  // namespace
+
+const Functions& library() {
+  static const Functions functions = load();
+  return functions;
+}
+
+bool check(Result result, const char* function) {
+  if (result == Result::success || result == Result::in_progress) return result == Result::success;
+  // Invalid usage is how NCCL turns down a machine, as when two ranks share a GPU.
+  throw Error(result == Result::invalid_usage ? Code::unsupported : Code::system,
+              fmt::format("{}: {} ({})", function, library().ncclGetErrorString(result),
+                          library().ncclGetLastError(nullptr)));
+}
+
+}  // namespace unisono::internal::nccl

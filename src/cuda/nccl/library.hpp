@@ -1,0 +1,74 @@
+// NCCL 2.18 or later, loaded at run time. Its binary interface is stable, and is restated here so
+// that the build needs no NCCL. tests/cuda/vendors_test.cc holds it against nccl.h.
+#pragma once
+
+#include <cuda.h>
+
+#include <array>
+#include <string>
+
+#include <climits>
+
+namespace unisono::internal::nccl {
+
+inline constexpr int kOldestVersion = 21800;
+inline constexpr int kNoColor = -1;
+
+using Comm = struct Opaque*;
+
+struct UniqueId {
+  std::array<char, 128> bytes;
+};
+
+enum class Result : int { success = 0, invalid_usage = 5, in_progress = 7 };
+enum class Operator : int { sum, prod, max, min, avg };
+enum class Type : int { i8, u8, i32, u32, i64, u64, f16, f32, f64, bf16, f8e4m3fn, f8e5m2 };
+
+// Later versions only add fields, and give them defaults.
+struct Config {
+  size_t size = sizeof(Config);
+  unsigned magic = 0xcafebeef;
+  unsigned version = kOldestVersion;
+  int blocking = 0;
+  int cluster_size = INT_MIN;  // which leaves it to NCCL
+  int fewest_blocks = INT_MIN;
+  int most_blocks = INT_MIN;
+  const char* network = nullptr;
+  int split_share = INT_MIN;
+  int padding = INT_MIN;  // a later version's field lies here
+};
+
+struct Functions {
+  std::string title;
+  Result (*ncclGetVersion)(int*);
+  Result (*ncclGetUniqueId)(UniqueId*);
+  Result (*ncclCommInitRankConfig)(Comm*, int ranks, UniqueId, int rank, Config*);
+  Result (*ncclCommSplit)(Comm, int color, int key, Comm*, Config*);
+  Result (*ncclCommGetAsyncError)(Comm, Result*);
+  Result (*ncclCommFinalize)(Comm);
+  Result (*ncclCommDestroy)(Comm);
+  Result (*ncclCommAbort)(Comm);
+  const char* (*ncclGetErrorString)(Result);
+  const char* (*ncclGetLastError)(Comm);
+  Result (*ncclGroupStart)();
+  Result (*ncclGroupEnd)();
+  Result (*ncclAllReduce)(const void*, void*, size_t, Type, Operator, Comm, CUstream);
+  Result (*ncclReduce)(const void*, void*, size_t, Type, Operator, int root, Comm, CUstream);
+  Result (*ncclReduceScatter)(const void*, void*, size_t, Type, Operator, Comm, CUstream);
+  Result (*ncclAllGather)(const void*, void*, size_t, Type, Comm, CUstream);
+  Result (*ncclBroadcast)(const void*, void*, size_t, Type, int root, Comm, CUstream);
+  Result (*ncclSend)(const void*, size_t, Type, int peer, Comm, CUstream);
+  Result (*ncclRecv)(void*, size_t, Type, int peer, Comm, CUstream);
+};
+
+// Throws `unsupported`, and tries again the next time.
+const Functions& library();
+
+// False for `in_progress`. Throws any error.
+bool check(Result result, const char* function);
+
+}  // namespace unisono::internal::nccl
+
+#define UNISONO_NCCL(function, ...)                                                            \
+  ::unisono::internal::nccl::check(::unisono::internal::nccl::library().function(__VA_ARGS__), \
+                                   #function)

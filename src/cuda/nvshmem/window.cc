@@ -1,0 +1,144 @@
+// Symmetric arrays on NVSHMEM's heap, and its one-sided calls.
+#include "base/checker.hpp"
+#include "cuda/backend/watch.hpp"
+#include "cuda/nvshmem/runtime.hpp"
+
+namespace unisono::internal::nvshmem {
+namespace {
+
+class HeapAllocation final : public Allocation {
+ public:
+  explicit HeapAllocation(std::shared_ptr<Array> array) : array_(std::move(array)) {}
+  ~HeapAllocation() override { array_->held = false; }
+
+  void* copy_of(int rank) const override {
+    check_rank("rank", rank, static_cast<int>(copies.size()));
+    if (copies[rank] != nullptr) return copies[rank];
+    throw Error(
+        Code::unsupported,
+        fmt::format("this GPU cannot address the memory of rank {}. Use put and get", rank));
+  }
+
+  std::vector<void*> copies;
+
+ private:
+  std::shared_ptr<Array> array_;
+};
+
+class HeapWindow final : public OneSided {
+ public:
+  HeapWindow(Site site, std::vector<int> pes, Watch& watch)
+      : site_(std::move(site)), pes_(std::move(pes)), watch_(watch) {}
+
+  bool is_on_device() const override { return true; }
+
+  std::unique_ptr<Allocation> allocate(size_t count, DType dtype, const Error* refusal) override {
+    const Steps steps(site_.control, site_.options.timeout, Collective::allocate);
+    steps.together([&] {
+      if (refusal != nullptr) throw Error(*refusal);
+    });
+    if (steps.size() != runtime_.pes())
+      throw Error(Code::unsupported,
+                  "allocate: NVSHMEM allocates on all its processes at once. Allocate on a "
+                  "communicator that has them all, and use the array here");
+    steps.require_equal(static_cast<uint64_t>(dtype), [](uint64_t value) {
+      return fmt::format("passed dtype {}", to_string(static_cast<DType>(value)));
+    });
+    steps.require_equal(count, [](uint64_t value) { return "passed " + name_elements(value); });
+
+    const std::shared_ptr<Array> array = runtime_.allocate(steps, count * size_of(dtype));
+    auto allocation = std::make_unique<HeapAllocation>(array);
+    runtime_.together(steps, "clearing an array", [array, device = site_.device] {
+      Resources owner(device);
+      CUstream stream = create_stream(owner);
+      clear_on(stream, {array->data, array->bytes});
+      UNISONO_CUDA(cuStreamSynchronize, stream);
+    });
+    steps.together([&] {
+      const InContext in_context(site_.device);
+      const auto held = runtime_.lock(steps.timeout());
+      for (const int pe : pes_)
+        allocation->copies.push_back(library().nvshmem_ptr(array->data, pe));
+    });
+    allocation->copies[steps.rank()] = array->data;
+    return allocation;
+  }
+
+  void put(Buffer remote, ConstBuffer local, const Signal* signal, int target, When when) override {
+    const char* call = signal != nullptr ? "put_signal" : "put";
+    require_symmetric(call, "destination", remote);
+    if (signal != nullptr) require_symmetric(call, "signal", {signal->word, 1});
+    launch(call, when, {target}, [&](CUstream stream) {
+      const int pe = pes_[target];
+      if (signal == nullptr) {
+        if (local.count() != 0)
+          library().nvshmemx_putmem_on_stream(remote.data(), local.data(), local.bytes(), pe,
+                                              stream);
+        return;
+      }
+      const Change change = signal->op == SignalOp::add ? Change::add : Change::set;
+      if (local.count() == 0)
+        return library().nvshmemx_signal_op_on_stream(signal->word, signal->value, change, pe,
+                                                      stream);
+      library().nvshmemx_putmem_signal_on_stream(remote.data(), local.data(), local.bytes(),
+                                                 signal->word, signal->value, change, pe, stream);
+    });
+  }
+
+  void get(Buffer local, ConstBuffer remote, int source, When when) override {
+    require_symmetric("get", "source", remote);
+    launch("get", when, {source}, [&](CUstream stream) {
+      if (local.count() != 0)
+        library().nvshmemx_getmem_on_stream(local.data(), remote.data(), local.bytes(),
+                                            pes_[source], stream);
+    });
+  }
+
+  uint64_t wait_signal(const SignalWait& wait) override {
+    constexpr std::array kTests{Test::eq, Test::ne, Test::gt, Test::ge, Test::lt, Test::le};
+    require_own_gpus();
+    require_symmetric("wait_signal", "signal", {wait.word, 1});
+    launch("wait_signal", wait.when,
+           ranks_behind(wait.source, site_.control.rank(), site_.control.size()),
+           [&](CUstream stream) {
+             library().nvshmemx_signal_wait_until_on_stream(
+                 const_cast<uint64_t*>(wait.word), kTests.at(static_cast<size_t>(wait.compare)),
+                 wait.value, stream);
+           });
+    return wait.value;
+  }
+
+  void quiet(When when) override {
+    launch("quiet", when, {site_.control.rank()},
+           [](CUstream stream) { library().nvshmemx_quiet_on_stream(stream); });
+  }
+
+ private:
+  void require_symmetric(const char* call, const char* role, ConstBuffer buffer) const {
+    if (buffer.count() == 0 || runtime_.is_symmetric(buffer)) return;
+    throw blame(call, site_.control.rank(),
+                {Code::invalid_argument,
+                 fmt::format("the {} does not lie within a symmetric array", role)});
+  }
+
+  void launch(std::string_view call, When when, std::vector<int> peers,
+              FunctionRef<void(CUstream)> enqueue) {
+    watch_.launch({call, when, std::move(peers)}, [&](CUstream stream) {
+      const auto held = runtime_.lock(when.timeout);
+      enqueue(stream);
+    });
+  }
+
+  Runtime& runtime_ = Runtime::get();
+  Site site_;
+  std::vector<int> pes_;
+  Watch& watch_;
+};
+
+}  // namespace
+
+std::unique_ptr<OneSided> open_window(const Site& site, std::vector<int> pes, Watch& watch) {
+  return std::make_unique<HeapWindow>(site, std::move(pes), watch);
+}
+
+}  // namespace unisono::internal::nvshmem

@@ -1,0 +1,214 @@
+// What every GPU backend does, beyond giving the right results.
+#include "backends.hpp"
+
+#include <unisono/unisono.h>
+
+#include "api/c/handles.hpp"
+
+namespace unisono::test {
+namespace {
+
+class GpuBackends : public testing::TestWithParam<std::string> {
+ protected:
+  void SetUp() override { REQUIRE_MACHINE_FOR({GetParam()}); }
+
+  static void run(const std::function<void(const GpuRank&)>& body,
+                  const Options& options = test_options()) {
+    run_on_gpus({.backend = GetParam(), .options = options}, body);
+  }
+
+  // NVSHMEM's kernels cannot be ended, so its streams stay blocked after a fault.
+  static void run_to_failure(const std::function<void(const GpuRank&)>& body) {
+    run([&](const GpuRank& own) {
+      body(own);
+      if (GetParam() != "nvshmem") return own.gpu.synchronize();
+      own.comm = {};
+      std::fflush(nullptr);
+      _exit(HasFailure() ? 1 : 0);
+    });
+  }
+};
+
+INSTANTIATE_TEST_SUITE_P(, GpuBackends, testing::Values("cuda", "nccl", "nvshmem"),
+                         [](const auto& backend) { return backend.param; });
+
+TEST_P(GpuBackends, TakeHostMemoryWithoutAStream) {
+  run([](const GpuRank& own) {
+    expect_usable(own.comm);
+    EXPECT_EQ(own.comm.last_algorithm(), Algorithm::inlined);
+    EXPECT_THAT(own.comm.to_string(), testing::HasSubstr(GetParam() + " on GPU"));
+    EXPECT_EQ(Collectives(GetParam()).allocate(1000).bytes(), 1000U);
+  });
+}
+
+TEST_P(GpuBackends, SplitIntoPartsThatOutliveTheParent) {
+  run([](const GpuRank& own) {
+    Communicator part = own.comm.split(own.gpu.rank == 1 ? no_color : 7, -own.gpu.rank);
+    Communicator alone = own.comm.split(own.gpu.rank);
+    own.check({.count = 100, .dtype = DType::i32});
+    own.comm = {};
+    GpuRank{own.gpu, alone}.check({.count = 100});
+    ASSERT_EQ(static_cast<bool>(part), own.gpu.rank != 1);
+    if (!part) return;
+    EXPECT_EQ(part.rank(), own.gpu.rank == 0 ? 1 : 0);
+    for (const Collective collective : all_collectives())
+      GpuRank{own.gpu, part}.check({collective, 100, DType::i32});
+  });
+}
+
+TEST_P(GpuBackends, KeepTheOrderOfCollectivesAcrossStreams) {
+  run([](const GpuRank& own) {
+    CUstream other = nullptr;
+    EXPECT_CUDA(cuStreamCreate(&other, CU_STREAM_NON_BLOCKING));
+    reference::Data one(4);
+    one[0] = std::byte{1};
+    own.gpu.upload(one, 0);
+    std::atomic<int> told = 0;
+    for (int i = 0; i < 4; ++i) {
+      own.comm.all_reduce(own.gpu.at(0, 1, DType::i32), on(i % 2 == 0 ? other : own.gpu.stream))
+          .on_done([&](const Error* error) { told += error == nullptr ? 1 : 0; });
+    }
+    own.comm = {};
+    EXPECT_EQ(told, 4);
+    EXPECT_EQ(own.gpu.download(0, 4)[0], std::byte{81});
+    EXPECT_CUDA(cuStreamDestroy(other));
+  });
+}
+
+TEST_P(GpuBackends, ReplayAGraphBetweenEagerCalls) {
+  run([](const GpuRank& own) {
+    constexpr size_t kAt = 1 << 20;
+    const Gpu& gpu = own.gpu;
+    CUgraph graph = nullptr;
+    CUgraphExec replay = nullptr;
+    EXPECT_CUDA(cuStreamBeginCapture(gpu.stream, CU_STREAM_CAPTURE_MODE_THREAD_LOCAL));
+    EXPECT_TRUE(own.comm.all_reduce(gpu.at(kAt + 1, 9, DType::i32), own.executor()).ready());
+    EXPECT_CUDA(cuStreamEndCapture(gpu.stream, &graph));
+    EXPECT_CUDA(cuGraphInstantiate(&replay, graph, 0));
+    for (uint64_t step = 0; step < 100 && !HasFailure(); ++step) {
+      std::vector<reference::Data> inputs(3);
+      for (int rank = 0; rank < 3; ++rank)
+        inputs[rank] = reference::random_values(DType::i32, 9, (step * 3) + rank);
+      gpu.upload(inputs[gpu.rank], kAt + 1);
+      EXPECT_CUDA(cuGraphLaunch(replay, gpu.stream));
+      EXPECT_TRUE(gpu.download(kAt + 1, 36) == reference::reduce(DType::i32, Op::sum, inputs));
+      if (step % 10 == 0) own.check({.count = step, .dtype = DType::i64});
+    }
+    EXPECT_CUDA(cuGraphExecDestroy(replay));
+    EXPECT_CUDA(cuGraphDestroy(graph));
+    own.comm.barrier();
+  });
+}
+
+TEST_P(GpuBackends, StartWithoutBlocking) {
+  Options options = test_options();
+  options.async_execution = true;
+  options.blocking_creation = false;
+  run(
+      [](const GpuRank& own) {
+        own.check({.count = 100, .dtype = DType::i32});
+        own.comm.barrier().wait();
+        own.comm.abort();
+        const Future future = own.all_reduce();
+        EXPECT_THROW(future.wait(), Error);
+      },
+      options);
+}
+
+TEST_P(GpuBackends, RunFromC) {
+  run([](const GpuRank& own) {
+    unisono_comm comm{std::move(own.comm)};
+    unisono_executor* executor = nullptr;
+    unisono_future* future = nullptr;
+    own.gpu.upload({std::byte{5}}, 0);
+    void* data = own.gpu.at(0, 0).data();
+    ASSERT_EQ(unisono_executor_create(&executor), UNISONO_OK);
+    EXPECT_EQ(unisono_executor_set_stream(executor, own.gpu.stream), UNISONO_OK);
+    EXPECT_EQ(unisono_all_reduce(&comm, data, data, 1, UNISONO_U8, UNISONO_SUM, executor, nullptr),
+              UNISONO_OK);
+    ASSERT_EQ(unisono_all_reduce(&comm, data, data, 1, UNISONO_U8, UNISONO_SUM, executor, &future),
+              UNISONO_OK);
+    EXPECT_EQ(unisono_future_wait(future), UNISONO_OK);
+    EXPECT_EQ(own.gpu.download(0, 1)[0], std::byte{45});
+    unisono_future_destroy(future);
+    unisono_executor_destroy(executor);
+  });
+}
+
+TEST_P(GpuBackends, NameALateRank) {
+  const Gate failed;
+  run_to_failure([&](const GpuRank& own) {
+    own.all_reduce().wait();
+    if (own.gpu.rank == 1) return failed.await(2);
+    const Buffer buffer = own.gpu.at(0, 100, DType::i32);
+    EXPECT_FAILS(own.comm.all_reduce(buffer, own.executor().with_timeout(1s)).wait(), Code::timeout,
+                 {1});
+    EXPECT_FAILS(own.all_reduce(), Code::timeout, {1});
+    EXPECT_FALSE(own.comm.health());
+    failed.open();
+  });
+}
+
+TEST_P(GpuBackends, NameARankThatDiesOrLeaves) {
+  for (const bool dies : {true, false}) {
+    run_to_failure([&](const GpuRank& own) {
+      own.all_reduce().wait();
+      own.comm.barrier();
+      if (own.gpu.rank == 0 && dies) die();
+      if (own.gpu.rank == 0) return void(own.comm = {});
+      EXPECT_FAILS(own.all_reduce().wait(), Code::peer_lost, {0});
+    });
+  }
+}
+
+TEST_P(GpuBackends, EndPendingCallsOnAnAbort) {
+  const Gate enqueued;
+  run_to_failure([&](const GpuRank& own) {
+    own.all_reduce().wait();
+    if (own.gpu.rank == 2) return enqueued.await(2), own.comm.abort();
+    const std::array futures{own.all_reduce(), own.all_reduce()};
+    enqueued.open();
+    for (const Future& future : futures) EXPECT_FAILS(future.wait(), Code::aborted, {2});
+  });
+}
+
+TEST_P(GpuBackends, TellAllOfOneRanksBadArgument) {
+  run_to_failure([](const GpuRank& own) {
+    const Buffer out = own.gpu.at(own.gpu.rank == 1 ? 4 : 0, 8);
+    EXPECT_FAILS(own.comm.all_reduce(own.gpu.at(0, 8), out, own.executor()).wait(),
+                 Code::invalid_argument, {1}, {"overlaps"});
+  });
+}
+
+TEST_P(GpuBackends, GiveTheCpusBitsOrRefuseIfReproducible) {
+  Options options = test_options();
+  options.reproducible = true;
+  const Gate refused;
+  run(
+      [&](const GpuRank& own) {
+        own.check({Collective::reduce_scatter, 100, DType::i64});
+        own.check({Collective::all_gather, 100});
+        if (GetParam() == "cuda")
+          own.check({.count = 1000, .dtype = DType::bf16, .op = Op::avg, .hostile = true});
+        own.comm.barrier();
+        if (own.gpu.rank != 0) return refused.await();
+        EXPECT_FAILS(own.comm.reduce(own.gpu.at(0, 8), 0, own.executor()), Code::unsupported, {0},
+                     {"reproducible"});
+        refused.open();
+      },
+      options);
+}
+
+TEST_P(GpuBackends, NameTheRankWhoseSetUpIsWrong) {
+  const CliqueId id = CliqueId::create();
+  run_ranks(Placement::processes, 3, [&](int rank) {
+    Options options{.timeout = 60s, .backend = GetParam(), .device = rank == 2 ? 99 : 0};
+    EXPECT_FAILS(connect(id, rank, 3, options), Code::invalid_argument, {2}, {"no GPU 99"});
+    options.device = 0;
+    options.reproducible = rank == 1;
+    EXPECT_FAILS(connect(id, rank, 3, options), Code::mismatch, {1}, {"reproducible"});
+  });
+}
+
+}  // namespace
+}  // namespace unisono::test

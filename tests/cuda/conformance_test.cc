@@ -1,0 +1,63 @@
+// The conformance suite, on each GPU backend.
+#include "support/conformance.hpp"
+
+#include "backends.hpp"
+#include "cuda/nvshmem/runtime.hpp"
+
+namespace unisono::test {
+namespace {
+
+// The table in docs/gpu.md.
+bool offers(const std::string& backend, const Scenario& scenario) {
+  using enum DType;
+  const DType dtype = scenario.dtype;
+  const Op op = scenario.op;
+  if (!shape_of(scenario.collective).reduces) return true;
+  if (dtype >= c64 && op == Op::prod) return false;
+  if (backend == "nvshmem") return op != Op::avg && dtype != f8e4m3fn && dtype != f8e5m2;
+  if (dtype == boolean) return op != Op::bit_xor;
+  return op <= Op::avg && dtype != i16 && dtype != u16;
+}
+
+class GpuConformance : public testing::TestWithParam<GpuGroup> {
+ protected:
+  static void run(const std::function<void(const conformance::Check&)>& body) {
+    REQUIRE_MACHINE_FOR(GetParam());
+    run_on_gpus(GetParam(), [&](const GpuRank& own) {
+      body([&](Scenario scenario) {
+        if (!offers(GetParam().backend, scenario)) return;
+        // The vendors take a boolean for the byte that it is, which must be 0 or 1.
+        scenario.hostile &= scenario.dtype != DType::boolean;
+        // The doubles reduce as the reference does, and the real libraries in their own way.
+        scenario.exact = !is_simulated();
+        if (scenario.exact && (scenario.op == Op::avg ||
+                               (size_of(scenario.dtype) == 1 && scenario.dtype > DType::u64)))
+          return;
+        own.check(scenario);
+      });
+    });
+  }
+};
+
+INSTANTIATE_TEST_SUITE_P(, GpuConformance,
+                         testing::Values(GpuGroup{"cuda", 1}, GpuGroup{"cuda", 2},
+                                         GpuGroup{"cuda", 3, Placement::threads},
+                                         GpuGroup{"cuda", 5, Placement::mixed}, GpuGroup{"nccl", 1},
+                                         GpuGroup{"nccl", 2, Placement::threads},
+                                         GpuGroup{"nccl", 3}, GpuGroup{"nccl", 8, Placement::mixed},
+                                         GpuGroup{"nvshmem", 1}, GpuGroup{"nvshmem", 2},
+                                         GpuGroup{"nvshmem", 5}),
+                         testing::PrintToStringParamName());
+
+TEST_P(GpuConformance, SmallCalls) { run(conformance::small_calls); }
+TEST_P(GpuConformance, EveryDTypeAndOp) { run(conformance::every_dtype_and_op); }
+TEST_P(GpuConformance, OddCountsAndOffsets) { run(conformance::odd_counts_and_offsets); }
+
+TEST_P(GpuConformance, CallsOfSeveralChunks) {
+  run([](const conformance::Check& check) {
+    conformance::several_chunks(check, internal::nvshmem::kStageBytes, GetParam().ranks);
+  });
+}
+
+}  // namespace
+}  // namespace unisono::test

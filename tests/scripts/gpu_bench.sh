@@ -1,0 +1,13 @@
+#!/usr/bin/env bash
+# The command and the GPU race, on the simulated devices in the folder $2.
+# shellcheck source=tests/scripts/common.sh
+source "$(dirname "$0")/common.sh"
+export LD_LIBRARY_PATH=$2
+small=(--sizes '64,1K' --time 1ms)
+
+expect 0 'nvshmem +available' "$unisono" info
+expect 0 'one-shot' "$unisono" bench --backend cuda -n 2 "${small[@]}"
+expect 0 'vendor' "$unisono" bench --backend cuda -n 3 --threads -c all_to_all --in-place "${small[@]}"
+expect 0 'Wrong elements: 0 OK' "$unisono" bench --backend nccl -n 2 -c sendrecv "${small[@]}"
+expect 0 'Wrong elements: 0 OK' "$unisono" bench --backend nvshmem -n 2 --symmetric -d bf16 "${small[@]}"
+expect 0 ' 64 .*x$' "$build/bin/unisono_gpu_race" 2 64
