@@ -1,4 +1,5 @@
 // Our kernels beside NCCL and a device-to-device copy: f32 all-reduce, in alternating bursts.
+// Each burst replays a graph, so that no contender is charged for our work on the host.
 //
 //   unisono_gpu_race [RANKS [MAX_SIZE]]
 #include <algorithm>
@@ -35,11 +36,16 @@ void race(Communicator ours, Communicator nccl, int gpu, size_t most_bytes) {
     workloads.reserve(runners.size());
     for (Communicator* comm : runners)
       workloads.emplace_back(*comm, Task{.gpu = gpu}, bytes).reset();
+    for (Workload& workload : workloads) {
+      time_burst(ours, workload, 1);
+      workload.capture(kCalls);
+      ours.barrier();
+    }
     std::vector<std::vector<double>> times(runners.size());
     std::vector<double> ratios;
     for (int burst = 0; burst < kBursts; ++burst) {
       for (size_t i = 0; i < runners.size(); ++i)
-        times[i].push_back(time_burst(ours, workloads[i], kCalls) / kCalls * 1e6);
+        times[i].push_back(time_burst(ours, workloads[i], 1) / kCalls * 1e6);
       ratios.push_back(times.back().back() / times[0].back());
     }
     for (const Workload& workload : workloads) {

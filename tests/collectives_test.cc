@@ -45,7 +45,12 @@ Options without_waiting() {
 }
 
 TEST(Registry, HasTheHostAsItsDefault) {
-  const BackendInfo host = Collectives::backends().at(0);
+  const std::vector<BackendInfo> backends = Collectives::backends();
+  ASSERT_THAT(backends,
+              testing::ElementsAre(testing::Field(&BackendInfo::name, "cuda"),
+                                   testing::Field(&BackendInfo::name, "nccl"),
+                                   testing::Field(&BackendInfo::name, "nvshmem"), testing::_));
+  const BackendInfo& host = backends[3];
   EXPECT_TRUE(host.name == "host" && host.platform == "host" && host.available);
   EXPECT_THAT(host.reason, testing::HasSubstr("processes"));
   EXPECT_EQ(Collectives().info().name, "host");

@@ -23,6 +23,8 @@ class GpuStream {
   // Both wait for the stream. Either side of a copy may be host memory.
   virtual void copy(ConstBytes from, void* to) const = 0;
   virtual void synchronize() const = 0;
+  // Captures what `enqueue` puts on the stream. The result replays it, and must not outlive this.
+  virtual std::function<void()> capture(const std::function<void()>& enqueue) = 0;
 };
 
 }  // namespace unisono::internal

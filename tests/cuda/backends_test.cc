@@ -75,6 +75,15 @@ TEST_P(GpuBackends, KeepTheOrderOfCollectivesAcrossStreams) {
   });
 }
 
+TEST_P(GpuBackends, TakeTheDefaultStreams) {
+  run([](const GpuRank& own) {
+    own.gpu.upload({std::byte{1}}, 0);
+    for (CUstream stream : {CUstream(), CU_STREAM_PER_THREAD})
+      own.comm.all_reduce(own.gpu.at(0, 1, DType::u8), on(stream)).wait();
+    EXPECT_EQ(own.gpu.download(0, 1)[0], std::byte{9});
+  });
+}
+
 TEST_P(GpuBackends, ReplayAGraphBetweenEagerCalls) {
   run([](const GpuRank& own) {
     constexpr size_t kAt = 1 << 20;

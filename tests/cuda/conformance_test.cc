@@ -22,16 +22,25 @@ bool offers(const std::string& backend, const Scenario& scenario) {
 class GpuConformance : public testing::TestWithParam<GpuGroup> {
  protected:
   static void run(const std::function<void(const conformance::Check&)>& body) {
-    REQUIRE_MACHINE_FOR(GetParam());
+    if (GetParam().backend != "cuda") {
+      REQUIRE_MACHINE_FOR(GetParam());
+    }
     run_on_gpus(GetParam(), [&](const GpuRank& own) {
       body([&](Scenario scenario) {
         if (!offers(GetParam().backend, scenario)) return;
+        const bool suits_kernels =
+            scenario.collective == Collective::all_reduce &&
+            cuda::is_supported(own.gpu.size, scenario.dtype, scenario.op, cuda::Strategy::one_shot);
+        if (!is_simulated() && !suits_kernels &&
+            own.comm.to_string().find("without NCCL") != std::string::npos)
+          return;
         // The vendors take a boolean for the byte that it is, which must be 0 or 1.
         scenario.hostile &= scenario.dtype != DType::boolean;
-        // The doubles reduce as the reference does, and the real libraries in their own way.
-        scenario.exact = !is_simulated();
-        if (scenario.exact && (scenario.op == Op::avg ||
-                               (size_of(scenario.dtype) == 1 && scenario.dtype > DType::u64)))
+        // Of the vendors' reductions, only those of NCCL's double have the reference's order.
+        scenario.exact = !is_simulated() || GetParam().backend == "nvshmem";
+        if (scenario.exact && shape_of(scenario.collective).reduces &&
+            (scenario.op == Op::avg ||
+             (size_of(scenario.dtype) == 1 && scenario.dtype > DType::u64)))
           return;
         own.check(scenario);
       });

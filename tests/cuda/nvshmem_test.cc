@@ -67,6 +67,10 @@ TEST(GpuNvshmem, ReclaimsArraysAndTeams) {
               [](const GpuRank& own) {
                 EXPECT_FAILS(own.comm.allocate<char>(1000).peer(1 - own.gpu.rank),
                              Code::unsupported, {}, {"put and get"});
+                EXPECT_FAILS(own.comm.put(own.comm.allocate<float>(1).slice(0, 1), own.gpu.at(0, 1),
+                                          1 - own.gpu.rank, own.executor()),
+                             Code::invalid_argument, {own.gpu.rank}, {"distant"});
+                own.comm.allocate<char>(1000);
                 const auto before = ask_double<size_t>("nvshmem_double_heap_in_use");
                 for (int i = 0; i < 20; ++i) {
                   own.comm.allocate<char>(1000);

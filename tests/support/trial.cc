@@ -174,12 +174,13 @@ std::vector<Bytes> Trial::memory() const {
 
 Future Trial::start(Communicator& comm, Executor executor,
                     const std::function<Buffer(Buffer)>& relocate) const {
-  std::vector<Buffer> ins = in_;
-  std::vector<Buffer> outs = out_;
+  std::array<std::vector<Buffer>, 2> moved;
   if (relocate) {
-    std::ranges::transform(ins, ins.begin(), relocate);
-    std::ranges::transform(outs, outs.begin(), relocate);
+    std::ranges::transform(in_, std::back_inserter(moved[0]), relocate);
+    std::ranges::transform(out_, std::back_inserter(moved[1]), relocate);
   }
+  const std::vector<Buffer>& ins = relocate ? moved[0] : in_;
+  const std::vector<Buffer>& outs = relocate ? moved[1] : out_;
   const Buffer in = whole(ins);
   const Buffer out = whole(outs);
   const Op op = scenario_.op;

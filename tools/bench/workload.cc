@@ -93,7 +93,14 @@ void Workload::finish() const {
   if (const auto error = comm_.health().error) throw Error(*error);
 }
 
+void Workload::capture(size_t calls) {
+  replay_ = stream_->capture([&] {
+    for (size_t i = 0; i < calls; ++i) call();
+  });
+}
+
 void Workload::call() {
+  if (replay_) return replay_();
   if (task_.sendrecv) {
     comm_.group({Transfer::send(in_, next()), Transfer::recv(out_, previous())}, executor_);
     return;

@@ -41,6 +41,8 @@ class Workload {
   void reset();
 
   void call();
+  // On a GPU: from now on, call() replays a graph of that many calls.
+  void capture(size_t calls);
   // Waits for the calls so far, and throws their error.
   void finish() const;
 
@@ -62,6 +64,7 @@ class Workload {
   size_t block_count_;
   std::unique_ptr<internal::GpuStream> stream_;
   Executor executor_;
+  std::function<void()> replay_;
   std::vector<Memory> ordinary_;
   std::vector<SymmetricBuffer> symmetric_;
   Buffer in_;

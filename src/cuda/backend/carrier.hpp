@@ -33,7 +33,7 @@ class Carrier {
   virtual void run(std::span<const Transfer> transfers, CUstream stream) = 0;
 
   // A collective of the parent. `part` is null on a rank that joins no group, and so is the result.
-  // In a part, the ranks of one `color` keep their places in `part->control`.
+  // The ranks of one `color` take their places from `part->control`.
   virtual std::unique_ptr<Carrier> split(int color, const Site* part) = 0;
 
   // Null if it has no symmetric memory.

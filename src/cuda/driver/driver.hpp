@@ -24,7 +24,9 @@
   X(cuMemImportFromShareableHandle) X(cuMulticastGetGranularity) X(cuMulticastCreate) \
   X(cuMulticastAddDevice) X(cuMulticastBindMem) X(cuMulticastUnbind) X(cuStreamQuery) \
   X(cuThreadExchangeStreamCaptureMode) X(cuDeviceGetCount) X(cuEventQuery) \
-  X(cuStreamIsCapturing) X(cuMemAllocAsync) X(cuMemFreeAsync) X(cuMemcpyAsync)
+  X(cuStreamIsCapturing) X(cuMemAllocAsync) X(cuMemFreeAsync) X(cuMemcpyAsync) \
+  X(cuStreamBeginCapture) X(cuStreamEndCapture) X(cuGraphInstantiate) X(cuGraphLaunch) \
+  X(cuGraphDestroy) X(cuGraphExecDestroy)
 // clang-format on
 
 // Calls a driver function, and throws `out_of_memory` or `system` if it fails.

@@ -27,6 +27,22 @@ class DriverStream final : public GpuStream {
     UNISONO_CUDA(cuStreamSynchronize, stream_);
   }
 
+  std::function<void()> capture(const std::function<void()>& enqueue) override {
+    const InContext in_context(device_);
+    CUgraph graph = nullptr;
+    CUgraphExec replay = nullptr;
+    UNISONO_CUDA(cuStreamBeginCapture, stream_, CU_STREAM_CAPTURE_MODE_THREAD_LOCAL);
+    enqueue();
+    UNISONO_CUDA(cuStreamEndCapture, stream_, &graph);
+    resources_.release_with(driver().cuGraphDestroy, graph);
+    UNISONO_CUDA(cuGraphInstantiate, &replay, graph, 0);
+    resources_.release_with(driver().cuGraphExecDestroy, replay);
+    return [this, replay] {
+      const InContext launching(device_);
+      UNISONO_CUDA(cuGraphLaunch, replay, stream_);
+    };
+  }
+
  private:
   Device device_;
   Resources resources_;

@@ -7,7 +7,6 @@
 
 #include "cuda/backend/reduction.hpp"
 #include "cuda/nccl/handle.hpp"
-#include "cuda/platform.hpp"
 
 namespace unisono::internal {
 namespace nccl {
@@ -70,16 +69,13 @@ class NcclCarrier final : public Carrier {
   explicit NcclCarrier(std::unique_ptr<Handle> handle)
       : handle_(std::move(handle)),
         rank_(handle_->site().control.rank()),
-        size_(handle_->site().control.size()) {
-    handle_->site().steps().together(
-        [&] { token_ = allocate_on_gpu(1, handle_->site().options.device); });
-  }
+        size_(handle_->site().control.size()) {}
 
   Algorithm run(const Call& call, CUstream stream) override {
     if (call.collective == Collective::barrier) {
-      handle_->group([&](Comm comm) {
-        UNISONO_NCCL(ncclAllReduce, token_.get(), token_.get(), 1, Type::u8, Operator::max, comm,
-                     stream);
+      handle_->group(stream, [&](Comm comm, CUstream on) {
+        UNISONO_NCCL(ncclAllReduce, handle_->token(), handle_->token(), 1, Type::u8, Operator::max,
+                     comm, on);
       });
     } else if (call.count == 0) {
       return Algorithm::vendor;
@@ -100,15 +96,15 @@ class NcclCarrier final : public Carrier {
         throw Error(Code::unsupported, "NCCL has neither tags nor any_source");
       if (int* sender = transfer.sender()) *sender = transfer.peer();
     }
-    handle_->group([&](Comm comm) {
+    handle_->group(stream, [&](Comm comm, CUstream on) {
       for (const Transfer& transfer : transfers) {
         const ConstBuffer buffer = transfer.buffer();
         if (transfer.is_send()) {
           UNISONO_NCCL(ncclSend, buffer.data(), buffer.bytes(), Type::u8, transfer.peer(), comm,
-                       stream);
+                       on);
         } else {
           UNISONO_NCCL(ncclRecv, const_cast<void*>(buffer.data()), buffer.bytes(), Type::u8,
-                       transfer.peer(), comm, stream);
+                       transfer.peer(), comm, on);
         }
       }
     });
@@ -116,11 +112,7 @@ class NcclCarrier final : public Carrier {
 
   std::unique_ptr<Carrier> split(int color, const Site* part) override {
     std::unique_ptr<Handle> handle = handle_->split(color, part);
-    std::unique_ptr<Carrier> carrier;
-    handle_->site().steps().together([&] {
-      if (handle) carrier = std::make_unique<NcclCarrier>(std::move(handle));
-    });
-    return carrier;
+    return handle ? std::make_unique<NcclCarrier>(std::move(handle)) : nullptr;
   }
 
   void report_faults() override { handle_->report_faults(); }
@@ -150,19 +142,19 @@ class NcclCarrier final : public Carrier {
       inputs.push_back(detours.copy_if(is_skewed(in), in));
     }
 
-    handle_->group([&](Comm comm) {
+    handle_->group(stream, [&](Comm comm, CUstream on) {
       const size_t count = call.block_bytes() / element;
       if (call.collective == Collective::all_reduce) {
-        UNISONO_NCCL(ncclAllReduce, inputs[0].data(), out, count, type, op, comm, stream);
+        UNISONO_NCCL(ncclAllReduce, inputs[0].data(), out, count, type, op, comm, on);
       } else if (call.collective == Collective::reduce) {
-        UNISONO_NCCL(ncclReduce, inputs[0].data(), out, count, type, op, call.root, comm, stream);
+        UNISONO_NCCL(ncclReduce, inputs[0].data(), out, count, type, op, call.root, comm, on);
       } else if (!call.in.list) {
-        UNISONO_NCCL(ncclReduceScatter, inputs[0].data(), out, count, type, op, comm, stream);
+        UNISONO_NCCL(ncclReduceScatter, inputs[0].data(), out, count, type, op, comm, on);
       } else {
         for (int root = 0; root < size_; ++root) {
           if (inputs[root].empty()) continue;
           UNISONO_NCCL(ncclReduce, inputs[root].data(), root == rank_ ? out : nullptr,
-                       inputs[root].size() / element, type, op, root, comm, stream);
+                       inputs[root].size() / element, type, op, root, comm, on);
         }
       }
     });
@@ -171,17 +163,17 @@ class NcclCarrier final : public Carrier {
 
   void spread(const Call& call, CUstream stream) {
     const void* in = call.in.block(rank_).data();
-    handle_->group([&](Comm comm) {
+    handle_->group(stream, [&](Comm comm, CUstream on) {
       if (call.collective == Collective::all_gather && !call.out.list) {
         UNISONO_NCCL(ncclAllGather, in, call.out.whole.data(), call.block_bytes(), Type::u8, comm,
-                     stream);
+                     on);
         return;
       }
       for (int root = 0; root < size_; ++root) {
         const Bytes out = call.destination(root);
         if (out.empty()) continue;
         UNISONO_NCCL(ncclBroadcast, root == rank_ ? in : out.data(), out.data(), out.size(),
-                     Type::u8, root, comm, stream);
+                     Type::u8, root, comm, on);
       }
     });
   }
@@ -192,14 +184,12 @@ class NcclCarrier final : public Carrier {
     for (int peer = 0; peer < size_; ++peer) {
       if (peer != rank_) sent[peer] = detours.copy_if(call.overwrites_sent, call.outgoing(peer));
     }
-    handle_->group([&](Comm comm) {
+    handle_->group(stream, [&](Comm comm, CUstream on) {
       for (int peer = 0; peer < size_; ++peer) {
         const Bytes out = peer != rank_ ? call.destination(peer) : Bytes();
         if (!sent[peer].empty())
-          UNISONO_NCCL(ncclSend, sent[peer].data(), sent[peer].size(), Type::u8, peer, comm,
-                       stream);
-        if (!out.empty())
-          UNISONO_NCCL(ncclRecv, out.data(), out.size(), Type::u8, peer, comm, stream);
+          UNISONO_NCCL(ncclSend, sent[peer].data(), sent[peer].size(), Type::u8, peer, comm, on);
+        if (!out.empty()) UNISONO_NCCL(ncclRecv, out.data(), out.size(), Type::u8, peer, comm, on);
       }
     });
     const Bytes own = call.destination(rank_);
@@ -208,7 +198,6 @@ class NcclCarrier final : public Carrier {
       clear_on(stream, call.out.block(rank_));
   }
 
-  std::shared_ptr<void> token_;  // what a barrier reduces
   std::unique_ptr<Handle> handle_;
   int rank_;
   int size_;

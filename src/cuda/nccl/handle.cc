@@ -36,7 +36,8 @@ std::unique_ptr<Handle> Handle::create(const Site& site) {
     if (steps.rank() == 0) UNISONO_NCCL(ncclGetUniqueId, &made);
     return made;
   })[0];
-  auto handle = std::make_unique<Handle>(site);
+  std::unique_ptr<Handle> handle;
+  steps.together([&] { handle = std::make_unique<Handle>(site); });
   steps.together([&] {
     const InContext in_context(site.device);
     Config config = config_for(site.options);
@@ -50,6 +51,10 @@ std::unique_ptr<Handle> Handle::create(const Site& site) {
 
 std::unique_ptr<Handle> Handle::split(int color, const Site* part) {
   const Steps steps = site_.steps();
+  std::unique_ptr<Handle> handle;
+  steps.together([&] {
+    if (part != nullptr) handle = std::make_unique<Handle>(*part);
+  });
   const auto made = std::make_shared<Comm>();
   const auto cause = caught([&] {
     steps.together([&] {
@@ -76,11 +81,23 @@ std::unique_ptr<Handle> Handle::split(int color, const Site* part) {
     throw site_.control.failure().value();
   }
   if (part == nullptr) return nullptr;
-  auto handle = std::make_unique<Handle>(*part);
+
   handle->comm_ = made;
   handle->ready_ = true;
   if (site_.options.share_on_split) handle->family_aborted_ = family_aborted_;
   return handle;
+}
+
+Handle::Handle(Site site)
+    : site_(std::move(site)), resources_(std::make_shared<Resources>(site_.device)) {
+  const InContext in_context(site_.device);
+  CUdeviceptr address = 0;
+  UNISONO_CUDA(cuMemAlloc, &address, 1);
+  resources_->release_with(driver().cuMemFree, address);
+  token_ = reinterpret_cast<void*>(address);
+  side_stream_ = create_stream(*resources_);
+  UNISONO_CUDA(cuEventCreate, &crossing_, CU_EVENT_DISABLE_TIMING);
+  resources_->release_with(driver().cuEventDestroy, crossing_);
 }
 
 Handle::~Handle() {
@@ -94,12 +111,25 @@ bool Handle::is_idle() {
   return has_settled(*comm_);
 }
 
-void Handle::group(FunctionRef<void(Comm)> body) {
+// NCCL launches from a thread of its own, where the per-thread stream's handle means another
+// stream.
+void Handle::group(CUstream stream, FunctionRef<void(Comm, CUstream)> body) {
+  if (stream != CU_STREAM_PER_THREAD) return group_on(stream, body);
+  const auto cross = [&](CUstream from, CUstream to) {
+    UNISONO_CUDA(cuEventRecord, crossing_, from);
+    UNISONO_CUDA(cuStreamWaitEvent, to, crossing_, 0);
+  };
+  cross(stream, side_stream_);
+  group_on(side_stream_, body);
+  cross(side_stream_, stream);
+}
+
+void Handle::group_on(CUstream stream, FunctionRef<void(Comm, CUstream)> body) {
   {
     const std::scoped_lock lock(mutex_);
     if (released_) throw Error(Code::aborted, "NCCL was aborted");
     UNISONO_NCCL(ncclGroupStart);
-    const auto cause = caught([&] { body(*comm_); });
+    const auto cause = caught([&] { body(*comm_, stream); });
     const Result result = library().ncclGroupEnd();
     if (cause) throw Error(*cause);
     if (check(result, "ncclGroupEnd")) return;
@@ -121,8 +151,12 @@ void Handle::release(bool aborts) {
   std::unique_lock lock(mutex_);
   if (std::exchange(released_, true) || *comm_ == nullptr) return;
   if (aborts) *family_aborted_ = true;
-  const Errand errand([comm = *comm_, part = unfinished_part_, aborts, device = site_.device,
-                       timeout = site_.options.timeout] {
+  const Errand errand([comm = *comm_, part = unfinished_part_, aborts,
+                       resources = std::move(resources_), device = site_.device,
+                       timeout = site_.options.timeout]() mutable {
+    // A call that met the abort may still be recording its event, so a failure keeps these.
+    if (aborts) resources->keep_for_good();
+    const auto last = std::move(resources);
     const InContext in_context(device);
     const auto finalize = [&] {
       UNISONO_NCCL(ncclCommFinalize, comm);

@@ -71,6 +71,19 @@ class TeamCarrier final : public Carrier {
   std::string describe() const override { return "nvshmem"; }
 
  private:
+  // NVSHMEM 3.4 takes a team whose PEs rise evenly for a strided one, but leaves the start of the
+  // stride unset, and then signals the wrong PEs. So a team has its PEs in falling order.
+  std::vector<int> places_in_team() const {
+    std::vector<int> falling = pes_;
+    std::ranges::sort(falling, std::greater());
+    std::vector<int> places;
+    places.reserve(pes_.size());
+    for (const int pe : pes_)
+      places.push_back(static_cast<int>(std::ranges::lower_bound(falling, pe, std::greater()) -
+                                        falling.begin()));
+    return places;
+  }
+
   void form_team() {
     const Steps steps = site_.steps();
     const uint64_t id = steps.gather([&] {
@@ -82,7 +95,8 @@ class TeamCarrier final : public Carrier {
     })[0];
     const auto team = std::make_shared<Team>(kNoTeam);
     runtime_.together(
-        steps, "forming an NVSHMEM team", [team, id, rank = steps.rank(), size = steps.size()] {
+        steps, "forming an NVSHMEM team",
+        [team, id, rank = places_[steps.rank()], size = steps.size()] {
           TeamConfig config{.id = id};
           UNISONO_NVSHMEM(nvshmemx_team_init, team.get(), &config, kTeamHasUniqueId, size, rank);
           if (*team == kNoTeam)
@@ -118,7 +132,7 @@ class TeamCarrier final : public Carrier {
     std::byte* out = in + kStageBytes;
     for (int peer = 0; peer < (spreads(call) ? size : 1); ++peer) {
       copy_on(stream, window(spreads(call) ? call.outgoing(peer) : call.in.block(0), offset, bytes),
-              in + (peer * bytes));
+              spreads(call) ? in + (places_[peer] * bytes) : in);
     }
     // A collective may write to a peer's output stage at once, so all must be done with the last.
     UNISONO_NVSHMEM(nvshmemx_team_sync_on_stream, team_, stream);
@@ -133,7 +147,8 @@ class TeamCarrier final : public Carrier {
     } else if (shape.out.per_rank) {
       UNISONO_NVSHMEM(nvshmemx_fcollectmem_on_stream, team_, out, in, bytes, stream);
     } else {
-      UNISONO_NVSHMEM(nvshmemx_broadcastmem_on_stream, team_, out, in, bytes, call.root, stream);
+      UNISONO_NVSHMEM(nvshmemx_broadcastmem_on_stream, team_, out, in, bytes, places_[call.root],
+                      stream);
     }
 
     const auto unstage = [&](Bytes block, const std::byte* from) {
@@ -142,7 +157,8 @@ class TeamCarrier final : public Carrier {
     };
     if (shape.reduces || call.collective == Collective::broadcast)
       return unstage(call.out.block(0), out);
-    for (int peer = 0; peer < size; ++peer) unstage(call.destination(peer), out + (peer * bytes));
+    for (int peer = 0; peer < size; ++peer)
+      unstage(call.destination(peer), out + (places_[peer] * bytes));
     if (call.collective == Collective::permute && !call.source)
       clear_on(stream, window(call.out.block(0), offset, bytes));
   }
@@ -150,6 +166,7 @@ class TeamCarrier final : public Carrier {
   Runtime& runtime_ = Runtime::get();
   Site site_;
   std::vector<int> pes_;
+  std::vector<int> places_ = places_in_team();
   std::shared_ptr<std::byte> stages_;
   Team team_ = kNoTeam;
 };

@@ -67,6 +67,8 @@ class HeapWindow final : public OneSided {
   void put(Buffer remote, ConstBuffer local, const Signal* signal, int target, When when) override {
     const char* call = signal != nullptr ? "put_signal" : "put";
     require_symmetric(call, "destination", remote);
+    if (is_distant(remote, target, when))
+      require_symmetric(call, "source of a put to a distant GPU", local);
     if (signal != nullptr) require_symmetric(call, "signal", {signal->word, 1});
     launch(call, when, {target}, [&](CUstream stream) {
       const int pe = pes_[target];
@@ -87,6 +89,8 @@ class HeapWindow final : public OneSided {
 
   void get(Buffer local, ConstBuffer remote, int source, When when) override {
     require_symmetric("get", "source", remote);
+    if (is_distant(remote, source, when))
+      require_symmetric("get", "destination of a get from a distant GPU", local);
     launch("get", when, {source}, [&](CUstream stream) {
       if (local.count() != 0)
         library().nvshmemx_getmem_on_stream(local.data(), remote.data(), local.bytes(),
@@ -114,6 +118,14 @@ class HeapWindow final : public OneSided {
   }
 
  private:
+  // The network reaches only registered memory, and NVSHMEM ends the process over any other.
+  bool is_distant(ConstBuffer remote, int rank, When when) {
+    if (remote.count() == 0 || rank == site_.control.rank()) return false;
+    const InContext in_context(site_.device);
+    const auto held = runtime_.lock(when.timeout);
+    return library().nvshmem_ptr(remote.data(), pes_[rank]) == nullptr;
+  }
+
   void require_symmetric(const char* call, const char* role, ConstBuffer buffer) const {
     if (buffer.count() == 0 || runtime_.is_symmetric(buffer)) return;
     throw blame(call, site_.control.rank(),

@@ -64,6 +64,8 @@ int nvshmemx_team_init(nvshmem_team_t* team, nvshmem_team_config_t* config, long
   synchronize_device();
   const auto created = std::make_shared<Team>(job.shared->teams.at(config->uniqueid),
                                               pe_idx_in_team, npes, Kind::team_init);
+  // The real one leaves the start of such a team's stride unset, and then signals the wrong PEs.
+  require(npes < 2 || created->seats[0].pe > created->seats[1].pe, "the team's PEs rise");
   uint32_t in_use = 0;
   for (int i = 0; i < npes; ++i) in_use |= created->seats[i].handles_in_use;
   if (std::countr_one(in_use) >= kMostTeams) return NVSHMEMX_ERROR_OUT_OF_MEMORY;
