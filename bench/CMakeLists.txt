@@ -3,7 +3,7 @@
 set(MPI_CXX_SKIP_MPICXX ON)
 find_package(MPI COMPONENTS CXX QUIET)
 if(MPI_CXX_FOUND)
-  add_library(unisono_mpi_programs OBJECT race.cc ../examples/with_mpi.cc)
+  add_library(unisono_mpi_programs OBJECT race.cc footprint.cc ../examples/with_mpi.cc)
   set_target_properties(unisono_mpi_programs PROPERTIES UNITY_BUILD OFF)
   unisono_configure(unisono_mpi_programs)
   target_link_libraries(unisono_mpi_programs PRIVATE unisono::unisono MPI::MPI_CXX)

@@ -4,8 +4,8 @@
 // times from separate runs cannot be compared. The contenders take turns in short bursts, and the
 // result is the median of the ratios of neighbouring bursts.
 //
-// Usage: race [--fresh] [BYTES...]. Prints lines of: kind, bytes, MPI's µs, Unisono's µs, the
-// ratio.
+// Usage: race [--fresh] [--ordinary] [BYTES...], where --ordinary leaves out symmetric memory and
+// threads. Prints lines of: kind, bytes, MPI's µs, Unisono's µs, the ratio.
 #include <sched.h>
 
 #include <algorithm>
@@ -150,7 +150,7 @@ class Threads {
   std::vector<Lane> lanes_;
 };
 
-void race(Communicator& world, size_t count, bool fresh) {
+void race(Communicator& world, size_t count, bool fresh, bool only_ordinary) {
   struct Contender {
     const char* kind;
     std::function<double()> time;
@@ -159,11 +159,16 @@ void race(Communicator& world, size_t count, bool fresh) {
     std::vector<double> ratios = {};
   };
   Lane ordinary(world, count, false, fresh);
-  Lane symmetric(world, count, true, fresh);
-  Threads threads(world, count, fresh);
-  std::array contenders{Contender{"ordinary", [&] { return ordinary.time_unisono(); }},
-                        Contender{"symmetric", [&] { return symmetric.time_unisono(); }},
-                        Contender{"threads", [&] { return threads.time(); }}};
+  std::optional<Lane> symmetric;
+  std::optional<Threads> threads;
+  std::vector contenders{Contender{"ordinary", [&] { return ordinary.time_unisono(); }}};
+  if (!only_ordinary) {
+    contenders.push_back({"symmetric", [&lane = symmetric.emplace(world, count, true, fresh)] {
+                            return lane.time_unisono();
+                          }});
+    contenders.push_back(
+        {"threads", [&group = threads.emplace(world, count, fresh)] { return group.time(); }});
+  }
   for (auto& [kind, time, theirs, ours, ratios] : contenders) {
     for (int turn = 0; turn < kBursts; ++turn) {
       theirs.push_back(ordinary.time_mpi());
@@ -183,14 +188,17 @@ int main(int argc, char** argv) {
   MPI_Init_thread(&argc, &argv, MPI_THREAD_FUNNELED, &provided);
   try {
     bool fresh = false;
+    bool only_ordinary = false;
     std::vector<size_t> sizes;
     for (const std::string argument : std::span(argv + 1, argv + argc)) {
       fresh |= argument == "--fresh";
-      if (argument != "--fresh") sizes.push_back(std::stoull(argument));
+      only_ordinary |= argument == "--ordinary";
+      if (!argument.starts_with("--")) sizes.push_back(std::stoull(argument));
     }
     if (sizes.empty()) sizes = {8, 1 << 10, 16 << 10, 256 << 10, 4 << 20, 64 << 20};
     auto world = unisono::connect_mpi(MPI_COMM_WORLD);
-    for (const size_t bytes : sizes) race(world, std::max<size_t>(bytes / sizeof(float), 1), fresh);
+    for (const size_t bytes : sizes)
+      race(world, std::max<size_t>(bytes / sizeof(float), 1), fresh, only_ordinary);
   } catch (const std::exception& error) {
     std::fprintf(stderr, "race: %s\n", error.what());
     MPI_Abort(MPI_COMM_WORLD, 1);

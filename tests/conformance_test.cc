@@ -175,7 +175,9 @@ TEST_P(Results, ListsMayBeBraces) {
   });
 }
 
-TEST_P(Results, RanksMayPreferDifferentAlgorithms) {
+UNISONO_ON_ONE_HOST(Choice);
+
+TEST_P(Choice, RanksMayPreferDifferentAlgorithms) {
   const CliqueId id = CliqueId::create();
   run_ranks(GetParam(), 5, [&](int rank) {
     Options options = test_options();

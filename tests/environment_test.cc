@@ -124,8 +124,8 @@ TEST(Environment, BadValuesAreNamed) {
   expect_error({{"UNISONO_RANK", "0"}, {"UNISONO_SIZE", "2"}, {"UNISONO_STORE", "redis://x"}},
                invalid_argument, "file:///dir");
   expect_error({{"UNISONO_TIMEOUT", "soon"}}, invalid_argument, "UNISONO_TIMEOUT: 'soon'");
-  expect_error({{"RANK", "0"}, {"WORLD_SIZE", "4"}, {"LOCAL_WORLD_SIZE", "2"}}, unsupported,
-               "spans hosts");
+  expect_error({{"PMI_RANK", "0"}, {"PMI_SIZE", "4"}, {"MPI_LOCALNRANKS", "2"}}, invalid_argument,
+               "spans hosts. Pass UNISONO_STORE");
 }
 
 TEST(Environment, SetsTheDefaultTimeOut) {

@@ -88,7 +88,7 @@ void allow_only(const std::vector<unsigned>& calls) {
   ASSERT_EQ(prctl(PR_SET_SECCOMP, SECCOMP_MODE_FILTER, &program), 0);
 }
 
-UNISONO_IN_EVERY_PLACEMENT(Quiet);
+UNISONO_ON_ONE_HOST(Quiet);
 
 TEST_P(Quiet, NoAllocationEvenAtFirstUseOrWhileWaiting) {
   run(3, [](Communicator& comm) {

@@ -19,7 +19,7 @@ static_assert(!std::is_constructible_v<Buffer, SymmetricArray<float>>);
 static_assert(!std::is_convertible_v<SymmetricBuffer, Buffer> &&
               std::is_convertible_v<SymmetricBuffer&, Buffer>);
 
-UNISONO_IN_EVERY_PLACEMENT(Symmetric);
+UNISONO_ON_ONE_HOST(Symmetric);
 
 TEST_P(Symmetric, EveryRankReachesEveryCopy) {
   run(3, [](Communicator& comm) {

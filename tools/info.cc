@@ -8,8 +8,10 @@
 #include <unisono/unisono.hpp>
 
 #include "base/cpu.hpp"
+#include "base/errors.hpp"
 #include "base/text.hpp"
 #include "commands.hpp"
+#include "network/link.hpp"
 #include "reduce/reduce.hpp"
 
 namespace unisono::tools {
@@ -20,10 +22,13 @@ using namespace internal;
 int show_info(bool as_json) {
   const std::vector<BackendInfo> backends = Collectives::backends();
   const size_t cores = allowed_cpus().size();
+  std::string network;
+  if (const auto obstacle = caught([&] { network = Link::engine(); })) network = obstacle->what();
   if (as_json) {
     nlohmann::ordered_json info{{"version", version()},
                                 {"simd", simd_target()},
                                 {"cores", cores},
+                                {"network", network},
                                 {"level2_cache_bytes", caches().level2_bytes},
                                 {"last_level_cache_bytes", caches().last_level_bytes}};
     for (const auto& [name, platform, priority, available, reason] : backends) {
@@ -37,8 +42,8 @@ int show_info(bool as_json) {
     return 0;
   }
   fmt::print("version   {}\nSIMD      {}\ncores     {}\n", version(), simd_target(), cores);
-  fmt::print("caches    {} second-level, {} last-level\nbackends\n",
-             format_size(caches().level2_bytes), format_size(caches().last_level_bytes));
+  fmt::print("caches    {} second-level, {} last-level\nnetwork   {}\nbackends\n",
+             format_size(caches().level2_bytes), format_size(caches().last_level_bytes), network);
   for (const auto& [name, platform, priority, available, reason] : backends) {
     fmt::print("  {:<8}{}: {}\n", name, available ? "available" : "not available", reason);
   }

@@ -56,7 +56,11 @@ class UNISONO_API CliqueId {
   /// A placeholder to receive into.
   CliqueId() = default;
 
+  /// For ranks on one host, unless UNISONO_INTERFACE is set: then it is create_across_hosts().
   static CliqueId create();
+  /// For ranks on any hosts. Make it on the host of rank 0, who will listen on a port that it
+  /// names. Throws `system` if the host has no network.
+  static CliqueId create_across_hosts();
 
   /// Reads what to_string() wrote. Throws `invalid_argument` on anything else.
   static CliqueId from_string(std::string_view text);

@@ -178,9 +178,10 @@ class UNISONO_API Communicator {
 
   /// The one-sided calls need nothing of the other rank, and run on the calling thread. `remote`
   /// and `signal` lie in this rank's copy of an array from allocate(), and name the same place in
-  /// the other rank's. A range outside that copy, or buffers that differ, are `invalid_argument`.
-  /// The nvshmem backend's arrays are device memory: there these calls need `on(stream)`, and only
-  /// enqueue. Of any other executor, only the time-out counts.
+  /// the other rank's. A range outside that copy, or buffers that differ, are `invalid_argument`. A
+  /// rank on another host is `unsupported`. The nvshmem backend's arrays are device memory: there
+  /// these calls need `on(stream)`, and only enqueue. Of any other executor, only the time-out
+  /// counts.
 
   /// Copies `local` to `remote` on `target`. `local` may be reused once it returns.
   void put(Buffer remote, ConstBuffer local, int target, Executor executor = {});

@@ -3,6 +3,7 @@
 
 #include <array>
 #include <chrono>
+#include <cstdint>
 #include <memory>
 #include <optional>
 #include <string>
@@ -22,54 +23,84 @@ inline void check_mpi(int status, const char* function) {
               std::string("connect_mpi: ") + function + " returned " + std::to_string(status));
 }
 
-// A store for the one value that rank 0 sets while connecting: a broadcast, polled so that it waits
-// as the options say.
-class MpiBroadcast final : public Store {
+// Equal on the ranks of one host: the same boot of a kernel, and the same network namespace.
+UNISONO_API std::uint64_t host_identity();
+
+// The little that set-up asks of a store, from collectives that are polled, so that it waits as the
+// options say. Rank 0 gives two values, and asks whether any rank is on another host.
+class MpiStore final : public Store {
  public:
-  explicit MpiBroadcast(MPI_Comm comm) : comm_(comm) {}
+  explicit MpiStore(MPI_Comm comm) : comm_(comm) {
+    state_->hosts = {host_identity(), ~host_identity()};
+    check_mpi(MPI_Iallreduce(MPI_IN_PLACE, state_->hosts.data(), 2, MPI_UINT64_T, MPI_BAND, comm,
+                             requests_.data()),
+              "MPI_Iallreduce");
+  }
 
   // MPI cannot cancel a collective, and may yet write to the buffer of one that we gave up on.
-  ~MpiBroadcast() override {
-    if (done_ != 0 || !started_) delete text_;
+  ~MpiStore() override {
+    if (requests_ == std::array{MPI_REQUEST_NULL, MPI_REQUEST_NULL, MPI_REQUEST_NULL})
+      delete state_;
   }
 
-  void set(std::string_view /*key*/, std::string_view value,
-           std::chrono::milliseconds timeout) override {
-    if (!started_) value.copy(text_->data(), text_->size() - 1);
-    if (!advance(timeout)) throw Error(Code::timeout, "not all ranks have called connect_mpi");
+  void set(std::string_view key, std::string_view value,
+           std::chrono::milliseconds /*timeout*/) override {
+    if (key.ends_with("/far")) return;
+    value.copy(state_->texts.at(started_).data(), sizeof(Text) - 1);
+    start_broadcast();
   }
 
-  std::optional<std::string> get(std::string_view /*key*/,
-                                 std::chrono::milliseconds timeout) override {
-    return advance(timeout) ? std::optional<std::string>(text_->data()) : std::nullopt;
+  std::optional<std::string> get(std::string_view key, std::chrono::milliseconds timeout) override {
+    progress();
+    const bool spans = requests_[0] == MPI_REQUEST_NULL && state_->hosts[0] != ~state_->hosts[1];
+    if (key.ends_with("/far")) return spans ? std::optional<std::string>("") : std::nullopt;
+    const std::size_t index = key.ends_with("/hall") ? 1 : 0;
+    if (index == 1 && !spans) return std::nullopt;
+    if (started_ == index) start_broadcast();
+    const auto end = std::chrono::steady_clock::now() + timeout;
+    for (; requests_.at(index + 1) != MPI_REQUEST_NULL; progress()) {
+      if (std::chrono::steady_clock::now() >= end) return std::nullopt;
+      std::this_thread::sleep_for(std::chrono::microseconds(200));
+    }
+    return state_->texts.at(index).data();
+  }
+
+  void progress() {
+    int done = 0;
+    for (MPI_Request& request : requests_)
+      check_mpi(MPI_Test(&request, &done, MPI_STATUS_IGNORE), "MPI_Test");
+  }
+
+  // Once all ranks have connected, and so have started these.
+  void finish() {
+    for (MPI_Request& request : requests_)
+      check_mpi(MPI_Wait(&request, MPI_STATUS_IGNORE), "MPI_Wait");
   }
 
  private:
   using Text = std::array<char, 512>;
 
-  bool advance(std::chrono::milliseconds timeout) {
-    if (!std::exchange(started_, true)) {
-      check_mpi(MPI_Ibcast(text_->data(), sizeof(Text), MPI_CHAR, 0, comm_, &request_),
-                "MPI_Ibcast");
-    }
-    const auto end = std::chrono::steady_clock::now() + timeout;
-    while (true) {
-      check_mpi(MPI_Test(&request_, &done_, MPI_STATUS_IGNORE), "MPI_Test");
-      if (done_ != 0 || std::chrono::steady_clock::now() >= end) return done_ != 0;
-      std::this_thread::sleep_for(std::chrono::microseconds(200));
-    }
+  struct State {
+    std::array<std::uint64_t, 2> hosts;
+    std::array<Text, 2> texts;
+  };
+
+  void start_broadcast() {
+    Text& text = state_->texts.at(started_++);
+    check_mpi(MPI_Ibcast(text.data(), sizeof(Text), MPI_CHAR, 0, comm_, &requests_.at(started_)),
+              "MPI_Ibcast");
+    progress();
   }
 
   MPI_Comm comm_;
-  MPI_Request request_ = MPI_REQUEST_NULL;
-  Text* text_ = new Text();
-  bool started_ = false;
-  int done_ = 0;
+  State* state_ = new State();
+  std::array<MPI_Request, 3> requests_{MPI_REQUEST_NULL, MPI_REQUEST_NULL, MPI_REQUEST_NULL};
+  std::size_t started_ = 0;
 };
 
 }  // namespace internal
 
-/// Connects the ranks of `comm`, with the same numbers. They must be on one host: others time out.
+/// Connects the ranks of `comm`, with the same numbers. They may be on any hosts.
 /// Collective over `comm`, which is used on this thread only, and not afterwards; so it waits,
 /// whatever Options::blocking_creation says. Throws as connect() does, `unsupported` for an
 /// intercommunicator, and `system` if an MPI call fails.
@@ -91,7 +122,17 @@ inline Communicator connect_mpi(MPI_Comm comm, Options options = {}) {
   check_mpi(MPI_Comm_rank(comm, &rank), "MPI_Comm_rank");
   check_mpi(MPI_Comm_size(comm, &size), "MPI_Comm_size");
   if (options.async_execution) options.blocking_creation = true;
-  return connect(std::make_shared<internal::MpiBroadcast>(comm), rank, size, options);
+  const auto store = std::make_shared<internal::MpiStore>(comm);
+  // MPI moves only inside its calls, so every wait of the set-up makes one.
+  options.interrupted = [weak = std::weak_ptr(store), caller = std::this_thread::get_id(),
+                         interrupted = options.interrupted] {
+    if (const auto alive = std::this_thread::get_id() == caller ? weak.lock() : nullptr)
+      alive->progress();
+    return interrupted && interrupted();
+  };
+  Communicator connected = connect(store, rank, size, options);
+  store->finish();
+  return connected;
 }
 
 }  // namespace unisono

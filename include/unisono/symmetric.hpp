@@ -45,7 +45,8 @@ class UNISONO_API SymmetricBuffer {
   Buffer slice(std::size_t offset, std::size_t count) const { return own_.slice(offset, count); }
 
   /// The copy of `rank`, to read and write directly for as long as this lives. Throws
-  /// `invalid_argument` if there is no such rank.
+  /// `invalid_argument` if there is no such rank, and `unsupported` if it is out of reach, as on
+  /// another host.
   Buffer peer(int rank) const;
 
  private:

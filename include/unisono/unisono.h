@@ -157,6 +157,7 @@ typedef struct unisono_clique_id {
 } unisono_clique_id;
 
 UNISONO_API unisono_status unisono_clique_id_create(unisono_clique_id* id);
+UNISONO_API unisono_status unisono_clique_id_create_across_hosts(unisono_clique_id* id);
 
 UNISONO_API unisono_status unisono_connect(const unisono_options* options, unisono_comm** comm);
 UNISONO_API unisono_status unisono_connect_store(const unisono_store* store, int rank, int size,

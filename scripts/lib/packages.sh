@@ -1,9 +1,9 @@
 # shellcheck shell=bash disable=SC2034
 # The Debian and Ubuntu packages that each job needs, and how to get them.
 
-build_packages=(g++ make cmake pkg-config libhwy-dev libfmt-dev libcli11-dev nlohmann-json3-dev git ca-certificates)
+build_packages=(g++ make cmake pkg-config libhwy-dev libfmt-dev libcli11-dev nlohmann-json3-dev libucx-dev git ca-certificates)
 mpi_packages=(libopenmpi-dev openmpi-bin libmpich-dev mpich iproute2)
-test_packages=(ninja-build libgtest-dev libgmock-dev librapidcheck-dev "${mpi_packages[@]}")
+test_packages=(ninja-build libgtest-dev libgmock-dev librapidcheck-dev nftables "${mpi_packages[@]}")
 lint_packages=(clang-format-19 clang-tidy-19 shellcheck)
 
 # Installs those of the packages named that are missing. Without apt, it lists them and carries on.

@@ -35,8 +35,9 @@ struct CliqueCache::State {
     };
     return std::make_shared<Clique>(
         key, create_ranks(shared->backend, key.size(), shared->local_ranks(key),
-                          meeting_by(shared->venue_of(key), find_id, key.size()), options,
-                          Creation::deferred));
+                          meeting_by(shared->venue_of(key), find_id, key.size(),
+                                     Access::state(collectives)->store()),
+                          options, Creation::deferred));
   }
 
   Collectives collectives;

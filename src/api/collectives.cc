@@ -111,7 +111,8 @@ std::vector<Communicator> Collectives::create_communicators(const CliqueKey& key
     return id ? *id : state->default_id(key, own);
   };
   return create_ranks(state_->backend, key.size(), ranks,
-                      meeting_by(id ? id->to_string() : state_->venue_of(key), find_id, key.size()),
+                      meeting_by(id ? id->to_string() : state_->venue_of(key), find_id, key.size(),
+                                 state_->store()),
                       options, creation_of(options));
 }
 

@@ -21,6 +21,12 @@ struct Collectives::State {
     return known_placement;
   }
 
+  // The topology's, if any.
+  std::shared_ptr<Store> store() const {
+    const auto known = placement();
+    return known ? known->topology().store : nullptr;
+  }
+
   std::vector<DeviceRank> local_ranks(const CliqueKey& key) const;
   std::string venue_of(const CliqueKey& key) const;
   CliqueId default_id(const CliqueKey& key, const Options& options) const;

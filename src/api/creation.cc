@@ -4,11 +4,13 @@
 #include <mutex>
 
 #include "api/access.hpp"
+#include "api/clique_id.hpp"
 #include "api/deferred.hpp"
 #include "api/options.hpp"
 #include "api/rendezvous.hpp"
 #include "api/venue.hpp"
 #include "base/errors.hpp"
+#include "base/text.hpp"
 #include "local/backend.hpp"
 
 namespace unisono::internal {
@@ -42,21 +44,24 @@ Options on_device(Options options, int device) {
 
 }  // namespace
 
-Meeting meeting_by(std::string venue, std::function<CliqueId(const Options&)> find_id, int size) {
+Meeting meeting_by(std::string venue, std::function<CliqueId(const Options&)> find_id, int size,
+                   std::shared_ptr<Store> store) {
   struct Answer {
     std::mutex mutex;
     std::optional<CliqueId> id;
     std::optional<Error> error;
   };
-  const auto attend = [find_id = std::move(find_id), size, answer = std::make_shared<Answer>()](
-                          int rank, const Options& options) {
+  const auto attend = [find_id = std::move(find_id), size, store = std::move(store),
+                       answer = std::make_shared<Answer>()](int rank, const Options& options) {
     {
       const std::scoped_lock lock(answer->mutex);
       if (!answer->id && !answer->error)
         answer->error = caught([&] { answer->id = find_id(options); });
     }
     if (answer->error) throw Error(*answer->error);
-    return meet_by_id(*answer->id, rank, size, options);
+    if (!store || hall_in(*answer->id)) return meet_by_id(*answer->id, rank, size, options);
+    return meet_through(*prefixed_store(store, to_hex(digest(answer->id->to_string())) + '/'), rank,
+                        size, options);
   };
   return {std::move(venue), attend};
 }

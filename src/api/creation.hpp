@@ -20,8 +20,10 @@ struct Meeting {
   std::function<std::unique_ptr<Backend>(int rank, const Options&)> attend;
 };
 
-// Meets by the id that `find_id` gives. The first rank to need it asks, for all.
-Meeting meeting_by(std::string venue, std::function<CliqueId(const Options&)> find_id, int size);
+// Meets by the id that `find_id` gives. The first rank to need it asks, for all. With a `store`,
+// the ranks may be on several hosts.
+Meeting meeting_by(std::string venue, std::function<CliqueId(const Options&)> find_id, int size,
+                   std::shared_ptr<Store> store);
 
 // Whether creation waits for the other processes.
 enum class Creation : bool { deferred, blocking };

@@ -29,6 +29,7 @@ class DeferredBackend final : public Backend {
   int rank() const override { return rank_; }
   int size() const override { return size_; }
 
+  bool spans_hosts() override { return connected().spans_hosts(); }
   void run(const Call& call) override { connected().run(call); }
   std::unique_ptr<Backend> split(int color, int key, const Options& options,
                                  const Error* refusal) override {

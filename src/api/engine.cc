@@ -25,22 +25,6 @@ struct AsyncCall {
   uint64_t ticket = 0;
 };
 
-class BlockingTransfers final : public Completion {
- public:
-  void complete(std::optional<Error> error) override {
-    error_ = std::move(error);
-    done_ = true;
-  }
-
-  bool blocks() const override { return true; }
-  bool done() const { return done_; }
-  const std::optional<Error>& error() const { return error_; }
-
- private:
-  std::optional<Error> error_;
-  std::atomic<bool> done_{false};
-};
-
 // The task that drives it keeps it alive until it is done.
 class AsyncTransfers final : public Completion {
  public:

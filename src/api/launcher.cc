@@ -11,8 +11,10 @@
 
 #include <unisono/error.hpp>
 
-#include "base/limits.hpp"
+#include "base/errors.hpp"
+#include "base/random.hpp"
 #include "base/text.hpp"
+#include "store/address.hpp"
 
 namespace unisono::internal {
 namespace {
@@ -52,12 +54,9 @@ class Variables {
     return {launcher_, number(rank, 0, ranks - 1), ranks};
   }
 
-  // Throws if `name` is set to anything but `one_host`.
-  void require_one_host(const char* name, int one_host) const {
-    if (!environment_variable(name) || number({name}, 1, INT_MAX) == one_host) return;
-    throw Error(Code::unsupported, fmt::format("{}={} says that this job spans hosts, and Unisono "
-                                               "connects the ranks of one host",
-                                               name, text({name})));
+  // Whether `name` is set to anything but `one_host`.
+  bool spans_hosts(const char* name, int one_host) const {
+    return environment_variable(name) && number({name}, 1, INT_MAX) != one_host;
   }
 
  private:
@@ -71,13 +70,46 @@ std::string join(Names names) {
   return text;
 }
 
-std::optional<Launch> from_unisono() {
-  const Variables variables("unisono run", {"UNISONO_RANK", "UNISONO_SIZE", "UNISONO_STORE"});
-  if (!variables) return std::nullopt;
-  Launch launch = variables.place({"UNISONO_RANK"}, {"UNISONO_SIZE"});
-  if (launch.size == 1 && !environment_variable("UNISONO_STORE")) return launch;
+void use_store(Launch& launch) {
+  const Variables variables("a store", {"UNISONO_STORE"});
   launch.store = variables.text({"UNISONO_STORE"});
   if (launch.store.starts_with("tcp://")) launch.token = variables.text({"UNISONO_TOKEN"});
+}
+
+// Rank 0 serves it, while the group connects.
+void serve_store_at(Launch& launch, const std::string& host, int port) {
+  launch.store = "tcp://" + Address{host, static_cast<uint16_t>(port)}.to_string();
+  launch.token = to_hex(digest(launch.job + environment_variable("UNISONO_TOKEN").value_or("")));
+}
+
+// MPI's launchers tell a rank nothing of where rank 0 is.
+void require_store(const Variables& variables, const char* local_size, int size) {
+  if (!variables.spans_hosts(local_size, size) || environment_variable("UNISONO_STORE")) return;
+  reject(
+      "{} says that this job spans hosts. Pass UNISONO_STORE=tcp://FIRST_HOST:PORT and "
+      "UNISONO_TOKEN to all ranks, or use connect_mpi",
+      local_size);
+}
+
+// "gpu07" for "gpu[07-12,15],login".
+std::string first_node(std::string_view list) {
+  std::string name;
+  for (size_t at = 0; at < list.size() && list[at] != ','; ++at) {
+    if (list[at] != '[') {
+      name += list[at];
+      continue;
+    }
+    name += list.substr(at + 1, list.find_first_of("-,]", at) - at - 1);
+    at = std::min(list.find(']', at), list.size());
+  }
+  return name;
+}
+
+std::optional<Launch> from_unisono() {
+  const Variables variables("unisono run", {"UNISONO_RANK", "UNISONO_SIZE"});
+  if (!variables) return std::nullopt;
+  Launch launch = variables.place({"UNISONO_RANK"}, {"UNISONO_SIZE"});
+  if (launch.size > 1) variables.require({"UNISONO_STORE"});
   return launch;
 }
 
@@ -85,10 +117,22 @@ std::optional<Launch> from_torchrun() {
   const Variables variables("torchrun", {"RANK", "WORLD_SIZE"});
   if (!variables) return std::nullopt;
   Launch launch = variables.place({"RANK"}, {"WORLD_SIZE"});
-  variables.require_one_host("LOCAL_WORLD_SIZE", launch.size);
+
   if (launch.size > 1) variables.require({"MASTER_PORT"});
   launch.job =
       join({"MASTER_ADDR", "MASTER_PORT", "TORCHELASTIC_RUN_ID", "TORCHELASTIC_RESTART_COUNT"});
+  // Variables that were set by hand seldom have the local size.
+  const bool spans =
+      environment_variable("LOCAL_WORLD_SIZE")
+          ? variables.spans_hosts("LOCAL_WORLD_SIZE", launch.size)
+          : launch.size > 1 &&
+                !is_loopback(environment_variable("MASTER_ADDR").value_or("localhost"));
+  if (spans) {
+    // PyTorch's own store has MASTER_PORT, and its agents count restarts each by itself.
+    launch.job = join({"MASTER_ADDR", "MASTER_PORT", "TORCHELASTIC_RUN_ID"});
+    serve_store_at(launch, variables.text({"MASTER_ADDR"}),
+                   variables.number({"MASTER_PORT"}, 1, UINT16_MAX - 1) + 1);
+  }
   return launch;
 }
 
@@ -96,7 +140,7 @@ std::optional<Launch> from_open_mpi() {
   const Variables variables("Open MPI", {"OMPI_COMM_WORLD_RANK", "OMPI_COMM_WORLD_SIZE"});
   if (!variables) return std::nullopt;
   Launch launch = variables.place({"OMPI_COMM_WORLD_RANK"}, {"OMPI_COMM_WORLD_SIZE"});
-  variables.require_one_host("OMPI_COMM_WORLD_LOCAL_SIZE", launch.size);
+  require_store(variables, "OMPI_COMM_WORLD_LOCAL_SIZE", launch.size);
   if (launch.size > 1) variables.require({"PMIX_NAMESPACE", "OMPI_MCA_ess_base_jobid"});
   launch.job = join({"PMIX_NAMESPACE", "OMPI_MCA_ess_base_jobid", "PMIX_SERVER_URI2"});
   return launch;
@@ -121,7 +165,7 @@ std::optional<Launch> from_mpich() {
   const Variables variables("MPICH", {"PMI_RANK", "PMI_SIZE"});
   if (!variables) return std::nullopt;
   Launch launch = variables.place({"PMI_RANK"}, {"PMI_SIZE"});
-  variables.require_one_host("MPI_LOCALNRANKS", launch.size);
+  require_store(variables, "MPI_LOCALNRANKS", launch.size);
   if (launch.size == 1) return launch;
   const bool has_socket =
       std::string_view(variables.require({"PMI_FD", "PMI_JOBID", "PMI_PORT"})) == "PMI_FD";
@@ -141,9 +185,15 @@ std::optional<Launch> from_slurm() {
     return std::nullopt;
   }
   Launch launch = variables.place({"SLURM_PROCID"}, {"SLURM_STEP_NUM_TASKS", "SLURM_NTASKS"});
-  variables.require_one_host("SLURM_STEP_NUM_NODES", 1);
+
   launch.job = variables.text({"SLURM_JOB_ID", "SLURM_JOBID"}) + '.' +
                variables.text({"SLURM_STEP_ID", "SLURM_STEPID"});
+  if (variables.spans_hosts("SLURM_STEP_NUM_NODES", 1)) {
+    // Below the ports that Linux hands out by itself.
+    const Token hash = digest(launch.job);
+    serve_store_at(launch, first_node(variables.text({"SLURM_STEP_NODELIST"})),
+                   20000 + (((hash[0] << 8) + hash[1]) % 9000));
+  }
   return launch;
 }
 
@@ -152,8 +202,12 @@ std::optional<Launch> from_slurm() {
 std::optional<Launch> detect_launch() {
   // A launcher that another can start comes before it.
   for (const auto detect : {from_unisono, from_torchrun, from_open_mpi, from_mpich, from_slurm}) {
-    if (auto launch = detect()) return launch;
+    std::optional<Launch> launch = detect();
+    if (launch && environment_variable("UNISONO_STORE")) use_store(*launch);
+    if (launch) return launch;
   }
+  if (const Variables alone("unisono run", {"UNISONO_STORE"}); alone)
+    alone.require({"UNISONO_SIZE"});
   return std::nullopt;
 }
 

@@ -11,15 +11,15 @@ struct Launch {
   int rank = 0;
   int size = 1;
 
-  // Our own launcher names a store. For the others, `job` is text that all ranks of this job see,
-  // and no rank of another.
+  // Ranks meet through the store, if there is one. Otherwise by `job`, which is text that all ranks
+  // of this job see, and no rank of another.
   std::string store = {};
   std::string token = {};
   std::string job = {};
 };
 
 // Nothing if no launcher started us. Throws `invalid_argument` if its variables are bad or half
-// set, and `unsupported` if the job spans hosts.
+// set.
 std::optional<Launch> detect_launch();
 
 }  // namespace unisono::internal

@@ -1,6 +1,7 @@
 // What runs a communicator's calls. Ordering, threads and futures are the API layer's.
 #pragma once
 
+#include <atomic>
 #include <memory>
 #include <optional>
 #include <span>
@@ -28,6 +29,22 @@ class Completion {
   ~Completion() = default;
 };
 
+class BlockingTransfers final : public Completion {
+ public:
+  void complete(std::optional<Error> error) override {
+    error_ = std::move(error);
+    done_ = true;
+  }
+
+  bool blocks() const override { return true; }
+  bool done() const { return done_; }
+  const std::optional<Error>& error() const { return error_; }
+
+ private:
+  std::optional<Error> error_;
+  std::atomic<bool> done_{false};
+};
+
 // What is known of a group, without asking anyone.
 struct Standing {
   std::optional<Error> failure = {};  // the one that has been published
@@ -51,6 +68,7 @@ class Backend {
 
   virtual int rank() const = 0;
   virtual int size() const = 0;
+  virtual bool spans_hosts() { return false; }
 
   // Runs a checked or refused call to its end.
   virtual void run(const Call& call) = 0;

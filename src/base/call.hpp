@@ -67,7 +67,7 @@ inline constexpr std::array kShapes = {
     Shape{.name = "barrier"},
     Shape{.name = "split", .out = {.per_rank = true}},
     Shape{.name = "allocate", .out = {.per_rank = true}},
-    Shape{.name = "GPU set-up", .out = {.per_rank = true}},
+    Shape{.name = "set-up", .out = {.per_rank = true}},
 };
 
 constexpr const Shape& shape_of(Collective collective) {
@@ -156,6 +156,25 @@ struct Call {
     return shape().out.per_rank || source == rank ? out.block(rank) : Bytes();
   }
 };
+
+// An all-gather of bytes that the library makes for itself, and that needs no checking.
+inline Call gathering(Collective collective, ConstBytes own, Bytes all, Millis timeout) {
+  Call call(collective, {own.data(), own.size()}, {all.data(), all.size()});
+  call.count = call.in.block_bytes = call.out.block_bytes = call.out.stride = own.size();
+  call.timeout = timeout;
+  return call;
+}
+
+// The same, for a broadcast in place.
+inline Call broadcasting(Bytes data, int root, int rank, Millis timeout) {
+  const Buffer buffer(data.data(), data.size());
+  Call call(Collective::broadcast, rank == root ? buffer : Buffer(), buffer, Op::sum, root);
+  call.count = call.out.block_bytes = data.size();
+  call.in.block_bytes = call.in.whole.bytes();
+  call.source = root;
+  call.timeout = timeout;
+  return call;
+}
 
 // "all_reduce #41".
 std::string name_call(Collective collective, uint64_t number);

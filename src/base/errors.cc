@@ -87,14 +87,21 @@ std::string name_elements(uint64_t count) {
 PackedError::PackedError(const Error& error) : code_(error.code()) {
   std::string_view(error.what()).copy(message_.data(), message_.size());
   for (const int rank : error.ranks()) {
-    if (rank >= 0 && rank < kMaxRanksPerHost) ranks_.set(rank);
+    if (rank < 0 || rank >= kMaxRanks) continue;
+    const auto number = static_cast<uint16_t>(rank);
+    if (run_count_ > 0 && runs_[run_count_ - 1][1] + 1 == rank) {
+      runs_[run_count_ - 1][1] = number;
+    } else if (run_count_ < runs_.size()) {
+      runs_[run_count_++] = {number, number};
+    }
   }
 }
 
 Error PackedError::unpack() const {
   std::vector<int> ranks;
-  for (int rank = 0; rank < kMaxRanksPerHost; ++rank) {
-    if (ranks_[rank]) ranks.push_back(rank);
+  for (const auto& [first, last] :
+       std::span(runs_).first(std::min<size_t>(run_count_, runs_.size()))) {
+    for (int rank = first; rank <= last; ++rank) ranks.push_back(rank);
   }
   return {code_, std::string(message_.begin(), std::ranges::find(message_, '\0')), ranks};
 }

@@ -2,8 +2,8 @@
 #pragma once
 
 #include <array>
-#include <bitset>
 #include <cerrno>
+#include <cstdint>
 #include <optional>
 #include <span>
 #include <string>
@@ -56,7 +56,8 @@ std::vector<int> ranks_behind(int source, int rank, int size);
 // "1 element" or "2 elements".
 std::string name_elements(uint64_t count);
 
-// An Error as plain bytes, for shared memory or a socket. A long message is cut.
+// An Error as plain bytes, for shared memory or a socket. A long message is cut, and so is a list
+// of more than 512 runs of ranks.
 class PackedError {
  public:
   PackedError() = default;
@@ -67,7 +68,8 @@ class PackedError {
  private:
   Code code_ = Code::system;
   std::array<char, 1020> message_{};
-  std::bitset<kMaxRanksPerHost> ranks_;
+  uint32_t run_count_ = 0;
+  std::array<std::array<uint16_t, 2>, kMaxRanksPerHost / 2> runs_{};  // first and last
 };
 
 }  // namespace unisono::internal

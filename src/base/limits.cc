@@ -12,15 +12,17 @@ void check_rank_and_size(int rank, int size) {
         Code::invalid_argument,
         fmt::format("size {} is out of range: a communicator has 1 to {} ranks", size, kMaxRanks));
   }
-  if (size > kMaxRanksPerHost) {
-    throw Error(Code::unsupported, fmt::format("size {} is past the limit of {} ranks a host", size,
-                                               kMaxRanksPerHost));
-  }
   if (rank < 0 || rank >= size) {
     throw Error(Code::invalid_argument,
                 fmt::format("rank {} is out of range: a group of {} has ranks 0 to {}", rank, size,
                             size - 1));
   }
+}
+
+void check_fits_one_host(int size) {
+  if (size <= kMaxRanksPerHost) return;
+  throw Error(Code::unsupported,
+              fmt::format("size {} is past the limit of {} ranks a host", size, kMaxRanksPerHost));
 }
 
 }  // namespace unisono::internal

@@ -43,10 +43,9 @@ class Steps {
     call.timeout = timeout_;
     const std::optional<Error> cause = caught([&] {
       entries.resize(size_);
-      Entry& mine = entries[rank_] = body();
-      call.in.whole = {&mine, sizeof(Entry), DType::u8};
-      call.out.whole = {entries.data(), entries.size() * sizeof(Entry), DType::u8};
-      call.count = call.in.block_bytes = call.out.block_bytes = call.out.stride = sizeof(Entry);
+      const Entry& mine = entries[rank_] = body();
+      call = gathering(collective_, std::as_bytes(std::span(&mine, 1)),
+                       std::as_writable_bytes(std::span(entries)), timeout_);
     });
     if (cause) call.refusal = &*cause;
     run_(call);
@@ -81,6 +80,17 @@ class Steps {
     const auto ballots = [&](int rank) { return values[rank]; };
     if (contested(ballots, size_))
       throw outvote(ballots, size_, std::string(shape_of(collective_).name) + ": ", says);
+  }
+
+  // The start of a symmetric allocation.
+  void require_same_array(size_t count, DType dtype, const Error* refusal) const {
+    together([&] {
+      if (refusal != nullptr) throw Error(*refusal);
+    });
+    require_equal(static_cast<uint64_t>(dtype), [](uint64_t value) {
+      return fmt::format("passed dtype {}", to_string(static_cast<DType>(value)));
+    });
+    require_equal(count, [](uint64_t value) { return "passed " + name_elements(value); });
   }
 
  private:

@@ -13,35 +13,62 @@
 namespace unisono::internal {
 namespace {
 
-// What one rank sends to another, and expects from it: bytes, or for a permute 1 or 0.
-struct Traffic {
-  uint64_t sent;
-  uint64_t expected;
+class RoundWitnesses final : public Witnesses {
+ public:
+  RoundWitnesses(Team& team, const Round& round) : team_(team), round_(round) {}
+
+  int size() const override { return team_.size(); }
+  int number_of(int rank) const override { return team_.member().number_of(rank); }
+
+  Claim claim(int rank) const override {
+    const Flag& flag = round_.flag(rank);
+    return {flag.signature, flag.block_bytes, flag.checksum};
+  }
+
+  Error refusal(int rank) override {
+    PackedError cause;
+    std::memcpy(&cause, round_.stage(rank), sizeof(cause));
+    return cause.unpack();
+  }
+
+  void show(std::span<const Traffic> own) override {
+    round_ = team_.next_round();
+    copy(std::as_bytes(own), round_.stage(team_.rank()));
+    team_.synchronise(round_);
+  }
+
+  Traffic traffic(int rank, int peer) const override {
+    return reinterpret_cast<const Traffic*>(round_.stage(rank))[peer];
+  }
+
+ private:
+  Team& team_;
+  Round round_;
 };
 
 class Inquiry {
  public:
-  Inquiry(Team& team, const Round& round, const Call& call)
-      : team_(team), round_(round), call_(call), size_(team.size()) {}
+  Inquiry(const Team& team, Witnesses& witnesses, const Call& call)
+      : team_(team), witnesses_(witnesses), call_(call), size_(witnesses.size()) {}
 
   bool run() {
     check_refusals();
     require(
-        "called", [](const Flag& flag) { return flag.signature.collective; },
+        "called", [](const Claim& claim) { return claim.signature.collective; },
         [](uint64_t value) { return std::string(kShapes.at(value).name); });
     check_dtypes();
     require(
-        "passed op", [](const Flag& flag) { return flag.signature.op; },
+        "passed op", [](const Claim& claim) { return claim.signature.op; },
         [](uint64_t value) { return std::string(to_string(static_cast<Op>(value))); });
     require(
-        "passed root", [](const Flag& flag) { return flag.signature.root; },
+        "passed root", [](const Claim& claim) { return claim.signature.root; },
         [](uint64_t value) { return std::to_string(value); });
     if (!call_.shape().uneven()) require_equal_blocks();
 
     uint64_t checksum = 0;
-    for (int rank = 0; rank < size_; ++rank) checksum += round_.flag(rank).checksum;
+    for (int rank = 0; rank < size_; ++rank) checksum += witnesses_.claim(rank).checksum;
     if (checksum != 0) reject_traffic();
-    return !contested([&](int rank) { return round_.flag(rank).signature.algorithm; }, size_);
+    return !contested([&](int rank) { return witnesses_.claim(rank).signature.algorithm; }, size_);
   }
 
  private:
@@ -51,8 +78,8 @@ class Inquiry {
 
   std::string elements(uint64_t bytes) const { return name_elements(bytes / element_bytes_); }
 
-  void require(std::string_view verb, FunctionRef<uint64_t(const Flag&)> field, Name name) const {
-    require_all([&](int rank) { return field(round_.flag(rank)); }, verb, name);
+  void require(std::string_view verb, FunctionRef<uint64_t(const Claim&)> field, Name name) const {
+    require_all([&](int rank) { return field(witnesses_.claim(rank)); }, verb, name);
   }
 
   void require_all(Ballots ballots, std::string_view verb, Name name,
@@ -67,13 +94,13 @@ class Inquiry {
   void check_refusals() const {
     std::vector<int> refusers;
     for (int rank = 0; rank < size_; ++rank) {
-      const auto algorithm = static_cast<Algorithm>(round_.flag(rank).signature.algorithm);
+      const auto algorithm = static_cast<Algorithm>(witnesses_.claim(rank).signature.algorithm);
       if (algorithm == Algorithm::automatic) refusers.push_back(rank);
     }
     if (refusers.empty()) return;
-    PackedError cause;
-    std::memcpy(&cause, round_.stage(refusers[0]), sizeof(cause));
-    const Error first = blame(team_.call_name(), refusers[0], cause.unpack());
+    const Error cause = witnesses_.refusal(refusers[0]);
+    for (int& rank : refusers) rank = witnesses_.number_of(rank);
+    const Error first = blame(team_.call_name(), refusers[0], cause);
     std::string text = first.what();
     if (refusers.size() > 1) {
       text += fmt::format(" (and {} could not make it either)",
@@ -85,11 +112,11 @@ class Inquiry {
   // A rank that passes only default-constructed buffers has no opinion on the dtype.
   void check_dtypes() {
     const auto ballot = [&](int rank) -> std::optional<uint64_t> {
-      const Flag& flag = round_.flag(rank);
-      const auto dtype = static_cast<DType>(flag.signature.dtype);
-      if (flag.block_bytes == 0 && dtype == Buffer().dtype()) return std::nullopt;
+      const Claim claim = witnesses_.claim(rank);
+      const auto dtype = static_cast<DType>(claim.signature.dtype);
+      if (claim.block_bytes == 0 && dtype == Buffer().dtype()) return std::nullopt;
       element_bytes_ = size_of(dtype);
-      return flag.signature.dtype;
+      return claim.signature.dtype;
     };
     require_all(ballot, "passed dtype",
                 [](uint64_t value) { return std::string(to_string(static_cast<DType>(value))); });
@@ -98,28 +125,31 @@ class Inquiry {
   void require_equal_blocks() const {
     const bool per_rank = call_.shape().in.per_rank || call_.shape().out.per_rank;
     require(
-        per_rank ? "passed blocks of" : "passed", [](const Flag& flag) { return flag.block_bytes; },
+        per_rank ? "passed blocks of" : "passed",
+        [](const Claim& claim) { return claim.block_bytes; },
         [&](uint64_t bytes) { return elements(bytes); });
   }
 
   // The checksum says only that something is wrong. One more round brings the details.
   [[noreturn]] void reject_traffic() {
     const bool permutes = call_.collective == Collective::permute;
-    round_ = team_.next_round();
-    auto* mine = reinterpret_cast<Traffic*>(round_.stage(team_.rank()));
+    // Every rank reads the traffic of every pair.
+    constexpr int kMostRanks = 2048;
+    if (size_ > kMostRanks)
+      throw Rejection(
+          Error(Code::mismatch, prefix() + "the ranks differ on who sends how much to whom"));
+    std::vector<Traffic> mine(size_);
     for (int peer = 0; peer < size_; ++peer) {
       const bool is_target = std::ranges::find(call_.targets, peer) != call_.targets.end();
       mine[peer] = permutes ? Traffic{is_target ? 1U : 0U, call_.source == peer ? 1U : 0U}
                             : Traffic{call_.in.block(peer).size(), call_.out.block(peer).size()};
     }
-    team_.synchronise(round_);
+    witnesses_.show(mine);
     if (!permutes) vote_on_blocks();
     reject_pairs(permutes);
   }
 
-  Traffic traffic(int rank, int peer) const {
-    return reinterpret_cast<const Traffic*>(round_.stage(rank))[peer];
-  }
+  Traffic traffic(int rank, int peer) const { return witnesses_.traffic(rank, peer); }
 
   // Where every rank states the same count, the majority decides.
   void vote_on_blocks() const {
@@ -168,8 +198,8 @@ class Inquiry {
     throw Rejection(Error(Code::mismatch, prefix() + first, ranks));
   }
 
-  Team& team_;
-  Round round_;
+  const Team& team_;
+  Witnesses& witnesses_;
   const Call& call_;
   int size_;
   size_t element_bytes_ = 1;
@@ -177,8 +207,13 @@ class Inquiry {
 
 }  // namespace
 
+bool settle_differences(const Team& team, Witnesses& witnesses, const Call& call) {
+  return Inquiry(team, witnesses, call).run();
+}
+
 bool settle_differences(Team& team, const Round& round, const Call& call) {
-  return Inquiry(team, round, call).run();
+  RoundWitnesses witnesses(team, round);
+  return settle_differences(team, witnesses, call);
 }
 
 void refuse(Team& team, const Call& call) {

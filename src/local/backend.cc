@@ -33,7 +33,7 @@ std::optional<Error> LocalBackend::health() {
 Standing LocalBackend::standing() {
   Standing standing;
   member_.sweep();
-  for (int rank = 0; rank < size(); ++rank) {
+  for (int rank = 0; rank < member_.ranks(); ++rank) {
     if (member_.is_gone(rank)) standing.gone.push_back(rank);
   }
   // After the above: a rank that left because of a failure published it first.
@@ -47,7 +47,9 @@ void LocalBackend::publish(Tally own) {
 }
 
 std::optional<Tally> LocalBackend::tally_of(int rank) {
-  const Seat& theirs = member_.segment().seat(rank);
+  const std::optional<int> seat = member_.seat_of(rank);
+  if (!seat) return std::nullopt;
+  const Seat& theirs = member_.segment().seat(*seat);
   return Tally{theirs.enqueued, theirs.finished};
 }
 

@@ -22,6 +22,7 @@ class LocalBackend final : public Backend {
   void start() noexcept { member_.meet_the_others(); }
 
   Member& member() { return member_; }
+  Team& team() { return team_; }
 
   int rank() const override { return member_.rank(); }
   int size() const override { return member_.size(); }

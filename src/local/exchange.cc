@@ -51,10 +51,18 @@ Bytes next_piece(const Operation& operation) {
 
 Exchange::Exchange(const Member& member, std::pmr::memory_resource& memory)
     : member_(member), operations_(&memory), early_(&memory) {
-  peers_.reserve(member.size());
-  for (int peer = 0; peer < member.size(); ++peer) {
-    peers_.push_back({Route(member.segment(), member.rank(), peer)});
+  peers_.resize(member.ranks());
+  rings_.reserve(member.size());
+  for (int seat = 0; seat < member.size(); ++seat) {
+    peers_[member.number_of(seat)].route =
+        &rings_.emplace_back(member.segment(), member.rank(), seat);
   }
+}
+
+Route& Exchange::route_to(int rank) {
+  Route*& route = peers_[rank].route;
+  if (route == nullptr) route = &member_.outside()->route_to(rank);
+  return *route;
 }
 
 bool Exchange::advance() {
@@ -66,7 +74,7 @@ bool Exchange::advance() {
   for (Operation& operation : operations_) {
     if (operation.peer == any_source) {
       // Start with another rank each time, so that a busy one starves nobody.
-      const auto size = static_cast<uint64_t>(member_.size());
+      const auto size = static_cast<uint64_t>(member_.ranks());
       for (uint64_t i = 0; i < size && operation.state == State::posted; ++i) {
         drain(static_cast<int>((pass_ + i) % size));
       }
@@ -97,14 +105,14 @@ void Exchange::drain(int source) {
   Peer& peer = peers_[source];
   if (std::exchange(peer.drained_in, pass_) == pass_) return;
   for (size_t taken = 0; taken < kRingCells; ++taken) {
-    Cell* cell = peer.route.peek();
+    Cell* cell = route_to(source).peek();
     if (cell == nullptr) return;
     if (cell->envelope.kind == Kind::eager || cell->envelope.kind == Kind::offer) {
       take_message(source, *cell);
     } else {
       take_answer(cell->envelope, source);
     }
-    peer.route.pop();
+    route_to(source).pop();
     moved_ = true;
   }
 }
@@ -130,7 +138,7 @@ void Exchange::take_answer(const Envelope& answer, int source) {
   send->channel = answer.channel;
   send->state = answer.kind == Kind::grant ? State::writing : State::done;
   if (answer.kind == Kind::refusal) {
-    send->error = misfit(member_.rank(), envelope_of(Kind::offer, *send), source, answer);
+    send->error = misfit(member_.number(), envelope_of(Kind::offer, *send), source, answer);
   }
 }
 
@@ -143,16 +151,16 @@ void Exchange::match(Operation& receive, int source, const Envelope& envelope,
 
   const Envelope wanted = envelope_of(Kind::refusal, receive);
   const bool fits = envelope.count == wanted.count && envelope.dtype == wanted.dtype;
-  if (!fits) receive.error = misfit(source, envelope, member_.rank(), wanted);
+  if (!fits) receive.error = misfit(source, envelope, member_.number(), wanted);
   if (envelope.kind == Kind::offer) {
     receive.state = fits ? State::granting : State::refusing;
     return;
   }
-  Route& route = peers_[source].route;
+  Route& route = route_to(source);
   if (fits) {
     copy({data, bytes_of(receive).size()}, bytes_of(receive).data());
   } else {
-    route.complain(envelope, wanted);
+    route.complain({envelope, wanted});
   }
   route.note_eager_matched();
   receive.state = State::done;
@@ -167,6 +175,13 @@ bool Exchange::step(Operation& operation) {
       return answer(operation);
     case State::writing:
       return write(operation);
+    case State::sent:
+      // A peer may take the data and go, and its receipt be lost.
+      if (!route_to(operation.peer).has_delivered(operation.mark) &&
+          !member_.is_gone(operation.peer))
+        return false;
+      operation.state = State::done;
+      return true;
     case State::reading:
       return read(operation);
     default:
@@ -178,23 +193,24 @@ bool Exchange::send_envelope(Operation& send) {
   Peer& peer = peers_[send.peer];
   if (peer.blocked_in == pass_) return false;  // it must not overtake an earlier send
   const ConstBytes data = bytes_of(send);
-  const bool eager = peer.route.may_send_eagerly(data.size());
+  const bool eager = route_to(send.peer).may_send_eagerly(data.size());
   send.id = ++offers_;
-  if (!peer.route.push(envelope_of(eager ? Kind::eager : Kind::offer, send),
-                       eager ? data : ConstBytes())) {
+  if (!route_to(send.peer).push(envelope_of(eager ? Kind::eager : Kind::offer, send),
+                                eager ? data : ConstBytes())) {
     // The peer may be stuck in the same way, so make room for it.
     peer.blocked_in = pass_;
     drain(send.peer);
     return false;
   }
-  send.state = eager ? State::done : State::offered;
+  send.state = State::offered;
+  if (eager) finish_sending(send);
   return true;
 }
 
 bool Exchange::answer(Operation& receive) {
-  Route& route = peers_[receive.peer].route;
+  Route& route = route_to(receive.peer);
   if (receive.state == State::refusing) {
-    if (!route.push(envelope_of(Kind::refusal, receive))) return false;
+    if (!route.push(envelope_of(Kind::refusal, receive), {})) return false;
     receive.state = State::done;
     return true;
   }
@@ -203,7 +219,7 @@ bool Exchange::answer(Operation& receive) {
   Channel& channel = member_.segment().channel(member_.rank(), receive.channel);
   channel.slots_written = 0;
   channel.slots_read = 0;
-  if (!route.push(envelope_of(Kind::grant, receive))) return false;
+  if (!route.push(envelope_of(Kind::grant, receive), {})) return false;
   lent_.set(receive.channel);
   receive.state = State::reading;
   return true;
@@ -211,13 +227,16 @@ bool Exchange::answer(Operation& receive) {
 
 // Even an empty message fills one slot. After its last, the sender leaves the channel alone.
 bool Exchange::write(Operation& send) {
-  Channel& channel = member_.segment().channel(send.peer, send.channel);
-  if (channel.slots_written - channel.slots_read == Channel::kSlots) return false;
-  copy(next_piece(send), channel.slots.at(send.slots % Channel::kSlots).data());
-  channel.slots_written = ++send.slots;
-  peers_[send.peer].route.wake_peer();
-  if (next_piece(send).empty()) send.state = State::done;
+  if (!route_to(send.peer).write_slot(send.channel, send.slots, next_piece(send))) return false;
+  ++send.slots;
+  if (next_piece(send).empty()) finish_sending(send);
   return true;
+}
+
+void Exchange::finish_sending(Operation& send) {
+  Route& route = route_to(send.peer);
+  send.mark = route.mark();
+  send.state = route.has_delivered(send.mark) ? State::done : State::sent;
 }
 
 bool Exchange::read(Operation& receive) {
@@ -226,7 +245,7 @@ bool Exchange::read(Operation& receive) {
   const Bytes piece = next_piece(receive);
   copy({channel.slots.at(receive.slots % Channel::kSlots).data(), piece.size()}, piece.data());
   channel.slots_read = ++receive.slots;
-  peers_[receive.peer].route.wake_peer();
+  route_to(receive.peer).note_slot_read(receive.channel);
   if (next_piece(receive).empty()) {
     lent_.reset(receive.channel);
     receive.state = State::done;
@@ -235,11 +254,11 @@ bool Exchange::read(Operation& receive) {
 }
 
 std::optional<Error> Exchange::take_complaint() {
-  for (int peer = 0; member_.seat().complaints != 0 && peer < member_.size(); ++peer) {
-    if (const auto complaint = peers_[peer].route.take_complaint()) {
-      const Error error = misfit(member_.rank(), complaint->first, peer, complaint->second);
+  for (int peer = 0; member_.seat().complaints != 0 && peer < member_.ranks(); ++peer) {
+    if (const auto complaint = route_to(peer).take_complaint()) {
+      const Error error = misfit(member_.number(), complaint->first, peer, complaint->second);
       return Error(error.code(), fmt::format("an earlier {}", error.what()),
-                   {member_.rank(), peer});
+                   {member_.number(), peer});
     }
   }
   return std::nullopt;

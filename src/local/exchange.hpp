@@ -15,7 +15,7 @@
 #include <unisono/transfer.hpp>
 
 #include "local/member.hpp"
-#include "local/route.hpp"
+#include "local/ring_route.hpp"
 
 namespace unisono::internal {
 
@@ -26,6 +26,7 @@ struct Operation {
     unsent,    // a send, before its envelope is in the ring
     offered,   // a send that awaits its answer
     writing,   // a send with a channel
+    sent,      // a send whose data is on its way to another host
     posted,    // a receive with no message yet
     granting,  // a receive that needs a channel, and room to say so
     refusing,  // a receive that needs room to turn down an offer
@@ -48,6 +49,7 @@ struct Operation {
   uint8_t channel = 0;
   uint64_t id = 0;
   uint64_t slots = 0;  // written or read so far
+  uint64_t mark = 0;   // of its route, once it is `sent`
   std::optional<Error> error;
 };
 
@@ -74,11 +76,12 @@ class Exchange {
   };
 
   struct Peer {
-    Route route;
+    Route* route = nullptr;   // to another host, from its first use
     uint64_t drained_in = 0;  // these two are passes of advance()
     uint64_t blocked_in = 0;
   };
 
+  Route& route_to(int rank);
   std::pmr::list<Operation>::iterator first_fresh();
   void match_early(Operation& receive);
   void drain(int source);
@@ -90,9 +93,11 @@ class Exchange {
   bool send_envelope(Operation& send);
   bool answer(Operation& receive);
   bool write(Operation& send);
+  void finish_sending(Operation& send);
   bool read(Operation& receive);
 
   const Member& member_;
+  std::vector<RingRoute> rings_;
   std::vector<Peer> peers_;
   std::pmr::list<Operation> operations_;
   std::pmr::list<Early> early_;

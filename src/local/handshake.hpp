@@ -8,10 +8,9 @@
 #include <memory>
 #include <optional>
 
-#include "base/backend.hpp"
 #include "base/patience.hpp"
 #include "base/unix_socket.hpp"
-#include "local/segment.hpp"
+#include "local/backend.hpp"
 
 namespace unisono::internal {
 
@@ -38,14 +37,15 @@ struct Attempt {
   std::optional<Error> refusal;
 };
 
-// For rank 0. It calls `announce` once it is listening.
-std::unique_ptr<Backend> lead_group(Attempt& attempt, const Invitation& invitation,
-                                    FunctionRef<void()> announce);
+// For rank 0. It calls `announce` once it is listening, and `watch` while it waits. If that throws,
+// it gives up at once.
+std::unique_ptr<LocalBackend> lead_group(Attempt& attempt, const Invitation& invitation,
+                                         FunctionRef<void()> announce, FunctionRef<void()> watch);
 
 // For the others. `look_up` gives the latest invitation, if there is one. Nobody listens at a stale
 // one, so it is asked again until somebody does.
-std::unique_ptr<Backend> join_group(Attempt& attempt,
-                                    FunctionRef<std::optional<Invitation>()> look_up);
+std::unique_ptr<LocalBackend> join_group(Attempt& attempt,
+                                         FunctionRef<std::optional<Invitation>()> look_up);
 
 // The Hello never changes, so that any two versions can tell that they differ.
 struct Hello {

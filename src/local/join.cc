@@ -37,8 +37,8 @@ Admission find_leader(Attempt& attempt, FunctionRef<std::optional<Invitation>()>
     attempt.check([&] {
       return Absence{"connect",
                      {0},
-                     invitation ? "it has not started, or runs on another host or in another "
-                                  "network namespace"
+                     invitation ? "it has not started, or is on another host. Those need a store, "
+                                  "or CliqueId::create_across_hosts()"
                                 : "it has not written to the store"};
     });
   }
@@ -67,8 +67,8 @@ void await_seal(Attempt& attempt, Member& member) {
 
 }  // namespace
 
-std::unique_ptr<Backend> join_group(Attempt& attempt,
-                                    FunctionRef<std::optional<Invitation>()> look_up) {
+std::unique_ptr<LocalBackend> join_group(Attempt& attempt,
+                                         FunctionRef<std::optional<Invitation>()> look_up) {
   Admission admission = find_leader(attempt, look_up);
   if (admission.welcome.report.failed != 0) throw admission.welcome.report.error.unpack();
 

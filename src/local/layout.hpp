@@ -9,6 +9,9 @@
 #include <cstddef>
 #include <cstdint>
 
+#include <unisono/options.hpp>
+
+#include "base/call.hpp"
 #include "base/cpu.hpp"
 #include "base/doorbell.hpp"
 #include "base/errors.hpp"
@@ -31,6 +34,12 @@ struct Header {
 
 // All of a call that ranks must agree on, bar its counts.
 struct Signature {
+  static Signature of(const Call& call, Algorithm algorithm) {
+    return {static_cast<uint8_t>(call.collective), static_cast<uint8_t>(call.dtype),
+            static_cast<uint8_t>(call.op), static_cast<uint8_t>(algorithm), call.root};
+  }
+  bool operator==(const Signature&) const = default;
+
   uint8_t collective;
   uint8_t dtype;
   uint8_t op;
@@ -50,6 +59,12 @@ struct alignas(kApart) Flag {
 static_assert(offsetof(Flag, payload) + sizeof(Flag::payload) == kCacheLine);
 
 enum class Presence : uint32_t { absent, joined, left, dead };
+
+// These two read a Seat::last_call.
+inline uint64_t number_of_call(uint64_t last_call) { return last_call >> 8; }
+inline std::string name_last_call(uint64_t last_call) {
+  return name_call(static_cast<Collective>(last_call & 0xff), number_of_call(last_call));
+}
 
 // What others need to know about one rank.
 struct Seat {

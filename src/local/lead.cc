@@ -28,7 +28,7 @@ class Leader {
     progress_[0] = Progress::finished;
   }
 
-  std::unique_ptr<Backend> run(FunctionRef<void()> announce) {
+  std::unique_ptr<LocalBackend> run(FunctionRef<void()> announce, FunctionRef<void()> watch) {
     const auto cause = attempt_.refusal ? attempt_.refusal : caught([&] {
       const auto segment = Segment::create(Blueprint::for_ranks(attempt_.size), Sharing::processes);
       backend_ = std::make_unique<LocalBackend>(segment, 0, attempt_.options);
@@ -41,6 +41,7 @@ class Leader {
         serve();
         watch_the_seated();
         attempt_.check([&] { return Absence{"connect", unfinished()}; });
+        if (!unfinished().empty()) watch();
       }
     });
     if (gave_up) fail(*gave_up);
@@ -168,9 +169,9 @@ class Leader {
 
 }  // namespace
 
-std::unique_ptr<Backend> lead_group(Attempt& attempt, const Invitation& invitation,
-                                    FunctionRef<void()> announce) {
-  return Leader(attempt, invitation).run(announce);
+std::unique_ptr<LocalBackend> lead_group(Attempt& attempt, const Invitation& invitation,
+                                         FunctionRef<void()> announce, FunctionRef<void()> watch) {
+  return Leader(attempt, invitation).run(announce, watch);
 }
 
 }  // namespace unisono::internal

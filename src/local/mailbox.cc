@@ -9,7 +9,8 @@ namespace {
 
 constexpr size_t kArenaBytes = 4 << 20;  // untouched pages cost nothing
 
-std::string name_transfer(const Transfer& transfer) {
+std::string name_transfer(const Member& member, const Transfer& transfer) {
+  if (transfer.tag() == kCollectiveTag) return member.current_call();
   return fmt::format("{} {} with tag {}", transfer.is_send() ? "send to" : "recv from",
                      name_source(transfer.peer()), transfer.tag());
 }
@@ -41,14 +42,15 @@ void Mailbox::post(std::span<const Transfer> transfers, Millis timeout, Completi
     if (!transfer.is_send()) continue;
     member_.check_on(peer);
     if (member_.is_gone(peer)) {
-      member_.fail(member_.loss(name_transfer(transfer), {&peer, 1}));
+      member_.fail(member_.loss(name_transfer(member_, transfer), {&peer, 1}));
     }
   }
   member_.throw_if_failed();
   {
     const auto held = lock();
     std::pmr::list<Batch> batch(&pool_);
-    batch.push_back({&completion, timeout, transfers.size()});
+    batch.push_back({&completion, timeout, transfers.size(),
+                     !transfers.empty() && transfers[0].tag() == kCollectiveTag});
     std::pmr::list<Operation> operations(&pool_);
     for (const Transfer& transfer : transfers) operations.emplace_back(transfer, batch.back());
     exchange_.operations().splice(exchange_.operations().end(), operations);
@@ -63,9 +65,7 @@ void Mailbox::progress(FunctionRef<bool()> done) {
   constexpr Millis kPatrolEvery{10};
   std::optional<Deadline> next_patrol;
   for (unsigned wakes = 1; !done(); ++wakes) {
-    await(
-        member_.seat().mail_bell, member_.spin(), [&] { return done() || advance(); },
-        [&] { patrol(); });
+    member_.wait(member_.seat().mail_bell, [&] { return done() || advance(); }, [&] { patrol(); });
     if (wakes % kWakesPerLook != 0 || (next_patrol && !next_patrol->expired())) continue;
     if (next_patrol) patrol();
     next_patrol.emplace(kPatrolEvery);
@@ -109,11 +109,12 @@ bool Mailbox::end_batches() {
   });
   const size_t ended = batches_.remove_if([&](Batch& batch) {
     if (batch.unfinished != 0) return false;
-    batch.completion->complete(batch.error ? std::move(batch.error) : exchange_.take_complaint());
+    batch.completion->complete(batch.error || batch.is_collective ? std::move(batch.error)
+                                                                  : exchange_.take_complaint());
     return true;
   });
   if (ended == 0) return false;
-  outlook_ = {};
+  outlook_.take_heart();
   // Relaxed: it guards no memory. The next patrol sets it again if need be.
   member_.seat().blocked_on_mail.store(0, std::memory_order_relaxed);
   member_.seat().mail_bell.ring();  // another of our threads may be waiting for that batch
@@ -130,13 +131,17 @@ void Mailbox::patrol() {
       while (exchange_.advance()) end_batches();
       if (auto loss = find_loss()) throw Error(*loss);
     }
+    if (Outside* outside = member_.outside()) {
+      for (const Operation& operation : exchange_.operations()) outside->ask_after(operation.peer);
+    }
     for (Batch& batch : batches_) {
-      if (batch.completion->blocks()) member_.seat().blocked_on_mail = 1;
+      if (batch.completion->blocks() && !batch.is_collective) member_.seat().blocked_on_mail = 1;
       if (!batch.patience) {
-        batch.patience.emplace(member_.rank(), batch.timeout, member_.options().warn_after);
+        batch.patience.emplace(member_.number(), batch.timeout, member_.options().warn_after);
       }
-      const auto late = batch.patience->check([&] { return absence_of(batch); });
-      if (late) throw member_.loss_if_dead(absence_of(batch).call, *late);
+      Absence absence;
+      const auto late = batch.patience->check([&] { return absence = absence_of(batch); });
+      if (late) throw member_.loss_if_dead(absence.call, *late);
     }
   });
   if (trouble) member_.fail(*trouble);
@@ -145,7 +150,8 @@ void Mailbox::patrol() {
 std::optional<Error> Mailbox::find_loss() {
   for (const Operation& operation : exchange_.operations()) {
     if (outlook_.is_hopeless(operation.peer)) {
-      return member_.loss(name_transfer(operation.transfer), member_.ranks_behind(operation.peer));
+      return member_.loss(name_transfer(member_, operation.transfer),
+                          member_.ranks_behind(operation.peer));
     }
   }
   return std::nullopt;
@@ -156,10 +162,13 @@ Absence Mailbox::absence_of(const Batch& batch) {
   std::set<int> ranks;
   for (const Operation& operation : exchange_.operations()) {
     if (operation.batch != &batch) continue;
-    if (call.empty()) call = name_transfer(operation.transfer);
+    if (call.empty()) call = name_transfer(member_, operation.transfer);
     for (const int rank : member_.ranks_behind(operation.peer)) ranks.insert(rank);
   }
-  return member_.absence(call, {ranks.begin(), ranks.end()});
+  std::vector<int> culprits =
+      batch.is_collective ? member_.outside()->call_roll() : std::vector<int>();
+  if (culprits.empty()) culprits.assign(ranks.begin(), ranks.end());
+  return member_.absence(call, culprits);
 }
 
 }  // namespace unisono::internal

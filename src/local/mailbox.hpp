@@ -12,10 +12,14 @@
 
 namespace unisono::internal {
 
+// Of the transfers that make up a collective across hosts. No user's tag is negative.
+inline constexpr int kCollectiveTag = -1;
+
 struct Batch {
   Completion* completion;
   Millis timeout;
   size_t unfinished;
+  bool is_collective;
   std::optional<Error> error = {};
   std::optional<Patience> patience = {};  // from the first patrol since anything of it moved
 };

@@ -13,10 +13,13 @@
 #include "base/call.hpp"
 #include "base/patience.hpp"
 #include "local/lifeline.hpp"
+#include "local/outside.hpp"
 #include "local/segment.hpp"
 
 namespace unisono::internal {
 
+// The segment may hold only some ranks of a communicator. So `rank` and `size` count its seats, and
+// `number` and `ranks` the communicator's ranks, which are what all errors and lookups speak of.
 // Thread-safe.
 class Member {
  public:
@@ -32,6 +35,27 @@ class Member {
   const Options& options() const { return options_; }
   Seat& seat() const { return seat_; }
 
+  // Before other threads use this. `numbers` are those of the seats, and ascend.
+  void become_part_of(int ranks, std::vector<int> numbers);
+  void set_outside(Outside* outside) { outside_ = outside; }
+  // Null if the communicator is all on this host.
+  Outside* outside() const { return outside_; }
+  int number() const { return number_of(rank_); }
+  int ranks() const { return ranks_; }
+  int number_of(int seat) const { return numbers_.empty() ? seat : numbers_[seat]; }
+  std::optional<int> seat_of(int rank) const;
+  Sighting sighting(int rank) const;
+
+  // As `await`, while it keeps the network going.
+  template <class Ready, class Patrol>
+  void wait(Doorbell& bell, const Ready& ready, const Patrol& patrol) const {
+    if (outside_ != nullptr) return wait_with_network(bell, ready, patrol);
+    await(bell, spin_, ready, patrol);
+  }
+
+  // "all_reduce #41": the last that this rank announced.
+  std::string current_call() const;
+
   // Rank 0's word that all ranks have joined.
   void seal();
   bool sealed() const { return header_.sealed != 0; }
@@ -41,7 +65,7 @@ class Member {
   bool in_one_process() const { return in_one_process_; }
   Spin spin() const { return spin_; }
 
-  bool shares_process_with(int rank) const;
+  bool shares_process_with(int seat) const;
 
   bool failed() const { return header_.first_to_fail.load() != 0; }
 
@@ -73,7 +97,7 @@ class Member {
   std::vector<int> ranks_that_are(Presence presence) const;
 
   std::vector<int> ranks_behind(int source) const {
-    return internal::ranks_behind(source, rank_, size());
+    return internal::ranks_behind(source, number(), ranks_);
   }
 
   // `peer_lost`, for the ranks among `needed` that are gone. The dead take the blame if there are
@@ -96,12 +120,19 @@ class Member {
   // "rank 2's last collective was barrier #40", for the first few of `ranks`.
   std::string whereabouts(std::span<const int> ranks) const;
 
+  Presence presence_of(int rank) const;
+  void check_on_seat(int seat);
+  void wait_with_network(Doorbell& bell, FunctionRef<bool()> ready,
+                         FunctionRef<void()> patrol) const;
   void ring_all() const;
 
   std::shared_ptr<Segment> segment_;
   Header& header_;
   Seat& seat_;
   int rank_;
+  int ranks_;
+  std::vector<int> numbers_;
+  Outside* outside_ = nullptr;
   Options options_;
   bool in_one_process_ = true;
   Spin spin_ = Spin::no;

@@ -16,22 +16,25 @@ class Outlook {
   bool look(const Member& member) {
     bool any_dead = false;
     bool all_idle = member.seat().is_blocked();
-    all_gone_ = member.size() > 1;
-    for (int rank = 0; rank < member.size(); ++rank) {
-      if (rank == member.rank()) continue;
-      const Seat& seat = member.segment().seat(rank);
-      gone_[rank] = member.is_gone(rank);
+    all_gone_ = member.ranks() > 1;
+    for (int rank = 0; rank < member.ranks(); ++rank) {
+      if (rank == member.number()) continue;
+      const Sighting seat = member.sighting(rank);
+      gone_[rank] = seat.presence > Presence::joined;
       any_dead |= seat.presence == Presence::dead;
       all_gone_ &= gone_[rank];
-      all_idle &= gone_[rank] || seat.is_blocked();
+      all_idle &= gone_[rank] || seat.blocked;
     }
     if (!any_dead || !all_idle) {
       stalemate_.reset();
     } else if (!stalemate_) {
-      stalemate_.emplace(kStalemate);
+      stalemate_.emplace(member.outside() != nullptr ? kStalemateAcrossHosts : kStalemate);
     }
     return gone_.any();
   }
+
+  // Something has moved.
+  void take_heart() { stalemate_.reset(); }
 
   bool is_hopeless(int source) const {
     return source == any_source ? all_gone_ || (stalemate_ && stalemate_->expired())
@@ -41,8 +44,9 @@ class Outlook {
  private:
   // A rank that is about to wake still looks as if it waits.
   static constexpr Millis kStalemate{30};
+  static constexpr Millis kStalemateAcrossHosts{400};
 
-  std::bitset<kMaxRanksPerHost> gone_;
+  std::bitset<kMaxRanks> gone_;
   bool all_gone_ = false;
   std::optional<Deadline> stalemate_;
 };

@@ -31,8 +31,8 @@ std::vector<int> ranks_of_color(const std::vector<Wish>& wishes, int color) {
 
 }  // namespace
 
-std::unique_ptr<Backend> split_team(Team& team, int color, int key, const Options& options,
-                                    const Error* refusal) {
+std::unique_ptr<LocalBackend> split_team(Team& team, int color, int key, const Options& options,
+                                         const Error* refusal) {
   const auto is_near = [&](int rank) { return team.member().shares_process_with(rank); };
 
   const Steps steps = steps_of(team, Collective::split);

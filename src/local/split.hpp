@@ -2,13 +2,12 @@
 
 #include <memory>
 
-#include "base/backend.hpp"
-#include "local/team.hpp"
+#include "local/backend.hpp"
 
 namespace unisono::internal {
 
 // As Backend::split.
-std::unique_ptr<Backend> split_team(Team& team, int color, int key, const Options& options,
-                                    const Error* refusal);
+std::unique_ptr<LocalBackend> split_team(Team& team, int color, int key, const Options& options,
+                                         const Error* refusal);
 
 }  // namespace unisono::internal

@@ -21,9 +21,7 @@ Team::Team(Member& member)
 
 bool Team::meet_first(const Round& round) {
   const Call& call = *std::exchange(proposed_, nullptr);
-  const Signature signature{static_cast<uint8_t>(call.collective), static_cast<uint8_t>(call.dtype),
-                            static_cast<uint8_t>(call.op), static_cast<uint8_t>(last_algorithm()),
-                            call.root};
+  const Signature signature = Signature::of(call, last_algorithm());
   const size_t block_bytes = call.block_bytes();
   Flag& mine = round.flag(rank_);
   mine.signature = signature;
@@ -54,18 +52,19 @@ void Team::patrol(const Round& round, std::optional<Patience>& patience) {
   if (!patience) patience.emplace(rank_, timeout_, member_.options().warn_after);
   const auto ranks_where = [&](const auto& holds) {
     std::vector<int> ranks;
-    for (int rank = 0; rank < size_; ++rank) {
-      if (holds(rank)) ranks.push_back(rank);
+    for (int seat = 0; seat < size_; ++seat) {
+      if (holds(seat)) ranks.push_back(member_.number_of(seat));
     }
     return ranks;
   };
   const auto absent = [&] {
-    return ranks_where([&](int rank) { return !round.has_arrived(rank); });
+    return ranks_where([&](int seat) { return !round.has_arrived(seat); });
   };
 
   // If the round is still open after a rank has gone, that rank cannot have finished it.
   member_.sweep_in_turn();
-  const std::vector<int> gone = ranks_where([&](int rank) { return member_.is_gone(rank); });
+  const std::vector<int> gone =
+      ranks_where([&](int seat) { return member_.is_gone(member_.number_of(seat)); });
   if (!gone.empty() && !absent().empty()) return member_.fail(member_.loss(call_name(), gone));
 
   member_.poll_interrupt();

@@ -14,13 +14,24 @@ std::unique_ptr<Allocation> Window::allocate(size_t count, DType dtype, const Er
   return allocate_together(team_, count, dtype, refusal);
 }
 
+Error out_of_reach(int rank) {
+  return {
+      Code::unsupported,
+      fmt::format("rank {} is on another host, and symmetric memory reaches only this one", rank)};
+}
+
+int Window::seat_within_reach(int rank) const {
+  if (const std::optional<int> seat = member_.seat_of(rank)) return *seat;
+  throw out_of_reach(rank);
+}
+
 std::byte* Window::locate(const char* call, const char* role, ConstBuffer own, int peer) const {
   member_.throw_if_failed();
-  if (own.count() == 0) return nullptr;
   try {
-    return team_.heap().locate(role, own, member_.rank(), peer);
+    const int seat = seat_within_reach(peer);
+    return own.count() != 0 ? team_.heap().locate(role, own, member_.rank(), seat) : nullptr;
   } catch (const Error& error) {
-    throw blame(call, member_.rank(), error);
+    throw blame(call, member_.number(), error);
   }
 }
 
@@ -41,7 +52,7 @@ void Window::put(Buffer remote, ConstBuffer local, const Signal* signal, int tar
   } else {
     word.store(signal->value);
   }
-  member_.segment().seat(target).mail_bell.ring();
+  member_.segment().seat(seat_within_reach(target)).mail_bell.ring();
 }
 
 void Window::get(Buffer local, ConstBuffer remote, int source, When /*when*/) {
@@ -56,7 +67,8 @@ void Window::quiet(When /*when*/) {
 }
 
 uint64_t Window::wait_signal(const SignalWait& wait) {
-  const std::atomic_ref word(*signal_at("wait_signal", wait.word, member_.rank()));
+  const std::atomic_ref word(*signal_at("wait_signal", wait.word, member_.number()));
+  if (wait.source != any_source) signal_at("wait_signal", wait.word, wait.source);
   uint64_t seen = 0;
   const auto holds = [&] { return wait.holds_for(seen = word.load()); };
   const auto name = [&] {
@@ -65,15 +77,16 @@ uint64_t Window::wait_signal(const SignalWait& wait) {
   };
 
   std::optional<Patience> patience;
-  Outlook outlook;
+  std::optional<Outlook> outlook;
   const auto patrol = [&] {
     if (!patience)
-      patience.emplace(member_.rank(), wait.when.timeout, member_.options().warn_after);
+      patience.emplace(member_.number(), wait.when.timeout, member_.options().warn_after);
     member_.seat().blocked_on_signals = 1;
     member_.poll_interrupt();
     member_.sweep_in_turn();
     // A rank may signal and then leave, so the signal is read after its absence.
-    if (outlook.look(member_) && outlook.is_hopeless(wait.source) && !holds()) {
+    if (!outlook) outlook.emplace();
+    if (outlook->look(member_) && outlook->is_hopeless(wait.source) && !holds()) {
       return member_.fail(member_.loss(name(), member_.ranks_behind(wait.source)));
     }
     const auto late =

@@ -6,6 +6,9 @@
 
 namespace unisono::internal {
 
+// For a rank on another host.
+Error out_of_reach(int rank);
+
 class Window final : public OneSided {
  public:
   explicit Window(Team& team) : team_(team), member_(team.member()) {}
@@ -18,6 +21,7 @@ class Window final : public OneSided {
   void quiet(When when) override;
 
  private:
+  int seat_within_reach(int rank) const;
   std::byte* locate(const char* call, const char* role, ConstBuffer own, int peer) const;
   uint64_t* signal_at(const char* call, const uint64_t* own, int peer) const;
 

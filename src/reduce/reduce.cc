@@ -7,6 +7,7 @@
 
 #include "reduce/float_mode.hpp"
 #include "reduce/pass.hpp"
+#include "reduce/subtree.hpp"
 
 namespace unisono::internal {
 namespace {
@@ -17,10 +18,6 @@ constexpr size_t kTileBytes = 2048;
 struct alignas(64) Tile {
   std::array<std::byte, kTileBytes> bytes;
 };
-
-DType accumulator_of(DType dtype) {
-  return dtype >= DType::f8e4m3fn && dtype <= DType::bf16 ? DType::f32 : dtype;
-}
 
 class Tree {
  public:
@@ -83,7 +80,53 @@ class Tree {
   }
 }
 
+// Parts of one size are the leaves of an ordinary tree. The last may be short.
+bool is_level(const Reducer& reducer, std::span<const Subtree> parts) {
+  const auto like_first = [&](Subtree part) { return part.count == parts[0].count; };
+  return std::all_of(parts.begin(), parts.end() - 1, like_first) &&
+         parts.back().count <= parts[0].count &&
+         reducer.type_of(parts.back()) == reducer.type_of(parts[0]);
+}
+
+// `pass` covers a tile at most, unless the parts are level and few.
+void fold_tile(const Reducer& reducer, std::span<const Subtree> parts,
+               std::span<const std::byte* const> data, size_t first, DType result,
+               const Pass& pass) {
+  if (is_level(reducer, parts)) {
+    const DType in = reducer.type_of(parts[0]);
+    return Tree(in, reducer.op).run(data, first * size_of(in), result, pass);
+  }
+  const unsigned ranks = parts.back().first + parts.back().count - parts[0].first;
+  const int middle = parts[0].first + static_cast<int>(std::bit_floor(ranks - 1));
+  const size_t left = std::ranges::lower_bound(parts, middle, {}, &Subtree::first) - parts.begin();
+
+  const DType accumulator = accumulator_of(reducer.dtype);
+  std::array<Tile, 2> halves;
+  const std::array<Destination, 2> to{{{halves[0].bytes.data()}, {halves[1].bytes.data()}}};
+  fold_tile(reducer, parts.first(left), data.first(left), first, accumulator,
+            {{}, {to.data(), 1}, pass.count});
+  fold_tile(reducer, parts.subspan(left), data.subspan(left), first, accumulator,
+            {{}, {&to[1], 1}, pass.count});
+  const std::array<const std::byte*, 2> inputs{to[0].data, to[1].data};
+  find_kernel(accumulator, result, reducer.op)({inputs, pass.out, pass.count, pass.divisor});
+}
+
 }  // namespace
+
+void Reducer::fold(std::span<const Subtree> parts, std::span<const std::byte* const> data,
+                   size_t first, size_t count, std::byte* out) const {
+  const DefaultFloatMode mode;
+  const Subtree node{parts[0].first, parts.back().first + parts.back().count - parts[0].first};
+  const DType result = type_of(node);
+  const size_t divisor = op == Op::avg && node.count == ranks ? ranks : 1;
+  const bool one_pass = parts.size() <= Pass::kMaxInputs && is_level(*this, parts);
+  const size_t step = one_pass ? count : Tree(dtype, op).tile_count();
+  for (size_t done = 0; done < count; done += step) {
+    const Destination to{out + (done * size_of(result))};
+    fold_tile(*this, parts, data, first + done, result,
+              {{}, {&to, 1}, std::min(step, count - done), divisor});
+  }
+}
 
 void reduce(DType dtype, Op op, std::span<const std::byte* const> sources,
             std::span<const Destination> destinations, size_t count) {

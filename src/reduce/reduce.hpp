@@ -18,6 +18,10 @@ struct Destination {
   Caching caching = Caching::cached;
 };
 
+constexpr DType accumulator_of(DType dtype) {
+  return dtype >= DType::f8e4m3fn && dtype <= DType::bf16 ? DType::f32 : dtype;
+}
+
 // Reduces `count` elements of the sources, by the pairwise tree in their order, into every
 // destination. Pointers may have any alignment, and a destination may be one of the sources. The
 // pair of `dtype` and `op` must be supported.

@@ -5,6 +5,7 @@
 #include <netinet/tcp.h>
 #include <sys/socket.h>
 
+#include <array>
 #include <cstring>
 #include <memory>
 #include <system_error>
@@ -49,6 +50,13 @@ sockaddr_in6 name_of(const Fd& socket, decltype(getsockname) query) {
   return name;
 }
 
+std::string number_of(const void* address, socklen_t length) {
+  std::array<char, NI_MAXHOST> text{};
+  getnameinfo(static_cast<const sockaddr*>(address), length, text.data(), text.size(), nullptr, 0,
+              NI_NUMERICHOST);
+  return text.data();
+}
+
 // 0, or why not.
 int finish_connecting(const Fd& socket, const addrinfo& candidate, const Deadline& deadline) {
   if (connect(socket.get(), candidate.ai_addr, candidate.ai_addrlen) != 0 && errno != EINPROGRESS) {
@@ -90,9 +98,37 @@ std::string Address::to_string() const {
                                              : fmt::format("[{}]:{}", host, port);
 }
 
-Fd listen_on(Address& address) {
+bool is_loopback(std::string_view host) {
+  return host == "localhost" || host == "::1" || host.starts_with("127.");
+}
+
+std::optional<std::string> source_towards(const Address& address) {
   std::string why;
   const Candidates candidates = resolve(address, why);
+  for (const addrinfo* next = candidates.get(); next != nullptr; next = next->ai_next) {
+    const Fd probe(socket(next->ai_family, SOCK_DGRAM | SOCK_CLOEXEC, 0));
+    if (!probe || connect(probe.get(), next->ai_addr, next->ai_addrlen) != 0) continue;
+    const sockaddr_in6 own = name_of(probe, getsockname);
+    return number_of(&own, next->ai_addrlen);
+  }
+  return std::nullopt;
+}
+
+std::optional<Address> address_of(const Store& store) {
+  const auto* addressed = dynamic_cast<const Addressed*>(&store);
+  return addressed != nullptr ? addressed->address() : std::nullopt;
+}
+
+Fd listen_on(Address& address) {
+  std::string why;
+  Candidates candidates = resolve(address, why);
+  // Many machines know their own name as a loopback address, but whoever gives the name means the
+  // address by which other hosts know it.
+  if (candidates && !is_loopback(address.host) &&
+      is_loopback(number_of(candidates->ai_addr, candidates->ai_addrlen))) {
+    const bool has_ipv6 = static_cast<bool>(Fd(socket(AF_INET6, SOCK_STREAM | SOCK_CLOEXEC, 0)));
+    candidates = resolve({has_ipv6 ? "::" : "0.0.0.0", address.port}, why);
+  }
   for (const addrinfo* next = candidates.get(); next != nullptr; next = next->ai_next) {
     Fd listener = open_socket(*next);
     if (listener) enable(listener, SOL_SOCKET, SO_REUSEADDR);

@@ -2,8 +2,11 @@
 #pragma once
 
 #include <cstdint>
+#include <optional>
 #include <string>
 #include <string_view>
+
+#include <unisono/store.hpp>
 
 #include "base/deadline.hpp"
 #include "base/handles.hpp"
@@ -27,5 +30,23 @@ Fd connect_to(const Address& address, const Deadline& deadline, std::string& why
 
 // Sends small frames at once.
 void disable_nagle(const Fd& socket);
+
+// The number of this host's own address on the way to `address`, if there is a way. It sends
+// nothing.
+std::optional<std::string> source_towards(const Address& address);
+
+// Whether this is a number or the name of the loopback interface. It resolves nothing.
+bool is_loopback(std::string_view host);
+
+// A store that is reached over TCP has this as a base.
+class Addressed {
+ public:
+  virtual std::optional<Address> address() const = 0;
+
+ protected:
+  ~Addressed() = default;
+};
+
+std::optional<Address> address_of(const Store& store);
 
 }  // namespace unisono::internal

@@ -9,6 +9,7 @@
 #include <unisono/store.hpp>
 
 #include "base/deadline.hpp"
+#include "store/address.hpp"
 #include "store/entry.hpp"
 
 namespace unisono {
@@ -61,10 +62,14 @@ class MemoryStore final : public Store {
   std::map<std::string, std::string, std::less<>> entries_;
 };
 
-class PrefixedStore final : public Store {
+class PrefixedStore final : public Store, public internal::Addressed {
  public:
   PrefixedStore(std::shared_ptr<Store> store, std::string prefix)
       : store_(std::move(store)), prefix_(std::move(prefix)) {}
+
+  std::optional<internal::Address> address() const override {
+    return internal::address_of(*store_);
+  }
 
   void set(std::string_view key, std::string_view value, Millis timeout) override {
     store_->set(prefix_ + std::string(key), value, timeout);

@@ -22,10 +22,12 @@ constexpr Millis kGrace{1000};
 constexpr Millis kLongestWait = std::chrono::hours(1);
 
 // Both requests can be repeated safely, so a lost connection is simply made again.
-class TcpStore final : public Store {
+class TcpStore final : public Store, public Addressed {
  public:
   TcpStore(Address address, std::string token)
       : address_(std::move(address)), token_(std::move(token)) {}
+
+  std::optional<Address> address() const override { return address_; }
 
   void set(std::string_view key, std::string_view value, Millis timeout) override {
     check_entry(key, value);

@@ -2,6 +2,9 @@
 #include <nccl.h>
 #include <nvshmem_host.h>
 
+#include <algorithm>
+#include <ranges>
+
 #include <gmock/gmock.h>
 
 #include "base/errors.hpp"
@@ -13,8 +16,8 @@ namespace {
 
 template <class Ours, class... Theirs>
 constexpr bool counts_up_as(Ours last, Theirs... values) {
-  int next = 0;
-  return ((static_cast<int>(values) == next++) && ...) && static_cast<int>(last) == next - 1;
+  return std::ranges::equal(std::array{static_cast<int>(values)...},
+                            std::views::iota(0, static_cast<int>(last) + 1));
 }
 
 // Values that the calling convention passes alike.
@@ -34,7 +37,7 @@ constexpr bool called_alike(R (* /*ours*/)(As...), S (* /*theirs*/)(Bs...)) {
 }
 
 #define SAME_CALL(vendor, name) \
-  static_assert(called_alike(decltype(vendor::Functions::name)(), decltype (&name)()))
+  static_assert(called_alike(decltype(vendor::Functions::name)(), decltype (&(name))()))
 #define SAME_PLACE(Ours, field, Theirs, their_field) \
   static_assert(offsetof(Ours, field) == offsetof(Theirs, their_field))
 

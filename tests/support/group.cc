@@ -4,6 +4,7 @@
 #include <thread>
 
 #include "base/errors.hpp"
+#include "support/hosts.hpp"
 
 namespace unisono::test {
 namespace {
@@ -66,7 +67,7 @@ class FailsMatcher {
 }  // namespace
 
 std::string name_of(Placement placement) {
-  return std::array{"threads", "processes", "mixed"}.at(static_cast<size_t>(placement));
+  return std::array{"threads", "processes", "mixed", "hosts"}.at(static_cast<size_t>(placement));
 }
 
 Options test_options() { return {.timeout = 60s}; }
@@ -82,6 +83,11 @@ void run_ranks(Placement placement, int size, const std::function<void(int)>& bo
 
 void run_group(Placement placement, int size, const std::function<void(Communicator&)>& body,
                const Options& options) {
+  if (placement == Placement::hosts) {
+    std::vector<int> layout(size);
+    for (int rank = 0; rank < size; ++rank) layout[rank] = rank % 2;
+    return Hosts(2).run(layout, body, options);
+  }
   const bool threads = placement == Placement::threads;
   std::vector<Communicator> group =
       threads ? in_process(size, options) : std::vector<Communicator>();
@@ -90,6 +96,11 @@ void run_group(Placement placement, int size, const std::function<void(Communica
     Communicator comm = threads ? std::move(group[rank]) : connect(id, rank, size, options);
     body(comm);
   });
+}
+
+void Placed::SetUp() {
+  if (GetParam() != Placement::hosts) return;
+  REQUIRE_HOSTS();
 }
 
 testing::Matcher<std::function<void()>> Fails(Code code, const std::vector<int>& ranks,

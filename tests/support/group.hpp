@@ -18,8 +18,9 @@ namespace unisono::test {
 
 using namespace std::chrono_literals;
 
-// `mixed` puts two ranks in each process.
-enum class Placement { threads, processes, mixed };
+// `mixed` puts two ranks in each process. `hosts`, which only run_group takes, puts the odd ranks
+// on a second host.
+enum class Placement { threads, processes, mixed, hosts };
 
 std::string name_of(Placement placement);
 inline void PrintTo(Placement placement, std::ostream* out) { *out << name_of(placement); }
@@ -37,6 +38,8 @@ void run_group(Placement placement, int size, const std::function<void(Communica
 // For tests that hold in any placement.
 class Placed : public testing::TestWithParam<Placement> {
  protected:
+  void SetUp() override;
+
   static void run(int size, const std::function<void(Communicator&)>& body,
                   const Options& options = test_options()) {
     run_group(GetParam(), size, body, options);
@@ -44,11 +47,14 @@ class Placed : public testing::TestWithParam<Placement> {
 };
 
 // NOLINTBEGIN(bugprone-macro-parentheses): it names a type
-#define UNISONO_IN_EVERY_PLACEMENT(Suite)                                                   \
-  using Suite = Placed;                                                                     \
-  INSTANTIATE_TEST_SUITE_P(                                                                 \
-      , Suite, testing::Values(Placement::threads, Placement::processes, Placement::mixed), \
-      testing::PrintToStringParamName())
+#define UNISONO_IN_PLACEMENTS(Suite, ...)                                                          \
+  using Suite = Placed;                                                                            \
+  INSTANTIATE_TEST_SUITE_P(, Suite,                                                                \
+                           testing::Values(Placement::threads, Placement::processes, __VA_ARGS__), \
+                           testing::PrintToStringParamName())
+#define UNISONO_IN_EVERY_PLACEMENT(Suite) \
+  UNISONO_IN_PLACEMENTS(Suite, Placement::mixed, Placement::hosts)
+#define UNISONO_ON_ONE_HOST(Suite) UNISONO_IN_PLACEMENTS(Suite, Placement::mixed)
 // NOLINTEND(bugprone-macro-parentheses)
 
 // Matches a function that throws this Error, with each of `phrases` in its message.

@@ -10,7 +10,10 @@ namespace unisono::tools {
 
 struct Job {
   std::vector<std::string> command;
-  int ranks = 1;
+  int ranks = 1;  // on each node
+  int nodes = 1;
+  int node = 0;
+  std::string store = {};  // a URL, which all nodes reach
   bool bind = true;
   bool prefix = false;
   std::optional<std::chrono::milliseconds> timeout = {};  // becomes UNISONO_TIMEOUT

@@ -59,7 +59,11 @@ rlimit raise_file_limit(const Job& job) {
 
 class Supervisor {
  public:
-  explicit Supervisor(const Job& job) : job_(job), file_limit_(raise_file_limit(job)) {}
+  explicit Supervisor(const Job& job) : job_(job), file_limit_(raise_file_limit(job)) {
+    if (job.store.empty()) store_.emplace();
+    if (job.store.starts_with("tcp://") && job.node == 0)
+      store_.emplace(job.store.substr(6), environment_variable("UNISONO_TOKEN").value_or(""));
+  }
   Supervisor(const Supervisor&) = delete;
   Supervisor& operator=(const Supervisor&) = delete;
   ~Supervisor() { signal_all(SIGKILL); }
@@ -68,12 +72,17 @@ class Supervisor {
   bool start(const sigset_t& rank_mask, Relay& relay) {
     const std::vector<CpuSet> shares = job_.bind ? share_cpus(job_.ranks) : std::vector<CpuSet>();
     const Fd nothing(open("/dev/null", O_RDONLY | O_CLOEXEC));
-    std::map<std::string, std::string> settings{{"UNISONO_SIZE", std::to_string(job_.ranks)},
-                                                {"UNISONO_STORE", "tcp://" + store_.address()},
-                                                {"UNISONO_TOKEN", store_.token()}};
+    std::map<std::string, std::string> settings{
+        {"UNISONO_SIZE", std::to_string(job_.nodes * job_.ranks)}, {"UNISONO_STORE", job_.store}};
+    if (job_.store.empty() && store_) {
+      settings["UNISONO_STORE"] = "tcp://" + store_->address();
+      settings["UNISONO_TOKEN"] = store_->token();
+    }
     if (job_.timeout) settings["UNISONO_TIMEOUT"] = fmt::format("{}ms", job_.timeout->count());
 
-    for (int rank = 0; rank < job_.ranks; ++rank) {
+    for (int local = 0; local < job_.ranks; ++local) {
+      const int rank = (job_.node * job_.ranks) + local;
+      settings["LOCAL_RANK"] = std::to_string(local);
       settings["UNISONO_RANK"] = std::to_string(rank);
       const std::string prefix = fmt::format("[{}] ", rank);
       const Fd out = job_.prefix ? relay.add(prefix, STDOUT_FILENO) : Fd();
@@ -82,7 +91,7 @@ class Supervisor {
                                environment_with(settings),
                                rank_mask,
                                file_limit_,
-                               shares.empty() ? nullptr : &shares[rank],
+                               shares.empty() ? nullptr : &shares[local],
                                {rank == 0 ? -1 : nothing.get(), out.get(), err.get()}});
       if (pid < 0) {
         say(fmt::format("cannot run '{}': {}", job_.command[0],
@@ -157,7 +166,7 @@ class Supervisor {
 
   const Job& job_;
   rlimit file_limit_;
-  TcpStoreServer store_;
+  std::optional<TcpStoreServer> store_;
   std::map<pid_t, int> running_;
   int status_ = 0;
   bool struck_ = false;

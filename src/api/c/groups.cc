@@ -61,6 +61,12 @@ unisono_status unisono_clique_id_create(unisono_clique_id* id) {
       [&] { *required(id, "id") = std::bit_cast<unisono_clique_id>(CliqueId::create()); });
 }
 
+unisono_status unisono_clique_id_create_across_hosts(unisono_clique_id* id) {
+  return guarded([&] {
+    *required(id, "id") = std::bit_cast<unisono_clique_id>(CliqueId::create_across_hosts());
+  });
+}
+
 unisono_status unisono_connect(const unisono_options* options, unisono_comm** comm) {
   return create(comm, "comm", [&] { return connect(options_of(options)); });
 }

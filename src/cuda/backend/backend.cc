@@ -39,6 +39,8 @@ class GpuBackend final : public Backend, private Streams {
   int rank() const override { return control_->rank(); }
   int size() const override { return control_->size(); }
 
+  bool spans_hosts() override { return control_->spans_hosts(); }
+
   void run(const Call& call) override {
     on_stream_ = Algorithm::automatic;
     control_->run(call);

@@ -201,6 +201,8 @@ class GpuRank final : public KernelRank {
 
 std::unique_ptr<KernelRank> start_kernel_rank(Backend& control, const Options& options,
                                               const cuda::PlanOptions& plan) {
+  if (control.spans_hosts())
+    throw Error(Code::unsupported, "our kernels are for the GPUs of one host");
   return std::make_unique<GpuRank>(control, options, plan);
 }
 

@@ -34,17 +34,11 @@ class HeapWindow final : public OneSided {
 
   std::unique_ptr<Allocation> allocate(size_t count, DType dtype, const Error* refusal) override {
     const Steps steps(site_.control, site_.options.timeout, Collective::allocate);
-    steps.together([&] {
-      if (refusal != nullptr) throw Error(*refusal);
-    });
+    steps.require_same_array(count, dtype, refusal);
     if (steps.size() != runtime_.pes())
       throw Error(Code::unsupported,
                   "allocate: NVSHMEM allocates on all its processes at once. Allocate on a "
                   "communicator that has them all, and use the array here");
-    steps.require_equal(static_cast<uint64_t>(dtype), [](uint64_t value) {
-      return fmt::format("passed dtype {}", to_string(static_cast<DType>(value)));
-    });
-    steps.require_equal(count, [](uint64_t value) { return "passed " + name_elements(value); });
 
     const std::shared_ptr<Array> array = runtime_.allocate(steps, count * size_of(dtype));
     auto allocation = std::make_unique<HeapAllocation>(array);

@@ -1,0 +1,71 @@
+// What a group across hosts costs: start-up time, memory, and bytes on the wire. bench/hosts runs
+// it.
+//
+// Usage: footprint HOSTS, each of which has the interface eth0.
+#include <chrono>
+#include <cstdio>
+#include <fstream>
+#include <string>
+#include <vector>
+
+#include <unisono/unisono.hpp>
+
+namespace {
+
+// A page that several processes share counts as a part in each.
+double mebibytes_in_use() {
+  std::ifstream usage("/proc/self/smaps_rollup");
+  double kibibytes = 0;
+  for (std::string word; usage >> word && word != "Pss:";) {
+  }
+  usage >> kibibytes;
+  return kibibytes / 1024;
+}
+
+double bytes_sent() {
+  double bytes = 0;
+  std::ifstream("/sys/class/net/eth0/statistics/tx_bytes") >> bytes;
+  return bytes;
+}
+
+void measure(int hosts) {
+  using unisono::Op;
+  std::vector<float> values(4 << 20, 1.0F);
+  const double at_first = mebibytes_in_use();
+  const auto start = std::chrono::steady_clock::now();
+  auto comm = unisono::connect();
+  // The last rank to start has waited for nobody.
+  double millis =
+      std::chrono::duration<double, std::milli>(std::chrono::steady_clock::now() - start).count();
+  comm.all_reduce({&millis, 1}, Op::min);
+  const auto mean = [&](double value) {
+    comm.all_reduce({&value, 1}, Op::avg);
+    return value;
+  };
+  const double connected = mean(mebibytes_in_use() - at_first);
+
+  const double before = bytes_sent();
+  comm.barrier();
+  comm.all_reduce(values);
+  comm.barrier();
+  const double least =
+      2.0 * static_cast<double>(values.size() * sizeof(float)) * (hosts - 1) / hosts;
+  const double sent = mean(bytes_sent() - before);
+  const double busy = mean(mebibytes_in_use() - at_first);
+  if (comm.rank() != 0) return;
+  std::printf(
+      "%d ranks on %d hosts: connect %.0f ms; %.1f MiB a rank, and %.1f after a 16 MiB all-reduce, "
+      "which sent %.3f times the least possible\n",
+      comm.size(), hosts, millis, connected, busy, sent / least);
+}
+
+}  // namespace
+
+int main(int argc, char** argv) {
+  try {
+    measure(argc > 1 ? std::stoi(argv[1]) : 2);
+  } catch (const std::exception& error) {
+    std::fprintf(stderr, "footprint: %s\n", error.what());
+    return 1;
+  }
+}

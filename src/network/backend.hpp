@@ -1,0 +1,35 @@
+// The backend for several hosts: shared memory within each, and UCX between them.
+#pragma once
+
+#include <memory>
+#include <string>
+#include <vector>
+
+#include "local/backend.hpp"
+#include "network/host_map.hpp"
+#include "network/link.hpp"
+#include "network/tripwire.hpp"
+
+namespace unisono::internal {
+
+// Where other hosts reach one rank.
+struct Doorway {
+  Doorway(Interface chosen, int rank)
+      : interface(std::move(chosen)),
+        link(Link::open(interface, rank)),
+        tripwire(std::make_unique<Tripwire>(interface)) {}
+
+  // What they need to know of it.
+  std::string contact() const;
+
+  Interface interface;
+  std::unique_ptr<Link> link;
+  std::unique_ptr<Tripwire> tripwire;
+};
+
+// A collective of the ranks of this host, which `local` joins and has the numbers of. `contacts`
+// are those of all ranks.
+std::unique_ptr<Backend> span_hosts(std::unique_ptr<LocalBackend> local, HostMap map,
+                                    Doorway doorway, const std::vector<std::string>& contacts);
+
+}  // namespace unisono::internal

@@ -1,0 +1,280 @@
+// A Link is a UCX worker. Bulk data is tagged with its sender, and notes are active messages.
+#include "network/link.hpp"
+
+#include <algorithm>
+#include <cstring>
+#include <deque>
+#include <map>
+
+#include "base/errors.hpp"
+#include "network/ucx/context.hpp"
+
+namespace unisono::internal {
+namespace {
+
+constexpr unsigned kNoteId = 0;
+
+// Active messages may overtake each other.
+struct Stamp {
+  int32_t from;
+  uint32_t number;
+};
+
+class UcxLink final : public Link {
+ public:
+  UcxLink(const Interface& interface, int rank) : context_(context_for(interface)), rank_(rank) {
+    ucp_worker_params_t wanted{};
+    wanted.field_mask = UCP_WORKER_PARAM_FIELD_THREAD_MODE;
+    wanted.thread_mode = UCS_THREAD_MODE_SERIALIZED;
+    ucp_worker_h worker = nullptr;
+    UNISONO_UCX(ucp_worker_create, context_.get(), &wanted, &worker);
+    worker_.reset(worker, ucx().ucp_worker_destroy);
+    UNISONO_UCX(ucp_worker_get_efd, worker, &events_);
+
+    ucp_am_handler_param_t handler{};
+    handler.field_mask = UCP_AM_HANDLER_PARAM_FIELD_ID | UCP_AM_HANDLER_PARAM_FIELD_CB |
+                         UCP_AM_HANDLER_PARAM_FIELD_ARG | UCP_AM_HANDLER_PARAM_FIELD_FLAGS;
+    handler.id = kNoteId;
+    handler.flags = UCP_AM_FLAG_WHOLE_MSG;
+    handler.cb = on_note;
+    handler.arg = this;
+    UNISONO_UCX(ucp_worker_set_am_recv_handler, worker, &handler);
+  }
+
+  // Forced, because a graceful close would wait for the peer.
+  ~UcxLink() override {
+    caught([&] {
+      for (const Request& request : bulk_) {
+        if (request.is_receive && request.handle != nullptr)
+          ucx().ucp_request_cancel(worker_.get(), request.handle);
+      }
+      ucp_request_param_t forced{};
+      forced.op_attr_mask = UCP_OP_ATTR_FIELD_FLAGS;
+      forced.flags = UCP_EP_CLOSE_FLAG_FORCE;
+      for (auto& [rank, peer] : peers_) {
+        if (peer.endpoint != nullptr)
+          track(others_, {ucx().ucp_ep_close_nbx(peer.endpoint, &forced), rank});
+      }
+      const Deadline deadline(Millis(500));
+      while (!has_sent_notes() && !deadline.expired()) ucx().ucp_worker_progress(worker_.get());
+      for (const std::deque<Request>* requests : {&bulk_, &others_}) {
+        for (const Request& request : *requests) {
+          if (request.handle != nullptr) ucx().ucp_request_free(request.handle);
+        }
+      }
+    });
+    worker_.reset();
+    if (registration_ != nullptr) ucx().ucp_mem_unmap(context_.get(), registration_);
+  }
+
+  std::string address() const override {
+    ucp_address_t* bytes = nullptr;
+    size_t length = 0;
+    UNISONO_UCX(ucp_worker_get_address, worker_.get(), &bytes, &length);
+    std::string text(reinterpret_cast<const char*>(bytes), length);
+    ucx().ucp_worker_release_address(worker_.get(), bytes);
+    return text;
+  }
+
+  void introduce(int rank, std::string address) override {
+    addresses_.resize(std::max<size_t>(addresses_.size(), rank + 1));
+    addresses_[rank] = std::move(address);
+  }
+
+  // Without its memory hooks, UCX cannot cache registrations.
+  void expose(Bytes memory) override {
+    ucp_mem_map_params_t wanted{};
+    wanted.field_mask = UCP_MEM_MAP_PARAM_FIELD_ADDRESS | UCP_MEM_MAP_PARAM_FIELD_LENGTH;
+    wanted.address = memory.data();
+    wanted.length = memory.size();
+    UNISONO_UCX(ucp_mem_map, context_.get(), &wanted, &registration_);
+    exposed_ = memory;
+  }
+
+  void send(int to, ConstBytes data) override {
+    const ucp_request_param_t how = parameters_for(data);
+    if (ucp_ep_h endpoint = endpoint_of(to))
+      track(bulk_, {ucx().ucp_tag_send_nbx(endpoint, data.data(), data.size(), rank_, &how), to});
+  }
+
+  void receive(int from, Bytes data) override {
+    const ucp_request_param_t how = parameters_for(data);
+    track(bulk_, {ucx().ucp_tag_recv_nbx(worker_.get(), data.data(), data.size(), from,
+                                         ~ucp_tag_t{0}, &how),
+                  from, true});
+  }
+
+  bool is_idle() override {
+    while (!bulk_.empty() && has_ended(bulk_.front())) bulk_.pop_front();
+    return bulk_.empty();
+  }
+
+  std::vector<int> awaited() override {
+    std::vector<int> ranks;
+    for (Request& request : bulk_) {
+      if (!has_ended(request)) ranks.push_back(request.peer);
+    }
+    std::ranges::sort(ranks);
+    ranks.erase(std::unique(ranks.begin(), ranks.end()), ranks.end());
+    return ranks;
+  }
+
+  void tell(int to, ConstBytes head, ConstBytes body) override {
+    ucp_ep_h endpoint = endpoint_of(to);
+    if (endpoint == nullptr) return;
+    const Stamp stamp{rank_, peers_[to].notes_sent++};
+    Request request{nullptr, to};
+    request.note.reserve(sizeof(stamp) + head.size() + body.size());
+    for (const ConstBytes part : {ConstBytes(std::as_bytes(std::span(&stamp, 1))), head, body})
+      request.note.insert(request.note.end(), part.begin(), part.end());
+    ucp_request_param_t how = parameters_for({});
+    how.op_attr_mask |= UCP_OP_ATTR_FIELD_FLAGS;
+    how.flags = UCP_AM_SEND_FLAG_EAGER;
+    request.handle = ucx().ucp_am_send_nbx(endpoint, kNoteId, nullptr, 0, request.note.data(),
+                                           request.note.size(), &how);
+    track(others_, std::move(request));
+  }
+
+  bool has_sent_notes() override {
+    for (Request& request : others_) has_ended(request);
+    std::erase_if(others_, [](const Request& request) { return request.handle == nullptr; });
+    return others_.empty();
+  }
+
+  bool progress(Listener* listener) override {
+    bool moved = ucx().ucp_worker_progress(worker_.get()) != 0;
+    if (!others_.empty()) has_sent_notes();
+    if (listener == nullptr) return moved;
+    if (lost_note_) throw Error(Code::out_of_memory, "no memory for a message from another host");
+    moved |= !notes_.empty() || !lost_.empty();
+    for (; !notes_.empty(); notes_.pop_front())
+      listener->hear(notes_.front().first, notes_.front().second);
+    for (const int rank : std::exchange(lost_, {})) listener->lose(rank);
+    return moved;
+  }
+
+  int arm() override { return ucx().ucp_worker_arm(worker_.get()) == UCS_OK ? events_ : -1; }
+
+ private:
+  using Note = std::vector<std::byte>;
+
+  struct Peer {
+    UcxLink* link = nullptr;
+    int rank = 0;
+    ucp_ep_h endpoint = nullptr;
+    bool is_lost = false;
+    uint32_t notes_sent = 0;
+    uint32_t notes_heard = 0;
+    std::map<uint32_t, Note> early_notes;
+  };
+
+  struct Request {
+    void* handle;  // null once it has ended
+    int peer;
+    bool is_receive = false;
+    bool is_broken = false;
+    Note note = {};
+  };
+
+  static ucs_status_t on_note(void* self, const void* /*header*/, size_t /*header_bytes*/,
+                              void* data, size_t bytes, const ucp_am_recv_param_t* how) {
+    auto& link = *static_cast<UcxLink*>(self);
+    if (bytes <= sizeof(Stamp) || (how->recv_attr & UCP_AM_RECV_ATTR_FLAG_RNDV) != 0) return UCS_OK;
+    link.lost_note_ |=
+        caught([&] { link.take_note({static_cast<const std::byte*>(data), bytes}); }).has_value();
+    return UCS_OK;
+  }
+
+  void take_note(ConstBytes bytes) {
+    Stamp stamp{};
+    std::memcpy(&stamp, bytes.data(), sizeof(stamp));
+    Peer& peer = peers_[stamp.from];
+    peer.early_notes.emplace(stamp.number, Note(bytes.begin() + sizeof(stamp), bytes.end()));
+    while (auto next = peer.early_notes.extract(peer.notes_heard)) {
+      notes_.emplace_back(stamp.from, std::move(next.mapped()));
+      ++peer.notes_heard;
+    }
+  }
+
+  static void on_error(void* peer, ucp_ep_h /*endpoint*/, ucs_status_t /*status*/) {
+    UcxLink& link = *static_cast<Peer*>(peer)->link;
+    link.lost_note_ |= caught([&] { link.give_up_on(static_cast<Peer*>(peer)->rank); }).has_value();
+  }
+
+  void give_up_on(int rank) {
+    if (!std::exchange(peers_[rank].is_lost, true)) lost_.push_back(rank);
+  }
+
+  // Null if it is lost.
+  ucp_ep_h endpoint_of(int rank) {
+    Peer& peer = peers_[rank];
+    if (peer.endpoint == nullptr && !peer.is_lost) {
+      peer.link = this;
+      peer.rank = rank;
+      ucp_ep_params_t wanted{};
+      wanted.field_mask = UCP_EP_PARAM_FIELD_REMOTE_ADDRESS | UCP_EP_PARAM_FIELD_ERR_HANDLING_MODE |
+                          UCP_EP_PARAM_FIELD_ERR_HANDLER;
+      wanted.address = reinterpret_cast<const ucp_address_t*>(addresses_.at(rank).data());
+      wanted.err_mode = UCP_ERR_HANDLING_MODE_PEER;
+      wanted.err_handler = {on_error, &peer};
+      if (ucx().ucp_ep_create(worker_.get(), &wanted, &peer.endpoint) != UCS_OK) give_up_on(rank);
+    }
+    return peer.is_lost ? nullptr : peer.endpoint;
+  }
+
+  ucp_request_param_t parameters_for(ConstBytes data) const {
+    ucp_request_param_t how{};
+    how.op_attr_mask = UCP_OP_ATTR_FIELD_MEMORY_TYPE;
+    how.memory_type = UCS_MEMORY_TYPE_HOST;
+    if (reinterpret_cast<uintptr_t>(data.data()) - reinterpret_cast<uintptr_t>(exposed_.data()) <
+        exposed_.size()) {
+      how.op_attr_mask |= UCP_OP_ATTR_FIELD_MEMH;
+      how.memh = registration_;
+    }
+    return how;
+  }
+
+  void track(std::deque<Request>& requests, Request request) {
+    if (UCS_PTR_IS_ERR(request.handle)) note_broken(request);
+    if (request.handle != nullptr || request.is_broken) requests.push_back(std::move(request));
+  }
+
+  void note_broken(Request& request) {
+    request.handle = nullptr;
+    request.is_broken = request.is_receive;
+    give_up_on(request.peer);
+  }
+
+  bool has_ended(Request& request) {
+    if (request.handle == nullptr) return !request.is_broken;
+    const ucs_status_t status = ucx().ucp_request_check_status(request.handle);
+    if (status == UCS_INPROGRESS) return false;
+    ucx().ucp_request_free(std::exchange(request.handle, nullptr));
+    if (status != UCS_OK) note_broken(request);
+    return !request.is_broken;
+  }
+
+  std::shared_ptr<ucp_context> context_;
+  std::shared_ptr<ucp_worker> worker_;
+  int rank_;
+  int events_ = -1;
+  Bytes exposed_;
+  ucp_mem_h registration_ = nullptr;
+  std::vector<std::string> addresses_;
+  std::map<int, Peer> peers_;
+  std::deque<Request> bulk_;
+  std::deque<Request> others_;
+  std::deque<std::pair<int, Note>> notes_;
+  std::vector<int> lost_;
+  bool lost_note_ = false;
+};
+
+}  // namespace
+
+std::string Link::engine() { return fmt::format("UCX {}.{}", ucx().major, ucx().minor); }
+
+std::unique_ptr<Link> Link::open(const Interface& interface, int rank) {
+  return std::make_unique<UcxLink>(interface, rank);
+}
+
+}  // namespace unisono::internal

@@ -1,0 +1,126 @@
+#include "support/hosts.hpp"
+
+#include <fcntl.h>
+#include <sched.h>
+#include <sys/mount.h>
+#include <unistd.h>
+
+#include <fstream>
+
+#include "base/errors.hpp"
+#include "network/link.hpp"
+
+namespace unisono::test {
+namespace {
+
+using internal::Fd;
+
+// UCX looks for interfaces under /sys, which shows the namespace that mounted it.
+bool mount_own_sysfs() {
+  return unshare(CLONE_NEWNS) == 0 &&
+         mount(nullptr, "/", nullptr, MS_REC | MS_PRIVATE, nullptr) == 0 &&
+         mount("sysfs", "/sys", "sysfs", 0, nullptr) == 0;
+}
+
+Fd make_namespace() {
+  const Gate made;
+  Child holder([&] {
+    EXPECT_EQ(unshare(CLONE_NEWNET), 0);
+    made.open();
+    pause();
+  });
+  made.await();
+  Fd space(open(fmt::format("/proc/{}/ns/net", holder.pid()).c_str(), O_RDONLY));
+  holder.kill();
+  return space;
+}
+
+void shell_in(const Fd& space, const std::string& commands) {
+  Child([&] {
+    ASSERT_EQ(setns(space.get(), CLONE_NEWNET), 0);
+    execl("/bin/sh", "sh", "-ec", ("PATH=$PATH:/usr/sbin:/sbin; " + commands).c_str(), nullptr);
+    ADD_FAILURE() << "there is no shell";
+  }).join();
+}
+
+}  // namespace
+
+bool Hosts::are_possible() {
+  const Shared<bool> possible;
+  Child([&] {
+    *possible = unshare(CLONE_NEWNET) == 0 && mount_own_sysfs() &&
+                !internal::caught(internal::Link::engine);
+  }).join();
+  return *possible;
+}
+
+Hosts::Hosts(int count, bool ipv6) : ipv6_(ipv6), bridge_(make_namespace()) {
+  std::string wiring = "ip link add name switch up type bridge mcast_snooping 0";
+  for (int host = 0; host < count; ++host) {
+    wiring += fmt::format(
+        "; ip link add port{} up master switch type veth peer name eth0 netns /proc/self/fd/{}",
+        host, hosts_.emplace_back(make_namespace()).get());
+  }
+  shell_in(bridge_, wiring);
+  for (int host = 0; host < count; ++host) {
+    shell(host,
+          fmt::format("ip link set lo up; ip address add {}/{} dev eth0 {}; ip link set eth0 up",
+                      address_of(host), ipv6 ? 64 : 24, ipv6 ? "nodad" : ""));
+  }
+  // The kernel takes a moment to see that a link is up, and UCX passes over one that is not.
+  for (int host = 0; host < count; ++host)
+    shell(host,
+          "for i in $(seq 500); do ip link show eth0 | grep -q 'state UP' && break; sleep 0.01; "
+          "done");
+}
+
+std::string Hosts::address_of(int host) const {
+  return (ipv6_ ? "fd00::" : "10.0.0.") + std::to_string(host + 1);
+}
+
+void Hosts::enter(int host) const {
+  if (setns(hosts_.at(host).get(), CLONE_NEWNET) != 0 || !mount_own_sysfs())
+    throw internal::os_error("cannot enter a namespace");
+}
+
+void Hosts::shell(int host, const std::string& commands) const {
+  shell_in(hosts_.at(host), commands);
+}
+
+void Hosts::drop(int host, const std::string& which) const {
+  shell(host,
+        "nft 'add table inet faults; add chain inet faults in { type filter hook input priority 0; "
+        "}; add rule inet faults in iifname eth0 " +
+            which + " drop'");
+}
+
+void Hosts::run_ranks(const std::vector<int>& layout, const std::function<void(int)>& body) const {
+  std::vector<Child> children;
+  children.reserve(layout.size());
+  for (int rank = 0; rank < std::ssize(layout); ++rank) {
+    children.emplace_back([&] {
+      SCOPED_TRACE("on rank " + std::to_string(rank));
+      enter(layout[rank]);
+      if (const auto error = internal::caught([&] { body(rank); }))
+        ADD_FAILURE() << "it threw " << error->what();
+    });
+  }
+}
+
+void Hosts::run(const std::vector<int>& layout, const std::function<void(Communicator&)>& body,
+                const Options& options) const {
+  const Folder folder;
+  run_ranks(layout, [&](int rank) {
+    Communicator comm =
+        connect(file_store(folder.path), rank, static_cast<int>(layout.size()), options);
+    body(comm);
+  });
+}
+
+uint64_t Hosts::bytes_sent() {
+  uint64_t bytes = 0;
+  std::ifstream("/sys/class/net/eth0/statistics/tx_bytes") >> bytes;
+  return bytes;
+}
+
+}  // namespace unisono::test

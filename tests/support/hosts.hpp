@@ -1,0 +1,45 @@
+// Network namespaces on a bridge, as hosts. They have no names, so they go with this process.
+#pragma once
+
+#include <string>
+#include <vector>
+
+#include "support/folder.hpp"
+#include "support/group.hpp"
+
+#define REQUIRE_HOSTS()                        \
+  if (!::unisono::test::Hosts::are_possible()) \
+  GTEST_SKIP() << "it needs UCX, and the right to make network namespaces"
+
+namespace unisono::test {
+
+class Hosts {
+ public:
+  static bool are_possible();
+
+  // Each has the interface `eth0`.
+  explicit Hosts(int count, bool ipv6 = false);
+
+  std::string address_of(int host) const;
+  // Moves this process there.
+  void enter(int host) const;
+  void shell(int host, const std::string& commands) const;
+  // Drops the incoming packets that match an nftables expression.
+  void drop(int host, const std::string& which = "") const;
+
+  // A process for each rank, on the host that `layout` gives for it.
+  void run_ranks(const std::vector<int>& layout, const std::function<void(int)>& body) const;
+  // The same, with the ranks connected.
+  void run(const std::vector<int>& layout, const std::function<void(Communicator&)>& body,
+           const Options& options = test_options()) const;
+
+  // By this process's host, so far.
+  static uint64_t bytes_sent();
+
+ private:
+  bool ipv6_;
+  internal::Fd bridge_;
+  std::vector<internal::Fd> hosts_;
+};
+
+}  // namespace unisono::test
