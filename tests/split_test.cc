@@ -32,7 +32,9 @@ TEST_P(Split, PartsNestAndOutliveTheirParent) {
     Communicator single = half.split(half.rank());
     EXPECT_EQ(single.to_string(), "rank 0 of 1 (host, threads)");
     EXPECT_THAT(half.to_string(),
-                testing::HasSubstr(GetParam() == Placement::processes ? "processes" : "threads"));
+                testing::HasSubstr(GetParam() == Placement::hosts       ? "2 hosts"
+                                   : GetParam() == Placement::processes ? "processes"
+                                                                        : "threads"));
     expect_usable(single);
     expect_usable(half);
   });

@@ -4,6 +4,8 @@
 #include <array>
 #include <chrono>
 #include <cstdint>
+#include <filesystem>
+#include <fstream>
 #include <memory>
 #include <optional>
 #include <string>
@@ -24,7 +26,13 @@ inline void check_mpi(int status, const char* function) {
 }
 
 // Equal on the ranks of one host: the same boot of a kernel, and the same network namespace.
-UNISONO_API std::uint64_t host_identity();
+inline std::uint64_t host_identity() {
+  std::string boot;
+  std::ifstream("/proc/sys/kernel/random/boot_id") >> boot;
+  std::error_code ignored;
+  return std::hash<std::string>()(
+      boot + std::filesystem::read_symlink("/proc/self/ns/net", ignored).string());
+}
 
 // The little that set-up asks of a store, from collectives that are polled, so that it waits as the
 // options say. Rank 0 gives two values, and asks whether any rank is on another host.

@@ -84,7 +84,7 @@ void Member::meet_the_others() noexcept {
   spin_ = size() <= cpus ? Spin::yes : Spin::no;
 }
 
-Error Member::failure() const {
+Error Member::first_failure_here() const {
   return segment_->seat(static_cast<int>(header_.first_to_fail.load()) - 1).failure.unpack();
 }
 

@@ -70,7 +70,8 @@ class Member {
   bool failed() const { return header_.first_to_fail.load() != 0; }
 
   // The first failure that any rank published. Only if failed().
-  Error failure() const;
+  Error failure() const { return outside_ != nullptr ? outside_->verdict() : first_failure_here(); }
+  Error first_failure_here() const;
 
   void throw_if_failed() const {
     if (failed()) [[unlikely]] {

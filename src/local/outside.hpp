@@ -25,6 +25,8 @@ class Outside {
   // can tell.
   virtual std::vector<int> call_roll() = 0;
   virtual Route& route_to(int rank) = 0;
+  // Once this host has failed: the failure that all hosts report. It may wait a moment for that.
+  virtual Error verdict() = 0;
 
   // A waiting thread calls this over and over.
   virtual void progress() = 0;

@@ -10,8 +10,8 @@ namespace unisono::internal {
 Depot::Depot(Team& team, const HostMap& map)
     : seats_(team.size()),
       chunk_bytes_(std::max<size_t>(512 << 10, std::bit_ceil(map.ranks() * size_of(DType::c128)))) {
-  const size_t bytes =
-      (chunks_ * chunk_bytes_) + (3 * kCargoBytes) + (map.ranks() * sizeof(Dossier));
+  const size_t bytes = (chunks_ * chunk_bytes_) + (3 * kCargoBytes) + sizeof(Verdict) +
+                       (map.ranks() * sizeof(Dossier));
   const Steps steps = steps_of(team, Collective::set_up);
   const auto map_as = [&](const Token& id, const Fd& memory) {
     mapping_ = shared_by_id<Mapping>(id, [&] { return std::make_shared<Mapping>(memory, bytes); });

@@ -19,6 +19,16 @@ struct Dossier {
   std::atomic<Presence> fate;  // `left` or `dead`, once it is gone
   std::atomic<bool> blocked;
   std::atomic<bool> stalled;
+  std::atomic<bool> in_call;
+};
+
+// The failure that this host reports.
+struct alignas(kCacheLine) Verdict {
+  enum class State : uint32_t { open, being_written, fixed };
+
+  std::atomic<State> state;
+  std::atomic<bool> has_spread;
+  PackedError error;
 };
 
 // Milliseconds, on a clock that a host's processes share.
@@ -35,9 +45,10 @@ class Depot {
   // A collective of the host's ranks.
   Depot(Team& team, const HostMap& map);
 
-  Dossier& dossier(int rank) const {
-    return reinterpret_cast<Dossier*>(buffers().data() + buffers().size())[rank];
+  Verdict& verdict() const {
+    return *reinterpret_cast<Verdict*>(buffers().data() + buffers().size());
   }
+  Dossier& dossier(int rank) const { return reinterpret_cast<Dossier*>(&verdict() + 1)[rank]; }
 
   // All that follows.
   Bytes buffers() const { return {mapping_->data(), (chunks_ * chunk_bytes_) + (3 * kCargoBytes)}; }

@@ -37,8 +37,7 @@ Grapevine::~Grapevine() {
   port_.stop();
   caught([&] {
     for (const int rank : std::set(friends_)) {
-      if (member_.failed())
-        tell(rank, {NoteKind::failure}, as_wire(PackedError(member_.failure())));
+      if (member_.failed()) tell_of_failure(rank);
       tell(rank, {NoteKind::goodbye});
     }
     const Deadline deadline(kTimeToSpread);
@@ -139,9 +138,10 @@ void Grapevine::answer(int rank, uint64_t call) {
   std::vector<SeatState> states;
   for (const int own : map_.ranks_on(host_)) {
     const Sighting seen = member_.sighting(own);
-    states.push_back({seen.last_call.value_or(0), seen.presence, seen.blocked, is_stalled(own)});
+    states.push_back({seen.last_call.value_or(0), seen.presence, seen.blocked,
+                      depot_.dossier(own).in_call, false, is_stalled(own)});
   }
-  if (member_.failed()) tell(rank, {NoteKind::failure}, as_wire(PackedError(member_.failure())));
+  if (member_.failed()) tell_of_failure(rank);
   tell(rank, {NoteKind::answer}, std::as_bytes(std::span(states)));
 }
 
@@ -150,8 +150,9 @@ void Grapevine::take_answer(int host, ConstBytes states) {
     const auto state = take<SeatState>(states);
     Dossier& dossier = depot_.dossier(rank);
     dossier.last_call = state.last_call;
-    dossier.blocked = state.blocked != 0;
-    dossier.stalled = state.stalled != 0;
+    dossier.blocked = state.blocked;
+    dossier.in_call = state.in_call;
+    dossier.stalled = state.stalled;
     dossier.heard_at = ticks();
     if (state.presence > Presence::joined) note_gone(rank, state.presence);
   }
@@ -164,12 +165,9 @@ void Grapevine::hear(int from, ConstBytes note) {
   if (head.kind == NoteKind::death && std::cmp_less(head.value, map_.ranks()))
     note_gone(static_cast<int>(head.value), Presence::dead);
   if (head.kind == NoteKind::goodbye) note_gone(from, Presence::left);
-  if (head.kind == NoteKind::failure) {
-    member_.fail(take<PackedError>(note).unpack());
-    tell(from, {NoteKind::heard});
-  }
   if (head.kind == NoteKind::failure || head.kind == NoteKind::heard)
-    tellings_[map_.host_of(from)].heard = true;
+    hear_of_failure(from, take<PackedError>(note).unpack());
+  if (head.kind == NoteKind::failure) tell_of_failure(from, NoteKind::heard);
 }
 
 // A speaker that does not answer may be frozen, so then the rest of its host is asked.
@@ -199,7 +197,9 @@ std::vector<int> Grapevine::call_roll() {
   for (int rank = 0; rank < map_.ranks(); ++rank) {
     const bool is_behind = number_of_call(member_.sighting(rank).last_call.value_or(0)) <
                            number_of_call(member_.seat().last_call);
-    if (is_behind || is_silent(map_.host_of(rank))) absent.push_back(rank);
+    // One that is stuck in an earlier call is held up like us.
+    if ((is_behind && !depot_.dossier(rank).in_call) || is_silent(map_.host_of(rank)))
+      absent.push_back(rank);
     if (is_stalled(rank)) stalled.push_back(rank);
   }
   return absent.empty() ? stalled : absent;
@@ -251,10 +251,50 @@ void Grapevine::pass_on_deaths() {
   }
 }
 
-// Tries one rank of a host after another. Returns whether all neighbours know.
+int Grapevine::arbiter() const {
+  int host = 0;
+  while (host != host_ && !speaker_of(host)) ++host;
+  return host;
+}
+
+void Grapevine::adopt(const Error& error) const {
+  Verdict& verdict = depot_.verdict();
+  auto open = Verdict::State::open;
+  if (!verdict.state.compare_exchange_strong(open, Verdict::State::being_written)) return;
+  verdict.error = PackedError(error);
+  verdict.state = Verdict::State::fixed;
+}
+
+void Grapevine::tell_of_failure(int rank, NoteKind kind) {
+  const Verdict& verdict = depot_.verdict();
+  tell(rank, {kind},
+       as_wire(verdict.state == Verdict::State::fixed ? verdict.error
+                                                      : PackedError(member_.first_failure_here())));
+}
+
+void Grapevine::hear_of_failure(int from, const Error& error) {
+  if (map_.host_of(from) <= arbiter()) adopt(error);
+  member_.fail(error);
+  tellings_[map_.host_of(from)].heard = true;
+}
+
+Error Grapevine::verdict() {
+  spread_failure();
+  adopt(member_.first_failure_here());
+  const Verdict& fixed = depot_.verdict();
+  const Deadline deadline(kTimeToSpread);
+  for (Backoff backoff; fixed.state != Verdict::State::fixed; backoff.pause()) {
+    if (deadline.expired()) return member_.first_failure_here();
+  }
+  return fixed.error.unpack();
+}
+
+// Tries one rank of a host after another. Returns whether our neighbours and the arbiter know.
 bool Grapevine::pass_on_failure() {
   bool all_know = true;
-  for (const int host : neighbours()) {
+  std::set<int> hosts = neighbours();
+  if (const int first = arbiter(); first != host_) hosts.insert(first);
+  for (const int host : hosts) {
     Telling& telling = tellings_[host];
     if (telling.heard || !speaker_of(host)) continue;
     all_know = false;
@@ -264,13 +304,13 @@ bool Grapevine::pass_on_failure() {
       ++telling.next_seat;
     if (telling.next_seat == ranks.size() || ticks() - telling.told_at < kAskEvery) continue;
     telling.told_at = ticks();
-    tell(ranks[telling.next_seat++], {NoteKind::failure}, as_wire(PackedError(member_.failure())));
+    tell_of_failure(ranks[telling.next_seat++]);
   }
   return all_know;
 }
 
 void Grapevine::spread_failure() noexcept {
-  if (!member_.failed() || has_spread_) return;
+  if (!member_.failed() || depot_.verdict().has_spread) return;
   caught([&] {
     const Deadline deadline(kTimeToSpread);
     for (Backoff backoff; !deadline.expired(); backoff.pause()) {
@@ -278,7 +318,7 @@ void Grapevine::spread_failure() noexcept {
       if (port_.with_link([&](Link& /*link*/) { return pass_on_failure(); })) break;
     }
   });
-  has_spread_ = true;
+  depot_.verdict().has_spread = true;
 }
 
 }  // namespace unisono::internal

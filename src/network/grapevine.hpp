@@ -4,6 +4,9 @@
 // passes each death and the first failure on to the hosts at distances of a power of two. All else
 // is found out by asking, and only by a rank that has waited for a while. Whatever any rank hears
 // goes into its host's dossiers.
+//
+// Hosts may fail at once for different reasons. The first host that has not gone is the arbiter,
+// and all that reach it report its reason.
 #pragma once
 
 #include <map>
@@ -30,6 +33,7 @@ class Grapevine final : public Outside, private Port::Handler {
   void ask_after(int rank) override;
   std::vector<int> call_roll() override;
   Route& route_to(int rank) override;
+  Error verdict() override;
   void progress() override { port_.progress(); }
   void add_sleepers(int count) override { port_.add_sleepers(count); }
 
@@ -68,6 +72,10 @@ class Grapevine final : public Outside, private Port::Handler {
   void keep_watch();
   void pass_on_deaths();
   bool pass_on_failure();
+  int arbiter() const;
+  void adopt(const Error& error) const;
+  void tell_of_failure(int rank, NoteKind kind = NoteKind::failure);
+  void hear_of_failure(int from, const Error& error);
 
   Member& member_;
   const HostMap& map_;
@@ -84,7 +92,6 @@ class Grapevine final : public Outside, private Port::Handler {
   int watched_ = -1;
   int64_t watch_from_ = 0;
   Presence last_fate_ = Presence::left;
-  std::atomic<bool> has_spread_{false};
 };
 
 }  // namespace unisono::internal

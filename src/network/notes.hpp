@@ -17,7 +17,7 @@ enum class NoteKind : uint8_t {
   answer,     // a SeatState for each seat
   death,      // of the rank `value`
   failure,    // a PackedError
-  heard,      // of the failure
+  heard,      // of the failure, and ours as a PackedError
   goodbye,
 };
 
@@ -31,8 +31,10 @@ struct NoteHead {
 struct SeatState {
   uint64_t last_call;
   Presence presence;
-  uint16_t blocked;
-  uint16_t stalled;  // its process has not run for a while
+  bool blocked;
+  bool in_call;
+  bool unused;
+  bool stalled;  // its process has not run for a while
 };
 
 }  // namespace unisono::internal

@@ -92,6 +92,18 @@ class Pipeline {
     });
   }
 
+  // A leader reads its own slice where it is.
+  bool reads_in_place() const { return is_alone_ && relay_.leads() && !has_blocks(); }
+
+  void pack_partial(size_t offset, std::byte* to) const {
+    if (!reads_in_place()) return pack(offset, to);
+    const ConstBytes in = window(call_.in.block(0), offset, window_);
+    const Slices slices = slices_at(offset);
+    const size_t end = slices.bounds[relay_.host() + 1] * element_;
+    copy(in.first(slices.first(relay_.host()) * element_), to);
+    copy(in.subspan(end), to + end);
+  }
+
   int seat_of(int rank) const { return relay_.team().member().seat_of(rank).value(); }
 
   void stage_input(size_t offset, size_t turn) {
@@ -101,7 +113,7 @@ class Pipeline {
   // The leader has the network to see to, so the other ranks share the work.
   void combine(size_t offset, size_t turn) {
     if (!shape_.reduces) return pack(offset, depot_.result(turn));
-    if (is_alone_) pack(offset, depot_.partial(relay_.seat(), turn));
+    if (is_alone_) pack_partial(offset, depot_.partial(relay_.seat(), turn));
     if (relay_.leads()) return;
     const Slices shares = Slices::even(slices_at(offset).bounds.back(), relay_.seats(), 0);
     const size_t first = shares.first(relay_.seat());
@@ -122,6 +134,11 @@ class Pipeline {
 
   void exchange(size_t offset, size_t turn) {
     const int host = relay_.host();
+    // In all but an all-reduce, a host that only sends could get ever further ahead of the others.
+    constexpr size_t kMostChunksAhead = 2;
+    if (call_.collective != Collective::all_reduce && offset / window_ % kMostChunksAhead == 0 &&
+        offset != 0)
+      relay_.settle();
     const int root = map_.host_of(call_.root);
     const Slices slices = slices_at(offset);
     const auto result_of = [&](int owner) {
@@ -133,7 +150,7 @@ class Pipeline {
     };
 
     if (shape_.reduces) {
-      finish_own_slice(slices, turn, result_of(host).data());
+      finish_own_slice(slices, offset, turn, result_of(host).data());
     } else if (shape_.in.root_only) {
       from_root(host, root, slices, post_result);
       relay_.complete();
@@ -146,7 +163,7 @@ class Pipeline {
     relay_.complete();
   }
 
-  void finish_own_slice(const Slices& slices, size_t turn, std::byte* result) {
+  void finish_own_slice(const Slices& slices, size_t offset, size_t turn, std::byte* result) {
     const int host = relay_.host();
     const size_t stride = slices.count(host) * size_of(accumulator_of(call_.dtype));
     const auto slice_of = [&](int piece, int owner) {
@@ -165,6 +182,9 @@ class Pipeline {
     data_.clear();
     for (int piece = 0; piece < std::ssize(map_.pieces()); ++piece)
       data_.push_back(slice_of(piece, host).data());
+    if (reads_in_place())
+      data_[map_.pieces_on(host)[0]] =
+          call_.in.block(0).data() + offset + (slices.first(host) * element_);
     reducer_.fold(map_.pieces(), data_, 0, slices.count(host), result);
   }
 

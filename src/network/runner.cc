@@ -52,9 +52,13 @@ void Runner::run(const Call& call) {
   Member& member = relay_.team().member();
   member.throw_if_failed();
   relay_.set_timeout(call.timeout);
+  std::atomic<bool>& in_call = relay_.depot().dossier(member.number()).in_call;
+  in_call = true;
   try {
     attempt(call);
+    in_call = false;
   } catch (const Rejection&) {
+    in_call = false;
     throw;
   } catch (...) {
     if (!member.failed())

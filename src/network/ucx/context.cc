@@ -77,13 +77,20 @@ void configure(ucp_config_t* config, const Interface& interface) {
     UNISONO_UCX(ucp_config_modify, config, ((takes_group ? group : "") + name).c_str(),
                 value.c_str());
   };
-  set("", "NET_DEVICES", interface.name + active_rdma_ports());
+  const std::string rdma = active_rdma_ports();
+  set("", "NET_DEVICES", interface.name + rdma);
+  // Over TCP a rendezvous saves no copy, and costs a round trip.
+  if (rdma.empty()) set("", "RNDV_THRESH", "inf");
   // Containers on one machine would otherwise be taken to share memory.
   set("", "TLS", "^sm");
   set("TCP_", "AF_PRIO", interface.is_ipv6() ? "inet6" : "inet");
   // A blocking connect to a host that is cut off would outlast every deadline.
   set("TCP_", "CONN_NB", "y");
-  set("TCP_", "TX_SEG_SIZE", "64K");
+  // Half a chunk in one system call. The two sizes must suit each other.
+  if (environment_variable("UCX_TCP_TX_SEG_SIZE") || environment_variable("UCX_TCP_RX_SEG_SIZE"))
+    return;
+  set("TCP_", "TX_SEG_SIZE", "260K");
+  set("TCP_", "RX_SEG_SIZE", "260K");
 }
 
 }  // namespace
