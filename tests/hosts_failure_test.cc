@@ -114,6 +114,53 @@ TEST_F(FarFailure, EachSideOfACutNamesTheOther) {
   }
 }
 
+TEST_F(FarFailure, ASendToADeadRankFails) {
+  Hosts(2).run({0, 1}, [&](Communicator& comm) {
+    const std::array value{1};
+    if (comm.rank() == 1) die();
+    std::this_thread::sleep_for(30ms);
+    EXPECT_FAILS(comm.send(value, 1), Code::peer_lost, {1});
+  });
+}
+
+// Ranks then leave while others are still connecting to them.
+TEST_F(FarFailure, RanksLeaveCleanlyAfterAnAbortOrNone) {
+  const Hosts hosts(3);
+  for (int attempt = 0; attempt < 8; ++attempt) {
+    hosts.run({0, 0, 0, 1, 1, 1, 2, 2, 2}, [&](Communicator& comm) {
+      std::array value{comm.rank()};
+      if (attempt % 2 == 0) {
+        if (comm.rank() == 4) comm.abort();
+        EXPECT_FAILS(comm.barrier(), Code::aborted, {4});
+        return;
+      }
+      comm.send(value, (comm.rank() + 3) % 9);
+      EXPECT_EQ(comm.recv(value, any_source).source(), (comm.rank() + 6) % 9);
+    });
+  }
+}
+
+TEST_F(FarFailure, InSetUpADeathIsNamedAndAPauseIsNot) {
+  const Hosts hosts(3);
+  for (const int signal : {SIGKILL, SIGSTOP}) {
+    const Folder folder;
+    const Shared<std::atomic<pid_t>> victim;
+    hosts.run_ranks({0, 1, 2}, [&](int rank) {
+      if (rank == (signal == SIGKILL ? 1 : 0)) *victim = getpid();
+      const auto join = [&] { return connect(file_store(folder.path), rank, 3, test_options()); };
+      if (rank == 2) {
+        std::this_thread::sleep_for(1s);
+        kill(*victim, signal);
+        if (signal == SIGKILL) return;
+        std::this_thread::sleep_for(3500ms);
+        kill(*victim, SIGCONT);
+      }
+      if (signal == SIGSTOP) return void(join().barrier());
+      EXPECT_FAILS(join(), Code::peer_lost, {1});
+    });
+  }
+}
+
 TEST_F(FarFailure, ATransferNeedsOnlyItsOwnPeer) {
   const Gate received;
   Hosts(3).run({0, 1, 1, 2}, [&](Communicator& comm) {

@@ -160,12 +160,51 @@ TEST_F(Meeting, AVariableNamesTheInterface) {
   });
 }
 
+TEST_F(Meeting, UsesABridgeOrALabelledAddress) {
+  const Hosts hosts(2);
+  hosts.shell(0, "ip address add 10.0.0.9/24 dev eth0 label eth0:1");
+  hosts.shell(1,
+              "ip address flush dev eth0; ip link add br0 up type bridge; ip link set eth0 master "
+              "br0; ip address add 10.0.0.2/24 dev br0; sleep 1");
+  const Folder folder;
+  hosts.run_ranks({0, 1}, [&](int rank) {
+    if (rank == 0) setenv("UNISONO_INTERFACE", "10.0.0.9", 1);
+    expect_spanning(connect(file_store(folder.path), rank, 2, test_options()),
+                    rank == 0 ? "eth0)" : "br0");
+  });
+}
+
+TEST_F(Meeting, SaysWhatIsWrongWithRankZeroOrAForkedChild) {
+  const Folder folder;
+  Hosts(2).run_ranks({0, 1}, [&](int rank) {
+    const auto join = [&](const char* prefix) {
+      return connect(prefixed_store(file_store(folder.path), prefix), rank, 2, test_options());
+    };
+    if (rank == 0) setenv("UNISONO_INTERFACE", "eth7", 1);
+    EXPECT_FAILS(join("a"), Code::invalid_argument, {0}, {"eth7"});
+    unsetenv("UNISONO_INTERFACE");
+#if !defined(__SANITIZE_THREAD__)  // which cannot follow a child whose parent has threads
+    const Communicator comm = join("b");
+    const Child child([&] {
+      if (rank == 1) {
+        EXPECT_FAILS(join("c"), Code::unsupported, {1}, {"forked"});
+      }
+    });
+    if (rank == 0) {
+      EXPECT_FAILS(join("c"), Code::unsupported, {1}, {"forked"});
+    }
+#endif
+  });
+}
+
 TEST_F(Meeting, UnderTorchrunAndSlurm) {
   Hosts(2).run_ranks({0, 0, 1, 1}, [](int rank) {
     set_all({{"SLURM_PROCID", std::to_string(rank)},
              {"SLURM_STEP_NUM_TASKS", "4"},
              {"SLURM_JOB_ID", "7"},
              {"SLURM_STEP_ID", "0"},
+             {"PMI_RANK", std::to_string(rank)},
+             {"PMI_SIZE", "4"},
              {"SLURM_STEP_NUM_NODES", "2"},
              {"SLURM_STEP_NODELIST", "10.0.[0].[1-2],other"}});
     expect_spanning(connect(test_options()));

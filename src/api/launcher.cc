@@ -162,6 +162,9 @@ std::string identify_hydra(int socket) {
 }
 
 std::optional<Launch> from_mpich() {
+  // Slurm sets these too, when it serves PMI, and then knows more.
+  if (environment_variable("SLURM_STEP_NUM_NODES") && !environment_variable("MPI_LOCALNRANKS"))
+    return std::nullopt;
   const Variables variables("MPICH", {"PMI_RANK", "PMI_SIZE"});
   if (!variables) return std::nullopt;
   Launch launch = variables.place({"PMI_RANK"}, {"PMI_SIZE"});

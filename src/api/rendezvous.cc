@@ -85,7 +85,11 @@ class StoreMeeting {
       if (!spans_) throw Error(*failure);
     }
     const Invitation secret = Invitation::create();
-    Hall hall = Hall::open(attempt_, {Interface::choose(landmarks_).number, 0}, secret.secret);
+    // A bad UNISONO_INTERFACE comes up again in the hall, where the others can hear of it.
+    Interface interface;
+    if (caught([&] { interface = Interface::choose(landmarks_); }))
+      interface = Interface::choose(landmarks_, /*heeds_variable=*/false);
+    Hall hall = Hall::open(attempt_, {interface.number, 0}, secret.secret);
     write_id(store_, key("hall"), id_of(secret, hall.address()), attempt_);
     if (failure && failure->what() != kSpansHosts) hall.give_up(*failure, /*some_have_left=*/true);
     return assemble(attempt_, hall);

@@ -176,12 +176,8 @@ bool Exchange::step(Operation& operation) {
     case State::writing:
       return write(operation);
     case State::sent:
-      // A peer may take the data and go, and its receipt be lost.
-      if (!route_to(operation.peer).has_delivered(operation.mark) &&
-          !member_.is_gone(operation.peer))
-        return false;
-      operation.state = State::done;
-      return true;
+      if (is_delivered(operation)) operation.state = State::done;
+      return operation.state == State::done;
     case State::reading:
       return read(operation);
     default:
@@ -231,6 +227,15 @@ bool Exchange::write(Operation& send) {
   ++send.slots;
   if (next_piece(send).empty()) finish_sending(send);
   return true;
+}
+
+// A peer may take the data and go, and its receipt be lost. A rank that has left wants nothing
+// more, and in a collective neither does a dead one.
+bool Exchange::is_delivered(const Operation& send) {
+  if (route_to(send.peer).has_delivered(send.mark)) return true;
+  const Presence presence = member_.sighting(send.peer).presence;
+  return presence == Presence::left ||
+         (presence == Presence::dead && send.transfer.tag() == kCollectiveTag);
 }
 
 void Exchange::finish_sending(Operation& send) {

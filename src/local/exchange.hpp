@@ -19,6 +19,9 @@
 
 namespace unisono::internal {
 
+// Of the transfers that make up a collective across hosts. No user's tag is negative.
+inline constexpr int kCollectiveTag = -1;
+
 struct Batch;
 
 struct Operation {
@@ -94,6 +97,7 @@ class Exchange {
   bool answer(Operation& receive);
   bool write(Operation& send);
   void finish_sending(Operation& send);
+  bool is_delivered(const Operation& send);
   bool read(Operation& receive);
 
   const Member& member_;

@@ -12,9 +12,6 @@
 
 namespace unisono::internal {
 
-// Of the transfers that make up a collective across hosts. No user's tag is negative.
-inline constexpr int kCollectiveTag = -1;
-
 struct Batch {
   Completion* completion;
   Millis timeout;

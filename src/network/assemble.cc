@@ -159,7 +159,14 @@ class Assembly {
   void complete(const std::string& what) {
     Link& link = *doorway_->link;
     Deadline next_check(Millis(50));
-    for (Backoff backoff; !link.is_idle();) {
+    for (Backoff backoff; !link.is_idle() || link.any_lost();) {
+      if (const std::optional<int> lost = link.any_lost()) {
+        throw Error(Code::peer_lost,
+                    fmt::format("connect: rank {} has died, or UCX cannot reach it over {}. "
+                                "UCX_LOG_LEVEL=diag shows which",
+                                *lost, doorway_->interface.name),
+                    {*lost});
+      }
       if (!link.progress(nullptr)) backoff.pause();
       if (!next_check.expired()) continue;
       next_check.restart();

@@ -34,9 +34,7 @@ class HostAllocation final : public Allocation {
 };
 
 // Returns the addresses of the tripwires.
-std::vector<std::string> introduce_all(Link& link, const Depot& depot,
-                                       const std::vector<std::string>& contacts) {
-  link.expose(depot.buffers());
+std::vector<std::string> introduce_all(Link& link, const std::vector<std::string>& contacts) {
   std::vector<std::string> tripwires;
   for (const std::string& contact : contacts) {
     const std::vector<std::string> parts = unbundle(contact);
@@ -55,8 +53,9 @@ class NetworkBackend final : public Backend, private OneSided {
         interface_(doorway.interface),
         tripwire_(std::move(doorway.tripwire)),
         port_(member_, std::move(doorway.link)),
-        grapevine_(member_, map_, depot_, port_,
-                   introduce_all(port_.locked_link(), depot_, contacts)) {}
+        grapevine_(member_, map_, depot_, port_, introduce_all(port_.locked_link(), contacts)) {
+    if (relay_.leads()) port_.with_link([&](Link& link) { link.expose(depot_.buffers()); });
+  }
 
   int rank() const override { return member_.number(); }
   int size() const override { return member_.ranks(); }

@@ -36,7 +36,7 @@ Grapevine::~Grapevine() {
   spread_failure();
   port_.stop();
   caught([&] {
-    for (const int rank : std::set(friends_)) {
+    for (const int rank : port_.locked_link().acquaintances()) {
       if (member_.failed()) tell_of_failure(rank);
       tell(rank, {NoteKind::goodbye});
     }
@@ -91,17 +91,7 @@ std::optional<int> Grapevine::speaker_of(int host) const {
 // ---- Asking and answering.
 
 void Grapevine::tell(int rank, NoteHead head, ConstBytes body) {
-  friends_.insert(rank);
   if (fate_of(rank) == Presence::joined) port_.locked_link().tell(rank, as_wire(head), body);
-}
-
-void Grapevine::befriend(int rank) {
-  port_.with_link([&](Link& /*link*/) { friends_.insert(rank); });
-}
-
-Route& Grapevine::route_to(int rank) {
-  befriend(rank);
-  return port_.route_to(rank);
 }
 
 void Grapevine::ask(int rank, uint64_t call) {

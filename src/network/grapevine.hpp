@@ -32,7 +32,7 @@ class Grapevine final : public Outside, private Port::Handler {
   Sighting sighting(int rank) const override;
   void ask_after(int rank) override;
   std::vector<int> call_roll() override;
-  Route& route_to(int rank) override;
+  Route& route_to(int rank) override { return port_.route_to(rank); }
   Error verdict() override;
   void progress() override { port_.progress(); }
   void add_sleepers(int count) override { port_.add_sleepers(count); }
@@ -42,8 +42,7 @@ class Grapevine final : public Outside, private Port::Handler {
   // Fails the group if `call`, a Seat::last_call, can never end: no rank can finish it while one of
   // this host has not begun it, so a rank that has gone by then never will.
   void judge(uint64_t call);
-  // Counts `rank` among those that know us.
-  void befriend(int rank);
+
   // If the group has failed, waits a moment for other hosts to hear so. The process may be about to
   // end.
   void spread_failure() noexcept;
@@ -85,7 +84,7 @@ class Grapevine final : public Outside, private Port::Handler {
   std::vector<std::string> tripwires_;
 
   // The rest is guarded by the link's lock.
-  std::set<int> friends_;
+
   std::set<int> mourned_;
   std::map<int, Telling> tellings_;
   std::optional<Lookout> lookout_;

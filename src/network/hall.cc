@@ -1,6 +1,7 @@
 #include "network/hall.hpp"
 
 #include <numeric>
+#include <system_error>
 
 #include "base/backoff.hpp"
 #include "base/text.hpp"
@@ -42,7 +43,9 @@ std::optional<Hall> Hall::enter(Attempt& attempt, const Address& address, const 
   const auto is_shut = caught([&] {
     if (hall.store_->get(hall.key_of("came", attempt.rank), {})) return;
     text = hall.store_->get("terms", kHallNap);
-    if (text) hall.store_->set(hall.key_of("came", attempt.rank), "", kHallNap);
+    if (!text) return;
+    hall.tripwire_ = std::make_unique<Tripwire>(Interface{"", source_towards(address).value()});
+    hall.store_->set(hall.key_of("came", attempt.rank), hall.tripwire_->address(), kHallNap);
   });
   if (is_shut || !text) return std::nullopt;
 
@@ -62,18 +65,16 @@ std::string Hall::key_of(std::string_view what, int rank) const {
   return fmt::format("{} {}", what, rank);
 }
 
-// A hall that has once answered, and then stops, has lost its rank 0.
+// A hall that has once answered and is now shut has lost its rank 0. One that is silent may be
+// slow.
 void Hall::persist(FunctionRef<void()> request) {
-  const Deadline deadline(attempt_->patience.deadline().left(Millis(2000)));
   for (Backoff backoff;; backoff.pause()) {
     const std::optional<Error> error = caught(request);
     if (!error) return;
     if (error->code() != Code::timeout) throw Error(*error);
-    if (deadline.expired())
-      throw Error(
-          Code::peer_lost,
-          fmt::format("connect: rank 0 died, gave up or cannot be reached ({})", error->what()),
-          {0});
+    if (std::string_view(error->what()).ends_with(std::generic_category().message(ECONNREFUSED)))
+      throw Error(Code::peer_lost, "connect: rank 0 died or gave up", {0});
+    attempt_->check([&] { return Absence{"connect", {0}, error->what()}; });
   }
 }
 
@@ -91,8 +92,28 @@ void Hall::throw_if_failed() {
   if (const auto failure = read("failure")) throw decode<PackedError>(*failure).unpack();
 }
 
+// Only a set-up that drags on pays for the connections.
+std::vector<int> Hall::find_the_dead() {
+  std::vector<int> dead;
+  if (attempt_->rank != 0 || !next_watch_.expired()) return dead;
+  next_watch_.restart();
+  for (int rank = 1; rank < attempt_->size; ++rank) {
+    if (!lookouts_.contains(rank)) {
+      const std::optional<std::string> address = read(key_of("came", rank));
+      if (!address) continue;
+      lookouts_.try_emplace(rank, *address, Presence::dead);
+    }
+    if (lookouts_.at(rank).news() == Presence::dead) dead.push_back(rank);
+  }
+  return dead;
+}
+
 void Hall::check(const std::vector<int>& ranks, const std::string& detail) {
+  // First, since a rank that gives up says why before it goes.
+  const std::vector<int> dead = find_the_dead();
   throw_if_failed();
+  if (!dead.empty())
+    throw Error(Code::peer_lost, fmt::format("connect: {} died or exited", name_ranks(dead)), dead);
   attempt_->check([&] { return Absence{"connect", ranks, detail}; });
 }
 

@@ -3,6 +3,7 @@
 // reads them all and writes every rank an answer. The work is linear in the ranks.
 #pragma once
 
+#include <map>
 #include <memory>
 #include <optional>
 #include <string>
@@ -11,6 +12,7 @@
 #include <unisono/store.hpp>
 
 #include "local/handshake.hpp"
+#include "network/tripwire.hpp"
 #include "store/address.hpp"
 
 namespace unisono::internal {
@@ -49,6 +51,7 @@ class Hall {
   void persist(FunctionRef<void()> request);
   std::string key_of(std::string_view what, int rank) const;
   void throw_if_failed();
+  std::vector<int> find_the_dead();
   Texts collect(std::string own);
   std::string await_answer();
 
@@ -58,6 +61,9 @@ class Hall {
   std::shared_ptr<Store> store_;
   Token id_{};
   int phase_ = 0;
+  std::unique_ptr<Tripwire> tripwire_;
+  std::map<int, Lookout> lookouts_;
+  Deadline next_watch_{Millis(400)};
 };
 
 }  // namespace unisono::internal

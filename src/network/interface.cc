@@ -34,8 +34,9 @@ std::vector<Interface> list_interfaces() {
       bytes = &reinterpret_cast<const sockaddr_in6*>(next->ifa_addr)->sin6_addr;
     std::array<char, INET6_ADDRSTRLEN> text{};
     if (bytes == nullptr || inet_ntop(family, bytes, text.data(), text.size()) == nullptr) continue;
+    const std::string name = next->ifa_name;  // which may end in a label, as in eth0:1
     if (!std::string_view(text.data()).starts_with("fe80:"))
-      found.push_back({next->ifa_name, text.data()});
+      found.push_back({name.substr(0, name.find(':')), text.data()});
   }
   std::ranges::stable_sort(found, {}, &Interface::is_ipv6);
   return found;
@@ -56,7 +57,7 @@ std::string interface_of_default_route() {
 
 bool Interface::is_named() { return environment_variable(kInterfaceVariable).has_value(); }
 
-Interface Interface::choose(std::span<const Address> targets) {
+Interface Interface::choose(std::span<const Address> targets, bool heeds_variable) {
   std::vector<Interface> all = list_interfaces();
   std::string listing;
   for (const Interface& one : all)
@@ -74,7 +75,7 @@ Interface Interface::choose(std::span<const Address> targets) {
         all, [&](const Interface& one) { return one.name == wanted || one.number == wanted; });
   };
 
-  if (const auto named = environment_variable(kInterfaceVariable)) {
+  if (const auto named = environment_variable(kInterfaceVariable); named && heeds_variable) {
     if (find(*named) == all.end())
       reject("{} is '{}', but this host has only {}", kInterfaceVariable, *named, listing);
     return *find(*named);

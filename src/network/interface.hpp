@@ -12,7 +12,7 @@ namespace unisono::internal {
 struct Interface {
   // The one that UNISONO_INTERFACE names. Or else the one that leads to the first of `targets` that
   // is not this host itself, or else that of the default route. Throws if there is none.
-  static Interface choose(std::span<const Address> targets = {});
+  static Interface choose(std::span<const Address> targets = {}, bool heeds_variable = true);
   static bool is_named();
 
   bool is_ipv6() const { return number.find(':') != std::string::npos; }

@@ -45,6 +45,11 @@ class Link {
   // The ranks with which bulk data is under way. A receive that has broken stays so.
   virtual std::vector<int> awaited() = 0;
 
+  // The ranks that we have sent anything, or had a note from.
+  virtual std::vector<int> acquaintances() const = 0;
+  // One of whose loss no listener has been told.
+  virtual std::optional<int> any_lost() const = 0;
+
   // A note is copied, needs no receive, and keeps its order among the notes to that rank.
   virtual void tell(int to, ConstBytes head, ConstBytes body = {}) = 0;
   virtual bool has_sent_notes() = 0;

@@ -69,7 +69,7 @@ void Relay::meet(const Round& round) {
 
 Relay::Account& Relay::account_with(int host) {
   Account& account = accounts_[host];
-  if (!std::exchange(account.is_known, true)) grapevine_.befriend(map_.leader_of(host));
+
   if (!account.owes && !account.is_owed) open_accounts_.push_back(host);
   return account;
 }

@@ -40,7 +40,6 @@ class Relay {
  private:
   // Our dealings with another host.
   struct Account {
-    bool is_known = false;
     bool is_owed = false;  // a `delivered` note, for this call
     bool owes = false;
     uint64_t deliveries = 0;

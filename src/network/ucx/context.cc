@@ -51,6 +51,16 @@ Ucx load_ucx() {
   return functions;
 }
 
+// UCX has a thread for as long as any context lives, and a forked child does not get it.
+std::atomic<int> contexts_with_parents{0};
+
+std::atomic<int>& contexts_here() {
+  struct Count {
+    std::atomic<int> value{0};
+  };
+  return per_process<Count>().value;
+}
+
 // Each after a comma.
 std::string active_rdma_ports() {
   namespace files = std::filesystem;
@@ -84,6 +94,9 @@ void configure(ucp_config_t* config, const Interface& interface) {
   // Containers on one machine would otherwise be taken to share memory.
   set("", "TLS", "^sm");
   set("TCP_", "AF_PRIO", interface.is_ipv6() ? "inet6" : "inet");
+  // Later versions pass over bridges unless told. Earlier ones do not know the setting.
+  if (std::filesystem::exists("/sys/class/net/" + interface.name + "/bridge"))
+    caught([&] { set("TCP_", "BRIDGE_ENABLE", "y"); });
   // A blocking connect to a host that is cut off would outlast every deadline.
   set("TCP_", "CONN_NB", "y");
   // Half a chunk in one system call. The two sizes must suit each other.
@@ -109,6 +122,10 @@ void check_ucx(ucs_status_t status, const char* function) {
 
 std::shared_ptr<ucp_context> context_for(const Interface& interface) {
   return shared_by_id<ucp_context>(digest(interface.name + ' ' + interface.number), [&] {
+    if (contexts_with_parents > contexts_here())
+      throw Error(Code::unsupported,
+                  "this process was forked from one that was using UCX, which does not survive "
+                  "that. Fork first, or start a new program");
     ucp_config_t* config = nullptr;
     UNISONO_UCX(ucp_config_read, nullptr, nullptr, &config);
     const std::shared_ptr<ucp_config_t> owner(config, ucx().ucp_config_release);
@@ -120,7 +137,13 @@ std::shared_ptr<ucp_context> context_for(const Interface& interface) {
     wanted.mt_workers_shared = 1;
     ucp_context_h context = nullptr;
     UNISONO_UCX(ucp_init_version, UCP_API_MAJOR, UCP_API_MINOR, &wanted, config, &context);
-    return std::shared_ptr<ucp_context>(context, ucx().ucp_cleanup);
+    ++contexts_here();
+    ++contexts_with_parents;
+    return std::shared_ptr<ucp_context>(context, [](ucp_context_h done) {
+      ucx().ucp_cleanup(done);
+      --contexts_with_parents;
+      --contexts_here();
+    });
   });
 }
 

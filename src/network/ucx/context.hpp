@@ -15,7 +15,7 @@
   X(ucp_worker_set_am_recv_handler) X(ucp_worker_progress) X(ucp_worker_get_efd) X(ucp_worker_arm) \
   X(ucp_ep_create) X(ucp_ep_close_nbx) X(ucp_mem_map) X(ucp_mem_unmap) X(ucp_tag_send_nbx) \
   X(ucp_tag_recv_nbx) X(ucp_am_send_nbx) X(ucp_request_check_status) X(ucp_request_cancel) \
-  X(ucp_request_free)
+  X(ucp_request_free) X(ucp_worker_flush_nbx)
 // clang-format on
 
 // Calls a function of UCX, and throws `out_of_memory` or `system` if it fails.

@@ -5,8 +5,11 @@
 #include <cstring>
 #include <deque>
 #include <map>
+#include <mutex>
 
+#include "base/backoff.hpp"
 #include "base/errors.hpp"
+#include "base/process.hpp"
 #include "network/ucx/context.hpp"
 
 namespace unisono::internal {
@@ -19,6 +22,16 @@ struct Stamp {
   int32_t from;
   uint32_t number;
 };
+
+void keep_for_good(std::shared_ptr<void> worker, std::shared_ptr<void> context) {
+  struct Kept {
+    std::mutex mutex;
+    std::vector<std::shared_ptr<void>> objects;
+  };
+  Kept& kept = per_process<Kept>();
+  const std::scoped_lock lock(kept.mutex);
+  kept.objects.insert(kept.objects.end(), {std::move(worker), std::move(context)});
+}
 
 class UcxLink final : public Link {
  public:
@@ -41,28 +54,24 @@ class UcxLink final : public Link {
     UNISONO_UCX(ucp_worker_set_am_recv_handler, worker, &handler);
   }
 
-  // Forced, because a graceful close would wait for the peer.
+  // UCX 1.13 ends the process if a worker is destroyed while it owes a peer the answer to a request
+  // to connect. So one that does not come to rest is left as it is, and never driven again.
   ~UcxLink() override {
+    bool is_at_rest = false;
     caught([&] {
       for (const Request& request : bulk_) {
         if (request.is_receive && request.handle != nullptr)
           ucx().ucp_request_cancel(worker_.get(), request.handle);
       }
-      ucp_request_param_t forced{};
-      forced.op_attr_mask = UCP_OP_ATTR_FIELD_FLAGS;
-      forced.flags = UCP_EP_CLOSE_FLAG_FORCE;
-      for (auto& [rank, peer] : peers_) {
-        if (peer.endpoint != nullptr)
-          track(others_, {ucx().ucp_ep_close_nbx(peer.endpoint, &forced), rank});
-      }
-      const Deadline deadline(Millis(500));
-      while (!has_sent_notes() && !deadline.expired()) ucx().ucp_worker_progress(worker_.get());
-      for (const std::deque<Request>* requests : {&bulk_, &others_}) {
-        for (const Request& request : *requests) {
-          if (request.handle != nullptr) ucx().ucp_request_free(request.handle);
-        }
-      }
+      if (come_to_rest()) close_endpoints();
+      is_at_rest = come_to_rest();
     });
+    for (const std::deque<Request>* requests : {&bulk_, &others_}) {
+      for (const Request& request : *requests) {
+        if (is_at_rest && request.handle != nullptr) ucx().ucp_request_free(request.handle);
+      }
+    }
+    if (!is_at_rest) caught([&] { keep_for_good(worker_, context_); });
     worker_.reset();
     if (registration_ != nullptr) ucx().ucp_mem_unmap(context_.get(), registration_);
   }
@@ -117,6 +126,19 @@ class UcxLink final : public Link {
     std::ranges::sort(ranks);
     ranks.erase(std::unique(ranks.begin(), ranks.end()), ranks.end());
     return ranks;
+  }
+
+  std::vector<int> acquaintances() const override {
+    std::vector<int> ranks;
+    for (const auto& [rank, peer] : peers_) {
+      if (!peer.is_lost && rank >= 0 && std::cmp_less(rank, addresses_.size()))
+        ranks.push_back(rank);
+    }
+    return ranks;
+  }
+
+  std::optional<int> any_lost() const override {
+    return lost_.empty() ? std::nullopt : std::optional(lost_[0]);
   }
 
   void tell(int to, ConstBytes head, ConstBytes body) override {
@@ -175,6 +197,34 @@ class UcxLink final : public Link {
     bool is_broken = false;
     Note note = {};
   };
+
+  // Whether a flush finds nothing to do, within a moment.
+  bool come_to_rest() {
+    const ucp_request_param_t plain{};
+    for (const Deadline deadline(Millis(200)); !deadline.expired();) {
+      void* flush = ucx().ucp_worker_flush_nbx(worker_.get(), &plain);
+      if (flush == nullptr && has_sent_notes()) return true;
+      for (Backoff backoff; !deadline.expired();) {
+        const bool moved = ucx().ucp_worker_progress(worker_.get()) != 0;
+        if (!UCS_PTR_IS_PTR(flush) || ucx().ucp_request_check_status(flush) != UCS_INPROGRESS)
+          break;
+        if (!moved) backoff.pause();
+      }
+      if (UCS_PTR_IS_PTR(flush)) ucx().ucp_request_free(flush);
+    }
+    return false;
+  }
+
+  // By force, because a graceful close would wait for the peer.
+  void close_endpoints() {
+    ucp_request_param_t forced{};
+    forced.op_attr_mask = UCP_OP_ATTR_FIELD_FLAGS;
+    forced.flags = UCP_EP_CLOSE_FLAG_FORCE;
+    for (auto& [rank, peer] : peers_) {
+      if (peer.endpoint != nullptr)
+        track(others_, {ucx().ucp_ep_close_nbx(peer.endpoint, &forced), rank});
+    }
+  }
 
   static ucs_status_t on_note(void* self, const void* /*header*/, size_t /*header_bytes*/,
                               void* data, size_t bytes, const ucp_am_recv_param_t* how) {
