@@ -1,6 +1,9 @@
 find_package(GTest REQUIRED CONFIG)
 find_package(rapidcheck REQUIRED CONFIG)
 include(GoogleTest)
+# GoogleTest takes longer to parse than most tests.
+set(CMAKE_UNITY_BUILD ON)
+set(CMAKE_UNITY_BUILD_BATCH_SIZE 16)
 
 
 file(GLOB support_sources CONFIGURE_DEPENDS support/*.cc)

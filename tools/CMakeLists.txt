@@ -13,4 +13,4 @@ target_link_libraries(unisono_command PRIVATE
   unisono_toolkit unisono_objects CLI11::CLI11 nlohmann_json::nlohmann_json)
 # Nothing here is hot, and CLI11 takes long to optimise.
 target_compile_options(unisono_command PRIVATE -O0)
-set_target_properties(unisono_command PROPERTIES OUTPUT_NAME unisono)
+set_target_properties(unisono_command PROPERTIES OUTPUT_NAME unisono UNITY_BUILD ON UNITY_BUILD_BATCH_SIZE 16)

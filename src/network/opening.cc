@@ -41,10 +41,10 @@ Summary Opening::run(const Call& call) {
   write_own(call, round.stage(relay_.seat()));
   relay_.meet(round);
 
-  const std::byte* bulletin = relay_.leads() ? go_round_the_hosts(call, round) : nullptr;
+  const std::byte* bulletin = relay_.leads() ? go_round_the_hosts(call, round) : round.stage(0);
   if (relay_.seats() > 1) {
     const Round result = team.next_round();
-    if (bulletin != nullptr) copy({bulletin, summary_at(bulletin).bytes}, result.stage(0));
+    if (relay_.leads()) copy({bulletin, summary_at(bulletin).bytes}, result.stage(0));
     relay_.meet(result);
     bulletin = result.stage(0);
   }
