@@ -53,7 +53,7 @@ class RingRoute final : public Route {
 
   bool write_slot(uint8_t channel, uint64_t slot, ConstBytes piece) override {
     Channel& pipe = segment_->channel(peer_, channel);
-    if (slot - pipe.slots_read == Channel::kSlots) return false;
+    if (pipe.slots_written - pipe.slots_read == Channel::kSlots) return false;
     copy(piece, pipe.slots.at(slot % Channel::kSlots).data());
     pipe.slots_written = slot + 1;
     wake_peer();
