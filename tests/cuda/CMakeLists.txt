@@ -28,10 +28,12 @@ set_target_properties(unisono_cuda_tests PROPERTIES SKIP_BUILD_RPATH ON UNITY_BU
 set(suites oneshot twoshot multimem GpuPlan GpuKernels GpuFaults GpuSetUp)
 if(TARGET unisono_nccl_double AND TARGET unisono_nvshmem_double)
   list(APPEND suites GpuConformance GpuBackends GpuNccl GpuChoice GpuNvshmem)
-  unisono_add_script(gpu_bench ${simulator_folder})
-  set_tests_properties(scripts.gpu_bench PROPERTIES LABELS cuda)
 endif()
 if(TARGET unisono_nccl_double AND TARGET unisono_nvshmem_double AND NOT UNISONO_SANITIZE)
+  # TSan takes the freeing of a loaded library's thread-local storage for a race.
+  unisono_add_script(gpu_bench ${simulator_folder})
+  set_tests_properties(scripts.gpu_bench PROPERTIES LABELS cuda)
+
   unisono_add_executable(unisono_vendor_tests vendors_test.cc)
   target_include_directories(unisono_vendor_tests SYSTEM PRIVATE
     ${CUDAToolkit_INCLUDE_DIRS} ${cccl_folders} ${UNISONO_NCCL_INCLUDE_DIR} ${NVSHMEM_INCLUDE_DIR})
