@@ -91,6 +91,8 @@ void configure(ucp_config_t* config, const Interface& interface) {
   set("", "NET_DEVICES", interface.name + rdma);
   // Over TCP a rendezvous saves no copy, and costs a round trip.
   if (rdma.empty()) set("", "RNDV_THRESH", "inf");
+  // TCP has keep-alives of its own, and these need the handshake that link.cc avoids.
+  if (rdma.empty()) set("", "KEEPALIVE_INTERVAL", "inf");
   // Containers on one machine would otherwise be taken to share memory.
   set("", "TLS", "^sm");
   set("TCP_", "AF_PRIO", interface.is_ipv6() ? "inet6" : "inet");
@@ -133,7 +135,7 @@ std::shared_ptr<ucp_context> context_for(const Interface& interface) {
 
     ucp_params_t wanted{};
     wanted.field_mask = UCP_PARAM_FIELD_FEATURES | UCP_PARAM_FIELD_MT_WORKERS_SHARED;
-    wanted.features = UCP_FEATURE_TAG | UCP_FEATURE_AM | UCP_FEATURE_WAKEUP;
+    wanted.features = UCP_FEATURE_TAG | UCP_FEATURE_WAKEUP;
     wanted.mt_workers_shared = 1;
     ucp_context_h context = nullptr;
     UNISONO_UCX(ucp_init_version, UCP_API_MAJOR, UCP_API_MINOR, &wanted, config, &context);

@@ -1,4 +1,8 @@
-// A Link is a UCX worker. Bulk data is tagged with its sender, and notes are active messages.
+// A Link is a UCX worker. Bulk data is tagged with its sender, and notes share one tag.
+//
+// Notes are not active messages because those start with a handshake between endpoints, and
+// UCX 1.13 ends the process if a peer dies in the middle of that. Eager tagged messages over TCP
+// need none.
 #include "network/link.hpp"
 
 #include <algorithm>
@@ -15,9 +19,9 @@
 namespace unisono::internal {
 namespace {
 
-constexpr unsigned kNoteId = 0;
+constexpr ucp_tag_t kNoteTag = kMaxRanks;
 
-// Active messages may overtake each other.
+// A short note may be whole before a longer one that was sent first.
 struct Stamp {
   int32_t from;
   uint32_t number;
@@ -43,15 +47,6 @@ class UcxLink final : public Link {
     UNISONO_UCX(ucp_worker_create, context_.get(), &wanted, &worker);
     worker_.reset(worker, ucx().ucp_worker_destroy);
     UNISONO_UCX(ucp_worker_get_efd, worker, &events_);
-
-    ucp_am_handler_param_t handler{};
-    handler.field_mask = UCP_AM_HANDLER_PARAM_FIELD_ID | UCP_AM_HANDLER_PARAM_FIELD_CB |
-                         UCP_AM_HANDLER_PARAM_FIELD_ARG | UCP_AM_HANDLER_PARAM_FIELD_FLAGS;
-    handler.id = kNoteId;
-    handler.flags = UCP_AM_FLAG_WHOLE_MSG;
-    handler.cb = on_note;
-    handler.arg = this;
-    UNISONO_UCX(ucp_worker_set_am_recv_handler, worker, &handler);
   }
 
   // UCX 1.13 ends the process if a worker is destroyed while it owes a peer the answer to a request
@@ -66,7 +61,7 @@ class UcxLink final : public Link {
       if (come_to_rest()) close_endpoints();
       is_at_rest = come_to_rest();
     });
-    for (const std::deque<Request>* requests : {&bulk_, &others_}) {
+    for (const std::deque<Request>* requests : {&bulk_, &others_, &arriving_}) {
       for (const Request& request : *requests) {
         if (is_at_rest && request.handle != nullptr) ucx().ucp_request_free(request.handle);
       }
@@ -149,11 +144,9 @@ class UcxLink final : public Link {
     request.note.reserve(sizeof(stamp) + head.size() + body.size());
     for (const ConstBytes part : {ConstBytes(std::as_bytes(std::span(&stamp, 1))), head, body})
       request.note.insert(request.note.end(), part.begin(), part.end());
-    ucp_request_param_t how = parameters_for({});
-    how.op_attr_mask |= UCP_OP_ATTR_FIELD_FLAGS;
-    how.flags = UCP_AM_SEND_FLAG_EAGER;
-    request.handle = ucx().ucp_am_send_nbx(endpoint, kNoteId, nullptr, 0, request.note.data(),
-                                           request.note.size(), &how);
+    const ucp_request_param_t how = parameters_for({});
+    request.handle =
+        ucx().ucp_tag_send_nbx(endpoint, request.note.data(), request.note.size(), kNoteTag, &how);
     track(others_, std::move(request));
   }
 
@@ -167,7 +160,8 @@ class UcxLink final : public Link {
     bool moved = ucx().ucp_worker_progress(worker_.get()) != 0;
     if (!others_.empty()) has_sent_notes();
     if (listener == nullptr) return moved;
-    if (lost_note_) throw Error(Code::out_of_memory, "no memory for a message from another host");
+    receive_notes();
+    if (out_of_memory_) throw Error(Code::out_of_memory, "no memory to note the loss of a rank");
     moved |= !notes_.empty() || !lost_.empty();
     for (; !notes_.empty(); notes_.pop_front())
       listener->hear(notes_.front().first, notes_.front().second);
@@ -226,13 +220,25 @@ class UcxLink final : public Link {
     }
   }
 
-  static ucs_status_t on_note(void* self, const void* /*header*/, size_t /*header_bytes*/,
-                              void* data, size_t bytes, const ucp_am_recv_param_t* how) {
-    auto& link = *static_cast<UcxLink*>(self);
-    if (bytes <= sizeof(Stamp) || (how->recv_attr & UCP_AM_RECV_ATTR_FLAG_RNDV) != 0) return UCS_OK;
-    link.lost_note_ |=
-        caught([&] { link.take_note({static_cast<const std::byte*>(data), bytes}); }).has_value();
-    return UCS_OK;
+  void receive_notes() {
+    const ucp_request_param_t how = parameters_for({});
+    ucp_tag_recv_info_t found{};
+    while (ucp_tag_message_h message =
+               ucx().ucp_tag_probe_nb(worker_.get(), kNoteTag, ~ucp_tag_t{0}, 1, &found)) {
+      Request& request = arriving_.emplace_back(
+          Request{.handle = nullptr, .peer = -1, .note = Note(found.length)});
+      request.handle = ucx().ucp_tag_msg_recv_nbx(worker_.get(), request.note.data(), found.length,
+                                                  message, &how);
+    }
+    std::erase_if(arriving_, [&](const Request& request) {
+      const bool is_request = UCS_PTR_IS_PTR(request.handle);
+      const ucs_status_t status = is_request ? ucx().ucp_request_check_status(request.handle)
+                                             : UCS_PTR_RAW_STATUS(request.handle);
+      if (status == UCS_INPROGRESS) return false;
+      if (is_request) ucx().ucp_request_free(request.handle);
+      if (status == UCS_OK && request.note.size() > sizeof(Stamp)) take_note(request.note);
+      return true;
+    });
   }
 
   void take_note(ConstBytes bytes) {
@@ -248,7 +254,8 @@ class UcxLink final : public Link {
 
   static void on_error(void* peer, ucp_ep_h /*endpoint*/, ucs_status_t /*status*/) {
     UcxLink& link = *static_cast<Peer*>(peer)->link;
-    link.lost_note_ |= caught([&] { link.give_up_on(static_cast<Peer*>(peer)->rank); }).has_value();
+    link.out_of_memory_ |=
+        caught([&] { link.give_up_on(static_cast<Peer*>(peer)->rank); }).has_value();
   }
 
   void give_up_on(int rank) {
@@ -314,9 +321,10 @@ class UcxLink final : public Link {
   std::map<int, Peer> peers_;
   std::deque<Request> bulk_;
   std::deque<Request> others_;
+  std::deque<Request> arriving_;
   std::deque<std::pair<int, Note>> notes_;
   std::vector<int> lost_;
-  bool lost_note_ = false;
+  bool out_of_memory_ = false;
 };
 
 }  // namespace
