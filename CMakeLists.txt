@@ -1,5 +1,5 @@
 cmake_minimum_required(VERSION 3.22)
-project(unisono VERSION 0.0.1 LANGUAGES CXX
+project(unisono VERSION 0.1.0 LANGUAGES CXX
         DESCRIPTION "Fast, exact collective communication")
 
 if(PROJECT_IS_TOP_LEVEL AND NOT CMAKE_BUILD_TYPE AND NOT CMAKE_CONFIGURATION_TYPES)
@@ -10,6 +10,7 @@ option(BUILD_TESTING "Build the tests, the examples and the race against MPI" ${
 option(UNISONO_WERROR "Treat warnings as errors" OFF)
 option(UNISONO_CUDA "Build the GPU backends, if nvcc is found" ON)
 option(UNISONO_UCX "Build for several hosts, if UCX's headers are found" ON)
+option(UNISONO_PYTHON "Compile the Python extension too, as pip does" OFF)
 set(UNISONO_CUDA_ARCHITECTURES 80 90 100 CACHE STRING "GPUs to build for; the last also as PTX")
 set(UNISONO_SANITIZE "" CACHE STRING "Sanitizers to build with, such as address,undefined or thread")
 
@@ -27,4 +28,9 @@ if(BUILD_TESTING AND PROJECT_IS_TOP_LEVEL)
   add_subdirectory(tests)
   add_subdirectory(bench)
 endif()
-include(cmake/install.cmake)
+if(SKBUILD OR UNISONO_PYTHON)
+  add_subdirectory(python)
+endif()
+if(NOT SKBUILD)
+  include(cmake/install.cmake)
+endif()

@@ -8,7 +8,8 @@ target_link_libraries(unisono_toolkit PUBLIC unisono_objects)
 unisono_add_executable(unisono_command
   main.cc info.cc
   bench/command.cc bench/report.cc
-  run/command.cc run/job.cc run/relay.cc run/supervisor.cc)
+  inspect/command.cc inspect/survey.cc inspect/verdict.cc
+  run/command.cc run/environment.cc run/job.cc run/relay.cc run/supervisor.cc)
 target_link_libraries(unisono_command PRIVATE
   unisono_toolkit unisono_objects CLI11::CLI11 nlohmann_json::nlohmann_json)
 # Nothing here is hot, and CLI11 takes long to optimise.

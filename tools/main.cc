@@ -26,6 +26,7 @@ struct Subcommand {
 constexpr std::array kSubcommands = {
     Subcommand{"run", "Start a program as several ranks", define_run},
     Subcommand{"bench", "Measure a collective and check its results", define_bench},
+    Subcommand{"inspect", "Show what the running jobs are waiting for", define_inspect},
     Subcommand{"info", "Show the version, the machine and the backends", define_info},
 };
 

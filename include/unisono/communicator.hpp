@@ -143,6 +143,11 @@ class UNISONO_API Communicator {
   /// Completes once every rank has called it.
   Future barrier(Executor executor = {});
 
+  /// Takes this rank's turn in a collective that it cannot make, so that the others do not wait for
+  /// it. All ranks get `cause`, with this rank named, and the communicator stays usable. It is for
+  /// wrappers that check arguments of their own.
+  Future refuse(const Error& cause, Executor executor = {});
+
   /// Sends to the next receive of `target` that has this tag, which must not be negative. The two
   /// must agree on count and dtype. A blocking send may wait for its receive.
   Future send(ConstBuffer in, int target, int tag = 0, Executor executor = {});
@@ -167,6 +172,19 @@ class UNISONO_API Communicator {
   /// unless given its own, and lives and fails apart from it.
   Communicator split(int color, int key = 0);
   Communicator split(int color, int key, const Options& options);
+
+  /// Forms a new group, in their old order, of the ranks that call this within the time-out. It
+  /// fails this communicator first, so that ranks which wait in it can follow, and does not wait
+  /// for a rank that has died or dropped it. The callers must be a majority of the other ranks: if
+  /// not, and for a rank that comes too late, it throws `aborted`. A rank that dies just as the
+  /// group forms may be part of it, and then the next call throws `peer_lost`. Each rank may call
+  /// this once. The new communicator takes this one's options unless given its own.
+  Communicator shrink();
+  Communicator shrink(const Options& options);
+
+  /// For a communicator from shrink(), the number that each of its ranks had before. For any other,
+  /// empty. The list lives as long as the communicator.
+  std::span<const int> parent_ranks() const;
 
   /// A blocking collective: every rank gets its copy of a symmetric array. All must pass the same
   /// count and type. A collective whose buffers lie in such arrays on all ranks skips the staging.

@@ -173,6 +173,13 @@ UNISONO_API unisono_status unisono_in_process(int size, const unisono_options* o
 /* With UNISONO_NO_COLOR, `*part` becomes NULL. With NULL options it takes the parent's. */
 UNISONO_API unisono_status unisono_split(unisono_comm* comm, int color, int key,
                                          const unisono_options* options, unisono_comm** part);
+
+/* With NULL options it takes the parent's. The caller still destroys `comm`. */
+UNISONO_API unisono_status unisono_shrink(unisono_comm* comm, const unisono_options* options,
+                                          unisono_comm** survivors);
+/* The old number of each of unisono_size() ranks, or NULL if `comm` is not from unisono_shrink. */
+UNISONO_API const int* unisono_parent_ranks(const unisono_comm* comm);
+
 UNISONO_API void unisono_comm_destroy(unisono_comm* comm);
 
 /* Both give -1 on an error. */

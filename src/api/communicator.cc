@@ -118,6 +118,12 @@ Future Communicator::barrier(Executor executor) {
   return engine().submit(call, executor);
 }
 
+Future Communicator::refuse(const Error& cause, Executor executor) {
+  Call call(Collective::refused);
+  call.refusal = &cause;
+  return engine().submit(call, executor);
+}
+
 Future Communicator::send(ConstBuffer in, int target, int tag, Executor executor) {
   return group({Transfer::send(in, target, tag)}, executor);
 }
@@ -147,6 +153,19 @@ Communicator Communicator::split(int color, int key, const Options& options) {
       [&] { return parent.backend().split(color, key, settled, refusal ? &*refusal : nullptr); });
   return internal::Access::communicator(std::move(backend), settled);
 }
+
+Communicator Communicator::shrink() { return shrink(engine().options()); }
+
+Communicator Communicator::shrink(const Options& options) {
+  Options settled;
+  if (const std::optional<Error> cause = internal::settle(options, settled))
+    throw internal::blame("shrink", rank(), *cause);
+  Communicator survivors;
+  survivors.engine_ = engine().shrink(settled);
+  return survivors;
+}
+
+std::span<const int> Communicator::parent_ranks() const { return engine().parent_ranks(); }
 
 SymmetricBuffer Communicator::allocate(size_t count, DType dtype) {
   internal::Engine& own = engine();

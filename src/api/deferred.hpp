@@ -35,6 +35,7 @@ class DeferredBackend final : public Backend {
                                  const Error* refusal) override {
     return connected().split(color, key, options, refusal);
   }
+  Succession shrink(const Options& options) override { return connected().shrink(options); }
   OneSided& one_sided() override { return connected().one_sided(); }
 
   Streams* streams() override { return connected().streams(); }

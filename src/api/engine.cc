@@ -235,6 +235,19 @@ OneSided& Engine::one_sided(std::string_view call, const Executor& executor) con
                    : "this backend's arrays are host memory. Only nvshmem takes on(stream) here"});
 }
 
+std::unique_ptr<Engine> Engine::shrink(const Options& options) {
+  if (has_shrunk_.exchange(true))
+    reject("shrink: rank {} has called it on this communicator before", backend_->rank());
+  if (const std::optional<Error> loss = backend_->health()) backend_->fail(*loss);
+  abort("called shrink()");
+  Succession next = in_turn([&] { return backend_->shrink(options); });
+  auto engine = std::make_unique<Engine>(std::move(next.backend), options);
+  engine->parent_ranks_ = std::move(next.parent_ranks);
+  engine->witnesses_ = witnesses_;
+  if (next.witness) engine->witnesses_.push_back(std::move(next.witness));
+  return engine;
+}
+
 void Engine::abort(std::string_view how) {
   const int rank = backend_->rank();
   backend_->fail({Code::aborted, fmt::format("rank {} {}", rank, how), {rank}});

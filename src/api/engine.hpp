@@ -71,6 +71,9 @@ class Engine {
       throw blame(call, backend_->rank(), *cause);
   }
 
+  std::unique_ptr<Engine> shrink(const Options& options);
+  std::span<const int> parent_ranks() const { return parent_ranks_; }
+
   void abort(std::string_view how);
 
   // Waits for every async call and callback.
@@ -95,6 +98,9 @@ class Engine {
   void post(std::span<const Transfer> transfers, Millis timeout, Completion& completion);
 
   ForkGuard guard_;
+  std::vector<int> parent_ranks_;
+  std::vector<std::shared_ptr<void>> witnesses_;  // of each shrink that led here
+  std::atomic<bool> has_shrunk_{false};
   std::unique_ptr<Backend> backend_;
   Options options_;
   Checker checker_;

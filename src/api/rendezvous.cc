@@ -68,6 +68,8 @@ class StoreMeeting {
  public:
   StoreMeeting(Store& store, Attempt& attempt) : store_(store), attempt_(attempt) {
     if (const std::optional<Address> address = address_of(store)) landmarks_.push_back(*address);
+    // PyTorch's store is not one of ours, but this says where it is.
+    if (const auto master = environment_variable("MASTER_ADDR")) landmarks_.push_back({*master, 1});
   }
 
   std::unique_ptr<Backend> lead() {

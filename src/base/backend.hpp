@@ -57,8 +57,18 @@ struct Tally {
   uint64_t finished = 0;
 };
 
-// Collectives (`run`, `split` and `allocate`) come one at a time. All else may be called from any
-// thread.
+class Backend;
+
+// What a shrink leaves one rank.
+struct Succession {
+  std::unique_ptr<Backend> backend;
+  std::vector<int> parent_ranks;
+  // While this lives, ranks that were left out can learn so, and do not take us for dead.
+  std::shared_ptr<void> witness = {};
+};
+
+// Collectives (`run`, `split`, `shrink` and `allocate`) come one at a time. All else may be called
+// from any thread.
 class Backend {
  public:
   Backend() = default;
@@ -76,6 +86,9 @@ class Backend {
   // Null for no_color. `refusal` is as in Call.
   virtual std::unique_ptr<Backend> split(int color, int key, const Options& options,
                                          const Error* refusal) = 0;
+
+  // Once, after the communicator has failed.
+  virtual Succession shrink(const Options& options) = 0;
 
   virtual OneSided& one_sided() = 0;
   // Null if it works on host memory alone.

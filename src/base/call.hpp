@@ -34,6 +34,7 @@ enum class Collective : uint8_t {
   split,
   allocate,
   set_up,
+  refused,
 };
 
 // All that tells the collectives apart. Checks and algorithms read this, not the enumerator.
@@ -68,6 +69,7 @@ inline constexpr std::array kShapes = {
     Shape{.name = "split", .out = {.per_rank = true}},
     Shape{.name = "allocate", .out = {.per_rank = true}},
     Shape{.name = "set-up", .out = {.per_rank = true}},
+    Shape{.name = "collective"},
 };
 
 constexpr const Shape& shape_of(Collective collective) {

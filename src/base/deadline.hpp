@@ -2,11 +2,17 @@
 
 #include <algorithm>
 #include <chrono>
+#include <cstdint>
 
 namespace unisono::internal {
 
 using Clock = std::chrono::steady_clock;
 using Millis = std::chrono::milliseconds;
+
+// Milliseconds, on a clock that a host's processes share. Never 0.
+inline int64_t ticks() {
+  return std::chrono::duration_cast<Millis>(Clock::now().time_since_epoch()).count() + 1;
+}
 
 // A span of time that starts at construction. Any length is safe, Millis::max() included.
 class Deadline {

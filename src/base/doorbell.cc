@@ -41,7 +41,7 @@ void await_slowly(Doorbell& bell, Spin spin, FunctionRef<bool()> ready,
   constexpr auto kYieldFor = 500us;
   // Nobody rings for a death or a deadline, so the naps bound how late those are noticed.
   constexpr std::chrono::nanoseconds kFirstNap = 1ms;
-  constexpr std::chrono::nanoseconds kLongestNap = 20ms;
+  constexpr std::chrono::nanoseconds kLongestNap = 5ms;
 
   const auto start = Clock::now();
   for (Clock::duration waited{}; waited < kYieldFor; waited = Clock::now() - start) {

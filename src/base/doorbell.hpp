@@ -52,7 +52,7 @@ inline void cpu_pause() {
 void await_slowly(Doorbell& bell, Spin spin, FunctionRef<bool()> ready, FunctionRef<void()> patrol);
 
 // Returns once `ready()`. Whoever makes that true must ring `bell`. Before each sleep, so at least
-// every 20 ms, it calls `patrol`, which enforces the deadline by throwing or by making it ready.
+// every 5 ms, it calls `patrol`, which enforces the deadline by throwing or by making it ready.
 template <class Ready, class Patrol>
 void await(Doorbell& bell, Spin spin, const Ready& ready, const Patrol& patrol) {
   constexpr int kSpinsWithoutClock = 128;

@@ -24,15 +24,23 @@ class Fd {
   int fd_ = -1;
 };
 
-// A file of `bytes` zero bytes that has no name in any file system and cannot be resized.
-Fd create_memfd(size_t bytes);
+Fd duplicate(const Fd& fd);
+
+// A file of `bytes` zero bytes that is in no file system and cannot shrink. /proc shows its label.
+Fd create_memfd(size_t bytes, const char* label = "unisono");
+
+// Makes it at least this long.
+void grow_memfd(const Fd& fd, size_t bytes);
+
+// Gives back the pages of a range, which then reads as zeros.
+void discard_pages(const Fd& fd, size_t offset, size_t bytes);
 
 class Mapping {
  public:
   Mapping() = default;
 
   // Maps `fd` shared, or zeroed private memory if it is empty. Pages are allocated at first touch.
-  Mapping(const Fd& fd, size_t bytes);
+  Mapping(const Fd& fd, size_t bytes, size_t offset = 0);
 
   Mapping(Mapping&& other) noexcept
       : data_(std::exchange(other.data_, nullptr)), bytes_(other.bytes_) {}

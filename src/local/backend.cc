@@ -3,6 +3,7 @@
 #include <set>
 
 #include "local/algorithms.hpp"
+#include "local/shrink.hpp"
 #include "local/split.hpp"
 
 namespace unisono::internal {
@@ -11,15 +12,21 @@ LocalBackend::LocalBackend(std::shared_ptr<Segment> segment, int rank, const Opt
     : member_(std::move(segment), rank, options), team_(member_), mailbox_(member_) {}
 
 void LocalBackend::run(const Call& call) {
-  team_.count_call(call.collective);
+  const Team::InCall in_call(team_, call.collective);
   run_call(team_, call);
   mailbox_.throw_complaint();
 }
 
 std::unique_ptr<Backend> LocalBackend::split(int color, int key, const Options& options,
                                              const Error* refusal) {
-  team_.count_call(Collective::split);
+  const Team::InCall in_call(team_, Collective::split);
   return split_team(team_, color, key, options, refusal);
+}
+
+Succession LocalBackend::shrink(const Options& options) {
+  const Candidacy candidacy(member_);
+  std::vector<int> survivors = agree_on_survivors(member_, options);
+  return {seat_survivors(member_, survivors, options), std::move(survivors)};
 }
 
 std::optional<Error> LocalBackend::health() {

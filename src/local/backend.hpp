@@ -19,7 +19,10 @@ class LocalBackend final : public Backend {
   LocalBackend(std::shared_ptr<Segment> segment, int rank, const Options& options);
 
   // Once every rank has taken its seat.
-  void start() noexcept { member_.meet_the_others(); }
+  void start() noexcept {
+    member_.seal();
+    member_.meet_the_others();
+  }
 
   Member& member() { return member_; }
   Team& team() { return team_; }
@@ -30,6 +33,7 @@ class LocalBackend final : public Backend {
   void run(const Call& call) override;
   std::unique_ptr<Backend> split(int color, int key, const Options& options,
                                  const Error* refusal) override;
+  Succession shrink(const Options& options) override;
 
   OneSided& one_sided() override { return window_; }
 

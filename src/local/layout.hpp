@@ -6,6 +6,7 @@
 
 #include <array>
 #include <atomic>
+#include <bitset>
 #include <cstddef>
 #include <cstdint>
 
@@ -22,7 +23,30 @@ namespace unisono::internal {
 // Raise it with any change to this file or to the set-up messages.
 inline constexpr uint32_t kProtocolVersion = 1;
 
+// What /proc calls the file of a segment.
+inline constexpr const char* kSegmentLabel = "unisono-group";
+
+// All that a rank needs, beside the descriptor, to map a segment. The first rank chooses it, so
+// ranks on unlike cores still agree.
+struct Blueprint {
+  // With a new id, and sizes that suit this machine's caches.
+  static Blueprint for_ranks(int size);
+
+  Token id = {};
+  int32_t size = 0;
+  uint64_t stage_bytes = 0;
+  uint64_t first_sequence = 0;  // tests start near a power of two
+};
+
 struct Header {
+  // For a reader that has only the file. The version stays first, and is written last.
+  std::atomic<uint32_t> version;
+  std::atomic<int32_t> seats;
+  std::atomic<int32_t> ranks;          // of the communicator, which may span hosts
+  std::atomic<uint64_t> successor_at;  // where in the file a shrink has put the next segment
+
+  std::atomic<uint32_t> first_to_decide;  // the seat whose Seat::survivors count, plus 1
+
   // Every call reads these, and only trouble or sleep writes them.
   alignas(kApart) std::atomic<uint32_t> first_to_fail;  // that rank plus 1
   std::atomic<uint32_t> sealed;                         // all ranks have joined
@@ -60,6 +84,8 @@ static_assert(offsetof(Flag, payload) + sizeof(Flag::payload) == kCacheLine);
 
 enum class Presence : uint32_t { absent, joined, left, dead };
 
+enum class Shrinking : uint32_t { not_yet, called, withdrawn };
+
 // These two read a Seat::last_call.
 inline uint64_t number_of_call(uint64_t last_call) { return last_call >> 8; }
 inline std::string name_last_call(uint64_t last_call) {
@@ -72,21 +98,35 @@ struct Seat {
 
   // Written in each call, and read only in trouble.
   alignas(kApart) std::atomic<uint64_t> last_call;  // its number * 256 + its Collective
+  std::atomic<uint64_t> returned;                   // the number of the last call that has ended
   std::atomic<uint64_t> enqueued;                   // these two are its Tally
   std::atomic<uint64_t> finished;
   std::atomic<uint32_t> blocked_on_mail;
   std::atomic<uint32_t> blocked_on_signals;
   std::atomic<uint32_t> inside;  // it may be touching its peers' buffers
 
+  // Written only once a wait has gone to sleep. Times are from ticks().
+  std::atomic<uint64_t> delayed_call;  // as last_call
+  std::atomic<int64_t> delayed_since;
+  std::atomic<int64_t> blocked_since;
+  std::atomic<int32_t> blocked_by;  // a rank, or any_source
+
   // Read often, and seldom written.
   alignas(kApart) std::atomic<Presence> presence;
   std::atomic<uint32_t> complaints;  // how many have been made about its eager sends
   Doorbell mail_bell;
   Token process;
+  int32_t pid;
+  std::atomic<int32_t> number;  // its rank in the communicator
+  std::atomic<Shrinking> shrinking;
 
   alignas(kApart) pthread_mutex_t lifeline;
   PackedError failure;
+  std::bitset<kMaxRanksPerHost> survivors;  // by seat
 };
+
+// The header comes first, then two flags for each seat, and then the seats.
+inline size_t seats_offset(size_t seats) { return sizeof(Header) + (2 * seats * sizeof(Flag)); }
 
 // The start of each cell in a ring. An eager message's data follows it.
 struct Envelope {

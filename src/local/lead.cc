@@ -47,7 +47,6 @@ class Leader {
     if (gave_up) fail(*gave_up);
     if (failure_) throw Error(*failure_);
     listener_ = {};  // first, so that a rank's next connect cannot reach this one
-    backend_->member().seal();
     backend_->start();
     return std::move(backend_);
   }

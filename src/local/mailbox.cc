@@ -134,8 +134,11 @@ void Mailbox::patrol() {
     if (Outside* outside = member_.outside()) {
       for (const Operation& operation : exchange_.operations()) outside->ask_after(operation.peer);
     }
+    for (const Operation& operation : exchange_.operations()) {
+      if (operation.batch->completion->blocks() && !operation.batch->is_collective)
+        member_.note_block(member_.seat().blocked_on_mail, operation.peer);
+    }
     for (Batch& batch : batches_) {
-      if (batch.completion->blocks() && !batch.is_collective) member_.seat().blocked_on_mail = 1;
       if (!batch.patience) {
         batch.patience.emplace(member_.number(), batch.timeout, member_.options().warn_after);
       }

@@ -1,5 +1,7 @@
 #include "local/member.hpp"
 
+#include <unistd.h>
+
 #include <algorithm>
 #include <bit>
 
@@ -20,18 +22,29 @@ Member::Member(std::shared_ptr<Segment> segment, int rank, Options options)
       options_(std::move(options)) {
   for (const int cpu : allowed_cpus()) header_.cpus.at(cpu / 64) |= uint64_t{1} << (cpu % 64);
   seat().process = process_identity();
-  if (segment_->memory()) lifeline_.emplace(seat().lifeline);
+  seat().pid = getpid();
+  seat().number = rank;
+  if (segment_->sharing() == Sharing::processes) lifeline_.emplace(seat().lifeline);
   seat().presence = Presence::joined;
 }
 
 Member::~Member() {
   seat().presence = Presence::left;
   ring_all();
+  // A successor keeps the file open, so the last one out frees our part of it.
+  if (header_.successor_at == 0) return;
+  sweep();
+  for (int other = 0; other < size(); ++other) {
+    if (segment_->seat(other).presence <= Presence::joined) return;
+  }
+  segment_->discard_bulk();
 }
 
 void Member::become_part_of(int ranks, std::vector<int> numbers) {
   ranks_ = ranks;
   numbers_ = std::move(numbers);
+  header_.ranks = ranks;
+  for (int seat = 0; seat < size(); ++seat) segment_->seat(seat).number = number_of(seat);
 }
 
 std::optional<int> Member::seat_of(int rank) const {
@@ -61,8 +74,22 @@ void Member::wait_with_network(Doorbell& bell, FunctionRef<bool()> ready,
       outside_->add_sleepers(1);
       asleep.reset(outside_);
     }
+    note_delay();
     patrol();
   });
+}
+
+void Member::note_delay() const {
+  const uint64_t call = seat_.last_call;
+  if (seat_.delayed_call == call) return;
+  seat_.delayed_since = ticks();
+  seat_.delayed_call = call;
+}
+
+void Member::note_block(std::atomic<uint32_t>& cause, int source) const {
+  if (!seat_.is_blocked()) seat_.blocked_since = ticks();
+  seat_.blocked_by = source;
+  cause = 1;
 }
 
 std::string Member::current_call() const { return name_last_call(seat_.last_call); }

@@ -31,7 +31,7 @@ class Member {
 
   int rank() const { return rank_; }
   int size() const { return segment_->size(); }
-  const Segment& segment() const { return *segment_; }
+  Segment& segment() const { return *segment_; }
   const Options& options() const { return options_; }
   Seat& seat() const { return seat_; }
 
@@ -56,7 +56,7 @@ class Member {
   // "all_reduce #41": the last that this rank announced.
   std::string current_call() const;
 
-  // Rank 0's word that all ranks have joined.
+  // Says that all ranks have joined. In a handshake, rank 0 is the first to.
   void seal();
   bool sealed() const { return header_.sealed != 0; }
 
@@ -116,6 +116,11 @@ class Member {
     seat().last_call.store((number << 8) + static_cast<uint64_t>(collective),
                            std::memory_order_relaxed);
   }
+
+  // For `unisono inspect`. A wait that goes to sleep calls the first if it may be a collective's,
+  // and the second if it holds up one of the user's threads for a message or signal.
+  void note_delay() const;
+  void note_block(std::atomic<uint32_t>& cause, int source) const;
 
  private:
   // "rank 2's last collective was barrier #40", for the first few of `ranks`.

@@ -2,27 +2,19 @@
 #pragma once
 
 #include <memory>
+#include <mutex>
 
 #include "base/handles.hpp"
 #include "local/layout.hpp"
 
 namespace unisono::internal {
 
-// All that a rank needs, beside the descriptor, to map a segment. The first rank chooses it, so
-// ranks on unlike cores still agree.
-struct Blueprint {
-  // With a new id, and sizes that suit this machine's caches.
-  static Blueprint for_ranks(int size);
-
-  Token id = {};
-  int32_t size = 0;
-  uint64_t stage_bytes = 0;
-  uint64_t first_sequence = 0;  // tests start near a power of two
-};
-
 enum class Sharing : bool { threads, processes };
 
 // Pages are allocated when first touched, which for a stage is by its owner. Thread-safe.
+//
+// The annex and the successor lie further on in the same file. So each rank reaches them by itself,
+// and needs nothing from another that may be dying.
 class Segment {
  public:
   static std::shared_ptr<Segment> create(const Blueprint& blueprint, Sharing sharing);
@@ -30,14 +22,23 @@ class Segment {
   // Ranks in one process share one mapping, and then `memory` may be empty.
   static std::shared_ptr<Segment> open(const Blueprint& blueprint, Fd memory);
 
-  Segment(const Blueprint& blueprint, Fd memory);
+  Segment(const Blueprint& blueprint, Sharing sharing, Fd memory, size_t start = 0);
+
+  // More memory, of the same size for all ranks. They ask for it before they ask for a successor.
+  std::byte* annex(size_t bytes);
+
+  // The segment of the `size` ranks that a shrink keeps.
+  std::shared_ptr<Segment> successor(int size);
+
+  // Once no rank will touch them again: frees the stages, the mailboxes and the annex.
+  void discard_bulk() const;
 
   const Blueprint& blueprint() const { return blueprint_; }
   int size() const { return blueprint_.size; }
   size_t stage_bytes() const { return blueprint_.stage_bytes; }
   size_t cell_bytes() const { return offsets_.cell_bytes; }
 
-  // Empty if only threads share it.
+  Sharing sharing() const { return sharing_; }
   const Fd& memory() const { return memory_; }
 
   Header& header() const { return *at<Header>(0); }
@@ -87,8 +88,12 @@ class Segment {
 
   Blueprint blueprint_;
   Offsets offsets_;
+  Sharing sharing_;
   Fd memory_;
+  size_t start_;  // in the file
   Mapping mapping_;
+  std::mutex annex_mutex_;
+  Mapping annex_;
 };
 
 }  // namespace unisono::internal

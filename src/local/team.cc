@@ -50,6 +50,7 @@ bool Team::meet_first(const Round& round) {
 
 void Team::patrol(const Round& round, std::optional<Patience>& patience) {
   if (!patience) patience.emplace(rank_, timeout_, member_.options().warn_after);
+  member_.note_delay();
   const auto ranks_where = [&](const auto& holds) {
     std::vector<int> ranks;
     for (int seat = 0; seat < size_; ++seat) {

@@ -65,11 +65,21 @@ class alignas(kApart) Team {
   // A stage, divided among the ranks in whole cache lines.
   size_t share_bytes() const { return share_bytes_; }
 
-  // Counts a call that the user made.
-  void count_call(Collective collective) {
-    collective_ = collective;
-    member_.announce(collective, ++calls_);
-  }
+  // Counts a call that the user made, which lasts as long as this.
+  class InCall {
+   public:
+    InCall(Team& team, Collective collective) : team_(team) {
+      team.collective_ = collective;
+      team.member_.announce(collective, ++team.calls_);
+    }
+    InCall(const InCall&) = delete;
+    InCall& operator=(const InCall&) = delete;
+    // Relaxed: it only ever feeds a report.
+    ~InCall() { team_.member_.seat().returned.store(team_.calls_, std::memory_order_relaxed); }
+
+   private:
+    Team& team_;
+  };
 
   // "all_reduce #41".
   std::string call_name() const { return name_call(collective_, calls_); }

@@ -10,7 +10,7 @@
 namespace unisono::internal {
 
 std::unique_ptr<Allocation> Window::allocate(size_t count, DType dtype, const Error* refusal) {
-  team_.count_call(Collective::allocate);
+  const Team::InCall in_call(team_, Collective::allocate);
   return allocate_together(team_, count, dtype, refusal);
 }
 
@@ -81,7 +81,7 @@ uint64_t Window::wait_signal(const SignalWait& wait) {
   const auto patrol = [&] {
     if (!patience)
       patience.emplace(member_.number(), wait.when.timeout, member_.options().warn_after);
-    member_.seat().blocked_on_signals = 1;
+    member_.note_block(member_.seat().blocked_on_signals, wait.source);
     member_.poll_interrupt();
     member_.sweep_in_turn();
     // A rank may signal and then leave, so the signal is read after its absence.

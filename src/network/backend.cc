@@ -5,7 +5,9 @@
 #include "base/checker.hpp"
 #include "base/steps.hpp"
 #include "local/allocate.hpp"
+#include "local/shrink.hpp"
 #include "local/split.hpp"
+#include "network/election/election.hpp"
 #include "network/runner.hpp"
 #include "network/wire.hpp"
 
@@ -44,6 +46,15 @@ std::vector<std::string> introduce_all(Link& link, const std::vector<std::string
   return tripwires;
 }
 
+std::vector<BoxAddress> boxes_in(const std::vector<std::string>& contacts) {
+  std::vector<BoxAddress> boxes;
+  for (const std::string& contact : contacts) {
+    const std::vector<std::string> parts = unbundle(contact);
+    boxes.push_back({parts.at(2), decode<Token>(parts.at(3))});
+  }
+  return boxes;
+}
+
 class NetworkBackend final : public Backend, private OneSided {
  public:
   NetworkBackend(std::unique_ptr<LocalBackend> local, HostMap map, Doorway doorway,
@@ -52,6 +63,8 @@ class NetworkBackend final : public Backend, private OneSided {
         map_(std::move(map)),
         interface_(doorway.interface),
         tripwire_(std::move(doorway.tripwire)),
+        ballot_box_(std::move(doorway.ballot_box)),
+        boxes_(boxes_in(contacts)),
         port_(member_, std::move(doorway.link)),
         grapevine_(member_, map_, depot_, port_, introduce_all(port_.locked_link(), contacts)) {
     if (relay_.leads()) port_.with_link([&](Link& link) { link.expose(depot_.buffers()); });
@@ -62,13 +75,15 @@ class NetworkBackend final : public Backend, private OneSided {
   bool spans_hosts() override { return true; }
 
   void run(const Call& call) override {
-    if (call.collective != Collective::set_up) local_->team().count_call(call.collective);
+    std::optional<Team::InCall> in_call;
+    if (call.collective != Collective::set_up) in_call.emplace(local_->team(), call.collective);
     run_step(call);
     mailbox_.throw_complaint();
   }
 
   std::unique_ptr<Backend> split(int color, int key, const Options& options,
                                  const Error* refusal) override;
+  Succession shrink(const Options& options) override;
   OneSided& one_sided() override { return *this; }
 
   void post(std::span<const Transfer> transfers, Millis timeout, Completion& completion) override {
@@ -107,11 +122,16 @@ class NetworkBackend final : public Backend, private OneSided {
     telling_others([&] { runner_.run(call); });
   }
 
-  // Counts one call, which is made of the steps.
-  Steps begin(Collective collective) {
-    local_->team().count_call(collective);
+  Steps steps_for(Collective collective) {
     return {collective, rank(), size(), member_.options().timeout,
             [this](const Call& call) { run_step(call); }};
+  }
+
+  // The map of a group that is made of these ranks of ours.
+  HostMap map_of(std::span<const int> parents) const {
+    std::vector<int> labels(parents.size());
+    std::ranges::transform(parents, labels.begin(), [&](int other) { return map_.host_of(other); });
+    return HostMap(labels);
   }
 
   std::vector<std::string> gather_texts(const Steps& steps, FunctionRef<std::string()> body);
@@ -119,7 +139,8 @@ class NetworkBackend final : public Backend, private OneSided {
   bool is_on_device() const override { return false; }
 
   std::unique_ptr<Allocation> allocate(size_t count, DType dtype, const Error* refusal) override {
-    const Steps steps = begin(Collective::allocate);
+    const Team::InCall in_call(local_->team(), Collective::allocate);
+    const Steps steps = steps_for(Collective::allocate);
     steps.require_same_array(count, dtype, refusal);
     std::unique_ptr<Allocation> allocation;
     steps.together([&] {
@@ -144,8 +165,11 @@ class NetworkBackend final : public Backend, private OneSided {
   Member& member_ = local_->member();
   HostMap map_;
   Interface interface_;
-  Depot depot_{local_->team(), map_};
+  Depot depot_{member_.segment(), map_};
   std::unique_ptr<Tripwire> tripwire_;
+  std::unique_ptr<Tripwire> ballot_box_;  // until the clerk takes it
+  std::vector<BoxAddress> boxes_;
+  std::shared_ptr<Clerk> clerk_;
   Port port_;
   Grapevine grapevine_;
   Mailbox mailbox_{member_};
@@ -172,7 +196,8 @@ std::vector<std::string> NetworkBackend::gather_texts(const Steps& steps,
 // Each host splits its own ranks. A part that lies on one host needs nothing more.
 std::unique_ptr<Backend> NetworkBackend::split(int color, int key, const Options& options,
                                                const Error* refusal) {
-  const Steps steps = begin(Collective::split);
+  const Team::InCall in_call(local_->team(), Collective::split);
+  const Steps steps = steps_for(Collective::split);
   const std::vector<std::array<int, 2>> wishes = steps.gather([&] {
     if (refusal != nullptr) throw Error(*refusal);
     return std::array{color, key};
@@ -182,9 +207,7 @@ std::unique_ptr<Backend> NetworkBackend::split(int color, int key, const Options
     if (wishes[other][0] == color) parents.push_back(other);
   }
   std::ranges::stable_sort(parents, {}, [&](int other) { return wishes[other][1]; });
-  std::vector<int> labels(parents.size());
-  std::ranges::transform(parents, labels.begin(), [&](int other) { return map_.host_of(other); });
-  HostMap map(labels);
+  HostMap map = map_of(parents);
   const auto number = static_cast<int>(std::ranges::find(parents, rank()) - parents.begin());
 
   std::unique_ptr<LocalBackend> local;
@@ -204,9 +227,35 @@ std::unique_ptr<Backend> NetworkBackend::split(int color, int key, const Options
   return part;
 }
 
+Succession NetworkBackend::shrink(const Options& options) {
+  const Candidacy candidacy(member_);
+  // Those who went on may all have ended since, and could not tell us.
+  if (member_.segment().header().successor_at != 0) throw left_out(rank());
+  Doorway doorway(interface_, rank());
+  clerk_ = std::make_shared<Clerk>(std::move(ballot_box_), boxes_[rank()].secret, rank(),
+                                   doorway.contact());
+  const std::unique_ptr<Clerk, decltype([](Clerk* clerk) { clerk->withdraw(); })> afterwards(
+      clerk_.get());
+
+  std::vector<int> parents;
+  std::vector<std::string> contacts;
+  for (auto& [parent, contact] : elect_survivors(member_, *clerk_, boxes_, options)) {
+    parents.push_back(parent);
+    contacts.push_back(std::move(contact));
+  }
+  std::unique_ptr<LocalBackend> local = seat_survivors(member_, parents, options);
+  HostMap map = map_of(parents);
+  if (map.hosts() == 1) return {std::move(local), std::move(parents), clerk_};
+  doorway.link->renumber(local->member().number());
+  return {span_hosts(std::move(local), std::move(map), std::move(doorway), contacts),
+          std::move(parents), clerk_};
+}
+
 }  // namespace
 
-std::string Doorway::contact() const { return bundle({link->address(), tripwire->address()}); }
+std::string Doorway::contact() const {
+  return bundle({link->address(), tripwire->address(), ballot_box->address(), encode(secret)});
+}
 
 std::unique_ptr<Backend> span_hosts(std::unique_ptr<LocalBackend> local, HostMap map,
                                     Doorway doorway, const std::vector<std::string>& contacts) {

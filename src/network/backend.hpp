@@ -17,7 +17,8 @@ struct Doorway {
   Doorway(Interface chosen, int rank)
       : interface(std::move(chosen)),
         link(Link::open(interface, rank)),
-        tripwire(std::make_unique<Tripwire>(interface)) {}
+        tripwire(std::make_unique<Tripwire>(interface)),
+        ballot_box(std::make_unique<Tripwire>(interface)) {}
 
   // What they need to know of it.
   std::string contact() const;
@@ -25,10 +26,12 @@ struct Doorway {
   Interface interface;
   std::unique_ptr<Link> link;
   std::unique_ptr<Tripwire> tripwire;
+  std::unique_ptr<Tripwire> ballot_box;  // which nobody serves until a shrink
+  Token secret = random_token();         // of that
 };
 
-// A collective of the ranks of this host, which `local` joins and has the numbers of. `contacts`
-// are those of all ranks.
+// `local` joins the ranks of this host, and has their numbers. `contacts` are those of all ranks.
+// It waits for nobody.
 std::unique_ptr<Backend> span_hosts(std::unique_ptr<LocalBackend> local, HostMap map,
                                     Doorway doorway, const std::vector<std::string>& contacts);
 

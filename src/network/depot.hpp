@@ -31,19 +31,13 @@ struct alignas(kCacheLine) Verdict {
   PackedError error;
 };
 
-// Milliseconds, on a clock that a host's processes share.
-inline int64_t ticks() {
-  return std::chrono::duration_cast<Millis>(Clock::now().time_since_epoch()).count() + 1;
-}
-
 // The most that a step of a call's opening carries.
 inline constexpr size_t kCargoBytes = 33 << 10;
 
 // Pages are allocated when first touched. Thread-safe.
 class Depot {
  public:
-  // A collective of the host's ranks.
-  Depot(Team& team, const HostMap& map);
+  Depot(Segment& segment, const HostMap& map);
 
   Verdict& verdict() const {
     return *reinterpret_cast<Verdict*>(buffers().data() + buffers().size());
@@ -51,7 +45,7 @@ class Depot {
   Dossier& dossier(int rank) const { return reinterpret_cast<Dossier*>(&verdict() + 1)[rank]; }
 
   // All that follows.
-  Bytes buffers() const { return {mapping_->data(), (chunks_ * chunk_bytes_) + (3 * kCargoBytes)}; }
+  Bytes buffers() const { return {memory_, (chunks_ * chunk_bytes_) + (3 * kCargoBytes)}; }
   std::byte* cargo(size_t which) const { return chunk(chunks_) + (which * kCargoBytes); }
 
   // Each of these holds a chunk. They take turns, since several chunks are under way at once.
@@ -68,12 +62,12 @@ class Depot {
   std::byte* inbox() const { return chunk(3); }
 
  private:
-  std::byte* chunk(size_t index) const { return mapping_->data() + (index * chunk_bytes_); }
+  std::byte* chunk(size_t index) const { return memory_ + (index * chunk_bytes_); }
 
   size_t seats_;
   size_t chunks_ = 3 + (5 * seats_);
   size_t chunk_bytes_;
-  std::shared_ptr<Mapping> mapping_;
+  std::byte* memory_;
 };
 
 }  // namespace unisono::internal

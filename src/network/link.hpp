@@ -34,6 +34,8 @@ class Link {
   virtual ~Link() = default;
 
   virtual std::string address() const = 0;
+  // Before it has sent anything.
+  virtual void renumber(int rank) = 0;
   virtual void introduce(int rank, std::string address) = 0;
 
   // Bulk data goes from a send to the oldest receive for that sender. The memory must outlive this,

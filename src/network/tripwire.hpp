@@ -22,6 +22,8 @@ class Tripwire {
   ~Tripwire();
 
   std::string address() const { return address_.to_string(); }
+  // For an owner that serves callers after all, and so has no watchers.
+  const Fd& listener() const { return listener_; }
 
  private:
   Address address_;

@@ -57,12 +57,28 @@ std::string number_of(const void* address, socklen_t length) {
   return text.data();
 }
 
-// 0, or why not.
+// Each gives 0, or why not.
+int dial(const Fd& socket, const addrinfo& candidate) {
+  const bool started = connect(socket.get(), candidate.ai_addr, candidate.ai_addrlen) == 0;
+  return started || errno == EINPROGRESS ? 0 : errno;
+}
+
 int finish_connecting(const Fd& socket, const addrinfo& candidate, const Deadline& deadline) {
-  if (connect(socket.get(), candidate.ai_addr, candidate.ai_addrlen) != 0 && errno != EINPROGRESS) {
-    return errno;
-  }
-  if (!await_socket(socket, POLLOUT, deadline)) return ETIMEDOUT;
+  if (const int error = dial(socket, candidate); error != 0) return error;
+  return await_socket(socket, POLLOUT, deadline) ? connection_error(socket) : ETIMEDOUT;
+}
+
+}  // namespace
+
+Fd start_connecting(const Address& address, int& error) {
+  std::string why;
+  const Candidates candidates = resolve(address, why);
+  Fd socket = candidates ? open_socket(*candidates) : Fd();
+  error = !candidates ? EINVAL : socket ? dial(socket, *candidates) : errno;
+  return socket;
+}
+
+int connection_error(const Fd& socket) {
   int error = 0;
   socklen_t length = sizeof(error);
   getsockopt(socket.get(), SOL_SOCKET, SO_ERROR, &error, &length);
@@ -71,8 +87,6 @@ int finish_connecting(const Fd& socket, const addrinfo& candidate, const Deadlin
   const sockaddr_in6 theirs = name_of(socket, getpeername);
   return error == 0 && std::memcmp(&ours, &theirs, sizeof(ours)) == 0 ? ECONNREFUSED : error;
 }
-
-}  // namespace
 
 Address Address::parse(std::string_view text) {
   constexpr size_t kLongestHost = 255;

@@ -30,7 +30,8 @@ if(TARGET unisono_nccl_double AND TARGET unisono_nvshmem_double)
   list(APPEND suites GpuConformance GpuBackends GpuNccl GpuChoice GpuNvshmem)
 endif()
 if(TARGET unisono_nccl_double AND TARGET unisono_nvshmem_double AND NOT UNISONO_SANITIZE)
-  # TSan takes the freeing of a loaded library's thread-local storage for a race.
+  # The command loads the simulator at run time, and TSan takes the freeing of such a library's
+  # thread-local storage for a race.
   unisono_add_script(gpu_bench ${simulator_folder})
   set_tests_properties(scripts.gpu_bench PROPERTIES LABELS cuda)
 

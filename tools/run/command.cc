@@ -61,6 +61,8 @@ Action define_run(CLI::App& app) {
                  "How long a rank waits for a late one (default: 10min)");
   add_flag_value(app, "--grace", "TIME", job->grace, internal::parse_duration,
                  "After a rank fails, how long the others get to end (default: 3s)");
+  add_flag_value(app, "--max-failures", "N", job->max_failures, parse_from(0),
+                 "How many ranks of this node may fail, for a program that shrinks (default: 0)");
 
   return [job, node, &app](const auto& /*arguments*/) {
     job->command = app.remaining();
@@ -76,6 +78,8 @@ Action define_run(CLI::App& app) {
     if (job->timeout == std::chrono::milliseconds(0)) {
       throw Error(Code::invalid_argument, "--timeout: it must be more than 0");
     }
+    if (job->max_failures >= job->ranks + (job->nodes > 1 ? 1 : 0))
+      internal::reject("--max-failures is {}, which would leave no rank", job->max_failures);
     check_nodes(*job, node->count() != 0);
     return launch(*job);
   };

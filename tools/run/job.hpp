@@ -18,6 +18,8 @@ struct Job {
   bool prefix = false;
   std::optional<std::chrono::milliseconds> timeout = {};  // becomes UNISONO_TIMEOUT
 
+  int max_failures = 0;  // on each node, that do not count against the job
+
   // After a rank fails, how long the others get to end by themselves.
   std::chrono::milliseconds grace = std::chrono::seconds(3);
 };

@@ -18,6 +18,7 @@
 #include "base/socket.hpp"
 #include "base/text.hpp"
 #include "run/children.hpp"
+#include "run/environment.hpp"
 #include "run/relay.hpp"
 
 namespace unisono::tools {
@@ -29,16 +30,6 @@ constexpr Millis kTimeToTerminate{2000};
 
 // A killed process can take longer to go than its peers take to notice and exit.
 constexpr Millis kSimultaneous{250};
-
-std::vector<std::string> environment_with(const std::map<std::string, std::string>& settings) {
-  std::vector<std::string> variables;
-  for (char** entry = environ; *entry != nullptr; ++entry) {
-    const std::string variable = *entry;
-    if (!settings.contains(variable.substr(0, variable.find('=')))) variables.push_back(variable);
-  }
-  for (const auto& [name, value] : settings) variables.push_back(fmt::format("{}={}", name, value));
-  return variables;
-}
 
 void say(const std::string& text) { std::fputs(("unisono run: " + text + "\n").c_str(), stderr); }
 
@@ -72,18 +63,12 @@ class Supervisor {
   bool start(const sigset_t& rank_mask, Relay& relay) {
     const std::vector<CpuSet> shares = job_.bind ? share_cpus(job_.ranks) : std::vector<CpuSet>();
     const Fd nothing(open("/dev/null", O_RDONLY | O_CLOEXEC));
-    std::map<std::string, std::string> settings{
-        {"UNISONO_SIZE", std::to_string(job_.nodes * job_.ranks)}, {"UNISONO_STORE", job_.store}};
-    if (job_.store.empty() && store_) {
-      settings["UNISONO_STORE"] = "tcp://" + store_->address();
-      settings["UNISONO_TOKEN"] = store_->token();
-    }
-    if (job_.timeout) settings["UNISONO_TIMEOUT"] = fmt::format("{}ms", job_.timeout->count());
+    Settings settings = settings_for(job_, store_ ? &*store_ : nullptr);
 
     for (int local = 0; local < job_.ranks; ++local) {
       const int rank = (job_.node * job_.ranks) + local;
       settings["LOCAL_RANK"] = std::to_string(local);
-      settings["UNISONO_RANK"] = std::to_string(rank);
+      settings["UNISONO_RANK"] = settings["RANK"] = std::to_string(rank);
       const std::string prefix = fmt::format("[{}] ", rank);
       const Fd out = job_.prefix ? relay.add(prefix, STDOUT_FILENO) : Fd();
       const Fd err = job_.prefix ? relay.add(prefix, STDERR_FILENO) : Fd();
@@ -152,16 +137,22 @@ class Supervisor {
     }
   }
 
+  static std::string name_end(int rank, int status) {
+    return WIFSIGNALED(status)
+               ? fmt::format("rank {} was ended by signal {} ({})", rank, WTERMSIG(status),
+                             strsignal(WTERMSIG(status)))
+               : fmt::format("rank {} exited with status {}", rank, WEXITSTATUS(status));
+  }
+
   void note_failure(int rank, int status) {
+    if (++failures_ <= job_.max_failures) return say(name_end(rank, status) + "; the others go on");
     // An abort is how a C++ program reports an error that it did not catch.
     const bool struck = WIFSIGNALED(status) && WTERMSIG(status) != SIGABRT;
     if (grace_ && (struck_ || !struck || grace_->elapsed() > kSimultaneous)) return;
     struck_ = struck;
     status_ = shell_status(status);
     if (!grace_) grace_.emplace(job_.grace);
-    say(WIFSIGNALED(status) ? fmt::format("rank {} was ended by signal {} ({})", rank,
-                                          WTERMSIG(status), strsignal(WTERMSIG(status)))
-                            : fmt::format("rank {} exited with status {}", rank, status_));
+    say(name_end(rank, status));
   }
 
   const Job& job_;
@@ -169,6 +160,7 @@ class Supervisor {
   std::optional<TcpStoreServer> store_;
   std::map<pid_t, int> running_;
   int status_ = 0;
+  int failures_ = 0;
   bool struck_ = false;
   std::optional<Deadline> grace_;  // from the first failure
   std::optional<Deadline> termination_;

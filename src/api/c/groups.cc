@@ -108,6 +108,19 @@ unisono_status unisono_split(unisono_comm* comm, int color, int key, const uniso
   });
 }
 
+unisono_status unisono_shrink(unisono_comm* comm, const unisono_options* options,
+                              unisono_comm** survivors) {
+  return create(survivors, "survivors", [&] {
+    return options != nullptr ? comm_of(comm).shrink(options->value) : comm_of(comm).shrink();
+  });
+}
+
+const int* unisono_parent_ranks(const unisono_comm* comm) {
+  std::span<const int> ranks;
+  guarded([&] { ranks = comm_of(comm).parent_ranks(); });
+  return ranks.empty() ? nullptr : ranks.data();
+}
+
 void unisono_comm_destroy(unisono_comm* comm) { delete comm; }
 
 int unisono_rank(const unisono_comm* comm) {

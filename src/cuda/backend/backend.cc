@@ -11,10 +11,21 @@
 namespace unisono::internal {
 namespace {
 
+struct Kind {
+  std::string_view name;
+  std::unique_ptr<Carrier> (*start)(const Site&);
+};
+
+constexpr std::array kKinds{Kind{"cuda", &start_kernel_carrier}, Kind{"nccl", &start_nccl_carrier},
+                            Kind{"nvshmem", &start_nvshmem_carrier}};
+
+std::unique_ptr<Backend> build_with(std::string_view name, std::unique_ptr<Backend> host,
+                                    const Options& options);
+
 class GpuBackend final : public Backend, private Streams {
  public:
-  GpuBackend(std::unique_ptr<Backend> control, const Options& options)
-      : control_(std::move(control)), site_{*control_, options, {}} {}
+  GpuBackend(std::string_view name, std::unique_ptr<Backend> control, const Options& options)
+      : name_(name), control_(std::move(control)), site_{*control_, options, {}} {}
 
   // A collective, as is adopt().
   void open() {
@@ -52,7 +63,7 @@ class GpuBackend final : public Backend, private Streams {
     own.device = site_.options.device;
     std::unique_ptr<GpuBackend> part;
     if (auto control = control_->split(color, key, own, refusal))
-      part = std::make_unique<GpuBackend>(std::move(control), own);
+      part = std::make_unique<GpuBackend>(name_, std::move(control), own);
     const Steps steps(*control_, site_.options.timeout, Collective::split);
     steps.together([&] {
       if (part) part->open();
@@ -63,6 +74,16 @@ class GpuBackend final : public Backend, private Streams {
       if (part) part->adopt(std::move(carrier));
     });
     return part;
+  }
+
+  Succession shrink(const Options& options) override {
+    if (name_ == "nvshmem")
+      throw Error(Code::unsupported, "shrink: NVSHMEM cannot go on without one of its ranks");
+    Options own = options;
+    own.device = site_.options.device;
+    Succession next = control_->shrink(own);
+    next.backend = build_with(name_, std::move(next.backend), own);
+    return next;
   }
 
   OneSided& one_sided() override { return window_ ? *window_ : control_->one_sided(); }
@@ -113,6 +134,7 @@ class GpuBackend final : public Backend, private Streams {
 
   void drain() override { watch_->drain(); }
 
+  std::string_view name_;
   std::unique_ptr<Backend> control_;
   Site site_;
   std::unique_ptr<Carrier> carrier_;
@@ -121,16 +143,15 @@ class GpuBackend final : public Backend, private Streams {
   std::atomic<Algorithm> on_stream_ = Algorithm::automatic;
 };
 
-std::unique_ptr<Backend> build_with(std::string_view name,
-                                    std::unique_ptr<Carrier> (*start)(const Site&),
-                                    std::unique_ptr<Backend> host, const Options& options) {
-  static constexpr std::array<std::string_view, 3> kNames{"cuda", "nccl", "nvshmem"};
-  auto backend = std::make_unique<GpuBackend>(std::move(host), options);
-  backend->site().steps().require_equal(
-      std::ranges::find(kNames, name) - kNames.begin(),
-      [](uint64_t index) { return fmt::format("chose the backend {}", kNames.at(index)); });
+std::unique_ptr<Backend> build_with(std::string_view name, std::unique_ptr<Backend> host,
+                                    const Options& options) {
+  const auto* kind = std::ranges::find(kKinds, name, &Kind::name);
+  auto backend = std::make_unique<GpuBackend>(kind->name, std::move(host), options);
+  backend->site().steps().require_equal(kind - kKinds.begin(), [](uint64_t index) {
+    return fmt::format("chose the backend {}", kKinds.at(index).name);
+  });
   backend->open();
-  backend->adopt(start(backend->site()));
+  backend->adopt(kind->start(backend->site()));
   return backend;
 }
 
@@ -159,15 +180,15 @@ std::string probe_nvshmem() {
 }
 
 std::unique_ptr<Backend> build_cuda(std::unique_ptr<Backend> host, const Options& options) {
-  return build_with("cuda", &start_kernel_carrier, std::move(host), options);
+  return build_with("cuda", std::move(host), options);
 }
 
 std::unique_ptr<Backend> build_nccl(std::unique_ptr<Backend> host, const Options& options) {
-  return build_with("nccl", &start_nccl_carrier, std::move(host), options);
+  return build_with("nccl", std::move(host), options);
 }
 
 std::unique_ptr<Backend> build_nvshmem(std::unique_ptr<Backend> host, const Options& options) {
-  return build_with("nvshmem", &start_nvshmem_carrier, std::move(host), options);
+  return build_with("nvshmem", std::move(host), options);
 }
 
 }  // namespace unisono::internal

@@ -80,6 +80,8 @@ class UcxLink final : public Link {
     return text;
   }
 
+  void renumber(int rank) override { rank_ = rank; }
+
   void introduce(int rank, std::string address) override {
     addresses_.resize(std::max<size_t>(addresses_.size(), rank + 1));
     addresses_[rank] = std::move(address);

@@ -1,0 +1,83 @@
+// A Python object's memory as a Buffer.
+#pragma once
+
+#include <nanobind/ndarray.h>
+
+#include <list>
+#include <memory>
+#include <optional>
+#include <vector>
+
+#include "binding.hpp"
+
+namespace unisono::python {
+
+// Keeps the memory alive. It is a copy only if the object is strided. Needs the GIL.
+class Array {
+ public:
+  enum class Use : bool { read, write };
+
+  // With a `stream`, the object must be on a GPU.
+  Array(nb::handle object, const char* role, Use use, std::optional<uintptr_t> stream);
+  Array(const Array&) = delete;
+  Array& operator=(const Array&) = delete;
+
+  Buffer buffer() const { return buffer_; }
+  bool is_copy() const { return copy_ != nullptr; }
+
+  // Brings what was written to a copy back to the object.
+  void write_back() const;
+
+ private:
+  struct Axis {
+    size_t length;
+    ptrdiff_t stride;  // in bytes
+  };
+
+  struct Export {
+    Export() = default;
+    Export(const Export&) = delete;
+    Export& operator=(const Export&) = delete;
+    ~Export() { PyBuffer_Release(&view); }
+
+    Py_buffer view{};
+  };
+
+  bool import_buffer(nb::handle object);
+  void import_dlpack(nb::handle object, std::optional<uintptr_t> stream);
+  template <class Copy>
+  void walk(size_t axis, std::byte* own, std::byte*& packed, const Copy& copy) const;
+  [[noreturn]] void refuse(const std::string& why, Code code = Code::invalid_argument) const;
+
+  const char* role_;
+  Use use_;
+  Export export_;
+  nb::ndarray<nb::ro> tensor_;
+  Buffer buffer_;
+  std::vector<Axis> axes_;  // only if it is strided
+  std::byte* origin_ = nullptr;
+  std::unique_ptr<std::byte[]> copy_;  // NOLINT(modernize-avoid-c-arrays)
+};
+
+// The arrays of one call. None stands for an argument that this rank does not use.
+class Arrays {
+ public:
+  explicit Arrays(std::optional<uintptr_t> stream = {}) : stream_(stream) {}
+  Arrays(Arrays&&) = default;
+  Arrays& operator=(Arrays&&) = default;
+
+  Buffer add(nb::handle object, const char* role, Array::Use use);
+  // For symmetric memory, where a copy would not do.
+  Buffer add_in_place(nb::handle object, const char* role, Array::Use use);
+  std::vector<Buffer> add_each(nb::handle list, const char* role, Array::Use use);
+
+  void write_back() const {
+    for (const Array& array : arrays_) array.write_back();
+  }
+
+ private:
+  std::optional<uintptr_t> stream_;
+  std::list<Array> arrays_;
+};
+
+}  // namespace unisono::python

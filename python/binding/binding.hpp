@@ -1,0 +1,88 @@
+// What the parts of the extension share. It is private: the package's classes are the interface.
+#pragma once
+
+#include <nanobind/nanobind.h>
+#include <nanobind/stl/optional.h>
+#include <nanobind/stl/shared_ptr.h>
+#include <nanobind/stl/string.h>
+#include <nanobind/stl/string_view.h>
+#include <nanobind/stl/vector.h>
+
+#include <chrono>
+#include <string>
+
+#include <unisono/unisono.hpp>
+
+#include "../unisono/_native/interpreter.hpp"
+
+namespace unisono::python {
+
+namespace nb = nanobind;
+
+void bind_groups(nb::module_& module);
+void bind_stores(nb::module_& module);
+
+// One of the library's stores, or any object with `set` and `get`.
+std::shared_ptr<Store> store_of(nb::handle store);
+
+// `base`, changed by a dictionary of keyword arguments.
+Options options_of(const nb::dict& given, Options base);
+std::chrono::milliseconds duration_of(const char* name, nb::handle seconds);
+int int_of(const char* name, nb::handle value);
+
+nb::object exception_of(const Error& error);
+
+// The C++ or Python exception being handled.
+Error as_error();
+
+[[noreturn]] inline void reject(const std::string& why) {
+  throw Error(Code::invalid_argument, why);
+}
+
+// The enumerator up to `last` that to_string() gives this name.
+template <class Enum>
+Enum enum_of(const char* what, nb::handle name, Enum last) {
+  std::string_view text;
+  nb::try_cast(name, text);
+  for (int value = 0; value <= static_cast<int>(last); ++value) {
+    if (to_string(static_cast<Enum>(value)) == text) return static_cast<Enum>(value);
+  }
+  std::string known;
+  for (int value = 0; value <= static_cast<int>(last); ++value)
+    known.append(value == 0 ? "" : ", ").append(to_string(static_cast<Enum>(value)));
+  const std::string given = text.empty() ? std::string("a ") + Py_TYPE(name.ptr())->tp_name
+                                         : "'" + std::string(text) + "'";
+  reject(std::string(what) + " is " + given + ", and must be one of " + known);
+}
+
+// Runs `body` without the GIL. If a signal handler has raised meanwhile, that is what comes out.
+template <class Body>
+auto waiting(const Body& body) {
+  decltype(body()) result{};
+  std::exception_ptr failure;
+  {
+    const WithoutGil released;
+    try {
+      result = body();
+    } catch (const std::exception&) {
+      failure = std::current_exception();
+    }
+  }
+  if (Signals::have_raised()) {
+    Signals::restore();
+    throw nb::python_error();
+  }
+  if (failure) std::rethrow_exception(failure);
+  return result;
+}
+
+// A reference that any thread may drop.
+inline std::shared_ptr<nb::object> share(nb::handle object) {
+  return {new nb::object(nb::borrow(object)), [](nb::object* held) {
+            if (Py_IsInitialized() == 0) return;
+            const nb::gil_scoped_acquire gil;
+            delete held;
+          }};
+}
+
+}  // namespace unisono::python

@@ -1,0 +1,257 @@
+#include "group.hpp"
+
+namespace unisono::python {
+namespace {
+
+using Use = Array::Use;
+
+bool is_list(nb::handle object) {
+  return PyList_Check(object.ptr()) || PyTuple_Check(object.ptr());
+}
+
+// One side of a collective: an array, or a list with one for each rank.
+struct Side {
+  Side() = default;
+  Side(Arrays& arrays, nb::handle object, const char* role, Use use, bool may_be_list) {
+    if (may_be_list && is_list(object)) {
+      list = arrays.add_each(object, role, use);
+    } else {
+      whole = arrays.add(object, role, use);
+    }
+  }
+
+  Buffer whole;
+  std::optional<std::vector<Buffer>> list;
+};
+
+struct Collective {
+  Future start(Communicator& comm, Executor executor) const {
+    const int rank = root.value_or(-1);
+    if (name == "all_reduce") return comm.all_reduce(in.whole, out.whole, op, executor);
+    if (name == "barrier") return comm.barrier(executor);
+    if (name == "broadcast") return comm.broadcast(in.whole, out.whole, rank, executor);
+    if (name == "reduce") return comm.reduce(in.whole, out.whole, rank, op, executor);
+    if (name == "gather") return comm.gather(in.whole, out.whole, rank, executor);
+    if (name == "scatter") return comm.scatter(in.whole, out.whole, rank, executor);
+    if (name == "permute") return comm.permute(in.whole, out.whole, root, targets, executor);
+    if (name == "reduce_scatter") {
+      return in.list ? comm.reduce_scatter(*in.list, out.whole, op, executor)
+                     : comm.reduce_scatter(in.whole, out.whole, op, executor);
+    }
+    if (name == "all_gather") {
+      return out.list ? comm.all_gather(in.whole, *out.list, executor)
+                      : comm.all_gather(in.whole, out.whole, executor);
+    }
+    return in.list && out.list ? comm.all_to_all(*in.list, *out.list, executor)
+                               : comm.all_to_all(in.whole, out.whole, executor);
+  }
+
+  std::string_view name;
+  Side in = {};
+  Side out = {};
+  Op op = Op::sum;
+  std::optional<int> root = {};  // or the source of a permute
+  std::vector<int> targets = {};
+};
+
+uint64_t* signal_in(Arrays& arrays, nb::handle signal) {
+  const Buffer buffer = arrays.add_in_place(signal, "signal", Use::write);
+  if (buffer.dtype() != DType::u64 || buffer.count() != 1)
+    reject("signal must be one uint64 of a symmetric array, such as signals[i:i + 1]");
+  return static_cast<uint64_t*>(buffer.data());
+}
+
+}  // namespace
+
+bool Pending::settle() {
+  if (!arrays_) return true;
+  if (!future_.ready()) return false;
+  // Each copy began as its array, so this is harmless after a call that left it untouched.
+  arrays_->write_back();
+  const std::optional<Arrays> released = std::exchange(arrays_, std::nullopt);
+  return true;
+}
+
+int Pending::wait() {
+  try {
+    const int source = waiting([&] { return future_.source(); });
+    settle();
+    return source;
+  } catch (const Error&) {
+    settle();
+    throw;
+  }
+}
+
+struct Group::Setting {
+  void read(const How& how) {
+    returns_early = how.async_op || !how.stream.is_none();
+    if (how.async_op) executor = async;
+    if (!how.stream.is_none()) {
+      const auto stream = nb::cast<uintptr_t>(
+          nb::module_::import_("unisono._arrays").attr("stream_handle")(how.stream));
+      executor = on(reinterpret_cast<void*>(stream));
+      arrays = Arrays(stream);
+    }
+    if (!how.timeout.is_none())
+      executor = executor.with_timeout(duration_of("timeout", how.timeout));
+  }
+
+  Executor executor;
+  bool returns_early = false;
+  Arrays arrays;
+};
+
+Group::Group(Communicator communicator, Options options)
+    // Leaving waits for callbacks, which take the GIL.
+    : communicator_(new Communicator(std::move(communicator)),
+                    [](Communicator* last) {
+                      const WithoutGil released;
+                      delete last;
+                    }),
+      options_(std::move(options)) {}
+
+void Group::close() {
+  const bool is_last = communicator_.use_count() == 1;
+  std::exchange(communicator_, nullptr).reset();
+  try {
+    reap();
+  } catch (const Error&) {
+    return;  // in a forked child, which has no calls under way
+  }
+  // Otherwise the library may go on writing to these arrays after this object has gone.
+  if (!is_last && !pending_.empty()) std::ignore = new auto(std::exchange(pending_, {}));
+}
+
+std::shared_ptr<Communicator> Group::communicator() const {
+  if (!communicator_) reject("this Communicator is closed");
+  return communicator_;
+}
+
+bool Group::is_busy() {
+  reap();
+  return !pending_.empty();
+}
+
+// Letting go of an array can run any Python code, and so come back here.
+void Group::reap() {
+  if (pending_.empty()) return;
+  auto taken = std::exchange(pending_, {});
+  taken.remove_if([](const std::shared_ptr<Pending>& call) { return call->settle(); });
+  pending_.splice(pending_.begin(), taken);
+}
+
+template <class Body>
+std::shared_ptr<Pending> Group::start(Setting& setting, const Body& body) {
+  const std::shared_ptr<Communicator> comm = communicator();
+  reap();
+  if (!setting.returns_early) {
+    Future future = waiting([&] { return body(*comm); });
+    reap();
+    setting.arrays.write_back();
+    return future.source() < 0 ? nullptr : std::make_shared<Pending>(std::move(future), Arrays());
+  }
+  // It is listed before a signal handler's exception can come out.
+  std::optional<Future> future;
+  const auto call = [&] {
+    return pending_.emplace_back(std::make_shared<Pending>(*future, std::move(setting.arrays)));
+  };
+  try {
+    waiting([&] { return future = body(*comm); });
+  } catch (...) {
+    if (future) call();
+    throw;
+  }
+  return call();
+}
+
+std::shared_ptr<Pending> Group::collective(std::string_view name, nb::handle in, nb::handle out,
+                                           nb::handle op, nb::handle root, nb::handle targets,
+                                           How how) {
+  Setting setting;
+  Collective call{name};
+  std::optional<Error> refusal;
+  try {
+    setting.read(how);
+    const bool both_lists = name == "all_to_all";
+    call.out = {setting.arrays, out, "the output", Use::write, both_lists || name == "all_gather"};
+    call.in = in.is(out) ? call.out
+                         : Side(setting.arrays, in, "the input", Use::read,
+                                both_lists || name == "reduce_scatter");
+    if (both_lists && call.in.list.has_value() != call.out.list.has_value())
+      reject("the input and the output must both be arrays, or both be lists");
+    if (call.in.list && name == "all_gather") reject("the input must be an array");
+    if (!op.is_none()) call.op = enum_of("op", op, Op::bit_xor);
+    if (!root.is_none()) call.root = int_of(name == "permute" ? "source" : "root", root);
+    if (!targets.is_none()) {
+      for (const nb::handle target : targets) call.targets.push_back(int_of("a target", target));
+    }
+  } catch (const nb::python_error& error) {
+    if (!error.matches(PyExc_Exception)) throw;
+    refusal = as_error();
+  } catch (const std::exception&) {
+    refusal = as_error();
+  }
+  return start(setting, [&](Communicator& comm) {
+    return refusal ? comm.refuse(*refusal, setting.executor) : call.start(comm, setting.executor);
+  });
+}
+
+std::shared_ptr<Pending> Group::transfers(const nb::list& transfers, How how) {
+  Setting setting;
+  setting.read(how);
+  std::vector<Transfer> batch;
+  Buffer last;
+  for (const nb::handle entry : transfers) {
+    const bool is_send = nb::cast<bool>(entry[0]);
+    const nb::object array = entry[1];
+    last = setting.arrays.add(array, is_send ? "the input" : "the output",
+                              is_send ? Use::read : Use::write);
+    const int peer = int_of(is_send ? "target" : "source", nb::object(entry[2]));
+    const int tag = int_of("tag", nb::object(entry[3]));
+    batch.push_back(is_send ? Transfer::send(last, peer, tag) : Transfer::recv(last, peer, tag));
+  }
+  return start(setting, [&](Communicator& comm) {
+    return batch.size() == 1 && !batch[0].is_send()
+               ? comm.recv(last, batch[0].peer(), batch[0].tag(), setting.executor)
+               : comm.group(batch, setting.executor);
+  });
+}
+
+void Group::put(nb::handle remote, nb::handle local, int target) const {
+  Arrays arrays;
+  const Buffer to = arrays.add_in_place(remote, "remote", Use::write);
+  const Buffer from = arrays.add(local, "local", Use::read);
+  waiting([&, comm = communicator()] { return comm->put(to, from, target), 0; });
+}
+
+void Group::get(nb::handle local, nb::handle remote, int source) const {
+  Arrays arrays;
+  const Buffer to = arrays.add(local, "local", Use::write);
+  const Buffer from = arrays.add_in_place(remote, "remote", Use::read);
+  waiting([&, comm = communicator()] { return comm->get(to, from, source), 0; });
+  arrays.write_back();
+}
+
+void Group::put_signal(nb::handle remote, nb::handle local, nb::handle signal, uint64_t value,
+                       int op, int target) const {
+  Arrays arrays;
+  const Buffer to = arrays.add_in_place(remote, "remote", Use::write);
+  const Buffer from = arrays.add(local, "local", Use::read);
+  uint64_t* word = signal_in(arrays, signal);
+  waiting([&, comm = communicator()] {
+    return comm->put_signal(to, from, word, value, static_cast<SignalOp>(op), target), 0;
+  });
+}
+
+uint64_t Group::wait_signal(nb::handle signal, int compare, uint64_t value, int source,
+                            nb::handle timeout) const {
+  Setting setting;
+  setting.read({false, nb::none(), timeout});
+  const uint64_t* word = signal_in(setting.arrays, signal);
+  return waiting([&, comm = communicator()] {
+    return comm->wait_signal(word, static_cast<Compare>(compare), value, source, setting.executor);
+  });
+}
+
+}  // namespace unisono::python

@@ -1,0 +1,163 @@
+// Forming groups, and the methods of a group as Python sees them.
+#include <nanobind/stl/unique_ptr.h>
+
+#include "group.hpp"
+
+namespace unisono::python {
+namespace {
+
+template <class Form>
+std::unique_ptr<Group> form(const nb::dict& given, const Options& base, const Form& body) {
+  const Options options = options_of(given, base);
+  Communicator comm = waiting([&] { return body(options); });
+  return comm ? std::make_unique<Group>(std::move(comm), options) : nullptr;
+}
+
+// Reads the arguments of a blocking collective, which takes its turn even if they are bad.
+template <class Read>
+auto or_refuse(const Group& group, const Read& read) {
+  try {
+    return read();
+  } catch (const std::exception&) {
+    waiting([cause = as_error(), comm = group.communicator()] { return comm->refuse(cause); });
+    throw;
+  }
+}
+
+void bind_forming(nb::module_& module, nb::class_<Group>& group) {
+  module.def("connect", [](const nb::dict& given) {
+    return form(given, {}, [](const Options& options) { return connect(options); });
+  });
+  module.def("connect_by_id", [](std::string_view id, int rank, int size, const nb::dict& given) {
+    return form(given, {}, [&](const Options& options) {
+      return connect(CliqueId::from_string(id), rank, size, options);
+    });
+  });
+  module.def("connect_through", [](nb::handle store, int rank, int size, const nb::dict& given) {
+    return form(given, {}, [&, native = store_of(store)](const Options& options) {
+      return connect(native, rank, size, options);
+    });
+  });
+  module.def("in_process", [](int size, const nb::dict& given) {
+    const Options options = options_of(given, {});
+    nb::list groups;
+    for (Communicator& comm : waiting([&] { return in_process(size, options); }))
+      groups.append(nb::cast(std::make_unique<Group>(std::move(comm), options)));
+    return groups;
+  });
+  group.def(
+      "split",
+      [](const Group& self, nb::handle color, nb::handle key, const nb::dict& given) {
+        const auto [own_color, own_key] = or_refuse(self, [&] {
+          options_of(given, {});
+          return std::pair(color.is_none() ? no_color : int_of("color", color), int_of("key", key));
+        });
+        return form(given, self.options(),
+                    [comm = self.communicator(), color = own_color, key = own_key](
+                        const Options& options) { return comm->split(color, key, options); });
+      },
+      nb::arg().none(), nb::arg().none(), nb::arg());
+  group.def("shrink", [](const Group& self, const nb::dict& given) {
+    return form(given, self.options(), [comm = self.communicator()](const Options& options) {
+      return comm->shrink(options);
+    });
+  });
+}
+
+void bind_calls(nb::module_& module, nb::class_<Group>& group) {
+  const auto any = nb::arg().none();
+  using Object = nb::handle;
+  nb::class_<Pending>(module, "Pending")
+      .def("ready", &Pending::settle)
+      .def("wait", &Pending::wait)
+      .def("on_done", [](const Pending& self, nb::handle callback) {
+        self.future().on_done([shared = share(callback)](const Error* error) {
+          const nb::gil_scoped_acquire gil;
+          try {
+            (*shared)(error != nullptr ? exception_of(*error) : nb::none());
+          } catch (nb::python_error& raised) {
+            raised.discard_as_unraisable(*shared);
+            throw Error(Code::aborted, "a Python callback raised");
+          }
+        });
+      });
+  group
+      .def(
+          "collective",
+          [](Group& self, std::string_view name, Object in, Object out, Object op, Object root,
+             Object targets, Object async_op, Object stream, Object timeout) {
+            return self.collective(name, in, out, op, root, targets,
+                                   {static_cast<bool>(nb::bool_(async_op)), stream, timeout});
+          },
+          nb::arg(), any, any, any, any, any, any, any, any)
+      .def(
+          "transfers",
+          [](Group& self, const nb::list& transfers, bool async_op, Object stream, Object timeout) {
+            return self.transfers(transfers, {async_op, stream, timeout});
+          },
+          nb::arg(), nb::arg(), any, any);
+}
+
+void bind_symmetric(nb::module_& module, nb::class_<Group>& group) {
+  const auto any = nb::arg().none();
+  using Object = nb::handle;
+  nb::class_<SymmetricBuffer>(module, "Allocation")
+      .def("address", [](const SymmetricBuffer& self, int rank) {
+        return reinterpret_cast<uintptr_t>(self.peer(rank).data());
+      });
+  group
+      .def("allocate",
+           [](const Group& self, Object describe) {
+             const Buffer wanted = or_refuse(self, [&] {
+               if (self.options().backend == "nvshmem")
+                 throw Error(Code::unsupported, "NumPy cannot view NVSHMEM's device memory");
+               const nb::object description = describe();
+               const nb::object sample = description[1];
+               return Buffer(nullptr, nb::cast<size_t>(description[0]),
+                             Array(sample, "the array", Array::Use::read, {}).buffer().dtype());
+             });
+             return waiting([&, comm = self.communicator()] {
+               return comm->allocate(wanted.count(), wanted.dtype());
+             });
+           })
+      .def("put", &Group::put, any, any, nb::arg())
+      .def("get", &Group::get, any, any, nb::arg())
+      .def("put_signal", &Group::put_signal, any, any, any, nb::arg(), nb::arg(), nb::arg())
+      .def("wait_signal", &Group::wait_signal, any, nb::arg(), nb::arg(), nb::arg(), any)
+      .def("fence", [](const Group& self) { self.communicator()->fence(); })
+      .def("quiet", [](const Group& self) { self.communicator()->quiet(); });
+}
+
+}  // namespace
+
+void bind_groups(nb::module_& module) {
+  nb::class_<Group> group(module, "Group");
+  group.def("rank", [](const Group& self) { return self.communicator()->rank(); })
+      .def("size", [](const Group& self) { return self.communicator()->size(); })
+      .def("parent_ranks",
+           [](const Group& self) {
+             const std::span<const int> ranks = self.communicator()->parent_ranks();
+             return std::vector<int>(ranks.begin(), ranks.end());
+           })
+      .def("abort",
+           [](const Group& self) {
+             waiting([comm = self.communicator()] { return comm->abort(), 0; });
+           })
+      .def("health",
+           [](const Group& self) {
+             const Health health = waiting([comm = self.communicator()] { return comm->health(); });
+             return health.error ? exception_of(*health.error) : nb::none();
+           })
+      .def("last_algorithm",
+           [](const Group& self) { return to_string(self.communicator()->last_algorithm()); })
+      .def("describe", [](const Group& self) { return self.communicator()->to_string(); })
+      .def("address",
+           [](const Group& self) { return reinterpret_cast<uintptr_t>(self.communicator().get()); })
+      .def("is_busy", &Group::is_busy)
+      .def("close", &Group::close);
+  bind_forming(module, group);
+  bind_calls(module, group);
+  bind_symmetric(module, group);
+}
+
+}  // namespace unisono::python

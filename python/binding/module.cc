@@ -1,0 +1,96 @@
+// The module, and the conversions of errors and options.
+#include <cmath>
+
+#include "binding.hpp"
+
+namespace unisono::python {
+
+nb::object exception_of(const Error& error) {
+  const std::string_view text = error.what();
+  // A message that was cut may end inside a character.
+  const auto message = nb::steal(PyUnicode_DecodeUTF8(text.data(), std::ssize(text), "replace"));
+  return nb::module_::import_("unisono._errors")
+      .attr("make_error")(to_string(error.code()), message,
+                          std::vector<int>(error.ranks().begin(), error.ranks().end()));
+}
+
+Error as_error() {
+  try {
+    throw;
+  } catch (const Error& error) {
+    return error;
+  } catch (const nb::python_error& error) {
+    return {error.matches(PyExc_MemoryError) ? Code::out_of_memory : Code::invalid_argument,
+            nb::str(error.value()).c_str()};
+  } catch (const std::bad_alloc&) {
+    return {Code::out_of_memory, "there is no memory for a copy of a strided array"};
+  } catch (const std::exception& error) {
+    return {Code::invalid_argument, error.what()};
+  }
+}
+
+std::chrono::milliseconds duration_of(const char* name, nb::handle seconds) {
+  constexpr double kLongest = 1e15;
+  double value = 0;
+  const nb::object number =
+      nb::hasattr(seconds, "total_seconds") ? seconds.attr("total_seconds")() : nb::borrow(seconds);
+  if (!nb::try_cast(number, value) || !(value > 0)) {
+    reject(std::string(name) + " is " + nb::repr(seconds).c_str() +
+           ", and must be a positive number of seconds");
+  }
+  return std::chrono::milliseconds(std::llround(std::min(std::ceil(value * 1000), kLongest)));
+}
+
+int int_of(const char* name, nb::handle value) {
+  int number = 0;
+  if (PyIndex_Check(value.ptr()) == 0 || !nb::try_cast(value, number))
+    reject(std::string(name) + " must be an integer of at most 32 bits");
+  return number;
+}
+
+Options options_of(const nb::dict& given, Options base) {
+  base.interrupted = &Signals::poll;
+  for (const auto [key, value] : given) {
+    const auto name = nb::cast<std::string_view>(key);
+    if (name == "timeout") {
+      base.timeout = duration_of("timeout", value);
+    } else if (name == "warn_after") {
+      base.warn_after = duration_of("warn_after", value);
+    } else if (name == "algorithm") {
+      base.algorithm = enum_of("algorithm", value, Algorithm::vendor);
+    } else if (name == "backend") {
+      base.backend = nb::str(value).c_str();
+    } else if (name == "device") {
+      base.device = int_of("device", value);
+    } else if (name == "reproducible") {
+      base.reproducible = static_cast<bool>(nb::bool_(value));
+    } else if (name == "share_on_split") {
+      base.share_on_split = static_cast<bool>(nb::bool_(value));
+    } else if (name == "max_channels") {
+      base.max_channels = int_of("max_channels", value);
+    } else {
+      reject("there is no option '" + std::string(name) + "'. See unisono.Options");
+    }
+  }
+  return base;
+}
+
+}  // namespace unisono::python
+
+NB_MODULE(_core, module) {
+  using namespace unisono::python;
+  // JAX's communicators are meant to outlive the interpreter.
+  nb::set_leak_warnings(false);
+  nb::register_exception_translator([](const std::exception_ptr& thrown, void* /*payload*/) {
+    try {
+      std::rethrow_exception(thrown);
+    } catch (const unisono::Error& error) {
+      const nb::object exception = exception_of(error);
+      PyErr_SetObject(exception.type().ptr(), exception.ptr());
+    }
+  });
+  module.attr("version") = unisono::version();
+  module.def("set_main_thread", &Signals::set_main_thread);
+  bind_stores(module);
+  bind_groups(module);
+}

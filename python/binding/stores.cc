@@ -1,0 +1,109 @@
+// Stores in both directions, and clique ids.
+#include "binding.hpp"
+
+namespace unisono::python {
+namespace {
+
+nb::bytes bytes_of(std::string_view text) { return nb::bytes(text.data(), text.size()); }
+std::string_view text_of(const nb::bytes& bytes) { return {bytes.c_str(), bytes.size()}; }
+
+class PythonStore final : public Store {
+ public:
+  explicit PythonStore(nb::handle store) : store_(share(store)) {}
+
+  void set(std::string_view key, std::string_view value,
+           std::chrono::milliseconds timeout) override {
+    const nb::gil_scoped_acquire gil;
+    call("set", key, bytes_of(value), seconds(timeout));
+  }
+
+  std::optional<std::string> get(std::string_view key, std::chrono::milliseconds timeout) override {
+    const nb::gil_scoped_acquire gil;
+    const nb::object value = call("get", key, seconds(timeout));
+    if (value.is_none()) return std::nullopt;
+    if (!nb::isinstance<nb::bytes>(value)) reject("the store's get must return bytes or None");
+    return std::string(text_of(nb::borrow<nb::bytes>(value)));
+  }
+
+ private:
+  static double seconds(std::chrono::duration<double> time) { return time.count(); }
+
+  template <class... Args>
+  nb::object call(const char* method, const Args&... args) const {
+    try {
+      return store_->attr(method)(args...);
+    } catch (nb::python_error& error) {
+      const Code code = error.matches(PyExc_TimeoutError) ? Code::timeout : Code::system;
+      const std::string why =
+          std::string("the store's ") + method + " raised " + nb::repr(error.value()).c_str();
+      // A signal handler runs wherever Python code does.
+      if (!error.matches(PyExc_Exception)) {
+        error.restore();
+        Signals::keep_current();
+      }
+      throw Error(code, why);
+    }
+  }
+
+  std::shared_ptr<nb::object> store_;
+};
+
+// Not Store itself, whose pointers nanobind would tie to the GIL.
+struct NativeStore {
+  std::shared_ptr<Store> store;
+};
+
+}  // namespace
+
+std::shared_ptr<Store> store_of(nb::handle store) {
+  if (nb::isinstance<NativeStore>(store)) return nb::cast<NativeStore&>(store).store;
+  if (!nb::hasattr(store, "set") || !nb::hasattr(store, "get")) {
+    reject(std::string("a ") + Py_TYPE(store.ptr())->tp_name +
+           " is neither a CliqueId nor a Store, which has set and get");
+  }
+  return std::make_shared<PythonStore>(store);
+}
+
+void bind_stores(nb::module_& module) {
+  using namespace nb::literals;
+  const auto patience = [](double seconds) {
+    return seconds > 0 ? duration_of("timeout", nb::float_(seconds)) : std::chrono::milliseconds(0);
+  };
+  nb::class_<NativeStore>(module, "NativeStore")
+      .def(
+          "set",
+          [=](NativeStore& self, std::string_view key, const nb::bytes& value, double timeout) {
+            const auto allowed = patience(timeout);
+            waiting([&, text = text_of(value)] { return self.store->set(key, text, allowed), 0; });
+          },
+          "key"_a, "value"_a, "timeout"_a)
+      .def(
+          "get",
+          [=](NativeStore& self, std::string_view key, double timeout) {
+            const auto allowed = patience(timeout);
+            const auto value = waiting([&] { return self.store->get(key, allowed); });
+            return value ? std::optional(bytes_of(*value)) : std::nullopt;
+          },
+          "key"_a, "timeout"_a);
+  module.def("memory_store", [] { return NativeStore{memory_store()}; });
+  module.def("file_store",
+             [](const nb::bytes& path) { return NativeStore{file_store(text_of(path))}; });
+  module.def("tcp_store", [](std::string_view address, const std::string& token) {
+    return NativeStore{tcp_store(address, token)};
+  });
+  module.def("prefixed_store", [](nb::handle store, const std::string& prefix) {
+    return NativeStore{prefixed_store(store_of(store), prefix)};
+  });
+  nb::class_<TcpStoreServer>(module, "TcpStoreServer")
+      .def(nb::init<std::string_view, std::string>())
+      .def_prop_ro("address", &TcpStoreServer::address)
+      .def_prop_ro("token", &TcpStoreServer::token);
+
+  module.def("create_id", [](bool across_hosts) {
+    return (across_hosts ? CliqueId::create_across_hosts() : CliqueId::create()).to_string();
+  });
+  module.def("check_id",
+             [](std::string_view text) { return CliqueId::from_string(text).to_string(); });
+}
+
+}  // namespace unisono::python

@@ -1,0 +1,72 @@
+"""Fast, exact collectives across threads, processes, hosts and GPUs.
+
+    comm = unisono.connect()
+    comm.all_reduce(gradients)
+
+PyTorch needs no import of this: `dist.init_process_group("unisono")`. For JAX, see `unisono.jax`.
+"""
+
+import importlib as _importlib
+import typing as _typing
+
+from unisono import _core
+from unisono._communicator import ANY_SOURCE, Communicator, Transfer
+from unisono._connect import CliqueId, connect, in_process
+from unisono._errors import (
+    AbortedError,
+    Error,
+    InvalidArgumentError,
+    MismatchError,
+    OutOfMemoryError,
+    PeerLostError,
+    SystemError,
+    TimeoutError,
+    UnsupportedError,
+)
+from unisono._future import Future
+from unisono._stores import (
+    Store,
+    TcpStoreServer,
+    file_store,
+    memory_store,
+    prefixed_store,
+    tcp_store,
+)
+from unisono._types import Options
+
+__version__: str = _core.version
+
+__all__ = [
+    "ANY_SOURCE",
+    "AbortedError",
+    "CliqueId",
+    "Communicator",
+    "Error",
+    "Future",
+    "InvalidArgumentError",
+    "MismatchError",
+    "Options",
+    "OutOfMemoryError",
+    "PeerLostError",
+    "Store",
+    "SystemError",
+    "TcpStoreServer",
+    "TimeoutError",
+    "Transfer",
+    "UnsupportedError",
+    "connect",
+    "file_store",
+    "in_process",
+    "memory_store",
+    "prefixed_store",
+    "tcp_store",
+]
+
+if _typing.TYPE_CHECKING:
+    from unisono import jax as jax
+else:
+
+    def __getattr__(name: str) -> object:
+        if name == "jax":
+            return _importlib.import_module("unisono.jax")
+        raise AttributeError(f"module 'unisono' has no attribute {name!r}")

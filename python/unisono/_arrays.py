@@ -1,0 +1,78 @@
+"""Arrays that come by DLPack, and NumPy's views of symmetric memory."""
+
+from __future__ import annotations
+
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+
+from unisono._errors import InvalidArgumentError
+
+if TYPE_CHECKING:
+    from numpy.typing import NDArray
+
+    from unisono import _core
+    from unisono._types import Array, Stream
+
+# DLPack's kinds of device.
+_CPU, _CUDA, _CUDA_HOST, _CUDA_MANAGED = 1, 2, 3, 13
+_LEGACY_DEFAULT_STREAM = 1
+
+
+def stream_handle(stream: Stream) -> int:
+    if hasattr(stream, "__cuda_stream__"):
+        return int(stream.__cuda_stream__()[1])
+    handle = getattr(stream, "cuda_stream", getattr(stream, "ptr", stream))
+    if not isinstance(handle, int) or handle < 0:
+        raise InvalidArgumentError(f"stream is {stream!r}, which is no CUDA stream")
+    return handle
+
+
+def export_dlpack(array: Array, role: str, stream: int | None) -> object:
+    if not hasattr(array, "__dlpack__"):
+        kinds = "__dlpack__" if stream is not None else "the buffer protocol or __dlpack__"
+        raise InvalidArgumentError(f"{role} is a {type(array).__name__}, without {kinds}")
+    device = int(array.__dlpack_device__()[0])
+    if stream is None and device not in (_CPU, _CUDA_HOST):
+        raise InvalidArgumentError(f"{role} is in device memory, so pass stream=")
+    if stream is not None and device not in (_CUDA, _CUDA_MANAGED):
+        raise InvalidArgumentError(f"{role} is not on a GPU, so do not pass stream=")
+    # PyTorch would export the bits from before a negation that it has put off.
+    if getattr(array, "is_neg", bool)():
+        raise InvalidArgumentError(f"{role} has PyTorch's negative bit: call resolve_neg()")
+    # Given our stream, the producer makes it wait for the array's contents.
+    ordering = {} if stream is None else {"stream": stream or _LEGACY_DEFAULT_STREAM}
+    try:
+        return array.__dlpack__(max_version=(1, 0), **ordering)
+    except TypeError:  # before DLPack 1.0
+        return array.__dlpack__(**ordering)
+
+
+class _Copy:
+    """One rank's copy of a symmetric array, as the base of NumPy's views."""
+
+    def __init__(self, allocation: _core.Allocation, rank: int, size: int) -> None:
+        self.allocation = allocation
+        self.size = size
+        self.address = allocation.address(rank)
+        self.__array_interface__ = {
+            "version": 3,
+            "shape": (size,),
+            "typestr": "|u1",
+            "data": (self.address, False),
+        }
+
+
+def view_of(allocation: _core.Allocation, rank: int, size: int) -> NDArray[np.uint8]:
+    return np.asarray(_Copy(allocation, rank, size))
+
+
+def peer_view(array: NDArray[Any], rank: int) -> NDArray[Any]:
+    base: object = array
+    while isinstance(base, np.ndarray):
+        base = base.base
+    if not isinstance(base, _Copy):
+        raise InvalidArgumentError("peer: the array is not from allocate(), nor a view of one")
+    theirs = view_of(base.allocation, rank, base.size)
+    offset = array.ctypes.data - base.address if array.size else 0
+    return np.ndarray(array.shape, array.dtype, theirs, offset, array.strides)

@@ -1,0 +1,429 @@
+"""One rank's handle on a group."""
+
+from __future__ import annotations
+
+import atexit
+import contextlib
+import math
+import operator
+import os
+import sys
+import threading
+import weakref
+from collections.abc import Iterable, Sequence
+from typing import TYPE_CHECKING, Any, Final, NamedTuple, get_args
+
+import numpy as np
+
+from unisono import _arrays, _core
+from unisono._errors import Error, InvalidArgumentError
+from unisono._future import Future
+from unisono._types import Array, Blocks, Compare, Op, Options, Seconds, SignalOp, Stream
+
+if TYPE_CHECKING:
+    from numpy.typing import DTypeLike, NDArray
+    from typing_extensions import Self, Unpack
+
+ANY_SOURCE: Final = -1
+"""As the source of a `recv` or `wait_signal`: whichever rank comes first."""
+
+
+class Transfer(NamedTuple):
+    """A send or a receive, for `Communicator.group`."""
+
+    is_send: bool
+    array: Array
+    peer: int
+    tag: int
+
+    @classmethod
+    def send(cls, array: Array, target: int, tag: int = 0) -> Transfer:
+        return cls(True, array, target, tag)
+
+    @classmethod
+    def recv(cls, array: Array, source: int, tag: int = 0) -> Transfer:
+        return cls(False, array, source, tag)
+
+
+def _index_of(what: str, name: str, choices: object) -> int:
+    names = get_args(choices)
+    if name not in names:
+        raise InvalidArgumentError(f"{what} is {name!r}, and must be one of {', '.join(names)}")
+    return names.index(name)
+
+
+class Communicator:
+    """One rank's handle on a group, from `connect` or `in_process`. Thread-safe.
+
+    Every rank must make the same collectives in the same order. Each waits for all ranks, checks
+    that they agree, and raises an `Error` that names those at fault.
+
+    An array is anything with the buffer protocol or DLPack. Its elements count in C order, whatever
+    its shape. A contiguous one is never copied. Collectives, sends and receives all take:
+
+    - `async_op`: return at once. Leave the arrays alone until the `Future` is ready.
+    - `stream`: the arrays are on a GPU, and the call is put on this CUDA stream.
+    - `timeout`: seconds, in place of the communicator's.
+    """
+
+    __slots__ = ("__weakref__", "_group")
+
+    def __init__(self, group: _core.Group) -> None:
+        self._group = group
+        _open.add(self)
+
+    @property
+    def rank(self) -> int:
+        return self._group.rank()
+
+    @property
+    def size(self) -> int:
+        return self._group.size()
+
+    @property
+    def parent_ranks(self) -> list[int]:
+        """After `shrink`, the number that each rank had before. Otherwise empty."""
+        return self._group.parent_ranks()
+
+    @property
+    def last_algorithm(self) -> str:
+        """What ran this rank's latest collective."""
+        return self._group.last_algorithm()
+
+    def all_reduce(
+        self,
+        array: Array,
+        op: Op = "sum",
+        *,
+        out: Array | None = None,
+        async_op: bool = False,
+        stream: Stream | None = None,
+        timeout: Seconds | None = None,
+    ) -> Future:
+        """Every rank gets the reduction of all inputs: in place, or in `out`."""
+        out = array if out is None else out
+        return Future(
+            self._group.collective(
+                "all_reduce", array, out, op, None, None, async_op, stream, timeout
+            )
+        )
+
+    def reduce(
+        self,
+        array: Array,
+        root: int,
+        op: Op = "sum",
+        *,
+        out: Array | None = None,
+        async_op: bool = False,
+        stream: Stream | None = None,
+        timeout: Seconds | None = None,
+    ) -> Future:
+        """`root` gets the reduction of all inputs: in place, or in `out`."""
+        if out is None and root == self.rank:
+            out = array
+        return Future(
+            self._group.collective("reduce", array, out, op, root, None, async_op, stream, timeout)
+        )
+
+    def reduce_scatter(
+        self,
+        blocks: Blocks,
+        out: Array,
+        op: Op = "sum",
+        *,
+        async_op: bool = False,
+        stream: Stream | None = None,
+        timeout: Seconds | None = None,
+    ) -> Future:
+        """Rank r gets the reduction of everyone's block r."""
+        return Future(
+            self._group.collective(
+                "reduce_scatter", blocks, out, op, None, None, async_op, stream, timeout
+            )
+        )
+
+    def all_gather(
+        self,
+        array: Array,
+        out: Blocks,
+        *,
+        async_op: bool = False,
+        stream: Stream | None = None,
+        timeout: Seconds | None = None,
+    ) -> Future:
+        """Block r of every rank's `out` becomes rank r's input."""
+        return Future(
+            self._group.collective(
+                "all_gather", array, out, None, None, None, async_op, stream, timeout
+            )
+        )
+
+    def all_to_all(
+        self,
+        blocks: Blocks,
+        out: Blocks,
+        *,
+        async_op: bool = False,
+        stream: Stream | None = None,
+        timeout: Seconds | None = None,
+    ) -> Future:
+        """Block j of rank i's input becomes block i of rank j's `out`."""
+        return Future(
+            self._group.collective(
+                "all_to_all", blocks, out, None, None, None, async_op, stream, timeout
+            )
+        )
+
+    def broadcast(
+        self,
+        array: Array | None,
+        root: int,
+        *,
+        out: Array | None = None,
+        async_op: bool = False,
+        stream: Stream | None = None,
+        timeout: Seconds | None = None,
+    ) -> Future:
+        """Every rank gets the input of `root`: in place, or in `out`."""
+        out = array if out is None else out
+        return Future(
+            self._group.collective(
+                "broadcast", array, out, None, root, None, async_op, stream, timeout
+            )
+        )
+
+    def gather(
+        self,
+        array: Array,
+        out: Array | None,
+        root: int,
+        *,
+        async_op: bool = False,
+        stream: Stream | None = None,
+        timeout: Seconds | None = None,
+    ) -> Future:
+        """Block r of the `out` of `root` becomes rank r's input."""
+        return Future(
+            self._group.collective(
+                "gather", array, out, None, root, None, async_op, stream, timeout
+            )
+        )
+
+    def scatter(
+        self,
+        blocks: Array | None,
+        out: Array,
+        root: int,
+        *,
+        async_op: bool = False,
+        stream: Stream | None = None,
+        timeout: Seconds | None = None,
+    ) -> Future:
+        """Rank r gets block r of the input of `root`."""
+        return Future(
+            self._group.collective(
+                "scatter", blocks, out, None, root, None, async_op, stream, timeout
+            )
+        )
+
+    def permute(
+        self,
+        array: Array | None,
+        out: Array,
+        source: int | None,
+        targets: Iterable[int],
+        *,
+        async_op: bool = False,
+        stream: Stream | None = None,
+        timeout: Seconds | None = None,
+    ) -> Future:
+        """Sends to each of `targets`, and fills `out` from `source`, or with zeros for None."""
+        return Future(
+            self._group.collective(
+                "permute", array, out, None, source, targets, async_op, stream, timeout
+            )
+        )
+
+    def barrier(
+        self,
+        *,
+        async_op: bool = False,
+        stream: Stream | None = None,
+        timeout: Seconds | None = None,
+    ) -> Future:
+        """Completes once every rank has called it."""
+        return Future(
+            self._group.collective(
+                "barrier", None, None, None, None, None, async_op, stream, timeout
+            )
+        )
+
+    def send(
+        self,
+        array: Array,
+        target: int,
+        tag: int = 0,
+        *,
+        async_op: bool = False,
+        stream: Stream | None = None,
+        timeout: Seconds | None = None,
+    ) -> Future:
+        """Sends to the next `recv` of `target` that has this tag. It may wait for that."""
+        return Future(
+            self._group.transfers([(True, array, target, tag)], async_op, stream, timeout)
+        )
+
+    def recv(
+        self,
+        out: Array,
+        source: int,
+        tag: int = 0,
+        *,
+        async_op: bool = False,
+        stream: Stream | None = None,
+        timeout: Seconds | None = None,
+    ) -> Future:
+        """Receives the oldest message with this tag. `Future.source` says who sent it."""
+        return Future(self._group.transfers([(False, out, source, tag)], async_op, stream, timeout))
+
+    def group(
+        self,
+        transfers: Iterable[Transfer],
+        *,
+        async_op: bool = False,
+        stream: Stream | None = None,
+        timeout: Seconds | None = None,
+    ) -> Future:
+        """Runs sends and receives together, so that their order cannot deadlock."""
+        return Future(self._group.transfers(list(transfers), async_op, stream, timeout))
+
+    def split(
+        self, color: int | None, key: int = 0, **options: Unpack[Options]
+    ) -> Communicator | None:
+        """A collective: ranks of one color form a group, ordered by key and rank. None joins none."""
+        group = self._group.split(color, key, options)
+        return None if group is None else Communicator(group)
+
+    def shrink(self, **options: Unpack[Options]) -> Communicator:
+        """Fails this communicator, and forms a new group of the ranks that call this in time.
+
+        It does not wait for the dead. The callers must be a majority of the rest: if not, and for
+        a rank that comes too late, it raises `AbortedError`. Each rank may call it once.
+        """
+        return Communicator(self._group.shrink(options))
+
+    def allocate(self, shape: int | Sequence[int], dtype: DTypeLike = np.float32) -> NDArray[Any]:
+        """A collective: every rank gets its copy of a symmetric array of zeros.
+
+        A collective whose arrays are views of such ones on all ranks skips the staging.
+        """
+
+        def describe() -> tuple[int, NDArray[Any]]:
+            lengths = [
+                operator.index(n) for n in (shape if isinstance(shape, Sequence) else [shape])
+            ]
+            count = math.prod(lengths)
+            if any(length < 0 for length in lengths) or count > sys.maxsize:
+                raise InvalidArgumentError(f"no array can have the shape {shape}")
+            return count, np.empty(0, dtype)
+
+        allocation = self._group.allocate(describe)
+        count, sample = describe()
+        memory = _arrays.view_of(allocation, self.rank, count * sample.itemsize)
+        return np.ndarray(shape, sample.dtype, memory)
+
+    def peer(self, array: NDArray[Any], rank: int) -> NDArray[Any]:
+        """For a view of a symmetric array, the same view of the copy of `rank`, on this host."""
+        return _arrays.peer_view(array, rank)
+
+    def put(self, remote: NDArray[Any], local: Array, target: int) -> None:
+        """Copies `local` to `target`, at the place that the symmetric `remote` has here."""
+        self._group.put(remote, local, target)
+
+    def get(self, local: Array, remote: NDArray[Any], source: int) -> None:
+        """Fills `local` from `source`, at the place that the symmetric `remote` has here."""
+        self._group.get(local, remote, source)
+
+    def put_signal(
+        self,
+        remote: NDArray[Any] | None,
+        local: Array | None,
+        signal: NDArray[np.uint64],
+        value: int,
+        op: SignalOp,
+        target: int,
+    ) -> None:
+        """A put, and then a change to `signal`, a view of one element. Who sees that sees both."""
+        self._group.put_signal(remote, local, signal, value, _index_of("op", op, SignalOp), target)
+
+    def wait_signal(
+        self,
+        signal: NDArray[np.uint64],
+        compare: Compare,
+        value: int,
+        source: int,
+        *,
+        timeout: Seconds | None = None,
+    ) -> int:
+        """Waits until `signal` compares so with `value`, or `source` is lost, and returns it."""
+        how = _index_of("compare", compare, Compare)
+        return self._group.wait_signal(signal, how, value, source, timeout)
+
+    def fence(self) -> None:
+        """Earlier puts reach each target before later ones do."""
+        self._group.fence()
+
+    def quiet(self) -> None:
+        """Returns once all earlier puts have arrived."""
+        self._group.quiet()
+
+    def abort(self) -> None:
+        """Ends every rank's pending and later calls with `AbortedError`."""
+        self._group.abort()
+
+    def health(self) -> Error | None:
+        """Why the communicator has failed, or who has died. None if all is well."""
+        return self._group.health()
+
+    def close(self) -> None:
+        """Waits for this rank's async calls, and leaves the group. So does dropping the object."""
+        self._group.close()
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, kind: type[BaseException] | None, *_: object) -> None:
+        self._leave(in_trouble=kind is not None)
+
+    def __repr__(self) -> str:
+        try:
+            return f"<unisono.Communicator: {self._group.describe()}>"
+        except Error:
+            return "<unisono.Communicator: closed>"
+
+    def _leave(self, in_trouble: bool) -> None:
+        # The calls that would match our pending ones may never be made now.
+        if in_trouble and self._group.is_busy():
+            with contextlib.suppress(Error):
+                self.abort()
+        self.close()
+
+
+_open: weakref.WeakSet[Communicator] = weakref.WeakSet()
+
+
+@atexit.register
+def _leave_all() -> None:
+    """Callbacks cannot run once the interpreter shuts down, so the calls must end before."""
+    for comm in list(_open):
+        comm._leave(in_trouble=hasattr(sys, "last_value"))
+
+
+def _note_main_thread() -> None:
+    _core.set_main_thread(threading.main_thread().ident or 0)
+
+
+_note_main_thread()
+os.register_at_fork(after_in_child=_note_main_thread)
+os.register_at_fork(after_in_child=_open.clear)

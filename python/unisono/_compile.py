@@ -1,0 +1,120 @@
+"""Compiles a backend against the user's own PyTorch or JAX, once for each version of it."""
+
+import contextlib
+import fcntl
+import hashlib
+import os
+import shlex
+import shutil
+import subprocess
+import sys
+import sysconfig
+import time
+from collections.abc import Iterator
+from dataclasses import dataclass
+from pathlib import Path
+
+from unisono import _core, _errors
+
+_PACKAGE = Path(__file__).parent
+_INSTALL = Path(_core.__file__).parent  # differs in an editable install
+_LONGEST_BUILD = 15 * 60
+
+
+@dataclass(frozen=True)
+class Recipe:
+    name: str
+    title: str
+    against: str
+    """The framework and its exact version."""
+    includes: list[Path]
+    flags: list[str]
+
+    @property
+    def source(self) -> Path:
+        return _PACKAGE / "_native" / self.name / "module.cc"
+
+    @property
+    def file_name(self) -> str:
+        facts = [_core.version, self.against, sysconfig.get_config_var("SOABI")]
+        digest = hashlib.sha256(repr(facts).encode())
+        for folder in (_PACKAGE / "_native", _INSTALL / "include"):
+            for path in sorted(folder.rglob("*.*")):
+                digest.update(path.read_bytes())
+        return f"{self.name}-{digest.hexdigest()[:16]}.so"
+
+    def failure(self, why: str) -> _errors.SystemError:
+        return _errors.SystemError(f"cannot build Unisono's {self.title}: {why}")
+
+
+def built(recipe: Recipe, ahead: bool = False) -> Path:
+    """The backend's library. Built `ahead`, it goes into the package, for all users of that."""
+    name = recipe.file_name
+    shared = _INSTALL / "_built" / name
+    if shared.exists():
+        return shared
+    cache = Path(os.environ.get("XDG_CACHE_HOME") or os.path.expanduser("~/.cache"), "unisono")
+    library = shared if ahead and os.access(_INSTALL, os.W_OK) else cache / name
+    if library.exists():
+        return library
+    try:
+        library.parent.mkdir(parents=True, exist_ok=True)
+        with _lock(recipe, library.with_suffix(".lock")):
+            if not library.exists():
+                _compile(recipe, library)
+    except OSError as error:
+        raise recipe.failure(
+            f"{error}. Set XDG_CACHE_HOME to a folder that you can write, or build it ahead with "
+            "`python -m unisono.build`"
+        ) from error
+    return library
+
+
+@contextlib.contextmanager
+def _lock(recipe: Recipe, path: Path) -> Iterator[None]:
+    deadline = time.monotonic() + _LONGEST_BUILD
+    with path.open("w") as file:
+        while True:
+            with contextlib.suppress(BlockingIOError):
+                fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
+                break
+            if time.monotonic() > deadline:
+                raise recipe.failure(f"another process has held {path} for too long")
+            time.sleep(0.1)
+        yield
+
+
+def _compile(recipe: Recipe, library: Path) -> None:
+    compiler = shlex.split(os.environ.get("CXX") or "c++")
+    if shutil.which(compiler[0]) is None:
+        raise recipe.failure(f"there is no compiler '{compiler[0]}'. Install g++, or set CXX")
+    print(
+        f"unisono: compiling the {recipe.title} for {recipe.against} into {library.parent}. "
+        "This happens once, and may take a minute.",
+        file=sys.stderr,
+        flush=True,
+    )
+    # A rank that finds the library must find it whole.
+    draft = library.with_suffix(f".{os.getpid()}.part")
+    command = [
+        *compiler,
+        *("-std=c++20", "-O2", "-shared", "-fPIC", "-fvisibility=hidden", "-DNDEBUG"),
+        f"-I{_INSTALL / 'include'}",
+        *(f"-isystem{folder}" for folder in recipe.includes),
+        *(str(recipe.source), "-o", str(draft), f"-L{_INSTALL / 'lib'}", "-lunisono"),
+        *recipe.flags,
+    ]
+    try:
+        result = subprocess.run(
+            command, capture_output=True, text=True, errors="replace", timeout=_LONGEST_BUILD
+        )
+        if result.returncode != 0:
+            lines = result.stderr.splitlines()
+            causes = [line for line in lines if "error" in line][:10] or lines[-10:]
+            ending = f"the compiler ended with {result.returncode}"
+            raise recipe.failure("\n".join([ending, *causes, shlex.join(command)]))
+        draft.replace(library)
+    except subprocess.TimeoutExpired as error:
+        raise recipe.failure("the compiler did not finish") from error
+    finally:
+        draft.unlink(missing_ok=True)

@@ -1,0 +1,48 @@
+"""The outcome of a call."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+
+from unisono import _core
+from unisono._errors import Error
+
+
+class Future:
+    """The outcome of a call. A blocking call returns one that is complete. Thread-safe.
+
+    Dropping one neither waits nor cancels, and the call's arrays stay alive. An error that nobody
+    observed fails the communicator.
+    """
+
+    __slots__ = ("_call",)
+
+    def __init__(self, call: _core.Pending | None = None) -> None:
+        self._call = call
+
+    def ready(self) -> bool:
+        """Whether the call has ended, well or badly."""
+        return self._call is None or self._call.ready()
+
+    def wait(self) -> None:
+        """Waits until the call has ended, which its time-out bounds, and raises its error."""
+        self.source()
+
+    def source(self) -> int | None:
+        """Waits like `wait`. For a `recv`, returns the rank that sent."""
+        rank = -1 if self._call is None else self._call.wait()
+        return None if rank < 0 else rank
+
+    def on_done(self, callback: Callable[[Error | None], object]) -> None:
+        """Runs `callback` with the call's error or None: on a library thread, or at once if the
+        call was a blocking one. One that raises there aborts the communicator."""
+        call = self._call
+        if call is None:
+            callback(None)
+            return
+
+        def settled(error: Error | None) -> None:
+            call.ready()
+            callback(error)
+
+        call.on_done(settled)

@@ -1,0 +1,80 @@
+// Living with CPython while a call waits: its lock, and Ctrl-C. The extension and the PyTorch
+// backend each compile a copy.
+#pragma once
+
+#include <Python.h>
+#include <unistd.h>
+
+#include <chrono>
+#include <utility>
+
+namespace unisono::python {
+
+// Lets other Python threads run, if this one holds the GIL.
+class WithoutGil {
+ public:
+  WithoutGil()
+      : state_(Py_IsInitialized() != 0 && PyGILState_Check() != 0 ? PyEval_SaveThread() : nullptr) {
+  }
+  WithoutGil(const WithoutGil&) = delete;
+  WithoutGil& operator=(const WithoutGil&) = delete;
+  ~WithoutGil() {
+    try {
+      if (state_ != nullptr) PyEval_RestoreThread(state_);
+    } catch (...) {
+      // Python is shutting down, and unwinds this daemon thread. Our frames would abort on that.
+      while (true) pause();
+    }
+  }
+
+ private:
+  PyThreadState* state_;
+};
+
+// Runs Python's signal handlers while the main thread waits in the library.
+class Signals {
+ public:
+  // With the GIL held, when the module loads.
+  static void set_main_thread(unsigned long id) { main_thread_ = id; }
+
+  // For Options::interrupted: whether a handler has raised.
+  static bool poll() {
+    using namespace std::chrono_literals;
+    if (PyThread_get_thread_ident() != main_thread_ || Py_IsInitialized() == 0) return false;
+    // Taking the GIL from a busy thread takes milliseconds.
+    const auto now = std::chrono::steady_clock::now();
+    if (raised_ || now - last_poll_ < 50ms) return raised_;
+    last_poll_ = now;
+    const PyGILState_STATE state = PyGILState_Ensure();
+    if (PyErr_Occurred() == nullptr && PyErr_CheckSignals() != 0) keep_current();
+    PyGILState_Release(state);
+    return raised_;
+  }
+
+  // With the GIL held: takes Python's current exception for one that a handler has raised.
+  static void keep_current() {
+    if (PyThread_get_thread_ident() != main_thread_ || raised_) return PyErr_Clear();
+    PyErr_Fetch(&type_, &value_, &traceback_);
+    raised_ = true;
+  }
+
+  static bool have_raised() { return PyThread_get_thread_ident() == main_thread_ && raised_; }
+
+  // With the GIL held, if have_raised(): makes that Python's current exception.
+  static void restore() {
+    raised_ = false;
+    PyErr_Restore(type_, value_, traceback_);
+  }
+
+ private:
+  static inline unsigned long main_thread_ = 0;
+
+  // Only the main thread touches the rest.
+  static inline std::chrono::steady_clock::time_point last_poll_;
+  static inline bool raised_ = false;
+  static inline PyObject* type_ = nullptr;
+  static inline PyObject* value_ = nullptr;
+  static inline PyObject* traceback_ = nullptr;
+};
+
+}  // namespace unisono::python

@@ -1,0 +1,176 @@
+// Tensors as Buffers. A dense, contiguous tensor is used where it lies, and any other is copied.
+#pragma once
+
+#include <ATen/ATen.h>
+
+#include <algorithm>
+#include <optional>
+#include <torch/csrc/distributed/c10d/Types.hpp>
+#include <utility>
+#include <vector>
+
+#include <unisono/unisono.hpp>
+
+namespace unisono::pytorch {
+
+inline std::optional<DType> dtype_for(at::ScalarType type) {
+  static constexpr std::array<std::pair<at::ScalarType, DType>, 17> kTypes{{
+      {at::kFloat, DType::f32},
+      {at::kBFloat16, DType::bf16},
+      {at::kHalf, DType::f16},
+      {at::kDouble, DType::f64},
+      {at::kBool, DType::boolean},
+      {at::kChar, DType::i8},
+      {at::kByte, DType::u8},
+      {at::kShort, DType::i16},
+      {at::kUInt16, DType::u16},
+      {at::kInt, DType::i32},
+      {at::kUInt32, DType::u32},
+      {at::kLong, DType::i64},
+      {at::kUInt64, DType::u64},
+      {at::kFloat8_e4m3fn, DType::f8e4m3fn},
+      {at::kFloat8_e5m2, DType::f8e5m2},
+      {at::kComplexFloat, DType::c64},
+      {at::kComplexDouble, DType::c128},
+  }};
+  for (const auto& [theirs, ours] : kTypes) {
+    if (theirs == type) return ours;
+  }
+  return std::nullopt;
+}
+
+// For a reduction of `tensor`. PREMUL_SUM is a sum, of Staging::scaled().
+inline Op op_for(const c10d::ReduceOp& op, const at::Tensor& tensor) {
+  TORCH_CHECK(dtype_for(tensor.scalar_type()), "tensors of ", tensor.scalar_type(),
+              " can be moved, but not reduced");
+  static constexpr std::array kOps{Op::sum,     Op::avg,    Op::prod,    Op::min, Op::max,
+                                   Op::bit_and, Op::bit_or, Op::bit_xor, Op::sum};
+  TORCH_CHECK(op.op_ < kOps.size(), "there is no such ReduceOp");
+  return kOps[op.op_];
+}
+
+inline const at::Tensor& only(const std::vector<at::Tensor>& tensors) {
+  TORCH_CHECK(tensors.size() == 1, "it takes one tensor from each rank, not ", tensors.size());
+  return tensors[0];
+}
+
+// The tensors of one Work, which it keeps alive. Name the outputs of a call before its inputs.
+class Staging {
+ public:
+  Buffer out(const at::Tensor& tensor) {
+    const at::Tensor& dense = hold(tensor);
+    if (!dense.is_same(tensor)) {
+      TORCH_CHECK(!is_expanded(tensor), "an output has several elements in one place. Clone it");
+      copy_back(tensor, dense);
+    }
+    return outputs_.emplace_back(view(dense));
+  }
+
+  // It is copied if an output overlaps it, unless it starts at `in_place`.
+  ConstBuffer in(const at::Tensor& tensor, const void* in_place = nullptr) {
+    const Buffer buffer = view(hold(tensor));
+    const auto overlaps = [&](const Buffer& out) {
+      return begin(buffer) < begin(out) + out.bytes() &&
+             begin(out) < begin(buffer) + buffer.bytes();
+    };
+    if (buffer.data() == in_place || std::ranges::none_of(outputs_, overlaps)) return buffer;
+    return view(hold(held_.back().clone()));
+  }
+
+  std::vector<Buffer> out(const std::vector<at::Tensor>& tensors) {
+    std::vector<Buffer> buffers;
+    buffers.reserve(tensors.size());
+    for (const at::Tensor& tensor : tensors) buffers.push_back(out(tensor));
+    return buffers;
+  }
+
+  std::vector<ConstBuffer> in(const std::vector<at::Tensor>& tensors) {
+    std::vector<ConstBuffer> buffers;
+    buffers.reserve(tensors.size());
+    for (const at::Tensor& tensor : tensors) buffers.push_back(in(tensor));
+    return buffers;
+  }
+
+  // Tensors of one type, end to end in a new one.
+  static at::Tensor joined(const std::vector<at::Tensor>& tensors) {
+    std::vector<at::Tensor> rows;
+    for (const at::Tensor& tensor : tensors) {
+      check(tensor);
+      TORCH_CHECK(tensor.scalar_type() == tensors[0].scalar_type(),
+                  "all tensors must have the same type");
+      rows.push_back(tensor.reshape(-1));
+    }
+    return at::cat(rows);
+  }
+
+  // The same, as an output whose parts go back to them.
+  at::Tensor joined_out(const std::vector<at::Tensor>& tensors) {
+    at::Tensor whole = joined(tensors);
+    int64_t start = 0;
+    for (const at::Tensor& tensor : tensors) {
+      copy_back(tensor, whole.narrow(0, start, tensor.numel()).view(tensor.sizes()));
+      start += tensor.numel();
+    }
+    return whole;
+  }
+
+  static at::Tensor scaled(const at::Tensor& tensor, const c10d::ReduceOp& op) {
+    if (op.op_ != c10d::ReduceOp::PREMUL_SUM) return tensor;
+    const auto* by = dynamic_cast<const c10d::NCCLPreMulSumSupplement*>(op.supplement_.get());
+    TORCH_CHECK(by != nullptr, "PREMUL_SUM has no factor");
+    TORCH_CHECK(tensor.is_floating_point(), "PREMUL_SUM needs floating-point tensors");
+    return by->tensor_factor.defined()
+               ? (tensor * by->tensor_factor.reshape({})).to(tensor.scalar_type())
+               : tensor * by->double_factor;
+  }
+
+  void copy_back(const at::Tensor& to, const at::Tensor& from) { copies_.emplace_back(to, from); }
+
+  // Once the calls have ended.
+  void finish(bool succeeded) {
+    if (succeeded && !copies_.empty()) {
+      // As a collective's own writes, these are hidden from autograd, whichever thread makes them.
+      const at::AutoDispatchBelowADInplaceOrView unseen;
+      for (const auto& [to, from] : copies_) to.copy_(from);
+    }
+    copies_.clear();
+    held_.clear();
+  }
+
+ private:
+  static void check(const at::Tensor& tensor) {
+    TORCH_CHECK(tensor.is_cpu(), "a tensor is on ", tensor.device(),
+                ". For GPU tensors too, use the backend 'cpu:unisono,cuda:nccl'");
+    TORCH_CHECK(tensor.layout() == at::kStrided, "only all_reduce takes sparse tensors");
+  }
+
+  static bool is_expanded(const at::Tensor& tensor) {
+    for (int64_t axis = 0; axis < tensor.dim(); ++axis) {
+      if (tensor.stride(axis) == 0 && tensor.size(axis) > 1) return true;
+    }
+    return false;
+  }
+
+  const at::Tensor& hold(const at::Tensor& tensor) {
+    check(tensor);
+    const bool is_plain = tensor.is_contiguous() && !tensor.is_conj() && !tensor.is_neg();
+    return held_.emplace_back(is_plain ? tensor : tensor.resolve_conj().resolve_neg().contiguous());
+  }
+
+  // A type that Unisono lacks moves as bytes.
+  static Buffer view(const at::Tensor& dense) {
+    const std::optional<DType> dtype = dtype_for(dense.scalar_type());
+    return dtype ? Buffer(dense.data_ptr(), dense.numel(), *dtype)
+                 : Buffer(dense.data_ptr(), dense.nbytes(), DType::u8);
+  }
+
+  static uintptr_t begin(const Buffer& buffer) {
+    return reinterpret_cast<uintptr_t>(buffer.data());
+  }
+
+  std::vector<at::Tensor> held_;
+  std::vector<Buffer> outputs_;
+  std::vector<std::pair<at::Tensor, at::Tensor>> copies_;
+};
+
+}  // namespace unisono::pytorch

@@ -1,0 +1,39 @@
+"""The types of arguments."""
+
+from collections.abc import Sequence
+from datetime import timedelta
+from typing import Any, Literal, TypeAlias, TypedDict
+
+Array: TypeAlias = Any
+"""Anything with the buffer protocol or `__dlpack__`."""
+
+Blocks: TypeAlias = Array | Sequence[Array]
+"""An array of equal blocks, or a list or tuple with one array for each rank."""
+
+Stream: TypeAlias = Any
+"""A CUDA stream: its handle as an int, or a stream of PyTorch, CuPy or cuda-python."""
+
+Seconds: TypeAlias = float | timedelta
+Op: TypeAlias = Literal["sum", "prod", "min", "max", "avg", "bit_and", "bit_or", "bit_xor"]
+SignalOp: TypeAlias = Literal["set", "add"]
+Compare: TypeAlias = Literal["eq", "ne", "gt", "ge", "lt", "le"]
+
+
+class Options(TypedDict, total=False):
+    """The keyword arguments of `connect`, `in_process`, `split` and `shrink`."""
+
+    timeout: Seconds
+    """How long to wait for a late rank: 10 minutes, or UNISONO_TIMEOUT."""
+    warn_after: Seconds
+    """A wait this long prints one warning: 30 seconds."""
+    algorithm: Literal["auto", "inline", "one-shot", "two-shot", "direct", "vendor"]
+    """Used for every call that it can run. For tests and measurements."""
+    backend: Literal["host", "cuda", "nccl", "nvshmem"]
+    device: int
+    """Which of this process's GPUs the rank drives."""
+    reproducible: bool
+    """A reduction on a GPU gives the CPU's bits, or is unsupported."""
+    share_on_split: bool
+    """Lets the parts of a split share NCCL's resources, and its failures."""
+    max_channels: int
+    """The most blocks that a GPU collective may run on."""

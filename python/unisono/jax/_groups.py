@@ -1,0 +1,64 @@
+"""Which partitions a collective joins, from any of XLA's ways to say so."""
+
+import itertools
+import math
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+
+def _iota(reshape: Sequence[int], transpose: Sequence[int]) -> NDArray[np.int64]:
+    return np.arange(math.prod(reshape)).reshape(tuple(reshape)).transpose(tuple(transpose) or None)
+
+
+def _along_mesh_axes(groups: Any) -> NDArray[np.int64]:
+    """A group runs along the axes named, the last of them fastest. One may be part of an axis."""
+    mesh = groups.mesh
+    sizes = [axis.size for axis in mesh.axes]
+    if mesh.device_ids:
+        devices = np.array(mesh.device_ids)
+    else:
+        devices = _iota(mesh.iota.reshape or sizes, mesh.iota.transpose)
+
+    # Each as (axis, product of what comes before it, that product with its own size).
+    spans = [
+        (ref.index, ref.part.before, ref.part.before * ref.part.size)
+        if ref.HasField("part")
+        else (ref.index, 1, sizes[ref.index])
+        for ref in groups.axes
+    ]
+    factors = []
+    for axis, size in enumerate(sizes):
+        cuts = {1, size}.union(*(ends for named, *ends in spans if named == axis))
+        factors += [(axis, low, high) for low, high in itertools.pairwise(sorted(cuts))]
+    within = [
+        index
+        for named, start, end in spans
+        for index, (axis, low, high) in enumerate(factors)
+        if axis == named and start <= low and high <= end
+    ]
+    across = [index for index in range(len(factors)) if index not in within]
+    lengths = [high // low for _, low, high in factors]
+    arranged = devices.reshape(lengths).transpose(across + within)
+    return arranged.reshape(-1, math.prod(lengths[index] for index in within))
+
+
+def groups_of(instruction: Any, partitions: int) -> list[list[int]]:
+    """For a module with one replica. Each group is in the order of its ranks."""
+    everyone = [list(range(partitions))]
+    if instruction.opcode == "collective-permute":
+        return everyone
+    if instruction.opcode != "all-to-all" and not instruction.use_global_device_ids:
+        return everyone  # the groups are of replicas, each with all its partitions
+    groups: list[list[int]]
+    if instruction.HasField("mesh_groups"):
+        groups = _along_mesh_axes(instruction.mesh_groups).tolist()
+    elif instruction.HasField("iota_groups"):
+        iota = instruction.iota_groups
+        groups = _iota(iota.reshape, iota.transpose).reshape(iota.count, iota.size).tolist()
+    else:
+        listed = instruction.listed_groups.groups or instruction.replica_groups
+        groups = [list(group.ids) for group in listed]
+    return groups or everyone

@@ -1,0 +1,41 @@
+import os
+import socket
+import sys
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+
+import pytest
+from support import python, run
+
+PROGRAMS = sys.executable, Path(__file__).with_name("jax_programs.py")
+
+
+def test_devices_of_one_process():
+    assert "all agree" in run(*PROGRAMS)
+
+
+@pytest.mark.parametrize("processes", [2, 4])
+def test_several_processes(processes):
+    with socket.create_server(("127.0.0.1", 0)) as probe:
+        port = probe.getsockname()[1]
+    with ThreadPoolExecutor(processes) as pool:
+        outputs = pool.map(lambda index: run(*PROGRAMS, processes, index, port), range(processes))
+        assert all("all agree" in output for output in outputs)
+
+
+def test_the_persistent_cache_keeps_the_two_kinds_apart(tmp_path):
+    program = """
+        import jax, unisono
+        jax.config.update("jax_num_cpu_devices", 2)
+        for switch in [unisono.jax.disable, unisono.jax.enable] * 2:
+            switch()
+            x = jax.device_put(jax.numpy.ones(2), jax.NamedSharding(jax.make_mesh((2,), ("x",)), jax.P("x")))
+            compiled = jax.jit(jax.numpy.sum).lower(x).compile()
+            print("unisono_collective" in compiled.as_text(), compiled(x), end=",")
+        """
+    cache = {
+        "JAX_COMPILATION_CACHE_DIR": str(tmp_path),
+        "JAX_PERSISTENT_CACHE_MIN_COMPILE_TIME_SECS": "0",
+    }
+    assert "False 2.0,True 2.0," * 2 in run(*python(program), env={**os.environ, **cache})
+    assert any(tmp_path.iterdir())

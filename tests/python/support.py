@@ -1,0 +1,42 @@
+import subprocess
+import sys
+import textwrap
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+
+import unisono
+
+ROOT = Path(__file__).parents[2]
+
+
+def on_threads(size, body, **options):
+    """The results of `body(comm)` on each rank."""
+
+    def rank(comm):
+        with comm:
+            return body(comm)
+
+    with ThreadPoolExecutor(size) as pool:
+        return list(pool.map(rank, unisono.in_process(size, **{"timeout": 60, **options})))
+
+
+def run(*command, status=0, **settings):
+    """Everything that it printed."""
+    result = subprocess.run(
+        [str(word) for word in command],
+        stdout=subprocess.PIPE,
+        stderr=subprocess.STDOUT,
+        text=True,
+        timeout=600,
+        **settings,
+    )
+    assert result.returncode == status, result.stdout
+    return result.stdout
+
+
+def python(code):
+    return sys.executable, "-c", textwrap.dedent(code)
+
+
+def ranks(size, *flags):
+    return "unisono", "run", "-n", size, "--timeout", "60s", *flags

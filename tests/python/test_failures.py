@@ -1,0 +1,141 @@
+import pickle
+import signal
+import subprocess
+import time
+
+import numpy as np
+import pytest
+from support import ROOT, on_threads, python, ranks, run
+
+import unisono
+
+
+def test_a_mismatch_names_the_odd_rank_and_survives_pickling():
+    def body(comm):
+        with pytest.raises(unisono.MismatchError, match="rank 2 passed 3 elements") as raised:
+            comm.all_reduce(np.ones(3 if comm.rank == 2 else 4))
+        return pickle.loads(pickle.dumps(raised.value))
+
+    for error in on_threads(3, body):
+        assert (type(error), error.code, error.ranks) == (unisono.MismatchError, "mismatch", [2])
+
+
+def test_each_failure_has_its_class():
+    first, second = unisono.in_process(2)
+    assert first.health() is None
+    with pytest.raises(TimeoutError) as raised:
+        first.barrier(timeout=0.05)
+    assert isinstance(raised.value, unisono.TimeoutError) and raised.value.ranks == [1]
+    assert isinstance(second.health(), unisono.TimeoutError)
+
+    first, second = unisono.in_process(2)
+    second.close()
+    with pytest.raises(unisono.PeerLostError):
+        first.barrier()
+    with pytest.raises(unisono.InvalidArgumentError, match="closed"):
+        second.barrier()
+
+    first, second = unisono.in_process(2)
+    future = first.barrier(async_op=True)
+    second.abort()
+    with pytest.raises(unisono.AbortedError):
+        future.wait()
+
+    with pytest.raises(unisono.OutOfMemoryError):
+        unisono.connect().allocate(1 << 56)
+    with pytest.raises(unisono.SystemError):
+        unisono.file_store("/dev/null/folder").set("key", b"", 1)
+    with pytest.raises(unisono.InvalidArgumentError, match="no option 'speed'"):
+        unisono.connect(speed=11)
+
+
+def test_an_error_that_nobody_observed_fails_the_communicator():
+    first, second = unisono.in_process(2)
+    first.all_reduce(np.ones(1), async_op=True)
+    with pytest.raises(unisono.MismatchError):
+        second.all_reduce(np.ones(2))
+    with pytest.raises(unisono.MismatchError, match="dropped"):
+        for _ in range(2):
+            other = second.barrier(async_op=True)
+            first.barrier()
+            other.wait()
+
+
+@pytest.mark.parametrize(
+    "wait",
+    [
+        "first.barrier()",
+        "first.barrier(async_op=True).wait()",
+        "first.recv(bytearray(1), 1)",
+        "first.wait_signal(signals[0], 'eq', 1, 1)",
+        "first.shrink()",
+        "unisono.connect(unisono.memory_store(), 1, 2)",
+        "unisono.connect(unisono.CliqueId.create(), 0, 2)",
+        "unisono.connect(Slow(), 1, 2)",
+    ],
+)
+def test_ctrl_c_ends_a_wait(wait):
+    program = f"""
+        import signal, threading, time, unisono
+        signal.signal(signal.SIGINT, signal.default_int_handler)
+        class Slow:
+            def set(self, *_): pass
+            def get(self, *_): time.sleep(1)
+        first, second = unisono.in_process(2)
+        other = threading.Thread(target=second.allocate, args=(1, "u8"))
+        other.start()
+        signals = [first.allocate(1, "u8")]
+        other.join()
+        try:
+            print(flush=True)
+            {wait}
+        except KeyboardInterrupt:
+            print("interrupted")
+        """
+    with subprocess.Popen(python(program), stdout=subprocess.PIPE, text=True) as process:
+        process.stdout.readline()
+        time.sleep(0.1)
+        process.send_signal(signal.SIGINT)
+        try:
+            assert process.communicate(timeout=60)[0] == "interrupted\n"
+        finally:
+            process.kill()
+
+
+def test_the_interpreter_can_end_with_calls_pending():
+    output = run(
+        *python("""
+            import threading, unisono
+            first, second = unisono.in_process(2)
+            first.barrier(async_op=True).on_done(print)
+            def spin(comm):
+                while True:
+                    comm.health()
+            threading.Thread(target=spin, args=(unisono.connect(),), daemon=True).start()
+            raise KeyError("unrelated")
+        """),
+        status=1,
+    )
+    assert "unrelated" in output and "called abort()" in output
+
+
+def test_a_forked_child_cannot_use_or_harm_a_communicator():
+    program = """
+        import os, sys, unisono
+        comm = unisono.connect()
+        future = comm.barrier(async_op=True)
+        if os.fork() == 0:
+            try:
+                comm.barrier()
+            except unisono.InvalidArgumentError:
+                sys.exit(7)
+        assert os.waitstatus_to_exitcode(os.wait()[1]) == 7
+        comm.barrier()
+        """
+    assert run(*ranks(2), *python(program)) == ""
+
+
+def test_training_goes_on_without_a_killed_rank():
+    output = run(*ranks(4, "--max-failures", 1), python("")[0], ROOT / "examples/python/survive.py")
+    assert "going on with the old ranks [1, 2, 3]" in output
+    assert "3 ranks found the slope 3.00" in output

@@ -1,0 +1,78 @@
+import importlib.metadata
+import os
+import pickle
+import sys
+import threading
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+
+import numpy as np
+import pytest
+from support import ROOT, python, ranks, run
+
+import unisono
+
+
+def test_it_is_installed_with_its_command_and_types(tmp_path):
+    package = Path(unisono.__file__).parent
+    assert ROOT / "python" not in package.parents
+    assert (package / "py.typed").exists() and (package / "_core.pyi").exists()
+    assert run("unisono", "--version").strip() == unisono.__version__
+    assert importlib.metadata.version("unisono") == unisono.__version__
+    hello = ROOT / "examples/python/hello.py"
+    assert "sum of 3 ranks: 6" in run(*ranks(3), sys.executable, hello, cwd=tmp_path)
+
+
+def test_it_needs_neither_framework():
+    assert not [n for n in importlib.metadata.requires("unisono") if n.startswith(("torch", "jax"))]
+    run(*python("import sys, unisono; assert not {'torch', 'jax'} & set(sys.modules)"))
+
+
+class DictionaryStore:
+    def __init__(self):
+        self.values, self.calls = {}, threading.local()
+
+    def set(self, key, value, timeout):
+        self.values[key] = value
+
+    def get(self, key, timeout):
+        if not getattr(self.calls, "made", False):
+            self.calls.made = True
+            raise TimeoutError("the service is slow")
+        return self.values.get(key)
+
+
+def test_ranks_meet_in_every_way(tmp_path):
+    server = unisono.TcpStoreServer()
+    for place in [
+        unisono.memory_store(),
+        unisono.file_store(tmp_path),
+        unisono.tcp_store(server.address, server.token),
+        unisono.prefixed_store(DictionaryStore(), "job/"),
+        pickle.loads(pickle.dumps(unisono.CliqueId.create())),
+    ]:
+
+        def rank(number, place=place):
+            values = np.ones(1)
+            unisono.connect(place, number, 2, timeout=60).all_reduce(values)
+            return values[0]
+
+        with ThreadPoolExecutor(2) as pool:
+            assert list(pool.map(rank, range(2))) == [2, 2]
+
+
+def test_bad_ways_to_meet_are_named():
+    with pytest.raises(unisono.InvalidArgumentError, match="neither a CliqueId nor a Store"):
+        unisono.connect("tcp://somewhere", 0, 2)
+    with pytest.raises(unisono.InvalidArgumentError, match="or none of them"):
+        unisono.connect(rank=0, size=2)
+    with pytest.raises(unisono.InvalidArgumentError):
+        unisono.CliqueId("nonsense")
+
+
+def test_device_arrays_run_on_a_stream():
+    simulator = Path(os.environ.get("UNISONO_BUILD", ROOT / "build/dev"), "tests/cuda/simulator")
+    if not (simulator / "libcuda.so.1").exists():
+        pytest.skip("the simulated GPU has not been built")
+    environment = {**os.environ, "LD_LIBRARY_PATH": str(simulator)}
+    assert run(sys.executable, Path(__file__).with_name("on_gpu.py"), env=environment) == "right\n"

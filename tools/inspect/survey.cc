@@ -1,0 +1,157 @@
+#include "inspect/survey.hpp"
+
+#include <fcntl.h>
+#include <linux/futex.h>
+#include <sys/stat.h>
+#include <unistd.h>
+
+#include <algorithm>
+#include <filesystem>
+#include <fstream>
+#include <map>
+#include <memory>
+
+#include "base/errors.hpp"
+#include "base/handles.hpp"
+#include "local/layout.hpp"
+
+namespace unisono::tools {
+namespace {
+
+using namespace internal;
+namespace fs = std::filesystem;
+
+struct ProcessStatus {
+  explicit ProcessStatus(int id) : pid(id), own_pid(id) {
+    std::ifstream file(fmt::format("/proc/{}/status", id));
+    for (std::string line; std::getline(file, line);) {
+      const std::string last = line.substr(line.rfind('\t') + 1);
+      if (line.starts_with("State:")) is_stopped = last.starts_with('T') || last.starts_with('t');
+      if (line.starts_with("PPid:")) parent = std::stoi(last);
+      if (line.starts_with("NSpid:")) own_pid = std::stoi(last);
+    }
+  }
+
+  int pid;
+  int own_pid;  // as it knows itself, in its container
+  int parent = 0;
+  bool is_stopped = false;
+};
+
+struct SegmentFile {
+  fs::path link;
+  std::map<int, ProcessStatus> holders = {};  // by own_pid
+};
+
+// Processes and descriptors come and go meanwhile.
+template <class Visit>
+void for_each_entry(const fs::path& folder, const Visit& visit) {
+  std::error_code error;
+  for (fs::directory_iterator entry(folder, error), end; !error && entry != end;
+       entry.increment(error))
+    visit(entry->path());
+}
+
+std::map<ino_t, SegmentFile> find_segment_files() {
+  const std::string target = fmt::format("/memfd:{} (deleted)", kSegmentLabel);
+  std::map<ino_t, SegmentFile> files;
+  for_each_entry("/proc", [&](const fs::path& process) {
+    const std::string name = process.filename();
+    if (name.find_first_not_of("0123456789") != std::string::npos) return;
+    for_each_entry(process / "fd", [&](const fs::path& link) {
+      std::error_code ignored;
+      struct stat status{};
+      if (fs::read_symlink(link, ignored) != target || stat(link.c_str(), &status) != 0) return;
+      const ProcessStatus holder(std::stoi(name));
+      files.try_emplace(status.st_ino, link).first->second.holders.emplace(holder.own_pid, holder);
+    });
+  });
+  return files;
+}
+
+bool descends_from(int pid, int ancestor) {
+  while (pid > 0 && pid != ancestor) pid = ProcessStatus(pid).parent;
+  return pid == ancestor;
+}
+
+template <class T>
+std::unique_ptr<T> read_at(const Fd& file, uint64_t offset) {
+  auto value = std::make_unique<T>();
+  const ssize_t length = pread(file.get(), value.get(), sizeof(T), static_cast<off_t>(offset));
+  return std::cmp_equal(length, sizeof(T)) ? std::move(value) : nullptr;
+}
+
+RankReport::Life life_in(const Seat& seat, const ProcessStatus* holder) {
+  using enum RankReport::Life;
+  if (seat.presence == Presence::absent) return absent;
+  if (seat.presence == Presence::left) return left;
+  if (seat.presence == Presence::dead || (seat.lifeline.__data.__lock & FUTEX_OWNER_DIED) != 0)
+    return dead;
+  return holder != nullptr && holder->is_stopped ? stopped : running;
+}
+
+RankReport report_on(const Seat& seat, int index, const Header& header, const SegmentFile& file) {
+  using enum RankReport::Doing;
+  const auto found = file.holders.find(seat.pid);
+  const ProcessStatus* holder = found != file.holders.end() ? &found->second : nullptr;
+  RankReport report{header.ranks != 0 ? seat.number.load() : index};
+  report.life = life_in(seat, holder);
+  if (seat.pid != 0) report.pid = holder != nullptr ? holder->pid : seat.pid;
+  report.sequence = number_of_call(seat.last_call);
+  if (const size_t kind = seat.last_call & 0xff; report.sequence != 0 && kind < kShapes.size())
+    report.call = kShapes[kind].name;
+  if (!report.is_alive()) return report;
+
+  if (header.sealed == 0) {
+    report.doing = connect;
+  } else if (seat.shrinking == Shrinking::called) {
+    report.doing = shrink;
+  } else if (report.sequence != seat.returned) {
+    report.doing = collective;
+    if (seat.delayed_call == seat.last_call) report.waited = Millis(ticks() - seat.delayed_since);
+  } else if (seat.is_blocked()) {
+    report.doing = transfer;
+    report.waited = Millis(ticks() - seat.blocked_since);
+    report.source = seat.blocked_by;
+  }
+  return report;
+}
+
+// Each shrink has added a segment to the file.
+void read_groups(const SegmentFile& file, Survey& found) {
+  const Fd memory(open(file.link.c_str(), O_RDONLY | O_CLOEXEC));
+  for (uint64_t start = 0;;) {
+    const auto header = read_at<Header>(memory, start);
+    if (!header || header->version == 0) return;
+    if (header->version != kProtocolVersion) return void(++found.other_versions);
+    const int seats = std::min<int>(header->seats, kMaxRanksPerHost);
+    GroupReport group{std::max<int>(header->ranks, seats)};
+    for (int index = 0; index < seats; ++index) {
+      const auto seat = read_at<Seat>(memory, start + seats_offset(seats) + (index * sizeof(Seat)));
+      if (!seat) return;
+      group.ranks.push_back(report_on(*seat, index, *header, file));
+      if (std::cmp_equal(header->first_to_fail.load(), index + 1))
+        group.failure = seat->failure.unpack().what();
+    }
+    if (std::ranges::any_of(group.ranks, &RankReport::is_alive))
+      found.groups.push_back(std::move(group));
+    if (header->successor_at <= start) return;
+    start = header->successor_at;
+  }
+}
+
+}  // namespace
+
+Survey survey(std::optional<int> pid) {
+  if (pid && !fs::exists(fmt::format("/proc/{}", *pid))) reject("there is no process {}", *pid);
+  Survey found;
+  for (const auto& [inode, file] : find_segment_files()) {
+    const auto is_wanted = [&](const auto& holder) {
+      return descends_from(holder.second.pid, *pid);
+    };
+    if (!pid || std::ranges::any_of(file.holders, is_wanted)) read_groups(file, found);
+  }
+  return found;
+}
+
+}  // namespace unisono::tools

@@ -1,0 +1,58 @@
+#include "run/environment.hpp"
+
+#include <unistd.h>
+
+#include <fmt/core.h>
+
+#include "base/text.hpp"
+#include "store/address.hpp"
+
+namespace unisono::tools {
+namespace {
+
+// Where PyTorch's rank 0 is to serve its own store. With a folder for ours, only the user knows.
+std::optional<internal::Address> place_for_pytorch(const Job& job) {
+  if (job.nodes == 1) {
+    internal::Address free_port{"127.0.0.1", 0};
+    internal::listen_on(free_port);
+    return free_port;
+  }
+  if (!job.store.starts_with("tcp://")) return std::nullopt;
+  internal::Address address = internal::Address::parse(job.store.substr(6));
+  ++address.port;
+  return address;
+}
+
+}  // namespace
+
+Settings settings_for(const Job& job, const TcpStoreServer* store) {
+  const std::string size = std::to_string(job.nodes * job.ranks);
+  Settings settings{{"UNISONO_SIZE", size},
+                    {"UNISONO_STORE", job.store},
+                    {"WORLD_SIZE", size},
+                    {"LOCAL_WORLD_SIZE", std::to_string(job.ranks)}};
+  if (job.store.empty() && store != nullptr) {
+    settings["UNISONO_STORE"] = "tcp://" + store->address();
+    settings["UNISONO_TOKEN"] = store->token();
+  }
+  if (job.timeout) settings["UNISONO_TIMEOUT"] = fmt::format("{}ms", job.timeout->count());
+  if (const std::optional<internal::Address> master = place_for_pytorch(job)) {
+    using internal::environment_variable;
+    settings["MASTER_ADDR"] = environment_variable("MASTER_ADDR").value_or(master->host);
+    settings["MASTER_PORT"] =
+        environment_variable("MASTER_PORT").value_or(std::to_string(master->port));
+  }
+  return settings;
+}
+
+std::vector<std::string> environment_with(const Settings& settings) {
+  std::vector<std::string> variables;
+  for (char** entry = environ; *entry != nullptr; ++entry) {
+    const std::string variable = *entry;
+    if (!settings.contains(variable.substr(0, variable.find('=')))) variables.push_back(variable);
+  }
+  for (const auto& [name, value] : settings) variables.push_back(fmt::format("{}={}", name, value));
+  return variables;
+}
+
+}  // namespace unisono::tools

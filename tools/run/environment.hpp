@@ -1,0 +1,22 @@
+// The variables that a job's ranks start with.
+#pragma once
+
+#include <map>
+#include <string>
+#include <vector>
+
+#include <unisono/store.hpp>
+
+#include "run/job.hpp"
+
+namespace unisono::tools {
+
+using Settings = std::map<std::string, std::string>;
+
+// Those that all ranks share. `store` is the one that this node serves, if any.
+Settings settings_for(const Job& job, const TcpStoreServer* store);
+
+// Ours, with `settings` on top, as NAME=value.
+std::vector<std::string> environment_with(const Settings& settings);
+
+}  // namespace unisono::tools
