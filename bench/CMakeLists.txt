@@ -13,3 +13,6 @@ if(UNISONO_HAS_CUDA)
   unisono_add_executable(unisono_gpu_race gpu_race.cc)
   target_link_libraries(unisono_gpu_race PRIVATE unisono_toolkit unisono_objects)
 endif()
+
+unisono_add_executable(unisono_recovery recovery.cc)
+target_link_libraries(unisono_recovery PRIVATE unisono::unisono)

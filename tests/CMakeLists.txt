@@ -24,6 +24,9 @@ endfunction()
 
 file(GLOB test_sources CONFIGURE_DEPENDS *_test.cc)
 list(FILTER test_sources EXCLUDE REGEX quiet_test.cc)
+if(CMAKE_CROSSCOMPILING)
+  set(test_sources kernels_test.cc conformance_test.cc)  # all that an emulator has time for
+endif()
 unisono_add_tests(unisono_tests ${test_sources})
 target_link_libraries(unisono_tests PRIVATE rapidcheck)
 set_source_files_properties(schedule_test.cc PROPERTIES COMPILE_OPTIONS -O1 SKIP_UNITY_BUILD_INCLUSION ON)
@@ -44,6 +47,13 @@ if(NOT UNISONO_SANITIZE)
   unisono_add_script(mpi)
   unisono_add_script(hosts)
   unisono_add_script(shm)
+  unisono_add_script(models)
+
+  # scripts/fuzz builds this with clang. Here it gets our warnings, and the linter.
+  add_library(unisono_fuzz_targets OBJECT fuzz/targets.cc)
+  unisono_configure(unisono_fuzz_targets)
+  target_compile_options(unisono_fuzz_targets PRIVATE -O0)
+  target_link_libraries(unisono_fuzz_targets PRIVATE unisono_objects)
 endif()
 
 if(UNISONO_HAS_CUDA)

@@ -224,7 +224,8 @@ TEST(Scale, TwoHundredThreads) {
 
 TEST(Scale, StagingStaysWithinItsLimit) {
   for (const int ranks : {1, 2, 13, 64, 200, 1024}) {
-    const internal::Segment segment(internal::Blueprint::for_ranks(ranks), {});
+    const internal::Segment segment(internal::Blueprint::for_ranks(ranks),
+                                    internal::Sharing::threads, {});
     EXPECT_LE(segment.bytes_per_rank(), 4U << 20) << ranks;
   }
 }

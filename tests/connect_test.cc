@@ -1,8 +1,12 @@
 // Forming a group, and what can go wrong with that.
+#include <sys/socket.h>
+#include <sys/un.h>
+
 #include <array>
 #include <thread>
 
 #include "api/clique_id.hpp"
+#include "base/text.hpp"
 #include "local/handshake.hpp"
 #include "support/folder.hpp"
 #include "support/group.hpp"
@@ -201,6 +205,40 @@ TEST(Connect, IgnoresStraysAndGivesThemNothing) {
       EXPECT_EQ(receive_message(stray, welcome, &memory), Reception::broken);
       EXPECT_FALSE(memory);
     }
+  });
+}
+
+// Whether rank 0 sends anything to a caller that skips the library's own check of the user.
+bool answers_a_hello(const CliqueId& id) {
+  using namespace internal;
+  const Invitation invitation = invitation_in(id);
+  const std::string name = "unisono-" + to_hex(invitation.name);
+  sockaddr_un address{.sun_family = AF_UNIX, .sun_path = {}};
+  name.copy(address.sun_path + 1, name.size());
+  const Fd caller(socket(AF_UNIX, SOCK_SEQPACKET, 0));
+  EXPECT_EQ(::connect(caller.get(), reinterpret_cast<const sockaddr*>(&address),
+                      offsetof(sockaddr_un, sun_path) + 1 + name.size()),
+            0);
+  send_message(caller, Hello{invitation.secret, kProtocolVersion, 1, 2});
+  char first = 0;
+  return recv(caller.get(), &first, 1, 0) > 0;
+}
+
+TEST(Connect, GivesAnotherUserNothingEvenWithTheSecret) {
+  if (geteuid() != 0) GTEST_SKIP() << "it needs the right to become another user";
+  const CliqueId id = CliqueId::create();
+  const Gate refused;
+  run_ranks(Placement::processes, 3, [&](int process) {
+    if (process == 2) {
+      constexpr uid_t kNobody = 65534;
+      ASSERT_EQ(setuid(kNobody), 0);
+      EXPECT_FAILS(connect(id, 1, 2, test_options()), Code::system, {}, {"another user"});
+      EXPECT_FALSE(answers_a_hello(id));
+      return refused.open();
+    }
+    if (process == 1) refused.await();
+    Communicator comm = connect(id, process, 2, test_options());
+    expect_usable(comm);
   });
 }
 

@@ -133,6 +133,17 @@ TEST_P(Disagreement, OneRanksBadArgumentReachesAll) {
   });
 }
 
+TEST_P(Disagreement, AWrappersOwnRefusalReachesAll) {
+  run(3, [](Communicator& comm) {
+    const Trial trial({.count = 3000}, comm.rank(), 3);
+    const Error cause(Code::unsupported, "the tensor is ragged");
+    EXPECT_FAILS(comm.rank() == 1 ? comm.refuse(cause, async).wait() : trial.start(comm).wait(),
+                 Code::unsupported, {1}, {"rank 1: the tensor is ragged"});
+    trial.verify_untouched();
+    expect_usable(comm);
+  });
+}
+
 TEST_P(Disagreement, AllWhoRefuseAreNamed) {
   run(3, [](Communicator& comm) {
     std::array<int, 1> value{};

@@ -4,6 +4,14 @@ import contextlib
 from typing import Any
 
 
+class _Plugins(dict[str, Any]):
+    """PyTorch's table of added backends. While `keys()` gives any, a group of "cpu:gloo" gets no
+    default backend, and installing Unisono must not change that job."""
+
+    def keys(self) -> Any:
+        return [name for name in self if name != "UNISONO"]
+
+
 def _create(options: Any, _backend_options: Any) -> Any:
     from unisono import _torch
 
@@ -12,6 +20,7 @@ def _create(options: Any, _backend_options: Any) -> Any:
 
 def register() -> None:
     with contextlib.suppress(Exception):
-        import torch.distributed as dist
+        from torch.distributed import Backend
 
-        dist.Backend.register_backend("unisono", _create, extended_api=True, devices=["cpu"])
+        Backend.register_backend("unisono", _create, extended_api=True, devices=["cpu"])
+        Backend._plugins = _Plugins(Backend._plugins)

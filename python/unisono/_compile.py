@@ -38,8 +38,8 @@ class Recipe:
     def file_name(self) -> str:
         facts = [_core.version, self.against, sysconfig.get_config_var("SOABI")]
         digest = hashlib.sha256(repr(facts).encode())
-        for folder in (_PACKAGE / "_native", _INSTALL / "include"):
-            for path in sorted(folder.rglob("*.*")):
+        for folder in (self.source.parent, self.source.parents[1], _INSTALL / "include/unisono"):
+            for path in sorted(folder.glob("*.*")):
                 digest.update(path.read_bytes())
         return f"{self.name}-{digest.hexdigest()[:16]}.so"
 

@@ -3,10 +3,11 @@
 
 # mpi_compile MPICXX SOURCE BUILD_FOLDER OUTPUT
 mpi_compile() {
-  local libraries mpi_libraries
+  local libraries mpi_libraries optimisation
+  read -ra optimisation <<<"${CXXFLAGS:--O1}"
   libraries=$(realpath "$3/lib")
   mpi_libraries=$(dirname "$(command -v "$1")")/../lib
-  OMPI_CXX=${CXX:-c++} MPICH_CXX=${CXX:-c++} "$1" -std=c++20 -O2 -DOMPI_SKIP_MPICXX -DMPICH_SKIP_MPICXX \
+  OMPI_CXX=${CXX:-c++} MPICH_CXX=${CXX:-c++} "$1" -std=c++20 "${optimisation[@]}" -DOMPI_SKIP_MPICXX -DMPICH_SKIP_MPICXX \
     -I "$(dirname "${BASH_SOURCE[0]}")/../../include" "$2" -o "$4" \
     -L "$libraries" -Wl,-rpath,"$libraries:$mpi_libraries" -lunisono -pthread
 }
@@ -29,6 +30,7 @@ mpi_run() {
 # mpi_name MPIEXEC
 mpi_name() {
   "$1" --version | awk '
+    /^Intel/ { print "Intel MPI", $8; exit }
     /^HYDRA/ { hydra = 1 }
     hydra && /Version:/ { print "MPICH", $2; exit }
     /Open ?(MPI|RTE)\)/ { print "Open MPI", $NF; exit }'

@@ -3,7 +3,7 @@
 
 build_packages=(g++ make cmake pkg-config libhwy-dev libfmt-dev libcli11-dev nlohmann-json3-dev libucx-dev git ca-certificates)
 mpi_packages=(libopenmpi-dev openmpi-bin libmpich-dev mpich iproute2)
-test_packages=(ninja-build libgtest-dev libgmock-dev librapidcheck-dev nftables "${mpi_packages[@]}")
+test_packages=(ninja-build ccache spin libgtest-dev libgmock-dev librapidcheck-dev nftables "${mpi_packages[@]}")
 lint_packages=(clang-format-19 clang-tidy-19 shellcheck)
 
 # Installs those of the packages named that are missing. Without apt, it lists them and carries on.
@@ -30,4 +30,10 @@ require_packages() {
   "${as_root[@]}" apt-get update -qq >&2 || echo "Carrying on with the package lists at hand" >&2
   "${as_root[@]}" env DEBIAN_FRONTEND=noninteractive \
     apt-get install -y -qq --no-install-recommends "${missing[@]}" >&2
+}
+
+# The cache tells compilers apart by name, and pip would choose another name than CMake.
+use_compiler_cache() {
+  command -v ccache >/dev/null || return 0
+  export CXX=${CXX:-c++} CMAKE_CXX_COMPILER_LAUNCHER=ccache
 }

@@ -34,14 +34,12 @@ void Doorbell::wake(uint32_t word) {
   }
 }
 
-void await_slowly(Doorbell& bell, Spin spin, FunctionRef<bool()> ready,
-                  FunctionRef<void()> patrol) {
+void await_slowly(Doorbell& bell, Spin spin, FunctionRef<bool()> ready, FunctionRef<void()> patrol,
+                  std::chrono::nanoseconds longest_nap) {
   // Long enough to cover a peer's page fault, timer tick or chunk of work.
   constexpr auto kSpinFor = 100us;
   constexpr auto kYieldFor = 500us;
-  // Nobody rings for a death or a deadline, so the naps bound how late those are noticed.
   constexpr std::chrono::nanoseconds kFirstNap = 1ms;
-  constexpr std::chrono::nanoseconds kLongestNap = 5ms;
 
   const auto start = Clock::now();
   for (Clock::duration waited{}; waited < kYieldFor; waited = Clock::now() - start) {
@@ -52,7 +50,7 @@ void await_slowly(Doorbell& bell, Spin spin, FunctionRef<bool()> ready,
     }
     if (ready()) return;
   }
-  for (auto nap = kFirstNap;; nap = std::min(nap * 2, kLongestNap)) {
+  for (auto nap = kFirstNap;; nap = std::min(nap * 2, longest_nap)) {
     patrol();
     const uint32_t token = bell.arm();
     if (ready()) return;

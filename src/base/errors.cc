@@ -101,9 +101,13 @@ Error PackedError::unpack() const {
   std::vector<int> ranks;
   for (const auto& [first, last] :
        std::span(runs_).first(std::min<size_t>(run_count_, runs_.size()))) {
+    // These bytes may come from the network. Runs that ascend cannot make a long list.
+    if (!ranks.empty() && first <= ranks.back()) break;
     for (int rank = first; rank <= last; ++rank) ranks.push_back(rank);
   }
-  return {code_, std::string(message_.begin(), std::ranges::find(message_, '\0')), ranks};
+  const bool is_known = code_ >= Code::invalid_argument && code_ <= Code::system;
+  return {is_known ? code_ : Code::system,
+          std::string(message_.begin(), std::ranges::find(message_, '\0')), ranks};
 }
 
 }  // namespace internal

@@ -63,20 +63,25 @@ Sighting Member::sighting(int rank) const {
 
 void Member::wait_with_network(Doorbell& bell, FunctionRef<bool()> ready,
                                FunctionRef<void()> patrol) const {
+  // Each patrol costs more here, and news from other hosts is slower anyway.
+  constexpr Millis kLongestNap{20};
   if (ready()) return;
   std::unique_ptr<Outside, decltype([](Outside* outside) { outside->add_sleepers(-1); })> asleep;
   const auto look = [&] {
     outside_->progress();
     return ready();
   };
-  await_slowly(bell, spin_, look, [&] {
-    if (!asleep) {
-      outside_->add_sleepers(1);
-      asleep.reset(outside_);
-    }
-    note_delay();
-    patrol();
-  });
+  await_slowly(
+      bell, spin_, look,
+      [&] {
+        if (!asleep) {
+          outside_->add_sleepers(1);
+          asleep.reset(outside_);
+        }
+        note_delay();
+        patrol();
+      },
+      kLongestNap);
 }
 
 void Member::note_delay() const {

@@ -18,14 +18,17 @@ class GpuBackends : public testing::TestWithParam<std::string> {
   }
 
   // NVSHMEM's kernels cannot be ended, so its streams stay blocked after a fault.
-  static void run_to_failure(const std::function<void(const GpuRank&)>& body) {
-    run([&](const GpuRank& own) {
-      body(own);
-      if (GetParam() != "nvshmem") return own.gpu.synchronize();
-      own.comm = {};
-      std::fflush(nullptr);
-      _exit(HasFailure() ? 1 : 0);
-    });
+  static void run_to_failure(const std::function<void(const GpuRank&)>& body,
+                             const Options& options = test_options()) {
+    run(
+        [&](const GpuRank& own) {
+          body(own);
+          if (GetParam() != "nvshmem") return own.gpu.synchronize();
+          own.comm = {};
+          std::fflush(nullptr);
+          _exit(HasFailure() ? 1 : 0);
+        },
+        options);
   }
 };
 
@@ -168,6 +171,50 @@ TEST_P(GpuBackends, NameARankThatDiesOrLeaves) {
       EXPECT_FAILS(own.all_reduce().wait(), Code::peer_lost, {0});
     });
   }
+}
+
+TEST_P(GpuBackends, ShrinkAroundADeadRank) {
+  run_to_failure([](const GpuRank& own) {
+    own.all_reduce().wait();
+    own.comm.barrier();
+    if (own.gpu.rank == 0) die();
+    EXPECT_THROW(own.all_reduce().wait(), Error);
+    if (GetParam() == "nvshmem") {
+      EXPECT_FAILS(own.comm.shrink(), Code::unsupported, {}, {"NVSHMEM"});
+      return;
+    }
+    own.gpu.synchronize();
+    Communicator next = own.comm.shrink();
+    EXPECT_THAT(next.parent_ranks(), testing::ElementsAre(1, 2));
+    for (const Collective collective : all_collectives())
+      GpuRank{own.gpu, next}.check({collective, 100, DType::i32});
+  });
+}
+
+TEST_P(GpuBackends, EndAWaitOnAnInterrupt) {
+  static thread_local bool is_interrupted = false;
+  Options options = test_options();
+  options.interrupted = [] { return is_interrupted; };
+  const Gate ended;
+  run_to_failure(
+      [&](const GpuRank& own) {
+        own.comm.barrier();
+        if (own.gpu.rank != 1) return ended.await();
+        const Future future = own.all_reduce();
+        is_interrupted = true;
+        EXPECT_FAILS(future.wait(), Code::aborted, {1}, {"interrupted"});
+        ended.open();
+      },
+      options);
+}
+
+TEST_P(GpuBackends, FinishACallThatIsOnlyPolled) {
+  run([](const GpuRank& own) {
+    own.gpu.upload({std::byte{2}}, 0);
+    const Future future = own.comm.all_reduce(own.gpu.at(0, 1, DType::u8), own.executor());
+    eventually([&] { return future.ready(); });
+    EXPECT_EQ(own.gpu.download(0, 1)[0], std::byte{6});
+  });
 }
 
 TEST_P(GpuBackends, EndPendingCallsOnAnAbort) {

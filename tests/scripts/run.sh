@@ -41,6 +41,12 @@ expect 7 'rank 1 exited with status 7' "$unisono" run -n 3 --grace 100ms \
   sh -c 'trap "" TERM; [ $UNISONO_RANK = 1 ] && exit 7; exec sleep 600'
 expect 137 'rank 0 was ended by signal 9' "$unisono" run -n 1 sh -c 'kill -9 $$'
 
+expect 0 'rank 1 exited with status 7; the others go on' "$unisono" run -n 2 --grace 1ms --max-failures 1 \
+  sh -c '[ $UNISONO_RANK = 1 ] && exit 7; sleep 0.2'
+expect 7 '' "$unisono" run -n 3 --max-failures 1 sh -c 'exit 7'
+expect 2 'would leave no rank' "$unisono" run -n 2 --max-failures 2 true
+expect 0 '^0 1 127.0.0.1 [0-9]+$' "$unisono" run -n 1 sh -c 'echo $RANK $WORLD_SIZE $MASTER_ADDR $MASTER_PORT'
+
 allowed='grep Cpus_allowed_list /proc/self/status'
 cores=$(env -u OMP_NUM_THREADS nproc)
 distinct() { "$unisono" run "$@" sh -c "$allowed" | sort -u | wc -l; }

@@ -10,7 +10,8 @@ from numpy.typing import NDArray
 
 
 def _iota(reshape: Sequence[int], transpose: Sequence[int]) -> NDArray[np.int64]:
-    return np.arange(math.prod(reshape)).reshape(tuple(reshape)).transpose(tuple(transpose) or None)
+    order = tuple(transpose or range(len(reshape)))
+    return np.arange(math.prod(reshape)).reshape(tuple(reshape)).transpose(order)
 
 
 def _along_mesh_axes(groups: Any) -> NDArray[np.int64]:

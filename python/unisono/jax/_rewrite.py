@@ -9,6 +9,7 @@ stays with XLA joins that chain through a call before it and a call after it.
 
 import enum
 import hashlib
+import itertools
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
@@ -57,7 +58,7 @@ class _Call(NamedTuple):
     dtypes: Sequence[int] = ()
     op: int = 0
     devices: Sequence[int] = ()
-    groups: Sequence[Sequence[int]] = ((),)
+    groups: Sequence[Sequence[int]] = ()
     pairs: Sequence[int] = ()
 
     def attributes(self) -> bytes:
@@ -67,7 +68,7 @@ class _Call(NamedTuple):
         arrangement = (
             f"devices = {array(64, self.devices)}, pairs = {array(64, self.pairs)}, "
             f"groups = {array(64, [member for group in self.groups for member in group])}, "
-            f"group_size = {len(self.groups[0])} : i32"
+            f"starts = {array(64, [0, *itertools.accumulate(map(len, self.groups))])}"
         )
         key = int(hashlib.sha256(arrangement.encode()).hexdigest()[:15], 16)
         return (
@@ -125,8 +126,8 @@ def _plan(
 
     devices = [partition.ids[0] for partition in module.assignment.partitions]
     groups = groups_of(instruction, len(devices))
-    if len({len(group) for group in groups}) != 1 or sum(map(len, groups)) != len(devices):
-        raise _Unfit("its groups differ in size, or leave out some partitions")
+    if sum(map(len, groups)) != len(devices):
+        raise _Unfit("its groups leave out some partitions")
     reducers = instruction.called_computation_ids
     return _Call(
         kind,

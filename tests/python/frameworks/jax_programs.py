@@ -6,6 +6,7 @@ Usage: jax_programs.py [PROCESSES INDEX PORT]
 import functools
 import re
 import sys
+from unittest import mock
 
 import jax
 import jax.numpy as jnp
@@ -82,8 +83,7 @@ def training_step(first, second, batch):
 
 
 def with_a_leftover(x):
-    narrow = lax.all_gather(x.astype(jnp.int4), "a", tiled=True)
-    return lax.psum(x, "b"), narrow.astype(x.dtype), lax.pmax(x, "a")
+    return lax.psum(x, "b"), lax.all_gather(x, "a", tiled=True), lax.pmax(x, "a")
 
 
 def compare(program, *arguments, leftovers=0, tolerance=0, repeats=1, **how):
@@ -116,7 +116,10 @@ compare(training_step, *weights, values(8, 16, spec=P("a")), tolerance=1e-4)
 if processes == 1:
     for dtype in (np.int32, jnp.bfloat16):
         compare(per_device(every_collective), values(8, 16, dtype=dtype))
-    compare(per_device(with_a_leftover), values(256, 256), leftovers=1, repeats=20)
+    # XLA widens every type that Unisono lacks, so this takes away a collective.
+    with mock.patch.dict(unisono.jax._rewrite._KINDS) as kinds:
+        del kinds["all-gather"]
+        compare(per_device(with_a_leftover), values(256, 256), leftovers=1, repeats=20)
     # Meshes over other orders and parts of the devices, and moves that the compiler inserts.
     for order in ([3, 1, 0, 2], [2, 0], [1, 3]):
         mesh = Mesh(devices[order], ("a",))
@@ -129,5 +132,7 @@ if processes == 1:
             )
     line = Mesh(devices, ("a",))
     compare(lambda x: x.reshape(2, 2, 8).sum(1), values(4, 8, spec=P("a"), mesh=line))
+    uneven = functools.partial(lax.psum, axis_name="a", axis_index_groups=[[2], [0, 1, 3]])
+    compare(per_device(uneven, line, P("a")), values(8, spec=P("a"), mesh=line))
     assert jax.pmap(lambda x: lax.psum(x, "i"), "i")(jnp.ones(4)).tolist() == [4] * 4
 print("all agree")

@@ -39,3 +39,7 @@ def test_the_persistent_cache_keeps_the_two_kinds_apart(tmp_path):
     }
     assert "False 2.0,True 2.0," * 2 in run(*python(program), env={**os.environ, **cache})
     assert any(tmp_path.iterdir())
+
+
+def test_every_form_of_replica_groups_is_read_as_xla_reads_it():
+    assert "all agree" in run(sys.executable, Path(__file__).with_name("jax_groups.py"))

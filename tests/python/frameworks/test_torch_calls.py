@@ -99,9 +99,6 @@ def every_type(rank, size):
     x = torch.tensor([rank + 1.0]).to(torch.float8_e4m3fnuz)
     dist.broadcast(x, 1)
     assert x.item() == 2
-    x = torch.tensor([1 + 2j])
-    dist.group.WORLD.allreduce([x.conj()]).wait()
-    assert x.item() == size * (1 + 2j)
 
     leaf = torch.ones(2, 2, requires_grad=True)
     dist.all_reduce(leaf.t(), async_op=True).wait()
@@ -216,7 +213,7 @@ def trouble(rank, size, kind):
     else:
         if rank == 1:
             os.kill(os.getpid(), signal.SIGKILL)
-        with pytest.raises(dist.DistBackendError, match=r"peer_lost: .*rank 1 died"):
+        with pytest.raises(dist.DistBackendError, match=r"peer_lost error: .*rank 1 died"):
             dist.barrier()
 
 

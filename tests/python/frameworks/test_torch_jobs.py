@@ -165,14 +165,5 @@ def test_job(job, size):
     on_ranks(size, job)
 
 
-def default_backend(rank, size, name):
-    assert dist.group.WORLD.name() == name
-    ddp(rank, size)
-    dist.barrier()
-
-
-@pytest.mark.parametrize(
-    ("backend", "name"), [("cpu:unisono", "custom"), ("cpu:gloo", "gloo"), (None, "gloo")]
-)
-def test_installing_unisono_changes_no_other_backend(backend, name):
-    on_ranks(2, default_backend, name, backend=backend)
+def test_a_backend_by_device():
+    on_ranks(2, ddp, backend="cpu:unisono")

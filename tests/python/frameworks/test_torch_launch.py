@@ -11,13 +11,13 @@ from support import ROOT, python, ranks, run
 import unisono
 
 PROGRAM = """
-import sys, torch, torch.distributed as dist
+import os, sys, torch, torch.distributed as dist
 
 def main(rank=-1, place="env://"):
     assert "unisono" not in sys.modules
     dist.init_process_group(sys.argv[1], place, world_size=-1 if rank < 0 else 2, rank=rank)
     x = torch.ones(1)
-    dist.all_reduce(x, async_op=True).get_future().then(lambda _: print(f"sum {x.item()}"))
+    dist.all_reduce(x, async_op=True).get_future().then(lambda _: os.write(1, f"sum {x.item()}".encode()))
 
 if __name__ == "__main__":
     torch.multiprocessing.spawn(main, (sys.argv[2],), 2) if sys.argv[2:] else main()
@@ -56,7 +56,16 @@ def test_beside_nccl():
         dist.all_reduce(x := torch.ones(1))
         print(dist.group.WORLD._get_backend(torch.device("cpu")).name(), x.item())
         """
-    assert run(*ranks(2), *python(program)).count("unisono 2.0") == 2
+    assert run(*ranks(2, "--prefix"), *python(program)).count("unisono 2.0") == 2
+
+
+def test_installing_unisono_changes_no_other_backend():
+    program = """
+        import sys, torch.distributed as dist
+        dist.init_process_group("cpu:gloo", store=dist.HashStore(), rank=0, world_size=1)
+        print(dist.group.WORLD.name(), "unisono" in sys.modules)
+        """
+    assert "gloo False" in run(*python(program))
 
 
 @pytest.mark.skipif(
@@ -86,6 +95,6 @@ def test_the_decoding_example_agrees_with_the_whole_model():
 
 
 def test_a_sample_of_pytorchs_own_suite():
-    assert "0 pass on Gloo only" in run(
+    assert "0 others pass on Gloo only" in run(
         sys.executable, Path(__file__).with_name("torch_suite.py"), "--every=12"
     )

@@ -10,17 +10,31 @@ import sys
 import tempfile
 import unittest
 
-if "BACKEND" in os.environ:
-    from torch.testing._internal.common_distributed import DistTestCases
+TIED_TO_GLOO = {
+    # dist.monitored_barrier refuses any other name.
+    "test_monitored_barrier_gloo",
+    "test_monitored_barrier_gloo_subgroup",
+    # It expects the words of Gloo's message.
+    "test_monitored_barrier_gloo_rank_0_timeout",
+    # It expects the backend's name where PyTorch logs "custom" for all that are not its own.
+    "test_ddp_logging_data_cpu",
+}
 
-    for feature in ("ddp", "subgroup", "plugin"):
-        DistTestCases.backend_feature[feature].add("unisono")
+if BACKEND := os.environ.get("SUITE_BACKEND"):
+    # The suite picks its tests on import, and many only for the name "gloo". Both get those.
+    os.environ["BACKEND"] = "gloo"
     from torch.testing._internal.distributed import distributed_test
+
+    distributed_test.BACKEND = os.environ["BACKEND"] = BACKEND
 
     class Suite(distributed_test.TestDistBackend, distributed_test.DistributedTest._DistTestBase):
         def setUp(self):
             super().setUp()
             self._start_processes(multiprocessing.get_context("fork").Process)
+
+        def _test_accumulate_gradients_no_sync(self, *arguments, **options):
+            distributed_test.BACKEND = "gloo"  # which here means only that it is to use the CPU
+            super()._test_accumulate_gradients_no_sync(*arguments, **options)
 
 
 def run_here(arguments):
@@ -33,7 +47,7 @@ def run_here(arguments):
             "skipped" if result.skipped else "passed" if result.wasSuccessful() else "failed"
         )
         for _, trace in result.errors + result.failures:
-            print(f"{name} on {os.environ['BACKEND']}:\n{trace}", file=sys.stderr)
+            print(f"{name} on {BACKEND}:\n{trace}", file=sys.stderr)
     with open(arguments.report, "w") as file:
         json.dump(outcomes, file)
 
@@ -41,7 +55,7 @@ def run_here(arguments):
 def run_on(backend, ranks):
     """The suite reads its backend on import, so each needs a process of its own."""
     with tempfile.TemporaryDirectory() as folder:
-        settings = {"BACKEND": backend, "WORLD_SIZE": str(ranks), "TEMP_DIR": folder}
+        settings = {"SUITE_BACKEND": backend, "WORLD_SIZE": str(ranks), "TEMP_DIR": folder}
         environment = {**os.environ, **settings, "GLOO_SOCKET_IFNAME": "lo", "OMP_NUM_THREADS": "1"}
         command = [sys.executable, __file__, *sys.argv[1:], f"--report={folder}/report"]
         subprocess.run(command, env=environment, check=True)
@@ -63,10 +77,10 @@ def main():
 
     ours, theirs = (run_on(backend, arguments.ranks) for backend in ("unisono", "gloo"))
     passing = [name for name, outcome in theirs.items() if outcome == "passed"]
-    tied = [name for name in passing if ours[name] == "skipped"]
-    failing = [name for name in passing if ours[name] == "failed"]
-    print(f"{len(tied)} that pass on Gloo skip themselves under any other name: {' '.join(tied)}")
-    print(f"{len(failing)} pass on Gloo only: {' '.join(failing)}")
+    missed = {name for name in passing if ours[name] != "passed"}
+    failing = missed - TIED_TO_GLOO
+    print(f"{len(missed) - len(failing)} are tied to Gloo's name")
+    print(f"{len(failing)} others pass on Gloo only: {' '.join(sorted(failing))}")
     return 1 if failing or not passing else 0
 
 

@@ -43,16 +43,18 @@ struct Place {
 struct Arrangement {
   Numbers devices;  // by partition
   Numbers groups;   // of partitions, end to end
-  int32_t group_size;
-  Numbers pairs;  // of a permute, whose one group is all partitions
+  Numbers starts;   // of each group in those, and then their end
+  Numbers pairs;    // of a permute, whose one group is all partitions
 };
 
 Place find_place(const Arrangement& arrangement, uint32_t partition) {
-  const auto& [devices, groups, size, pairs] = arrangement;
+  const auto& [devices, groups, starts, pairs] = arrangement;
   const auto index = std::ranges::find(groups, partition) - groups.begin();
   if (index == std::ssize(groups))
     throw Error(Code::invalid_argument, "a partition is in no group");
-  const auto rank = static_cast<int>(index % size);
+  const int64_t* end = std::upper_bound(starts.begin(), starts.end(), index);
+  const auto rank = static_cast<int>(index - end[-1]);
+  const auto size = static_cast<int>(end[0] - end[-1]);
   std::vector<int64_t> members;
   for (const int64_t member : std::span(groups.begin() + index - rank, size))
     members.push_back(devices[member]);
@@ -78,7 +80,7 @@ const Place& place_of(int64_t key, const Arrangement& arrangement, uint32_t part
 
 ffi::Error run(ffi::RemainingArgs args, ffi::RemainingRets results, Kind kind, int32_t op,
                ffi::Span<const int32_t> dtypes, int64_t key, Numbers devices, Numbers groups,
-               int32_t group_size, Numbers pairs) {
+               Numbers starts, Numbers pairs) {
   const auto buffer = [&](const ffi::AnyBuffer& any, size_t index) {
     return Buffer(any.untyped_data(), any.element_count(), static_cast<DType>(dtypes[index]));
   };
@@ -100,7 +102,7 @@ ffi::Error run(ffi::RemainingArgs args, ffi::RemainingRets results, Kind kind, i
   if (kind == Kind::pass || kind == Kind::gate) return ffi::Error::Success();
 
   try {
-    const Place& place = place_of(key, {devices, groups, group_size, pairs}, partition);
+    const Place& place = place_of(key, {devices, groups, starts, pairs}, partition);
     Communicator& comm = *place.comm;
     if (kind == Kind::all_to_all && count > 1) {
       std::vector<ConstBuffer> from;
@@ -148,7 +150,7 @@ XLA_FFI_DEFINE_HANDLER_SYMBOL(unisono_jax_collective, unisono::jax::run,
                                   .Attr<int64_t>("key")
                                   .Attr<unisono::jax::Numbers>("devices")
                                   .Attr<unisono::jax::Numbers>("groups")
-                                  .Attr<int32_t>("group_size")
+                                  .Attr<unisono::jax::Numbers>("starts")
                                   .Attr<unisono::jax::Numbers>("pairs"));
 
 #pragma GCC visibility pop

@@ -91,7 +91,8 @@ class Session {
         is_transfer || (request.is_async && !request.must_block && !Work::in_callback());
     const Executor executor =
         (is_async ? async : Executor())
-            .with_timeout(request.timeout.count() > 0 ? request.timeout : timeout());
+            .with_timeout(std::max(request.timeout.count() >= 0 ? request.timeout : timeout(),
+                                   std::chrono::milliseconds(1)));
     const c10::AutoGradMode no_grad(false);
     for (size_t index = 0; index < request.calls; ++index) {
       try {

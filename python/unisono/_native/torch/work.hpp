@@ -12,7 +12,8 @@
 namespace unisono::pytorch {
 
 inline std::exception_ptr to_torch(const Error& error) {
-  const std::string text = "unisono: " + std::string(to_string(error.code())) + ": " + error.what();
+  const std::string text =
+      "Unisono " + std::string(to_string(error.code())) + " error: " + error.what();
   return std::make_exception_ptr(c10::DistBackendError({__func__, __FILE__, __LINE__}, text));
 }
 

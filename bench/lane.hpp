@@ -1,0 +1,187 @@
+// One rank's buffers for one collective, and its part in a burst of calls.
+#pragma once
+
+#include <algorithm>
+#include <chrono>
+#include <cstring>
+#include <stdexcept>
+#include <string>
+#include <vector>
+
+#include <unisono/mpi.hpp>
+
+namespace race {
+
+enum class Collective { all_reduce, all_gather, reduce_scatter, all_to_all, broadcast };
+
+struct Work {
+  size_t bytes;  // of the longer buffer
+  bool fresh;    // each call's input is rewritten first, and its output read afterwards
+  Collective collective = Collective::all_reduce;
+  unisono::DType dtype = unisono::DType::f32;
+  bool symmetric = false;
+  bool in_place = false;
+  size_t misalignment = 0;  // of the input. The output's is another, and so are the next rank's
+  size_t extra_elements = 0;
+};
+
+class Lane {
+ public:
+  Lane(unisono::Communicator& comm, const Work& work) : comm_(comm), work_(work) {
+    const bool gathers = is(Collective::all_gather) || is(Collective::all_to_all);
+    const bool scatters = is(Collective::reduce_scatter) || is(Collective::all_to_all);
+    const size_t blocks = gathers || scatters ? comm.size() : 1;
+    block_ = std::max<size_t>(work.bytes / size_of(work.dtype) / blocks, 1) + work.extra_elements;
+    in_ = allocate(block_ * (scatters ? blocks : 1), 1);
+    out_ = work.in_place ? in_ : allocate(block_ * (gathers ? blocks : 1), 2);
+    for (size_t i = 0; i < in_.count(); ++i) write(in_, i, input(comm.rank(), i));
+  }
+
+  // For a symmetric lane: another rank's input or output.
+  float* peers(bool output, int rank) {
+    return reinterpret_cast<float*>(arrays_.at(output ? 1 : 0).peer(rank).data());
+  }
+
+  double time_unisono() {
+    return burst([&] {
+      switch (work_.collective) {
+        case Collective::all_reduce:
+          return comm_.all_reduce(in_, out_);
+        case Collective::all_gather:
+          return comm_.all_gather(in_, out_);
+        case Collective::reduce_scatter:
+          return comm_.reduce_scatter(in_, out_);
+        case Collective::all_to_all:
+          return comm_.all_to_all(in_, out_);
+        default:
+          return comm_.broadcast(broadcast_buffer(), root_);
+      }
+    });
+  }
+
+  double time_mpi() {
+    const auto count = static_cast<int>(block_);
+    MPI_Comm world = MPI_COMM_WORLD;
+    return burst([&] {
+      switch (work_.collective) {
+        case Collective::all_reduce:
+          return MPI_Allreduce(in_.data(), out_.data(), count, MPI_FLOAT, MPI_SUM, world);
+        case Collective::all_gather:
+          return MPI_Allgather(in_.data(), count, MPI_FLOAT, out_.data(), count, MPI_FLOAT, world);
+        case Collective::reduce_scatter:
+          return MPI_Reduce_scatter_block(in_.data(), out_.data(), count, MPI_FLOAT, MPI_SUM,
+                                          world);
+        case Collective::all_to_all:
+          return MPI_Alltoall(in_.data(), count, MPI_FLOAT, out_.data(), count, MPI_FLOAT, world);
+        default:
+          return MPI_Bcast(broadcast_buffer().data(), count, MPI_FLOAT, root_, world);
+      }
+    });
+  }
+
+  // Microseconds a call, on the slowest rank. The first call only warms the caches.
+  template <class Call>
+  double burst(const Call& call) {
+    constexpr size_t kBytesInBurst = 32 << 20;
+    const size_t most_calls = comm_.size() > 2 ? 200 : 2000;
+    const size_t calls = std::clamp<size_t>(kBytesInBurst / work_.bytes, 2, most_calls);
+    for_samples([&](size_t i) { write(out_, i, work_.in_place ? input(comm_.rank(), i) : -1); });
+    const auto next = [&] {
+      if (is(Collective::broadcast)) root_ = (root_ + 1) % comm_.size();
+      call();
+    };
+    next();
+    check();
+    comm_.barrier();
+    const auto start = std::chrono::steady_clock::now();
+    for (size_t i = 0; i < calls; ++i) {
+      next();
+      if (work_.fresh) touch();
+    }
+    double micros =
+        std::chrono::duration<double, std::micro>(std::chrono::steady_clock::now() - start).count();
+    comm_.all_reduce({&micros, 1}, unisono::Op::max);
+    if (!work_.in_place) check();
+    return micros / static_cast<double>(calls);
+  }
+
+ private:
+  bool is(Collective collective) const { return work_.collective == collective; }
+
+  unisono::Buffer allocate(size_t count, size_t side) {
+    const size_t offset = work_.misalignment * (side + (2 * comm_.rank()));
+    const size_t bytes = (count * size_of(work_.dtype)) + (work_.misalignment != 0 ? 4096 : 0);
+    void* data = work_.symmetric
+                     ? arrays_.emplace_back(comm_.allocate<std::byte>(bytes)).data()
+                     : memory_.emplace_back(unisono::Collectives().allocate(bytes)).data();
+    return {static_cast<std::byte*>(data) + offset, count, work_.dtype};
+  }
+
+  unisono::Buffer broadcast_buffer() const { return root_ == comm_.rank() ? in_ : out_; }
+
+  // Small whole numbers, whose sum is exact in any order and any type.
+  static float input(int rank, size_t index) { return static_cast<float>(rank + (index % 13)); }
+
+  float expected(size_t index) const {
+    const auto from = static_cast<int>(index / block_);
+    const size_t own = (comm_.rank() * block_) + (index % block_);
+    if (is(Collective::all_gather)) return input(from, index % block_);
+    if (is(Collective::all_to_all)) return input(from, own);
+    if (is(Collective::broadcast)) return input(root_, index);
+    float sum = 0;
+    for (int rank = 0; rank < comm_.size(); ++rank)
+      sum += input(rank, is(Collective::all_reduce) ? index : own);
+    return sum;
+  }
+
+  template <class Body>
+  void with_bits_of(float value, const Body& body) const {
+    if (work_.dtype == unisono::DType::bf16) return body(unisono::bf16(value));
+    if (work_.dtype == unisono::DType::f16) return body(unisono::f16(value));
+    body(value);
+  }
+
+  static void* place(unisono::Buffer buffer, size_t index) { return buffer.slice(index, 1).data(); }
+
+  void write(unisono::Buffer buffer, size_t index, float value) const {
+    with_bits_of(value, [&](auto bits) { std::memcpy(place(buffer, index), &bits, sizeof(bits)); });
+  }
+
+  // All of a short output, and of a long one an element in every page.
+  template <class Body>
+  void for_samples(const Body& body) const {
+    const size_t step = out_.count() > (1 << 16) ? 509 : 1;
+    for (size_t left = out_.count(); left > 0; left -= std::min(left, step)) body(left - 1);
+  }
+
+  void check() const {
+    if (is(Collective::broadcast) && root_ == comm_.rank()) return;
+    for_samples([&](size_t i) {
+      with_bits_of(expected(i), [&](auto bits) {
+        const auto wanted = std::as_bytes(std::span(&bits, 1));
+        if (std::memcmp(place(out_, i), wanted.data(), wanted.size()) != 0)
+          throw std::runtime_error("element " + std::to_string(i) + " is wrong");
+      });
+    });
+  }
+
+  // Reads each cache line of the output and writes each of the input, as a program would.
+  void touch() const {
+    constexpr size_t kLine = 64;
+    const auto* out = static_cast<volatile unsigned char*>(out_.data());
+    auto* in = static_cast<volatile unsigned char*>(in_.data());
+    for (size_t at = 0; at < out_.bytes(); at += kLine) std::ignore = +out[at];
+    for (size_t at = 0; at < in_.bytes(); at += kLine) in[at] = in[at] + 0;
+  }
+
+  unisono::Communicator& comm_;
+  Work work_;
+  size_t block_;
+  int root_ = 0;
+  std::vector<unisono::Memory> memory_;
+  std::vector<unisono::SymmetricArray<std::byte>> arrays_;
+  unisono::Buffer in_;
+  unisono::Buffer out_;
+};
+
+}  // namespace race
