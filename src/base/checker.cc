@@ -79,11 +79,15 @@ void lay_out(const char* role, Operand<B, Byte>& operand, bool per_rank, size_t 
   }
 }
 
+[[noreturn, gnu::cold, gnu::noinline]] void reject_pair(DType dtype, Op op) {
+  throw Error(Code::unsupported,
+              fmt::format("{} has no meaning on {}", to_string(op), to_string(dtype)));
+}
+
 void check_op(DType dtype, Op op, bool has_dtype) {
   if (op < Op::sum || op > Op::bit_xor) reject("the op {} is unknown", static_cast<int>(op));
   if (has_dtype && !is_supported(dtype, op)) {
-    throw Error(Code::unsupported,
-                fmt::format("{} has no meaning on {}", to_string(op), to_string(dtype)));
+    reject_pair(dtype, op);
   }
 }
 
@@ -139,13 +143,20 @@ Checker::Checker(int rank, int size) : rank_(rank), size_(size) {
   transfer_extents_.reserve((2 * ranks) + kSpareTransfers);
 }
 
-void Checker::check(Call& call) {
-  const Shape& shape = call.shape();
+// All-reduce gets a copy of the checks from which the compiler has dropped all that cannot apply.
+[[gnu::flatten]] void Checker::check(Call& call) {
+  if (call.collective == Collective::all_reduce && !call.in.list && !call.out.list)
+    return check_as(Collective::all_reduce, call);
+  check_as(call.collective, call);
+}
+
+void Checker::check_as(Collective collective, Call& call) {
+  const Shape& shape = shape_of(collective);
   check_timeout(call.timeout);
   if (shape.rooted()) check_rank("root", call.root);
   if (shape.in.root_only) call.source = call.root;
 
-  const bool permutes = call.collective == Collective::permute;
+  const bool permutes = collective == Collective::permute;
   const bool sends = permutes ? !call.targets.empty() : !shape.in.root_only || call.root == rank_;
   const bool receives = !shape.out.root_only || call.root == rank_;
   if (!sends) call.in = Input();
@@ -169,10 +180,10 @@ void Checker::check(Call& call) {
 
   if (permutes) check_permute(call);
   if (shape.uneven()) count_blocks(call);
-  check_overlap(call);
+  check_overlap(shape, call);
 }
 
-void Checker::check_permute(Call& call) {
+[[gnu::noinline]] void Checker::check_permute(Call& call) {
   if (call.source) {
     check_rank("source", *call.source);
     call.checksum -= checksum_term(*call.source, rank_, 0);
@@ -198,8 +209,7 @@ void Checker::count_blocks(Call& call) const {
   call.count = count_of(longest, call.dtype);
 }
 
-void Checker::check_overlap(Call& call) {
-  const Shape& shape = call.shape();
+void Checker::check_overlap(const Shape& shape, Call& call) {
   const bool exchanges = shape.in.per_rank && shape.out.per_rank;
   const auto in_place = [&](int rank) {
     const ConstBytes in = call.in.block(rank);
@@ -238,7 +248,7 @@ void Checker::check_overlap(Call& call) {
   if (conflict) reject("an output overlaps another buffer, and not as the in-place form does");
 }
 
-bool Checker::any_conflict(std::span<Extent> extents) {
+[[gnu::noinline]] bool Checker::any_conflict(std::span<Extent> extents) {
   std::ranges::sort(extents, {}, &Extent::begin);
   uintptr_t any_end = 0;
   uintptr_t written_end = 0;

@@ -47,7 +47,8 @@ class Checker {
 
   void check_rank(const char* role, int rank) const { internal::check_rank(role, rank, size_); }
   void check_permute(Call& call);
-  void check_overlap(Call& call);
+  void check_as(Collective collective, Call& call);
+  void check_overlap(const Shape& shape, Call& call);
   void count_blocks(Call& call) const;
 
   int rank_;

@@ -10,11 +10,12 @@ namespace {
 
 // `stage_of(round, rank)` is where a rank puts its input: one slot, or one for each reader.
 template <class StageOf>
-bool one_shot(Team& team, const Call& call, size_t slot_bytes, const StageOf& stage_of) {
+[[gnu::always_inline]] inline bool one_shot_as(const Shape& shape, Team& team, const Call& call,
+                                               size_t slot_bytes, const StageOf& stage_of) {
   const int me = team.rank();
-  const bool per_rank = call.shape().in.per_rank;
+  const bool per_rank = shape.in.per_rank;
   const size_t my_slot = per_rank ? me * slot_bytes : 0;
-  const bool has_readers = !call.shape().out.root_only || call.root != me;
+  const bool has_readers = !shape.out.root_only || call.root != me;
   const Caching caching = team.caching_for(call);
 
   size_t offset = 0;
@@ -28,7 +29,7 @@ bool one_shot(Team& team, const Call& call, size_t slot_bytes, const StageOf& st
 
     if (!team.meet(round)) return false;
 
-    if (call.shape().reduces) {
+    if (shape.reduces) {
       for (int rank = 0; rank < team.size(); ++rank) {
         team.sources()[rank] = rank == me ? input(me).data() : stage_of(round, rank) + my_slot;
       }
@@ -50,10 +51,19 @@ bool one_shot(Team& team, const Call& call, size_t slot_bytes, const StageOf& st
   return true;
 }
 
+// All-reduce gets a copy from which the compiler has dropped all that cannot apply.
+template <class StageOf>
+bool one_shot(Team& team, const Call& call, size_t slot_bytes, const StageOf& stage_of) {
+  if (call.collective == Collective::all_reduce)
+    return one_shot_as(shape_of(Collective::all_reduce), team, call, slot_bytes, stage_of);
+  return one_shot_as(call.shape(), team, call, slot_bytes, stage_of);
+}
+
 }  // namespace
 
 bool run_inline(Team& team, const Call& call) {
-  const size_t slot_bytes = sizeof(Flag::payload) / (call.shape().in.per_rank ? team.size() : 1);
+  const size_t slot_bytes =
+      call.shape().in.per_rank ? sizeof(Flag::payload) / team.size() : sizeof(Flag::payload);
   return one_shot(team, call, slot_bytes,
                   [](const Round& round, int rank) { return round.flag(rank).payload.data(); });
 }

@@ -136,6 +136,10 @@ class alignas(kApart) Team {
     }
   }
 
+  // All ranks change this in the same round.
+  bool may_pull() const { return may_pull_; }
+  void give_up_pulling() { may_pull_ = false; }
+
   // The longest block of any rank, once the first meeting has told us.
   size_t longest_block() const { return longest_block_; }
 
@@ -168,6 +172,7 @@ class alignas(kApart) Team {
   std::atomic<Algorithm> algorithm_ = Algorithm::automatic;
   Millis timeout_{};
   size_t longest_block_ = 0;
+  bool may_pull_ = true;
 
   Heap heap_;
   // Not on the heap, where they would share cache lines with those of other threads.

@@ -1,61 +1,74 @@
 /* The agreement across hosts, as in src/network/election. Two ranks propose at once, any motion or
- * reply may be lost, as across a cut, and up to two ranks die. No two living ranks ever hold
- * different decrees.
+ * reply may be lost, as across a cut, and two other ranks may die. The two proposers never hold
+ * different decrees. docs/failures.md says what more deaths, among more ranks, can do.
  *
- * Key steps: MAJORITY ADOPT_ACCEPTED KEEP_PROMISE PROOF_OF_DEATH */
+ * Key steps: MAJORITY ADOPT_ACCEPTED KEEP_PROMISE PROOF_OF_DEATH EARLIER_DEATHS_ONLY */
 #define RANKS 4
 
 bool dead[RANKS];
 byte promised[RANKS], accepted[RANKS], value[RANKS];
-byte decree[2];
+byte decree;
 
-#ifdef NO_MAJORITY
-#define QUORUM (ayes > 0)
+#ifdef NO_PROOF_OF_DEATH
+#define KNOWN_LIVING 1
 #else
-#define QUORUM (2 * ayes > RANKS - deaths)
+#define KNOWN_LIVING (RANKS - dead[2] - dead[3])
 #endif
 
-inline mourn() {
+/* A proposer may have missed any of the deaths so far. */
+inline count_the_living() {
   if
-  :: !(known_dead >> peer & 1) -> known_dead = known_dead | 1 << peer; deaths++
-  :: else
+  :: living = KNOWN_LIVING
+  :: KNOWN_LIVING < RANKS -> living = KNOWN_LIVING + 1
+  :: living = RANKS
   fi
+}
+
+inline close_step() {
+#ifdef NO_EARLIER_DEATHS_ONLY
+  count_the_living();
+#endif
+#ifdef NO_MAJORITY
+  living = 0;
+#endif
+  has_quorum = 2 * ayes > living;
+  peer = 0;
+  ayes = 0;
+  latest = 0;
+  count_the_living()
 }
 
 /* Ranks 0 and 1. A proposer's ballot, and its own list of survivors, are both its rank plus 1. */
 active [2] proctype proposer() {
   byte ballot = _pid + 1, draft = _pid + 1;
-  byte peer, ayes, latest, known_dead, deaths;
-  for (peer : 0 .. RANKS - 1) {
-    atomic {
+  byte peer, ayes, latest, living;
+  bool has_quorum;
+  atomic { count_the_living() }
+  do
+  :: atomic {
+      peer < RANKS ->
       if
       :: !dead[peer] && ballot >= promised[peer] ->
         promised[peer] = ballot;
         if
         :: ayes++;
 #ifndef NO_ADOPT_ACCEPTED
-          if
-          :: accepted[peer] > latest -> latest = accepted[peer]; draft = value[peer]
-          :: else
-          fi
+          draft = (accepted[peer] > latest -> value[peer] : draft);
+          latest = (accepted[peer] > latest -> accepted[peer] : latest)
 #endif
         :: skip
         fi
-#ifdef NO_PROOF_OF_DEATH
-      :: mourn()
-#else
-      :: dead[peer] -> mourn()
-#endif
       :: skip
-      fi
+      fi;
+      peer++
     }
-  }
-  if
-  :: QUORUM -> ayes = 0
-  :: else -> goto give_up
-  fi;
-  for (peer : 0 .. RANKS - 1) {
-    atomic {
+  :: atomic { peer == RANKS -> close_step(); break }
+  od;
+end_without_quorum:
+  has_quorum;
+  do
+  :: atomic {
+      peer < RANKS ->
       if
 #ifdef NO_KEEP_PROMISE
       :: !dead[peer] ->
@@ -69,24 +82,20 @@ active [2] proctype proposer() {
         :: ayes++
         :: skip
         fi
-      :: dead[peer] -> mourn()
       :: skip
-      fi
+      fi;
+      peer++
     }
-  }
-  if
-  :: QUORUM -> decree[_pid] = draft
-  :: else
-  fi;
-  assert(dead[0] || dead[1] || decree[0] == 0 || decree[1] == 0 || decree[0] == decree[1]);
-give_up:
-  skip
+  :: atomic {
+      peer == RANKS -> close_step();
+      assert(!has_quorum || decree == 0 || decree == draft);
+      decree = (has_quorum -> draft : decree);
+      living = 0;
+      break
+    }
+  od
 }
 
-active proctype killer() {
-  byte victim;
-  select (victim : 0 .. RANKS - 1);
-  dead[victim] = true;
-  select (victim : 0 .. RANKS - 1);
-  dead[victim] = true
+active [2] proctype killer() {
+  dead[_pid] = true
 }

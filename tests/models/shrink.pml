@@ -17,16 +17,15 @@ active [RANKS] proctype rank() {
   byte peer, callers, absent, chosen;
   {
     called[_pid] = true;
-    for (peer : 0 .. RANKS - 1) {
-      if
-      :: dead[peer]
-      :: else ->
-        if
-        :: called[peer] -> callers = callers | 1 << peer
-        :: else -> absent++
-        fi
-      fi
-    }
+    do
+    :: d_step {
+        peer < RANKS;
+        callers = callers | (!dead[peer] && called[peer]) << peer;
+        absent = absent + (!dead[peer] && !called[peer]);
+        peer++
+      }
+    :: peer == RANKS -> break
+    od;
     if
 #ifdef NO_MAJORITY
     :: true ->
@@ -41,7 +40,9 @@ active [RANKS] proctype rank() {
 #else
       first_to_decide = (first_to_decide == 0 -> _pid + 1 : first_to_decide);
 #endif
+#ifdef NO_LIST_BEFORE_CLAIM
       lists[_pid] = callers
+#endif
     :: else
     fi;
     if
@@ -50,11 +51,12 @@ active [RANKS] proctype rank() {
         chosen = lists[first_to_decide - 1];
         assert(COUNT(chosen) > COUNT(LIVING & ~chosen));
         assert(group == 0 || group == chosen);
-        group = chosen
+        group = chosen;
+        chosen = 0
       }
     :: else
     fi;
-    called[_pid] = false
+    d_step { called[_pid] = false; callers = 0; absent = 0 }
   } unless { dead[_pid] }
 }
 

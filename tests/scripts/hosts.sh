@@ -31,4 +31,4 @@ command -v mpiexec.openmpi >/dev/null || exit 0
 expect 0 'sum of 2 ranks: 3' open_mpi_on_two_hosts mpiexec.openmpi \
   -x UNISONO_STORE=tcp://10.0.0.1:29500 -x UNISONO_TOKEN=secret "$build/bin/hello"
 mpi_compile mpicxx.openmpi "$source_folder/bench/race.cc" "$build" race
-expect 0 '^ordinary 8388608 ' open_mpi_on_two_hosts mpiexec.openmpi "$work/race" --ordinary 8388608
+expect 0 '^ordinary 8388608 ' open_mpi_on_two_hosts mpiexec.openmpi "$work/race" ordinary 8388608

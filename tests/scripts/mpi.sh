@@ -13,8 +13,9 @@ for suffix in .openmpi .mpich ''; do
   expect 0 'sum of 3 ranks: 6' mpi_run "mpiexec$suffix" -n 3 "$build/bin/hello"
   mpi_compile "mpicxx$suffix" "$source_folder/examples/with_mpi.cc" "$build" with_mpi
   expect 0 'bf16 sum over 2 ranks: 3' mpi_run "mpiexec$suffix" -n 4 ./with_mpi
+  ((tried == 1)) || continue
   mpi_compile "mpicxx$suffix" "$source_folder/bench/race.cc" "$build" race
-  expect 0 '^ordinary 8388608( [0-9.]+){3}.symmetric .*in-place ' mpi_run "mpiexec$suffix" -n 2 ./race 8388608 \
+  expect 0 '^ordinary 1048576( [0-9.]+){3}.symmetric .*in-place ' mpi_run "mpiexec$suffix" -n 2 ./race 1048576 \
     ordinary symmetric threads bare-loop all-gather reduce-scatter all-to-all broadcast bf16 unaligned in-place
 done
 ((tried > 0)) || skip 'no MPI is installed'

@@ -99,8 +99,11 @@ class Election {
     return (all_heard || is_overdue_) && is_majority(present_.size()) && !clerk_.decree();
   }
 
-  // The replies of those who stand by the motion's ballot.
+  // The replies of those who stand by the motion's ballot, or none if they are no quorum. Only
+  // earlier deaths count: a rank that dies meanwhile may have voted for a rival since our first
+  // replies came.
   std::map<int, Reply> put(const Motion& motion) {
+    const size_t living = size_ - dead_.size();
     Canvass canvass(boxes_, motion);
     for (const int rank : answered_) canvass.ask(rank);
     std::map<int, Reply> ayes;
@@ -112,12 +115,13 @@ class Election {
           ayes[rank] = std::move(*reply);
       });
     }
+    if (2 * ayes.size() <= living) ayes.clear();
     return ayes;
   }
 
   // A decree that anyone has accepted may have been decided, so the latest such one stands.
   std::optional<std::string> draft(const std::map<int, Reply>& promises) const {
-    if (!is_majority(promises.size())) return std::nullopt;
+    if (promises.empty()) return std::nullopt;
     const Reply* latest = &promises.begin()->second;
     std::vector<std::string> rows;
     for (const auto& [rank, reply] : promises) {
@@ -135,7 +139,7 @@ class Election {
     const uint64_t ballot = (((highest_ballot_ / kMaxRanks) + 1) * kMaxRanks) + rank_;
     highest_ballot_ = ballot;
     const std::optional<std::string> decree = draft(put({Motion::Kind::prepare, rank_, ballot}));
-    if (!decree || !is_majority(put({Motion::Kind::accept, rank_, ballot, *decree}).size())) return;
+    if (!decree || put({Motion::Kind::accept, rank_, ballot, *decree}).empty()) return;
     clerk_.learn(*decree);
     put({Motion::Kind::decide, rank_, ballot, *decree});
   }
