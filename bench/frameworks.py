@@ -61,7 +61,7 @@ def race_torch() -> None:
 
 
 def race_jax() -> None:
-    """The calls are in a compiled loop, as in a model: dispatching a program costs more than one."""
+    """The calls are in a compiled loop, as in a model: a dispatch costs more than a call."""
     import jax
     import jax.numpy as jnp
 

@@ -46,7 +46,7 @@ def print_table(title: str, results: list[Result]) -> None:
 
 
 def draw(results: list[Result], path: Path) -> None:
-    """Times from separate runs do not compare, so all are scaled to one: ours on ordinary buffers."""
+    """Times from separate runs do not compare, so all are scaled to our ordinary row."""
     from matplotlib import pyplot
 
     sizes = sorted({result.size for result in results})

@@ -10,13 +10,11 @@ unisono_configure(_core)
 target_link_libraries(_core PRIVATE unisono::unisono)
 set_target_properties(_core PROPERTIES INSTALL_RPATH $ORIGIN/lib UNITY_BUILD ON)
 
-if(SKBUILD)
-  # A wheel cannot hold the links that a versioned library comes with.
-  set_property(TARGET unisono PROPERTY VERSION)
-  set_property(TARGET unisono PROPERTY SOVERSION)
-  install(TARGETS _core DESTINATION .)
-  install(TARGETS unisono DESTINATION lib)
-  install(TARGETS unisono_command DESTINATION ${SKBUILD_SCRIPTS_DIR})
-  # The PyTorch and JAX backends are compiled on the user's machine.
-  install(DIRECTORY ${PROJECT_SOURCE_DIR}/include DESTINATION .)
-endif()
+# A wheel cannot hold the links that a versioned library comes with.
+set_property(TARGET unisono PROPERTY VERSION)
+set_property(TARGET unisono PROPERTY SOVERSION)
+install(TARGETS _core DESTINATION .)
+install(TARGETS unisono DESTINATION lib)
+install(TARGETS unisono_command DESTINATION ${SKBUILD_SCRIPTS_DIR})
+# The PyTorch and JAX backends are compiled on the user's machine.
+install(DIRECTORY ${PROJECT_SOURCE_DIR}/include DESTINATION .)

@@ -301,7 +301,7 @@ class Communicator:
     def split(
         self, color: int | None, key: int = 0, **options: Unpack[Options]
     ) -> Communicator | None:
-        """A collective: ranks of one color form a group, ordered by key and rank. None joins none."""
+        """A collective: ranks of one color, bar None, form a group in the order of their keys."""
         group = self._group.split(color, key, options)
         return None if group is None else Communicator(group)
 

@@ -13,10 +13,11 @@ bool is_reduced_whole(const Call& call) {
   return call.shape().reduces && !call.shape().in.per_rank;
 }
 
-// Pulling saves the copy into the stage, and costs a system call and the pinning of each page.
-// Where many ranks read one input, they would share that copy, and would fight over those pages.
+// Pulling saves the copy into the stage, which is dear between cores that share no cache. It costs
+// a system call and the pinning of each page. Where many ranks read one input, they would share
+// that copy, and would fight over those pages.
 bool is_worth_pulling(const Team& team, const Call& call) {
-  constexpr size_t kSystemCallBytes = 4 * kMeetingBytes;
+  constexpr size_t kSystemCallBytes = 16 * kMeetingBytes;
   constexpr int kMostReaders = 3;
   const Shape& shape = call.shape();
   const bool has_few_readers = shape.in.per_rank || call.collective == Collective::permute ||

@@ -1,3 +1,4 @@
+import re
 import subprocess
 import sys
 import textwrap
@@ -40,3 +41,9 @@ def python(code):
 
 def ranks(size, *flags):
     return "unisono", "run", "-n", size, "--timeout", "60s", *flags
+
+
+def code_in(page):
+    """The Python of one of the docs' pages."""
+    (code,) = re.findall(r"```python\n(.*?)```", (ROOT / page).read_text(), re.DOTALL)
+    return python(code)

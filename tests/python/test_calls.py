@@ -9,7 +9,7 @@ from support import on_threads
 import unisono
 
 DTYPES = [
-    *map(np.dtype, "? i1 u1 i2 u2 i4 u4 i8 u8 f2 f4 f8 c8 c16".split()),
+    *map(np.dtype, "?bBhHiIlLqQefdFD"),
     ml_dtypes.bfloat16,
     ml_dtypes.float8_e4m3fn,
     ml_dtypes.float8_e5m2,

@@ -45,7 +45,8 @@ for call in range(1, 119):
         time.sleep(600)
     comm.all_reduce(b"PAYLOAD!", "max", out=bytearray(8))
 """
-    verdict = r"ranks 0, 1 and 3 have waited \d+ s in all_reduce #118 for rank 2, whose last call was #117"
+    verdict = r"ranks 0, 1 and 3 have waited \d+ s in all_reduce #118 "
+    verdict += "for rank 2, whose last call was #117"
     with job(4, code) as pid:
         group = group_with_verdict(pid, verdict)
         assert [(rank["rank"], rank["state"], rank["sequence"]) for rank in group["ranks"]] == [

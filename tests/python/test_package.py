@@ -8,7 +8,7 @@ from pathlib import Path
 
 import numpy as np
 import pytest
-from support import ROOT, python, ranks, run
+from support import ROOT, code_in, python, ranks, run
 
 import unisono
 
@@ -21,6 +21,10 @@ def test_it_is_installed_with_its_command_and_types(tmp_path):
     assert importlib.metadata.version("unisono") == unisono.__version__
     hello = ROOT / "examples/python/hello.py"
     assert "sum of 3 ranks: 6" in run(*ranks(3), sys.executable, hello, cwd=tmp_path)
+
+
+def test_the_docs_code_runs():
+    assert run(*ranks(2), *code_in("docs/python.md")) == ""
 
 
 def test_it_needs_neither_framework():

@@ -41,10 +41,10 @@ def recipe() -> _compile.Recipe:
 
 
 def start(options: Options) -> None:
+    global _options
     _core.in_process(1, options)  # raises for bad ones now, and not from inside a program
     _load()
-    _options.clear()
-    _options.update(options)
+    _options = options
 
 
 class _CoordinatorStore:

@@ -5,9 +5,13 @@ from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import pytest
-from support import python, run
+from support import code_in, python, run
 
 PROGRAMS = sys.executable, Path(__file__).with_name("jax_programs.py")
+
+
+def test_the_docs_code_runs():
+    assert run(*code_in("docs/jax.md")).endswith("[]\n")
 
 
 def test_devices_of_one_process():
@@ -29,7 +33,8 @@ def test_the_persistent_cache_keeps_the_two_kinds_apart(tmp_path):
         jax.config.update("jax_num_cpu_devices", 2)
         for switch in [unisono.jax.disable, unisono.jax.enable] * 2:
             switch()
-            x = jax.device_put(jax.numpy.ones(2), jax.NamedSharding(jax.make_mesh((2,), ("x",)), jax.P("x")))
+            sharding = jax.NamedSharding(jax.make_mesh((2,), ("x",)), jax.P("x"))
+            x = jax.device_put(jax.numpy.ones(2), sharding)
             compiled = jax.jit(jax.numpy.sum).lower(x).compile()
             print("unisono_collective" in compiled.as_text(), compiled(x), end=",")
         """

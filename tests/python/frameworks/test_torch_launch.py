@@ -6,7 +6,7 @@ import sys
 from pathlib import Path
 
 import pytest
-from support import ROOT, python, ranks, run
+from support import ROOT, code_in, python, ranks, run
 
 import unisono
 
@@ -17,7 +17,8 @@ def main(rank=-1, place="env://"):
     assert "unisono" not in sys.modules
     dist.init_process_group(sys.argv[1], place, world_size=-1 if rank < 0 else 2, rank=rank)
     x = torch.ones(1)
-    dist.all_reduce(x, async_op=True).get_future().then(lambda _: os.write(1, f"sum {x.item()}".encode()))
+    future = dist.all_reduce(x, async_op=True).get_future()
+    future.then(lambda _: os.write(1, f"sum {x.item()}".encode()))
 
 if __name__ == "__main__":
     torch.multiprocessing.spawn(main, (sys.argv[2],), 2) if sys.argv[2:] else main()
@@ -48,11 +49,16 @@ def test_unisono_run(program):
     assert run(*ranks(2), sys.executable, program, "unisono").count("sum 2.0") == 2
 
 
+def test_the_docs_code_runs():
+    run(*ranks(2), *code_in("docs/pytorch.md"))
+
+
 def test_beside_nccl():
     """PyTorch refuses to make its NCCL backend without a GPU, so there Gloo takes that place."""
     program = """
         import torch, torch.distributed as dist
-        dist.init_process_group("cpu:unisono,cuda:" + ("nccl" if torch.cuda.is_available() else "gloo"))
+        on_gpus = "nccl" if torch.cuda.is_available() else "gloo"
+        dist.init_process_group(f"cpu:unisono,cuda:{on_gpus}")
         dist.all_reduce(x := torch.ones(1))
         print(dist.group.WORLD._get_backend(torch.device("cpu")).name(), x.item())
         """

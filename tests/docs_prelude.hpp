@@ -1,0 +1,29 @@
+// What the fragments in the docs take for granted. tests/scripts/docs.sh compiles each after this.
+#pragma once
+
+#include <chrono>
+#include <span>
+#include <vector>
+
+#include <unisono/cuda.hpp>
+#include <unisono/unisono.hpp>
+
+using namespace std::chrono_literals;
+using unisono::Compare;
+using unisono::SignalOp;
+using unisono::Transfer;
+
+extern unisono::Communicator comm;
+extern std::shared_ptr<unisono::Store> store;
+extern std::vector<float> values, gradients, data, in, out, mine, from_rank_0, from_rank_1, message;
+extern unisono::SymmetricArray<float> inbox;
+extern unisono::SymmetricArray<uint64_t> flags;
+extern float loss, *device_floats;
+extern size_t count, n;
+extern uint64_t step;
+extern int next, previous, local_rank, id, device;
+extern void *stream, *pointer;
+
+void compute_next_layer();
+void reassign_work(std::span<const int> parent_ranks);
+void cudaStreamSynchronize(void* stream);
