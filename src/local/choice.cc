@@ -22,6 +22,8 @@ bool is_worth_pulling(const Team& team, const Call& call) {
   const Shape& shape = call.shape();
   const bool has_few_readers = shape.in.per_rank || call.collective == Collective::permute ||
                                team.size() - 1 <= kMostReaders;
+  const Algorithm preferred = team.member().options().algorithm;
+  if (preferred != Algorithm::automatic && preferred != Algorithm::direct) return false;
   return !shape.reduces && !shape.out.root_only && has_few_readers && team.may_pull() &&
          call.block_bytes() >= kSystemCallBytes;
 }

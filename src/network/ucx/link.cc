@@ -181,8 +181,9 @@ class UcxLink final : public Link {
     int rank = 0;
     ucp_ep_h endpoint = nullptr;
     bool is_lost = false;
-    uint32_t notes_sent = 0;
-    uint32_t notes_heard = 0;
+    // They wrap after a few notes, so that every test sees that happen.
+    uint32_t notes_sent = UINT32_MAX - 3;
+    uint32_t notes_heard = notes_sent;
     std::map<uint32_t, Note> early_notes;
   };
 
