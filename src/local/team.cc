@@ -16,7 +16,8 @@ Team::Team(Member& member)
       rank_(member.rank()),
       size_(member.size()),
       share_bytes_(stage_bytes() / size_ / kCacheLine * kCacheLine),
-      stream_from_(caches().last_level_bytes / std::min<size_t>(size_, caches().last_level_cpus)),
+      stream_from_(caches().last_level_bytes / std::min<size_t>(size_, caches().last_level_cpus) /
+                   2),
       sequence_(segment_.blueprint().first_sequence) {}
 
 bool Team::meet_first(const Round& round) {

@@ -143,7 +143,8 @@ class alignas(kApart) Team {
   // The longest block of any rank, once the first meeting has told us.
   size_t longest_block() const { return longest_block_; }
 
-  // Whether the output of `call` is too large to stay in our share of the last-level cache.
+  // Whether the output of `call` is too large to stay, beside its input, in our share of the
+  // last-level cache.
   Caching caching_for(const Call& call) const {
     const size_t blocks = call.shape().out.per_rank ? size_ : 1;
     return call.block_bytes() * blocks >= stream_from_ ? Caching::streamed : Caching::cached;

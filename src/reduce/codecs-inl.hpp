@@ -83,6 +83,26 @@ struct BFloat16 {
   }
 };
 
+// The even or the odd bf16 of each 32-bit word, which takes no shuffle to widen or to put back. A
+// NaN that comes of such values has no low bits either, so rounding cannot carry into its sign.
+template <bool kOdd>
+struct BFloat16Half {
+  using Stored = uint32_t;
+
+  template <class D, class V>
+  static HWY_INLINE auto widen(D d, V words) {
+    const hn::RebindToUnsigned<D> du;
+    return hn::BitCast(d,
+                       kOdd ? hn::And(words, hn::Set(du, 0xffff0000U)) : hn::ShiftLeft<16>(words));
+  }
+  template <class D, class V>
+  static HWY_INLINE auto narrow(D /*d*/, V lanes) {
+    const hn::RebindToUnsigned<D> du;
+    const auto rounded = add_rounding<16>(du, hn::BitCast(du, lanes));
+    return kOdd ? hn::And(rounded, hn::Set(du, 0xffff0000U)) : hn::ShiftRight<16>(rounded);
+  }
+};
+
 // The floats with fewer exponent bits than f32, by integer arithmetic on the magnitude.
 template <int kExponentBits, int kMantissaBits, bool kHasInfinity>
 struct SmallFloat {

@@ -104,11 +104,13 @@ class Sweep {
       on.stream_first = streams(pass.out[0]);
       on.stream_second = on.second != nullptr && streams(pass.out[1]);
     }
-    if (on.inputs == 2 && on.divisor == 1) {
+    const bool is_pair = on.inputs == 2 && on.divisor == 1;
+    if constexpr (std::is_same_v<In, BFloat16> && std::is_same_v<Out, BFloat16>) {
+      at = is_pair ? by_halves<true>(wide, on, at, count) : by_halves<false>(wide, on, at, count);
+    } else if (is_pair) {
       for (; at + (2 * lanes) <= count; at += 2 * lanes) {
-        const auto low = pair(wide, on.a, on.b, at);
-        const auto high = pair(wide, on.a, on.b, at + lanes);
-        write(wide, on, at, low, high);
+        write(wide, on, at, tree<In, true>(wide, on, at * kInBytes),
+              tree<In, true>(wide, on, (at + lanes) * kInBytes));
       }
     }
     for (; at + lanes <= count; at += lanes) step(wide, on, at);
@@ -118,17 +120,49 @@ class Sweep {
 
  private:
   using Lane = typename In::Lane;
+  static constexpr size_t kInBytes = sizeof(typename In::Stored);
   static constexpr size_t kOutBytes = sizeof(typename Out::Stored);
 
-  template <class D>
-  static HWY_INLINE auto read(D d, const std::byte* from, size_t at) {
-    using Stored = typename In::Stored;
-    return In::widen(d, load(hn::Rebind<Stored, D>(), from + (at * sizeof(Stored))));
+  template <class Codec, class D>
+  static HWY_INLINE auto read(D d, const std::byte* from) {
+    return Codec::widen(d, load(hn::Rebind<typename Codec::Stored, D>(), from));
   }
 
-  template <class D>
-  static HWY_INLINE auto pair(D d, const std::byte* left, const std::byte* right, size_t at) {
-    return combine<kOp>(d, read(d, left, at), read(d, right, at));
+  // Of the vectors at this byte of each input. With kIsPair, there are two and no divisor.
+  template <class Codec, bool kIsPair, class D>
+  static HWY_INLINE auto tree(D d, const Operands& on, size_t offset) {
+    auto value = read<Codec>(d, on.a + offset);
+    if (kIsPair || on.inputs > 1) value = combine<kOp>(d, value, read<Codec>(d, on.b + offset));
+    if (kIsPair) return value;
+    if (on.inputs > 2) {
+      auto right = read<Codec>(d, on.c + offset);
+      if (on.inputs > 3) right = combine<kOp>(d, right, read<Codec>(d, on.d + offset));
+      value = combine<kOp>(d, value, right);
+    }
+    if constexpr (kOp == Op::sum && std::is_floating_point_v<Lane>) {
+      if (on.divisor != 1) value = hn::Div(value, hn::Set(d, static_cast<Lane>(on.divisor)));
+    }
+    return value;
+  }
+
+  template <bool kIsPair, class D>
+  static HWY_INLINE auto both_halves(D d, const Operands& on, size_t offset) {
+    using Even = BFloat16Half<false>;
+    using Odd = BFloat16Half<true>;
+    return hn::Or(Even::narrow(d, tree<Even, kIsPair>(d, on, offset)),
+                  Odd::narrow(d, tree<Odd, kIsPair>(d, on, offset)));
+  }
+
+  // Returns how far it has come.
+  template <bool kIsPair, class D>
+  static HWY_INLINE size_t by_halves(D d, const Operands& on, size_t at, size_t count) {
+    const size_t elements = 2 * hn::Lanes(d);
+    for (; at + (2 * elements) <= count; at += 2 * elements) {
+      write_narrowed(hn::RebindToUnsigned<D>(), on, at * kOutBytes,
+                     both_halves<kIsPair>(d, on, at * kInBytes),
+                     both_halves<kIsPair>(d, on, (at + elements) * kInBytes));
+    }
+    return at;
   }
 
   // Writes consecutive vectors to one output and then to the other, so that lines fill up whole.
@@ -140,7 +174,7 @@ class Sweep {
 
   template <class D, class... V>
   static HWY_INLINE void write_narrowed(D d, const Operands& on, size_t offset, V... vectors) {
-    const size_t width = hn::Lanes(d) * kOutBytes;
+    const size_t width = hn::Lanes(d) * sizeof(hn::TFromD<D>);
     std::byte* to = on.first + offset;
     (store(d, vectors, std::exchange(to, to + width), on.stream_first), ...);
     if (on.second == nullptr) return;
@@ -150,17 +184,7 @@ class Sweep {
 
   template <class D>
   static HWY_INLINE void step(D d, const Operands& on, size_t at) {
-    auto value = read(d, on.a, at);
-    if (on.inputs > 1) value = combine<kOp>(d, value, read(d, on.b, at));
-    if (on.inputs > 2) {
-      auto right = read(d, on.c, at);
-      if (on.inputs > 3) right = combine<kOp>(d, right, read(d, on.d, at));
-      value = combine<kOp>(d, value, right);
-    }
-    if constexpr (kOp == Op::sum && std::is_floating_point_v<Lane>) {
-      if (on.divisor != 1) value = hn::Div(value, hn::Set(d, static_cast<Lane>(on.divisor)));
-    }
-    write(d, on, at, value);
+    write(d, on, at, tree<In, false>(d, on, at * kInBytes));
   }
 };
 
@@ -293,14 +317,26 @@ Kernel find_kernel_here(DType in, DType out, Op op) {
   return nullptr;
 }
 
-void stream_copy_here(const std::byte* from, std::byte* to, size_t bytes) {
+template <bool kStreamed>
+HWY_INLINE size_t copy_vectors(const std::byte* from, std::byte* to, size_t at, size_t bytes) {
   const hn::ScalableTag<uint64_t> d;
   const size_t width = hn::Lanes(d) * sizeof(uint64_t);
+  for (; at + (2 * width) <= bytes; at += 2 * width) {
+    const auto low = load(d, from + at);
+    const auto high = load(d, from + at + width);
+    store(d, low, to + at, kStreamed);
+    store(d, high, to + at + width, kStreamed);
+  }
+  if (kStreamed) hwy::FlushStream();
+  return at;
+}
+
+void vector_copy_here(const std::byte* from, std::byte* to, size_t bytes, Caching caching) {
   size_t at = std::min(bytes, bytes_to_boundary(to, kCacheLine));
   std::memcpy(to, from, at);
-  for (; at + width <= bytes; at += width) store(d, load(d, from + at), to + at, true);
+  at = caching == Caching::streamed ? copy_vectors<true>(from, to, at, bytes)
+                                    : copy_vectors<false>(from, to, at, bytes);
   std::memcpy(to + at, from + at, bytes - at);
-  hwy::FlushStream();
 }
 
 int64_t target_here() { return HWY_TARGET; }
@@ -312,15 +348,15 @@ HWY_AFTER_NAMESPACE();
 namespace unisono::internal {
 
 HWY_EXPORT(find_kernel_here);
-HWY_EXPORT(stream_copy_here);
+HWY_EXPORT(vector_copy_here);
 HWY_EXPORT(target_here);
 
 Kernel find_kernel(DType in, DType out, Op op) {
   return HWY_DYNAMIC_DISPATCH(find_kernel_here)(in, out, op);
 }
 
-void stream_copy(const std::byte* from, std::byte* to, size_t bytes) {
-  HWY_DYNAMIC_DISPATCH(stream_copy_here)(from, to, bytes);
+void vector_copy(const std::byte* from, std::byte* to, size_t bytes, Caching caching) {
+  HWY_DYNAMIC_DISPATCH(vector_copy_here)(from, to, bytes, caching);
 }
 
 std::string_view simd_target() { return hwy::TargetName(HWY_DYNAMIC_DISPATCH(target_here)()); }

@@ -2,6 +2,7 @@
 #pragma once
 
 #include <cstddef>
+#include <cstdint>
 #include <cstring>
 #include <span>
 #include <string_view>
@@ -28,14 +29,19 @@ constexpr DType accumulator_of(DType dtype) {
 void reduce(DType dtype, Op op, std::span<const std::byte* const> sources,
             std::span<const Destination> destinations, size_t count);
 
-void stream_copy(const std::byte* from, std::byte* to, size_t bytes);
+void vector_copy(const std::byte* from, std::byte* to, size_t bytes, Caching caching);
 
 // The two ranges are disjoint or the same. With no bytes, the pointers may be null.
 inline void copy(std::span<const std::byte> from, std::byte* to,
                  Caching caching = Caching::cached) {
   if (from.empty() || from.data() == to) return;
-  if (caching == Caching::streamed) {
-    stream_copy(from.data(), to, from.size());
+  // From this size memcpy uses `rep movsb`, which crawls on some processors unless both sides are
+  // aligned alike.
+  constexpr size_t kLongBytes = 2048;
+  const bool is_skewed =
+      (reinterpret_cast<uintptr_t>(from.data()) ^ reinterpret_cast<uintptr_t>(to)) % 64 != 0;
+  if (caching == Caching::streamed || (from.size() >= kLongBytes && is_skewed)) {
+    vector_copy(from.data(), to, from.size(), caching);
   } else {
     std::memcpy(to, from.data(), from.size());
   }
