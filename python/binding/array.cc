@@ -1,5 +1,6 @@
 #include "array.hpp"
 
+#include <algorithm>
 #include <array>
 #include <cstring>
 
@@ -69,10 +70,29 @@ Array::Array(nb::handle object, const char* role, Use use, std::optional<uintptr
   if (stream || !import_buffer(object)) import_dlpack(object, stream);
   if (axes_.empty()) return;
   if (stream) refuse("is strided, and device memory must be contiguous");
+  const auto is_expanded = [](Axis axis) { return axis.stride == 0 && axis.length > 1; };
+  if (use == Use::write && std::ranges::any_of(axes_, is_expanded))
+    refuse("has several elements in one place");
   origin_ = static_cast<std::byte*>(buffer_.data());
   copy_ = std::make_unique_for_overwrite<std::byte[]>(buffer_.bytes());  // NOLINT(*-c-arrays)
   buffer_ = {copy_.get(), buffer_.count(), buffer_.dtype()};
-  // An output too, since a call may leave it as it is.
+  read_again();  // an output too, since a call may leave it as it is
+}
+
+std::pair<uintptr_t, uintptr_t> Array::extent() const {
+  auto begin = reinterpret_cast<uintptr_t>(copy_ ? origin_ : buffer_.data());
+  uintptr_t end = begin + (copy_ ? size_of(buffer_.dtype()) : buffer_.bytes());
+  for (const Axis& axis : axes_) (axis.stride < 0 ? begin : end) += (axis.length - 1) * axis.stride;
+  return {begin, end};
+}
+
+bool Array::depends_on(const Array& other) const {
+  return (copy_ || other.copy_) && (use_ == Use::write || other.use_ == Use::write) &&
+         extent().first < other.extent().second && other.extent().first < extent().second;
+}
+
+void Array::read_again() const {
+  if (!copy_) return;
   std::byte* next = copy_.get();
   walk(0, origin_, next,
        [](std::byte* own, std::byte* packed, size_t bytes) { std::memcpy(packed, own, bytes); });
@@ -158,6 +178,13 @@ void Array::write_back() const {
   std::byte* next = copy_.get();
   walk(0, origin_, next,
        [](std::byte* own, std::byte* packed, size_t bytes) { std::memcpy(own, packed, bytes); });
+}
+
+bool Arrays::depend_on(const Arrays& others) const {
+  return std::ranges::any_of(arrays_, [&](const Array& own) {
+    return std::ranges::any_of(others.arrays_,
+                               [&](const Array& other) { return own.depends_on(other); });
+  });
 }
 
 Buffer Arrays::add(nb::handle object, const char* role, Array::Use use) {

@@ -25,6 +25,11 @@ class Array {
   Buffer buffer() const { return buffer_; }
   bool is_copy() const { return copy_ != nullptr; }
 
+  // Whether the two may share memory that one writes, and a copy would then go stale.
+  bool depends_on(const Array& other) const;
+
+  // Brings a copy up to date with the object.
+  void read_again() const;
   // Brings what was written to a copy back to the object.
   void write_back() const;
 
@@ -43,6 +48,7 @@ class Array {
     Py_buffer view{};
   };
 
+  std::pair<uintptr_t, uintptr_t> extent() const;
   bool import_buffer(nb::handle object);
   void import_dlpack(nb::handle object, std::optional<uintptr_t> stream);
   template <class Copy>
@@ -71,6 +77,10 @@ class Arrays {
   Buffer add_in_place(nb::handle object, const char* role, Array::Use use);
   std::vector<Buffer> add_each(nb::handle list, const char* role, Array::Use use);
 
+  bool depend_on(const Arrays& others) const;
+  void read_again() const {
+    for (const Array& array : arrays_) array.read_again();
+  }
   void write_back() const {
     for (const Array& array : arrays_) array.write_back();
   }

@@ -58,6 +58,7 @@ Enum enum_of(const char* what, nb::handle name, Enum last) {
 // Runs `body` without the GIL. If a signal handler has raised meanwhile, that is what comes out.
 template <class Body>
 auto waiting(const Body& body) {
+  Signals::refuse_in_handler();
   decltype(body()) result{};
   std::exception_ptr failure;
   {

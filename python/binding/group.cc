@@ -1,5 +1,7 @@
 #include "group.hpp"
 
+#include <thread>
+
 namespace unisono::python {
 namespace {
 
@@ -54,6 +56,14 @@ struct Collective {
   std::vector<int> targets = {};
 };
 
+// None is only for an array that some ranks do not use.
+void require_arrays(std::string_view name, nb::handle in, nb::handle out) {
+  if (name == "barrier") return;
+  if (in.is_none() && name != "broadcast" && name != "scatter" && name != "permute")
+    reject("the input is None");
+  if (out.is_none() && name != "reduce" && name != "gather") reject("the output is None");
+}
+
 uint64_t* signal_in(Arrays& arrays, nb::handle signal) {
   const Buffer buffer = arrays.add_in_place(signal, "signal", Use::write);
   if (buffer.dtype() != DType::u64 || buffer.count() != 1)
@@ -99,6 +109,7 @@ struct Group::Setting {
 
   Executor executor;
   bool returns_early = false;
+  bool is_collective = false;
   Arrays arrays;
 };
 
@@ -111,26 +122,35 @@ Group::Group(Communicator communicator, Options options)
                     }),
       options_(std::move(options)) {}
 
-void Group::close() {
-  const bool is_last = communicator_.use_count() == 1;
-  std::exchange(communicator_, nullptr).reset();
-  try {
-    reap();
-  } catch (const Error&) {
-    return;  // in a forked child, which has no calls under way
+// Future::wait would count as having seen the call's error.
+void Group::await_quietly(const Pending& call, std::chrono::steady_clock::time_point limit) const {
+  const std::shared_ptr<Communicator> comm = communicator_;
+  const WithoutGil released;
+  for (std::chrono::microseconds nap(20); !call.future().ready();
+       nap = std::min(2 * nap, std::chrono::microseconds(5000))) {
+    if (comm && (Signals::poll() || std::chrono::steady_clock::now() > limit)) comm->abort();
+    std::this_thread::sleep_for(nap);
   }
-  // Otherwise the library may go on writing to these arrays after this object has gone.
-  if (!is_last && !pending_.empty()) std::ignore = new auto(std::exchange(pending_, {}));
+}
+
+void Group::close(std::optional<double> patience) {
+  using Clock = std::chrono::steady_clock;
+  const Clock::time_point limit = patience
+                                      ? Clock::now() + std::chrono::duration_cast<Clock::duration>(
+                                                           std::chrono::duration<double>(*patience))
+                                      : Clock::time_point::max();
+  try {
+    for (reap(); !pending_.empty(); reap())
+      await_quietly(*std::shared_ptr(pending_.front()), limit);
+  } catch (const Error&) {
+    pending_.clear();  // in a forked child, which has no calls under way
+  }
+  std::exchange(communicator_, nullptr).reset();
 }
 
 std::shared_ptr<Communicator> Group::communicator() const {
   if (!communicator_) reject("this Communicator is closed");
   return communicator_;
-}
-
-bool Group::is_busy() {
-  reap();
-  return !pending_.empty();
 }
 
 // Letting go of an array can run any Python code, and so come back here.
@@ -142,19 +162,31 @@ void Group::reap() {
 }
 
 template <class Body>
-std::shared_ptr<Pending> Group::start(Setting& setting, const Body& body) {
+nb::object Group::start(Setting& setting, const Body& body) {
   const std::shared_ptr<Communicator> comm = communicator();
+  // Collectives run in order, and a strided array's copy must not hide one's results from the next.
+  const auto is_needed = [&](const std::shared_ptr<Pending>& call) {
+    return setting.is_collective && call->comes_before(setting.arrays);
+  };
+  while (std::ranges::any_of(pending_, is_needed)) {
+    Signals::refuse_in_handler();
+    const std::shared_ptr<Pending> earlier = *std::ranges::find_if(pending_, is_needed);
+    await_quietly(*earlier, std::chrono::steady_clock::time_point::max());
+    earlier->settle();
+    setting.arrays.read_again();
+  }
   reap();
   if (!setting.returns_early) {
     Future future = waiting([&] { return body(*comm); });
     reap();
     setting.arrays.write_back();
-    return future.source() < 0 ? nullptr : std::make_shared<Pending>(std::move(future), Arrays());
+    return nb::int_(future.source());
   }
   // It is listed before a signal handler's exception can come out.
   std::optional<Future> future;
   const auto call = [&] {
-    return pending_.emplace_back(std::make_shared<Pending>(*future, std::move(setting.arrays)));
+    return pending_.emplace_back(
+        std::make_shared<Pending>(*future, std::move(setting.arrays), setting.is_collective));
   };
   try {
     waiting([&] { return future = body(*comm); });
@@ -162,19 +194,24 @@ std::shared_ptr<Pending> Group::start(Setting& setting, const Body& body) {
     if (future) call();
     throw;
   }
-  return call();
+  return nb::cast(call());
 }
 
-std::shared_ptr<Pending> Group::collective(std::string_view name, nb::handle in, nb::handle out,
-                                           nb::handle op, nb::handle root, nb::handle targets,
-                                           How how) {
+nb::object Group::collective(std::string_view name, nb::handle in, nb::handle out, nb::handle op,
+                             nb::handle root, nb::handle targets, How how) {
   Setting setting;
+  setting.is_collective = true;
   Collective call{name};
   std::optional<Error> refusal;
   try {
     setting.read(how);
+    if (!root.is_none()) call.root = int_of(name == "permute" ? "source" : "root", root);
+    require_arrays(name, in, out);
     const bool both_lists = name == "all_to_all";
-    call.out = {setting.arrays, out, "the output", Use::write, both_lists || name == "all_gather"};
+    const bool only_reads =
+        name == "broadcast" && in.is(out) && call.root == communicator()->rank();
+    call.out = {setting.arrays, out, "the output", only_reads ? Use::read : Use::write,
+                both_lists || name == "all_gather"};
     call.in = in.is(out) ? call.out
                          : Side(setting.arrays, in, "the input", Use::read,
                                 both_lists || name == "reduce_scatter");
@@ -182,7 +219,6 @@ std::shared_ptr<Pending> Group::collective(std::string_view name, nb::handle in,
       reject("the input and the output must both be arrays, or both be lists");
     if (call.in.list && name == "all_gather") reject("the input must be an array");
     if (!op.is_none()) call.op = enum_of("op", op, Op::bit_xor);
-    if (!root.is_none()) call.root = int_of(name == "permute" ? "source" : "root", root);
     if (!targets.is_none()) {
       for (const nb::handle target : targets) call.targets.push_back(int_of("a target", target));
     }
@@ -197,7 +233,7 @@ std::shared_ptr<Pending> Group::collective(std::string_view name, nb::handle in,
   });
 }
 
-std::shared_ptr<Pending> Group::transfers(const nb::list& transfers, How how) {
+nb::object Group::transfers(const nb::list& transfers, How how) {
   Setting setting;
   setting.read(how);
   std::vector<Transfer> batch;
@@ -205,6 +241,7 @@ std::shared_ptr<Pending> Group::transfers(const nb::list& transfers, How how) {
   for (const nb::handle entry : transfers) {
     const bool is_send = nb::cast<bool>(entry[0]);
     const nb::object array = entry[1];
+    if (array.is_none()) reject("the array is None");
     last = setting.arrays.add(array, is_send ? "the input" : "the output",
                               is_send ? Use::read : Use::write);
     const int peer = int_of(is_send ? "target" : "source", nb::object(entry[2]));

@@ -141,11 +141,13 @@ void bind_groups(nb::module_& module) {
            })
       .def("abort",
            [](const Group& self) {
-             waiting([comm = self.communicator()] { return comm->abort(), 0; });
+             const std::shared_ptr<Communicator> comm = self.communicator();
+             const WithoutGil released;
+             comm->abort();
            })
       .def("health",
            [](const Group& self) {
-             const Health health = waiting([comm = self.communicator()] { return comm->health(); });
+             const Health health = self.communicator()->health();
              return health.error ? exception_of(*health.error) : nb::none();
            })
       .def("last_algorithm",
@@ -153,8 +155,14 @@ void bind_groups(nb::module_& module) {
       .def("describe", [](const Group& self) { return self.communicator()->to_string(); })
       .def("address",
            [](const Group& self) { return reinterpret_cast<uintptr_t>(self.communicator().get()); })
-      .def("is_busy", &Group::is_busy)
-      .def("close", &Group::close);
+      .def(
+          "close",
+          [](Group& self, std::optional<double> patience) {
+            Signals::refuse_in_handler();
+            self.close(patience);
+            waiting([] { return 0; });  // raises what a signal handler has
+          },
+          nb::arg().none());
   bind_forming(module, group);
   bind_calls(module, group);
   bind_symmetric(module, group);

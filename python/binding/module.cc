@@ -52,6 +52,7 @@ Options options_of(const nb::dict& given, Options base) {
   base.interrupted = &Signals::poll;
   for (const auto [key, value] : given) {
     const auto name = nb::cast<std::string_view>(key);
+    if (name == "timeout" && value.is_none()) continue;
     if (name == "timeout") {
       base.timeout = duration_of("timeout", value);
     } else if (name == "warn_after") {

@@ -19,10 +19,12 @@ from unisono._errors import (
     MismatchError,
     OutOfMemoryError,
     PeerLostError,
-    SystemError,
-    TimeoutError,
     UnsupportedError,
 )
+
+# Not in __all__, where they would hide the built-in ones.
+from unisono._errors import SystemError as SystemError
+from unisono._errors import TimeoutError as TimeoutError
 from unisono._future import Future
 from unisono._stores import (
     Store,
@@ -32,7 +34,7 @@ from unisono._stores import (
     prefixed_store,
     tcp_store,
 )
-from unisono._types import Options
+from unisono._types import Op, Options
 
 __version__: str = _core.version
 
@@ -45,13 +47,12 @@ __all__ = [
     "Future",
     "InvalidArgumentError",
     "MismatchError",
+    "Op",
     "Options",
     "OutOfMemoryError",
     "PeerLostError",
     "Store",
-    "SystemError",
     "TcpStoreServer",
-    "TimeoutError",
     "Transfer",
     "UnsupportedError",
     "connect",

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import atexit
-import contextlib
 import math
 import operator
 import os
@@ -212,7 +211,7 @@ class Communicator:
 
     def scatter(
         self,
-        blocks: Array | None,
+        array: Array | None,
         out: Array,
         root: int,
         *,
@@ -223,7 +222,7 @@ class Communicator:
         """Rank r gets block r of the input of `root`."""
         return Future(
             self._group.collective(
-                "scatter", blocks, out, None, root, None, async_op, stream, timeout
+                "scatter", array, out, None, root, None, async_op, stream, timeout
             )
         )
 
@@ -388,13 +387,14 @@ class Communicator:
 
     def close(self) -> None:
         """Waits for this rank's async calls, and leaves the group. So does dropping the object."""
-        self._group.close()
+        self._group.close(None)
 
     def __enter__(self) -> Self:
         return self
 
     def __exit__(self, kind: type[BaseException] | None, *_: object) -> None:
-        self._leave(in_trouble=kind is not None)
+        # After an exception, the calls that would match our pending ones may never be made.
+        self._group.close(None if kind is None else 0)
 
     def __repr__(self) -> str:
         try:
@@ -402,14 +402,8 @@ class Communicator:
         except Error:
             return "<unisono.Communicator: closed>"
 
-    def _leave(self, in_trouble: bool) -> None:
-        # The calls that would match our pending ones may never be made now.
-        if in_trouble and self._group.is_busy():
-            with contextlib.suppress(Error):
-                self.abort()
-        self.close()
 
-
+_PATIENCE_AT_EXIT = 5  # seconds; nothing says whether it is sys.exit(1) that ends the program
 _open: weakref.WeakSet[Communicator] = weakref.WeakSet()
 
 
@@ -417,7 +411,7 @@ _open: weakref.WeakSet[Communicator] = weakref.WeakSet()
 def _leave_all() -> None:
     """Callbacks cannot run once the interpreter shuts down, so the calls must end before."""
     for comm in list(_open):
-        comm._leave(in_trouble=hasattr(sys, "last_value"))
+        comm._group.close(0 if hasattr(sys, "last_value") else _PATIENCE_AT_EXIT)
 
 
 def _note_main_thread() -> None:

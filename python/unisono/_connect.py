@@ -42,25 +42,27 @@ class CliqueId:
 
 
 def connect(
-    through: Store | CliqueId | None = None,
+    store: Store | CliqueId | None = None,
     rank: int | None = None,
     size: int | None = None,
     **options: Unpack[Options],
 ) -> Communicator:
     """Returns once all ranks have arrived. If set-up fails on one, all raise its cause.
 
+    `store` is where they meet: a `Store`, or a `CliqueId`.
+
     With no arguments it reads the environment of `unisono run`, torchrun, Open MPI, MPICH or Slurm,
     and without any gives a group of one.
     """
-    if through is None and rank is None and size is None:
+    if store is None and rank is None and size is None:
         return Communicator(_core.connect(options))
-    if through is None or rank is None or size is None:
+    if store is None or rank is None or size is None:
         raise InvalidArgumentError(
             "connect: pass a store or id, a rank and a size, or none of them"
         )
-    if isinstance(through, CliqueId):
-        return Communicator(_core.connect_by_id(str(through), rank, size, options))
-    return Communicator(_core.connect_through(through, rank, size, options))
+    if isinstance(store, CliqueId):
+        return Communicator(_core.connect_by_id(str(store), rank, size, options))
+    return Communicator(_core.connect_through(store, rank, size, options))
 
 
 def in_process(size: int, **options: Unpack[Options]) -> list[Communicator]:

@@ -17,12 +17,13 @@ class Future:
 
     __slots__ = ("_call",)
 
-    def __init__(self, call: _core.Pending | None = None) -> None:
+    def __init__(self, call: _core.Pending | int = -1) -> None:
+        # A blocking call leaves only its source.
         self._call = call
 
     def ready(self) -> bool:
         """Whether the call has ended, well or badly."""
-        return self._call is None or self._call.ready()
+        return isinstance(self._call, int) or self._call.ready()
 
     def wait(self) -> None:
         """Waits until the call has ended, which its time-out bounds, and raises its error."""
@@ -30,14 +31,14 @@ class Future:
 
     def source(self) -> int | None:
         """Waits like `wait`. For a `recv`, returns the rank that sent."""
-        rank = -1 if self._call is None else self._call.wait()
+        rank = self._call if isinstance(self._call, int) else self._call.wait()
         return None if rank < 0 else rank
 
     def on_done(self, callback: Callable[[Error | None], object]) -> None:
         """Runs `callback` with the call's error or None: on a library thread, or at once if the
         call was a blocking one. One that raises there aborts the communicator."""
         call = self._call
-        if call is None:
+        if isinstance(call, int):
             callback(None)
             return
 

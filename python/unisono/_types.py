@@ -22,7 +22,7 @@ Compare: TypeAlias = Literal["eq", "ne", "gt", "ge", "lt", "le"]
 class Options(TypedDict, total=False):
     """The keyword arguments of `connect`, `in_process`, `split` and `shrink`."""
 
-    timeout: Seconds
+    timeout: Seconds | None
     """How long to wait for a late rank: 10 minutes, or UNISONO_TIMEOUT."""
     warn_after: Seconds
     """A wait this long prints one warning: 30 seconds."""

@@ -84,6 +84,8 @@ def read_only():
     [
         (read_only(), {}, unisono.InvalidArgumentError, "the output is read-only"),
         (OnlyDlpack(read_only()), {}, unisono.InvalidArgumentError, "read-?only"),
+        (None, {}, unisono.InvalidArgumentError, "is None"),
+        (np.ndarray(2, float, np.ones(1), 0, 0), {}, unisono.InvalidArgumentError, "one place"),
         (b"12", {}, unisono.InvalidArgumentError, "read-only"),
         ([1.0, 2.0], {}, unisono.InvalidArgumentError, "is a list"),
         (np.ones(2, ">f8"), {}, unisono.UnsupportedError, ">f8"),
@@ -134,3 +136,23 @@ def test_other_bad_arguments_take_their_turn_too(call):
         return raised.value.ranks
 
     assert on_threads(2, body) == [[0], [0]]
+
+
+@pytest.mark.parametrize("second", [np.s_[::2], np.s_[:1]])
+def test_a_collective_sees_the_strided_result_of_the_one_before(second):
+    def body(comm):
+        values = np.ones(4)
+        comm.all_reduce(values[::2], async_op=True)
+        comm.all_reduce(values[second], async_op=True)
+        comm.all_reduce(values[::2])
+        return values[0]
+
+    assert on_threads(2, body) == [8, 8]
+
+
+def test_the_root_of_a_broadcast_only_reads():
+    def body(comm):
+        comm.broadcast(text := b"abc" if comm.rank == 0 else bytearray(3), 0)
+        return bytes(text)
+
+    assert on_threads(2, body) == [b"abc"] * 2

@@ -68,6 +68,7 @@ def test_an_error_that_nobody_observed_fails_the_communicator():
         "first.barrier(async_op=True).wait()",
         "first.recv(bytearray(1), 1)",
         "first.wait_signal(signals[0], 'eq', 1, 1)",
+        "first.barrier(async_op=True); first.close()",
         "first.shrink()",
         "unisono.connect(unisono.memory_store(), 1, 2)",
         "unisono.connect(unisono.CliqueId.create(), 0, 2)",
@@ -117,6 +118,32 @@ def test_the_interpreter_can_end_with_calls_pending():
         status=1,
     )
     assert "unrelated" in output and "called abort()" in output
+
+
+def test_the_interpreter_does_not_wait_out_a_call_that_nobody_answers():
+    program = """
+        import sys, unisono
+        comm = unisono.connect(timeout=3600)
+        comm.recv(bytearray(1), 0, async_op=True)
+        sys.exit(3)
+        """
+    assert run(*python(program), status=3) == ""
+
+
+def test_a_callback_of_a_blocking_call_runs_at_once():
+    comm, seen = unisono.connect(), []
+    comm.send(b"x", 0)
+    comm.recv(bytearray(1), 0).on_done(seen.append)
+    assert seen == [None]
+
+
+def test_a_signal_handler_cannot_queue_behind_its_own_thread():
+    first, _second = unisono.in_process(2)
+    earlier = signal.signal(signal.SIGALRM, lambda *_: first.barrier())
+    signal.setitimer(signal.ITIMER_REAL, 0.3)
+    with pytest.raises(unisono.InvalidArgumentError, match="signal handler"):
+        first.barrier()
+    signal.signal(signal.SIGALRM, earlier)
 
 
 def test_a_forked_child_cannot_use_or_harm_a_communicator():

@@ -8,6 +8,8 @@
 #include <chrono>
 #include <utility>
 
+#include <unisono/error.hpp>
+
 namespace unisono::python {
 
 // Lets other Python threads run, if this one holds the GIL.
@@ -37,18 +39,27 @@ class Signals {
   // With the GIL held, when the module loads.
   static void set_main_thread(unsigned long id) { main_thread_ = id; }
 
-  // For Options::interrupted: whether a handler has raised.
-  static bool poll() {
-    using namespace std::chrono_literals;
-    if (PyThread_get_thread_ident() != main_thread_ || Py_IsInitialized() == 0) return false;
-    // Taking the GIL from a busy thread takes milliseconds.
-    const auto now = std::chrono::steady_clock::now();
-    if (raised_ || now - last_poll_ < 50ms) return raised_;
-    last_poll_ = now;
+  // For Options::interrupted: whether a handler has raised. The second runs them only on Ctrl-C,
+  // and leaves other signals until the call has returned.
+  static bool poll() { return run_handlers(false); }
+  static bool poll_ctrl_c() { return run_handlers(true); }
+
+  // A call that a handler made now would queue behind the one that its own thread is in.
+  static void refuse_in_handler() {
+    if (PyThread_get_thread_ident() != main_thread_ || !is_handling_) return;
+    throw Error(
+        Code::invalid_argument,
+        "a signal handler cannot communicate while it interrupts a call. Have it set a flag");
+  }
+
+  // For a wait that has nowhere to raise to: if a handler has raised, Python hears Ctrl-C anew.
+  static void defer() {
+    if (!have_raised()) return;
     const PyGILState_STATE state = PyGILState_Ensure();
-    if (PyErr_Occurred() == nullptr && PyErr_CheckSignals() != 0) keep_current();
+    raised_ = false;
+    for (PyObject* part : {type_, value_, traceback_}) Py_XDECREF(part);
+    PyErr_SetInterrupt();
     PyGILState_Release(state);
-    return raised_;
   }
 
   // With the GIL held: takes Python's current exception for one that a handler has raised.
@@ -67,10 +78,29 @@ class Signals {
   }
 
  private:
+  static bool run_handlers(bool only_for_ctrl_c) {
+    using namespace std::chrono_literals;
+    if (PyThread_get_thread_ident() != main_thread_ || Py_IsInitialized() == 0) return false;
+    // Taking the GIL from a busy thread takes milliseconds.
+    const auto now = std::chrono::steady_clock::now();
+    if (raised_ || is_handling_ || now - last_poll_ < 50ms) return raised_;
+    last_poll_ = now;
+    const PyGILState_STATE state = PyGILState_Ensure();
+    if (PyErr_Occurred() == nullptr && (!only_for_ctrl_c || PyOS_InterruptOccurred() != 0)) {
+      if (only_for_ctrl_c) PyErr_SetInterrupt();  // asking has cleared it
+      is_handling_ = true;
+      if (PyErr_CheckSignals() != 0) keep_current();
+      is_handling_ = false;
+    }
+    PyGILState_Release(state);
+    return raised_;
+  }
+
   static inline unsigned long main_thread_ = 0;
 
   // Only the main thread touches the rest.
   static inline std::chrono::steady_clock::time_point last_poll_;
+  static inline bool is_handling_ = false;
   static inline bool raised_ = false;
   static inline PyObject* type_ = nullptr;
   static inline PyObject* value_ = nullptr;

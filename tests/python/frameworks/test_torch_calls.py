@@ -220,3 +220,38 @@ def trouble(rank, size, kind):
 @pytest.mark.parametrize("kind", ["interrupt", "abort", "kill"])
 def test_trouble_ends_a_wait(kind):
     on_ranks(2, trouble, kind, statuses=[0, -signal.SIGKILL if kind == "kill" else 0])
+
+
+def chained(rank, size):
+    x = torch.ones(2, 2)
+    works = [dist.all_reduce(view, async_op=True) for view in (x.t(), x, x.t())]
+    dist.gather(x, got := [x * 0, x * 0] if rank == 0 else None)
+    assert all(work.wait() for work in works)
+    assert (x == 8).all() and (rank != 0 or (got[1] == 8).all())
+
+
+def test_a_collective_sees_the_strided_result_of_the_one_before():
+    on_ranks(2, chained)
+
+
+def patience(rank, size):
+    x, handled = torch.ones(1), []
+    if rank == 0:
+        signal.signal(signal.SIGALRM, lambda *_: handled.append(dist.all_reduce(x)))
+        signal.setitimer(signal.ITIMER_REAL, 0.1)
+        dist.barrier()
+        while not handled:
+            time.sleep(0.01)
+        dist.irecv(x, 1)
+        dist.group.WORLD._wait_for_pending_works()
+    else:
+        time.sleep(0.5)
+        dist.barrier()
+        dist.all_reduce(x)
+        time.sleep(1.5)
+        dist.send(x.add_(1), 0)
+    assert x.item() == 3
+
+
+def test_other_signals_wait_for_the_call_and_late_sends_are_waited_for():
+    on_ranks(2, patience)

@@ -22,11 +22,12 @@ class Backend final : public c10d::Backend {
     init();
   }
 
-  // For the end of the program.
+  // For the end of the program. Nothing says whether it is sys.exit(1) that has ended it.
   static void settle_all(bool in_trouble) {
+    using namespace std::chrono_literals;
     const auto live = (std::scoped_lock(registry().mutex), registry().sessions);
     for (const auto& weak : live) {
-      if (const auto session = weak.lock()) session->settle(in_trouble);
+      if (const auto session = weak.lock()) session->settle(in_trouble ? 0s : 5s, 1s);
     }
   }
 
@@ -38,7 +39,7 @@ class Backend final : public c10d::Backend {
   void setTimeout(std::chrono::milliseconds timeout) override { session_->set_timeout(timeout); }
   void setSequenceNumberForGroup() override {}
   uint64_t getSequenceNumberForGroup() override { return requests_; }
-  void waitForPendingWorks() override { session_->settle(false); }
+  void waitForPendingWorks() override { session_->settle(kUnbounded, kUnbounded); }
   void shutdown() override { session_->close(); }
   void abort() override {
     if (const auto comm = session_->communicator()) comm->abort();

@@ -8,6 +8,7 @@
 #include <thread>
 #include <torch/csrc/distributed/c10d/Store.hpp>
 
+#include "hazards.hpp"
 #include "work.hpp"
 
 namespace unisono::pytorch {
@@ -32,6 +33,8 @@ class TorchStore final : public Store {
  private:
   c10::intrusive_ptr<c10d::Store> store_;
 };
+
+inline constexpr auto kUnbounded = std::chrono::milliseconds::max();
 
 // What PyTorch has asked for.
 struct Request {
@@ -58,7 +61,7 @@ class Session {
     try {
       comm_ = std::make_shared<Communicator>(
           connect(std::make_shared<TorchStore>(store), rank, size,
-                  {.timeout = timeout, .interrupted = &python::Signals::poll}));
+                  {.timeout = timeout, .interrupted = &python::Signals::poll_ctrl_c}));
     } catch (const Error& error) {
       answer_signals();
       std::rethrow_exception(to_torch(error));
@@ -83,6 +86,7 @@ class Session {
                                std::vector<at::Tensor> outputs, const Body& body) {
     const std::shared_ptr<Communicator> comm = communicator();
     TORCH_CHECK_WITH(DistBackendError, comm, "unisono: this process group has been destroyed");
+    python::Signals::refuse_in_handler();
     auto work = c10::make_intrusive<Work>(comm->rank(), request.type, request.title, inputs,
                                           std::move(outputs));
     const bool is_transfer = c10d::isP2POp(request.type);
@@ -93,6 +97,7 @@ class Session {
         (is_async ? async : Executor())
             .with_timeout(std::max(request.timeout.count() >= 0 ? request.timeout : timeout(),
                                    std::chrono::milliseconds(1)));
+    if (!is_transfer) hazards_.await(inputs, work->result());
     const c10::AutoGradMode no_grad(false);
     for (size_t index = 0; index < request.calls; ++index) {
       try {
@@ -109,6 +114,7 @@ class Session {
     }
     if (is_async) {
       track(work);
+      if (!is_transfer) hazards_.add(work, inputs);
     } else {
       work->complete();
     }
@@ -127,22 +133,26 @@ class Session {
     });
   }
 
-  // Waits for what is under way, which its time-out bounds. A receive that has still not been
-  // matched a moment later is one that the program has no use for.
-  void settle(bool in_trouble) {
+  // Waits for what is under way, which its time-out bounds. It aborts once that has taken longer
+  // than `patience`, or once only receives have been left for `patience_with_receives`.
+  void settle(std::chrono::milliseconds patience,
+              std::chrono::milliseconds patience_with_receives) {
     using namespace std::chrono_literals;
     const std::shared_ptr<Communicator> comm = communicator();
     if (!comm || owner_ != getpid() || Work::in_callback()) return;
     const python::WithoutGil released;
-    for (auto idle = 0ms; pending_->others + pending_->receives != 0;
-         std::this_thread::sleep_for(1ms)) {
+    for (auto waited = 0ms, idle = 0ms; pending_->others + pending_->receives != 0; ++waited) {
       idle = pending_->others != 0 ? 0ms : idle + 1ms;
-      if (in_trouble || idle > 1s || python::Signals::poll()) comm->abort();
+      if (waited >= patience || idle > patience_with_receives || python::Signals::poll_ctrl_c())
+        comm->abort();
+      std::this_thread::sleep_for(1ms);
     }
+    python::Signals::defer();
   }
 
+  // A receive that is still unmatched a moment later is one that the program has no use for.
   void close() {
-    settle(false);
+    settle(kUnbounded, std::chrono::seconds(1));
     const python::WithoutGil released;
     const auto last = (std::scoped_lock(mutex_), std::move(comm_));
   }
@@ -157,6 +167,7 @@ class Session {
   std::shared_ptr<Communicator> comm_;
   std::atomic<std::chrono::milliseconds> timeout_;
   std::shared_ptr<Counts> pending_ = std::make_shared<Counts>();
+  Hazards hazards_;
   pid_t owner_ = getpid();
 };
 

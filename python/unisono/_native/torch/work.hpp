@@ -91,10 +91,22 @@ class Work final : public c10d::Work {
     if (future) resolve(*future);
   }
 
+  // Returns once its outputs are written, or it has failed.
+  void await_end() {
+    if (isCompleted()) return;
+    const python::WithoutGil released;
+    complete();
+    std::unique_lock lock(mutex_);
+    cv_.wait(lock, [&] { return completed_; });
+  }
+
   bool wait(std::chrono::milliseconds timeout) override {
-    if (timeout == kNoTimeout && !isCompleted()) {
-      const python::WithoutGil released;
-      complete();
+    using namespace std::chrono_literals;
+    if (!isCompleted()) python::Signals::refuse_in_handler();
+    if (timeout == kNoTimeout) await_end();
+    for (; timeout > 50ms && !isCompleted() && !python::Signals::poll_ctrl_c(); timeout -= 50ms) {
+      std::unique_lock lock(mutex_);
+      cv_.wait_for(lock, 50ms, [&] { return completed_; });
     }
     answer_signals();
     c10d::Work::wait(timeout);
