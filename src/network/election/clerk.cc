@@ -69,7 +69,7 @@ void Clerk::serve() {
 }
 
 Reply Clerk::answer(Motion motion) {
-  if (motion.kind == Motion::Kind::decide) learn(std::move(motion.text));
+  if (motion.kind == Motion::Kind::decide) learn(motion.text);
   const std::scoped_lock lock(mutex_);
   Reply::State& state = record_.state;
   if (motion.from < rank_) led_.emplace(kLeadLasts);
