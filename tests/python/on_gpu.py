@@ -40,10 +40,10 @@ def rank(comm):
     call("cuStreamCreate", byref(stream), 1)
     array, host = DeviceArray(), np.full(COUNT, comm.rank + 1, np.float32)
     address, size = c_void_p(host.ctypes.data), c_size_t(host.nbytes)
-    call("cuMemcpyHtoDAsync_v2", array.pointer, address, size, stream)
+    call("cuMemcpyAsync", array.pointer, address, size, stream)
     comm.barrier()
     comm.all_reduce(array, stream=stream.value).wait()
-    call("cuMemcpyDtoHAsync_v2", address, array.pointer, size, stream)
+    call("cuMemcpyAsync", address, array.pointer, size, stream)
     call("cuStreamSynchronize", stream)
     return bool((host == 3).all()) and array.streams == [stream.value]
 
