@@ -35,7 +35,7 @@ class DeviceArray:
 
 def rank(comm):
     context, stream = c_void_p(), c_void_p()
-    call("cuDevicePrimaryCtxRetain", byref(context), 0)
+    call("cuDevicePrimaryCtxRetain", byref(context), comm.rank)
     call("cuCtxPushCurrent_v2", context)
     call("cuStreamCreate", byref(stream), 1)
     array, host = DeviceArray(), np.full(COUNT, comm.rank + 1, np.float32)
