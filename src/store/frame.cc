@@ -12,7 +12,7 @@
 namespace unisono::internal {
 namespace {
 
-constexpr uint32_t kMagic = 0x31'53'6e'55;  // "UnS1"
+constexpr uint32_t kFrameMagic = 0x31'53'6e'55;  // "UnS1"
 
 struct FrameHeader {
   uint32_t magic;
@@ -28,7 +28,7 @@ bool would_block() { return errno == EAGAIN || errno == EINTR; }
 }  // namespace
 
 std::string Frame::encode() const {
-  const FrameHeader header{kMagic, kind, wait_millis, static_cast<uint32_t>(key.size()),
+  const FrameHeader header{kFrameMagic, kind, wait_millis, static_cast<uint32_t>(key.size()),
                            static_cast<uint32_t>(value.size())};
   return std::string(reinterpret_cast<const char*>(&header), sizeof(header)) + key + value;
 }
@@ -37,7 +37,7 @@ std::optional<Frame> FrameStream::receive(size_t longest_value) {
   FrameHeader header{};
   if (!fill(sizeof(header))) return std::nullopt;
   std::memcpy(&header, incoming_.data(), sizeof(header));
-  if (header.magic != kMagic || header.kind > Frame::Kind::denied ||
+  if (header.magic != kFrameMagic || header.kind > Frame::Kind::denied ||
       header.key_bytes > Store::max_key_bytes || header.value_bytes > longest_value) {
     broken_ = true;
   }

@@ -21,7 +21,7 @@ void Canvass::ask(int rank) {
 void Canvass::end_visit(int rank, int error, Hear hear) {
   if (error != ECONNREFUSED) return void(due_.emplace(ticks() + kCanvassNap.count(), rank));
   unheard_.erase(rank);
-  hear(rank, std::nullopt);
+  hear(rank, nullptr);
 }
 
 void Canvass::start_visits(Hear hear) {
@@ -57,7 +57,8 @@ bool Canvass::advance(Visit& visit, Hear hear) {
   }
   if (!std::exchange(visit.has_asked, true)) return false;
   unheard_.erase(visit.rank);
-  hear(visit.rank, Reply::from_wire(visit.reply.body()));
+  Reply reply = Reply::from_wire(visit.reply.body());
+  hear(visit.rank, &reply);
   return true;
 }
 

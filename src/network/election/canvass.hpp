@@ -3,7 +3,6 @@
 
 #include <list>
 #include <map>
-#include <optional>
 #include <set>
 #include <span>
 
@@ -17,8 +16,8 @@ namespace unisono::internal {
 // For one thread.
 class Canvass {
  public:
-  // Nothing in place of a reply means that the rank is dead.
-  using Hear = FunctionRef<void(int rank, std::optional<Reply>)>;
+  // Null in place of a reply means that the rank is dead.
+  using Hear = FunctionRef<void(int rank, Reply* reply)>;
 
   Canvass(std::span<const BoxAddress> boxes, const Motion& motion)
       : boxes_(boxes), motion_(motion.to_wire()) {}

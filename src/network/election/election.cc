@@ -69,9 +69,9 @@ class Election {
 
   bool is_majority(size_t ranks) const { return 2 * ranks > size_ - dead_.size(); }
 
-  void take_note(int rank, const std::optional<Reply>& reply) {
+  void take_note(int rank, const Reply* reply) {
     present_.erase(rank);
-    if (!reply) return void(dead_.insert(rank));
+    if (reply == nullptr) return void(dead_.insert(rank));
     answered_.insert(rank);
     if (!reply->contact.empty()) present_.insert(rank);
     is_overdue_ |= reply->state.is_overdue != 0 && !reply->contact.empty();
@@ -93,7 +93,7 @@ class Election {
         if (!dead_.contains(rank)) roll_->ask(rank);
       }
     }
-    roll_->advance([&](int rank, const std::optional<Reply>& reply) { take_note(rank, reply); });
+    roll_->advance([&](int rank, const Reply* reply) { take_note(rank, reply); });
     std::erase_if(answered_, [&](int rank) { return dead_.contains(rank); });
     const bool all_heard = std::cmp_equal(answered_.size() + dead_.size(), size_);
     return (all_heard || is_overdue_) && is_majority(present_.size()) && !clerk_.decree();
@@ -108,10 +108,10 @@ class Election {
     for (const int rank : answered_) canvass.ask(rank);
     std::map<int, Reply> ayes;
     for (Deadline silence(kSilence); !canvass.is_done() && !silence.expired();) {
-      canvass.advance([&](int rank, std::optional<Reply> reply) {
+      canvass.advance([&](int rank, Reply* reply) {
         silence.restart();
         take_note(rank, reply);
-        if (reply && reply->state.decided == 0 && reply->state.promised == motion.ballot)
+        if (reply != nullptr && reply->state.decided == 0 && reply->state.promised == motion.ballot)
           ayes[rank] = std::move(*reply);
       });
     }
