@@ -11,6 +11,7 @@
 #include "support/hosts.hpp"
 #include "support/limit.hpp"
 #include "support/trial.hpp"
+#include "support/usage.hpp"
 
 namespace unisono::test {
 namespace {
@@ -45,6 +46,7 @@ TEST_F(FarCases, AnInterruptEndsACallAShrinkAndASetUp) {
 
 // This counts processor time, which a busy machine does not lengthen.
 TEST_F(FarCases, ALongWaitLeavesTheCoreIdle) {
+  if (kIsSanitized) GTEST_SKIP() << "most of the time would be the sanitizer's own";
   Hosts(2).run({0, 1, 1}, [](Communicator& comm) {
     comm.barrier();
     const std::clock_t start = std::clock();

@@ -40,6 +40,8 @@ void await_slowly(Doorbell& bell, Spin spin, FunctionRef<bool()> ready, Function
   constexpr auto kSpinFor = 100us;
   constexpr auto kYieldFor = 500us;
   constexpr std::chrono::nanoseconds kFirstNap = 1ms;
+  // Past this, an idle core matters more than a few milliseconds.
+  constexpr auto kLongWait = 500ms;
 
   const auto start = Clock::now();
   for (Clock::duration waited{}; waited < kYieldFor; waited = Clock::now() - start) {
@@ -50,7 +52,10 @@ void await_slowly(Doorbell& bell, Spin spin, FunctionRef<bool()> ready, Function
     }
     if (ready()) return;
   }
-  for (auto nap = kFirstNap;; nap = std::min(nap * 2, longest_nap)) {
+  const auto limit = [&] {
+    return Clock::now() - start < kLongWait ? longest_nap : 3 * longest_nap;
+  };
+  for (auto nap = kFirstNap;; nap = std::min(nap * 2, limit())) {
     patrol();
     const uint32_t token = bell.arm();
     if (ready()) return;

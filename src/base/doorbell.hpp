@@ -50,11 +50,12 @@ inline void cpu_pause() {
 }
 
 // Nobody rings for a death or a deadline, so `longest_nap` bounds how late those are noticed.
+// It triples in a long wait.
 void await_slowly(Doorbell& bell, Spin spin, FunctionRef<bool()> ready, FunctionRef<void()> patrol,
                   std::chrono::nanoseconds longest_nap = std::chrono::milliseconds(7));
 
 // Returns once `ready()`. Whoever makes that true must ring `bell`. Before each sleep, so at least
-// every 7 ms, it calls `patrol`, which enforces the deadline by throwing or by making it ready.
+// every 21 ms, it calls `patrol`, which enforces the deadline by throwing or by making it ready.
 template <class Ready, class Patrol>
 void await(Doorbell& bell, Spin spin, const Ready& ready, const Patrol& patrol) {
   constexpr int kSpinsWithoutClock = 128;
