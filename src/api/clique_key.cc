@@ -6,6 +6,7 @@
 #include <unisono/clique.hpp>
 
 #include "base/errors.hpp"
+#include "base/repeat.hpp"
 
 namespace unisono {
 
@@ -16,10 +17,9 @@ CliqueKey::CliqueKey(std::vector<DeviceId> devices, int64_t tag)
     reject("a CliqueKey has 1 to {} devices, not {}", internal::kMaxRanks, devices_.size());
   }
   std::vector<DeviceId> sorted = devices_;
-  std::ranges::sort(sorted);
+  const std::optional<DeviceId> twice = internal::find_repeat(sorted);
   if (sorted[0] < 0) reject("a CliqueKey has the negative device {}", sorted[0]);
-  const auto twice = std::ranges::adjacent_find(sorted);
-  if (twice != sorted.end()) reject("a CliqueKey lists device {} twice", *twice);
+  if (twice) reject("a CliqueKey lists device {} twice", *twice);
 }
 
 std::optional<int> CliqueKey::rank_of(DeviceId device) const noexcept {

@@ -10,6 +10,7 @@
 #include "api/rendezvous.hpp"
 #include "api/venue.hpp"
 #include "base/errors.hpp"
+#include "base/repeat.hpp"
 #include "base/text.hpp"
 #include "local/backend.hpp"
 
@@ -21,12 +22,9 @@ void check_ranks(int size, std::span<const DeviceRank> ranks) {
   std::vector<int> numbers;
   for (const DeviceRank& local : ranks) {
     check_rank_and_size(local.rank, size);
-
     numbers.push_back(local.rank);
   }
-  std::ranges::sort(numbers);
-  const auto twice = std::ranges::adjacent_find(numbers);
-  if (twice != numbers.end()) reject("rank {} is listed twice", *twice);
+  if (const auto twice = find_repeat(numbers)) reject("rank {} is listed twice", *twice);
 }
 
 std::unique_ptr<Backend> build(const Registration& backend, std::unique_ptr<Backend> host,

@@ -7,6 +7,7 @@
 
 #include "base/errors.hpp"
 #include "base/random.hpp"
+#include "base/repeat.hpp"
 
 namespace unisono::internal {
 namespace {
@@ -193,9 +194,8 @@ void Checker::check_as(Collective collective, Call& call) {
     call.checksum += checksum_term(rank_, target, 0);
   }
   sorted_targets_.assign(call.targets.begin(), call.targets.end());
-  std::ranges::sort(sorted_targets_);
-  const auto twice = std::ranges::adjacent_find(sorted_targets_);
-  if (twice != sorted_targets_.end()) reject("the target {} is listed twice", *twice);
+  if (const auto twice = find_repeat(sorted_targets_))
+    reject("the target {} is listed twice", *twice);
 }
 
 void Checker::count_blocks(Call& call) const {

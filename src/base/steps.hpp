@@ -78,22 +78,21 @@ class Steps {
   void require_equal(uint64_t value, FunctionRef<std::string(uint64_t)> says) const {
     const std::vector<uint64_t> values = gather([&] { return value; });
     const auto ballots = [&](int rank) { return values[rank]; };
-    if (contested(ballots, size_))
-      throw outvote(ballots, size_, std::string(shape_of(collective_).name) + ": ", says);
+    if (contested(ballots, size_)) throw outvote(ballots, size_, prefix(), says);
   }
 
   // The start of a symmetric allocation.
   void require_same_array(size_t count, DType dtype, const Error* refusal) const {
-    together([&] {
+    const std::vector<ArrayRequest> requests = gather([&] {
       if (refusal != nullptr) throw Error(*refusal);
+      return ArrayRequest{count, static_cast<uint64_t>(dtype)};
     });
-    require_equal(static_cast<uint64_t>(dtype), [](uint64_t value) {
-      return fmt::format("passed dtype {}", to_string(static_cast<DType>(value)));
-    });
-    require_equal(count, [](uint64_t value) { return "passed " + name_elements(value); });
+    internal::require_same_array([&](int rank) { return requests[rank]; }, size_, prefix());
   }
 
  private:
+  std::string prefix() const { return std::string(shape_of(collective_).name) + ": "; }
+
   Collective collective_;
   int rank_;
   int size_;

@@ -43,4 +43,17 @@ Error outvote(Ballots ballots, int size, const std::string& prefix,
   return {Code::mismatch, text, dissenters};
 }
 
+void require_same_array(FunctionRef<ArrayRequest(int rank)> requests, int size,
+                        const std::string& prefix) {
+  const auto require = [&](uint64_t ArrayRequest::* field,
+                           FunctionRef<std::string(uint64_t)> says) {
+    const auto ballots = [&](int rank) { return requests(rank).*field; };
+    if (contested(ballots, size)) throw outvote(ballots, size, prefix, says);
+  };
+  require(&ArrayRequest::dtype, [](uint64_t dtype) {
+    return fmt::format("passed dtype {}", to_string(static_cast<DType>(dtype)));
+  });
+  require(&ArrayRequest::count, [](uint64_t count) { return "passed " + name_elements(count); });
+}
+
 }  // namespace unisono::internal

@@ -6,6 +6,7 @@
 #include <string>
 
 #include <unisono/error.hpp>
+#include <unisono/types.hpp>
 
 #include "base/function_ref.hpp"
 
@@ -20,5 +21,15 @@ bool contested(Ballots ballots, int size);
 // the lowest rank: "<prefix>rank 2 <says(a)>, ranks 0 and 1 <says(b)>".
 Error outvote(Ballots ballots, int size, const std::string& prefix,
               FunctionRef<std::string(uint64_t)> says);
+
+// What a rank asks of a symmetric allocation.
+struct ArrayRequest {
+  uint64_t count;
+  uint64_t dtype;
+};
+
+// Throws such a `mismatch` unless all ask for the same.
+void require_same_array(FunctionRef<ArrayRequest(int rank)> requests, int size,
+                        const std::string& prefix);
 
 }  // namespace unisono::internal

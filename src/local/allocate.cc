@@ -2,8 +2,6 @@
 // it.
 #include "local/allocate.hpp"
 
-#include <fmt/core.h>
-
 #include "base/checker.hpp"
 #include "base/courier.hpp"
 #include "base/shared_by_id.hpp"
@@ -14,8 +12,7 @@ namespace unisono::internal {
 namespace {
 
 struct Request {
-  uint64_t count;
-  uint64_t dtype;
+  ArrayRequest array;
   Invitation inbox;
 };
 
@@ -44,18 +41,6 @@ class Hold final : public Allocation {
   std::shared_ptr<Region> region_;
 };
 
-void require_equal(const Team& team, const std::vector<Request>& requests) {
-  const auto require = [&](uint64_t Request::* field, FunctionRef<std::string(uint64_t)> says) {
-    const auto ballots = [&](int rank) { return requests[rank].*field; };
-    if (contested(ballots, team.size()))
-      throw outvote(ballots, team.size(), team.call_name() + ": ", says);
-  };
-  require(&Request::dtype, [](uint64_t dtype) {
-    return fmt::format("passed dtype {}", to_string(static_cast<DType>(dtype)));
-  });
-  require(&Request::count, [](uint64_t count) { return "passed " + name_elements(count); });
-}
-
 }  // namespace
 
 std::unique_ptr<Allocation> allocate_together(Team& team, size_t count, DType dtype,
@@ -68,9 +53,11 @@ std::unique_ptr<Allocation> allocate_together(Team& team, size_t count, DType dt
   const std::vector<Request> requests = steps.gather([&] {
     if (refusal != nullptr) throw Error(*refusal);
     if (!member.shares_process_with(0)) inbox.emplace();
-    return Request{count, static_cast<uint64_t>(dtype), inbox ? inbox->invitation() : Invitation()};
+    return Request{{count, static_cast<uint64_t>(dtype)},
+                   inbox ? inbox->invitation() : Invitation()};
   });
-  require_equal(team, requests);
+  require_same_array([&](int rank) { return requests[rank].array; }, team.size(),
+                     team.call_name() + ": ");
   // All ranks are here, so whatever any of them dropped before this call shows.
   team.heap().reclaim();
 

@@ -4,8 +4,6 @@
 
 #include <algorithm>
 
-#include <unisono/communicator.hpp>
-
 #include "base/courier.hpp"
 #include "local/algorithms.hpp"
 #include "local/backend.hpp"
@@ -18,16 +16,6 @@ struct Wish {
   int key;
   Invitation inbox;
 };
-
-// The parent's ranks that form our group, in their new order.
-std::vector<int> ranks_of_color(const std::vector<Wish>& wishes, int color) {
-  std::vector<int> ranks;
-  for (int rank = 0; color != no_color && std::cmp_less(rank, wishes.size()); ++rank) {
-    if (wishes[rank].color == color) ranks.push_back(rank);
-  }
-  std::ranges::stable_sort(ranks, {}, [&](int rank) { return wishes[rank].key; });
-  return ranks;
-}
 
 }  // namespace
 

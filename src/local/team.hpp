@@ -39,8 +39,27 @@ class Round {
   std::byte* stage(int rank) const { return stages_ + (rank * stage_stride_); }
 
   bool has_arrived(int rank) const {
-    // Acquire: pairs with the release in Team::synchronise().
+    // Acquire: pairs with the release in meet().
     return flag(rank).sequence.load(std::memory_order_acquire) == sequence_;
+  }
+
+  // Raises our flag, and calls `wait(all_arrived)`, which returns once that holds or the group has
+  // failed. False if some are missing then. A rank may finish this round and then fail the group,
+  // and the round is still whole.
+  template <class Wait>
+  [[nodiscard]] bool meet(int rank, int size, Doorbell& bell, const Wait& wait) const {
+    // Release: publishes the flag and the stage to has_arrived().
+    flag(rank).sequence.store(sequence_, std::memory_order_release);
+    int next = 0;
+    const auto all_arrived = [&] {
+      while (next < size && (next == rank || has_arrived(next))) ++next;
+      return next == size;
+    };
+    wait(all_arrived);
+    if (!all_arrived()) return false;
+    // The last to arrive gets here without waiting, so ringing now wakes sleepers soon enough.
+    bell.ring();
+    return true;
   }
 
  private:
@@ -108,21 +127,13 @@ class alignas(kApart) Team {
 
   // A meeting that checks nothing.
   void synchronise(const Round& round) {
-    // Release: publishes the flag and the stage to has_arrived().
-    round.flag(rank_).sequence.store(round.sequence(), std::memory_order_release);
-    int next = 0;
-    const auto all_arrived = [&] {
-      while (next < size_ && (next == rank_ || round.has_arrived(next))) ++next;
-      return next == size_;
+    const auto wait = [&](const auto& all_arrived) {
+      std::optional<Patience> patience;
+      await(
+          bell_, member_.spin(), [&] { return all_arrived() || member_.failed(); },
+          [&] { patrol(round, patience); });
     };
-    std::optional<Patience> patience;
-    await(
-        bell_, member_.spin(), [&] { return all_arrived() || member_.failed(); },
-        [&] { patrol(round, patience); });
-    // A rank may finish this round and then fail the group. The round is still whole.
-    if (!all_arrived()) throw member_.failure();
-    // The last to arrive gets here without waiting, so ringing now wakes sleepers soon enough.
-    bell_.ring();
+    if (!round.meet(rank_, size_, bell_, wait)) throw member_.failure();
   }
 
   // After a meeting: starts to take back the lines that our next round will write, if it is like

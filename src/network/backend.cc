@@ -198,15 +198,15 @@ std::unique_ptr<Backend> NetworkBackend::split(int color, int key, const Options
                                                const Error* refusal) {
   const Team::InCall in_call(local_->team(), Collective::split);
   const Steps steps = steps_for(Collective::split);
-  const std::vector<std::array<int, 2>> wishes = steps.gather([&] {
+  struct Wish {
+    int color;
+    int key;
+  };
+  const std::vector<Wish> wishes = steps.gather([&] {
     if (refusal != nullptr) throw Error(*refusal);
-    return std::array{color, key};
+    return Wish{color, key};
   });
-  std::vector<int> parents;
-  for (int other = 0; color != no_color && other < size(); ++other) {
-    if (wishes[other][0] == color) parents.push_back(other);
-  }
-  std::ranges::stable_sort(parents, {}, [&](int other) { return wishes[other][1]; });
+  const std::vector<int> parents = ranks_of_color(wishes, color);
   HostMap map = map_of(parents);
   const auto number = static_cast<int>(std::ranges::find(parents, rank()) - parents.begin());
 

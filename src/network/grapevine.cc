@@ -129,7 +129,7 @@ void Grapevine::answer(int rank, uint64_t call) {
   for (const int own : map_.ranks_on(host_)) {
     const Sighting seen = member_.sighting(own);
     states.push_back({seen.last_call.value_or(0), seen.presence, seen.blocked,
-                      depot_.dossier(own).in_call, false, is_stalled(own)});
+                      depot_.dossier(own).in_call, is_stalled(own)});
   }
   if (member_.failed()) tell_of_failure(rank);
   tell(rank, {NoteKind::answer}, std::as_bytes(std::span(states)));

@@ -1,7 +1,6 @@
 #include "network/hall.hpp"
 
 #include <numeric>
-#include <system_error>
 
 #include "base/backoff.hpp"
 #include "base/text.hpp"
@@ -72,7 +71,7 @@ void Hall::persist(FunctionRef<void()> request) {
     const std::optional<Error> error = caught(request);
     if (!error) return;
     if (error->code() != Code::timeout) throw Error(*error);
-    if (std::string_view(error->what()).ends_with(std::generic_category().message(ECONNREFUSED)))
+    if (tells_of_refusal(error->what()))
       throw Error(Code::peer_lost, "connect: rank 0 died or gave up", {0});
     attempt_->check([&] { return Absence{"connect", {0}, error->what()}; });
   }

@@ -33,8 +33,8 @@ struct SeatState {
   Presence presence;
   bool blocked;
   bool in_call;
-  bool unused;
   bool stalled;  // its process has not run for a while
+  uint8_t padding = 0;
 };
 
 }  // namespace unisono::internal

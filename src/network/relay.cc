@@ -48,28 +48,21 @@ void Relay::wait(Doorbell& bell, FunctionRef<bool()> ready,
 
 void Relay::meet(const Round& round) {
   if (seats() == 1) return;
-  // Release: publishes what we wrote to Round::has_arrived().
-  round.flag(seat()).sequence.store(round.sequence(), std::memory_order_release);
-  int next = 0;
-  const auto all_arrived = [&] {
-    while (next < seats() && round.has_arrived(next)) ++next;
-    return next == seats();
-  };
   Doorbell& bell = member_.segment().header().bell;
-  wait(bell, all_arrived, [&] {
-    std::vector<int> absent;
+  const auto absent = [&] {
+    std::vector<int> ranks;
     for (int other = 0; other < seats(); ++other) {
-      if (!round.has_arrived(other)) absent.push_back(member_.number_of(other));
+      if (!round.has_arrived(other)) ranks.push_back(member_.number_of(other));
     }
-    return absent;
-  });
-  if (!all_arrived()) throw member_.failure();
-  bell.ring();
+    return ranks;
+  };
+  if (!round.meet(seat(), seats(), bell,
+                  [&](const auto& all_arrived) { wait(bell, all_arrived, absent); }))
+    throw member_.failure();
 }
 
 Relay::Account& Relay::account_with(int host) {
   Account& account = accounts_[host];
-
   if (!account.owes && !account.is_owed) open_accounts_.push_back(host);
   return account;
 }

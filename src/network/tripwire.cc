@@ -6,7 +6,6 @@
 
 #include <mutex>
 #include <set>
-#include <system_error>
 
 #include "base/socket.hpp"
 
@@ -63,8 +62,7 @@ Tripwire::~Tripwire() {
 Lookout::Lookout(const std::string& address, Presence refused) {
   std::string why;
   socket_ = connect_to(Address::parse(address), Deadline(Millis(100)), why);
-  if (!socket_)
-    news_ = why == std::generic_category().message(ECONNREFUSED) ? refused : Presence::absent;
+  if (!socket_) news_ = tells_of_refusal(why) ? refused : Presence::absent;
 }
 
 Presence Lookout::news() {

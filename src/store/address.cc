@@ -70,6 +70,10 @@ int finish_connecting(const Fd& socket, const addrinfo& candidate, const Deadlin
 
 }  // namespace
 
+bool tells_of_refusal(std::string_view text) {
+  return text.ends_with(std::generic_category().message(ECONNREFUSED));
+}
+
 Fd start_connecting(const Address& address, int& error) {
   std::string why;
   const Candidates candidates = resolve(address, why);

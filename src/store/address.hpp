@@ -28,8 +28,11 @@ Fd listen_on(Address& address);
 // One try. Nothing if nobody answered in time, and then `why` says what happened.
 Fd connect_to(const Address& address, const Deadline& deadline, std::string& why);
 
-// The same in two steps, for a numeric address. `error` is 0, or why the first failed. The second
-// is for a socket that has become writable, and gives 0 or why it is not connected.
+// Whether that `why`, or a message that ends in it, says that nobody listens there.
+bool tells_of_refusal(std::string_view text);
+
+// connect_to() in two steps, for a numeric address. `error` is 0, or why the first failed. The
+// second is for a socket that has become writable, and gives 0 or why it is not connected.
 Fd start_connecting(const Address& address, int& error);
 int connection_error(const Fd& socket);
 

@@ -1,0 +1,17 @@
+#pragma once
+
+#include <algorithm>
+#include <optional>
+#include <vector>
+
+namespace unisono::internal {
+
+// The least value that occurs twice. It leaves `values` sorted.
+template <class T>
+std::optional<T> find_repeat(std::vector<T>& values) {
+  std::ranges::sort(values);
+  const auto twice = std::ranges::adjacent_find(values);
+  return twice == values.end() ? std::nullopt : std::optional(*twice);
+}
+
+}  // namespace unisono::internal
