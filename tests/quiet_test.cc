@@ -117,7 +117,7 @@ TEST_P(Quiet, NoAllocationOnSymmetricMemory) {
   });
 }
 
-// A lone rank never waits. Two may, but only by yielding and sleeping. They may also pull.
+// A lone rank never waits. Two may, but only by yielding and sleeping.
 TEST(SystemCalls, AreOnlyForWaiting) {
   for (const int size : {1, 2}) {
     for (const Algorithm algorithm :
@@ -126,10 +126,8 @@ TEST(SystemCalls, AreOnlyForWaiting) {
                 [&](Communicator& comm) {
                   Calls calls(comm);
                   if (size == 1) allow_only({SYS_exit_group});
-                  std::vector<unsigned> allowed{SYS_exit_group, SYS_sched_yield, SYS_futex,
-                                                SYS_clock_gettime};
-                  if (algorithm == Algorithm::automatic) allowed.push_back(SYS_process_vm_readv);
-                  if (size == 2) allow_only(allowed);
+                  if (size == 2)
+                    allow_only({SYS_exit_group, SYS_sched_yield, SYS_futex, SYS_clock_gettime});
                   calls.make_collectives();
                   calls.make_transfers();
                   _exit(testing::Test::HasFailure() ? 1 : 0);

@@ -23,6 +23,16 @@ struct Caches {
 // From sysfs. Where that is silent, the typical values above.
 const Caches& caches();
 
+// On AMD's processors, a core is up to ten times as slow to rewrite lines that another has read, as
+// it is to stream to them, or to rewrite lines that the other has also written.
+inline bool is_slow_to_regain_lines() {
+#if defined(__x86_64__)
+  return __builtin_cpu_is("amd");
+#else
+  return false;
+#endif
+}
+
 // Only a hint. GCC's builtin would fetch for reading, unless told to assume a newer processor.
 inline void prefetch_to_write(const void* address) {
 #if defined(__x86_64__)

@@ -29,8 +29,7 @@ bool run_one_shot(Team& team, const Call& call);
 // all_reduce and reduce.
 bool run_two_shot(Team& team, const Call& call);
 
-// Any call whose buffers the peers can reach, and that overwrites nothing it sends. It is also
-// false, with the inputs intact, if a pull has failed.
+// Any call whose buffers the peers can reach, and that overwrites nothing it sends.
 bool run_direct(Team& team, const Call& call);
 
 // After a failure: returns once no thread of this process can touch the buffers of our call.

@@ -13,21 +13,6 @@ bool is_reduced_whole(const Call& call) {
   return call.shape().reduces && !call.shape().in.per_rank;
 }
 
-// Pulling saves the copy into the stage, which is dear between cores that share no cache. It costs
-// a system call and the pinning of each page. Where many ranks read one input, they would share
-// that copy, and would fight over those pages.
-bool is_worth_pulling(const Team& team, const Call& call) {
-  constexpr size_t kSystemCallBytes = 16 * kMeetingBytes;
-  constexpr int kMostReaders = 3;
-  const Shape& shape = call.shape();
-  const bool has_few_readers = shape.in.per_rank || call.collective == Collective::permute ||
-                               team.size() - 1 <= kMostReaders;
-  const Algorithm preferred = team.member().options().algorithm;
-  if (preferred != Algorithm::automatic && preferred != Algorithm::direct) return false;
-  return !shape.reduces && !shape.out.root_only && has_few_readers && team.may_pull() &&
-         call.block_bytes() >= kSystemCallBytes;
-}
-
 struct Row {
   Algorithm algorithm;
   bool (*can)(const Team&, const Call&);
@@ -51,8 +36,7 @@ constexpr std::array kTable = {
     Row{Algorithm::direct,
         [](const Team& team, const Call& call) {
           return !call.overwrites_sent &&
-                 (team.member().in_one_process() || team.heap().covers(call) ||
-                  is_worth_pulling(team, call));
+                 (team.member().in_one_process() || team.heap().covers(call));
         },
         kPaysForAMeeting},
     Row{Algorithm::two_shot, [](const Team&, const Call& call) { return is_reduced_whole(call); },

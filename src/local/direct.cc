@@ -1,13 +1,9 @@
 // Direct: ranks show each other their buffers, and data moves once, with no stage between. One
 // meeting opens the visit and another ends it.
-//
-// A process's ordinary memory can only be pulled from, which the system may refuse. The closing
-// meeting tells all ranks of that, and they then stage this call and all later ones.
 #include <cstring>
 
 #include "base/backoff.hpp"
 #include "local/algorithms.hpp"
-#include "local/pull.hpp"
 #include "local/slicing.hpp"
 
 namespace unisono::internal {
@@ -18,72 +14,45 @@ constexpr size_t kStepBytes = 4 << 20;
 
 // Where the blocks of one operand are. Those of a list are named one by one, in the rank's stage.
 struct Placement {
-  static constexpr uint64_t kListed = INT64_MAX;
+  static constexpr uint64_t kListed = UINT64_MAX;
 
   uint64_t first;
-  uint64_t stride : 63;
-  uint64_t is_private : 1;  // the addresses are pointers of another process
+  uint64_t stride;
 };
 
 enum Side : size_t { kInput, kOutput };
 
 // The buffers of all ranks, as the opening round shows them: by pointer among threads, and
-// otherwise by symmetric address if they have one.
+// otherwise by symmetric address.
 class Showing {
  public:
-  Showing(const Team& team, const Round& round, const Call& call)
-      : team_(team),
-        round_(round),
-        among_threads_(team.member().in_one_process()),
-        is_private_(!among_threads_ && !team.heap().covers(call)) {
-    show(kInput, call.in);
-    show(kOutput, call.out);
-  }
+  Showing(const Team& team, const Round& round)
+      : team_(team), round_(round), by_pointer_(team.member().in_one_process()) {}
 
-  // The block that `owner` keeps for `peer`. Not if it is private.
-  std::byte* block(int owner, Side side, int peer) const {
-    return pointer_to(address_in(placement(owner, side), owner, side, peer));
-  }
-
-  // Copies from that block of the input. False if it is private, and cannot be pulled.
-  bool fetch(int owner, size_t offset, Bytes to, Caching caching) const {
-    const Placement theirs = placement(owner, kInput);
-    const uint64_t address = address_in(theirs, owner, kInput, team_.rank());
-    if (theirs.is_private != 0)
-      return pull(team_.member().segment().seat(owner), address + offset, to);
-    copy({pointer_to(address) + offset, to.size()}, to.data(), caching);
-    return true;
-  }
-
- private:
   template <class Operand>
   void show(Side side, const Operand& operand) const {
     const auto address = [&](int rank) {
       const void* pointer = operand.block(rank).data();
-      return among_threads_ || is_private_ ? reinterpret_cast<uint64_t>(pointer)
-                                           : team_.heap().address_of(pointer);
+      return by_pointer_ ? reinterpret_cast<uint64_t>(pointer) : team_.heap().address_of(pointer);
     };
-    const Placement placement{address(0), operand.list ? Placement::kListed : operand.stride,
-                              is_private_};
+    const Placement placement{address(0), operand.list ? Placement::kListed : operand.stride};
     std::memcpy(placement_of(team_.rank(), side), &placement, sizeof(placement));
     for (int rank = 0; operand.list && rank < team_.size(); ++rank) {
       list_of(team_.rank(), side)[rank] = address(rank);
     }
   }
 
-  Placement placement(int owner, Side side) const {
-    Placement result{};
-    std::memcpy(&result, placement_of(owner, side), sizeof(result));
-    return result;
+  // The block that `owner` keeps for `peer`.
+  std::byte* block(int owner, Side side, int peer) const {
+    Placement placement{};
+    std::memcpy(&placement, placement_of(owner, side), sizeof(placement));
+    const uint64_t address = placement.stride == Placement::kListed
+                                 ? list_of(owner, side)[peer]
+                                 : placement.first + (peer * placement.stride);
+    return by_pointer_ ? reinterpret_cast<std::byte*>(address) : team_.heap().pointer_to(address);
   }
-  uint64_t address_in(Placement theirs, int owner, Side side, int peer) const {
-    return theirs.stride == Placement::kListed ? list_of(owner, side)[peer]
-                                               : theirs.first + (peer * uint64_t{theirs.stride});
-  }
-  std::byte* pointer_to(uint64_t address) const {
-    return among_threads_ ? reinterpret_cast<std::byte*>(address)
-                          : team_.heap().pointer_to(address);
-  }
+
+ private:
   std::byte* placement_of(int rank, Side side) const {
     return round_.flag(rank).payload.data() + (side * sizeof(Placement));
   }
@@ -93,8 +62,7 @@ class Showing {
 
   const Team& team_;
   Round round_;
-  bool among_threads_;
-  bool is_private_;
+  bool by_pointer_;
 };
 
 // While it lives, this thread may follow its peers' pointers.
@@ -148,11 +116,9 @@ void reduce_directly(Team& team, const Call& call, const Showing& showing, const
 }
 
 // Each rank fetches its own output. In a gather that would leave all to the root, so they deliver.
-// False if a pull has failed.
-bool copy_directly(Team& team, const Call& call, const Showing& showing, const Visit& visit) {
+void copy_directly(Team& team, const Call& call, const Showing& showing, const Visit& visit) {
   const int me = team.rank();
   const Caching caching = team.caching_for(call);
-  bool is_whole = true;
   visit.cover(0, call.block_bytes(), [&](size_t offset, size_t length) {
     if (call.shape().out.root_only) {
       copy(window(call.in.block(me), offset, length),
@@ -163,38 +129,29 @@ bool copy_directly(Team& team, const Call& call, const Showing& showing, const V
     for (int step = 1; step < team.size(); ++step) {
       const int rank = (me + step) % team.size();
       const Bytes out = window(call.destination(rank), offset, length);
-      is_whole = is_whole && (out.empty() || showing.fetch(rank, offset, out, caching));
+      if (out.empty()) continue;
+      copy({showing.block(rank, kInput, me) + offset, out.size()}, out.data(), caching);
     }
   });
-  return is_whole;
 }
 
 }  // namespace
 
 bool run_direct(Team& team, const Call& call) {
   const Round opening = team.next_round();
-  const Showing showing(team, opening, call);
+  const Showing showing(team, opening);
+  showing.show(kInput, call.in);
+  showing.show(kOutput, call.out);
   if (!team.meet(opening)) return false;
-  bool is_whole = true;
   {
     const Visit visit(team.member());
-    if (call.shape().reduces) {
-      reduce_directly(team, call, showing, visit);
-    } else {
-      is_whole = copy_directly(team, call, showing, visit);
-    }
+    (call.shape().reduces ? reduce_directly : copy_directly)(team, call, showing, visit);
   }
   // A process does not wait for its visitors. One that has given up may have changed what we read.
   std::atomic_thread_fence(std::memory_order_acquire);  // keeps those reads before this one
   team.member().throw_if_failed();
-
-  const Round closing = team.next_round();
-  closing.flag(team.rank()).payload[0] = std::byte{is_whole};
-  team.synchronise(closing);
-  for (int rank = 0; rank < team.size(); ++rank)
-    is_whole &= closing.flag(rank).payload[0] != std::byte{0};
-  if (!is_whole) team.give_up_pulling();
-  return is_whole;
+  team.synchronise(team.next_round());
+  return true;
 }
 
 // The one wait without a deadline: a visitor is at most one step from leaving, and to give up on it

@@ -116,7 +116,6 @@ struct Seat {
   std::atomic<uint32_t> complaints;  // how many have been made about its eager sends
   Doorbell mail_bell;
   Token process;
-  uint64_t process_at;  // where that process keeps it
   int32_t pid;
   std::atomic<int32_t> number;  // its rank in the communicator
   std::atomic<Shrinking> shrinking;

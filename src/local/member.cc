@@ -22,7 +22,6 @@ Member::Member(std::shared_ptr<Segment> segment, int rank, Options options)
       options_(std::move(options)) {
   for (const int cpu : allowed_cpus()) header_.cpus.at(cpu / 64) |= uint64_t{1} << (cpu % 64);
   seat().process = process_identity();
-  seat().process_at = reinterpret_cast<uint64_t>(&process_identity());
   seat().pid = getpid();
   seat().number = rank;
   if (segment_->sharing() == Sharing::processes) lifeline_.emplace(seat().lifeline);

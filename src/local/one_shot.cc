@@ -1,77 +1,63 @@
-// One-shot: every rank stages its input, and then reads what it needs from the others. That is one
-// meeting for each stageful. It is the least work for every collective but all_reduce and reduce,
-// where each rank reads size() times the data.
+// One-shot: every rank puts its input where its readers can see it, meets them, and reads what it
+// needs from the others. It is the least work for every collective but all_reduce and reduce, where
+// each rank reads size() times the data.
 //
-// Inline is the same, with the flag's spare bytes as the stage, so the data comes with the flag.
+// Inline is the same, in the flag's spare bytes, so the data comes with the flag.
 #include "local/algorithms.hpp"
+#include "local/staging.hpp"
 
 namespace unisono::internal {
 namespace {
 
-// `stage_of(round, rank)` is where a rank puts its input: one slot, or one for each reader.
-template <class StageOf>
-[[gnu::always_inline]] inline bool one_shot_as(const Shape& shape, Team& team, const Call& call,
-                                               size_t slot_bytes, const StageOf& stage_of) {
+template <class Staging>
+[[gnu::always_inline]] inline bool one_shot_as(const Shape& shape, Team& team, const Call& call) {
   const int me = team.rank();
-  const bool per_rank = shape.in.per_rank;
-  const size_t my_slot = per_rank ? me * slot_bytes : 0;
-  const bool has_readers = !shape.out.root_only || call.root != me;
   const Caching caching = team.caching_for(call);
+  Staging staging(team, shape, call);
+  const size_t step = staging.step();
 
   size_t offset = 0;
   do {
     const Round round = team.next_round();
-    const auto input = [&](int rank) { return window(call.in.block(rank), offset, slot_bytes); };
-    for (int reader = 0; per_rank && reader < team.size(); ++reader) {
-      if (reader != me) copy(input(reader), stage_of(round, me) + (reader * slot_bytes));
-    }
-    if (!per_rank && has_readers) copy(input(me), stage_of(round, me));
+    const auto input = [&](int rank) { return window(call.in.block(rank), offset, step); };
+    staging.put(round, input);
 
     if (!team.meet(round)) return false;
 
     if (shape.reduces) {
       for (int rank = 0; rank < team.size(); ++rank) {
-        team.sources()[rank] = rank == me ? input(me).data() : stage_of(round, rank) + my_slot;
+        team.sources()[rank] = rank == me ? input(me).data() : staging.from(round, rank);
       }
-      const Bytes out = window(call.out.block(me), offset, slot_bytes);
+      const Bytes out = window(call.out.block(me), offset, step);
       const Destination to{out.data(), caching};
       reduce(call.dtype, call.op, team.sources(), {&to, 1}, count_of(out.size(), call.dtype));
     } else {
-      copy_own(call, me, offset, slot_bytes, caching);
+      copy_own(call, me, offset, step, caching);
       for (int rank = 0; rank < team.size(); ++rank) {
-        if (rank == me) continue;
-        const Bytes out = window(call.destination(rank), offset, slot_bytes);
-        copy({stage_of(round, rank) + my_slot, out.size()}, out.data(), caching);
+        if (rank != me)
+          staging.take(round, rank, window(call.destination(rank), offset, step), caching);
       }
     }
-    offset += slot_bytes;
-  } while (offset < team.longest_block());
-  team.prepare_next_round(slot_bytes > sizeof(Flag::payload) && !per_rank ? call.in.block_bytes
-                                                                          : 0);
+    offset += step;
+  } while (staging.advance(offset < team.longest_block()));
   return true;
 }
 
 // All-reduce gets a copy from which the compiler has dropped all that cannot apply.
-template <class StageOf>
-bool one_shot(Team& team, const Call& call, size_t slot_bytes, const StageOf& stage_of) {
+template <class Staging>
+bool one_shot(Team& team, const Call& call) {
   if (call.collective == Collective::all_reduce)
-    return one_shot_as(shape_of(Collective::all_reduce), team, call, slot_bytes, stage_of);
-  return one_shot_as(call.shape(), team, call, slot_bytes, stage_of);
+    return one_shot_as<Staging>(shape_of(Collective::all_reduce), team, call);
+  return one_shot_as<Staging>(call.shape(), team, call);
 }
 
 }  // namespace
 
-bool run_inline(Team& team, const Call& call) {
-  const size_t slot_bytes =
-      call.shape().in.per_rank ? sizeof(Flag::payload) / team.size() : sizeof(Flag::payload);
-  return one_shot(team, call, slot_bytes,
-                  [](const Round& round, int rank) { return round.flag(rank).payload.data(); });
-}
+bool run_inline(Team& team, const Call& call) { return one_shot<InFlags>(team, call); }
 
 bool run_one_shot(Team& team, const Call& call) {
-  const size_t slot_bytes = call.shape().in.per_rank ? team.share_bytes() : team.stage_bytes();
-  return one_shot(team, call, slot_bytes,
-                  [](const Round& round, int rank) { return round.stage(rank); });
+  const bool has_one_reader = call.shape().in.per_rank || team.size() <= 2;
+  return has_one_reader ? one_shot<OnTrays>(team, call) : one_shot<OnStages>(team, call);
 }
 
 }  // namespace unisono::internal

@@ -25,7 +25,7 @@ Blueprint Blueprint::for_ranks(int size) {
   // ranks, though, each one's share of a stage must stay long enough to pay for its round.
   constexpr size_t kLeastShare = 16 << 10;
   constexpr size_t kLeast = 64 << 10;
-  constexpr size_t kMost = 1 << 20;
+  constexpr size_t kMost = 768 << 10;
   const size_t wanted = std::max(caches().level2_bytes / 4, size * kLeastShare);
   return {random_token(), size, round_up(std::clamp(wanted, kLeast, kMost), kPage)};
 }
@@ -36,7 +36,7 @@ Segment::Offsets::Offsets(const Blueprint& blueprint) {
   cell_bytes = std::min(std::bit_floor(kRingsBytes / (ranks * kRingCells)), kPage);
   seats = seats_offset(ranks);
   areas = round_up(seats + (ranks * sizeof(Seat)), kPage);
-  channels = 2 * blueprint.stage_bytes;
+  channels = 3 * blueprint.stage_bytes;
   receipts = channels + (kChannels * sizeof(Channel));
   rings = round_up(receipts + (ranks * sizeof(Receipt)), kPage);
   area_bytes = round_up(rings + (ranks * kRingCells * cell_bytes), kPage);

@@ -36,6 +36,7 @@ class Segment {
   const Blueprint& blueprint() const { return blueprint_; }
   int size() const { return blueprint_.size; }
   size_t stage_bytes() const { return blueprint_.stage_bytes; }
+  size_t area_bytes() const { return offsets_.area_bytes; }  // from one rank's stage to the next's
   size_t cell_bytes() const { return offsets_.cell_bytes; }
 
   Sharing sharing() const { return sharing_; }
@@ -49,6 +50,8 @@ class Segment {
   std::byte* stage(int rank, size_t parity) const {
     return at<std::byte>(area(rank) + (parity * stage_bytes()));
   }
+  // As long as a stage.
+  std::byte* trays(int rank) const { return stage(rank, 2); }
   Channel& channel(int receiver, size_t index) const {
     return at<Channel>(area(receiver) + offsets_.channels)[index];
   }
@@ -65,7 +68,8 @@ class Segment {
   size_t bytes_per_rank() const { return offsets_.end / size(); }
 
  private:
-  // The header, the flags and the seats, then an area for each rank that starts with its stages.
+  // The header, the flags and the seats, then an area for each rank that starts with its stages
+  // and trays.
   struct Offsets {
     explicit Offsets(const Blueprint& blueprint);
 

@@ -18,7 +18,8 @@ Team::Team(Member& member)
       share_bytes_(stage_bytes() / size_ / kCacheLine * kCacheLine),
       stream_from_(caches().last_level_bytes / std::min<size_t>(size_, caches().last_level_cpus) /
                    2),
-      sequence_(segment_.blueprint().first_sequence) {}
+      sequence_(segment_.blueprint().first_sequence),
+      trays_(segment_) {}
 
 bool Team::meet_first(const Round& round) {
   const Call& call = *std::exchange(proposed_, nullptr);

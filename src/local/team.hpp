@@ -16,6 +16,7 @@
 #include "base/patience.hpp"
 #include "local/heap.hpp"
 #include "local/member.hpp"
+#include "local/trays.hpp"
 #include "reduce/reduce.hpp"
 
 namespace unisono::internal {
@@ -31,7 +32,7 @@ class Round {
   Round(const Segment& segment, uint64_t sequence)
       : flags_(&segment.flag(0, sequence % 2)),
         stages_(segment.stage(0, sequence % 2)),
-        stage_stride_(segment.stage(1, 0) - segment.stage(0, 0)),
+        stage_stride_(segment.area_bytes()),
         sequence_(sequence) {}
 
   uint64_t sequence() const { return sequence_; }
@@ -65,7 +66,7 @@ class Round {
  private:
   Flag* flags_;
   std::byte* stages_;
-  ptrdiff_t stage_stride_;
+  size_t stage_stride_;
   uint64_t sequence_;
 };
 
@@ -77,6 +78,7 @@ class alignas(kApart) Team {
   Member& member() const { return member_; }
   Heap& heap() { return heap_; }
   const Heap& heap() const { return heap_; }
+  Trays& trays() { return trays_; }
   int rank() const { return rank_; }
   int size() const { return size_; }
   size_t stage_bytes() const { return segment_.stage_bytes(); }
@@ -147,10 +149,6 @@ class alignas(kApart) Team {
     }
   }
 
-  // All ranks change this in the same round.
-  bool may_pull() const { return may_pull_; }
-  void give_up_pulling() { may_pull_ = false; }
-
   // The longest block of any rank, once the first meeting has told us.
   size_t longest_block() const { return longest_block_; }
 
@@ -177,6 +175,7 @@ class alignas(kApart) Team {
   size_t share_bytes_;
   size_t stream_from_;
   uint64_t sequence_;
+  Trays trays_;
 
   uint64_t calls_ = 0;
   Collective collective_ = Collective::barrier;
@@ -184,7 +183,6 @@ class alignas(kApart) Team {
   std::atomic<Algorithm> algorithm_ = Algorithm::automatic;
   Millis timeout_{};
   size_t longest_block_ = 0;
-  bool may_pull_ = true;
 
   Heap heap_;
   // Not on the heap, where they would share cache lines with those of other threads.
