@@ -61,109 +61,118 @@ class UNISONO_API Communicator {
   int size() const;
 
   /// Every rank gets the reduction of all inputs.
-  Future all_reduce(ConstBuffer in, Buffer out, Op op = Op::sum, Executor executor = {});
-  Future all_reduce(ConstBuffer in, Buffer out, Executor executor) {
+  Future all_reduce(const ConstBuffer& in, const Buffer& out, Op op = Op::sum,
+                    const Executor& executor = {});
+  Future all_reduce(const ConstBuffer& in, const Buffer& out, const Executor& executor) {
     return all_reduce(in, out, Op::sum, executor);
   }
-  Future all_reduce(Buffer inout, Op op = Op::sum, Executor executor = {}) {
+  Future all_reduce(const Buffer& inout, Op op = Op::sum, const Executor& executor = {}) {
     return all_reduce(inout, inout, op, executor);
   }
-  Future all_reduce(Buffer inout, Executor executor) {
+  Future all_reduce(const Buffer& inout, const Executor& executor) {
     return all_reduce(inout, inout, Op::sum, executor);
   }
 
   /// `root` gets the reduction of all inputs. The other ranks' `out` is ignored.
-  Future reduce(ConstBuffer in, Buffer out, int root, Op op = Op::sum, Executor executor = {});
-  Future reduce(ConstBuffer in, Buffer out, int root, Executor executor) {
+  Future reduce(const ConstBuffer& in, const Buffer& out, int root, Op op = Op::sum,
+                const Executor& executor = {});
+  Future reduce(const ConstBuffer& in, const Buffer& out, int root, const Executor& executor) {
     return reduce(in, out, root, Op::sum, executor);
   }
-  Future reduce(Buffer inout, int root, Op op = Op::sum, Executor executor = {}) {
+  Future reduce(const Buffer& inout, int root, Op op = Op::sum, const Executor& executor = {}) {
     return reduce(inout, inout, root, op, executor);
   }
-  Future reduce(Buffer inout, int root, Executor executor) {
+  Future reduce(const Buffer& inout, int root, const Executor& executor) {
     return reduce(inout, inout, root, Op::sum, executor);
   }
 
   /// Rank r gets the reduction of everyone's block r. `in` holds size() equal blocks, or is a list
   /// of blocks that may differ in count.
-  Future reduce_scatter(ConstBuffer in, Buffer out, Op op = Op::sum, Executor executor = {});
-  Future reduce_scatter(ConstBufferList in, Buffer out, Op op = Op::sum, Executor executor = {});
-  Future reduce_scatter(std::initializer_list<ConstBuffer> in, Buffer out, Op op = Op::sum,
-                        Executor executor = {}) {
+  Future reduce_scatter(const ConstBuffer& in, const Buffer& out, Op op = Op::sum,
+                        const Executor& executor = {});
+  Future reduce_scatter(ConstBufferList in, const Buffer& out, Op op = Op::sum,
+                        const Executor& executor = {});
+  Future reduce_scatter(std::initializer_list<ConstBuffer> in, const Buffer& out, Op op = Op::sum,
+                        const Executor& executor = {}) {
     return reduce_scatter(ConstBufferList(in), out, op, executor);
   }
-  Future reduce_scatter(ConstBuffer in, Buffer out, Executor executor) {
+  Future reduce_scatter(const ConstBuffer& in, const Buffer& out, const Executor& executor) {
     return reduce_scatter(in, out, Op::sum, executor);
   }
-  Future reduce_scatter(ConstBufferList in, Buffer out, Executor executor) {
+  Future reduce_scatter(ConstBufferList in, const Buffer& out, const Executor& executor) {
     return reduce_scatter(in, out, Op::sum, executor);
   }
-  Future reduce_scatter(std::initializer_list<ConstBuffer> in, Buffer out, Executor executor) {
+  Future reduce_scatter(std::initializer_list<ConstBuffer> in, const Buffer& out,
+                        const Executor& executor) {
     return reduce_scatter(in, out, Op::sum, executor);
   }
 
   /// Block r of every rank's `out` becomes rank r's input. `out` holds size() equal blocks, or is a
   /// list of blocks that may differ in count.
-  Future all_gather(ConstBuffer in, Buffer out, Executor executor = {});
-  Future all_gather(ConstBuffer in, BufferList out, Executor executor = {});
-  Future all_gather(ConstBuffer in, std::initializer_list<Buffer> out, Executor executor = {}) {
+  Future all_gather(const ConstBuffer& in, const Buffer& out, const Executor& executor = {});
+  Future all_gather(const ConstBuffer& in, BufferList out, const Executor& executor = {});
+  Future all_gather(const ConstBuffer& in, std::initializer_list<Buffer> out,
+                    const Executor& executor = {}) {
     return all_gather(in, BufferList(out), executor);
   }
 
   /// Block j of rank i's `in` becomes block i of rank j's `out`. Each holds size() equal blocks, or
   /// both are lists of blocks that may differ in count.
-  Future all_to_all(ConstBuffer in, Buffer out, Executor executor = {});
-  Future all_to_all(ConstBufferList in, BufferList out, Executor executor = {});
+  Future all_to_all(const ConstBuffer& in, const Buffer& out, const Executor& executor = {});
+  Future all_to_all(ConstBufferList in, BufferList out, const Executor& executor = {});
   Future all_to_all(std::initializer_list<ConstBuffer> in, std::initializer_list<Buffer> out,
-                    Executor executor = {}) {
+                    const Executor& executor = {}) {
     return all_to_all(ConstBufferList(in), BufferList(out), executor);
   }
 
   /// Every rank gets the input of `root`. The other ranks' `in` is ignored.
-  Future broadcast(ConstBuffer in, Buffer out, int root, Executor executor = {});
-  Future broadcast(Buffer inout, int root, Executor executor = {}) {
+  Future broadcast(const ConstBuffer& in, const Buffer& out, int root,
+                   const Executor& executor = {});
+  Future broadcast(const Buffer& inout, int root, const Executor& executor = {}) {
     return broadcast(inout, inout, root, executor);
   }
 
   /// Block r of the `out` of `root` becomes rank r's input. The other ranks' `out` is ignored.
-  Future gather(ConstBuffer in, Buffer out, int root, Executor executor = {});
+  Future gather(const ConstBuffer& in, const Buffer& out, int root, const Executor& executor = {});
 
   /// Rank r gets block r of the `in` of `root`. The other ranks' `in` is ignored.
-  Future scatter(ConstBuffer in, Buffer out, int root, Executor executor = {});
+  Future scatter(const ConstBuffer& in, const Buffer& out, int root, const Executor& executor = {});
 
   /// Sends `in` to each of `targets`, and fills `out` from `source`, or with zeros if there is
   /// none. `out` has the same count on all ranks. `in` is ignored if there are no targets.
-  Future permute(ConstBuffer in, Buffer out, std::optional<int> source,
-                 std::span<const int> targets, Executor executor = {});
-  Future permute(ConstBuffer in, Buffer out, std::optional<int> source,
-                 std::initializer_list<int> targets, Executor executor = {}) {
+  Future permute(const ConstBuffer& in, const Buffer& out, std::optional<int> source,
+                 std::span<const int> targets, const Executor& executor = {});
+  Future permute(const ConstBuffer& in, const Buffer& out, std::optional<int> source,
+                 std::initializer_list<int> targets, const Executor& executor = {}) {
     return permute(in, out, source, std::span(targets.begin(), targets.size()), executor);
   }
 
   /// Completes once every rank has called it.
-  Future barrier(Executor executor = {});
+  Future barrier(const Executor& executor = {});
 
   /// Takes this rank's turn in a collective that it cannot make, so that the others do not wait for
   /// it. All ranks get `cause`, with this rank named, and the communicator stays usable. It is for
   /// wrappers that check arguments of their own.
-  Future refuse(const Error& cause, Executor executor = {});
+  Future refuse(const Error& cause, const Executor& executor = {});
 
   /// Sends to the next receive of `target` that has this tag, which must not be negative. The two
   /// must agree on count and dtype. A blocking send may wait for its receive.
-  Future send(ConstBuffer in, int target, int tag = 0, Executor executor = {});
-  Future send(ConstBuffer in, int target, Executor executor) {
+  Future send(const ConstBuffer& in, int target, int tag = 0, const Executor& executor = {});
+  Future send(const ConstBuffer& in, int target, const Executor& executor) {
     return send(in, target, 0, executor);
   }
 
   /// Receives the oldest message with this tag from `source`, which may be any_source.
   /// Future::source() says who sent it.
-  Future recv(Buffer out, int source, int tag = 0, Executor executor = {});
-  Future recv(Buffer out, int source, Executor executor) { return recv(out, source, 0, executor); }
+  Future recv(const Buffer& out, int source, int tag = 0, const Executor& executor = {});
+  Future recv(const Buffer& out, int source, const Executor& executor) {
+    return recv(out, source, 0, executor);
+  }
 
   /// Runs sends and receives together, so that their order cannot deadlock. It completes when all
   /// have, with the first error among them.
-  Future group(std::span<const Transfer> transfers, Executor executor = {});
-  Future group(std::initializer_list<Transfer> transfers, Executor executor = {}) {
+  Future group(std::span<const Transfer> transfers, const Executor& executor = {});
+  Future group(std::initializer_list<Transfer> transfers, const Executor& executor = {}) {
     return group(std::span(transfers.begin(), transfers.size()), executor);
   }
 
@@ -202,27 +211,29 @@ class UNISONO_API Communicator {
   /// counts.
 
   /// Copies `local` to `remote` on `target`. `local` may be reused once it returns.
-  void put(Buffer remote, ConstBuffer local, int target, Executor executor = {});
+  void put(const Buffer& remote, const ConstBuffer& local, int target,
+           const Executor& executor = {});
 
   /// Copies `remote` on `source` to `local`, and returns when it is there.
-  void get(Buffer local, ConstBuffer remote, int source, Executor executor = {});
+  void get(const Buffer& local, const ConstBuffer& remote, int source,
+           const Executor& executor = {});
 
   /// A put, and then a change to `signal` on `target`. Whoever sees the change sees the data. The
   /// buffers may be empty.
-  void put_signal(Buffer remote, ConstBuffer local, std::uint64_t* signal, std::uint64_t value,
-                  SignalOp op, int target, Executor executor = {});
+  void put_signal(const Buffer& remote, const ConstBuffer& local, std::uint64_t* signal,
+                  std::uint64_t value, SignalOp op, int target, const Executor& executor = {});
 
   /// Waits until this rank's `signal` compares so with `value`, and returns what it then held.
   /// `source` is the rank that will signal, or any_source: its loss ends the wait, as that of a
   /// `recv`. On a stream it is the stream that waits, and the result is `value`.
   std::uint64_t wait_signal(const std::uint64_t* signal, Compare compare, std::uint64_t value,
-                            int source, Executor executor = {});
+                            int source, const Executor& executor = {});
 
   /// Earlier puts reach each target before later ones do.
-  void fence(Executor executor = {});
+  void fence(const Executor& executor = {});
 
   /// Returns once all earlier puts have arrived.
-  void quiet(Executor executor = {});
+  void quiet(const Executor& executor = {});
 
   /// Fails the communicator: every rank's pending and later calls end with `aborted`.
   void abort();

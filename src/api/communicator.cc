@@ -50,90 +50,99 @@ internal::Engine& Communicator::engine() const {
 int Communicator::rank() const { return engine().backend().rank(); }
 int Communicator::size() const { return engine().backend().size(); }
 
-Future Communicator::all_reduce(ConstBuffer in, Buffer out, Op op, Executor executor) {
+Future Communicator::all_reduce(const ConstBuffer& in, const Buffer& out, Op op,
+                                const Executor& executor) {
   Call call(Collective::all_reduce, in, out, op);
   return engine().submit(call, executor);
 }
 
-Future Communicator::reduce(ConstBuffer in, Buffer out, int root, Op op, Executor executor) {
+Future Communicator::reduce(const ConstBuffer& in, const Buffer& out, int root, Op op,
+                            const Executor& executor) {
   Call call(Collective::reduce, in, out, op, root);
   return engine().submit(call, executor);
 }
 
-Future Communicator::reduce_scatter(ConstBuffer in, Buffer out, Op op, Executor executor) {
+Future Communicator::reduce_scatter(const ConstBuffer& in, const Buffer& out, Op op,
+                                    const Executor& executor) {
   Call call(Collective::reduce_scatter, in, out, op);
   return engine().submit(call, executor);
 }
 
-Future Communicator::reduce_scatter(ConstBufferList in, Buffer out, Op op, Executor executor) {
+Future Communicator::reduce_scatter(ConstBufferList in, const Buffer& out, Op op,
+                                    const Executor& executor) {
   Call call(Collective::reduce_scatter, {}, out, op);
   return engine().submit(call, executor, {.in = &in});
 }
 
-Future Communicator::all_gather(ConstBuffer in, Buffer out, Executor executor) {
+Future Communicator::all_gather(const ConstBuffer& in, const Buffer& out,
+                                const Executor& executor) {
   Call call(Collective::all_gather, in, out);
   return engine().submit(call, executor);
 }
 
-Future Communicator::all_gather(ConstBuffer in, BufferList out, Executor executor) {
+Future Communicator::all_gather(const ConstBuffer& in, BufferList out, const Executor& executor) {
   Call call(Collective::all_gather, in);
   return engine().submit(call, executor, {.out = &out});
 }
 
-Future Communicator::all_to_all(ConstBuffer in, Buffer out, Executor executor) {
+Future Communicator::all_to_all(const ConstBuffer& in, const Buffer& out,
+                                const Executor& executor) {
   Call call(Collective::all_to_all, in, out);
   return engine().submit(call, executor);
 }
 
-Future Communicator::all_to_all(ConstBufferList in, BufferList out, Executor executor) {
+Future Communicator::all_to_all(ConstBufferList in, BufferList out, const Executor& executor) {
   Call call(Collective::all_to_all);
   return engine().submit(call, executor, {&in, &out});
 }
 
-Future Communicator::broadcast(ConstBuffer in, Buffer out, int root, Executor executor) {
+Future Communicator::broadcast(const ConstBuffer& in, const Buffer& out, int root,
+                               const Executor& executor) {
   Call call(Collective::broadcast, in, out, Op::sum, root);
   return engine().submit(call, executor);
 }
 
-Future Communicator::gather(ConstBuffer in, Buffer out, int root, Executor executor) {
+Future Communicator::gather(const ConstBuffer& in, const Buffer& out, int root,
+                            const Executor& executor) {
   Call call(Collective::gather, in, out, Op::sum, root);
   return engine().submit(call, executor);
 }
 
-Future Communicator::scatter(ConstBuffer in, Buffer out, int root, Executor executor) {
+Future Communicator::scatter(const ConstBuffer& in, const Buffer& out, int root,
+                             const Executor& executor) {
   Call call(Collective::scatter, in, out, Op::sum, root);
   return engine().submit(call, executor);
 }
 
-Future Communicator::permute(ConstBuffer in, Buffer out, std::optional<int> source,
-                             std::span<const int> targets, Executor executor) {
+Future Communicator::permute(const ConstBuffer& in, const Buffer& out, std::optional<int> source,
+                             std::span<const int> targets, const Executor& executor) {
   Call call(Collective::permute, in, out);
   call.source = source;
   call.targets = targets;
   return engine().submit(call, executor);
 }
 
-Future Communicator::barrier(Executor executor) {
+Future Communicator::barrier(const Executor& executor) {
   Call call(Collective::barrier);
   return engine().submit(call, executor);
 }
 
-Future Communicator::refuse(const Error& cause, Executor executor) {
+Future Communicator::refuse(const Error& cause, const Executor& executor) {
   Call call(Collective::refused);
   call.refusal = &cause;
   return engine().submit(call, executor);
 }
 
-Future Communicator::send(ConstBuffer in, int target, int tag, Executor executor) {
+Future Communicator::send(const ConstBuffer& in, int target, int tag, const Executor& executor) {
   return group({Transfer::send(in, target, tag)}, executor);
 }
 
-Future Communicator::recv(Buffer out, int source, int tag, Executor executor) {
+Future Communicator::recv(const Buffer& out, int source, int tag, const Executor& executor) {
   const Transfer transfer = Transfer::recv(out, source, tag);
   return engine().submit({&transfer, 1}, executor, /*reports_source=*/true);
 }
 
-Future Communicator::group(std::span<const Transfer> transfers, Executor executor) {
+Future Communicator::group(std::span<const Transfer> transfers, const Executor& executor) {
   return engine().submit(transfers, executor);
 }
 
@@ -177,20 +186,22 @@ SymmetricBuffer Communicator::allocate(size_t count, DType dtype) {
   return internal::Access::symmetric(std::move(allocation), copy);
 }
 
-void Communicator::put(Buffer remote, ConstBuffer local, int target, Executor executor) {
+void Communicator::put(const Buffer& remote, const ConstBuffer& local, int target,
+                       const Executor& executor) {
   engine().check("put",
                  [&](auto& checker) { checker.check_copy(remote, local, "target", target); });
   engine().one_sided("put", executor).put(remote, local, nullptr, target, engine().when(executor));
 }
 
-void Communicator::get(Buffer local, ConstBuffer remote, int source, Executor executor) {
+void Communicator::get(const Buffer& local, const ConstBuffer& remote, int source,
+                       const Executor& executor) {
   engine().check("get",
                  [&](auto& checker) { checker.check_copy(local, remote, "source", source); });
   engine().one_sided("get", executor).get(local, remote, source, engine().when(executor));
 }
 
-void Communicator::put_signal(Buffer remote, ConstBuffer local, uint64_t* signal, uint64_t value,
-                              SignalOp op, int target, Executor executor) {
+void Communicator::put_signal(const Buffer& remote, const ConstBuffer& local, uint64_t* signal,
+                              uint64_t value, SignalOp op, int target, const Executor& executor) {
   const internal::Signal change{signal, value, op};
   engine().check("put_signal", [&](auto& checker) {
     checker.check_copy(remote, local, "target", target);
@@ -202,15 +213,15 @@ void Communicator::put_signal(Buffer remote, ConstBuffer local, uint64_t* signal
 }
 
 uint64_t Communicator::wait_signal(const uint64_t* signal, Compare compare, uint64_t value,
-                                   int source, Executor executor) {
+                                   int source, const Executor& executor) {
   const internal::SignalWait wait{signal, compare, value, source, engine().when(executor)};
   engine().check("wait_signal", [&](auto& checker) { checker.check(wait); });
   return engine().one_sided("wait_signal", executor).wait_signal(wait);
 }
 
-void Communicator::fence(Executor executor) { quiet(executor); }
+void Communicator::fence(const Executor& executor) { quiet(executor); }
 
-void Communicator::quiet(Executor executor) {
+void Communicator::quiet(const Executor& executor) {
   engine().one_sided("quiet", executor).quiet(engine().when(executor));
 }
 

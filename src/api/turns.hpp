@@ -34,7 +34,9 @@ class Turn {
   ~Turn() {
     // Release: pairs with the next Turn's load.
     turns_.finished_.store(ticket_ + 1, std::memory_order_release);
-    turns_.bell_.ring();
+    // Relaxed: ringing costs a fence. A thread that takes a ticket unseen yields for far longer
+    // than the store above can be delayed, and then sleeps only in short naps.
+    if (turns_.issued_.load(std::memory_order_relaxed) != ticket_ + 1) turns_.bell_.ring();
   }
 
  private:

@@ -120,8 +120,8 @@ using Output = Operand<Buffer, std::byte>;
 
 struct Call {
   // Not an aggregate: GCC would clear all of one first, with an instruction that takes 10 ns.
-  explicit Call(Collective kind, ConstBuffer input = {}, Buffer output = {}, Op reduction = Op::sum,
-                int root_rank = 0)
+  explicit Call(Collective kind, const ConstBuffer& input = {}, const Buffer& output = {},
+                Op reduction = Op::sum, int root_rank = 0)
       : collective(kind), in(input), out(output), op(reduction), root(root_rank) {}
 
   Collective collective;
