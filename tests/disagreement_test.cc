@@ -42,6 +42,24 @@ TEST_P(Disagreement, InEveryCollective) {
   });
 }
 
+// Rank 1 stays off the trays in each rejected call, while the others have filled theirs.
+TEST_P(Disagreement, LeavesTheTraysInStep) {
+  for (const int size : {2, 3}) {
+    run(size, [](Communicator& comm) {
+      uint64_t seed = 0;
+      for (const Collective collective :
+           {Collective::scatter, Collective::broadcast, Collective::all_to_all}) {
+        for (const size_t count : {100, 5'000, 5'000, 5'000, 150'001}) {
+          const Trial trial({.collective = collective, .count = comm.rank() == 1 ? 1 : count},
+                            comm.rank(), comm.size());
+          EXPECT_FAILS(trial.start(comm), mismatch, {1});
+          check(comm, {.collective = collective, .count = count, .seed = ++seed});
+        }
+      }
+    });
+  }
+}
+
 TEST_P(Disagreement, OnOpRootOrCollective) {
   run(3, [](Communicator& comm) {
     std::array<float, 3> values{};

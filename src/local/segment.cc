@@ -21,8 +21,9 @@ constexpr size_t round_up(size_t bytes, size_t unit) { return (bytes + unit - 1)
 
 Blueprint Blueprint::for_ranks(int size) {
   check_fits_one_host(size);
-  // Both stages and the data that passes through them should fit the second-level cache. With many
-  // ranks, though, each one's share of a stage must stay long enough to pay for its round.
+  // Both stages, or the trays, and the data that passes through them should fit the second-level
+  // cache. With many ranks, though, each one's share of a stage must stay long enough to pay for
+  // its round.
   constexpr size_t kLeastShare = 16 << 10;
   constexpr size_t kLeast = 64 << 10;
   constexpr size_t kMost = 768 << 10;

@@ -9,6 +9,8 @@
 
 #include <algorithm>
 #include <bit>
+#include <optional>
+#include <utility>
 
 #include "base/cpu.hpp"
 #include "local/team.hpp"
@@ -95,6 +97,7 @@ class OnTrays {
       : team_(team),
         trays_(team.trays()),
         call_(call),
+        last_sender_(std::exchange(trays_.last_sender, std::nullopt)),
         step_(shape.rooted() ? piece_of(call.block_bytes()) : trays_.bytes()) {}
 
   size_t step() const { return step_; }
@@ -112,9 +115,11 @@ class OnTrays {
   void take(const Round& round, int rank, Bytes to, Caching caching) const {
     const Bytes staged(from(round, rank), to.size());
     copy(staged, to.data(), caching);
-    // If we have nothing for that rank, it may well be the next to write these lines too.
-    if (staged.size() >= kManyLinesBytes && is_slow_to_regain_lines() &&
-        call_.outgoing(rank).empty()) {
+    if (staged.size() < kManyLinesBytes || !call_.outgoing(rank).empty()) return;
+    // While data keeps flowing one way, the sender is also the next to write these lines.
+    trays_.last_sender = rank;
+    if (is_slow_to_regain_lines() &&
+        (rank == last_sender_ || call_.block_bytes() > trays_.bytes())) {
       for (size_t at = 0; at < staged.size(); at += kCacheLine) staged[at] = std::byte{0};
     }
   }
@@ -139,6 +144,7 @@ class OnTrays {
   Team& team_;
   Trays& trays_;
   const Call& call_;
+  std::optional<int> last_sender_;  // in the call before
   size_t step_;
   size_t used_ = 0;
 };

@@ -8,6 +8,7 @@
 
 #include <algorithm>
 #include <cstddef>
+#include <optional>
 
 #include "base/cpu.hpp"
 #include "local/segment.hpp"
@@ -33,6 +34,9 @@ class Trays {
 
   // All ranks call this after the same meeting, each once it has done its reading.
   void swap() { swapped_ = !swapped_; }
+
+  // Only a hint: the rank that has just sent us much, and got nothing back.
+  std::optional<int> last_sender;
 
  private:
   std::byte* first_;
