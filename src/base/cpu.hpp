@@ -33,6 +33,15 @@ inline bool is_slow_to_regain_lines() {
 #endif
 }
 
+// On Skylake servers, a plain copy to memory is up to a sixth slower with streaming stores.
+inline bool is_slow_to_stream_copies() {
+#if defined(__x86_64__)
+  return __builtin_cpu_is("skylake-avx512");
+#else
+  return false;
+#endif
+}
+
 // Only a hint. GCC's builtin would fetch for reading, unless told to assume a newer processor.
 inline void prefetch_to_write(const void* address) {
 #if defined(__x86_64__)

@@ -26,6 +26,11 @@ constexpr auto kPaysForAMeeting = [](const Team& team, const Call& call) {
   return call.block_bytes() * team.size() > 2 * kMeetingBytes;
 };
 
+// On two ranks two-shot moves as many lines as one-shot, and saves only half of the arithmetic.
+constexpr auto kPaysForTwoShots = [](const Team& team, const Call& call) {
+  return team.size() == 2 ? call.block_bytes() > 4 * kMeetingBytes : kPaysForAMeeting(team, call);
+};
+
 constexpr std::array kTable = {
     Row{Algorithm::inlined,
         [](const Team& team, const Call& call) {
@@ -40,7 +45,7 @@ constexpr std::array kTable = {
         },
         kPaysForAMeeting},
     Row{Algorithm::two_shot, [](const Team&, const Call& call) { return is_reduced_whole(call); },
-        kPaysForAMeeting},
+        kPaysForTwoShots},
     Row{Algorithm::one_shot, kAlways, kAlways},
 };
 

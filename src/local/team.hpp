@@ -156,7 +156,9 @@ class alignas(kApart) Team {
   // last-level cache.
   Caching caching_for(const Call& call) const {
     const size_t blocks = call.shape().out.per_rank ? size_ : 1;
-    return call.block_bytes() * blocks >= stream_from_ ? Caching::streamed : Caching::cached;
+    if (call.block_bytes() * blocks < stream_from_) return Caching::cached;
+    return call.shape().reduces || !is_slow_to_stream_copies() ? Caching::streamed
+                                                               : Caching::cached;
   }
 
   // Scratch lists with room for every rank, so that calls allocate nothing.
