@@ -110,6 +110,23 @@ TEST_P(Conformance, NanOnAnyRankReachesAll) {
   });
 }
 
+TEST(Quirks, AnotherProcessorsPathsGiveTheSameResults) {
+  const internal::Quirks own = internal::quirks;
+  internal::quirks = {.slow_to_regain_lines = !own.slow_to_regain_lines,
+                      .slow_to_stream_copies = !own.slow_to_stream_copies};
+  Options options = test_options();
+  options.algorithm = Algorithm::one_shot;
+  for (const int ranks : {2, 3}) {
+    const auto body = [ranks](Communicator& comm) {
+      several_chunks(on_host(comm), internal::Blueprint::for_ranks(ranks).stage_bytes, ranks);
+      const size_t past_the_cache = internal::caches().last_level_bytes / 4 / sizeof(float);
+      check(comm, {.collective = Collective::all_gather, .count = (past_the_cache / ranks) + 5});
+    };
+    run_group(Placement::threads, ranks, body, options);
+  }
+  internal::quirks = own;
+}
+
 UNISONO_IN_EVERY_PLACEMENT(Results);
 
 TEST_P(Results, NarrowFloatsAccumulateWidely) {

@@ -44,7 +44,19 @@ Caches read_caches() {
   }
 }
 
+Quirks find_quirks() noexcept {
+  Quirks found;
+#if defined(__x86_64__)
+  __builtin_cpu_init();
+  found.slow_to_regain_lines = __builtin_cpu_is("amd");
+  found.slow_to_stream_copies = __builtin_cpu_is("skylake-avx512");
+#endif
+  return found;
+}
+
 }  // namespace
+
+Quirks quirks = find_quirks();
 
 std::vector<int> allowed_cpus() {
   std::array<cpu_set_t, 8> sets{};  // 8,192 CPUs, the most that Linux supports

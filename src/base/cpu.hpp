@@ -23,24 +23,18 @@ struct Caches {
 // From sysfs. Where that is silent, the typical values above.
 const Caches& caches();
 
-// On AMD's processors, a core is up to ten times as slow to rewrite lines that another has read, as
-// it is to stream to them, or to rewrite lines that the other has also written.
-inline bool is_slow_to_regain_lines() {
-#if defined(__x86_64__)
-  return __builtin_cpu_is("amd");
-#else
-  return false;
-#endif
-}
+// What was measured on one family of processors. These change only the speed.
+struct Quirks {
+  // On AMD's, a core is up to ten times as slow to rewrite lines that another has read, as it is to
+  // stream to them, or to rewrite lines that the other has also written.
+  bool slow_to_regain_lines = false;
 
-// On Skylake servers, a plain copy to memory is up to a sixth slower with streaming stores.
-inline bool is_slow_to_stream_copies() {
-#if defined(__x86_64__)
-  return __builtin_cpu_is("skylake-avx512");
-#else
-  return false;
-#endif
-}
+  // On Skylake servers, a plain copy to memory is up to a sixth slower with streaming stores.
+  bool slow_to_stream_copies = false;
+};
+
+// This processor's. Tests set them, to run another's paths.
+extern Quirks quirks;
 
 // Only a hint. GCC's builtin would fetch for reading, unless told to assume a newer processor.
 inline void prefetch_to_write(const void* address) {

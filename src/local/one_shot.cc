@@ -56,8 +56,8 @@ bool one_shot(Team& team, const Call& call) {
 bool run_inline(Team& team, const Call& call) { return one_shot<InFlags>(team, call); }
 
 bool run_one_shot(Team& team, const Call& call) {
-  const bool has_one_reader = call.shape().in.per_rank || team.size() <= 2;
-  return has_one_reader ? one_shot<OnTrays>(team, call) : one_shot<OnStages>(team, call);
+  const bool is_pairwise = call.shape().in.per_rank || team.size() <= 2;
+  return is_pairwise ? one_shot<OnTrays>(team, call) : one_shot<OnStages>(team, call);
 }
 
 }  // namespace unisono::internal

@@ -61,7 +61,7 @@ class OnStages {
       : team_(team),
         block_bytes_(call.in.block_bytes),
         has_readers_(!shape.out.root_only || call.root != team.rank()),
-        is_streamed_(block_bytes_ >= kManyLinesBytes && is_slow_to_regain_lines()) {}
+        is_streamed_(block_bytes_ >= kManyLinesBytes && quirks.slow_to_regain_lines) {}
 
   size_t step() const { return team_.stage_bytes(); }
 
@@ -87,7 +87,7 @@ class OnStages {
   bool is_streamed_;
 };
 
-// For an input with a block for each reader, or with only one reader.
+// For an input with a block for each reader, and for any input on two ranks.
 //
 // From a root, data flows one way. It goes in pieces of a tray, so that the root writes one while
 // the reader reads the last.
@@ -118,7 +118,7 @@ class OnTrays {
     if (staged.size() < kManyLinesBytes || !call_.outgoing(rank).empty()) return;
     // While data keeps flowing one way, the sender is also the next to write these lines.
     trays_.last_sender = rank;
-    if (is_slow_to_regain_lines() &&
+    if (quirks.slow_to_regain_lines &&
         (rank == last_sender_ || call_.block_bytes() > trays_.bytes())) {
       for (size_t at = 0; at < staged.size(); at += kCacheLine) staged[at] = std::byte{0};
     }

@@ -157,8 +157,8 @@ class alignas(kApart) Team {
   Caching caching_for(const Call& call) const {
     const size_t blocks = call.shape().out.per_rank ? size_ : 1;
     if (call.block_bytes() * blocks < stream_from_) return Caching::cached;
-    return call.shape().reduces || !is_slow_to_stream_copies() ? Caching::streamed
-                                                               : Caching::cached;
+    return call.shape().reduces || !quirks.slow_to_stream_copies ? Caching::streamed
+                                                                 : Caching::cached;
   }
 
   // Scratch lists with room for every rank, so that calls allocate nothing.
