@@ -50,7 +50,7 @@ class UNISONO_API CliqueKey {
 };
 
 /// Names one group, and is its secret. One rank creates it and hands it to the others by any means.
-/// It is trivially copyable, so its bytes can be sent as they are.
+/// It is trivially copyable, so its bytes can be sent as they are. Threads may share one.
 class UNISONO_API CliqueId {
  public:
   /// A placeholder to receive into.

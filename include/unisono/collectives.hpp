@@ -46,7 +46,7 @@ struct DeviceRank {
   int rank;
 };
 
-/// Owns memory from Collectives::allocate. Move-only.
+/// Owns memory from Collectives::allocate. Move-only; const methods are thread-safe.
 class Memory {
  public:
   Memory() noexcept = default;

@@ -57,6 +57,7 @@ class UNISONO_API Communicator {
   /// False for an empty handle.
   explicit operator bool() const noexcept { return engine_ != nullptr; }
 
+  /// This rank's number, from 0 to size() - 1, and how many ranks the group has.
   int rank() const;
   int size() const;
 
@@ -178,7 +179,8 @@ class UNISONO_API Communicator {
 
   /// A blocking collective: ranks with the same `color` form a new group, ordered by `key` and then
   /// by rank. With no_color the result is empty. The new communicator takes this one's options
-  /// unless given its own, and lives and fails apart from it.
+  /// unless given its own, and lives and fails apart from it. It throws as any collective does, and
+  /// `invalid_argument` for any other negative color.
   Communicator split(int color, int key = 0);
   Communicator split(int color, int key, const Options& options);
 
@@ -197,6 +199,7 @@ class UNISONO_API Communicator {
 
   /// A blocking collective: every rank gets its copy of a symmetric array. All must pass the same
   /// count and type. A collective whose buffers lie in such arrays on all ranks skips the staging.
+  /// It throws as any collective does, and `out_of_memory` if the copies do not fit.
   SymmetricBuffer allocate(std::size_t count, DType dtype);
   template <Element T>
   SymmetricArray<T> allocate(std::size_t count) {

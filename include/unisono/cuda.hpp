@@ -75,7 +75,7 @@ struct PlanOptions {
   unsigned stage_bytes = 64 << 10;
 
   /// Lower it if the ranks of one device could not all have this many running at once.
-  unsigned most_blocks = max_blocks;
+  unsigned max_blocks = cuda::max_blocks;
 };
 
 /// What all-reduces among one clique need, for each of its devices in this process. Call prepare,

@@ -10,7 +10,8 @@ struct Access;
 struct AsyncTag {};
 }  // namespace internal
 
-/// Where a call runs. The default blocks on the calling thread and throws its error.
+/// Where a call runs. The default blocks on the calling thread and throws its error. A plain
+/// value, which threads may share.
 class Executor {
  public:
   constexpr Executor() noexcept = default;

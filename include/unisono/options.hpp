@@ -26,7 +26,7 @@ struct Options {
   /// A wait this long prints one warning on stderr.
   std::chrono::milliseconds warn_after = std::chrono::seconds(30);
 
-  /// Used for every call that it can run. For tests and measurements.
+  /// Used for every call that it can run, however small. Measure before you set it.
   Algorithm algorithm = Algorithm::automatic;
 
   /// Polled by each thread that sleeps in the library, many times a second. Returning true, or

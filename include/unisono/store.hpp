@@ -26,7 +26,8 @@ class UNISONO_API Store {
   Store& operator=(const Store&) = delete;
   virtual ~Store();
 
-  /// Stores `value` under `key`, replacing any earlier one. Both may hold any bytes.
+  /// Stores `value` under `key`, replacing any earlier one. Both may hold any bytes. Our stores
+  /// throw `invalid_argument` past the limits above.
   virtual void set(std::string_view key, std::string_view value,
                    std::chrono::milliseconds timeout) = 0;
 
@@ -40,19 +41,19 @@ class UNISONO_API Store {
 UNISONO_API std::shared_ptr<Store> memory_store();
 
 /// A store in `directory`, which is created if missing. Its files are private to the user, and stay
-/// until the user removes them.
+/// until the user removes them. Throws `system` if it cannot be made, read or written.
 UNISONO_API std::shared_ptr<Store> file_store(const std::filesystem::path& directory);
 
-/// A client of the TcpStoreServer at "host:port". It connects at first use. A wrong token is
-/// `invalid_argument`.
+/// A client of the TcpStoreServer at "host:port". It connects at first use. A malformed address
+/// or a wrong token is `invalid_argument`.
 UNISONO_API std::shared_ptr<Store> tcp_store(std::string_view address, std::string token);
 
 /// A view of `store` that puts `prefix` before each key. Groups that connect through one store at
-/// the same time each need their own prefix.
+/// the same time each need their own prefix. A null `store` is `invalid_argument`.
 UNISONO_API std::shared_ptr<Store> prefixed_store(std::shared_ptr<Store> store, std::string prefix);
 
 /// Serves a store over TCP from a thread of its own, for as long as it lives. The token travels in
-/// the clear.
+/// the clear. Its const methods are thread-safe.
 class UNISONO_API TcpStoreServer {
  public:
   /// Port 0 picks a free port, and an empty token a random one. Throws `system` if it cannot

@@ -79,6 +79,7 @@ class SymmetricArray {
     return buffer_.slice(offset, count);
   }
 
+  /// As SymmetricBuffer::peer, with its errors.
   std::span<T> peer(int rank) { return {static_cast<T*>(buffer_.peer(rank).data()), size()}; }
   std::span<const T> peer(int rank) const {
     return {static_cast<const T*>(buffer_.peer(rank).data()), size()};

@@ -7,7 +7,7 @@ namespace unisono {
 /// As the source of a receive: whichever rank sends first.
 inline constexpr int any_source = -1;
 
-/// One send or receive of a Communicator::group.
+/// One send or receive of a Communicator::group. A plain value, which threads may share.
 class Transfer {
  public:
   static Transfer send(ConstBuffer in, int target, int tag = 0) noexcept {

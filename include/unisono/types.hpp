@@ -11,6 +11,7 @@
 
 namespace unisono {
 
+/// The type of an element. The number is its bits, so a `c64` is a complex of two `f32`.
 enum class DType {
   boolean,
   i8,
@@ -31,6 +32,7 @@ enum class DType {
   c128
 };
 
+/// How a reduction combines elements. docs/numerics.md says which apply to each DType.
 enum class Op { sum, prod, min, max, avg, bit_and, bit_or, bit_xor };
 
 /// The bytes in one element, or 0 for a value that is no DType.

@@ -35,9 +35,6 @@ class Patience {
 
   const Deadline& deadline() const { return deadline_; }
 
-  // The peer has shown progress: its time starts again.
-  void renew() { deadline_.restart(); }
-
   // Prints the one warning when it is due, and returns `timeout` once time is up.
   std::optional<Error> check(FunctionRef<Absence()> describe);
 

@@ -55,7 +55,7 @@ void check_dimensions(cuda::LaunchDimensions dimensions) {
 
 void check_options(const cuda::PlanOptions& options) {
   check_stage_bytes(options.stage_bytes);
-  check_dimensions({options.most_blocks, cuda::max_threads});
+  check_dimensions({options.max_blocks, cuda::max_threads});
   if (options.strategy && std::ranges::count(kStrategies, *options.strategy) == 0) {
     reject("the strategy {} is unknown", static_cast<int>(*options.strategy));
   }

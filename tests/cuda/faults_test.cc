@@ -9,7 +9,7 @@ using enum Code;
 TEST(GpuFaults, AMismatchedCall) {
   const auto expect = [](const std::function<void(const PlannedRank&)>& odd,
                          const std::string& phrase) {
-    run_planned({.plan = {.most_blocks = 2}}, [&](const PlannedRank& own) {
+    run_planned({.plan = {.max_blocks = 2}}, [&](const PlannedRank& own) {
       own.gpu.rank == 1 ? odd(own) : own.execute(100);
       EXPECT_FAILS(own.finish(), mismatch, {1}, {phrase});
       EXPECT_FAILS(own.execute(100), mismatch, {1});

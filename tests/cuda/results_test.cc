@@ -12,7 +12,7 @@ using cuda::Strategy;
 
 // Stages so small that most calls take several rounds of several blocks.
 cuda::PlanOptions cramped(Strategy strategy) {
-  return {.strategy = strategy, .stage_bytes = 512, .most_blocks = 3};
+  return {.strategy = strategy, .stage_bytes = 512, .max_blocks = 3};
 }
 
 class GpuResults : public testing::TestWithParam<Strategy> {
@@ -108,7 +108,7 @@ TEST_P(GpuResults, GraphReplaysBetweenEagerCalls) {
 }
 
 TEST(GpuPlan, ChoosesByItselfAtFullSize) {
-  run_planned({.plan = {.multimem = is_simulated(), .most_blocks = 2}}, [](const PlannedRank& own) {
+  run_planned({.plan = {.multimem = is_simulated(), .max_blocks = 2}}, [](const PlannedRank& own) {
     own.check({.count = 5000, .dtype = DType::f16, .op = Op::avg});
     own.check({.count = 140'000, .op = Op::max, .seed = 1});
     own.check({.count = 140'000, .seed = 2, .exact = true});

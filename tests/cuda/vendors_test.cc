@@ -69,7 +69,7 @@ static_assert(static_cast<int>(nccl::Result::in_progress) == ncclInProgress &&
               nccl::kNoColor == NCCL_SPLIT_NOCOLOR);
 SAME_PLACE(nccl::Config, blocking, ncclConfig_t, blocking);
 SAME_PLACE(nccl::Config, fewest_blocks, ncclConfig_t, minCTAs);
-SAME_PLACE(nccl::Config, most_blocks, ncclConfig_t, maxCTAs);
+SAME_PLACE(nccl::Config, max_blocks, ncclConfig_t, maxCTAs);
 SAME_PLACE(nccl::Config, split_share, ncclConfig_t, splitShare);
 
 SAME_CALL(nvshmem, nvshmemx_vendor_get_version_info);

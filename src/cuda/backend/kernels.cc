@@ -27,7 +27,7 @@ class KernelCarrier final : public Carrier {
     if (preferred == Algorithm::two_shot) plan_.strategy = cuda::Strategy::two_shot;
     // Ranks must launch alike, so the lowest limit holds for all.
     for (const int limit : site.steps().gather([&] { return site.options.max_channels; })) {
-      if (limit > 0) plan_.most_blocks = std::min<unsigned>(plan_.most_blocks, limit);
+      if (limit > 0) plan_.max_blocks = std::min<unsigned>(plan_.max_blocks, limit);
     }
     const int ranks = site.control.size();
     if (ranks == 1) return;

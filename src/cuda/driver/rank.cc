@@ -177,7 +177,7 @@ class GpuRank final : public KernelRank {
     const cuda::Strategy strategy = choose_strategy(plan_, control_.size(), out, op);
     cuda::LaunchDimensions dimensions =
         cuda::launch_dimensions(out.count(), out.dtype(), control_.size(), strategy);
-    dimensions.blocks = std::min(dimensions.blocks, plan_.most_blocks);
+    dimensions.blocks = std::min(dimensions.blocks, plan_.max_blocks);
     cuda::run_all_reduce(stream, dimensions, strategy, arguments);
   }
 

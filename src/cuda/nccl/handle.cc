@@ -15,7 +15,7 @@ Config config_for(const Options& options) {
   config.split_share = options.share_on_split ? 1 : 0;
   if (options.max_channels > 0) {
     config.fewest_blocks = 1;
-    config.most_blocks = options.max_channels;
+    config.max_blocks = options.max_channels;
   }
   return config;
 }

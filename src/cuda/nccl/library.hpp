@@ -32,7 +32,7 @@ struct Config {
   int blocking = 0;
   int cluster_size = INT_MIN;  // which leaves it to NCCL
   int fewest_blocks = INT_MIN;
-  int most_blocks = INT_MIN;
+  int max_blocks = INT_MIN;
   const char* network = nullptr;
   int split_share = INT_MIN;
   int padding = INT_MIN;  // a later version's field lies here
