@@ -69,7 +69,7 @@ class Communicator:
 
     def __init__(self, group: _core.Group) -> None:
         self._group = group
-        _open.add(self)
+        _open[self] = None
 
     @property
     def rank(self) -> int:
@@ -404,7 +404,8 @@ class Communicator:
 
 
 _PATIENCE_AT_EXIT = 5  # seconds; nothing says whether it is sys.exit(1) that ends the program
-_open: weakref.WeakSet[Communicator] = weakref.WeakSet()
+# Oldest first. A set would leave in the order of addresses, and errors would vary from run to run.
+_open: weakref.WeakKeyDictionary[Communicator, None] = weakref.WeakKeyDictionary()
 
 
 @atexit.register

@@ -120,6 +120,17 @@ def test_the_interpreter_can_end_with_calls_pending():
     assert "unrelated" in output and "called abort()" in output
 
 
+def test_communicators_leave_at_exit_in_the_order_that_they_were_made():
+    program = """
+        import unisono
+        pairs = [unisono.in_process(2) for _ in range(20)]
+        for first, _ in pairs:
+            first.barrier(async_op=True).on_done(print)
+        raise KeyError("unrelated")
+        """
+    assert run(*python(program), status=1).count("rank 0 called abort()") == 20
+
+
 def test_the_interpreter_does_not_wait_out_a_call_that_nobody_answers():
     program = """
         import sys, unisono
