@@ -411,6 +411,14 @@ _open: weakref.WeakKeyDictionary[Communicator, None] = weakref.WeakKeyDictionary
 @atexit.register
 def _leave_all() -> None:
     """Callbacks cannot run once the interpreter shuts down, so the calls must end before."""
+    report = threading.excepthook
+
+    # Leaving fails the calls of daemon threads. Python aborts if it ends while one prints why.
+    def report_others(raised: threading.ExceptHookArgs) -> None:
+        if not isinstance(raised.exc_value, Error):
+            report(raised)
+
+    threading.excepthook = report_others
     for comm in list(_open):
         comm._group.close(0 if hasattr(sys, "last_value") else _PATIENCE_AT_EXIT)
 

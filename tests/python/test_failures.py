@@ -131,6 +131,28 @@ def test_communicators_leave_at_exit_in_the_order_that_they_were_made():
     assert run(*python(program), status=1).count("rank 0 called abort()") == 20
 
 
+def test_a_daemon_thread_that_loses_its_communicator_at_exit_ends_quietly():
+    program = """
+        import atexit, threading
+        atexit.register(lambda: [thread.join() for thread in threads])  # runs after the package's
+        import unisono
+        comm = unisono.connect()
+        def spin():
+            while True:
+                comm.health()
+        def fail_afterwards():
+            try:
+                spin()
+            except unisono.Error:
+                raise KeyError("unrelated") from None
+        threads = [threading.Thread(target=body, daemon=True) for body in (spin, fail_afterwards)]
+        for thread in threads:
+            thread.start()
+        """
+    output = run(*python(program))
+    assert "unrelated" in output and "closed" not in output
+
+
 def test_the_interpreter_does_not_wait_out_a_call_that_nobody_answers():
     program = """
         import sys, unisono
