@@ -14,6 +14,7 @@
 #include <unisono/unisono.hpp>
 
 #include "../unisono/_native/interpreter.hpp"
+#include "visit.hpp"
 
 namespace unisono::python {
 
@@ -80,9 +81,7 @@ auto waiting(const Body& body) {
 // A reference that any thread may drop.
 inline std::shared_ptr<nb::object> share(nb::handle object) {
   return {new nb::object(nb::borrow(object)), [](nb::object* held) {
-            if (Py_IsInitialized() == 0) return;
-            const nb::gil_scoped_acquire gil;
-            delete held;
+            if (const Visit visit; visit.is_admitted()) delete held;
           }};
 }
 

@@ -72,7 +72,8 @@ void bind_calls(nb::module_& module, nb::class_<Group>& group) {
       .def("wait", &Pending::wait)
       .def("on_done", [](const Pending& self, nb::handle callback) {
         self.future().on_done([shared = share(callback)](const Error* error) {
-          const nb::gil_scoped_acquire gil;
+          const Visit visit;
+          if (!visit.is_admitted()) return;
           try {
             (*shared)(error != nullptr ? exception_of(*error) : nb::none());
           } catch (nb::python_error& raised) {

@@ -2,13 +2,9 @@
 
 from __future__ import annotations
 
-import atexit
 import math
 import operator
-import os
 import sys
-import threading
-import weakref
 from collections.abc import Iterable, Sequence
 from typing import TYPE_CHECKING, Any, Final, NamedTuple, get_args
 
@@ -17,6 +13,7 @@ import numpy as np
 from unisono import _arrays, _core
 from unisono._errors import Error, InvalidArgumentError
 from unisono._future import Future
+from unisono._lifetime import close_at_exit
 from unisono._types import Array, Blocks, Compare, Op, Options, Seconds, SignalOp, Stream
 
 if TYPE_CHECKING:
@@ -69,7 +66,7 @@ class Communicator:
 
     def __init__(self, group: _core.Group) -> None:
         self._group = group
-        _open[self] = None
+        close_at_exit(self)
 
     @property
     def rank(self) -> int:
@@ -401,32 +398,3 @@ class Communicator:
             return f"<unisono.Communicator: {self._group.describe()}>"
         except Error:
             return "<unisono.Communicator: closed>"
-
-
-_PATIENCE_AT_EXIT = 5  # seconds; nothing says whether it is sys.exit(1) that ends the program
-# Oldest first. A set would leave in the order of addresses, and errors would vary from run to run.
-_open: weakref.WeakKeyDictionary[Communicator, None] = weakref.WeakKeyDictionary()
-
-
-@atexit.register
-def _leave_all() -> None:
-    """Callbacks cannot run once the interpreter shuts down, so the calls must end before."""
-    report = threading.excepthook
-
-    # Leaving fails the calls of daemon threads. Python aborts if it ends while one prints why.
-    def report_others(raised: threading.ExceptHookArgs) -> None:
-        if not isinstance(raised.exc_value, Error):
-            report(raised)
-
-    threading.excepthook = report_others
-    for comm in list(_open):
-        comm._group.close(0 if hasattr(sys, "last_value") else _PATIENCE_AT_EXIT)
-
-
-def _note_main_thread() -> None:
-    _core.set_main_thread(threading.main_thread().ident or 0)
-
-
-_note_main_thread()
-os.register_at_fork(after_in_child=_note_main_thread)
-os.register_at_fork(after_in_child=_open.clear)

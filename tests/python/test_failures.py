@@ -153,6 +153,39 @@ def test_a_daemon_thread_that_loses_its_communicator_at_exit_ends_quietly():
     assert "unrelated" in output and "closed" not in output
 
 
+def test_the_interpreter_can_end_while_daemon_threads_start_calls_with_callbacks():
+    program = """
+        import threading, unisono
+        started = threading.Event()
+        def churn():
+            while True:
+                first, second = unisono.in_process(2)
+                pending = first.barrier(async_op=True)
+                pending.on_done(lambda error: started.set())
+                second.barrier()
+                pending.wait()
+        for _ in range(4):
+            threading.Thread(target=churn, daemon=True).start()
+        assert started.wait(60)
+        """
+    for _ in range(10):
+        assert run(*python(program)) == ""
+
+
+def test_callbacks_run_in_exit_handlers_that_follow_the_package_s():
+    program = """
+        import atexit
+        @atexit.register
+        def late():
+            first, second = unisono.in_process(2)
+            with first, second:
+                first.barrier(async_op=True).on_done(print)
+                second.barrier()
+        import unisono
+        """
+    assert run(*python(program)) == "None\n"
+
+
 def test_the_interpreter_does_not_wait_out_a_call_that_nobody_answers():
     program = """
         import sys, unisono
