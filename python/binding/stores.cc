@@ -13,12 +13,12 @@ class PythonStore final : public Store {
 
   void set(std::string_view key, std::string_view value,
            std::chrono::milliseconds timeout) override {
-    const nb::gil_scoped_acquire gil;
+    const WithGil gil;
     call("set", key, bytes_of(value), seconds(timeout));
   }
 
   std::optional<std::string> get(std::string_view key, std::chrono::milliseconds timeout) override {
-    const nb::gil_scoped_acquire gil;
+    const WithGil gil;
     const nb::object value = call("get", key, seconds(timeout));
     if (value.is_none()) return std::nullopt;
     if (!nb::isinstance<nb::bytes>(value)) reject("the store's get must return bytes or None");
@@ -31,7 +31,12 @@ class PythonStore final : public Store {
   template <class... Args>
   nb::object call(const char* method, const Args&... args) const {
     try {
-      return store_->attr(method)(args...);
+      const nb::object function = store_->attr(method);
+      const nb::tuple arguments = nb::make_tuple(args...);
+      PyObject* result = unless_shutting_down(
+          [&] { return PyObject_CallObject(function.ptr(), arguments.ptr()); });
+      if (result == nullptr) throw nb::python_error();
+      return nb::steal(result);
     } catch (nb::python_error& error) {
       const Code code = error.matches(PyExc_TimeoutError) ? Code::timeout : Code::system;
       const std::string why =

@@ -172,6 +172,24 @@ def test_the_interpreter_can_end_while_daemon_threads_start_calls_with_callbacks
         assert run(*python(program)) == ""
 
 
+def test_the_interpreter_can_end_while_daemon_threads_wait_in_a_store_of_their_own():
+    program = """
+        import threading, time, unisono
+        asked = threading.Event()
+        class Empty:
+            def set(self, key, value, timeout):
+                pass
+            def get(self, key, timeout):
+                asked.set()
+                time.sleep(0.0001)
+        for _ in range(4):
+            threading.Thread(target=unisono.connect, args=(Empty(), 0, 2), daemon=True).start()
+        assert asked.wait(60)
+        """
+    for _ in range(10):
+        assert run(*python(program)) == ""
+
+
 def test_callbacks_run_in_exit_handlers_that_follow_the_package_s():
     program = """
         import atexit

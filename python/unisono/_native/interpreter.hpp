@@ -12,6 +12,17 @@
 
 namespace unisono::python {
 
+// Runs a step of Python's C API that may take the GIL. During shutdown Python unwinds a daemon
+// thread that does so. Our frames would abort on that, so the thread stops here instead.
+template <class Step>
+auto unless_shutting_down(const Step& step) noexcept {
+  try {
+    return step();
+  } catch (...) {
+    while (true) pause();
+  }
+}
+
 // Lets other Python threads run, if this one holds the GIL.
 class WithoutGil {
  public:
@@ -21,16 +32,23 @@ class WithoutGil {
   WithoutGil(const WithoutGil&) = delete;
   WithoutGil& operator=(const WithoutGil&) = delete;
   ~WithoutGil() {
-    try {
-      if (state_ != nullptr) PyEval_RestoreThread(state_);
-    } catch (...) {
-      // Python is shutting down, and unwinds this daemon thread. Our frames would abort on that.
-      while (true) pause();
-    }
+    if (state_ != nullptr) unless_shutting_down([this] { PyEval_RestoreThread(state_); });
   }
 
  private:
   PyThreadState* state_;
+};
+
+// Takes the GIL back, on a thread that Python started.
+class WithGil {
+ public:
+  WithGil() : state_(unless_shutting_down([] { return PyGILState_Ensure(); })) {}
+  WithGil(const WithGil&) = delete;
+  WithGil& operator=(const WithGil&) = delete;
+  ~WithGil() { PyGILState_Release(state_); }
+
+ private:
+  PyGILState_STATE state_;
 };
 
 // Runs Python's signal handlers while the main thread waits in the library.
