@@ -190,6 +190,26 @@ def test_the_interpreter_can_end_while_daemon_threads_wait_in_a_store_of_their_o
         assert run(*python(program)) == ""
 
 
+def test_a_daemon_thread_can_return_to_its_store_after_the_interpreter_has_ended():
+    # An exit handler of the C library keeps the process alive after Python has gone.
+    program = """
+        import ctypes, threading, time, unisono
+        libc = ctypes.CDLL(None)
+        libc.__cxa_atexit(libc.usleep, ctypes.c_void_p(300_000), None)
+        asked = threading.Event()
+        class Empty:
+            def set(self, key, value, timeout):
+                pass
+            def get(self, key, timeout):
+                asked.set()
+        for _ in range(16):
+            threading.Thread(target=unisono.connect, args=(Empty(), 0, 2), daemon=True).start()
+        assert asked.wait(60)
+        """
+    for _ in range(5):
+        assert run(*python(program)) == ""
+
+
 def test_callbacks_run_in_exit_handlers_that_follow_the_package_s():
     program = """
         import atexit

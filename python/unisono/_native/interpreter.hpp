@@ -6,6 +6,7 @@
 #include <unistd.h>
 
 #include <chrono>
+#include <optional>
 #include <utility>
 
 #include <unisono/error.hpp>
@@ -26,29 +27,50 @@ auto unless_shutting_down(const Step& step) noexcept {
 // Lets other Python threads run, if this one holds the GIL.
 class WithoutGil {
  public:
-  WithoutGil()
-      : state_(Py_IsInitialized() != 0 && PyGILState_Check() != 0 ? PyEval_SaveThread() : nullptr) {
+  WithoutGil() {
+    if (Py_IsInitialized() != 0 && PyGILState_Check() != 0) saved_ = state_ = PyEval_SaveThread();
   }
   WithoutGil(const WithoutGil&) = delete;
   WithoutGil& operator=(const WithoutGil&) = delete;
   ~WithoutGil() {
-    if (state_ != nullptr) unless_shutting_down([this] { PyEval_RestoreThread(state_); });
+    if (state_ != nullptr) resume(state_);
   }
 
  private:
-  PyThreadState* state_;
+  friend class WithGil;
+
+  static void resume(PyThreadState* state) {
+    saved_ = nullptr;
+    unless_shutting_down([state] { PyEval_RestoreThread(state); });
+  }
+
+  static inline thread_local PyThreadState* saved_ = nullptr;
+  PyThreadState* state_ = nullptr;
 };
 
-// Takes the GIL back, on a thread that Python started.
+// Takes the GIL back inside a WithoutGil, from the state that it saved: PyGILState_Ensure crashes
+// once the interpreter has ended. Anywhere else, it is that call.
 class WithGil {
  public:
-  WithGil() : state_(unless_shutting_down([] { return PyGILState_Ensure(); })) {}
+  WithGil() {
+    if (PyThreadState* state = WithoutGil::saved_) {
+      WithoutGil::resume(state);
+    } else {
+      ensured_ = unless_shutting_down([] { return PyGILState_Ensure(); });
+    }
+  }
   WithGil(const WithGil&) = delete;
   WithGil& operator=(const WithGil&) = delete;
-  ~WithGil() { PyGILState_Release(state_); }
+  ~WithGil() {
+    if (ensured_) {
+      PyGILState_Release(*ensured_);
+    } else {
+      WithoutGil::saved_ = PyEval_SaveThread();
+    }
+  }
 
  private:
-  PyGILState_STATE state_;
+  std::optional<PyGILState_STATE> ensured_;
 };
 
 // Runs Python's signal handlers while the main thread waits in the library.
