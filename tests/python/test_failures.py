@@ -172,40 +172,33 @@ def test_the_interpreter_can_end_while_daemon_threads_start_calls_with_callbacks
         assert run(*python(program)) == ""
 
 
-def test_the_interpreter_can_end_while_daemon_threads_wait_in_a_store_of_their_own():
-    program = """
-        import threading, time, unisono
+def ending_with_daemons_in_a_store(threads, first="", in_get=""):
+    return f"""
+        import ctypes, threading, time, unisono
+        {first}
         asked = threading.Event()
         class Empty:
             def set(self, key, value, timeout):
                 pass
             def get(self, key, timeout):
                 asked.set()
-                time.sleep(0.0001)
-        for _ in range(4):
+                {in_get}
+        for _ in range({threads}):
             threading.Thread(target=unisono.connect, args=(Empty(), 0, 2), daemon=True).start()
         assert asked.wait(60)
         """
+
+
+def test_the_interpreter_can_end_while_daemon_threads_wait_in_a_store_of_their_own():
+    program = ending_with_daemons_in_a_store(4, in_get="time.sleep(0.0001)")
     for _ in range(10):
         assert run(*python(program)) == ""
 
 
 def test_a_daemon_thread_can_return_to_its_store_after_the_interpreter_has_ended():
     # An exit handler of the C library keeps the process alive after Python has gone.
-    program = """
-        import ctypes, threading, time, unisono
-        libc = ctypes.CDLL(None)
-        libc.__cxa_atexit(libc.usleep, ctypes.c_void_p(300_000), None)
-        asked = threading.Event()
-        class Empty:
-            def set(self, key, value, timeout):
-                pass
-            def get(self, key, timeout):
-                asked.set()
-        for _ in range(16):
-            threading.Thread(target=unisono.connect, args=(Empty(), 0, 2), daemon=True).start()
-        assert asked.wait(60)
-        """
+    linger = "c = ctypes.CDLL(None); c.__cxa_atexit(c.usleep, ctypes.c_void_p(300_000), None)"
+    program = ending_with_daemons_in_a_store(16, first=linger)
     for _ in range(5):
         assert run(*python(program)) == ""
 
