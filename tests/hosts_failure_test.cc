@@ -102,10 +102,11 @@ TEST_F(FarFailure, AFrozenRankIsNamedOnEveryOther) {
 TEST_F(FarFailure, EachSideOfACutNamesTheOther) {
   for (const Scenario& scenario : kBusyWork) {
     const Hosts hosts(3);
+    const StartingLine line;
     hosts.run({0, 0, 1, 2, 2}, [&](Communicator& comm) {
       check(comm, scenario);
       comm.barrier();
-      std::this_thread::sleep_for(100ms);
+      line.await(5);
       if (comm.rank() == 3)
         hosts.drop(2), hosts.drop(0, "ip saddr 10.0.0.3"), hosts.drop(1, "ip saddr 10.0.0.3");
       const std::vector<int> others = comm.rank() < 3 ? std::vector{3, 4} : std::vector{0, 1, 2};
@@ -136,6 +137,25 @@ TEST_F(FarFailure, RanksLeaveCleanlyAfterAnAbortOrNone) {
       }
       comm.send(value, (comm.rank() + 3) % 9);
       EXPECT_EQ(comm.recv(value, any_source).source(), (comm.rank() + 6) % 9);
+    });
+  }
+}
+
+// Options::interrupted runs whenever a rank waits, so it serves to slow a host's leader down.
+TEST_F(FarFailure, ARankThatShrinksAtOnceCostsNoSlowerOneItsPlace) {
+  const Hosts hosts(2);
+  for (const int slow : {0, 2, 0, 2}) {
+    const Folder folder;
+    hosts.run_ranks({0, 0, 1, 1}, [&](int rank) {
+      Options options = test_options();
+      options.interrupted = [&] {
+        if (rank % 2 == 0) std::this_thread::sleep_for(rank == slow ? 100ms : 10ms);
+        return false;
+      };
+      Communicator comm = connect(file_store(folder.path), rank, 4, options);
+      Communicator next = comm.shrink(test_options());
+      EXPECT_EQ(next.size(), 4);
+      expect_usable(next);
     });
   }
 }

@@ -32,8 +32,10 @@ void expect_group(Communicator& next, const Communicator& old, const std::vector
 
 TEST_P(ShrinkAfterDeath, OfAnyRanksKeepsTheRestInOrder) {
   for (const std::vector<int>& survivors : {std::vector{1, 2, 3, 4}, {0, 2, 4}, {2, 3}, {3}}) {
+    const StartingLine line;
     run(5, [&](Communicator& comm) {
       comm.barrier();
+      line.await(5);
       if (!std::ranges::binary_search(survivors, comm.rank())) die();
       EXPECT_THROW(comm.barrier(), Error);
       Communicator next = comm.shrink();
@@ -45,9 +47,11 @@ TEST_P(ShrinkAfterDeath, OfAnyRanksKeepsTheRestInOrder) {
 
 TEST_P(ShrinkAfterDeath, DuringTheShrinkLeavesThatRankOutToo) {
   for (const int victim : {0, 2}) {
+    const StartingLine line;
     const Gate killed;
     run(5, [&](Communicator& comm) {
       comm.barrier();
+      line.await(5);
       if (comm.rank() == 4) die();
       const std::jthread killer([&] {
         if (comm.rank() != victim) return;
@@ -66,12 +70,13 @@ TEST_P(ShrinkAfterDeath, DuringTheShrinkLeavesThatRankOutToo) {
 }
 
 TEST_P(ShrinkAfterDeath, AgainAndAgainDownToOne) {
-  run(4, [](Communicator& comm) {
+  const StartingLine line;
+  run(4, [&](Communicator& comm) {
     while (comm.size() > 1) {
       const SymmetricArray<int> array = comm.allocate<int>(10);
       Communicator half = comm.split(comm.rank() % 2);
       expect_usable(half);
-      comm.barrier();
+      line.await(comm.size());
       if (comm.rank() == 0) die();
       EXPECT_THROW(comm.barrier(), Error);
       const int size = comm.size();
@@ -142,12 +147,14 @@ TEST_P(Shrink, NeedsAMajorityOfTheLiving) {
 TEST(ShrinkAcrossHosts, NeedsNeitherRankZeroNorItsStore) {
   REQUIRE_HOSTS();
   const Hosts hosts(3);
+  const StartingLine line;
   hosts.run_ranks({0, 1, 1, 2}, [&](int rank) {
     const std::string address = hosts.address_of(0) + ":29500";
     std::optional<TcpStoreServer> server;
     if (rank == 0) server.emplace(address, "token");
     Communicator comm = connect(tcp_store(address, "token"), rank, 4, test_options());
     comm.barrier();
+    line.await(4);
     if (rank == 0) die();
     EXPECT_THROW(comm.barrier(), Error);
     Communicator next = comm.shrink();
@@ -160,10 +167,12 @@ TEST(ShrinkAcrossHosts, GivesAGroupOnlyToTheLargerSideOfACut) {
   REQUIRE_HOSTS();
   for (const std::vector<int>& layout : {std::vector{0, 0, 1, 1, 2}, {0, 0, 1, 2}}) {
     const Hosts hosts(3);
+    const StartingLine line;
     const Gate ended;
     hosts.run(layout, [&](Communicator& comm) {
       std::vector<float> values(1 << 18);
       comm.all_reduce(values);
+      line.await(comm.size());
       const std::jthread cutter([&] {
         if (comm.rank() != 0) return;
         hosts.drop(0), hosts.drop(1, "ip saddr 10.0.0.1"), hosts.drop(2, "ip saddr 10.0.0.1");

@@ -130,14 +130,22 @@ class Assembly {
           return std::string();
         },
         nothing);
-    // The hall may close once all have had their last answer.
-    Call barrier(Collective::set_up);
-    barrier.timeout = attempt_.options.timeout;
-    backend->run(barrier);
+    leave_hall(*backend);
     return backend;
   }
 
  private:
+  // The hall may close once all have had their last answer. The group exists by now, and a faster
+  // rank may already have failed it. We then keep our place, from which we can shrink.
+  void leave_hall(Backend& backend) const {
+    Call barrier(Collective::set_up);
+    barrier.timeout = attempt_.options.timeout;
+    const std::optional<Error> error = caught([&] { backend.run(barrier); });
+    if (!error) return;
+    const bool names_us = std::ranges::count(error->ranks(), attempt_.rank) != 0;
+    if (names_us || error->code() == Code::timeout) throw Error(*error);
+  }
+
   std::unique_ptr<LocalBackend> form_host(const Ticket& ticket) {
     Attempt own(ticket.seat, ticket.seats, attempt_.options);
     std::unique_ptr<LocalBackend> local;

@@ -60,4 +60,24 @@ class Gate {
   Shared<std::atomic<int>> count_;
 };
 
+// A barrier apart from any communicator, to go before a fault. A collective will not do there: one
+// rank may leave it while another is still inside, where the fault would end that one's call.
+class StartingLine {
+ public:
+  void await(int ranks) const {
+    const int race = state_->races;
+    if (++state_->waiting < ranks) return eventually([&] { return state_->races != race; });
+    state_->waiting = 0;
+    ++state_->races;
+  }
+
+ private:
+  struct State {
+    std::atomic<int> waiting;
+    std::atomic<int> races;
+  };
+
+  Shared<State> state_;
+};
+
 }  // namespace unisono::test
