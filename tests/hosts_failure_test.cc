@@ -4,6 +4,7 @@
 #include <csignal>
 #include <thread>
 
+#include "network/hall.hpp"
 #include "support/conformance.hpp"
 #include "support/hosts.hpp"
 
@@ -116,9 +117,13 @@ TEST_F(FarFailure, EachSideOfACutNamesTheOther) {
 }
 
 TEST_F(FarFailure, ASendToADeadRankFails) {
+  const Shared<std::atomic<pid_t>> victim;
   Hosts(2).run({0, 1}, [&](Communicator& comm) {
     const std::array value{1};
-    if (comm.rank() == 1) die();
+    if (comm.rank() == 1) *victim = getpid(), pause();
+    eventually([&] { return *victim != 0; });
+    ASSERT_NE(*victim, 0);
+    kill(*victim, SIGKILL);
     std::this_thread::sleep_for(30ms);
     EXPECT_FAILS(comm.send(value, 1), Code::peer_lost, {1});
   });
@@ -142,9 +147,11 @@ TEST_F(FarFailure, RanksLeaveCleanlyAfterAnAbortOrNone) {
 }
 
 // Options::interrupted runs whenever a rank waits, so it serves to slow a host's leader down.
-TEST_F(FarFailure, ARankThatShrinksAtOnceCostsNoSlowerOneItsPlace) {
+TEST_F(FarFailure, ARankThatFailsTheGroupAtOnceCostsNoSlowerOneItsPlace) {
   const Hosts hosts(2);
-  for (const int slow : {0, 2, 0, 2}) {
+  for (int attempt = 0; attempt < 8; ++attempt) {
+    const int slow = attempt % 2 * 2;
+    const bool times_out = attempt >= 4;
     const Folder folder;
     hosts.run_ranks({0, 0, 1, 1}, [&](int rank) {
       Options options = test_options();
@@ -153,11 +160,36 @@ TEST_F(FarFailure, ARankThatShrinksAtOnceCostsNoSlowerOneItsPlace) {
         return false;
       };
       Communicator comm = connect(file_store(folder.path), rank, 4, options);
+      if (times_out && rank % 2 == 1) {
+        EXPECT_THROW(comm.barrier(with_timeout(1ms)), Error);
+      }
       Communicator next = comm.shrink(test_options());
       EXPECT_EQ(next.size(), 4);
       expect_usable(next);
     });
   }
+}
+
+TEST(Hall, StaysOpenForARankThatIsSlowToReadItsLastAnswer) {
+  using namespace internal;
+  const Token secret = random_token();
+  const Options patient = test_options();
+  Attempt first(0, 2, patient);
+  std::optional<Hall> hall = Hall::open(first, Address::parse("127.0.0.1:0"), secret);
+  const Gate dozing;
+  const std::jthread guest([&, address = hall->address()] {
+    Options options = test_options();
+    options.interrupted = [&] { return dozing.open(), std::this_thread::sleep_for(200ms), false; };
+    Attempt second(1, 2, options);
+    std::optional<Hall> own;
+    eventually([&] { return (own = Hall::enter(second, address, secret)).has_value(); });
+    EXPECT_EQ(own.value().confer([] { return ""; }, [](const auto& all) { return all; }), "yours");
+    own.value().sign_out();
+  });
+  hall->confer([] { return ""; },
+               [&](const Hall::Texts&) { return dozing.await(), Hall::Texts{"mine", "yours"}; });
+  hall->stay_open(60s);
+  hall.reset();
 }
 
 TEST_F(FarFailure, InSetUpADeathIsNamedAndAPauseIsNot) {

@@ -135,15 +135,22 @@ class Assembly {
   }
 
  private:
-  // The hall may close once all have had their last answer. The group exists by now, and a faster
-  // rank may already have failed it. We then keep our place, from which we can shrink.
-  void leave_hall(Backend& backend) const {
+  // The hall may close once all have had their last answer, which a barrier shows. The group exists
+  // by now, and a faster rank may already have failed it. Unless the cause is our own, we then keep
+  // our place, from which we can shrink.
+  void leave_hall(Backend& backend) {
+    constexpr Millis kTimeToLeave{2000};
+    if (attempt_.rank != 0) hall_.sign_out();
     Call barrier(Collective::set_up);
     barrier.timeout = attempt_.options.timeout;
     const std::optional<Error> error = caught([&] { backend.run(barrier); });
     if (!error) return;
-    const bool names_us = std::ranges::count(error->ranks(), attempt_.rank) != 0;
-    if (names_us || error->code() == Code::timeout) throw Error(*error);
+    if (attempt_.rank == 0) {
+      const bool has_lost = error->code() == Code::peer_lost;
+      hall_.stay_open(kTimeToLeave, has_lost ? error->ranks() : std::span<const int>());
+    }
+    if (error->code() != Code::timeout && std::ranges::count(error->ranks(), attempt_.rank) != 0)
+      throw Error(*error);
   }
 
   std::unique_ptr<LocalBackend> form_host(const Ticket& ticket) {

@@ -131,13 +131,22 @@ void Hall::give_up(const Error& error, bool some_have_left) {
                            : code == Code::mismatch || code == Code::peer_lost || some_have_left
                                ? Millis(2000)
                                : attempt_->patience.deadline().left(Millis::max());
-    const Deadline stay(longest);
-    for (int rank = 1;
-         rank < attempt_->size && !stay.expired() && !is_interrupted(attempt_->options);) {
-      if (read(key_of("told", rank), kHallNap)) ++rank;
-    }
+    stay_open(longest);
   });
   throw Error(first);
+}
+
+// It is only a courtesy, without which rank 0 may wait a little longer.
+void Hall::sign_out() {
+  caught([&] { store_->set(key_of("told", attempt_->rank), "", kHallNap); });
+}
+
+void Hall::stay_open(Millis longest, std::span<const int> lost) {
+  const Deadline stay(longest);
+  for (int rank = 1;
+       rank < attempt_->size && !stay.expired() && !is_interrupted(attempt_->options);) {
+    if (std::ranges::count(lost, rank) != 0 || read(key_of("told", rank), kHallNap)) ++rank;
+  }
 }
 
 std::string Hall::confer(FunctionRef<std::string()> report,

@@ -6,6 +6,7 @@
 #include <map>
 #include <memory>
 #include <optional>
+#include <span>
 #include <string>
 #include <vector>
 
@@ -42,6 +43,11 @@ class Hall {
   // them to hear it: briefly if `some_have_left`, or if the error suggests that some will never
   // come.
   [[noreturn]] void give_up(const Error& error, bool some_have_left = false);
+
+  // After the last phase: tells rank 0 that we need the hall no more.
+  void sign_out();
+  // For rank 0: waits until all but the `lost` ranks have signed out or given up.
+  void stay_open(Millis longest, std::span<const int> lost = {});
 
  private:
   Hall(Attempt& attempt, Address address, const Token& secret);
