@@ -300,20 +300,44 @@ TEST(Cache, DropsAFailedClique) {
 }
 
 TEST(Cache, ReplacesACliqueThatFailedWhileConnecting) {
-  const Gate replaced;
-  run_nodes(2, [&](int node, Collectives& collectives) {
-    CliqueCache cache(collectives, test_options());
-    const auto held = node == 0 ? cache.acquire({0, 1, 2}) : nullptr;
-    if (node == 0) {
-      held->communicator(1).abort();
-      cache.acquire({0, 1, 2});
-      EXPECT_FAILS(held->communicator(0).barrier(), aborted, {1});
-      std::this_thread::sleep_for(100ms);
-      replaced.open();
+  // The first rank to look for its leader may stall, for long enough to find the next one.
+  struct Stalling final : Store {
+    void set(std::string_view key, std::string_view value,
+             std::chrono::milliseconds allowed) override {
+      inner->set(key, value, allowed);
     }
-    replaced.await();
-    expect_all_usable(cache.acquire({0, 1, 2})->communicators());
-  });
+    std::optional<std::string> get(std::string_view key,
+                                   std::chrono::milliseconds allowed) override {
+      if (key.ends_with("leader") && will_stall.exchange(false)) std::this_thread::sleep_for(500ms);
+      return inner->get(key, allowed);
+    }
+    std::shared_ptr<Store> inner;
+    std::atomic<bool> will_stall;
+  };
+  for (const bool stalls : {false, true}) {
+    const Folder folder;
+    const Gate replaced;
+    run_ranks(Placement::processes, 2, [&](int node) {
+      const auto store = std::make_shared<Stalling>();
+      store->inner = file_store(folder.path);
+      store->will_stall = stalls && node == 0;
+      Collectives collectives;
+      collectives.initialize_topology({node, 2, 2, store});
+      CliqueCache cache(collectives, test_options());
+      const auto held = node == 0 ? cache.acquire({0, 1, 2}) : nullptr;
+      if (node == 0) {
+        eventually([&] { return !store->will_stall; });
+        held->communicator(1).abort();
+        const auto next = cache.acquire({0, 1, 2});
+        EXPECT_FAILS(held->communicator(0).barrier(), aborted, {1});
+        std::this_thread::sleep_for(1s);
+        EXPECT_EQ(cache.acquire({0, 1, 2}), next);
+        replaced.open();
+      }
+      replaced.await();
+      expect_all_usable(cache.acquire({0, 1, 2})->communicators());
+    });
+  }
 }
 
 TEST(Cache, DropsACliqueWithoutWaitingForItsCalls) {

@@ -1,6 +1,7 @@
 #include "api/creation.hpp"
 
 #include <algorithm>
+#include <map>
 #include <mutex>
 
 #include "api/access.hpp"
@@ -72,11 +73,17 @@ std::vector<Communicator> create_ranks(const Registration& backend, int size,
   std::optional<Error> refusal = settle(on_device(options, ranks[0].device), settled);
   const bool waits = creation == Creation::blocking || refusal;
   std::vector<std::unique_ptr<Backend>> backends;
+  // A rank that fails keeps its place until its siblings have ended. Its successor could otherwise
+  // meet one of them, which is about to give up.
+  const auto kept = std::make_shared<std::map<int, std::unique_ptr<Place>>>();
   const auto connector_for = [&](const DeviceRank& local) -> Connector {
-    const auto place = std::make_shared<Place>(meeting.venue, local.rank);
-    return [&backend, meeting, local, place, timeout = settled.timeout](const Options& own) {
+    std::unique_ptr<Place>& place = (*kept)[local.rank];
+    place = std::make_unique<Place>(meeting.venue, local.rank);
+    return [&backend, meeting, local, kept, &place, timeout = settled.timeout](const Options& own) {
       place->await_turn(own, timeout);
-      return build(backend, meeting.attend(local.rank, own), own);
+      std::unique_ptr<Backend> built = build(backend, meeting.attend(local.rank, own), own);
+      place.reset();
+      return built;
     };
   };
 
