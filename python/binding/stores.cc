@@ -28,26 +28,32 @@ class PythonStore final : public Store {
  private:
   static double seconds(std::chrono::duration<double> time) { return time.count(); }
 
+  // Each of these steps may run the user's code.
+  template <class Step>
+  static nb::object run(const Step& step) {
+    return nb::steal(unless_shutting_down(step));
+  }
+
   template <class... Args>
   nb::object call(const char* method, const Args&... args) const {
-    try {
-      const nb::object function = store_->attr(method);
-      const nb::tuple arguments = nb::make_tuple(args...);
-      PyObject* result = unless_shutting_down(
-          [&] { return PyObject_CallObject(function.ptr(), arguments.ptr()); });
-      if (result == nullptr) throw nb::python_error();
-      return nb::steal(result);
-    } catch (nb::python_error& error) {
-      const Code code = error.matches(PyExc_TimeoutError) ? Code::timeout : Code::system;
-      const std::string why =
-          std::string("the store's ") + method + " raised " + nb::repr(error.value()).c_str();
-      // A signal handler runs wherever Python code does.
-      if (!error.matches(PyExc_Exception)) {
-        error.restore();
-        Signals::keep_current();
-      }
-      throw Error(code, why);
+    const nb::tuple arguments = nb::make_tuple(args...);
+    const nb::object function = run([&] { return PyObject_GetAttrString(store_->ptr(), method); });
+    if (function) {
+      nb::object result = run([&] { return PyObject_CallObject(function.ptr(), arguments.ptr()); });
+      if (result) return result;
     }
+    nb::python_error error;
+    const Code code = error.matches(PyExc_TimeoutError) ? Code::timeout : Code::system;
+    const nb::object text = run([&] { return PyObject_Repr(error.value().ptr()); });
+    if (!text) throw nb::python_error();
+    const std::string why =
+        std::string("the store's ") + method + " raised " + nb::borrow<nb::str>(text).c_str();
+    // A signal handler runs wherever Python code does.
+    if (!error.matches(PyExc_Exception)) {
+      error.restore();
+      Signals::keep_current();
+    }
+    throw Error(code, why);
   }
 
   std::shared_ptr<nb::object> store_;

@@ -195,6 +195,13 @@ def test_the_interpreter_can_end_while_daemon_threads_wait_in_a_store_of_their_o
         assert run(*python(program)) == ""
 
 
+def test_the_interpreter_can_end_while_daemon_threads_describe_a_store_s_exception():
+    slow = "Down = type('Down', (TimeoutError,), {'__repr__': lambda _: str(time.sleep(0.0005))})"
+    program = ending_with_daemons_in_a_store(4, first=slow, in_get="raise Down()")
+    for _ in range(5):
+        assert run(*python(program)) == ""
+
+
 def test_a_daemon_thread_can_return_to_its_store_after_the_interpreter_has_ended():
     # An exit handler of the C library keeps the process alive after Python has gone.
     linger = "c = ctypes.CDLL(None); c.__cxa_atexit(c.usleep, ctypes.c_void_p(300_000), None)"

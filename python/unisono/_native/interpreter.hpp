@@ -15,6 +15,7 @@ namespace unisono::python {
 
 // Runs a step of Python's C API that may take the GIL. During shutdown Python unwinds a daemon
 // thread that does so. Our frames would abort on that, so the thread stops here instead.
+// That does not work from inside a catch block.
 template <class Step>
 auto unless_shutting_down(const Step& step) noexcept {
   try {
