@@ -180,9 +180,8 @@ TEST_P(Failure, AbortReachesAllFromAnyThread) {
 
 TEST_P(Failure, AllReportTheFirstOfSeveral) {
   const Shared<std::atomic<int>> culprit;
-  const Gate connected;
+  const StartingLine connected;
   run(4, [&](Communicator& comm) {
-    connected.open();
     connected.await(4);
     comm.abort();
     const int named = comm.health().error.value().ranks()[0] + 1;

@@ -168,7 +168,6 @@ TEST(ShrinkAcrossHosts, GivesAGroupOnlyToTheLargerSideOfACut) {
   for (const std::vector<int>& layout : {std::vector{0, 0, 1, 1, 2}, {0, 0, 1, 2}}) {
     const Hosts hosts(3);
     const StartingLine line;
-    const Gate ended;
     hosts.run(layout, [&](Communicator& comm) {
       std::vector<float> values(1 << 18);
       comm.all_reduce(values);
@@ -187,8 +186,7 @@ TEST(ShrinkAcrossHosts, GivesAGroupOnlyToTheLargerSideOfACut) {
       } else {
         EXPECT_EQ(error.value().code(), Code::aborted) << error->what();
       }
-      ended.open();
-      ended.await(comm.size());
+      line.await(comm.size());
     });
   }
 }

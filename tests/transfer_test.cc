@@ -129,7 +129,7 @@ TEST_P(Transfers, FromSeveralThreadsAtOnce) {
 }
 
 TEST_P(Transfers, ThatDifferAreAMismatchForBoth) {
-  const Gate sent;
+  const StartingLine sent;
   run(2, [&](Communicator& comm) {
     std::vector<float> large(comm.rank() == 0 ? 50'000 : 49'999, 1);
     EXPECT_FAILS(comm.rank() == 0 ? comm.send(large, 1) : comm.recv(large, 0), mismatch, {0, 1},
@@ -138,7 +138,6 @@ TEST_P(Transfers, ThatDifferAreAMismatchForBoth) {
     // An eager sender has moved on, and hears of it from a later call, which still takes place.
     std::array small{7};
     if (comm.rank() == 0) comm.send(Buffer(small.data(), 1, DType::f32), 1);
-    sent.open();
     sent.await(2);
     EXPECT_FAILS(comm.rank() == 0 ? comm.barrier() : comm.recv(small, 0), mismatch, {0, 1},
                  {"sent 1 element of f32", "expected 1 element of i32"});

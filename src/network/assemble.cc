@@ -139,7 +139,6 @@ class Assembly {
   // by now, and a faster rank may already have failed it. Unless the cause is our own, we then keep
   // our place, from which we can shrink.
   void leave_hall(Backend& backend) {
-    constexpr Millis kTimeToLeave{2000};
     if (attempt_.rank != 0) hall_.sign_out();
     Call barrier(Collective::set_up);
     barrier.timeout = attempt_.options.timeout;
@@ -147,7 +146,7 @@ class Assembly {
     if (!error) return;
     if (attempt_.rank == 0) {
       const bool has_lost = error->code() == Code::peer_lost;
-      hall_.stay_open(kTimeToLeave, has_lost ? error->ranks() : std::span<const int>());
+      hall_.stay_open(Hall::kBriefStay, has_lost ? error->ranks() : std::span<const int>());
     }
     if (error->code() != Code::timeout && std::ranges::count(error->ranks(), attempt_.rank) != 0)
       throw Error(*error);

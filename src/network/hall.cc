@@ -129,7 +129,7 @@ void Hall::give_up(const Error& error, bool some_have_left) {
     const Code code = first.code();
     const Millis longest = code == Code::timeout || code == Code::aborted ? Millis(500)
                            : code == Code::mismatch || code == Code::peer_lost || some_have_left
-                               ? Millis(2000)
+                               ? kBriefStay
                                : attempt_->patience.deadline().left(Millis::max());
     stay_open(longest);
   });

@@ -23,6 +23,9 @@ class Hall {
  public:
   using Texts = std::vector<std::string>;
 
+  // How long rank 0 stays for ranks that may never come.
+  static constexpr Millis kBriefStay{2000};
+
   // For rank 0. Port 0 picks a free one.
   static Hall open(Attempt& attempt, const Address& address, const Token& secret);
   // For the others. Nothing if it does not answer, or is that of a set-up which we have been to.

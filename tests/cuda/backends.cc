@@ -78,10 +78,9 @@ void run_on_gpus(const GpuGroup& group, const std::function<void(const GpuRank&)
 
       std::vector<Communicator> comms =
           Collectives(group.backend).create_communicators(CliqueKey(devices), id, local, options);
-      const Gate ready;
+      const StartingLine ready;
       run_ranks(Placement::threads, static_cast<int>(local.size()), [&](int index) {
         const Gpu gpu(local[index].rank, group.ranks, local[index].device);
-        ready.open();
         ready.await(static_cast<int>(local.size()));
         const auto error = internal::caught([&] { body({gpu, comms[index]}); });
         if (error && comms[index]) comms[index].abort();

@@ -129,14 +129,13 @@ void run_planned(const Setting& setting, const std::function<void(const PlannedR
           key, Collectives().create_communicators(key, id, local, {.timeout = setting.timeout}));
       cuda::AllReducePlan plan(key, setting.plan);
       plan.prepare(clique);
-      const Gate done;
+      const StartingLine done;
       run_ranks(Placement::threads, static_cast<int>(local.size()), [&](int index) {
         const auto [ordinal, rank] = local[index];
         const Gpu gpu(rank, ranks, ordinal);
         if (setting.initializes) plan.initialize(rank);
         const auto error =
             internal::caught([&] { body({gpu, plan, rank, clique->communicator(rank)}); });
-        done.open();
         done.await(static_cast<int>(local.size()));
         if (error) throw Error(*error);
       });

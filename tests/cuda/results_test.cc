@@ -162,7 +162,7 @@ TEST(GpuKernels, RunOnTheCallersWorkspaces) {
   for (const int bits : {16, 31, 32}) {
     const Child child([&] {
       std::array<cuda::Workspace*, 2> workspaces{};
-      const Gate ready;
+      const StartingLine ready;
       run_ranks(Placement::threads, 2, [&](int rank) {
         const Gpu gpu(rank, 2, ordinal_for(0));
         cuda::load_kernels();
@@ -173,7 +173,6 @@ TEST(GpuKernels, RunOnTheCallersWorkspaces) {
         workspaces.at(rank) = static_cast<cuda::Workspace*>(gpu.at(1 << 20, 0).data());
         void* status = nullptr;
         EXPECT_CUDA(cuMemHostAlloc(&status, sizeof(cuda::Status), CU_MEMHOSTALLOC_DEVICEMAP));
-        ready.open();
         ready.await(2);
 
         cuda::AllReduceArguments call{.rank = static_cast<uint32_t>(rank),
@@ -193,8 +192,7 @@ TEST(GpuKernels, RunOnTheCallersWorkspaces) {
                      Code::invalid_argument, {}, {"blocks"});
         EXPECT_FAILS(cuda::run_all_reduce(gpu.stream, {1, 32}, Strategy::multimem, call),
                      Code::invalid_argument, {}, {"multicast"});
-        ready.open();
-        ready.await(4);
+        ready.await(2);
         EXPECT_CUDA(cuMemFreeHost(status));
       });
     });
