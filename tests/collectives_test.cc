@@ -217,6 +217,18 @@ TEST(Config, PairsOverlappingSetUpsInTheOrderMade) {
   });
 }
 
+TEST(Config, LetsOneRankStartAgainWhileItsSiblingWaits) {
+  const CliqueId id = CliqueId::create();
+  const auto create = [&](const std::vector<DeviceRank>& ranks) {
+    return Collectives().create_communicators({0, 1, 2}, id, ranks, without_waiting());
+  };
+  std::vector<Communicator> comms = create({{0, 1}, {0, 2}});
+  comms[0].abort();
+  comms[0] = std::move(create({{0, 1}})[0]);
+  comms.push_back(connect(id, 0, 3, without_waiting()));
+  expect_all_usable(comms);
+}
+
 TEST(Config, ReportsADeferredFailureThroughCalls) {
   std::array<int, 1> value{};
   Options hasty = without_waiting();

@@ -37,7 +37,7 @@ struct CliqueCache::State {
         key, create_ranks(shared->backend, key.size(), shared->local_ranks(key),
                           meeting_by(shared->venue_of(key), find_id, key.size(),
                                      Access::state(collectives)->store()),
-                          options, Creation::deferred));
+                          options, Creation::joint));
   }
 
   Collectives collectives;

@@ -1,8 +1,8 @@
 #include "api/creation.hpp"
 
 #include <algorithm>
-#include <map>
 #include <mutex>
+#include <optional>
 
 #include "api/access.hpp"
 #include "api/clique_id.hpp"
@@ -73,16 +73,17 @@ std::vector<Communicator> create_ranks(const Registration& backend, int size,
   std::optional<Error> refusal = settle(on_device(options, ranks[0].device), settled);
   const bool waits = creation == Creation::blocking || refusal;
   std::vector<std::unique_ptr<Backend>> backends;
-  // A rank that fails keeps its place until its siblings have ended. Its successor could otherwise
-  // meet one of them, which is about to give up.
-  const auto kept = std::make_shared<std::map<int, std::unique_ptr<Place>>>();
+  // In a joint creation, a rank that fails keeps its place until its siblings have ended. Its
+  // successor could otherwise meet one of them, which is about to give up.
+  const auto kept = std::make_shared<std::vector<std::shared_ptr<std::optional<Place>>>>();
   const auto connector_for = [&](const DeviceRank& local) -> Connector {
-    std::unique_ptr<Place>& place = (*kept)[local.rank];
-    place = std::make_unique<Place>(meeting.venue, local.rank);
-    return [&backend, meeting, local, kept, &place, timeout = settled.timeout](const Options& own) {
-      place->await_turn(own, timeout);
+    const auto place =
+        std::make_shared<std::optional<Place>>(std::in_place, meeting.venue, local.rank);
+    if (creation == Creation::joint) kept->push_back(place);
+    return [&backend, meeting, local, kept, place, timeout = settled.timeout](const Options& own) {
+      place->value().await_turn(own, timeout);
       std::unique_ptr<Backend> built = build(backend, meeting.attend(local.rank, own), own);
-      place.reset();
+      place->reset();
       return built;
     };
   };

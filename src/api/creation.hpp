@@ -1,6 +1,7 @@
 // Making the communicators of one group that live in this process.
 #pragma once
 
+#include <cstdint>
 #include <functional>
 #include <span>
 #include <vector>
@@ -25,8 +26,9 @@ struct Meeting {
 Meeting meeting_by(std::string venue, std::function<CliqueId(const Options&)> find_id, int size,
                    std::shared_ptr<Store> store);
 
-// Whether creation waits for the other processes.
-enum class Creation : bool { deferred, blocking };
+// Whether creation waits for the other processes. `joint` does not, and is for a caller that ends
+// all of these ranks before it creates any of them again.
+enum class Creation : uint8_t { blocking, deferred, joint };
 
 // If `ranks` are the whole group, there is no meeting.
 std::vector<Communicator> create_ranks(const Registration& backend, int size,
