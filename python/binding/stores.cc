@@ -7,6 +7,38 @@ namespace {
 nb::bytes bytes_of(std::string_view text) { return nb::bytes(text.data(), text.size()); }
 std::string_view text_of(const nb::bytes& bytes) { return {bytes.c_str(), bytes.size()}; }
 
+// Whatever the user's store makes may run the user's code as it is dropped.
+struct Drop {
+  void operator()(PyObject* object) const {
+    unless_shutting_down([object] { Py_DecRef(object); });
+  }
+};
+using Owned = std::unique_ptr<PyObject, Drop>;
+
+// A signal handler runs wherever Python code does, and what it has raised is kept.
+void clear_exception() {
+  if (PyErr_ExceptionMatches(PyExc_Exception) != 0) return PyErr_Clear();
+  Signals::keep_current();
+}
+
+// Clears the current exception. Gives its repr, or failing that its type's name.
+PyObject* take_exception_as_text() {
+  PyObject* type = nullptr;
+  PyObject* value = nullptr;
+  PyObject* traceback = nullptr;
+  PyErr_Fetch(&type, &value, &traceback);
+  PyErr_NormalizeException(&type, &value, &traceback);
+  PyObject* text = PyObject_Repr(value);
+  if (text == nullptr || PyUnicode_AsUTF8(text) == nullptr) {
+    clear_exception();
+    Py_DecRef(text);
+    text = PyUnicode_FromString(Py_TYPE(value)->tp_name);
+  }
+  PyErr_Restore(type, value, traceback);
+  clear_exception();
+  return text;
+}
+
 class PythonStore final : public Store {
  public:
   explicit PythonStore(nb::handle store) : store_(share(store)) {}
@@ -19,7 +51,8 @@ class PythonStore final : public Store {
 
   std::optional<std::string> get(std::string_view key, std::chrono::milliseconds timeout) override {
     const WithGil gil;
-    const nb::object value = call("get", key, seconds(timeout));
+    const Owned result = call("get", key, seconds(timeout));
+    const nb::handle value(result.get());
     if (value.is_none()) return std::nullopt;
     if (!nb::isinstance<nb::bytes>(value)) reject("the store's get must return bytes or None");
     return std::string(text_of(nb::borrow<nb::bytes>(value)));
@@ -30,30 +63,22 @@ class PythonStore final : public Store {
 
   // Each of these steps may run the user's code.
   template <class Step>
-  static nb::object run(const Step& step) {
-    return nb::steal(unless_shutting_down(step));
+  static Owned run(const Step& step) {
+    return Owned(unless_shutting_down(step));
   }
 
   template <class... Args>
-  nb::object call(const char* method, const Args&... args) const {
+  Owned call(const char* method, const Args&... args) const {
     const nb::tuple arguments = nb::make_tuple(args...);
-    const nb::object function = run([&] { return PyObject_GetAttrString(store_->ptr(), method); });
-    if (function) {
-      nb::object result = run([&] { return PyObject_CallObject(function.ptr(), arguments.ptr()); });
+    if (const Owned function = run([&] { return PyObject_GetAttrString(store_->ptr(), method); })) {
+      Owned result = run([&] { return PyObject_CallObject(function.get(), arguments.ptr()); });
       if (result) return result;
     }
-    nb::python_error error;
-    const Code code = error.matches(PyExc_TimeoutError) ? Code::timeout : Code::system;
-    const nb::object text = run([&] { return PyObject_Repr(error.value().ptr()); });
+    const bool timed_out = PyErr_ExceptionMatches(PyExc_TimeoutError) != 0;
+    const Owned text = run(take_exception_as_text);
     if (!text) throw nb::python_error();
-    const std::string why =
-        std::string("the store's ") + method + " raised " + nb::borrow<nb::str>(text).c_str();
-    // A signal handler runs wherever Python code does.
-    if (!error.matches(PyExc_Exception)) {
-      error.restore();
-      Signals::keep_current();
-    }
-    throw Error(code, why);
+    throw Error(timed_out ? Code::timeout : Code::system,
+                std::string("the store's ") + method + " raised " + PyUnicode_AsUTF8(text.get()));
   }
 
   std::shared_ptr<nb::object> store_;

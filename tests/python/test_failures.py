@@ -202,6 +202,30 @@ def test_the_interpreter_can_end_while_daemon_threads_describe_a_store_s_excepti
         assert run(*python(program)) == ""
 
 
+@pytest.mark.parametrize("in_get", ["held = Slow(); raise TimeoutError()", "return Slow()"])
+def test_the_interpreter_can_end_while_daemon_threads_drop_a_store_s_objects(in_get):
+    slow = "Slow = type('Slow', (), {'__del__': lambda _, nap=time.sleep: nap(0.0005)})"
+    quiet = "threading.excepthook = lambda _: None"
+    program = ending_with_daemons_in_a_store(4, first=f"{slow}; {quiet}", in_get=in_get)
+    for _ in range(5):
+        assert run(*python(program)) == ""
+
+
+def test_a_store_s_exception_that_cannot_describe_itself_is_named_by_its_type():
+    class MuteError(Exception):
+        def __repr__(self):
+            raise ValueError
+
+    class Broken:
+        def set(self, *_):
+            raise MuteError
+
+        get = set
+
+    with pytest.raises(unisono.Error, match="raised MuteError"):
+        unisono.connect(Broken(), 0, 2)
+
+
 def test_a_daemon_thread_can_return_to_its_store_after_the_interpreter_has_ended():
     # An exit handler of the C library keeps the process alive after Python has gone.
     linger = "c = ctypes.CDLL(None); c.__cxa_atexit(c.usleep, ctypes.c_void_p(300_000), None)"
