@@ -188,8 +188,19 @@ TEST(Hall, StaysOpenForARankThatIsSlowToReadItsLastAnswer) {
   });
   hall->confer([] { return ""; },
                [&](const Hall::Texts&) { return dozing.await(), Hall::Texts{"mine", "yours"}; });
+  const Deadline longest(60s);
   hall->stay_open(60s);
   hall.reset();
+  EXPECT_FALSE(longest.expired());
+}
+
+TEST(Hall, DoesNotStayOpenForALostRank) {
+  using namespace internal;
+  const Options patient = test_options();
+  Attempt first(0, 2, patient);
+  const Deadline longest(60s);
+  Hall::open(first, Address::parse("127.0.0.1:0"), random_token()).stay_open(60s, std::array{1});
+  EXPECT_FALSE(longest.expired());
 }
 
 TEST_F(FarFailure, InSetUpADeathIsNamedAndAPauseIsNot) {

@@ -103,7 +103,7 @@ class alignas(kApart) Team {
   };
 
   // "all_reduce #41".
-  std::string call_name() const { return name_call(collective_, calls_); }
+  std::string call_name() const { return calls_ == 0 ? "set-up" : name_call(collective_, calls_); }
 
   // Says what the next meeting is to check: that all ranks are running `call`, by `algorithm`.
   void propose(const Call& call, Algorithm algorithm) {

@@ -146,7 +146,8 @@ class Assembly {
     if (!error) return;
     if (attempt_.rank == 0) {
       const bool has_lost = error->code() == Code::peer_lost;
-      hall_.stay_open(Hall::kBriefStay, has_lost ? error->ranks() : std::span<const int>());
+      const std::span<const int> lost = has_lost ? error->ranks() : std::span<const int>();
+      caught([&] { hall_.stay_open(Hall::kBriefStay, lost); });
     }
     if (error->code() != Code::timeout && std::ranges::count(error->ranks(), attempt_.rank) != 0)
       throw Error(*error);
