@@ -85,7 +85,7 @@ TEST_F(FarFailure, AFrozenRankIsNamedOnEveryOther) {
   const Hosts hosts(3);
   for (const auto& [victim, work] : {std::pair{2, 0}, {3, 1}, {4, 1}, {2, 2}}) {
     const Shared<std::atomic<pid_t>> frozen;
-    const Gate noticed;
+    const StartingLine noticed;
     hosts.run({0, 0, 1, 1, 2}, [&, victim = victim, work = work](Communicator& comm) {
       const std::jthread freezer([&] {
         std::this_thread::sleep_for(50ms);
@@ -93,7 +93,6 @@ TEST_F(FarFailure, AFrozenRankIsNamedOnEveryOther) {
       });
       EXPECT_FAILS(repeat_until_it_fails(comm, kBusyWork.at(work), with_timeout(1500ms)),
                    Code::timeout, {victim});
-      noticed.open();
       noticed.await(4);
       if (comm.rank() == 0) kill(*frozen, SIGKILL);
     });
