@@ -10,7 +10,7 @@ option(BUILD_TESTING "Build the tests, the examples and the race against MPI" ${
 option(UNISONO_WERROR "Treat warnings as errors" OFF)
 option(UNISONO_CUDA "Build the GPU backends, if nvcc is found" ON)
 option(UNISONO_UCX "Build for several hosts, if UCX's headers are found" ON)
-set(UNISONO_CUDA_ARCHITECTURES 80 90 100 CACHE STRING "GPUs to build for; the last also as PTX")
+set(UNISONO_CUDA_ARCHITECTURES 80 90 100 CACHE STRING "GPUs to build for, oldest first")
 set(UNISONO_SANITIZE "" CACHE STRING "Sanitizers to build with, such as address,undefined or thread")
 
 include(GNUInstallDirs)

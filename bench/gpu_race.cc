@@ -1,7 +1,9 @@
-// Our kernels beside NCCL and a device-to-device copy: f32 all-reduce, in alternating bursts.
-// Each burst replays a graph, so that no contender is charged for our work on the host.
+// Our kernels beside NCCL, an empty kernel and a device-to-device copy: f32 all-reduce, in
+// alternating bursts. Each burst replays a graph, so that no contender is charged for the host's
+// work.
 //
 //   unisono_gpu_race [RANKS [MAX_SIZE]]
+//   unisono_gpu_race --model [RANKS]      on the simulator: each kernel's trips and bytes
 #include <algorithm>
 #include <future>
 #include <span>
@@ -9,86 +11,199 @@
 #include <fmt/core.h>
 
 #include "base/errors.hpp"
+#include "base/library.hpp"
 #include "base/text.hpp"
 #include "bench/measure.hpp"
 #include "bench/threads.hpp"
+#include "cuda/driver/launch.hpp"
 
 namespace {
 
 using namespace unisono;
+using namespace unisono::internal;
 using namespace unisono::tools;
+
+constexpr int kBursts = 9;
+constexpr size_t kCalls = 50;
 
 double median(std::vector<double> values) {
   std::ranges::sort(values);
   return values[values.size() / 2];
 }
 
+// Microseconds, on the slowest rank.
+double time_together(Communicator& comm, const std::function<void()>& body) {
+  comm.barrier();
+  const auto start = Clock::now();
+  body();
+  double micros = std::chrono::duration<double, std::micro>(Clock::now() - start).count();
+  comm.all_reduce({&micros, 1}, Op::max);
+  return micros;
+}
+
+void on_each_rank(int ranks, const std::function<void(int)>& body) {
+  std::vector<std::future<void>> results;
+  results.reserve(ranks);
+  for (int rank = 0; rank < ranks; ++rank)
+    results.push_back(std::async(std::launch::async, body, rank));
+  for (std::future<void>& result : results) result.get();
+}
+
+class EmptyKernels {
+ public:
+  explicit EmptyKernels(int gpu) : device_(Device::open(gpu)), module_(device_) {
+    const InContext in_context(device_);
+    const cuda::CustomKernel empty{
+        ".version 7.0\n.target sm_80\n.address_size 64\n"
+        ".visible .entry empty(.param .u32 unused) { ret; }\n",
+        "empty",
+        {1, 32}};
+    CUfunction kernel = load_custom_kernel(empty, 1, module_);
+    stream_ = GpuStream::create(gpu);
+    replay_ = stream_->capture([&] {
+      for (size_t i = 0; i < kCalls; ++i)
+        launch_kernel(kernel, empty.dimensions, 0, stream_->handle(), &gpu);
+    });
+  }
+
+  void run() const {
+    replay_();
+    stream_->synchronize();
+  }
+
+ private:
+  Device device_;
+  Resources module_;
+  std::unique_ptr<GpuStream> stream_;
+  std::function<void()> replay_;
+};
+
+// What waiting through the Future costs, over waiting for the stream.
+void time_future(Communicator& ours, int gpu) {
+  const std::unique_ptr<GpuStream> stream = GpuStream::create(gpu);
+  const Memory memory = Collectives("cuda").allocate(64, gpu);
+  const auto call = [&] { return ours.all_reduce(memory.as(DType::i32), on(stream->handle())); };
+  std::vector<double> added;
+  for (size_t i = 0; i < kCalls; ++i) {
+    const double plain = time_together(ours, [&] { call(), stream->synchronize(); });
+    added.push_back(time_together(ours, [&] { call().wait(); }) - plain);
+  }
+  if (ours.rank() == 0) fmt::print("# Future::wait adds {:.1f} us to its stream\n", median(added));
+}
+
 // `nccl` may be empty. An all-reduce of one rank is the copy.
-void race(Communicator ours, Communicator nccl, int gpu, size_t most_bytes) {
-  constexpr int kBursts = 9;
-  constexpr size_t kCalls = 50;
+void race(Communicator& ours, Communicator& nccl, int gpu, size_t most_bytes) {
+  enum Contender { kOurs, kSymmetric, kCopy, kNccl };
   Communicator alone = ours.split(ours.rank());
-  std::vector<Communicator*> runners{&ours, &alone};
+  std::vector<Communicator*> runners{&ours, &ours, &alone};
   if (nccl) runners.push_back(&nccl);
+  const EmptyKernels empty(gpu);
 
   for (size_t bytes = 64; bytes <= most_bytes; bytes *= 4) {
     std::vector<Workload> workloads;
     workloads.reserve(runners.size());
-    for (Communicator* comm : runners)
-      workloads.emplace_back(*comm, Task{.gpu = gpu}, bytes).reset();
+    for (Communicator* comm : runners) {
+      const Task task{.symmetric = workloads.size() == kSymmetric, .gpu = gpu};
+      workloads.emplace_back(*comm, task, bytes).reset();
+    }
     for (Workload& workload : workloads) {
       time_burst(ours, workload, 1);
       workload.capture(kCalls);
       ours.barrier();
     }
     std::vector<std::vector<double>> times(runners.size());
-    std::vector<double> ratios;
+    std::vector<double> floor;
     for (int burst = 0; burst < kBursts; ++burst) {
+      floor.push_back(time_together(ours, [&] { empty.run(); }) / kCalls);
       for (size_t i = 0; i < runners.size(); ++i)
         times[i].push_back(time_burst(ours, workloads[i], 1) / kCalls * 1e6);
-      ratios.push_back(times.back().back() / times[0].back());
     }
     for (const Workload& workload : workloads) {
       if (workload.count_wrong() != 0) throw Error(Code::system, "a result was wrong");
     }
     ours.barrier();
     if (ours.rank() != 0) continue;
-    fmt::print("{:>10} {:>10.1f} {:>10.1f}", bytes, median(times[0]), median(times[1]));
-    if (nccl) fmt::print(" {:>10.1f} {:>9.2f}x", median(times[2]), median(ratios));
+    const auto time = [&](Contender which) { return median(times[which]); };
+    fmt::print("{:>10} {:>9.1f} {:>9.1f} {:>9.1f} {:>9.1f} {:>10.1f} {:>8.0f}% {:>8.0f}%", bytes,
+               time(kOurs), time(kSymmetric), median(floor), time(kCopy),
+               time(kOurs) - median(floor), 100 * time(kCopy) / time(kOurs),
+               100 * time(kCopy) / time(kSymmetric));
+    if (nccl) {
+      fmt::print(" {:>9.1f} {:>8.2f}x {:>8.2f}x", time(kNccl), time(kNccl) / time(kOurs),
+                 time(kNccl) / time(kSymmetric));
+    }
     fmt::print("\n");
+    std::fflush(stdout);
+  }
+  time_future(ours, gpu);
+}
+
+void race_all(int ranks, size_t most_bytes) {
+  const int gpus = count_gpus();
+  // Being reproducible keeps every size on our kernels.
+  const Options options{
+      .timeout = std::chrono::seconds(30), .backend = "cuda", .reproducible = true};
+  std::vector<Communicator> ours = threads_on(gpus, ranks, options);
+  std::vector<Communicator> nccl(ranks);
+  const Options theirs{.timeout = options.timeout, .backend = "nccl"};
+  if (const auto why = caught([&] { nccl = threads_on(gpus, ranks, theirs); }))
+    fmt::print("# Without NCCL: {}\n", why->what());
+  fmt::print(
+      "# {} ranks, {} GPUs. Median microseconds a call. Speeds are for ordinary buffers, and "
+      "then for symmetric memory\n",
+      ranks, gpus);
+  fmt::print("{:>10} {:>9} {:>9} {:>9} {:>9} {:>10} {:>19} {:>9} {:>19}\n", "bytes", "ordinary",
+             "symmetric", "empty", "copy", "over empty", "of copy's speed", "NCCL", "times NCCL's");
+  on_each_rank(ranks, [&](int rank) { race(ours[rank], nccl[rank], rank % gpus, most_bytes); });
+}
+
+// Without a switch that reduces, each rank must send all but its own share twice.
+void print_model(int ranks) {
+  constexpr size_t kBytes = 32 << 10;
+  void (*take_traffic)(unsigned* trips, unsigned long long* bytes) = nullptr;
+  if (caught([&] {
+        Library("CUDA", "libcuda.so.1", "").find(take_traffic, "simulator_take_traffic");
+      }))
+    reject("--model needs the simulator's folder in LD_LIBRARY_PATH");
+  fmt::print("# {} ranks, {}. Counted by the interpreter, not timed\n", ranks, format_size(kBytes));
+  fmt::print("{:<10} {:>18} {:>22}\n", "kernel", "trips in sequence", "bytes over the least");
+  using enum Algorithm;
+  for (const Algorithm algorithm : {inlined, one_shot, two_shot, multimem, direct}) {
+    std::vector<Communicator> comms =
+        in_process(ranks, {.algorithm = algorithm, .backend = "cuda"});
+    unsigned trips = 0;
+    unsigned long long bytes = 0;
+    on_each_rank(ranks, [&](int rank) {
+      Workload workload(comms[rank], {.symmetric = algorithm == direct, .gpu = rank}, kBytes);
+      workload.reset();
+      if (rank == 0) take_traffic(&trips, &bytes);
+      time_together(comms[rank], [&] {
+        workload.call();
+        if (comms[rank].last_algorithm() != algorithm)
+          throw Error(Code::system, "another kernel ran");
+        workload.finish();
+      });
+      if (rank == 0) take_traffic(&trips, &bytes);
+      if (workload.count_wrong() != 0) throw Error(Code::system, "a result was wrong");
+    });
+    fmt::print("{:<10} {:>18} {:>22.2f}\n", to_string(algorithm), trips,
+               static_cast<double>(bytes) / (2.0 * (ranks - 1) * kBytes));
   }
 }
 
-void race_all(std::span<char*> arguments) {
-  const int gpus = internal::count_gpus();
-  const int ranks = arguments.size() > 1 ? internal::parse_int("RANKS", arguments[1], 2, 8)
-                                         : std::clamp(gpus, 2, 8);
-  const size_t most_bytes =
-      arguments.size() > 2 ? internal::parse_size("MAX_SIZE", arguments[2]) : 16 << 20;
-  // Being reproducible keeps every size on our kernels.
-  std::vector<Communicator> ours =
-      threads_on(gpus, ranks, {.backend = "cuda", .reproducible = true});
-  std::vector<Communicator> nccl(ranks);
-  if (const auto why =
-          internal::caught([&] { nccl = threads_on(gpus, ranks, {.backend = "nccl"}); }))
-    fmt::print("# Without NCCL: {}\n", why->what());
-  fmt::print("# {} ranks, {} GPUs. Microseconds a call, and the median of NCCL's time over ours\n",
-             ranks, gpus);
-  fmt::print("{:>10} {:>10} {:>10} {:>10} {:>10}\n", "bytes", "ours", "copy", "NCCL", "ratio");
-
-  std::vector<std::future<void>> results;
-  results.reserve(ranks);
-  for (int rank = 0; rank < ranks; ++rank) {
-    results.push_back(std::async(std::launch::async, race, std::move(ours[rank]),
-                                 std::move(nccl[rank]), rank % gpus, most_bytes));
-  }
-  for (std::future<void>& result : results) result.get();
+void run(std::span<char*> arguments) {
+  const bool models = !arguments.empty() && arguments[0] == std::string_view("--model");
+  if (models) arguments = arguments.subspan(1);
+  const int ranks =
+      !arguments.empty() ? parse_int("RANKS", arguments[0], 2, 8) : std::clamp(count_gpus(), 2, 8);
+  if (models) return print_model(ranks);
+  race_all(ranks, arguments.size() > 1 ? parse_size("MAX_SIZE", arguments[1]) : 64 << 20);
 }
 
 }  // namespace
 
 int main(int argc, char** argv) {
-  const auto error = internal::caught([&] { race_all({argv, static_cast<size_t>(argc)}); });
+  const auto error = caught([&] { run({argv + 1, argv + argc}); });
   if (error) std::fprintf(stderr, "unisono_gpu_race: %s\n", error->what());
   return error ? 1 : 0;
 }

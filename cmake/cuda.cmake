@@ -9,20 +9,28 @@ if(UNISONO_CUDA)
   endif()
 endif()
 
-set(unisono_gencode)
-foreach(architecture IN LISTS UNISONO_CUDA_ARCHITECTURES)
-  list(APPEND unisono_gencode -gencode=arch=compute_${architecture},code=sm_${architecture})
-endforeach()
-list(GET UNISONO_CUDA_ARCHITECTURES -1 newest)
-list(APPEND unisono_gencode -gencode=arch=compute_${newest},code=compute_${newest})
-
-function(unisono_nvcc source output)
-  # A fused multiply-add would change the bits.
+# Each architecture's PTX goes into the fatbin as text, beside the code that is assembled from it. The
+# driver compiles the newest for later GPUs, and the tests interpret them all.
+function(unisono_add_fatbin source output)
+  set(nvcc ${CUDAToolkit_NVCC_EXECUTABLE} -ccbin ${CMAKE_CXX_COMPILER}
+           $<$<BOOL:${UNISONO_WERROR}>:--Werror=all-warnings>)
+  foreach(architecture IN LISTS UNISONO_CUDA_ARCHITECTURES)
+    set(stem ${output}.${architecture})
+    # A fused multiply-add would change the bits.
+    add_custom_command(
+      OUTPUT ${stem}.ptx ${stem}.cubin
+      COMMAND ${nvcc} -std=c++20 --fmad=false -ptx -arch=compute_${architecture}
+              -I${PROJECT_SOURCE_DIR}/include -I${PROJECT_SOURCE_DIR}/src -MD -MF ${stem}.d
+              ${CMAKE_CURRENT_SOURCE_DIR}/${source} -o ${stem}.ptx
+      COMMAND ${nvcc} --fmad=false -cubin -arch=sm_${architecture}
+              -Xptxas=--warn-on-spills,--warn-on-local-memory-usage ${stem}.ptx -o ${stem}.cubin
+      DEPENDS ${source} DEPFILE ${stem}.d VERBATIM COMMAND_EXPAND_LISTS)
+    list(APPEND parts ${stem}.ptx ${stem}.cubin)
+    list(APPEND images --image3=kind=elf,sm=${architecture},file=${stem}.cubin
+                       --image3=kind=ptx,sm=${architecture},file=${stem}.ptx)
+  endforeach()
   add_custom_command(
     OUTPUT ${output}
-    COMMAND ${CUDAToolkit_NVCC_EXECUTABLE} -std=c++20 --fmad=false -ccbin ${CMAKE_CXX_COMPILER} ${ARGN}
-            $<$<BOOL:${UNISONO_WERROR}>:--Werror=all-warnings>
-            -I${PROJECT_SOURCE_DIR}/include -I${PROJECT_SOURCE_DIR}/src -MD -MF ${output}.d
-            ${CMAKE_CURRENT_SOURCE_DIR}/${source} -o ${output}
-    DEPENDS ${source} DEPFILE ${output}.d VERBATIM COMMAND_EXPAND_LISTS)
+    COMMAND ${CUDAToolkit_BIN_DIR}/fatbinary -64 --compress=false --create=${output} ${images}
+    DEPENDS ${parts} VERBATIM)
 endfunction()

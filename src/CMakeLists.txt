@@ -33,9 +33,12 @@ if(UNISONO_SANITIZE MATCHES address)
 endif()
 
 if(UNISONO_HAS_CUDA)
-  set(fatbin ${CMAKE_CURRENT_BINARY_DIR}/all_reduce.fatbin)
-  unisono_nvcc(cuda/kernels/all_reduce.cu ${fatbin} -fatbin ${unisono_gencode}
-               -Xptxas=--warn-on-spills,--warn-on-local-memory-usage)
+  set(fatbin ${CMAKE_CURRENT_BINARY_DIR}/kernels.fatbin)
+  unisono_add_fatbin(cuda/kernels/kernels.cu ${fatbin})
+  list(GET UNISONO_CUDA_ARCHITECTURES 0 oldest)
+  string(REGEX MATCH "[0-9]+" oldest ${oldest})
+  set_source_files_properties(cuda/driver/topology.cc PROPERTIES
+    COMPILE_DEFINITIONS UNISONO_OLDEST_GPU=${oldest} SKIP_UNITY_BUILD_INCLUSION ON)
   target_include_directories(unisono_objects SYSTEM PRIVATE ${CUDAToolkit_INCLUDE_DIRS})
   set_source_files_properties(cuda/driver/fatbin.cc PROPERTIES
     OBJECT_DEPENDS ${fatbin} COMPILE_DEFINITIONS UNISONO_FATBIN="${fatbin}" SKIP_UNITY_BUILD_INCLUSION ON)

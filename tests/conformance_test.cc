@@ -29,17 +29,24 @@ void PrintTo(const Setting& setting, std::ostream* out) {
 
 // `automatic` runs inline wherever that is possible. Among processes, `direct` gets symmetric
 // memory.
-std::vector<Setting> all_settings() {
+//
+// The usual run has each pair of placement, algorithm and number of ranks. The long run has the
+// rest.
+std::vector<Setting> settings_of(bool long_run) {
   using enum Algorithm;
   std::vector<Setting> settings;
+  int parity = 0;
   for (const int ranks : {1, 2, 3, 4, 5, 8, 13}) {
     for (const Algorithm algorithm : {automatic, one_shot, two_shot, direct}) {
-      settings.push_back({Placement::threads, algorithm, ranks});
-      settings.push_back({Placement::processes, algorithm, ranks});
+      const bool threads = (++parity % 2 == 0) == long_run;
+      settings.push_back({threads ? Placement::threads : Placement::processes, algorithm, ranks});
     }
-    if (ranks > 2)
-      settings.push_back({Placement::mixed, ranks % 2 == 0 ? automatic : direct, ranks});
+    ++parity;
   }
+  using Mixed = std::vector<std::pair<Algorithm, int>>;
+  const Mixed usual{{direct, 3}, {automatic, 4}, {one_shot, 5}, {two_shot, 8}, {direct, 13}};
+  for (const auto& [algorithm, ranks] : long_run ? Mixed{{direct, 5}, {automatic, 8}} : usual)
+    settings.push_back({Placement::mixed, algorithm, ranks});
   return settings;
 }
 
@@ -63,7 +70,9 @@ class Conformance : public testing::TestWithParam<Setting> {
   }
 };
 
-INSTANTIATE_TEST_SUITE_P(, Conformance, testing::ValuesIn(all_settings()),
+INSTANTIATE_TEST_SUITE_P(, Conformance, testing::ValuesIn(settings_of(false)),
+                         testing::PrintToStringParamName());
+INSTANTIATE_TEST_SUITE_P(Long, Conformance, testing::ValuesIn(settings_of(true)),
                          testing::PrintToStringParamName());
 
 TEST_P(Conformance, RunsTheAlgorithmAskedFor) {

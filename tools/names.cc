@@ -80,7 +80,7 @@ Op parse_op(std::string_view flag, std::string_view text) {
 }
 
 Algorithm parse_algorithm(std::string_view flag, std::string_view text) {
-  return parse_enum(flag, text, Algorithm::vendor,
+  return parse_enum(flag, text, Algorithm::multimem,
                     {{"automatic", Algorithm::automatic}, {"inlined", Algorithm::inlined}});
 }
 

@@ -64,6 +64,7 @@ class Memory {
 
  private:
   friend class Collectives;
+  friend class Communicator;
 
   std::shared_ptr<void> data_;
   std::size_t bytes_ = 0;
@@ -128,8 +129,18 @@ class UNISONO_API Collectives {
                                                        const std::optional<Options>& options = {});
 
   /// Memory on this backend's platform, aligned to a page on the host and to 256 bytes on a GPU,
-  /// with unspecified contents. It needs no communicator. Throws `out_of_memory`.
+  /// with unspecified contents. It needs no communicator and no other process. On nccl it is from
+  /// ncclMemAlloc: see Communicator::register_memory. Throws `out_of_memory`.
   Memory allocate(std::size_t bytes, int device = 0) const;
+
+  /// A blocking collective of the topology's nodes, for nvshmem alone: a symmetric array of `bytes`
+  /// on the GPU Options::device. It starts NVSHMEM if need be, and needs no communicator. Any later
+  /// one may use the array. Throws as create_communicator and Communicator::allocate do.
+  SymmetricBuffer allocate_symmetric(std::size_t bytes, const Options& options = {});
+
+  /// False for nvshmem until it has started in this process, and again after finalize(). The other
+  /// backends have nothing to start.
+  bool is_initialized() const;
 
   /// Ends what the backend keeps for the whole process, which a later communicator starts anew.
   /// Only nvshmem keeps anything: there, all its processes call this, with their communicators and

@@ -23,6 +23,8 @@ namespace internal {
 class Engine;
 }
 
+class Memory;
+
 /// As the color of a split: this rank joins no group.
 inline constexpr int no_color = -1;
 
@@ -205,6 +207,22 @@ class UNISONO_API Communicator {
   SymmetricArray<T> allocate(std::size_t count) {
     return SymmetricArray<T>(allocate(count, dtype_of<T>));
   }
+
+  /// The same in device memory, aligned to 256 bytes. It needs a GPU backend. On `cuda`, an
+  /// all-reduce, reduce-scatter or all-gather on such arrays skips the staging, and all ranks must
+  /// then pass the same places in them. On `nccl` it is registered memory. Destroy an array only
+  /// when no stream or graph still uses it.
+  SymmetricBuffer allocate_on_device(std::size_t count, DType dtype);
+  template <Element T>
+  SymmetricArray<T> allocate_on_device(std::size_t count) {
+    return SymmetricArray<T>(allocate_on_device(count, dtype_of<T>));
+  }
+
+  /// Lets NCCL use `memory`, which is from the nccl backend's Collectives::allocate, without
+  /// staging. It waits for no rank, but in each later call all ranks or none must pass registered
+  /// buffers. Once `memory` is destroyed, the next registration or the communicator's end frees it.
+  /// It does nothing for other memory, or without NCCL.
+  void register_memory(const Memory& memory);
 
   /// The one-sided calls need nothing of the other rank, and run on the calling thread. `remote`
   /// and `signal` lie in this rank's copy of an array from allocate(), and name the same place in

@@ -41,7 +41,8 @@ constexpr std::size_t workspace_bytes(std::size_t stage_bytes) noexcept {
 UNISONO_API void load_kernels();
 
 /// Enqueues this rank's kernel, in the current context. For those who manage workspaces themselves;
-/// others use AllReducePlan. Throws `invalid_argument`, `unsupported` or `system`. Thread-safe.
+/// others use AllReducePlan. All blocks must be resident at once, and each takes a multiprocessor.
+/// Throws `invalid_argument`, `unsupported` or `system`. Thread-safe.
 UNISONO_API void run_all_reduce(Stream stream, LaunchDimensions dimensions, Strategy strategy,
                                 const AllReduceArguments& arguments);
 
@@ -71,11 +72,16 @@ struct PlanOptions {
   /// Runs in place of ours.
   std::optional<CustomKernel> kernel = {};
 
-  /// As in AllReduceArguments. Longer messages take more rounds.
+  /// As in AllReduceArguments. Longer messages take more rounds. While it has this default, our
+  /// own kernels get 192 KiB.
   unsigned stage_bytes = 64 << 10;
 
-  /// Lower it if the ranks of one device could not all have this many running at once.
+  /// Launches also keep to what can be resident beside the clique's other ranks on the same GPU.
+  /// Lower this to leave room for other kernels that wait for peers.
   unsigned max_blocks = cuda::max_blocks;
+
+  /// If false, the plan supports nothing, so that a runtime which asks takes its other path.
+  bool enabled = true;
 };
 
 /// What all-reduces among one clique need, for each of its devices in this process. Call prepare,
@@ -91,13 +97,22 @@ class UNISONO_API AllReducePlan {
   AllReducePlan(const AllReducePlan&) = delete;
   AllReducePlan& operator=(const AllReducePlan&) = delete;
 
-  /// Waits for the work on its devices. Graphs that captured its calls must not run afterwards.
+  /// Waits for its own calls. Graphs that captured its calls must not run afterwards.
   ~AllReducePlan();
 
   const CliqueKey& key() const noexcept;
+  const PlanOptions& options() const noexcept;
 
-  /// Whether execute takes this. Whether the devices reach each other shows in initialize.
+  /// Whether there is a kernel for this, on a clique of this size.
   bool is_supported(DType dtype, Op op) const noexcept;
+
+  /// Whether to give the plan such a call, and not NCCL: there is a kernel, the clique's GPUs can
+  /// run it and reach each other, and it suits that size on their links. execute takes any size all
+  /// the same. All ranks get one answer, and nothing is allocated on a GPU.
+  ///
+  /// It needs prepare. The first call that has a kernel is a blocking collective on the clique:
+  /// each of its processes makes it, for all its devices at once.
+  bool is_supported(std::size_t count, DType dtype, Op op);
 
   /// Requests the clique, and waits for nobody. Its options give the time-out.
   void prepare(CliqueCache& cliques) { prepare(cliques.acquire(key())); }

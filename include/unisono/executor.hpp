@@ -24,6 +24,11 @@ class Executor {
     return result;
   }
 
+  /// What on() was given. Empty for an executor that runs on the host.
+  constexpr std::optional<void*> stream() const noexcept {
+    return on_stream_ ? std::optional(stream_) : std::nullopt;
+  }
+
  private:
   friend struct internal::Access;
   friend constexpr Executor on(void* stream) noexcept;

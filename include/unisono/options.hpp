@@ -10,14 +10,14 @@
 namespace unisono {
 
 /// How a collective moves its data. See docs/internals.md. All give the same bits but `vendor`,
-/// which is NCCL or NVSHMEM.
-enum class Algorithm { automatic, inlined, one_shot, two_shot, direct, vendor };
+/// which is NCCL or NVSHMEM, and `multimem`, which reduces in an NVLink switch.
+enum class Algorithm { automatic, inlined, one_shot, two_shot, direct, vendor, multimem };
 
-/// "auto", "inline", "one-shot", "two-shot", "direct" or "vendor".
+/// "auto", "inline", "one-shot", "two-shot", "direct", "vendor" or "multimem".
 UNISONO_API std::string_view to_string(Algorithm algorithm) noexcept;
 
 /// One rank's settings. Ranks need not agree on them, bar `backend`, and on a GPU backend
-/// `algorithm` and `reproducible`.
+/// `algorithm`, `reproducible` and `multimem`.
 struct Options {
   /// How long to wait for a late rank, in set-up and in each call. While it has this default,
   /// UNISONO_TIMEOUT replaces it.
@@ -59,6 +59,14 @@ struct Options {
   /// The most blocks that a GPU collective may run on, or 0 for no limit. The host and nvshmem
   /// backends have no use for it.
   int max_channels = 0;
+
+  /// Lets the cuda backend reduce large calls in the NVLink switch, if there is one. That changes
+  /// the bits, so `reproducible` forbids it. Algorithm::multimem implies it.
+  bool multimem = false;
+
+  /// Runs NCCL in its blocking mode, which starts no thread for each call. The price: a call that
+  /// waits inside NCCL to connect to a peer cannot be ended, by a time-out or in any other way.
+  bool blocking_communicators = false;
 };
 
 }  // namespace unisono

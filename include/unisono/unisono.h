@@ -69,7 +69,8 @@ enum {
   UNISONO_ONE_SHOT = 2,
   UNISONO_TWO_SHOT = 3,
   UNISONO_DIRECT = 4,
-  UNISONO_VENDOR = 5
+  UNISONO_VENDOR = 5,
+  UNISONO_MULTIMEM = 6
 };
 
 typedef int32_t unisono_signal_op;
@@ -116,6 +117,9 @@ UNISONO_API unisono_status unisono_options_set_algorithm(unisono_options* option
 UNISONO_API unisono_status unisono_options_set_backend(unisono_options* options, const char* name);
 UNISONO_API unisono_status unisono_options_set_device(unisono_options* options, int device);
 UNISONO_API unisono_status unisono_options_set_reproducible(unisono_options* options, int wanted);
+UNISONO_API unisono_status unisono_options_set_multimem(unisono_options* options, int wanted);
+UNISONO_API unisono_status unisono_options_set_blocking_communicators(unisono_options* options,
+                                                                      int wanted);
 UNISONO_API unisono_status unisono_options_set_interrupted(unisono_options* options,
                                                            int (*interrupted)(void* user),
                                                            void* user);
@@ -298,6 +302,8 @@ UNISONO_API unisono_status unisono_group(unisono_comm* comm, const unisono_trans
 
 UNISONO_API unisono_status unisono_allocate(unisono_comm* comm, size_t count, unisono_dtype dtype,
                                             unisono_array** array);
+UNISONO_API unisono_status unisono_allocate_on_device(unisono_comm* comm, size_t count,
+                                                      unisono_dtype dtype, unisono_array** array);
 UNISONO_API void* unisono_array_data(const unisono_array* array);
 UNISONO_API unisono_status unisono_array_peer(const unisono_array* array, int rank, void** data);
 UNISONO_API void unisono_array_destroy(unisono_array* array);

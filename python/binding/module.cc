@@ -58,13 +58,17 @@ Options options_of(const nb::dict& given, Options base) {
     } else if (name == "warn_after") {
       base.warn_after = duration_of("warn_after", value);
     } else if (name == "algorithm") {
-      base.algorithm = enum_of("algorithm", value, Algorithm::vendor);
+      base.algorithm = enum_of("algorithm", value, Algorithm::multimem);
     } else if (name == "backend") {
       base.backend = nb::str(value).c_str();
     } else if (name == "device") {
       base.device = int_of("device", value);
     } else if (name == "reproducible") {
       base.reproducible = static_cast<bool>(nb::bool_(value));
+    } else if (name == "multimem") {
+      base.multimem = static_cast<bool>(nb::bool_(value));
+    } else if (name == "blocking_communicators") {
+      base.blocking_communicators = static_cast<bool>(nb::bool_(value));
     } else if (name == "share_on_split") {
       base.share_on_split = static_cast<bool>(nb::bool_(value));
     } else if (name == "max_channels") {

@@ -26,13 +26,17 @@ class Options(TypedDict, total=False):
     """How long to wait for a late rank: 10 minutes, or UNISONO_TIMEOUT."""
     warn_after: Seconds
     """A wait this long prints one warning: 30 seconds."""
-    algorithm: Literal["auto", "inline", "one-shot", "two-shot", "direct", "vendor"]
+    algorithm: Literal["auto", "inline", "one-shot", "two-shot", "direct", "vendor", "multimem"]
     """Used for every call that it can run. For tests and measurements."""
     backend: Literal["host", "cuda", "nccl", "nvshmem"]
     device: int
     """Which of this process's GPUs the rank drives."""
     reproducible: bool
     """A reduction on a GPU gives the CPU's bits, or is unsupported."""
+    multimem: bool
+    """Lets `cuda` reduce large calls in the NVLink switch, which changes the bits."""
+    blocking_communicators: bool
+    """NCCL's blocking mode: it starts no thread for each call, but may wait for ever."""
     share_on_split: bool
     """Lets the parts of a split share NCCL's resources, and its failures."""
     max_channels: int

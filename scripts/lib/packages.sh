@@ -4,7 +4,7 @@
 build_packages=(g++ make cmake pkg-config libhwy-dev libfmt-dev libcli11-dev nlohmann-json3-dev libucx-dev git ca-certificates)
 mpi_packages=(libopenmpi-dev openmpi-bin libmpich-dev mpich iproute2)
 test_packages=(ninja-build ccache spin libgtest-dev libgmock-dev librapidcheck-dev nftables "${mpi_packages[@]}")
-lint_packages=(clang-format-19 clang-tidy-19 shellcheck)
+lint_packages=(clang-format-19 clang-tidy-22 shellcheck)
 
 # Installs those of the packages named that are missing. Without apt, it lists them and carries on.
 require_packages() {
@@ -35,5 +35,14 @@ require_packages() {
 # The cache tells compilers apart by name, and pip would choose another name than CMake.
 use_compiler_cache() {
   command -v ccache >/dev/null || return 0
-  export CXX=${CXX:-c++} CMAKE_CXX_COMPILER_LAUNCHER=ccache
+  export CXX=${CXX:-c++} CMAKE_CXX_COMPILER_LAUNCHER=ccache CCACHE_BASEDIR=$PWD
+}
+
+# build_preset PRESET [BUILD_ARGUMENTS...]: a build with the tests, and all that it needs. Source nvidia.sh too.
+build_preset() {
+  require_packages "${build_packages[@]}" "${test_packages[@]}"
+  require_nvidia_packages
+  use_compiler_cache
+  cmake --preset "$1"
+  cmake --build --preset "$1" --parallel "$(nproc)" "${@:2}"
 }

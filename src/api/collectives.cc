@@ -89,17 +89,41 @@ CliqueIdCallback Collectives::clique_id_callback(const Options& options) const {
       [state = state_, options](const CliqueKey& key) { return state->default_id(key, options); };
 }
 
-Communicator Collectives::create_communicator(const Options& options) {
-  const auto placement = state_->placement();
-  if (!placement) reject("create_communicator: call initialize_topology first");
-  const Topology& job = placement->topology();
-  const auto attend = [placement, &job](int rank, const Options& own) {
+Communicator Collectives::State::connect_nodes(std::string_view call, const Registration& with,
+                                               const Options& options, Creation creation) const {
+  const auto known = placement();
+  if (!known) reject("{}: call initialize_topology first", call);
+  const Topology& job = known->topology();
+  const auto attend = [known, &job](int rank, const Options& own) {
     return meet_through(*job.store, rank, job.node_count, own);
   };
   const Meeting meeting{fmt::format("store {}", static_cast<const void*>(job.store.get())), attend};
   const DeviceRank node{options.device, job.node_id};
-  return std::move(create_ranks(state_->backend, job.node_count, {&node, 1}, meeting, options,
-                                creation_of(options))[0]);
+  return std::move(create_ranks(with, job.node_count, {&node, 1}, meeting, options, creation)[0]);
+}
+
+Communicator Collectives::create_communicator(const Options& options) {
+  return state_->connect_nodes("create_communicator", state_->backend, options,
+                               creation_of(options));
+}
+
+SymmetricBuffer Collectives::allocate_symmetric(size_t bytes, const Options& options) {
+  if (state_->backend.allocate_symmetric == nullptr) {
+    throw Error(Code::unsupported,
+                fmt::format("allocate_symmetric: the backend {} has symmetric memory only within a "
+                            "communicator. Use its allocate or allocate_on_device",
+                            state_->backend.name));
+  }
+  const Communicator nodes = state_->connect_nodes(
+      "allocate_symmetric", default_backend(registry(), "host"), options, Creation::blocking);
+  Engine& engine = Access::engine(nodes);
+  auto array = state_->backend.allocate_symmetric(engine.backend(), engine.options(), bytes);
+  const Buffer own(array->copy_of(nodes.rank()), bytes, DType::u8);
+  return Access::symmetric(std::move(array), own);
+}
+
+bool Collectives::is_initialized() const {
+  return state_->backend.has_started == nullptr || state_->backend.has_started();
 }
 
 std::vector<Communicator> Collectives::create_communicators(const CliqueKey& key,

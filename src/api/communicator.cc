@@ -177,13 +177,19 @@ Communicator Communicator::shrink(const Options& options) {
 std::span<const int> Communicator::parent_ranks() const { return engine().parent_ranks(); }
 
 SymmetricBuffer Communicator::allocate(size_t count, DType dtype) {
-  internal::Engine& own = engine();
-  const auto refusal = internal::caught([&] { internal::check_array(count, dtype); });
-  auto allocation = own.in_turn([&] {
-    return own.backend().one_sided().allocate(count, dtype, refusal ? &*refusal : nullptr);
-  });
-  const Buffer copy(allocation->copy_of(rank()), count, dtype);
-  return internal::Access::symmetric(std::move(allocation), copy);
+  return engine().allocate(count, dtype, /*on_device=*/false);
+}
+
+SymmetricBuffer Communicator::allocate_on_device(size_t count, DType dtype) {
+  return engine().allocate(count, dtype, /*on_device=*/true);
+}
+
+void Communicator::register_memory(const Memory& memory) {
+  internal::Streams* streams = engine().backend().streams();
+  if (streams == nullptr || memory.data() == nullptr) return;
+  const auto cause =
+      internal::caught([&] { streams->register_memory(memory.data_, memory.bytes()); });
+  if (cause) throw internal::blame("register_memory", rank(), *cause);
 }
 
 void Communicator::put(const Buffer& remote, const ConstBuffer& local, int target,

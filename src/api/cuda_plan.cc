@@ -1,8 +1,10 @@
+#include <future>
 #include <map>
 
 #include <unisono/cuda.hpp>
 
 #include "api/access.hpp"
+#include "cuda/kernel_call.hpp"
 #include "cuda/rank.hpp"
 #include "cuda/support.hpp"
 
@@ -17,9 +19,32 @@ struct AllReducePlan::State {
     std::atomic<bool> ready{false};
   };
 
-  Local& local(DeviceId device) {
+  void require_clique() const {
     guard.throw_if_inherited();
     if (!clique) reject("this plan has no clique yet. Call prepare first");
+  }
+
+  // Empty if the GPUs cannot run our kernels.
+  std::optional<GpuTopology> survey() {
+    const std::scoped_lock lock(survey_mutex);
+    if (surveyed) return topology;
+    std::vector<std::future<GpuTopology>> answers;
+    answers.reserve(locals.size());
+    for (const auto& [device, own] : locals) {
+      answers.push_back(std::async(std::launch::async, [this, engine = own.engine] {
+        return engine->in_turn([&] {
+          return survey_gpus(engine->backend(), engine->options(), wants_multicast(options));
+        });
+      }));
+    }
+    const auto obstacle = caught([&] { topology = answers.at(0).get(); });
+    if (obstacle && obstacle->code() != Code::unsupported) throw Error(*obstacle);
+    surveyed = true;
+    return topology;
+  }
+
+  Local& local(DeviceId device) {
+    require_clique();
     const auto found = locals.find(device);
     if (found == locals.end())
       reject("device {} is no local member of the clique of {}", device, key.to_string());
@@ -37,6 +62,9 @@ struct AllReducePlan::State {
   ForkGuard guard = {};
   std::shared_ptr<Clique> clique = {};
   std::map<DeviceId, Local> locals = {};
+  std::mutex survey_mutex = {};
+  bool surveyed = false;
+  std::optional<GpuTopology> topology = {};
 };
 
 AllReducePlan::AllReducePlan(CliqueKey key, PlanOptions options)
@@ -50,18 +78,31 @@ AllReducePlan::~AllReducePlan() {
 
 bool AllReducePlan::is_supported(DType dtype, Op op) const noexcept {
   const int ranks = state_->key.size();
+  if (!state_->options.enabled) return false;
   if (state_->options.kernel) return ranks >= 2 && ranks <= max_ranks && size_of(dtype) != 0;
   return cuda::is_supported(ranks, dtype, op,
                             state_->options.strategy.value_or(Strategy::one_shot));
 }
 
+bool AllReducePlan::is_supported(size_t count, DType dtype, Op op) {
+  state_->require_clique();
+  if (!is_supported(dtype, op) || count > PTRDIFF_MAX / size_of(dtype)) return false;
+  const std::optional<GpuTopology> topology = state_->survey();
+  if (!topology) return false;
+  if (options().kernel) return true;
+  const Buffer shape(nullptr, count, dtype);
+  return choice_for(key().size(), *topology, options())
+      .beats_nccl(all_reduce_call(shape, shape, op, {}), false);
+}
+
 const CliqueKey& AllReducePlan::key() const noexcept { return state_->key; }
+const PlanOptions& AllReducePlan::options() const noexcept { return state_->options; }
 
 void AllReducePlan::prepare(std::shared_ptr<Clique> clique) {
   if (!clique || clique->key() != key())
     reject("this plan needs the clique of {}", key().to_string());
   if (state_->clique) return;
-  if (!is_supported(DType::f32, Op::sum)) {
+  if (options().enabled && !is_supported(DType::f32, Op::sum)) {
     throw Error(Code::unsupported, fmt::format("the kernels are for 2 to {} ranks, not {}",
                                                max_ranks, state_->key.size()));
   }
@@ -73,6 +114,7 @@ void AllReducePlan::prepare(std::shared_ptr<Clique> clique) {
 
 void AllReducePlan::initialize(DeviceId device) {
   State::Local& own = state_->local(device);
+  if (!options().enabled) throw Error(Code::unsupported, "PlanOptions::enabled is false");
   own.engine->in_turn([&] {
     if (own.ready) return;
     own.rank = start_kernel_rank(own.engine->backend(), own.engine->options(), state_->options);
@@ -86,7 +128,10 @@ void AllReducePlan::execute(DeviceId device, ConstBuffer in, Buffer out, Op op, 
   if (const auto error = own.rank->failure()) throw Error(*error);
   const auto cause = caught([&] {
     check_in_and_out(in, out);
-    own.rank->all_reduce(in, out, op, {stream, own.engine->options().timeout});
+    if (!options().kernel)
+      require_kernel(key().size(), out.dtype(), op,
+                     options().strategy.value_or(Strategy::one_shot));
+    own.rank->run(all_reduce_call(in, out, op, own.engine->options().timeout), stream);
   });
   if (!cause) return;
   const Error error = blame("all_reduce on the GPU", control.rank(), *cause);

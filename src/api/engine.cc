@@ -48,9 +48,10 @@ Transfer reporting_to(const Transfer& receive, int& source) {
                         receive.tag(), &source);
 }
 
-Error lack_of_streams() {
-  return {Code::unsupported,
-          "on(stream) needs a GPU backend. Set Options::backend to cuda, nccl or nvshmem"};
+Error lack_of_streams(std::string_view what = "on(stream)") {
+  return {
+      Code::unsupported,
+      fmt::format("{} needs a GPU backend. Set Options::backend to cuda, nccl or nvshmem", what)};
 }
 
 }  // namespace
@@ -181,7 +182,7 @@ Future Engine::submit(std::span<const Transfer> transfers, const Executor& execu
 
 Future Engine::enqueue(const Executor& executor, int source,
                        FunctionRef<void(Streams*, Streams::Done)> body) {
-  const auto outcome = std::make_shared<Outcome>(home_);
+  const auto outcome = std::make_shared<Outcome>(home_, /*on_stream=*/true);
   Future future = Access::future(handle_on(outcome));
   auto error = caught([&] {
     body(used_streams_ = backend_->streams(), [outcome, source](std::optional<Error> result) {
@@ -219,6 +220,21 @@ Future Engine::submit_on_stream(std::span<const Transfer> transfers, const Execu
     }
     streams->enqueue(transfers, when(executor), std::move(done));
   });
+}
+
+SymmetricBuffer Engine::allocate(size_t count, DType dtype, bool on_device) {
+  auto allocation = in_turn([&] {
+    Streams* streams = on_device ? backend_->streams() : nullptr;
+    const auto refusal = caught([&] {
+      if (on_device && streams == nullptr) throw lack_of_streams("allocate_on_device");
+      check_array(count, dtype);
+    });
+    const Error* cause = refusal ? &*refusal : nullptr;
+    return streams != nullptr ? streams->allocate(count, dtype, cause)
+                              : backend_->one_sided().allocate(count, dtype, cause);
+  });
+  const Buffer copy(allocation->copy_of(backend_->rank()), count, dtype);
+  return Access::symmetric(std::move(allocation), copy);
 }
 
 When Engine::when(const Executor& executor) const {

@@ -54,6 +54,8 @@ class Engine {
   Future submit(std::span<const Transfer> transfers, const Executor& executor,
                 bool reports_source = false);
 
+  SymmetricBuffer allocate(size_t count, DType dtype, bool on_device);
+
   When when(const Executor& executor) const;
   // Throws unless `executor` suits the backend's symmetric memory.
   OneSided& one_sided(std::string_view call, const Executor& executor) const;

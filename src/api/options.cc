@@ -25,11 +25,14 @@ std::optional<Error> settle(const Options& given, Options& settled) {
              timeout.count());
     }
     settled.timeout = timeout;
-    if (given.algorithm < Algorithm::automatic || given.algorithm > Algorithm::vendor) {
+    if (given.algorithm < Algorithm::automatic || given.algorithm > Algorithm::multimem) {
       reject("Options::algorithm has the unknown value {}", static_cast<int>(given.algorithm));
     }
     if (!given.blocking_creation && !given.async_execution) {
       reject("Options::blocking_creation is false, which needs Options::async_execution");
+    }
+    if (given.reproducible && (given.multimem || given.algorithm == Algorithm::multimem)) {
+      reject("multimem changes the bits, which Options::reproducible forbids");
     }
     if (given.max_channels < 0) {
       reject("Options::max_channels is {}, and must not be negative", given.max_channels);

@@ -1,5 +1,7 @@
 #include "api/outcome.hpp"
 
+#include <thread>
+
 #include <fmt/core.h>
 
 #include <unisono/future.hpp>
@@ -21,6 +23,11 @@ void Home::poll_interrupt() {
   if (backend_ != nullptr) backend_->fail(interruption(backend_->rank()));
 }
 
+void Home::poll_streams() {
+  const std::scoped_lock lock(polling_mutex_);
+  if (backend_ != nullptr) backend_->streams()->poll();
+}
+
 void Home::abort_for(const Error& thrown) {
   const std::scoped_lock lock(mutex_);
   if (backend_ == nullptr) return;
@@ -30,6 +37,7 @@ void Home::abort_for(const Error& thrown) {
 }
 
 void Home::close() {
+  const std::scoped_lock polling(polling_mutex_);
   const std::scoped_lock lock(mutex_);
   backend_ = nullptr;
 }
@@ -71,10 +79,18 @@ void Outcome::report_if_unobserved(std::unique_lock<std::mutex> lock) {
 
 bool Outcome::ready() const {
   home_->guard().throw_if_inherited();
+  if (on_stream_ && !done_) home_->poll_streams();
   return done_;
 }
 
 int Outcome::wait() {
+  // A GPU gives no sign when a stream passes a call. So we ask it, as cudaStreamSynchronize does,
+  // until the call has taken so long that a nap of the watching thread adds next to nothing.
+  constexpr Millis kTimeToPoll{20};
+  if (on_stream_) {
+    for (const Deadline polling(kTimeToPoll); !ready() && !polling.expired();)
+      std::this_thread::yield();
+  }
   await(bell_, Spin::no, [&] { return ready(); }, [&] { home_->poll_interrupt(); });
   if (!error_) return source_;
   const std::scoped_lock lock(mutex_);

@@ -25,9 +25,10 @@ class Home : public std::enable_shared_from_this<Home> {
   const ForkGuard& guard() const { return guard_; }
   SerialThread& callbacks() { return callbacks_; }
 
-  // These two do nothing without a backend.
+  // These three do nothing without a backend.
   void fail(const Error& error);
   void poll_interrupt();
+  void poll_streams();
 
   // The backend is about to go.
   void close();
@@ -42,6 +43,8 @@ class Home : public std::enable_shared_from_this<Home> {
   void abort_for(const Error& thrown);
 
   ForkGuard guard_;
+  // `backend_` changes under both. Completing a call may fail the backend, so polling has its own.
+  std::mutex polling_mutex_;
   std::mutex mutex_;
   Backend* backend_;
   Options options_;
@@ -51,7 +54,10 @@ class Home : public std::enable_shared_from_this<Home> {
 // Thread-safe.
 class Outcome {
  public:
-  explicit Outcome(std::shared_ptr<Home> home) : home_(std::move(home)) { ++home_->unresolved; }
+  explicit Outcome(std::shared_ptr<Home> home, bool on_stream = false)
+      : home_(std::move(home)), on_stream_(on_stream) {
+    ++home_->unresolved;
+  }
 
   void resolve(std::optional<Error> error, int source = -1);
 
@@ -69,6 +75,7 @@ class Outcome {
   void report_if_unobserved(std::unique_lock<std::mutex> lock);
 
   std::shared_ptr<Home> home_;
+  bool on_stream_;
   std::mutex mutex_;
   std::vector<Callback> callbacks_;
   bool observed_ = false;

@@ -15,9 +15,9 @@ namespace {
 
 constexpr std::array kRegistry = {
     Registration{"cuda", "cuda", 2, probe_cuda, build_cuda, allocate_on_gpu},
-    Registration{"nccl", "cuda", 1, probe_nccl, build_nccl, allocate_on_gpu},
+    Registration{"nccl", "cuda", 1, probe_nccl, build_nccl, allocate_for_nccl},
     Registration{"nvshmem", "cuda", 0, probe_nvshmem, build_nvshmem, allocate_on_gpu,
-                 finalize_nvshmem},
+                 allocate_on_nvshmem, has_nvshmem_started, finalize_nvshmem},
     Registration{"host", "host", 0, probe_host, nullptr, allocate_on_host},
 };
 

@@ -22,7 +22,11 @@ struct Registration {
   std::unique_ptr<Backend> (*build_on)(std::unique_ptr<Backend> host, const Options& options);
 
   std::shared_ptr<void> (*allocate)(size_t bytes, int device);
-  // Null if it keeps nothing for the whole process.
+
+  // These are null if it keeps nothing for the whole process. See Collectives.
+  std::unique_ptr<Allocation> (*allocate_symmetric)(Backend& host, const Options& options,
+                                                    size_t bytes) = nullptr;
+  bool (*has_started)() = nullptr;
   void (*finalize)(Millis timeout) = nullptr;
 };
 

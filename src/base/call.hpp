@@ -76,6 +76,12 @@ constexpr const Shape& shape_of(Collective collective) {
   return kShapes[static_cast<size_t>(collective)];
 }
 
+// Whether it is a step of the library's own. If one rank alone left such a step with an error, the
+// ranks would be out of step.
+constexpr bool is_step(Collective collective) {
+  return collective >= Collective::split && collective <= Collective::set_up;
+}
+
 using Bytes = std::span<std::byte>;
 using ConstBytes = std::span<const std::byte>;
 

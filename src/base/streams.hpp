@@ -2,6 +2,7 @@
 #pragma once
 
 #include <functional>
+#include <memory>
 #include <optional>
 #include <span>
 
@@ -10,6 +11,8 @@
 #include "base/call.hpp"
 
 namespace unisono::internal {
+
+class Allocation;
 
 using Stream = void*;
 
@@ -27,8 +30,14 @@ class Streams {
   // Collectives come one at a time, checked or refused. Transfers come from any thread, checked.
   virtual void enqueue(const Call& call, Stream stream, Done done) = 0;
   virtual void enqueue(std::span<const Transfer> transfers, When when, Done done) = 0;
+  // Tells the Done of each call that its stream has passed, now. A thread does so too, but naps.
+  virtual void poll() = 0;
   // Returns once every Done has.
   virtual void drain() = 0;
+
+  // Communicator::allocate_on_device, a collective, and register_memory. `refusal` is as in Call.
+  virtual std::unique_ptr<Allocation> allocate(size_t count, DType dtype, const Error* refusal) = 0;
+  virtual void register_memory(const std::shared_ptr<void>& memory, size_t bytes) = 0;
 
  protected:
   ~Streams() = default;

@@ -36,8 +36,8 @@ std::string_view to_string(Code code) noexcept {
 }
 
 std::string_view to_string(Algorithm algorithm) noexcept {
-  return name_of(algorithm,
-                 std::array{"auto", "inline", "one-shot", "two-shot", "direct", "vendor"});
+  return name_of(algorithm, std::array{"auto", "inline", "one-shot", "two-shot", "direct", "vendor",
+                                       "multimem"});
 }
 
 bool is_supported(DType dtype, Op op) noexcept {

@@ -20,12 +20,19 @@ void cuda::run_all_reduce(Stream /*stream*/, LaunchDimensions /*dimensions*/, St
   lack_cuda();
 }
 
-std::unique_ptr<internal::KernelRank> internal::start_kernel_rank(
-    Backend& /*control*/, const Options& /*options*/, const cuda::PlanOptions& /*plan*/) {
+std::unique_ptr<internal::KernelRank> internal::start_kernel_rank(Backend& /*control*/,
+                                                                  const Options& /*options*/,
+                                                                  const cuda::PlanOptions& /*plan*/,
+                                                                  Algorithm /*preferred*/) {
   lack_cuda();
 }
 
 namespace internal {
+
+GpuTopology survey_gpus(Backend& /*control*/, const Options& /*options*/,
+                        bool /*needs_multicast*/) {
+  lack_cuda();
+}
 
 std::string probe_cuda() { lack_cuda(); }
 std::string probe_nccl() { lack_cuda(); }
@@ -43,6 +50,12 @@ std::unique_ptr<Backend> build_nvshmem(std::unique_ptr<Backend> /*host*/,
 }
 
 std::shared_ptr<void> allocate_on_gpu(size_t /*bytes*/, int /*device*/) { lack_cuda(); }
+std::shared_ptr<void> allocate_for_nccl(size_t /*bytes*/, int /*device*/) { lack_cuda(); }
+std::unique_ptr<Allocation> allocate_on_nvshmem(Backend& /*host*/, const Options& /*options*/,
+                                                size_t /*bytes*/) {
+  lack_cuda();
+}
+bool has_nvshmem_started() { lack_cuda(); }
 int count_gpus() { lack_cuda(); }
 std::unique_ptr<GpuStream> GpuStream::create(int /*device*/) { lack_cuda(); }
 void finalize_nvshmem(Millis /*timeout*/) { lack_cuda(); }

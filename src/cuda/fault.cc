@@ -5,12 +5,12 @@
 
 #include "base/errors.hpp"
 #include "base/vote.hpp"
-#include "cuda/support.hpp"
+#include "cuda/kernel_call.hpp"
 
 namespace unisono {
 namespace {
 
-constexpr const char* kKernelPrefix = "all_reduce on the GPU: ";
+constexpr const char* kKernelPrefix = "a collective on the GPU: ";
 
 Error describe_mismatch(const cuda::Report& report, int ranks) {
   using namespace internal;
@@ -21,6 +21,9 @@ Error describe_mismatch(const cuda::Report& report, int ranks) {
   const auto byte = [&](int index) {
     return [&, index](int rank) { return (report.seen[rank].signature >> (8 * index)) & 0xff; };
   };
+  compare(byte(4), [](uint64_t value) {
+    return fmt::format("called {}", value < kShapes.size() ? kShapes[value].name : "another");
+  });
   compare(byte(0), [](uint64_t value) {
     return fmt::format("passed dtype {}", to_string(static_cast<DType>(value)));
   });
@@ -30,9 +33,15 @@ Error describe_mismatch(const cuda::Report& report, int ranks) {
   compare([&](int rank) { return report.seen[rank].count; },
           [](uint64_t value) { return "passed " + name_elements(value); });
   compare(byte(2), [](uint64_t value) {
-    return fmt::format("ran {}", internal::name_of(static_cast<cuda::Strategy>(value)));
+    return fmt::format("ran {}",
+                       value < kKernels.size() ? to_string(kKernels[value]) : "another kernel");
   });
   compare(byte(3), [](uint64_t value) { return fmt::format("launched {} blocks", value); });
+  compare([&](int rank) { return report.seen[rank].signature >> 40; },
+          [](uint64_t digest) {
+            return fmt::format("passed block counts or symmetric places that hash to {:06x}",
+                               digest);
+          });
   return error.value_or(Error(Code::mismatch, std::string(kKernelPrefix) + "the calls differ"));
 }
 
@@ -42,7 +51,7 @@ std::optional<Error> cuda::find_fault(const Status& status, int ranks) {
   if (ranks < 1 || ranks > max_ranks)
     internal::reject("find_fault: there are 1 to {} ranks, not {}", max_ranks, ranks);
   for (const Report& report : status.reports) {
-    // Acquire: pairs with the release in the kernel's give_up().
+    // Acquire: pairs with the release in the kernel's report().
     const Fault fault =
         std::atomic_ref(const_cast<Fault&>(report.fault)).load(std::memory_order_acquire);
     if (fault == Fault::none) continue;

@@ -17,6 +17,12 @@ std::unique_ptr<Backend> build_nccl(std::unique_ptr<Backend> host, const Options
 std::unique_ptr<Backend> build_nvshmem(std::unique_ptr<Backend> host, const Options& options);
 
 std::shared_ptr<void> allocate_on_gpu(size_t bytes, int device);
+std::shared_ptr<void> allocate_for_nccl(size_t bytes, int device);
+
+// A collective on `host`, which has all of the job's processes. It starts NVSHMEM if need be.
+std::unique_ptr<Allocation> allocate_on_nvshmem(Backend& host, const Options& options,
+                                                size_t bytes);
+bool has_nvshmem_started();
 void finalize_nvshmem(Millis timeout);
 
 }  // namespace unisono::internal

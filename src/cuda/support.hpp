@@ -1,20 +1,17 @@
 // What the kernels can do, and how to launch them. None of this needs CUDA.
 #pragma once
 
-#include <array>
-
 #include <unisono/cuda.hpp>
+#include <unisono/options.hpp>
 
 namespace unisono::internal {
 
-inline constexpr std::array kKernelDTypes = {DType::boolean, DType::i32, DType::i64, DType::f16,
-                                             DType::bf16,    DType::f32, DType::f64};
-inline constexpr std::array kStrategies = {cuda::Strategy::one_shot, cuda::Strategy::two_shot,
-                                           cuda::Strategy::multimem};
-
-std::string_view name_of(cuda::Strategy strategy);
+// One pack of each of `slices` for each thread, as far as the blocks go.
+cuda::LaunchDimensions spread(size_t count, DType dtype, int slices, unsigned most_threads);
 
 // All of these throw `invalid_argument` or `unsupported`.
+Algorithm algorithm_of(cuda::Strategy strategy);
+void require_kernel(int ranks, DType dtype, Op op, cuda::Strategy strategy);
 void check_stage_bytes(unsigned stage_bytes);
 void check_dimensions(cuda::LaunchDimensions dimensions);
 void check_options(const cuda::PlanOptions& options);
@@ -23,7 +20,5 @@ void check_arguments(cuda::Strategy strategy, const cuda::AllReduceArguments& ar
 inline bool wants_multicast(const cuda::PlanOptions& options) {
   return options.multimem || options.strategy == cuda::Strategy::multimem;
 }
-
-cuda::Strategy choose_strategy(const cuda::PlanOptions& options, int ranks, ConstBuffer in, Op op);
 
 }  // namespace unisono::internal

@@ -14,7 +14,7 @@ LocalBackend::LocalBackend(std::shared_ptr<Segment> segment, int rank, const Opt
 void LocalBackend::run(const Call& call) {
   const Team::InCall in_call(team_, call.collective);
   run_call(team_, call);
-  mailbox_.throw_complaint();
+  if (!is_step(call.collective)) mailbox_.throw_complaint();
 }
 
 std::unique_ptr<Backend> LocalBackend::split(int color, int key, const Options& options,

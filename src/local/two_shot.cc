@@ -35,7 +35,7 @@ bool run_two_shot(Team& team, const Call& call) {
 
     for (int owner = 0; owner < team.size(); ++owner) {
       const Bytes result = previous.of(out, owner);
-      if (owner == me || result.empty()) continue;
+      if (owner == me || result.empty() || previous_stage == nullptr) continue;
       copy({previous_stage + (owner * team.share_bytes()), result.size()}, result.data(), caching);
     }
     if (offset >= in.size()) return true;

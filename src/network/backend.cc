@@ -78,7 +78,7 @@ class NetworkBackend final : public Backend, private OneSided {
     std::optional<Team::InCall> in_call;
     if (call.collective != Collective::set_up) in_call.emplace(local_->team(), call.collective);
     run_step(call);
-    mailbox_.throw_complaint();
+    if (!is_step(call.collective)) mailbox_.throw_complaint();
   }
 
   std::unique_ptr<Backend> split(int color, int key, const Options& options,
@@ -198,13 +198,13 @@ std::unique_ptr<Backend> NetworkBackend::split(int color, int key, const Options
                                                const Error* refusal) {
   const Team::InCall in_call(local_->team(), Collective::split);
   const Steps steps = steps_for(Collective::split);
-  struct Wish {
+  struct SplitRequest {
     int color;
     int key;
   };
-  const std::vector<Wish> wishes = steps.gather([&] {
+  const std::vector<SplitRequest> wishes = steps.gather([&] {
     if (refusal != nullptr) throw Error(*refusal);
-    return Wish{color, key};
+    return SplitRequest{color, key};
   });
   const std::vector<int> parents = ranks_of_color(wishes, color);
   HostMap map = map_of(parents);

@@ -1,56 +1,92 @@
 # The tests link a simulated libcuda.so.1, and find it through LD_LIBRARY_PATH alone. So
 # scripts/gpu-check runs the same program on the real driver.
-set(CMAKE_UNITY_BUILD OFF)
 set(simulator_folder ${CMAKE_CURRENT_BINARY_DIR}/simulator)
+set(site_packages ${PROJECT_SOURCE_DIR}/build/site-packages)
 
-file(GLOB simulator_sources CONFIGURE_DEPENDS simulator/*.cc)
+file(GLOB_RECURSE simulator_sources CONFIGURE_DEPENDS simulator/*.cc)
 add_library(unisono_simulator SHARED ${simulator_sources})
 unisono_configure(unisono_simulator)
-target_compile_options(unisono_simulator PRIVATE -O1 -Wno-unknown-pragmas -U_FORTIFY_SOURCE)
-target_include_directories(unisono_simulator PRIVATE ${PROJECT_SOURCE_DIR}/include ${PROJECT_SOURCE_DIR}/src)
+target_compile_options(unisono_simulator PRIVATE -O2)
 list(TRANSFORM CUDAToolkit_INCLUDE_DIRS APPEND /cccl OUTPUT_VARIABLE cccl_folders)
 target_include_directories(unisono_simulator SYSTEM PUBLIC ${CUDAToolkit_INCLUDE_DIRS} ${cccl_folders})
-target_link_libraries(unisono_simulator PRIVATE Threads::Threads ${CMAKE_DL_LIBS})
+target_link_libraries(unisono_simulator PRIVATE Threads::Threads)
 set_target_properties(unisono_simulator PROPERTIES OUTPUT_NAME cuda SOVERSION 1
                       LIBRARY_OUTPUT_DIRECTORY ${simulator_folder})
 
 add_subdirectory(nccl)
 add_subdirectory(nvshmem)
 
-unisono_nvcc(custom_kernel.cu ${CMAKE_CURRENT_BINARY_DIR}/custom_kernel.ptx -ptx -arch=compute_80)
-unisono_add_executable(unisono_cuda_tests gpu.cc results_test.cc faults_test.cc
-  backends.cc backends_test.cc conformance_test.cc nccl_test.cc nvshmem_test.cc
-                       ${CMAKE_CURRENT_BINARY_DIR}/custom_kernel.ptx)
+find_path(UNISONO_NVML_INCLUDE_DIR nvml.h HINTS ${CUDAToolkit_INCLUDE_DIRS} ${site_packages}/nvidia/cu13/include)
+if(UNISONO_NVML_INCLUDE_DIR)
+  add_library(unisono_nvml_double SHARED nvml.cc)
+  unisono_configure(unisono_nvml_double)
+  target_include_directories(unisono_nvml_double SYSTEM PRIVATE ${UNISONO_NVML_INCLUDE_DIR})
+  target_link_libraries(unisono_nvml_double PRIVATE unisono_simulator)
+  set_target_properties(unisono_nvml_double PROPERTIES OUTPUT_NAME nvidia-ml SOVERSION 1
+                        LIBRARY_OUTPUT_DIRECTORY ${simulator_folder})
+endif()
+
+configure_file(custom_kernel.ptx . COPYONLY)
+unisono_add_executable(unisono_cuda_tests gpu.cc backends.cc backends_test.cc conformance_test.cc
+  faults_test.cc kernels_test.cc nccl_test.cc nvshmem_test.cc results_test.cc simulator_test.cc)
+list(JOIN UNISONO_CUDA_ARCHITECTURES , architectures)
+target_compile_definitions(unisono_cuda_tests PRIVATE UNISONO_ARCHITECTURES=${architectures})
 target_compile_options(unisono_cuda_tests PRIVATE -O0)
 target_link_libraries(unisono_cuda_tests PRIVATE unisono_test_support unisono_objects unisono_simulator)
-set_target_properties(unisono_cuda_tests PROPERTIES SKIP_BUILD_RPATH ON UNITY_BUILD ON UNITY_BUILD_BATCH_SIZE 16)
+set_target_properties(unisono_cuda_tests PROPERTIES SKIP_BUILD_RPATH ON)
 
-set(suites oneshot twoshot multimem GpuPlan GpuKernels GpuFaults GpuSetUp)
-if(TARGET unisono_nccl_double AND TARGET unisono_nvshmem_double)
-  list(APPEND suites GpuConformance GpuBackends GpuNccl GpuChoice GpuNvshmem)
+set(suites GpuSmoke GpuResults GpuKernels GpuFaults GpuSetUp GpuShipped GpuEachKernel GpuHalves
+           GpuSymmetric Simulator)
+set(doubles unisono_nccl_double unisono_nvshmem_double unisono_nvml_double)
+if(TARGET unisono_nccl_double AND TARGET unisono_nvshmem_double AND TARGET unisono_nvml_double)
+  list(APPEND suites GpuPlan GpuConformance GpuBackends GpuNccl GpuChoice GpuNvshmem)
+else()
+  set(doubles)
 endif()
-if(TARGET unisono_nccl_double AND TARGET unisono_nvshmem_double AND NOT UNISONO_SANITIZE)
-  # The command loads the simulator at run time, and TSan takes the freeing of such a library's
-  # thread-local storage for a race.
+
+function(unisono_add_gpu_test name filter)
+  add_test(NAME ${name} COMMAND unisono_cuda_tests --gtest_filter=${filter})
+  set_tests_properties(${name} PROPERTIES LABELS cuda TIMEOUT 1200
+                       ENVIRONMENT LD_LIBRARY_PATH=${simulator_folder})
+endfunction()
+
+# Interpreting the kernels on megabytes takes a minute.
+set(long GpuConformance.CallsOfSeveralChunks/cuda_*)
+foreach(suite IN LISTS suites)
+  unisono_add_gpu_test(cuda.${suite} ${suite}.*-${long})
+endforeach()
+if(doubles)
+  unisono_add_gpu_test(Long/cuda.GpuConformance ${long})
+endif()
+
+# What scripts/gpu-check packs.
+set(packed COMPONENT gpu-check EXCLUDE_FROM_ALL)
+install(TARGETS unisono_cuda_tests unisono_command DESTINATION . ${packed})
+install(TARGETS unisono_simulator ${doubles} LIBRARY DESTINATION simulator ${packed})
+install(FILES custom_kernel.ptx DESTINATION . ${packed})
+install(PROGRAMS ${PROJECT_SOURCE_DIR}/scripts/lib/run-gpu-check DESTINATION . RENAME gpu-check ${packed})
+foreach(library fmt::fmt hwy::hwy)
+  get_target_property(type ${library} TYPE)
+  if(type STREQUAL SHARED_LIBRARY)
+    install(IMPORTED_RUNTIME_ARTIFACTS ${library} LIBRARY DESTINATION . ${packed})
+  endif()
+endforeach()
+
+# The command loads the simulator at run time, and TSan takes the freeing of such a library's
+# thread-local storage for a race.
+if(doubles AND NOT UNISONO_SANITIZE)
   unisono_add_script(gpu_bench ${simulator_folder})
-  set_tests_properties(scripts.gpu_bench PROPERTIES LABELS cuda)
+  unisono_add_script(gpu_check)
+  unisono_add_script(mutants)
+  unisono_add_script(codegen)
 
   unisono_add_executable(unisono_vendor_tests vendors_test.cc)
   target_include_directories(unisono_vendor_tests SYSTEM PRIVATE
     ${CUDAToolkit_INCLUDE_DIRS} ${cccl_folders} ${UNISONO_NCCL_INCLUDE_DIR} ${NVSHMEM_INCLUDE_DIR})
   target_compile_definitions(unisono_vendor_tests PRIVATE UNISONO_SITE_PACKAGES="${NVSHMEM_INCLUDE_DIR}/../../..")
+  target_compile_options(unisono_vendor_tests PRIVATE -O0)
   target_link_libraries(unisono_vendor_tests PRIVATE unisono_objects GTest::gmock_main)
   add_test(NAME cuda.GpuVendors COMMAND unisono_vendor_tests)
-  set_tests_properties(cuda.GpuVendors PROPERTIES LABELS cuda)
-endif()
-foreach(suite IN LISTS suites)
-  add_test(NAME cuda.${suite} COMMAND unisono_cuda_tests --gtest_filter=*${suite}*)
-  set_tests_properties(cuda.${suite} PROPERTIES LABELS cuda TIMEOUT 300
-                       ENVIRONMENT LD_LIBRARY_PATH=${simulator_folder})
-endforeach()
-
-if(NOT UNISONO_SANITIZE)
-  unisono_add_script(mutants "${CUDAToolkit_INCLUDE_DIRS}")
-  unisono_add_script(codegen ${CUDAToolkit_NVCC_EXECUTABLE})
-  set_tests_properties(scripts.mutants scripts.codegen PROPERTIES LABELS cuda)
+  set_tests_properties(cuda.GpuVendors scripts.gpu_bench scripts.gpu_check scripts.mutants
+                       scripts.codegen PROPERTIES LABELS cuda)
 endif()

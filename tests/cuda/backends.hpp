@@ -37,15 +37,16 @@ std::string obstacle_to(const GpuGroup& group);
 #define REQUIRE_MACHINE_FOR(...) \
   if (const std::string why = obstacle_to(__VA_ARGS__); !why.empty()) GTEST_SKIP() << why
 
-#define REQUIRE_SIMULATOR() \
-  if (!is_simulated()) GTEST_SKIP() << "it needs a defective machine"
-
 void run_on_gpus(const GpuGroup& group, const std::function<void(const GpuRank&)>& body);
 
 // A function of a double, which the library must have loaded.
 template <class Function>
 Function* probe_of(const char* library, const char* name) {
   return reinterpret_cast<Function*>(dlsym(dlopen(library, RTLD_NOW | RTLD_NOLOAD), name));
+}
+
+inline int ask_nccl_double(const std::string& count) {
+  return probe_of<int()>("libnccl.so.2", ("nccl_double_" + count).c_str())();
 }
 
 }  // namespace unisono::test

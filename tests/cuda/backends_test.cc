@@ -1,6 +1,8 @@
 // What every GPU backend does, beyond giving the right results.
 #include "backends.hpp"
 
+#include <thread>
+
 #include <unisono/unisono.h>
 
 #include "api/c/handles.hpp"
@@ -41,6 +43,9 @@ TEST_P(GpuBackends, TakeHostMemoryWithoutAStream) {
     EXPECT_EQ(own.comm.last_algorithm(), Algorithm::inlined);
     EXPECT_THAT(own.comm.to_string(), testing::HasSubstr(GetParam() + " on GPU"));
     EXPECT_EQ(Collectives(GetParam()).allocate(1000).bytes(), 1000U);
+    EXPECT_EQ(own.executor().with_timeout(1s).stream(), own.gpu.stream);
+    EXPECT_EQ(on(nullptr).stream(), nullptr);
+    EXPECT_EQ(async.stream(), std::nullopt);
   });
 }
 
@@ -91,23 +96,18 @@ TEST_P(GpuBackends, ReplayAGraphBetweenEagerCalls) {
   run([](const GpuRank& own) {
     constexpr size_t kAt = 1 << 20;
     const Gpu& gpu = own.gpu;
-    CUgraph graph = nullptr;
-    CUgraphExec replay = nullptr;
-    EXPECT_CUDA(cuStreamBeginCapture(gpu.stream, CU_STREAM_CAPTURE_MODE_THREAD_LOCAL));
-    EXPECT_TRUE(own.comm.all_reduce(gpu.at(kAt + 1, 9, DType::i32), own.executor()).ready());
-    EXPECT_CUDA(cuStreamEndCapture(gpu.stream, &graph));
-    EXPECT_CUDA(cuGraphInstantiate(&replay, graph, 0));
+    const Graph graph(gpu, [&] {
+      EXPECT_TRUE(own.comm.all_reduce(gpu.at(kAt + 1, 9, DType::i32), own.executor()).ready());
+    });
     for (uint64_t step = 0; step < 100 && !HasFailure(); ++step) {
       std::vector<reference::Data> inputs(3);
       for (int rank = 0; rank < 3; ++rank)
         inputs[rank] = reference::random_values(DType::i32, 9, (step * 3) + rank);
       gpu.upload(inputs[gpu.rank], kAt + 1);
-      EXPECT_CUDA(cuGraphLaunch(replay, gpu.stream));
+      graph.replay();
       EXPECT_TRUE(gpu.download(kAt + 1, 36) == reference::reduce(DType::i32, Op::sum, inputs));
       if (step % 10 == 0) own.check({.count = step, .dtype = DType::i64});
     }
-    EXPECT_CUDA(cuGraphExecDestroy(replay));
-    EXPECT_CUDA(cuGraphDestroy(graph));
     own.comm.barrier();
   });
 }
@@ -142,6 +142,13 @@ TEST_P(GpuBackends, RunFromC) {
               UNISONO_OK);
     EXPECT_EQ(unisono_future_wait(future), UNISONO_OK);
     EXPECT_EQ(own.gpu.download(0, 1)[0], std::byte{45});
+    unisono_array* array = nullptr;
+    EXPECT_EQ(unisono_allocate_on_device(&comm, 4, UNISONO_U8, &array), UNISONO_OK);
+    EXPECT_EQ(unisono_all_reduce(&comm, unisono_array_data(array), data, 1, UNISONO_U8, UNISONO_SUM,
+                                 executor, nullptr),
+              UNISONO_OK);
+    EXPECT_EQ(own.gpu.download(0, 1)[0], std::byte{0});
+    unisono_array_destroy(array);
     unisono_future_destroy(future);
     unisono_executor_destroy(executor);
   });
@@ -195,17 +202,66 @@ TEST_P(GpuBackends, EndAWaitOnAnInterrupt) {
   static thread_local bool is_interrupted = false;
   Options options = test_options();
   options.interrupted = [] { return is_interrupted; };
-  const Gate ended;
-  run_to_failure(
-      [&](const GpuRank& own) {
-        own.comm.barrier();
-        if (own.gpu.rank != 1) return ended.await();
-        const Future future = own.all_reduce();
-        is_interrupted = true;
-        EXPECT_FAILS(future.wait(), Code::aborted, {1}, {"interrupted"});
-        ended.open();
-      },
-      options);
+  // NCCL's first call waits on the host to connect, and a later one on the GPU.
+  for (const bool is_first : {true, false}) {
+    const Gate ended;
+    run_to_failure(
+        [&](const GpuRank& own) {
+          if (!is_first) own.all_reduce().wait();
+          own.comm.barrier();
+          if (own.gpu.rank != 1) return ended.await();
+          is_interrupted = true;
+          EXPECT_FAILS(own.all_reduce().wait(), Code::aborted, {1}, {"interrupted"});
+          ended.open();
+        },
+        options);
+  }
+}
+
+TEST_P(GpuBackends, LeaveAnotherThreadsCaptureAlone) {
+  run([](const GpuRank& own) {
+    Communicator part = own.comm.split(0);
+    GpuRank{own.gpu, part}.all_reduce().wait();
+    const auto destroy_elsewhere = [&] { std::jthread([&] { part = {}; }); };
+    Graph(own.gpu, destroy_elsewhere, CU_STREAM_CAPTURE_MODE_GLOBAL).replay();
+    own.check({.count = 100, .dtype = DType::i32});
+  });
+}
+
+TEST_P(GpuBackends, KeepASendsLateMismatchOutOfASplit) {
+  run([](const GpuRank& own) {
+    std::array<int, 2> values{};
+    if (own.gpu.rank == 0) own.comm.send(values, 1);
+    if (own.gpu.rank == 1) {
+      EXPECT_THROW(own.comm.recv({values.data(), 1}, 0), Error);
+    }
+    Communicator part = own.comm.split(0);
+    GpuRank{own.gpu, part}.check({.count = 100, .dtype = DType::i32});
+    const auto late = internal::caught([&] { own.comm.barrier(); });
+    EXPECT_EQ(late && late->code() == Code::mismatch, own.gpu.rank == 0);
+  });
+}
+
+TEST_P(GpuBackends, AllocateOnTheDevice) {
+  run([](const GpuRank& own) {
+    auto array = own.comm.allocate_on_device<int32_t>(20'000);
+    const auto download = [&] {
+      EXPECT_CUDA(cuMemcpyAsync(reinterpret_cast<CUdeviceptr>(own.gpu.at(0, 0).data()),
+                                reinterpret_cast<CUdeviceptr>(array.data()), 80'000,
+                                own.gpu.stream));
+      return own.gpu.download(0, 80'000);
+    };
+    EXPECT_TRUE(download() == reference::Data(80'000));
+    EXPECT_CUDA(cuMemsetD8Async(reinterpret_cast<CUdeviceptr>(array.data()), 1 + own.gpu.rank,
+                                80'000, own.gpu.stream));
+    own.comm.all_reduce(array, own.executor()).wait();
+    EXPECT_TRUE(download() == reference::Data(80'000, std::byte{6}));
+    EXPECT_FAILS(own.comm.allocate_on_device<float>(own.gpu.rank == 1 ? 5 : 6), Code::mismatch, {1},
+                 {"5 elements"});
+    EXPECT_FAILS(own.comm.allocate_on_device<char>(size_t{1} << 42), Code::out_of_memory,
+                 {0, 1, 2});
+    EXPECT_TRUE(own.comm.allocate_on_device<float>(0).empty());
+  });
 }
 
 TEST_P(GpuBackends, FinishACallThatIsOnlyPolled) {
@@ -244,8 +300,10 @@ TEST_P(GpuBackends, GiveTheCpusBitsOrRefuseIfReproducible) {
       [&](const GpuRank& own) {
         own.check({Collective::reduce_scatter, 100, DType::i64});
         own.check({Collective::all_gather, 100});
-        if (GetParam() == "cuda")
-          own.check({.count = 1000, .dtype = DType::bf16, .op = Op::avg, .hostile = true});
+        for (int form = 0; GetParam() == "cuda" && form < 3; ++form) {
+          own.check({form == 0 ? Collective::all_reduce : Collective::reduce_scatter, 1000,
+                     DType::bf16, Op::avg, false, form == 2, true});
+        }
         own.comm.barrier();
         if (own.gpu.rank != 0) return refused.await();
         EXPECT_FAILS(own.comm.reduce(own.gpu.at(0, 8), 0, own.executor()), Code::unsupported, {0},

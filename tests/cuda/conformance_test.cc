@@ -28,9 +28,11 @@ class GpuConformance : public testing::TestWithParam<GpuGroup> {
     run_on_gpus(GetParam(), [&](const GpuRank& own) {
       body([&](Scenario scenario) {
         if (!offers(GetParam().backend, scenario)) return;
-        const bool suits_kernels =
-            scenario.collective == Collective::all_reduce &&
-            cuda::is_supported(own.gpu.size, scenario.dtype, scenario.op, cuda::Strategy::one_shot);
+        const bool suits_kernels = scenario.collective == Collective::all_gather ||
+                                   ((scenario.collective == Collective::all_reduce ||
+                                     scenario.collective == Collective::reduce_scatter) &&
+                                    cuda::is_supported(own.gpu.size, scenario.dtype, scenario.op,
+                                                       cuda::Strategy::one_shot));
         if (!is_simulated() && !suits_kernels &&
             own.comm.to_string().find("without NCCL") != std::string::npos)
           return;

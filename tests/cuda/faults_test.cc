@@ -19,6 +19,8 @@ TEST(GpuFaults, AMismatchedCall) {
          "rank 1 passed 0 elements, ranks 0 and 2 passed 100");
   expect([](const PlannedRank& own) { own.execute(5000); }, "5000 elements");
   expect([](const PlannedRank& own) { own.execute(100, DType::i32); }, "dtype i32");
+  // The others send packets, and this one stages.
+  expect([](const PlannedRank& own) { own.execute(40'000); }, "40000 elements");
   expect([](const PlannedRank& own) { own.execute(100, DType::f32, Op::max); }, "op max");
 }
 
@@ -74,7 +76,7 @@ TEST(GpuFaults, AKernelThatCrashes) {
 }
 
 TEST(GpuSetUp, OneRanksCauseReachesAllAndTheyMayTryAgain) {
-  if (!is_simulated()) GTEST_SKIP() << "it needs a defective machine";
+  REQUIRE_SIMULATOR();
   const auto expect = [](const char* defect, Code code, const std::vector<int>& ranks,
                          const std::string& phrase) {
     run_planned({Placement::processes, 2, {.multimem = true}, 2s, false},
@@ -87,7 +89,7 @@ TEST(GpuSetUp, OneRanksCauseReachesAllAndTheyMayTryAgain) {
                 });
   };
   expect("no_driver", unsupported, {1}, "CUDA_ERROR_NO_DEVICE");
-  expect("out_of_memory", out_of_memory, {1}, "cuMemAlloc");
+  expect("out_of_memory", out_of_memory, {1}, "cannot allocate");
   expect("no_peer_access", unsupported, {1}, "cannot reach that of rank 0");
   expect("no_multicast", unsupported, {1}, "no multicast");
   expect("dropped_writes", unsupported, {0}, "writes do not reach");

@@ -11,7 +11,21 @@ namespace unisono::test {
 
 using reference::Data;
 
-bool is_simulated() { return dlsym(RTLD_DEFAULT, "custom_rotate") != nullptr; }
+bool is_simulated() { return dlsym(RTLD_DEFAULT, "simulator_take_traffic") != nullptr; }
+
+// In a child, since a process that has started the driver cannot fork.
+bool has_switch_for(int ranks) {
+  const Shared<bool> found;
+  Child([&] {
+    int devices = 0;
+    int multicast = 0;
+    if (cuInit(0) != CUDA_SUCCESS) return;
+    EXPECT_CUDA(cuDeviceGetCount(&devices));
+    EXPECT_CUDA(cuDeviceGetAttribute(&multicast, CU_DEVICE_ATTRIBUTE_MULTICAST_SUPPORTED, 0));
+    *found = devices >= ranks && multicast != 0;
+  }).join();
+  return *found;
+}
 
 int ordinal_for(int rank) {
   int devices = 1;
@@ -22,10 +36,9 @@ int ordinal_for(int rank) {
 
 Gpu::Gpu(int own_rank, int ranks, int ordinal) : rank(own_rank), size(ranks) {
   CUdevice device = 0;
-  CUcontext context = nullptr;
   EXPECT_CUDA(cuDeviceGet(&device, ordinal));
-  EXPECT_CUDA(cuDevicePrimaryCtxRetain(&context, device));
-  EXPECT_CUDA(cuCtxPushCurrent(context));
+  EXPECT_CUDA(cuDevicePrimaryCtxRetain(&context_, device));
+  enter();
   EXPECT_CUDA(cuStreamCreate(&stream, CU_STREAM_NON_BLOCKING));
   EXPECT_CUDA(cuMemAlloc(&arena_, kArenaBytes));
 }
@@ -37,11 +50,17 @@ Gpu::~Gpu() {
   EXPECT_CUDA(cuMemFree(arena_));
 }
 
+void Gpu::synchronize() const {
+  enter();
+  EXPECT_CUDA(cuStreamSynchronize(stream));
+}
+
 Buffer Gpu::at(size_t offset, size_t count, DType dtype) const {
   return {reinterpret_cast<void*>(arena_ + offset), count, dtype};
 }
 
 void Gpu::upload(const Data& data, size_t offset) const {
+  enter();
   EXPECT_CUDA(cuMemcpyAsync(arena_ + offset, reinterpret_cast<CUdeviceptr>(data.data()),
                             data.size(), stream));
   synchronize();
@@ -55,6 +74,17 @@ Data Gpu::download(size_t offset, size_t bytes) const {
       cuMemcpyAsync(reinterpret_cast<CUdeviceptr>(data.data()), arena_ + offset, bytes, stream));
   synchronize();
   return data;
+}
+
+Graph::Graph(const Gpu& gpu, const std::function<void()>& enqueue, CUstreamCaptureMode mode)
+    : stream_(gpu.stream) {
+  CUgraph graph = nullptr;
+  EXPECT_CUDA(cuStreamBeginCapture(stream_, mode));
+  enqueue();
+  EXPECT_CUDA(cuStreamEndCapture(stream_, &graph));
+  if (graph == nullptr) throw Error(Code::system, "the capture was invalidated");
+  EXPECT_CUDA(cuGraphInstantiate(&replay_, graph, 0));
+  EXPECT_CUDA(cuGraphDestroy(graph));
 }
 
 void check_on(const Gpu& gpu, const Case& trial,

@@ -15,7 +15,13 @@ namespace unisono::test {
 // Tests of defects, and those that need a device for each rank, run only there.
 bool is_simulated();
 
-// One rank's device, with a stream and some memory.
+#define REQUIRE_SIMULATOR() \
+  if (!is_simulated()) GTEST_SKIP() << "it needs the simulator"
+
+// Whether `ranks` can each have a GPU, on one NVLink switch.
+bool has_switch_for(int ranks);
+
+// One rank's device, with a stream and some memory. Using it makes its context current.
 class Gpu {
  public:
   static constexpr size_t kArenaBytes = 8 << 20;
@@ -28,14 +34,33 @@ class Gpu {
   Buffer at(size_t offset, size_t count, DType dtype = DType::f32) const;
   void upload(const reference::Data& data, size_t offset) const;
   reference::Data download(size_t offset, size_t bytes) const;
-  void synchronize() const { EXPECT_CUDA(cuStreamSynchronize(stream)); }
+  void synchronize() const;
 
   int rank;
   int size;
   CUstream stream = nullptr;
 
  private:
+  void enter() const { EXPECT_CUDA(cuCtxSetCurrent(context_)); }
+
+  CUcontext context_ = nullptr;
   CUdeviceptr arena_ = 0;
+};
+
+// What `enqueue` puts on a GPU's stream, captured.
+class Graph {
+ public:
+  Graph(const Gpu& gpu, const std::function<void()>& enqueue,
+        CUstreamCaptureMode mode = CU_STREAM_CAPTURE_MODE_THREAD_LOCAL);
+  Graph(const Graph&) = delete;
+  Graph& operator=(const Graph&) = delete;
+  ~Graph() { EXPECT_CUDA(cuGraphExecDestroy(replay_)); }
+
+  void replay() const { EXPECT_CUDA(cuGraphLaunch(replay_, stream_)); }
+
+ private:
+  CUstream stream_;
+  CUgraphExec replay_ = nullptr;
 };
 
 struct Case {

@@ -64,7 +64,7 @@ TEST(GpuNccl, PassesOnItsOptionsAndSharesFailuresWithParts) {
     EXPECT_THAT(own.comm.health().error.value().what(), testing::HasSubstr("shares its resources"));
     part = {};
     own.comm = {};
-    EXPECT_EQ(probe_of<int()>("libnccl.so.2", "nccl_double_live_communicators")(), 0);
+    EXPECT_EQ(ask_nccl_double("live_communicators"), 0);
   });
 }
 
@@ -93,27 +93,156 @@ TEST(GpuNccl, OneRanksFailureToStartReachesAllAndTheyMayTryAgain) {
     setenv("SIMULATOR_DEFECT", rank == 1 ? "nccl_init" : "", 1);
     EXPECT_THROW(comm.split(0), Error);
     comm = {};
-    EXPECT_EQ(probe_of<int()>("libnccl.so.2", "nccl_double_live_communicators")(), 0);
+    EXPECT_EQ(ask_nccl_double("live_communicators"), 0);
+  });
+}
+
+// Every call below is the first of its algorithm or pair, at which NCCL would connect.
+TEST(GpuNccl, OneThreadDrivesAllTheGpusOfAProcess) {
+  REQUIRE_MACHINE_FOR({"nccl", 3, Placement::threads});
+  const auto drive = [](std::span<Communicator> comms) {
+    const std::array<Gpu, 3> gpus{{{0, 3, 0}, {1, 3, 1}, {2, 3, 2}}};
+    std::vector<Memory> memory;
+    for (const Gpu& gpu : gpus) {
+      memory.push_back(Collectives("nccl").allocate(64, gpu.rank));
+      comms[gpu.rank].register_memory(memory.back());
+    }
+    const auto on_all = [&](const std::function<Future(const Gpu&, Communicator&)>& call) {
+      std::vector<Future> futures;
+      futures.reserve(3);
+      for (const Gpu& gpu : gpus) futures.push_back(call(gpu, comms[gpu.rank]));
+      for (const Future& future : futures) future.wait();
+    };
+    for (const size_t count : {1, 3000, 500'000}) {
+      for (const Gpu& gpu : gpus) gpu.upload(reference::Data(count, std::byte{2}), 0);
+      on_all([&](const Gpu& gpu, Communicator& comm) {
+        return comm.all_reduce(gpu.at(0, count, DType::u8), on(gpu.stream));
+      });
+      for (const Gpu& gpu : gpus)
+        EXPECT_TRUE(gpu.download(0, count) == reference::Data(count, std::byte{6}));
+    }
+    on_all([&](const Gpu& gpu, Communicator& comm) {
+      return comm.all_to_all(gpu.at(0, 3), gpu.at(64, 3), on(gpu.stream));
+    });
+    on_all([&](const Gpu& gpu, Communicator& comm) {
+      return comm.all_reduce(memory[gpu.rank].as(DType::f32), on(gpu.stream));
+    });
+  };
+  for (const int mode : {0, 1, 2}) {
+    const Child child([&] {
+      std::vector<Communicator> comms = in_process(3, {.timeout = 20s,
+                                                       .backend = mode == 0 ? "cuda" : "nccl",
+                                                       .blocking_communicators = mode == 2});
+      drive(comms);
+      std::vector<Communicator> parts =
+          Collectives::split_communicators(comms, std::array{0, 0, 0});
+      drive(parts);
+    });
+  }
+}
+
+TEST(GpuNccl, StartsNoThreadForACallInBlockingMode) {
+  REQUIRE_SIMULATOR();
+  for (const bool blocking : {false, true}) {
+    GpuGroup group{"nccl"};
+    group.options.blocking_communicators = blocking;
+    run_on_gpus(group, [&](const GpuRank& own) {
+      Communicator part = own.comm.split(0);
+      for (const Collective collective : all_collectives())
+        GpuRank{own.gpu, part}.check({collective, 100, DType::i32});
+      EXPECT_EQ(ask_nccl_double("threads") == 0, blocking);
+      own.all_reduce().wait();
+      own.comm.barrier();
+      if (own.gpu.rank == 0) die();
+      EXPECT_FAILS(own.all_reduce().wait(), Code::peer_lost, {0});
+    });
+  }
+}
+
+TEST(GpuNccl, Before2_27RunsOnlyInBlockingMode) {
+  REQUIRE_SIMULATOR();
+  const CliqueId id = CliqueId::create();
+  run_ranks(Placement::processes, 2, [&](int rank) {
+    setenv("SIMULATOR_DEFECT", "nccl_2_26", 1);
+    Options options{.timeout = 60s, .backend = "nccl", .device = rank};
+    EXPECT_FAILS(connect(id, rank, 2, options), Code::unsupported, {0, 1}, {"2.27 or later"});
+    options.blocking_communicators = true;
+    Communicator comm = connect(id, rank, 2, options);
+    GpuRank{Gpu(rank, 2, rank), comm}.check({.count = 10});
+  });
+}
+
+TEST(GpuNccl, RegistersItsOwnMemoryAndFreesItAfterwards) {
+  REQUIRE_SIMULATOR();
+  run_on_gpus({"nccl", 2}, [](const GpuRank& own) {
+    const auto calls_after_one_on = [&](Buffer buffer) {
+      own.comm.all_reduce(buffer, own.executor()).wait();
+      return ask_nccl_double("registered_calls");
+    };
+    Memory memory = Collectives("nccl").allocate(1000, own.gpu.rank);
+    EXPECT_EQ(calls_after_one_on(memory.as(DType::i32)), 0);
+    own.comm.register_memory(memory);
+    own.comm.register_memory(Collectives("cuda").allocate(1000, own.gpu.rank));
+    EXPECT_EQ(calls_after_one_on(memory.as(DType::i32)), 1);
+    memory = {};
+    SymmetricBuffer array = own.comm.allocate_on_device(100, DType::i32);
+    EXPECT_EQ(calls_after_one_on(array), 2);
+    EXPECT_EQ(ask_nccl_double("live_allocations"), 1);
+    EXPECT_FAILS(array.peer(1 - own.gpu.rank), Code::unsupported, {}, {"cannot address"});
+    own.comm = {};
+    EXPECT_EQ(ask_nccl_double("live_allocations"), 1);
+    array = {};
+    EXPECT_EQ(ask_nccl_double("live_allocations"), 0);
   });
 }
 
 TEST(GpuChoice, KernelsRunWhatSuitsThem) {
-  REQUIRE_MACHINE_FOR({"cuda"});
-  const auto expect = [](Algorithm preferred, const Scenario& scenario, Algorithm wanted) {
-    GpuGroup group{"cuda"};
-    group.options.algorithm = preferred;
+  REQUIRE_SIMULATOR();
+  using enum Algorithm;
+  using Expected = std::vector<std::pair<Scenario, Algorithm>>;
+  const auto expect = [](const GpuGroup& group, const Expected& expected) {
     run_on_gpus(group, [&](const GpuRank& own) {
-      own.check(scenario);
-      EXPECT_EQ(own.comm.last_algorithm(), wanted) << scenario;
+      for (const auto& [scenario, wanted] : expected) {
+        own.check(scenario);
+        EXPECT_EQ(own.comm.last_algorithm(), wanted) << scenario << ' ' << group.defect;
+      }
     });
   };
-  using enum Algorithm;
-  expect(automatic, {.count = 100}, one_shot);
-  expect(automatic, {.count = 140'000}, two_shot);
-  expect(automatic, {.count = 1'100'000, .dtype = DType::i32, .in_place = true}, vendor);
-  expect(automatic, {.count = 100, .dtype = DType::u32}, vendor);
-  expect(two_shot, {.count = 100}, two_shot);
-  expect(vendor, {.count = 100, .dtype = DType::i32}, vendor);
+  const Scenario small{.count = 100, .dtype = DType::i32};
+  const Scenario large{.count = 40'000, .dtype = DType::i32};
+  expect({"cuda"}, {{small, inlined},
+                    {{.count = 3000}, one_shot},
+                    {large, two_shot},
+                    {{Collective::reduce_scatter, 3000}, one_shot},
+                    {{Collective::all_gather, 100, DType::i16}, inlined},
+                    {{.count = 1'100'000, .dtype = DType::i32, .in_place = true}, vendor},
+                    {{.count = 100, .dtype = DType::u32}, vendor}});
+  for (const Algorithm preferred : {one_shot, two_shot, multimem, vendor})
+    expect({.backend = "cuda", .options = {.timeout = 60s, .algorithm = preferred}},
+           {{small, preferred}});
+
+  const Options opted_in{.timeout = 60s, .multimem = true};
+  expect({.backend = "cuda", .options = opted_in}, {{small, inlined}, {large, multimem}});
+  expect({.backend = "cuda", .options = opted_in, .defect = "no_multicast"}, {{large, two_shot}});
+
+  expect({.backend = "cuda", .defect = "no_nvlink"}, {{small, vendor}});
+  expect({.backend = "cuda", .ranks = 2, .defect = "no_nvlink"}, {{small, inlined}});
+  expect(
+      {.backend = "cuda", .options = {.timeout = 60s, .reproducible = true}, .defect = "no_nvlink"},
+      {{small, inlined}});
+  EXPECT_FAILS(in_process(2, {.reproducible = true, .multimem = true}), Code::invalid_argument, {},
+               {"changes the bits"});
+}
+
+TEST(GpuChoice, KernelsStandInHoweverNcclTurnsTheMachineDown) {
+  REQUIRE_SIMULATOR();
+  for (const char* defect :
+       {"nccl_init", "nccl_internal", "nccl_cuda", "nccl_no_id", "nccl_2_26"}) {
+    run_on_gpus({.backend = "cuda", .ranks = 2, .defect = defect}, [](const GpuRank& own) {
+      own.check({.count = 100});
+      EXPECT_THAT(own.comm.to_string(), testing::HasSubstr("without NCCL"));
+    });
+  }
 }
 
 TEST(GpuChoice, NcclStandsInWhenPeersCannotBeReached) {

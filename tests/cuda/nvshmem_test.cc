@@ -77,7 +77,8 @@ TEST(GpuNvshmem, ReclaimsArraysAndTeams) {
                   own.comm.split(0);
                 }
                 EXPECT_EQ(ask_double<size_t>("nvshmem_double_heap_in_use"), before);
-                EXPECT_EQ(ask_double<int>("nvshmem_double_live_teams"), 1);
+                // Ours, and the last part's, which goes when the next team forms.
+                EXPECT_EQ(ask_double<int>("nvshmem_double_live_teams"), 2);
                 EXPECT_THROW(own.comm.allocate<char>(size_t{1} << 40), Error);
                 own.check({.count = 10});
               });
@@ -106,6 +107,35 @@ TEST(GpuNvshmem, StartsOnceAfterFailedTriesAndAgainAfterFinalize) {
       nvshmem.finalize(options);
     }
   });
+}
+
+TEST(GpuNvshmem, AllocatesSymmetricMemoryWithNoCommunicator) {
+  REQUIRE_MACHINE_FOR({"nvshmem", 2});
+  const Folder folder;
+  run_ranks(Placement::processes, 2, [&](int rank) {
+    const Gpu gpu(rank, 2, rank);
+    const Options options{.timeout = 60s, .device = rank};
+    Collectives nvshmem("nvshmem");
+    EXPECT_FAILS(nvshmem.allocate_symmetric(8), Code::invalid_argument, {}, {"topology"});
+    EXPECT_FAILS(Collectives("cuda").allocate_symmetric(8), Code::unsupported, {},
+                 {"communicator"});
+    nvshmem.initialize_topology({rank, 2, 1, file_store(folder.path)});
+    if (rank == 0) nvshmem.allocate(8);
+    EXPECT_FALSE(nvshmem.is_initialized());
+    {
+      const SymmetricBuffer array = nvshmem.allocate_symmetric(8, options);
+      EXPECT_TRUE(nvshmem.is_initialized());
+      EXPECT_FAILS(nvshmem.allocate_symmetric(8 + rank, options), Code::mismatch, {1});
+      auto* const word = static_cast<uint64_t*>(array.buffer().data());
+      Communicator comm = nvshmem.create_communicator(options);
+      comm.put({word, 1}, upload_word(gpu, 5 + rank), 1 - rank, on(gpu.stream));
+      comm.barrier(on(gpu.stream));
+      EXPECT_EQ(word_at(gpu, word), 6U - rank);
+    }
+    nvshmem.finalize(options);
+    EXPECT_FALSE(nvshmem.is_initialized());
+  });
+  EXPECT_TRUE(Collectives().is_initialized());
 }
 
 TEST(GpuNvshmem, RefusesWhatWouldEndTheProcess) {

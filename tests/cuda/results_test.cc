@@ -1,8 +1,10 @@
 // The kernels' results, through the plan and without it.
+#include <cstring>
 #include <fstream>
 #include <sstream>
 
 #include "base/random.hpp"
+#include "cuda/driver/launch.hpp"
 #include "gpu.hpp"
 
 namespace unisono::test {
@@ -10,18 +12,25 @@ namespace {
 
 using cuda::Strategy;
 
+// With no strategy, these calls are small enough for packets.
+using Choice = std::optional<Strategy>;
+
 // Stages so small that most calls take several rounds of several blocks.
-cuda::PlanOptions cramped(Strategy strategy) {
+cuda::PlanOptions cramped(Choice strategy) {
   return {.strategy = strategy, .stage_bytes = 512, .max_blocks = 3};
 }
 
-class GpuResults : public testing::TestWithParam<Strategy> {
+cuda::CustomKernel kernel_of_0_1_0() {
+  std::ostringstream ptx;
+  ptx << std::ifstream("custom_kernel.ptx").rdbuf();
+  return {ptx.str(), "custom_rotate", {1, 32}, 64 << 10};
+}
+
+class GpuResults : public testing::TestWithParam<Choice> {
  protected:
   void SetUp() override {
-    if (GetParam() == Strategy::multimem && !is_simulated() &&
-        std::getenv("GPU_CHECK_MULTIMEM") == nullptr) {
+    if (GetParam() == Strategy::multimem && !has_switch_for(8))
       GTEST_SKIP() << "multimem needs 8 GPUs on a switch";
-    }
   }
 
   // Only multimem may add in an order of its own.
@@ -31,12 +40,12 @@ class GpuResults : public testing::TestWithParam<Strategy> {
   }
 };
 
-INSTANTIATE_TEST_SUITE_P(, GpuResults,
-                         testing::Values(Strategy::one_shot, Strategy::two_shot,
-                                         Strategy::multimem),
-                         [](const auto& strategy) {
-                           return (std::array{"oneshot", "twoshot", "multimem"}).at(strategy.index);
-                         });
+INSTANTIATE_TEST_SUITE_P(
+    , GpuResults,
+    testing::Values(Strategy::one_shot, Strategy::two_shot, Strategy::multimem, std::nullopt),
+    [](const auto& strategy) {
+      return (std::array{"oneshot", "twoshot", "multimem", "packets"}).at(strategy.index);
+    });
 
 TEST_P(GpuResults, EveryDTypeAndOpOnAnyNumberOfRanks) {
   for (const int ranks : {2, 3, 5, 8}) {
@@ -82,29 +91,33 @@ TEST_P(GpuResults, GraphReplaysBetweenEagerCalls) {
     run_planned({.ranks = 2, .plan = options}, [&](const PlannedRank& own) {
       const Gpu& gpu = own.gpu;
       constexpr size_t kAt = 1 << 20;
-      CUgraph graph = nullptr;
-      CUgraphExec replay = nullptr;
-      EXPECT_CUDA(cuStreamBeginCapture(gpu.stream, CU_STREAM_CAPTURE_MODE_THREAD_LOCAL));
-      own.plan.execute(own.device, gpu.at(kAt, 9, DType::i32), gpu.at(kAt, 9, DType::i32), Op::sum,
-                       gpu.stream);
-      own.plan.join(own.device, gpu.stream);
-      EXPECT_CUDA(cuStreamEndCapture(gpu.stream, &graph));
-      EXPECT_CUDA(cuGraphInstantiate(&replay, graph, 0));
+      const Graph graph(gpu, [&] {
+        const Buffer buffer = gpu.at(kAt, 9, DType::i32);
+        own.plan.execute(own.device, buffer, buffer, Op::sum, gpu.stream);
+        own.plan.join(own.device, gpu.stream);
+      });
       own.comm.barrier();
       for (uint64_t step = 0; step < (async_stream ? 50 : 1000) && !HasFailure(); ++step) {
         const std::array inputs{reference::random_values(DType::i32, 9, step),
                                 reference::random_values(DType::i32, 9, ~step)};
         gpu.upload(inputs.at(gpu.rank), kAt);
-        EXPECT_CUDA(cuGraphLaunch(replay, gpu.stream));
+        graph.replay();
         EXPECT_TRUE(gpu.download(kAt, 36) == reference::reduce(DType::i32, Op::sum, inputs))
             << step;
         if (step % 25 == 0) own.check(case_of(step, step));
       }
       own.finish();
-      EXPECT_CUDA(cuGraphExecDestroy(replay));
-      EXPECT_CUDA(cuGraphDestroy(graph));
+      own.comm.barrier();
     });
   }
+}
+
+// The first thing to run on hardware.
+TEST(GpuSmoke, TwoRanksAdd) {
+  run_planned({.ranks = 2, .timeout = 20s}, [](const PlannedRank& own) {
+    own.check({.count = 1000});
+    own.finish();
+  });
 }
 
 TEST(GpuPlan, ChoosesByItselfAtFullSize) {
@@ -117,10 +130,7 @@ TEST(GpuPlan, ChoosesByItselfAtFullSize) {
 }
 
 TEST(GpuPlan, RunsACallersKernel) {
-  std::ostringstream ptx;
-  ptx << std::ifstream("custom_kernel.ptx").rdbuf();
-  cuda::PlanOptions options{.kernel =
-                                cuda::CustomKernel{ptx.str(), "custom_rotate", {1, 32}, 64 << 10}};
+  cuda::PlanOptions options{.kernel = kernel_of_0_1_0()};
   run_planned({.plan = options}, [](const PlannedRank& own) {
     own.gpu.upload(reference::random_values(DType::f32, 301, own.gpu.rank), 0);
     own.execute(301);
@@ -135,7 +145,7 @@ TEST(GpuPlan, RunsACallersKernel) {
 }
 
 TEST(GpuPlan, TakesItsCliqueFromACache) {
-  if (!is_simulated()) GTEST_SKIP() << "it needs 6 GPUs";
+  REQUIRE_SIMULATOR();
   const Child child([] {
     CliqueCache cliques(Collectives(), test_options());
     const CliqueKey key{5, 2};
@@ -157,7 +167,66 @@ TEST(GpuPlan, TakesItsCliqueFromACache) {
   });
 }
 
-// Two ranks on one device, whose counts of rounds start just below a power of two.
+TEST(GpuPlan, ShowsItsOptionsAndCanBeSwitchedOff) {
+  const cuda::PlanOptions options{.async = true, .kernel = kernel_of_0_1_0(), .enabled = false};
+  run_planned({.ranks = 2, .plan = options, .initializes = false}, [](const PlannedRank& own) {
+    const cuda::PlanOptions& known = own.plan.options();
+    EXPECT_TRUE(known.async && !known.multimem && !known.enabled);
+    EXPECT_EQ(known.kernel->name, "custom_rotate");
+    EXPECT_EQ(known.kernel->shared_bytes, 64U << 10);
+    EXPECT_FALSE(own.plan.is_supported(DType::f32, Op::sum));
+    EXPECT_FALSE(own.plan.is_supported(100, DType::f32, Op::sum));
+    EXPECT_FAILS(own.plan.initialize(own.device), Code::unsupported, {}, {"enabled"});
+  });
+}
+
+TEST(GpuPlan, SaysWhatSuitsItsDevicesBeforeItAllocates) {
+  REQUIRE_SIMULATOR();
+  const auto expect = [](const Setting& setting, const std::string& defect, bool small,
+                         bool large) {
+    run_planned(setting, [&](const PlannedRank& own) {
+      // One process's defect is enough, and no allocation could succeed.
+      const bool has_defect = setting.placement == Placement::threads || own.gpu.rank == 1;
+      own.comm.barrier();
+      if (own.gpu.rank == 1 || setting.placement != Placement::threads)
+        setenv("SIMULATOR_DEFECT", ("out_of_memory," + (has_defect ? defect : "")).c_str(), 1);
+      own.comm.barrier();
+      EXPECT_EQ(own.plan.is_supported(1000, DType::f32, Op::sum), small) << defect;
+      EXPECT_EQ(own.plan.is_supported(4 << 20, DType::f32, Op::sum), large) << defect;
+      EXPECT_FALSE(own.plan.is_supported(1000, DType::i16, Op::sum));
+    });
+  };
+  for (const Placement placement : {Placement::threads, Placement::processes}) {
+    Setting setting{.placement = placement, .initializes = false};
+    expect(setting, "", true, false);
+    for (const char* defect : {"no_peer_access", "no_nvlink", "no_nvml"})
+      expect(setting, defect, false, false);
+    setting.plan.multimem = true;
+    expect(setting, "", true, true);
+    expect(setting, "no_multicast", false, false);
+    expect({placement, 2, {}, 60s, false}, "no_nvlink", true, false);
+  }
+}
+
+// The simulator starts blocks in any order, so ranks with too many would wait for each other's.
+TEST(GpuPlan, LaunchesOnlyWhatCanBeResident) {
+  REQUIRE_SIMULATOR();
+  const Child child([] {
+    setenv("SIMULATOR_MULTIPROCESSORS", "2", 1);
+    run_planned({.timeout = 10s}, [](const PlannedRank& own) {
+      own.check({.count = 30'000});
+      own.finish();
+    });
+    cuda::PlanOptions options{.kernel = kernel_of_0_1_0()};
+    options.kernel->dimensions.blocks = 3;
+    run_planned({.ranks = 2, .plan = options, .initializes = false}, [](const PlannedRank& own) {
+      EXPECT_FAILS(own.plan.initialize(own.device), Code::unsupported, {0, 1}, {"room for 2"});
+    });
+  });
+}
+
+// Two ranks on one device, whose counts of rounds start just below a power of two. The kernel of
+// 0.1.0 takes turns with ours on the same workspaces.
 TEST(GpuKernels, RunOnTheCallersWorkspaces) {
   for (const int bits : {16, 31, 32}) {
     const Child child([&] {
@@ -166,6 +235,13 @@ TEST(GpuKernels, RunOnTheCallersWorkspaces) {
       run_ranks(Placement::threads, 2, [&](int rank) {
         const Gpu gpu(rank, 2, ordinal_for(0));
         cuda::load_kernels();
+        const cuda::CustomKernel old = kernel_of_0_1_0();
+        CUmodule module = nullptr;
+        CUfunction rotate = nullptr;
+        EXPECT_CUDA(cuModuleLoadData(&module, old.ptx.c_str()));
+        EXPECT_CUDA(cuModuleGetFunction(&rotate, module, old.name.c_str()));
+        EXPECT_CUDA(cuFuncSetAttribute(rotate, CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES,
+                                       old.shared_bytes));
         cuda::Workspace start{};
         std::ranges::fill(start.rounds, (uint64_t{1} << bits) - 20);
         const auto bytes = std::as_bytes(std::span(&start, 1));
@@ -186,6 +262,13 @@ TEST(GpuKernels, RunOnTheCallersWorkspaces) {
             call.in = in.data(), call.out = out.data(), call.count = out.count();
             cuda::run_all_reduce(gpu.stream, {2, 8}, static_cast<Strategy>(seed % 2), call);
           });
+          gpu.upload(reference::random_values(DType::f32, 200, seed + rank), 0);
+          call.in = call.out = gpu.at(0, 0).data();
+          void* parameter = &call;
+          EXPECT_CUDA(cuLaunchKernel(rotate, 1, 1, 1, 32, 1, 1, old.shared_bytes, gpu.stream,
+                                     &parameter, nullptr));
+          EXPECT_TRUE(gpu.download(0, 800) ==
+                      reference::random_values(DType::f32, 200, seed + 1 - rank));
         }
         EXPECT_FALSE(cuda::find_fault(*call.status, 2));
         EXPECT_FAILS(cuda::run_all_reduce(gpu.stream, {25, 32}, Strategy::one_shot, call),
@@ -197,6 +280,52 @@ TEST(GpuKernels, RunOnTheCallersWorkspaces) {
       });
     });
   }
+}
+
+// Flags are 32 bits, and memory that was never written holds the flag 0.
+TEST(GpuKernels, PacketsSurviveTheWrapOfTheirFlags) {
+  const Child child([] {
+    using cuda::kernels::PacketArea;
+    constexpr size_t kWorkspaceAt = 1 << 20;
+    constexpr size_t kPacketsAt = 2 << 20;
+    std::array<const Gpu*, 2> gpus{};
+    const StartingLine ready;
+    run_ranks(Placement::threads, 2, [&](int rank) {
+      const Gpu gpu(rank, 2, ordinal_for(0));
+      gpus.at(rank) = &gpu;
+      CUfunction kernel =
+          internal::load_kernel_table()[internal::index_of_kernel(Algorithm::inlined)];
+      reference::Data start(kPacketsAt - kWorkspaceAt + sizeof(PacketArea));
+      const uint32_t near_the_end = UINT32_MAX - 5;
+      for (const size_t counter : {offsetof(PacketArea, calls), offsetof(PacketArea, packet_calls)})
+        std::memcpy(&start[kPacketsAt - kWorkspaceAt + counter], &near_the_end, 4);
+      gpu.upload(start, kWorkspaceAt);
+      void* status = nullptr;
+      EXPECT_CUDA(cuMemHostAlloc(&status, sizeof(cuda::Status), CU_MEMHOSTALLOC_DEVICEMAP));
+      cuda::AllReduceArguments group{.rank = static_cast<uint32_t>(rank),
+                                     .ranks = 2,
+                                     .timeout_ns = 60'000'000'000,
+                                     .status = new (status) cuda::Status()};
+      ready.await(2);
+      for (int peer = 0; peer < 2; ++peer)
+        group.workspaces[peer] =
+            static_cast<cuda::Workspace*>(gpus.at(peer)->at(kWorkspaceAt, 0).data());
+
+      // The sixth call has the flag 0, and is the first to need more than one packet.
+      for (uint64_t seed = 1; seed <= 10; ++seed) {
+        check_on(
+            gpu, {.count = seed < 6 ? 1U : 1000U, .seed = seed}, [&](ConstBuffer in, Buffer out) {
+              auto arguments = internal::kernel_arguments(
+                  group, internal::all_reduce_call(in, out, Op::sum, {}), Algorithm::inlined, 1);
+              for (int peer = 0; peer < 2; ++peer)
+                arguments.packets[peer] =
+                    static_cast<PacketArea*>(gpus.at(peer)->at(kPacketsAt, 0).data());
+              internal::launch_kernel(kernel, {1, 256}, 0, gpu.stream, &arguments);
+            });
+      }
+      ready.await(2);
+    });
+  });
 }
 
 TEST(GpuKernels, SayWhatTheySupportAndHowToLaunch) {

@@ -60,6 +60,10 @@ SAME_CALL(nccl, ncclAllGather);
 SAME_CALL(nccl, ncclBroadcast);
 SAME_CALL(nccl, ncclSend);
 SAME_CALL(nccl, ncclRecv);
+SAME_CALL(nccl, ncclMemAlloc);
+SAME_CALL(nccl, ncclMemFree);
+SAME_CALL(nccl, ncclCommRegister);
+SAME_CALL(nccl, ncclCommDeregister);
 static_assert(counts_up_as(nccl::Operator::avg, ncclSum, ncclProd, ncclMax, ncclMin, ncclAvg));
 static_assert(counts_up_as(nccl::Type::f8e5m2, ncclInt8, ncclUint8, ncclInt32, ncclUint32,
                            ncclInt64, ncclUint64, ncclFloat16, ncclFloat32, ncclFloat64,

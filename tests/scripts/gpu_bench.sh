@@ -6,8 +6,13 @@ export LD_LIBRARY_PATH=$2
 small=(--sizes '64,1K' --time 1ms)
 
 expect 0 'nvshmem +available' "$unisono" info
-expect 0 'one-shot' "$unisono" bench --backend cuda -n 2 "${small[@]}"
+expect 0 'inline' "$unisono" bench --backend cuda -n 2 "${small[@]}"
 expect 0 'vendor' "$unisono" bench --backend cuda -n 3 --threads -c all_to_all --in-place "${small[@]}"
 expect 0 'Wrong elements: 0 OK' "$unisono" bench --backend nccl -n 2 -c sendrecv "${small[@]}"
 expect 0 'Wrong elements: 0 OK' "$unisono" bench --backend nvshmem -n 2 --symmetric -d bf16 "${small[@]}"
-expect 0 ' 64 .*x$' "$build/bin/unisono_gpu_race" 2 64
+expect 0 'direct' "$unisono" bench --backend cuda -n 2 --symmetric --algorithm direct "${small[@]}"
+expect 0 ' 64 .*x.*Future::wait adds' "$build/bin/unisono_gpu_race" 2 64
+
+# The trips in sequence, and the bytes over the least possible.
+model=(inline 1 '8\.0' one-shot 3 '4\.0' two-shot 6 '1\.0' multimem 8 '0\.6' direct 6 '1\.0')
+expect 0 "$(printf '%s +%s +%s.*' "${model[@]}")" "$build/bin/unisono_gpu_race" --model 8

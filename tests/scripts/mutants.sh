@@ -1,27 +1,25 @@
 #!/usr/bin/env bash
-# The simulator must catch a kernel that lacks its barrier, or its double buffering.
+# The simulator must catch each way of breaking the kernels' synchronisation, made in their PTX.
 # shellcheck source=tests/scripts/common.sh
 source "$(dirname "$0")/common.sh"
-
-toolkit=${2%%;*}
 export LD_LIBRARY_PATH=$build/tests/cuda/simulator
+ulimit -c 0
 
-# mutate SED_SCRIPT: builds the kernels with that change to crew.cuh, and only for f32.
-mutate() {
-  rm -rf cuda
-  cp -r "$source_folder/src/cuda" .
-  sed -i "$1" cuda/kernels/crew.cuh
-  ! cmp -s {.,"$source_folder/src"}/cuda/kernels/crew.cuh || fail "$1 changes nothing"
-  sed -i '/^UNISONO_KERNELS(float/!{/^UNISONO_KERNELS/d}' cuda/kernels/all_reduce.cu
-  "${CXX:-c++}" -std=c++20 -shared -fPIC -fvisibility=hidden -I . -I "$source_folder/include" \
-    -I "$toolkit" -I "$toolkit/cccl" "$source_folder/tests/cuda/simulator/kernels.cc" -o mutant.so
+# mutant TESTS PATTERN REPLACEMENT
+mutant() {
+  SIMULATOR_MUTATION="$2=>$3" expect 1 'data race' "$build/bin/unisono_cuda_tests" --gtest_filter="$1"
 }
 
-run_mutant() {
-  LD_PRELOAD=$work/mutant.so "$build/bin/unisono_cuda_tests" --gtest_filter='*ManyCalls*oneshot'
-}
+staged='*ManyCalls*/twoshot'
+mutant "$staged" 'st\.release\.sys\.b64' st.relaxed.sys.b64
+mutant "$staged" 'ld\.acquire\.sys\.b64' ld.relaxed.sys.b64
+mutant "$staged" 'st\.release\.sys\.b64' st.release.gpu.b64
+mutant "$staged" 'ld\.acquire\.sys\.b64' ld.acquire.gpu.b64
+mutant "$staged" 'bar\.sync\s+0;' ''
+# nvcc finds a block's stage by putting the block's index above the parity of the round.
+mutant '*ManyCalls*/oneshot' '(bfi\.b64\s+%rd\d+,\s*%rd\d+),\s*%rd\d+,\s*1,' "\$1, 0, 1,"
 
-mutate '/come before the flags/d'
-expect 1 'wrong result' run_mutant
-mutate '/stage_offset() const/,/}/s/(round_ % 2)/0/'
-expect 1 'wrong result' run_mutant
+mutant '*EachKernel*/threads_inline' 'st\.relaxed\.sys\.global' st.global
+mutant '*EachKernel*/threads_inline' 'relaxed\.sys\.global' relaxed.gpu.global
+mutant '*EachKernel*/threads_direct' 'fence\.acq_rel\.sys' fence.acq_rel.gpu
+mutant '*EachKernel*/threads_multimem' 'fence\.proxy\.alias;' ''

@@ -118,8 +118,6 @@ int run_threads(const Plan& plan, int ranks) {
 void choose_platform(Plan& plan) {
   const BackendInfo backend = Collectives(plan.options.backend).info();
   if (backend.platform == "host") return;
-  if (plan.task.symmetric && backend.name != "nvshmem")
-    reject("--symmetric: of the GPU backends, only nvshmem has such device memory");
   plan.devices = internal::count_gpus();
   plan.task.gpu = 0;
 }

@@ -40,9 +40,9 @@ Row measure(Communicator& comm, const Task& task, size_t bytes, std::chrono::mil
   size_t calls = 1;
   while (time_burst(comm, workload, calls) < allowed / kBurstsInBudget) calls *= 2;
   std::vector<double> times;
-  for (double spent = 0; times.size() < kFewestBursts || spent < allowed; spent += times.back()) {
-    times.push_back(time_burst(comm, workload, calls));
-  }
+  double spent = 0;
+  while (times.size() < kFewestBursts || spent < allowed)
+    spent += times.emplace_back(time_burst(comm, workload, calls));
   std::ranges::sort(times);
 
   if (task.in_place) {

@@ -45,7 +45,12 @@ Workload::Workload(Communicator& comm, const Task& task, size_t bytes)
 }
 
 Buffer Workload::allocate(size_t count) {
-  if (task_.symmetric) return symmetric_.emplace_back(comm_.allocate(count, task_.dtype)).buffer();
+  if (task_.symmetric) {
+    return symmetric_
+        .emplace_back(task_.gpu ? comm_.allocate_on_device(count, task_.dtype)
+                                : comm_.allocate(count, task_.dtype))
+        .buffer();
+  }
   const Collectives platform(task_.gpu ? "cuda" : "host");
   return ordinary_
       .emplace_back(platform.allocate(count * size_of(task_.dtype), task_.gpu.value_or(0)))

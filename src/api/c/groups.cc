@@ -49,6 +49,14 @@ unisono_status unisono_options_set_reproducible(unisono_options* options, int wa
   return guarded([&] { edit(options).reproducible = wanted != 0; });
 }
 
+unisono_status unisono_options_set_multimem(unisono_options* options, int wanted) {
+  return guarded([&] { edit(options).multimem = wanted != 0; });
+}
+
+unisono_status unisono_options_set_blocking_communicators(unisono_options* options, int wanted) {
+  return guarded([&] { edit(options).blocking_communicators = wanted != 0; });
+}
+
 unisono_status unisono_options_set_interrupted(unisono_options* options, int (*interrupted)(void*),
                                                void* user) {
   return guarded([&] {

@@ -5,16 +5,31 @@
 using namespace unisono;
 using namespace unisono::internal;
 
-unisono_status unisono_allocate(unisono_comm* comm, size_t count, unisono_dtype dtype,
-                                unisono_array** array) {
+namespace {
+
+unisono_status allocate_with(SymmetricBuffer (Communicator::*allocate)(size_t, DType),
+                             unisono_comm* comm, size_t count, unisono_dtype dtype,
+                             unisono_array** array) {
   return guarded([&] {
     Communicator& own = comm_of(comm);
     if (array == nullptr)
       return Access::engine(own)
           .refuse(Collective::allocate, "the argument 'array' is NULL")
           .wait();
-    *array = new unisono_array{own.allocate(count, static_cast<DType>(dtype))};
+    *array = new unisono_array{(own.*allocate)(count, static_cast<DType>(dtype))};
   });
+}
+
+}  // namespace
+
+unisono_status unisono_allocate(unisono_comm* comm, size_t count, unisono_dtype dtype,
+                                unisono_array** array) {
+  return allocate_with(&Communicator::allocate, comm, count, dtype, array);
+}
+
+unisono_status unisono_allocate_on_device(unisono_comm* comm, size_t count, unisono_dtype dtype,
+                                          unisono_array** array) {
+  return allocate_with(&Communicator::allocate_on_device, comm, count, dtype, array);
 }
 
 void* unisono_array_data(const unisono_array* array) {

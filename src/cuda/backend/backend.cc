@@ -3,6 +3,7 @@
 #include <atomic>
 
 #include "cuda/backend/watch.hpp"
+#include "cuda/driver/device_array.hpp"
 #include "cuda/gpu_stream.hpp"
 #include "cuda/nccl/library.hpp"
 #include "cuda/nvshmem/library.hpp"
@@ -33,6 +34,9 @@ class GpuBackend final : public Backend, private Streams {
     steps.together([&] { site_.device = Device::open(site_.options.device); });
     steps.require_equal(site_.options.reproducible ? 1 : 0, [](uint64_t wanted) {
       return fmt::format("passed reproducible = {}", wanted != 0);
+    });
+    steps.require_equal(site_.options.multimem ? 1 : 0, [](uint64_t wanted) {
+      return fmt::format("passed multimem = {}", wanted != 0);
     });
     steps.require_equal(static_cast<uint64_t>(site_.options.algorithm), [](uint64_t value) {
       return fmt::format("passed the algorithm {}", to_string(static_cast<Algorithm>(value)));
@@ -132,7 +136,18 @@ class GpuBackend final : public Backend, private Streams {
                    [&](CUstream on) { carrier_->run(transfers, on); });
   }
 
+  void poll() override { watch_->poll(); }
   void drain() override { watch_->drain(); }
+
+  std::unique_ptr<Allocation> allocate(size_t count, DType dtype, const Error* refusal) override {
+    const Steps steps(*control_, site_.options.timeout, Collective::allocate);
+    steps.require_same_array(count, dtype, refusal);
+    return carrier_->allocate(steps, count * size_of(dtype));
+  }
+
+  void register_memory(const std::shared_ptr<void>& memory, size_t bytes) override {
+    carrier_->register_memory(memory, bytes);
+  }
 
   std::string_view name_;
   std::unique_ptr<Backend> control_;
@@ -162,8 +177,21 @@ std::string name_gpus() {
 
 }  // namespace
 
+std::unique_ptr<Allocation> allocate_apart(const Steps& steps, const Device& device, size_t bytes,
+                                           FunctionRef<std::shared_ptr<void>(size_t)> allocate) {
+  std::unique_ptr<Allocation> array;
+  steps.together([&] {
+    const std::shared_ptr<void> memory = allocate(std::max<size_t>(bytes, 1));
+    clear_now(device, {static_cast<std::byte*>(memory.get()), bytes});
+    std::vector<void*> copies(steps.size());
+    copies[steps.rank()] = memory.get();
+    array = std::make_unique<DeviceArray>(memory, std::move(copies));
+  });
+  return array;
+}
+
 std::string probe_cuda() {
-  std::string text = name_gpus() + ", our all-reduce kernels and ";
+  std::string text = name_gpus() + ", our kernels and ";
   if (const auto obstacle = caught([&] { text += nccl::library().title; }))
     text += fmt::format("nothing else: {}", obstacle->what());
   return text;

@@ -36,7 +36,12 @@ class Carrier {
   // The ranks of one `color` take their places from `part->control`.
   virtual std::unique_ptr<Carrier> split(int color, const Site* part) = 0;
 
-  // Null if it has no symmetric memory.
+  // A collective whose ranks agree on `bytes`: Communicator::allocate_on_device.
+  virtual std::unique_ptr<Allocation> allocate(const Steps& steps, size_t bytes) = 0;
+  // Communicator::register_memory. It may be called from any thread.
+  virtual void register_memory(const std::shared_ptr<void>& /*memory*/, size_t /*bytes*/) {}
+
+  // Null if it has no one-sided calls.
   virtual std::unique_ptr<OneSided> open_window(Watch& /*watch*/) { return nullptr; }
 
   // The rest are thread-safe, and wait for no peer.
@@ -46,6 +51,10 @@ class Carrier {
   virtual void abort() = 0;
   virtual std::string describe() const = 0;
 };
+
+// An array whose copies only their own ranks can address. `allocate` gives this rank's.
+std::unique_ptr<Allocation> allocate_apart(const Steps& steps, const Device& device, size_t bytes,
+                                           FunctionRef<std::shared_ptr<void>(size_t)> allocate);
 
 // Collectives on the site's control plane.
 std::unique_ptr<Carrier> start_kernel_carrier(const Site& site);

@@ -1,20 +1,21 @@
-// The carrier of the `cuda` backend: our kernels for the all-reduces that they suit, and NCCL for
-// the rest. It makes do with either if the other is not to be had.
+// The carrier of the `cuda` backend: our kernels for the calls that they suit, and NCCL for the
+// rest. It makes do with either if the other is not to be had.
 #include "cuda/backend/carrier.hpp"
 #include "cuda/rank.hpp"
-#include "cuda/support.hpp"
 
 namespace unisono::internal {
 namespace {
 
-// Where XLA hands over to NCCL, whose rings move less through each link.
-constexpr size_t kMostKernelBytes = 4 << 20;
-
-// Returns why `start` is unsupported, if it is. Its steps give all ranks the same answer.
+// Returns why `start` has turned this machine down, if it has. Its steps give all ranks the same
+// answer.
 template <class Start>
-std::optional<Error> obstacle_in(const Start& start) {
+std::optional<Error> obstacle_in(const Site& site, const Start& start) {
   std::optional<Error> cause = caught(start);
-  if (cause && cause->code() != Code::unsupported) throw Error(*cause);
+  // NCCL has no one code for that: a missing interface or too small a /dev/shm is a system error,
+  // and a topology that it cannot use an internal one.
+  const bool declined = cause && (cause->code() == Code::unsupported ||
+                                  (cause->code() == Code::system && !site.control.failure()));
+  if (cause && !declined) throw Error(*cause);
   return cause;
 }
 
@@ -22,20 +23,23 @@ class KernelCarrier final : public Carrier {
  public:
   KernelCarrier(const Site& site, std::unique_ptr<Carrier> nccl, std::optional<Error> no_nccl)
       : site_(site), nccl_(std::move(nccl)), no_nccl_(std::move(no_nccl)) {
-    const Algorithm preferred = site.options.algorithm;
-    if (preferred == Algorithm::one_shot) plan_.strategy = cuda::Strategy::one_shot;
-    if (preferred == Algorithm::two_shot) plan_.strategy = cuda::Strategy::two_shot;
+    const Options& options = site.options;
+    cuda::PlanOptions plan;
     // Ranks must launch alike, so the lowest limit holds for all.
-    for (const int limit : site.steps().gather([&] { return site.options.max_channels; })) {
-      if (limit > 0) plan_.max_blocks = std::min<unsigned>(plan_.max_blocks, limit);
+    for (const int limit : site.steps().gather([&] { return options.max_channels; })) {
+      if (limit > 0) plan.max_blocks = std::min<unsigned>(plan.max_blocks, limit);
     }
     const int ranks = site.control.size();
     if (ranks == 1) return;
-    no_kernels_ = obstacle_in([&] {
+    const auto start = [&] {
       if (ranks > cuda::max_ranks)
         throw Error(Code::unsupported, "our kernels are for up to 8 ranks");
-      kernels_ = start_kernel_rank(site.control, site.options, plan_);
-    });
+      kernels_ = start_kernel_rank(site.control, options, plan, options.algorithm);
+    };
+    plan.multimem = options.multimem || options.algorithm == Algorithm::multimem;
+    if (plan.multimem) no_multimem_ = obstacle_in(site, start);
+    plan.multimem = false;
+    if (!kernels_) no_kernels_ = obstacle_in(site, start);
     if (no_kernels_ && no_nccl_) {
       throw Error(Code::unsupported,
                   fmt::format("{}; and {}", no_kernels_->what(), no_nccl_->what()),
@@ -44,15 +48,8 @@ class KernelCarrier final : public Carrier {
   }
 
   Algorithm run(const Call& call, CUstream stream) override {
-    const int ranks = site_.control.size();
-    if (ranks == 1) return run_alone(call, stream);
-    if (!suits_kernels(call)) return nccl().run(call, stream);
-    const ConstBuffer in(call.in.whole.data(), call.count, call.dtype);
-    kernels_->all_reduce(in, {call.out.whole.data(), call.count, call.dtype}, call.op,
-                         {stream, call.timeout});
-    return choose_strategy(plan_, ranks, in, call.op) == cuda::Strategy::one_shot
-               ? Algorithm::one_shot
-               : Algorithm::two_shot;
+    if (site_.control.size() == 1) return run_alone(call, stream);
+    return suits_kernels(call) ? kernels_->run(call, stream) : nccl().run(call, stream);
   }
 
   void run(std::span<const Transfer> transfers, CUstream stream) override {
@@ -69,6 +66,17 @@ class KernelCarrier final : public Carrier {
     return carrier;
   }
 
+  std::unique_ptr<Allocation> allocate(const Steps& steps, size_t bytes) override {
+    if (kernels_) return kernels_->allocate(steps, bytes);
+    if (nccl_) return nccl_->allocate(steps, bytes);
+    return allocate_apart(steps, site_.device, bytes,
+                          [&](size_t size) { return allocate_plainly(size, site_.device); });
+  }
+
+  void register_memory(const std::shared_ptr<void>& memory, size_t bytes) override {
+    if (nccl_) nccl_->register_memory(memory, bytes);
+  }
+
   void report_faults() override {
     if (kernels_) kernels_->failure();
     if (nccl_) nccl_->report_faults();
@@ -81,18 +89,16 @@ class KernelCarrier final : public Carrier {
 
   std::string describe() const override {
     if (no_kernels_) return fmt::format("cuda, with NCCL alone since {},", no_kernels_->what());
-    return nccl_ ? "cuda" : "cuda without NCCL";
+    std::string text = nccl_ ? "cuda" : "cuda without NCCL";
+    if (no_multimem_) text += fmt::format(", without multimem since {},", no_multimem_->what());
+    return text;
   }
 
  private:
   bool suits_kernels(const Call& call) const {
-    if (!kernels_ || call.collective != Collective::all_reduce ||
-        !cuda::is_supported(site_.control.size(), call.dtype, call.op, cuda::Strategy::one_shot)) {
-      return false;
-    }
-    const Options& options = site_.options;
-    if (!nccl_ || options.reproducible || plan_.strategy) return true;
-    return options.algorithm != Algorithm::vendor && call.block_bytes() <= kMostKernelBytes;
+    if (!kernels_ || !KernelChoice::has_kernel(site_.control.size(), call)) return false;
+    return !nccl_ || (site_.options.reproducible && call.shape().reduces) ||
+           kernels_->beats_nccl(call);
   }
 
   static Algorithm run_alone(const Call& call, CUstream stream) {
@@ -112,9 +118,9 @@ class KernelCarrier final : public Carrier {
   }
 
   Site site_;
-  cuda::PlanOptions plan_;
   std::unique_ptr<KernelRank> kernels_;
   std::optional<Error> no_kernels_;
+  std::optional<Error> no_multimem_;
   std::unique_ptr<Carrier> nccl_;
   std::optional<Error> no_nccl_;
 };
@@ -123,7 +129,7 @@ class KernelCarrier final : public Carrier {
 
 std::unique_ptr<Carrier> start_kernel_carrier(const Site& site) {
   std::unique_ptr<Carrier> nccl;
-  std::optional<Error> no_nccl = obstacle_in([&] { nccl = start_nccl_carrier(site); });
+  std::optional<Error> no_nccl = obstacle_in(site, [&] { nccl = start_nccl_carrier(site); });
   return std::make_unique<KernelCarrier>(site, std::move(nccl), std::move(no_nccl));
 }
 

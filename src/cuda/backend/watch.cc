@@ -18,13 +18,6 @@ bool is_captured(CUstream stream) {
   return status != CU_STREAM_CAPTURE_STATUS_NONE;
 }
 
-bool has_passed(CUevent event) {
-  if (event == nullptr) return false;
-  const CUresult result = driver().cuEventQuery(event);
-  if (result != CUDA_ERROR_NOT_READY) check_cuda(result, "its GPU has failed: cuEventQuery");
-  return result == CUDA_SUCCESS;
-}
-
 std::string name_work(std::string_view name, uint64_t number) {
   return number != 0 ? fmt::format("{} #{} on the GPU", name, number)
                      : fmt::format("{} on the GPU", name);
@@ -108,10 +101,7 @@ CUevent Watch::record(CUstream stream) {
     event = spare_events_.back();
     spare_events_.pop_back();
   }
-  if (event == nullptr) {
-    UNISONO_CUDA(cuEventCreate, &event, CU_EVENT_DISABLE_TIMING);
-    events_.release_with(driver().cuEventDestroy, event);
-  }
+  if (event == nullptr) event = create_event(events_);
   UNISONO_CUDA(cuEventRecord, event, stream);
   return event;
 }
@@ -123,62 +113,75 @@ void Watch::order_after_last_collective(CUstream stream) {
     UNISONO_CUDA(cuStreamWaitEvent, stream, last_ended_, 0);
 }
 
-void Watch::serve() {
-  Backend& control = site_.control;
-  const auto guarded = [&](const auto& body) {
-    const auto cause = caught([&] {
-      const InContext in_context(site_.device);
-      body();
-    });
-    if (cause) control.fail(blame("a call on the GPU", control.rank(), *cause));
-  };
-  // In any other mode, a query would spoil another thread's capture.
-  guarded([] {
-    CUstreamCaptureMode mode = CU_STREAM_CAPTURE_MODE_RELAXED;
-    UNISONO_CUDA(cuThreadExchangeStreamCaptureMode, &mode);
+void Watch::guarded(FunctionRef<void()> body) {
+  const auto cause = caught([&] {
+    const InContext in_context(site_.device);
+    body();
   });
+  if (cause) site_.control.fail(blame("a call on the GPU", site_.control.rank(), *cause));
+}
 
+void Watch::poll() {
+  const std::unique_lock in_order(completion_mutex_, std::try_to_lock);
+  if (!in_order) return;
+  Lane finished;
+  guarded([&] { take_finished(finished); });
+  complete(finished);
+}
+
+void Watch::complete(Lane& calls) {
+  if (calls.empty()) return;
+  // Only now, because a kernel that gives up also ends.
+  guarded([&] { carrier_.report_faults(); });
+  const std::optional<Error> failure = site_.control.failure();
+  for (const Pending& call : calls) {
+    if (call.work.done) caught([&] { call.work.done(failure); });
+  }
+  const std::scoped_lock lock(mutex_);
+  recycle(calls);
+}
+
+void Watch::serve() {
   Deadline next_patrol(kPatrolEvery);
   std::optional<Deadline> aborted;
   for (bool closing = false; !closing;) {
-    Lane finished;
-    guarded([&] { take_finished(finished); });
-    // After that, because a kernel that gives up also ends.
+    poll();
     guarded([&] {
       carrier_.report_faults();
       if (aborted || !next_patrol.expired()) return;
       next_patrol.restart();
       patrol();
     });
-    const std::optional<Error> failure = control.failure();
-    if (failure && !aborted) {
+    if (!aborted && site_.control.failure()) {
       aborted.emplace(kTimeToEnd);
       caught([&] { carrier_.abort(); });
     }
+    if (aborted && aborted->expired()) give_up_on_all();
 
     std::unique_lock lock(mutex_);
-    if (aborted && aborted->expired()) {
-      for (auto& [stream, lane] : lanes_) {
-        while (!lane.empty() && lane.front().ended != nullptr)
-          finished.splice(finished.end(), lane, lane.begin());
-      }
-    }
     std::erase_if(lanes_, [](const auto& entry) { return entry.second.empty(); });
-    lock.unlock();
-    for (const Pending& call : finished) {
-      if (call.work.done) caught([&] { call.work.done(failure); });
-    }
-    lock.lock();
-    recycle(finished);
     closing = closing_;
     if (!closing) changed_.wait_for(lock, untold_ != 0 ? kBusyNap : kPatrolEvery);
   }
 }
 
+void Watch::give_up_on_all() {
+  const std::scoped_lock in_order(completion_mutex_);
+  Lane stuck;
+  {
+    const std::scoped_lock lock(mutex_);
+    for (auto& [stream, lane] : lanes_) {
+      while (!lane.empty() && lane.front().ended != nullptr)
+        stuck.splice(stuck.end(), lane, lane.begin());
+    }
+  }
+  complete(stuck);
+}
+
 void Watch::take_finished(Lane& finished) {
   const std::scoped_lock lock(mutex_);
   for (auto& [stream, lane] : lanes_) {
-    while (!lane.empty() && has_passed(lane.front().ended)) {
+    while (!lane.empty() && lane.front().ended != nullptr && has_passed(lane.front().ended)) {
       tally_.finished = std::max(tally_.finished, lane.front().number);
       finished.splice(finished.end(), lane, lane.begin());
     }
@@ -193,7 +196,7 @@ void Watch::recycle(Lane& calls) {
     spare_events_.push_back(call.ended);
   }
   untold_ -= calls.size();
-  if (!calls.empty() && untold_ == 0) changed_.notify_all();
+  if (untold_ == 0) changed_.notify_all();
 }
 
 void Watch::patrol() {

@@ -34,6 +34,9 @@ class Watch {
   // in vain, so the group fails. Throws the group's failure.
   void launch(Work work, FunctionRef<void(CUstream)> enqueue);
 
+  // Completes the work that its stream has passed, without waiting for the thread to get to it.
+  void poll();
+
   // Returns once all work is done, and has been told so.
   void drain();
 
@@ -51,6 +54,9 @@ class Watch {
   CUevent record(CUstream stream);
   void order_after_last_collective(CUstream stream);
   void serve();
+  void guarded(FunctionRef<void()> body);
+  void complete(Lane& calls);
+  void give_up_on_all();
   void take_finished(Lane& finished);
   void patrol();
   std::optional<Error> find_loss(Pending& call, const std::vector<int>& gone);
@@ -61,6 +67,7 @@ class Watch {
   Carrier& carrier_;
   Resources events_;
   std::mutex launch_mutex_;
+  std::mutex completion_mutex_;  // keeps completions in order
 
   std::mutex mutex_;
   std::condition_variable changed_;

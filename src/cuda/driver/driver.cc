@@ -59,17 +59,40 @@ CUstream create_stream(Resources& owner) {
   return stream;
 }
 
-Device Device::open(int ordinal) {
-  Device device{};
-  const CUresult found = driver().cuDeviceGet(&device.handle, ordinal);
+CUevent create_event(Resources& owner) {
+  CUevent event = nullptr;
+  UNISONO_CUDA(cuEventCreate, &event, CU_EVENT_DISABLE_TIMING);
+  owner.release_with(driver().cuEventDestroy, event);
+  return event;
+}
+
+bool has_passed(CUevent event) {
+  const CUresult result = driver().cuEventQuery(event);
+  if (result != CUDA_ERROR_NOT_READY) check_cuda(result, "its GPU has failed: cuEventQuery");
+  return result == CUDA_SUCCESS;
+}
+
+Error unreachable(int rank, std::string_view why) {
+  return {Code::unsupported, fmt::format("its GPU cannot reach that of rank {}: {}", rank, why)};
+}
+
+CUdevice Device::find(int ordinal) {
+  CUdevice handle = 0;
+  const CUresult found = driver().cuDeviceGet(&handle, ordinal);
   if (found == CUDA_ERROR_INVALID_DEVICE) reject("this process sees no GPU {}", ordinal);
   check_cuda(found, "cuDeviceGet");
+  return handle;
+}
+
+Device Device::open(int ordinal) {
+  Device device{find(ordinal), nullptr};
   UNISONO_CUDA(cuDevicePrimaryCtxRetain, &device.context, device.handle);
   return device;
 }
 
 // It fails only if the driver has shut down, and has then released everything itself.
-Resources::~Resources() {
+void Resources::release() noexcept {
+  if (releases_.empty()) return;
   caught([&] {
     const InContext in_context(device_);
     for (; !releases_.empty(); releases_.pop_back()) releases_.back()();

@@ -15,8 +15,6 @@ namespace unisono {
 namespace internal {
 namespace {
 
-using KernelTable = std::map<std::pair<DType, cuda::Strategy>, CUfunction>;
-
 // Asking for a function loads it, so that no launch has to. The module goes with its context.
 KernelTable load_table() {
   CUmodule module = nullptr;
@@ -24,18 +22,17 @@ KernelTable load_table() {
   if (loaded == CUDA_ERROR_NO_BINARY_FOR_GPU)
     throw Error(Code::unsupported, "this build has no kernels for so old a GPU");
   check_cuda(loaded, "cuModuleLoadData");
+  constexpr std::array kNames{"unisono_one_shot", "unisono_two_shot", "unisono_multimem",
+                              "unisono_packets", "unisono_direct"};
   KernelTable table;
-  for (const DType dtype : kKernelDTypes) {
-    for (const cuda::Strategy strategy : kStrategies) {
-      const auto name =
-          fmt::format("unisono_all_reduce_{}_{}", to_string(dtype), static_cast<int>(strategy));
-      UNISONO_CUDA(cuModuleGetFunction, &table[{dtype, strategy}], module, name.c_str());
-    }
-  }
+  for (size_t i = 0; i < table.size(); ++i)
+    UNISONO_CUDA(cuModuleGetFunction, &table[i], module, kNames.at(i));
   return table;
 }
 
-const KernelTable& table_of_current_context() {
+}  // namespace
+
+const KernelTable& load_kernel_table() {
   struct Loaded {
     std::mutex mutex;
     std::map<unsigned long long, KernelTable> by_context;  // ids, unlike handles, are never reused
@@ -52,21 +49,20 @@ const KernelTable& table_of_current_context() {
     return table->second;
   // Loading may wait for this device's kernels, and those for another device's launch.
   lock.unlock();
-  KernelTable table = load_table();
+  const KernelTable table = load_table();
   lock.lock();
-  return loaded.by_context.emplace(context, std::move(table)).first->second;
+  return loaded.by_context.emplace(context, table).first->second;
 }
 
-}  // namespace
-
 void launch_kernel(CUfunction kernel, cuda::LaunchDimensions dimensions, unsigned shared_bytes,
-                   cuda::Stream stream, cuda::AllReduceArguments arguments) {
-  void* parameter = &arguments;
+                   cuda::Stream stream, const void* argument) {
+  void* parameter = const_cast<void*>(argument);
   UNISONO_CUDA(cuLaunchKernel, kernel, dimensions.blocks, 1, 1, dimensions.threads, 1, 1,
                shared_bytes, static_cast<CUstream>(stream), &parameter, nullptr);
 }
 
-CUfunction load_custom_kernel(const cuda::CustomKernel& kernel, Resources& owner) {
+CUfunction load_custom_kernel(const cuda::CustomKernel& kernel, unsigned multiprocessors,
+                              Resources& owner) {
   CUmodule module = nullptr;
   CUfunction function = nullptr;
   const auto cause = caught([&] {
@@ -80,19 +76,34 @@ CUfunction load_custom_kernel(const cuda::CustomKernel& kernel, Resources& owner
   if (cause)
     reject("cannot load the kernel '{}' with {} bytes of shared memory: {}", kernel.name,
            kernel.shared_bytes, cause->what());
+
+  const auto [blocks, threads] = kernel.dimensions;
+  int each = 0;
+  UNISONO_CUDA(cuOccupancyMaxActiveBlocksPerMultiprocessor, &each, function,
+               static_cast<int>(threads), kernel.shared_bytes);
+  if (blocks > each * multiprocessors) {
+    throw Error(Code::unsupported,
+                fmt::format("the kernel '{}' has {} blocks, which must all be resident to wait for "
+                            "their peers, and a rank has room for {}",
+                            kernel.name, blocks, each * multiprocessors));
+  }
   return function;
 }
 
 }  // namespace internal
 
-void cuda::load_kernels() { internal::table_of_current_context(); }
+void cuda::load_kernels() { internal::load_kernel_table(); }
 
 void cuda::run_all_reduce(Stream stream, LaunchDimensions dimensions, Strategy strategy,
                           const AllReduceArguments& arguments) {
-  internal::check_dimensions(dimensions);
-  internal::check_arguments(strategy, arguments);
-  internal::launch_kernel(internal::table_of_current_context().at({arguments.dtype, strategy}),
-                          dimensions, 0, stream, arguments);
+  using namespace internal;
+  check_dimensions(dimensions);
+  check_arguments(strategy, arguments);
+  const Call call =
+      all_reduce_call({arguments.in, arguments.count, arguments.dtype},
+                      {arguments.out, arguments.count, arguments.dtype}, arguments.op, {});
+  const auto all = kernel_arguments(arguments, call, algorithm_of(strategy), dimensions.blocks);
+  launch_kernel(load_kernel_table()[static_cast<size_t>(strategy)], dimensions, 0, stream, &all);
 }
 
 }  // namespace unisono

@@ -3,13 +3,21 @@
 #include <unisono/cuda.hpp>
 
 #include "cuda/driver/driver.hpp"
+#include "cuda/kernel_call.hpp"
 
 namespace unisono::internal {
 
-void launch_kernel(CUfunction kernel, cuda::LaunchDimensions dimensions, unsigned shared_bytes,
-                   cuda::Stream stream, cuda::AllReduceArguments arguments);
+// Our kernels in the current context, in the order of kKernels. Only the first call there loads
+// them.
+using KernelTable = std::array<CUfunction, kKernels.size()>;
+const KernelTable& load_kernel_table();
 
-// Compiles it for the current context.
-CUfunction load_custom_kernel(const cuda::CustomKernel& kernel, Resources& owner);
+// JIT-compiles a caller's PTX in the current context. Throws `unsupported` unless all its blocks
+// can be resident on that many multiprocessors.
+CUfunction load_custom_kernel(const cuda::CustomKernel& kernel, unsigned multiprocessors,
+                              Resources& owner);
+
+void launch_kernel(CUfunction kernel, cuda::LaunchDimensions dimensions, unsigned shared_bytes,
+                   cuda::Stream stream, const void* argument);
 
 }  // namespace unisono::internal

@@ -5,18 +5,33 @@
 
 namespace unisono::internal {
 
-std::shared_ptr<void> allocate_on_gpu(size_t bytes, int device) {
-  const Device opened = Device::open(device);
-  const InContext in_context(opened);
-  const auto owner = std::make_shared<Resources>(opened);
-  CUdeviceptr address = 0;
-  const CUresult result = driver().cuMemAlloc(&address, bytes);
-  if (result == CUDA_ERROR_OUT_OF_MEMORY)
+void check_allocation(CUresult result, const char* function, size_t bytes, const Device& device) {
+  if (result == CUDA_ERROR_OUT_OF_MEMORY) {
     throw Error(Code::out_of_memory,
-                fmt::format("cannot allocate {} on GPU {}", format_size(bytes), device));
-  check_cuda(result, "cuMemAlloc");
+                fmt::format("cannot allocate {} on GPU {}", format_size(bytes), device.handle));
+  }
+  check_cuda(result, function);
+}
+
+std::shared_ptr<void> allocate_plainly(size_t bytes, const Device& device) {
+  const InContext in_context(device);
+  const auto owner = std::make_shared<Resources>(device);
+  CUdeviceptr address = 0;
+  check_allocation(driver().cuMemAlloc(&address, bytes), "cuMemAlloc", bytes, device);
   owner->release_with(driver().cuMemFree, address);
   return {owner, reinterpret_cast<void*>(address)};
+}
+
+std::shared_ptr<void> allocate_on_gpu(size_t bytes, int device) {
+  return allocate_plainly(bytes, Device::open(device));
+}
+
+void clear_now(const Device& device, Bytes bytes) {
+  const InContext in_context(device);
+  Resources owner(device);
+  CUstream stream = create_stream(owner);
+  clear_on(stream, bytes);
+  UNISONO_CUDA(cuStreamSynchronize, stream);
 }
 
 }  // namespace unisono::internal

@@ -19,12 +19,7 @@ class Multicast {
   void keep_for_good() { resources_.keep_for_good(); }
 
  private:
-  void* map(CUmemGenericAllocationHandle handle);
-
-  Device device_;
   Resources resources_;
-  size_t granularity_ = 0;
-  size_t bytes_ = 0;
   void* own_ = nullptr;
   void* all_ = nullptr;
 };

@@ -4,10 +4,12 @@
 #include <atomic>
 #include <mutex>
 
+#include "base/errand.hpp"
 #include "base/ticker.hpp"
 #include "cuda/driver/launch.hpp"
 #include "cuda/driver/multicast.hpp"
-#include "cuda/driver/workspaces.hpp"
+#include "cuda/driver/peer_memory.hpp"
+#include "cuda/driver/symmetric_arrays.hpp"
 #include "cuda/support.hpp"
 
 namespace unisono::internal {
@@ -15,30 +17,47 @@ namespace unisono::internal {
 // Host memory that kernels read and write. With unified addressing it has one address for both.
 struct MappedPage {
   cuda::Status status;
-  std::array<int32_t, 4> probe;
+  alignas(16) std::array<int32_t, 4> probe;
+};
+
+// All that a running kernel uses. A graph that has captured one shares this, since nothing tells us
+// when its replays end.
+struct KernelMemory {
+  explicit KernelMemory(const Device& device) : resources(device) {}
+
+  Resources resources;
+  std::optional<PeerMemory> workspaces;
+  std::optional<Multicast> multicast;
 };
 
 class GpuRank final : public KernelRank {
  public:
-  GpuRank(Backend& control, const Options& options, cuda::PlanOptions plan)
+  GpuRank(Backend& control, const Options& options, cuda::PlanOptions plan, Algorithm preferred)
       : control_(control), plan_(std::move(plan)) {
     const Steps steps(control, options.timeout);
     require_same_plan(steps);
-    steps.together([&] { open(options.device); });
+    const GpuTopology topology = survey_gpus(control, options, wants_multicast(plan_));
+    choice_ = choice_for(control.size(), topology, plan_, preferred);
+    steps.together([&] { open(options.device, topology); });
 
     const InContext in_context(device_);
-    const size_t bytes = cuda::workspace_bytes(plan_.stage_bytes);
-    workspaces_.emplace(steps, device_, bytes, stream_);
-    if (wants_multicast(plan_)) multicast_.emplace(steps, device_, bytes - sizeof(cuda::Workspace));
-
-    arguments_.rank = control.rank();
-    arguments_.ranks = control.size();
-    arguments_.stage_bytes = plan_.stage_bytes;
-    arguments_.status = &page_->status;
-    for (int rank = 0; rank < control.size(); ++rank)
-      arguments_.workspaces[rank] = workspaces_->of(rank);
-    arguments_.bound_stages = multicast_ ? multicast_->own() : nullptr;
-    arguments_.multicast_stages = multicast_ ? multicast_->all() : nullptr;
+    const size_t public_bytes = cuda::workspace_bytes(choice_.stage_bytes);
+    const PeerMemory& workspaces = memory_->workspaces.emplace(
+        steps, device_, public_bytes + sizeof(cuda::kernels::PacketArea));
+    if (choice_.multimem) {
+      memory_->multicast.emplace(steps, device_, public_bytes - sizeof(cuda::Workspace));
+      group_.bound_stages = memory_->multicast->own();
+      group_.multicast_stages = memory_->multicast->all();
+    }
+    group_.rank = control.rank();
+    group_.ranks = control.size();
+    group_.stage_bytes = choice_.stage_bytes;
+    group_.status = &page_->status;
+    for (int rank = 0; rank < control.size(); ++rank) {
+      group_.workspaces[rank] = reinterpret_cast<cuda::Workspace*>(workspaces.of(rank));
+      packets_[rank] =
+          reinterpret_cast<cuda::kernels::PacketArea*>(workspaces.of(rank) + public_bytes);
+    }
 
     constexpr Millis kLongestProbe{10'000};
     constexpr Millis kPollEvery{5};
@@ -52,26 +71,46 @@ class GpuRank final : public KernelRank {
     });
   }
 
-  // The watchdog still runs meanwhile, so a kernel that waits in vain is ended.
+  // The watchdog still runs meanwhile, so a kernel that waits in vain is ended. To wait for the
+  // whole context instead would invalidate any capture that is open in it.
   ~GpuRank() override {
     caught([&] {
       const InContext in_context(device_);
-      UNISONO_CUDA(cuCtxSynchronize);
+      UNISONO_CUDA(cuEventSynchronize, last_call_);
     });
     caught([&] {
-      if (poll() && multicast_) multicast_->keep_for_good();
+      if (poll() && memory_->multicast) memory_->multicast->keep_for_good();
     });
   }
 
-  void all_reduce(ConstBuffer in, Buffer out, Op op, When when) override {
+  bool beats_nccl(const Call& call) const override {
+    return choice_.beats_nccl(call, arrays_.find(call).has_value());
+  }
+
+  Algorithm run(const Call& call, cuda::Stream callers) override {
     const InContext in_context(device_);
     const std::scoped_lock lock(launch_mutex_);
-    if (!plan_.async) return launch(in, out, op, when);
-    UNISONO_CUDA(cuEventRecord, started_, static_cast<CUstream>(when.stream));
-    UNISONO_CUDA(cuStreamWaitEvent, stream_, started_, 0);
-    launch(in, out, op, {stream_, when.timeout});
-    UNISONO_CUDA(cuEventRecord, ended_, stream_);
-    unjoined_ = true;
+    auto* stream = static_cast<CUstream>(callers);
+    const bool captured = share_memory_with_capture(stream);
+    if (plan_.async) {
+      UNISONO_CUDA(cuEventRecord, started_, stream);
+      UNISONO_CUDA(cuStreamWaitEvent, stream = stream_, started_, 0);
+    }
+    const std::optional<SymmetricBuffers> symmetric = arrays_.find(call);
+    const Algorithm algorithm = choice_.choose(call, symmetric.has_value());
+    plan_.kernel ? launch_custom(call, stream)
+                 : launch(call, algorithm, stream,
+                          algorithm == Algorithm::direct ? *symmetric : SymmetricBuffers());
+    if (!captured) UNISONO_CUDA(cuEventRecord, last_call_, stream);
+    if (plan_.async) {
+      UNISONO_CUDA(cuEventRecord, ended_, stream);
+      unjoined_ = true;
+    }
+    return algorithm;
+  }
+
+  std::unique_ptr<Allocation> allocate(const Steps& steps, size_t bytes) override {
+    return arrays_.allocate(steps, device_, bytes);
   }
 
   void join(cuda::Stream stream) override {
@@ -86,14 +125,9 @@ class GpuRank final : public KernelRank {
   void check_device() override {
     const auto cause = caught([&] {
       const InContext in_context(device_);
-      // In any other mode, the query would spoil another thread's capture.
-      CUstreamCaptureMode mode = CU_STREAM_CAPTURE_MODE_RELAXED;
-      UNISONO_CUDA(cuThreadExchangeStreamCaptureMode, &mode);
-      const CUresult result = driver().cuStreamQuery(idle_stream_);
-      UNISONO_CUDA(cuThreadExchangeStreamCaptureMode, &mode);
-      check_cuda(result, "its GPU has failed: cuStreamQuery");
+      check_cuda(driver().cuStreamQuery(idle_stream_), "its GPU has failed: cuStreamQuery");
     });
-    if (cause) control_.fail(blame("all_reduce on the GPU", control_.rank(), *cause));
+    if (cause) control_.fail(blame("a collective on the GPU", control_.rank(), *cause));
   }
 
   std::optional<Error> failure() override {
@@ -114,17 +148,21 @@ class GpuRank final : public KernelRank {
   void require_same_plan(const Steps& steps) const {
     steps.require_equal(plan_.stage_bytes,
                         [](uint64_t bytes) { return fmt::format("passed stage_bytes {}", bytes); });
+    steps.require_equal(plan_.kernel ? 1 : 0, [](uint64_t custom) {
+      return custom != 0 ? "passed a kernel of its own" : "passed no kernel of its own";
+    });
     steps.require_equal(wants_multicast(plan_) ? 1 : 0, [](uint64_t wanted) {
       return wanted != 0 ? "asked for multimem" : "did not ask for multimem";
     });
   }
 
-  void open(int ordinal) {
+  void open(int ordinal, GpuTopology topology) {
     device_ = Device::open(ordinal);
     const InContext in_context(device_);
-    Resources& owner = resources_.emplace(device_);
-    cuda::load_kernels();
-    if (plan_.kernel) custom_ = load_custom_kernel(*plan_.kernel, owner);
+    memory_ = std::make_shared<KernelMemory>(device_);
+    Resources& owner = memory_->resources;
+    kernels_ = load_kernel_table();
+    if (plan_.kernel) custom_ = load_custom_kernel(*plan_.kernel, topology.multiprocessors, owner);
 
     void* page = nullptr;
     UNISONO_CUDA(cuMemHostAlloc, &page, sizeof(MappedPage),
@@ -134,18 +172,15 @@ class GpuRank final : public KernelRank {
 
     stream_ = create_stream(owner);
     idle_stream_ = create_stream(owner);
-    for (CUevent* event : {&started_, &ended_}) {
-      UNISONO_CUDA(cuEventCreate, event, CU_EVENT_DISABLE_TIMING);
-      owner.release_with(driver().cuEventDestroy, *event);
-    }
+    for (CUevent* event : {&started_, &ended_, &last_call_}) *event = create_event(owner);
   }
 
   // A driver can claim peer access that drops writes, so one real call goes first.
   void probe(Millis timeout) {
     const int ranks = control_.size();
     page_->probe.fill(1 << control_.rank());
-    cuda::run_all_reduce(stream_, {1, 32}, cuda::Strategy::one_shot,
-                         arguments_for(page_->probe, page_->probe, Op::sum, timeout));
+    launch(all_reduce_call(page_->probe, page_->probe, Op::sum, timeout), Algorithm::one_shot,
+           stream_, {});
     UNISONO_CUDA(cuStreamSynchronize, stream_);
     const auto fault = cuda::find_fault(page_->status, ranks);
     if (fault || std::ranges::count(page_->probe, (1 << ranks) - 1) != std::ssize(page_->probe)) {
@@ -156,54 +191,83 @@ class GpuRank final : public KernelRank {
     }
   }
 
-  cuda::AllReduceArguments arguments_for(ConstBuffer in, Buffer out, Op op, Millis timeout) const {
-    constexpr Millis kForEver = std::chrono::years(100);
-    cuda::AllReduceArguments arguments = arguments_;
-    arguments.timeout_ns = std::chrono::nanoseconds(std::min(timeout, kForEver)).count();
-    arguments.dtype = out.dtype();
-    arguments.op = op;
-    arguments.in = in.data();
-    arguments.out = out.data();
-    arguments.count = out.count();
-    return arguments;
+  // Returns whether the stream is capturing.
+  bool share_memory_with_capture(CUstream stream) {
+    CUstreamCaptureStatus status{};
+    cuuint64_t capture = 0;
+    CUgraph graph = nullptr;
+    UNISONO_CUDA(cuStreamGetCaptureInfo_v3, stream, &status, &capture, &graph, nullptr, nullptr,
+                 nullptr);
+    if (status != CU_STREAM_CAPTURE_STATUS_ACTIVE || last_capture_ == capture)
+      return status != CU_STREAM_CAPTURE_STATUS_NONE;
+
+    using Share = std::shared_ptr<KernelMemory>;
+    // The driver calls this, and forbids it to call the driver.
+    const CUhostFn drop = [](void* share) {
+      caught([&] { Errand([share] { delete static_cast<Share*>(share); }); });
+    };
+    CUuserObject object = nullptr;
+    auto share = std::make_unique<Share>(memory_);
+    UNISONO_CUDA(cuUserObjectCreate, &object, share.get(), drop, 1,
+                 CU_USER_OBJECT_NO_DESTRUCTOR_SYNC);
+    std::ignore = share.release();
+    UNISONO_CUDA(cuGraphRetainUserObject, graph, object, 1, CU_GRAPH_USER_OBJECT_MOVE);
+    last_capture_ = capture;
+    return true;
   }
 
-  void launch(ConstBuffer in, Buffer out, Op op, When when) const {
-    const cuda::Stream stream = when.stream;
-    const cuda::AllReduceArguments arguments = arguments_for(in, out, op, when.timeout);
-    if (plan_.kernel)
-      return launch_kernel(custom_, plan_.kernel->dimensions, plan_.kernel->shared_bytes, stream,
-                           arguments);
-    const cuda::Strategy strategy = choose_strategy(plan_, control_.size(), out, op);
-    cuda::LaunchDimensions dimensions =
-        cuda::launch_dimensions(out.count(), out.dtype(), control_.size(), strategy);
-    dimensions.blocks = std::min(dimensions.blocks, plan_.max_blocks);
-    cuda::run_all_reduce(stream, dimensions, strategy, arguments);
+  cuda::AllReduceArguments group_for(const Call& call) const {
+    constexpr Millis kForEver = std::chrono::years(100);
+    cuda::AllReduceArguments group = group_;
+    group.timeout_ns = std::chrono::nanoseconds(std::min(call.timeout, kForEver)).count();
+    return group;
+  }
+
+  void launch(const Call& call, Algorithm algorithm, CUstream stream,
+              const SymmetricBuffers& symmetric) const {
+    const cuda::LaunchDimensions dimensions = choice_.dimensions(call, algorithm);
+    cuda::kernels::Arguments arguments =
+        kernel_arguments(group_for(call), call, algorithm, dimensions.blocks, symmetric);
+    std::ranges::copy(packets_, arguments.packets);
+    launch_kernel(kernels_[index_of_kernel(algorithm)], dimensions, 0, stream, &arguments);
+  }
+
+  void launch_custom(const Call& call, CUstream stream) const {
+    cuda::AllReduceArguments arguments = group_for(call);
+    arguments.dtype = call.dtype;
+    arguments.op = call.op;
+    arguments.in = call.in.whole.data();
+    arguments.out = call.out.whole.data();
+    arguments.count = call.count;
+    launch_kernel(custom_, plan_.kernel->dimensions, plan_.kernel->shared_bytes, stream,
+                  &arguments);
   }
 
   Backend& control_;
   cuda::PlanOptions plan_;
+  KernelChoice choice_{};
   Device device_{};
-  std::optional<Resources> resources_;
+  std::shared_ptr<KernelMemory> memory_;
   MappedPage* page_ = nullptr;
+  KernelTable kernels_{};
   CUfunction custom_ = nullptr;
   CUstream stream_ = nullptr;
   CUstream idle_stream_ = nullptr;
   CUevent started_ = nullptr;
   CUevent ended_ = nullptr;
-  std::optional<Workspaces> workspaces_;
-  std::optional<Multicast> multicast_;
-  cuda::AllReduceArguments arguments_;
+  CUevent last_call_ = nullptr;  // that was not captured
+  cuda::AllReduceArguments group_;
+  std::array<cuda::kernels::PacketArea*, cuda::max_ranks> packets_{};
+  SymmetricArrays arrays_;
   std::mutex launch_mutex_;
   bool unjoined_ = false;
+  std::optional<cuuint64_t> last_capture_;
   std::optional<Ticker> watchdog_;
 };
 
 std::unique_ptr<KernelRank> start_kernel_rank(Backend& control, const Options& options,
-                                              const cuda::PlanOptions& plan) {
-  if (control.spans_hosts())
-    throw Error(Code::unsupported, "our kernels are for the GPUs of one host");
-  return std::make_unique<GpuRank>(control, options, plan);
+                                              const cuda::PlanOptions& plan, Algorithm preferred) {
+  return std::make_unique<GpuRank>(control, options, plan, preferred);
 }
 
 }  // namespace unisono::internal

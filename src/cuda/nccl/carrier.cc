@@ -115,6 +115,19 @@ class NcclCarrier final : public Carrier {
     return handle ? std::make_unique<NcclCarrier>(std::move(handle)) : nullptr;
   }
 
+  std::unique_ptr<Allocation> allocate(const Steps& steps, size_t bytes) override {
+    const Device& device = handle_->site().device;
+    return allocate_apart(steps, device, bytes, [&](size_t size) {
+      std::shared_ptr<void> memory = allocate_memory(size, device);
+      register_memory(memory, size);
+      return memory;
+    });
+  }
+
+  void register_memory(const std::shared_ptr<void>& memory, size_t bytes) override {
+    handle_->register_memory(memory, bytes);
+  }
+
   void report_faults() override { handle_->report_faults(); }
   void abort() override { handle_->abort(); }
   std::string describe() const override { return "nccl"; }

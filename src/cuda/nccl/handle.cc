@@ -1,8 +1,10 @@
 #include "cuda/nccl/handle.hpp"
 
+#include <set>
 #include <thread>
 
 #include "base/errand.hpp"
+#include "base/patience.hpp"
 
 namespace unisono::internal::nccl {
 namespace {
@@ -12,12 +14,21 @@ constexpr Millis kTimeToRelease{1000};
 
 Config config_for(const Options& options) {
   Config config;
+  config.blocking = options.blocking_communicators ? 1 : 0;
   config.split_share = options.share_on_split ? 1 : 0;
   if (options.max_channels > 0) {
     config.fewest_blocks = 1;
     config.max_blocks = options.max_channels;
   }
   return config;
+}
+
+void require_version_for(const Options& options) {
+  if (library().version >= kOldestNonBlocking || options.blocking_communicators) return;
+  throw Error(Code::unsupported,
+              library().title +
+                  " is too old for non-blocking calls. Install 2.27 or later, or "
+                  "set Options::blocking_communicators");
 }
 
 bool has_settled(Comm comm) {
@@ -28,23 +39,57 @@ bool has_settled(Comm comm) {
 
 }  // namespace
 
+void Core::exclusively(FunctionRef<void()> body) {
+  const std::scoped_lock lock(mutex);
+  if (released) throw Error(Code::aborted, "NCCL was aborted");
+  body();
+}
+
+bool Core::is_idle() {
+  const std::unique_lock lock(mutex, std::try_to_lock);
+  if (released || *family_aborted)
+    throw Error(Code::aborted, "NCCL was aborted, for a communicator that shares its resources");
+  return lock && has_settled(comm);
+}
+
+void Core::group(CUstream stream, GroupBody body, FunctionRef<void()> waiting) {
+  bool ordered = false;
+  exclusively([&] {
+    UNISONO_NCCL(ncclGroupStart);
+    const auto cause = caught([&] { body(comm, stream); });
+    const Result result = library().ncclGroupEnd();
+    if (cause) throw Error(*cause);
+    ordered = check(result, "ncclGroupEnd");
+  });
+  // That takes microseconds, unless it first connects to a peer. Whoever keeps the deadline ends
+  // this wait by releasing the communicator.
+  const Deadline eagerness(Millis(2));
+  for (Backoff backoff; !ordered && !is_idle();) {
+    if (!eagerness.expired()) {
+      std::this_thread::yield();
+      continue;
+    }
+    waiting();
+    backoff.pause();
+  }
+}
+
 std::unique_ptr<Handle> Handle::create(const Site& site) {
   const Steps steps = site.steps();
   const UniqueId id = steps.gather([&] {
     UniqueId made{};
-    library();
+    require_version_for(site.options);
     if (steps.rank() == 0) UNISONO_NCCL(ncclGetUniqueId, &made);
     return made;
   })[0];
   std::unique_ptr<Handle> handle;
   steps.together([&] { handle = std::make_unique<Handle>(site); });
-  steps.together([&] {
-    const InContext in_context(site.device);
-    Config config = config_for(site.options);
-    UNISONO_NCCL(ncclCommInitRankConfig, handle->comm_.get(), steps.size(), id, steps.rank(),
-                 &config);
+  handle->set_up("starting NCCL", [id, rank = steps.rank(), size = steps.size(),
+                                   config = config_for(site.options)](Core& core) mutable {
+    core.exclusively(
+        [&] { UNISONO_NCCL(ncclCommInitRankConfig, &core.comm, size, id, rank, &config); });
   });
-  steps.until("starting NCCL", [&] { return handle->is_idle(); });
+  handle->connect_if_shared();
   handle->ready_ = true;
   return handle;
 }
@@ -53,122 +98,155 @@ std::unique_ptr<Handle> Handle::split(int color, const Site* part) {
   const Steps steps = site_.steps();
   std::unique_ptr<Handle> handle;
   steps.together([&] {
-    if (part != nullptr) handle = std::make_unique<Handle>(*part);
+    if (part == nullptr) return;
+    require_version_for(part->options);
+    handle = std::make_unique<Handle>(*part);
   });
-  const auto made = std::make_shared<Comm>();
   const auto cause = caught([&] {
-    steps.together([&] {
-      const InContext in_context(site_.device);
-      const std::scoped_lock lock(mutex_);
-      if (released_) throw Error(Code::aborted, "NCCL was aborted");
-      Config config = config_for(part != nullptr ? part->options : site_.options);
-      unfinished_part_ = made;
-      UNISONO_NCCL(ncclCommSplit, *comm_, part != nullptr ? color : kNoColor,
-                   part != nullptr ? part->control.rank() : 0, made.get(), &config);
-    });
+    set_up("splitting NCCL",
+           [color = part != nullptr ? color : kNoColor,
+            key = part != nullptr ? part->control.rank() : 0,
+            config = config_for((part != nullptr ? *part : site_).options)](Core& core) mutable {
+             core.exclusively([&] {
+               UNISONO_NCCL(ncclCommSplit, core.comm, color, key, &core.unfinished_part, &config);
+             });
+           });
     steps.until("splitting NCCL", [&] {
-      return is_idle() && (part == nullptr || (*made != nullptr && has_settled(*made)));
+      bool settled = part == nullptr;
+      core_->exclusively([&] {
+        settled |= core_->unfinished_part != nullptr && has_settled(core_->unfinished_part);
+      });
+      return settled;
+    });
+    steps.together([&] {
+      if (part == nullptr) return;
+      core_->exclusively([&] { std::swap(handle->core_->comm, core_->unfinished_part); });
+      if (site_.options.share_on_split) handle->core_->family_aborted = core_->family_aborted;
+      handle->connect_if_shared();
+      handle->ready_ = true;
     });
   });
-  if (cause) {
-    // Only an abort gets the parent's communicator out of a split that has failed.
-    site_.control.fail(*cause);
-    throw Error(*cause);
-  }
-  if (const std::scoped_lock lock(mutex_); !released_) {
-    unfinished_part_ = nullptr;
-  } else {
-    throw site_.control.failure().value();
-  }
-  if (part == nullptr) return nullptr;
-
-  handle->comm_ = made;
-  handle->ready_ = true;
-  if (site_.options.share_on_split) handle->family_aborted_ = family_aborted_;
-  return handle;
+  if (!cause) return handle;
+  // Only an abort gets the parent's communicator out of a split that has failed.
+  site_.control.fail(*cause);
+  throw site_.control.failure().value_or(*cause);
 }
 
-Handle::Handle(Site site)
-    : site_(std::move(site)), resources_(std::make_shared<Resources>(site_.device)) {
+Handle::Handle(Site site) : site_(std::move(site)), core_(std::make_shared<Core>(site_.device)) {
   const InContext in_context(site_.device);
   CUdeviceptr address = 0;
   UNISONO_CUDA(cuMemAlloc, &address, 1);
-  resources_->release_with(driver().cuMemFree, address);
+  core_->resources.release_with(driver().cuMemFree, address);
   token_ = reinterpret_cast<void*>(address);
-  side_stream_ = create_stream(*resources_);
-  UNISONO_CUDA(cuEventCreate, &crossing_, CU_EVENT_DISABLE_TIMING);
-  resources_->release_with(driver().cuEventDestroy, crossing_);
+  core_->side_stream = create_stream(core_->resources);
+  core_->event = create_event(core_->resources);
 }
 
 Handle::~Handle() {
   caught([&] { release(!ready_ || site_.control.failure()); });
 }
 
-bool Handle::is_idle() {
-  const std::scoped_lock lock(mutex_);
-  if (released_ || *family_aborted_)
-    throw Error(Code::aborted, "NCCL was aborted, for a communicator that shares its resources");
-  return has_settled(*comm_);
+void Handle::set_up(std::string_view name, std::function<void(Core&)> work) {
+  const Steps steps = site_.steps();
+  std::optional<Errand> errand;
+  steps.together([&] {
+    errand.emplace([core = core_, work = std::move(work)] {
+      const InContext in_context(core->device);
+      work(*core);
+    });
+  });
+  steps.until(name, [&] { return errand->ends_within(Millis(1)) && core_->is_idle(); });
+}
+
+void Handle::connect_if_shared() {
+  constexpr size_t kLargestCall = 256 << 20;
+  const Steps steps = site_.steps();
+  const std::vector<Token> processes = steps.gather(process_identity);
+  shares_processes_ = std::set(processes.begin(), processes.end()).size() != processes.size();
+  if (!shares_processes_) return;
+
+  const size_t bytes = std::ranges::min(steps.gather([&] {
+    size_t total = 0;
+    UNISONO_CUDA(cuDeviceTotalMem, &total, site_.device.handle);
+    return std::min(kLargestCall, total / 256);
+  }));
+  // It counts as registered memory, so that it outlives NCCL's kernels even if this fails.
+  std::shared_ptr<void> scratch;
+  steps.together([&] {
+    scratch = allocate_plainly(bytes, site_.device);
+    core_->exclusively([&] { core_->registrations.push_back({{}, scratch, nullptr}); });
+  });
+  set_up("connecting NCCL", [rank = steps.rank(), size = steps.size(),
+                             memory = Bytes(static_cast<std::byte*>(scratch.get()), bytes)](
+                                Core& core) { connect_all(core, rank, size, memory); });
+  core_->exclusively([&] { core_->registrations.clear(); });
 }
 
 // NCCL launches from a thread of its own, where the per-thread stream's handle means another
 // stream.
-void Handle::group(CUstream stream, FunctionRef<void(Comm, CUstream)> body) {
-  if (stream != CU_STREAM_PER_THREAD) return group_on(stream, body);
-  const auto cross = [&](CUstream from, CUstream to) {
-    UNISONO_CUDA(cuEventRecord, crossing_, from);
-    UNISONO_CUDA(cuStreamWaitEvent, to, crossing_, 0);
+void Handle::group(CUstream stream, GroupBody body) {
+  const auto poll_interrupt = [&] {
+    if (is_interrupted(site_.options)) site_.control.fail(interruption(site_.control.rank()));
   };
-  cross(stream, side_stream_);
-  group_on(side_stream_, body);
-  cross(side_stream_, stream);
+  if (stream != CU_STREAM_PER_THREAD) return core_->group(stream, body, poll_interrupt);
+  const auto cross = [&](CUstream from, CUstream to) {
+    UNISONO_CUDA(cuEventRecord, core_->event, from);
+    UNISONO_CUDA(cuStreamWaitEvent, to, core_->event, 0);
+  };
+  cross(stream, core_->side_stream);
+  core_->group(core_->side_stream, body, poll_interrupt);
+  cross(core_->side_stream, stream);
 }
 
-void Handle::group_on(CUstream stream, FunctionRef<void(Comm, CUstream)> body) {
-  {
-    const std::scoped_lock lock(mutex_);
-    if (released_) throw Error(Code::aborted, "NCCL was aborted");
-    UNISONO_NCCL(ncclGroupStart);
-    const auto cause = caught([&] { body(*comm_, stream); });
-    const Result result = library().ncclGroupEnd();
-    if (cause) throw Error(*cause);
-    if (check(result, "ncclGroupEnd")) return;
+// With the switch, each call on registered memory waits on the host for the other ranks' calls. One
+// thread could then not drive several ranks.
+void Handle::register_memory(const std::shared_ptr<void>& memory, size_t bytes) {
+  std::shared_ptr<void> allocation = allocation_behind(memory);
+  if (!allocation || shares_processes_) return;
+  const InContext in_context(site_.device);
+  // Another thread's send may be under way, and the watchdog keeps its deadline.
+  for (Backoff backoff; allocation; backoff.pause()) {
+    core_->exclusively([&] {
+      if (!has_settled(core_->comm)) return;
+      std::erase_if(core_->registrations, [&](const Core::Registration& old) {
+        return old.user.expired() && UNISONO_NCCL(ncclCommDeregister, core_->comm, old.handle);
+      });
+      void* handle = nullptr;
+      UNISONO_NCCL(ncclCommRegister, core_->comm, memory.get(), bytes, &handle);
+      core_->registrations.push_back({memory, std::move(allocation), handle});
+    });
   }
-  // That takes microseconds, unless it first connects to a peer. The Watch keeps the deadline.
-  const Deadline eagerness(Millis(2));
-  for (Backoff backoff; !is_idle();)
-    eagerness.expired() ? backoff.pause() : std::this_thread::yield();
 }
 
 void Handle::report_faults() {
-  if (const auto cause = caught([&] { is_idle(); }))
+  if (const auto cause = caught([&] { core_->is_idle(); }))
     site_.control.fail(blame("a call on the GPU", site_.control.rank(), *cause));
 }
 
 void Handle::abort() { release(true); }
 
+// NCCL may not be aborted while a thread is inside, which in blocking mode can be for ever.
 void Handle::release(bool aborts) {
-  std::unique_lock lock(mutex_);
-  if (std::exchange(released_, true) || *comm_ == nullptr) return;
-  if (aborts) *family_aborted_ = true;
-  const Errand errand([comm = *comm_, part = unfinished_part_, aborts,
-                       resources = std::move(resources_), device = site_.device,
-                       timeout = site_.options.timeout]() mutable {
-    // A call that met the abort may still be recording its event, so a failure keeps these.
-    if (aborts) resources->keep_for_good();
-    const auto last = std::move(resources);
-    const InContext in_context(device);
+  if (core_->released.exchange(true)) return;
+  if (aborts) *core_->family_aborted = true;
+  const Errand errand([core = core_, aborts, timeout = site_.options.timeout] {
+    const std::scoped_lock lock(core->mutex);
+    if (core->comm == nullptr) return;
+    const InContext in_context(core->device);
     const auto finalize = [&] {
-      UNISONO_NCCL(ncclCommFinalize, comm);
+      UNISONO_NCCL(ncclCommFinalize, core->comm);
       const Deadline deadline(timeout);
-      for (Backoff backoff; !has_settled(comm); backoff.pause()) {
+      for (Backoff backoff; !has_settled(core->comm); backoff.pause()) {
         if (deadline.expired()) throw Error(Code::timeout, "ncclCommFinalize");
       }
     };
-    aborts || caught(finalize) ? library().ncclCommAbort(comm) : library().ncclCommDestroy(comm);
-    if (part && *part != nullptr) library().ncclCommAbort(*part);
+    aborts || caught(finalize) ? library().ncclCommAbort(core->comm)
+                               : library().ncclCommDestroy(core->comm);
+    if (core->unfinished_part != nullptr) library().ncclCommAbort(core->unfinished_part);
+    core->registrations.clear();
+    // A call that met the abort may still be recording its event, so a failure keeps these.
+    aborts ? core->resources.keep_for_good() : core->resources.release();
   });
-  lock.unlock();
   errand.ends_within(kTimeToRelease);
 }
 

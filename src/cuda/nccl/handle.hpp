@@ -1,5 +1,5 @@
-// Owns an NCCL communicator. It is always a non-blocking one: only those can be given up safely
-// while a call waits for a peer.
+// Owns an NCCL communicator. It is a non-blocking one unless Options::blocking_communicators is
+// set: only those can be given up while a call waits for a peer.
 #pragma once
 
 #include <atomic>
@@ -10,6 +10,43 @@
 #include "cuda/nccl/library.hpp"
 
 namespace unisono::internal::nccl {
+
+using GroupBody = FunctionRef<void(Comm, CUstream)>;
+
+// The communicator itself. Work that may block for ever runs on threads that can be left behind,
+// and those share this. Thread-safe.
+class Core {
+ public:
+  explicit Core(const Device& on) : device(on), resources(on) {}
+
+  // Runs `body` as the only thread inside NCCL. Throws `aborted` once it is being released.
+  void exclusively(FunctionRef<void()> body);
+  // False while NCCL works in the background, or a thread is inside. Throws its error.
+  bool is_idle();
+  // Makes the calls of `body` as one group, and returns once they are ordered on `stream`. It calls
+  // `waiting` now and then if that takes long.
+  void group(CUstream stream, GroupBody body, FunctionRef<void()> waiting);
+
+  const Device device;
+  Resources resources;  // freeing can wait for the device, so they go with the communicator
+  CUstream side_stream = nullptr;
+  CUevent event = nullptr;
+
+  struct Registration {
+    std::weak_ptr<void> user;  // expires when the caller has let go of the memory
+    std::shared_ptr<void> memory;
+    void* handle;
+  };
+
+  std::mutex mutex;  // for these three
+  Comm comm = nullptr;
+  Comm unfinished_part = nullptr;  // NCCL writes a split's result late
+  std::vector<Registration> registrations;
+
+  std::atomic<bool> released{false};
+  // Communicators that share resources share NCCL's abort flag, and then end calls with no error.
+  std::shared_ptr<std::atomic<bool>> family_aborted = std::make_shared<std::atomic<bool>>(false);
+};
 
 // Thread-safe.
 class Handle {
@@ -27,32 +64,33 @@ class Handle {
   // A byte of device memory, for a barrier to reduce.
   void* token() const { return token_; }
 
-  // Makes the calls of `body` as one group, and returns once they are ordered on `stream`.
-  void group(CUstream stream, FunctionRef<void(Comm, CUstream)> body);
+  // As in Core.
+  void group(CUstream stream, GroupBody body);
 
   // As in Carrier.
+  void register_memory(const std::shared_ptr<void>& memory, size_t bytes);
   void report_faults();
   void abort();
 
  private:
-  void group_on(CUstream stream, FunctionRef<void(Comm, CUstream)> body);
-  // False while NCCL works in the background. Throws its error.
-  bool is_idle();
+  // A collective that runs `work` under the deadline, and waits until NCCL is idle.
+  void set_up(std::string_view name, std::function<void(Core&)> work);
+  void connect_if_shared();
   void release(bool aborts);
 
   Site site_;
-  std::shared_ptr<Resources> resources_;  // freeing can wait for the device, so they go with NCCL
+  std::shared_ptr<Core> core_;
   void* token_ = nullptr;
-  CUstream side_stream_ = nullptr;
-  CUevent crossing_ = nullptr;
-  std::mutex mutex_;
-  // NCCL writes a split's result late, so the place must outlive the parent's attempt.
-  std::shared_ptr<Comm> comm_ = std::make_shared<Comm>();
-  std::shared_ptr<Comm> unfinished_part_;
-  // Communicators that share resources share NCCL's abort flag, and then end calls with no error.
-  std::shared_ptr<std::atomic<bool>> family_aborted_ = std::make_shared<std::atomic<bool>>(false);
+  bool shares_processes_ = false;  // some process has several ranks, which one thread may drive
   bool ready_ = false;
-  bool released_ = false;
 };
+
+// From ncclMemAlloc, which makes memory that NCCL can register.
+std::shared_ptr<void> allocate_memory(size_t bytes, const Device& device);
+// The allocation behind a result of that, or null for any other memory.
+std::shared_ptr<void> allocation_behind(const std::shared_ptr<void>& memory);
+
+// Makes NCCL open every connection that later calls could need. `scratch` is device memory.
+void connect_all(Core& core, int rank, int size, Bytes scratch);
 
 }  // namespace unisono::internal::nccl

@@ -12,7 +12,7 @@ Functions load() {
   Functions functions{};
 #define UNISONO_FIND(name) file.find(functions.name, #name)
   UNISONO_FIND(ncclGetVersion);
-  int version = 0;
+  int& version = functions.version;
   functions.ncclGetVersion(&version);
   const int unit = version < 10000 ? 1000 : 10000;
   functions.title =
@@ -37,6 +37,12 @@ Functions load() {
   UNISONO_FIND(ncclBroadcast);
   UNISONO_FIND(ncclSend);
   UNISONO_FIND(ncclRecv);
+  if (version >= 21900) {
+    UNISONO_FIND(ncclMemAlloc);
+    UNISONO_FIND(ncclMemFree);
+    UNISONO_FIND(ncclCommRegister);
+    UNISONO_FIND(ncclCommDeregister);
+  }
 #undef UNISONO_FIND
   return functions;
 }
@@ -50,7 +56,7 @@ const Functions& library() {
 
 bool check(Result result, const char* function) {
   if (result == Result::success || result == Result::in_progress) return result == Result::success;
-  // Invalid usage is how NCCL turns down a machine, as when two ranks share a GPU.
+  // Invalid usage is one way in which NCCL turns down a machine, as when two ranks share a GPU.
   throw Error(result == Result::invalid_usage ? Code::unsupported : Code::system,
               fmt::format("{}: {} ({})", function, library().ncclGetErrorString(result),
                           library().ncclGetLastError(nullptr)));

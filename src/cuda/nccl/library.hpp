@@ -12,6 +12,9 @@
 namespace unisono::internal::nccl {
 
 inline constexpr int kOldestVersion = 21800;
+// Before it, a non-blocking call's state lives in the calling thread, which other threads then race
+// with when they poll or abort.
+inline constexpr int kOldestNonBlocking = 22700;
 inline constexpr int kNoColor = -1;
 
 using Comm = struct Opaque*;
@@ -40,6 +43,7 @@ struct Config {
 
 struct Functions {
   std::string title;
+  int version;
   Result (*ncclGetVersion)(int*);
   Result (*ncclGetUniqueId)(UniqueId*);
   Result (*ncclCommInitRankConfig)(Comm*, int ranks, UniqueId, int rank, Config*);
@@ -59,6 +63,11 @@ struct Functions {
   Result (*ncclBroadcast)(const void*, void*, size_t, Type, int root, Comm, CUstream);
   Result (*ncclSend)(const void*, size_t, Type, int peer, Comm, CUstream);
   Result (*ncclRecv)(void*, size_t, Type, int peer, Comm, CUstream);
+  // These four are null before 2.19.
+  Result (*ncclMemAlloc)(void**, size_t);
+  Result (*ncclMemFree)(void*);
+  Result (*ncclCommRegister)(Comm, void*, size_t, void** handle);
+  Result (*ncclCommDeregister)(Comm, void* handle);
 };
 
 // Throws `unsupported`, and tries again the next time.

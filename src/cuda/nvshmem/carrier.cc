@@ -3,7 +3,6 @@
 // one of NVSHMEM's collectives, and is copied from its output stage.
 #include "cuda/backend/carrier.hpp"
 
-#include "base/errand.hpp"
 #include "cuda/backend/reduction.hpp"
 #include "cuda/nvshmem/runtime.hpp"
 
@@ -20,16 +19,9 @@ class TeamCarrier final : public Carrier {
 
   // After a failure a kernel may use the team and its stages for ever, so they are kept.
   ~TeamCarrier() override {
-    constexpr Millis kTimeToRelease{1000};
     caught([&] {
       if (site_.control.failure()) return runtime_.keep_for_good(std::move(stages_));
-      if (team_ == kNoTeam) return;
-      const Errand errand([team = team_, device = site_.device, timeout = site_.options.timeout] {
-        const auto held = Runtime::get().lock(timeout);
-        const InContext in_context(device);
-        library().nvshmem_team_destroy(team);
-      });
-      errand.ends_within(kTimeToRelease);
+      if (team_ != kNoTeam) runtime_.retire(team_);
     });
   }
 
@@ -59,6 +51,10 @@ class TeamCarrier final : public Carrier {
       if (part != nullptr) carrier = std::make_unique<TeamCarrier>(*part);
     });
     return carrier;
+  }
+
+  std::unique_ptr<Allocation> allocate(const Steps& steps, size_t bytes) override {
+    return allocate_array(steps, site_.device, pes_, bytes);
   }
 
   std::unique_ptr<OneSided> open_window(Watch& watch) override {
@@ -97,6 +93,7 @@ class TeamCarrier final : public Carrier {
     runtime_.together(
         steps, "forming an NVSHMEM team",
         [team, id, rank = places_[steps.rank()], size = steps.size()] {
+          Runtime::get().destroy_retired_teams();
           TeamConfig config{.id = id};
           UNISONO_NVSHMEM(nvshmemx_team_init, team.get(), &config, kTeamHasUniqueId, size, rank);
           if (*team == kNoTeam)

@@ -1,9 +1,11 @@
 #include "cuda/nvshmem/runtime.hpp"
 
 #include <algorithm>
+#include <cstdlib>
 #include <set>
 
 #include "base/errand.hpp"
+#include "cuda/driver/device_array.hpp"
 #include "cuda/platform.hpp"
 
 namespace unisono::internal {
@@ -88,6 +90,8 @@ void Runtime::start(const Steps& steps) {
       if (pe_ != steps.rank() || pes_ != steps.size())
         reject("NVSHMEM is half started, so a second try needs the ranks of the first");
     }
+    // Otherwise it hands collectives to a blocking NCCL, and exits on that one's errors.
+    setenv("NVSHMEM_DISABLE_NCCL", "1", /*replace=*/0);
     UniqueId id;
     if (steps.rank() == 0) UNISONO_NVSHMEM(nvshmemx_get_uniqueid, &id);
     return id;
@@ -108,6 +112,7 @@ void Runtime::start(const Steps& steps) {
   shares_gpus_ = std::ranges::count(states, Status::gpus_shared) != 0;
   slots_ = allocate_together(steps, kSlots * 2 * kStageBytes);
   job_ = steps.gather(random_token)[0];
+  started_ = true;
 }
 
 void Runtime::finalize(Millis timeout) {
@@ -120,7 +125,9 @@ void Runtime::finalize(Millis timeout) {
         "finalize: an NVSHMEM communicator or array is still alive, or a communicator has failed");
   }
   job_ = {};
+  started_ = false;
   arrays_.clear();
+  retired_.clear();
   const Errand errand([this, timeout, device = device_] {
     const auto held = lock(timeout);
     const InContext in_context(device);
@@ -158,6 +165,16 @@ std::shared_ptr<std::byte> Runtime::claim_stages(const Steps& steps) {
 void Runtime::keep_for_good(std::shared_ptr<std::byte> stages) {
   const std::scoped_lock books(books_);
   kept_.push_back(std::move(stages));
+}
+
+void Runtime::retire(Team team) {
+  const std::scoped_lock books(books_);
+  retired_.push_back(team);
+}
+
+void Runtime::destroy_retired_teams() {
+  const std::vector<Team> teams = (std::scoped_lock(books_), std::exchange(retired_, {}));
+  for (const Team team : teams) library().nvshmem_team_destroy(team);
 }
 
 std::byte* Runtime::allocate_together(const Steps& steps, size_t bytes) {
@@ -201,9 +218,7 @@ std::shared_ptr<Array> Runtime::allocate(const Steps& steps, size_t bytes) {
 bool Runtime::is_symmetric(ConstBuffer buffer) {
   const std::scoped_lock books(books_);
   return std::ranges::any_of(arrays_, [&](const auto& array) {
-    const size_t offset =
-        reinterpret_cast<uintptr_t>(buffer.data()) - reinterpret_cast<uintptr_t>(array->data);
-    return array->held && offset <= array->bytes && buffer.bytes() <= array->bytes - offset;
+    return array->held && lies_within(buffer, {array->data, array->bytes});
   });
 }
 
@@ -215,6 +230,20 @@ void require_own_gpus() {
 }
 
 }  // namespace nvshmem
+
+std::unique_ptr<Allocation> allocate_on_nvshmem(Backend& host, const Options& options,
+                                                size_t bytes) {
+  Site site{host, options, {}};
+  const Steps steps(host, options.timeout, Collective::allocate);
+  const auto refusal = caught([&] {
+    check_array(bytes, DType::u8);
+    site.device = Device::open(options.device);
+  });
+  steps.require_same_array(bytes, DType::u8, refusal ? &*refusal : nullptr);
+  return nvshmem::allocate_array(steps, site.device, nvshmem::Runtime::get().join(site), bytes);
+}
+
+bool has_nvshmem_started() { return nvshmem::Runtime::get().has_started(); }
 
 void finalize_nvshmem(Millis timeout) { nvshmem::Runtime::get().finalize(timeout); }
 

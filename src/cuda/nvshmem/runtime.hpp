@@ -1,5 +1,6 @@
 // NVSHMEM is one job for the whole process, with one device and one heap. The first communicator
-// starts it, and makes its ranks the job's PEs. Every communicator is then a team of some of those.
+// or symmetric allocation starts it, and makes its ranks the job's PEs. Every communicator is then
+// a team of some of those.
 #pragma once
 
 #include <atomic>
@@ -34,6 +35,7 @@ class Runtime {
   // A collective that starts the job unless it runs. Returns each rank's PE.
   std::vector<int> join(const Site& site);
   void finalize(Millis timeout);
+  bool has_started() const { return started_; }
 
   // NVSHMEM's calls must be serialised. Throws `timeout` if one never returned.
   std::unique_lock<std::mutex> lock(Millis timeout);
@@ -51,6 +53,11 @@ class Runtime {
   std::shared_ptr<std::byte> claim_stages(const Steps& steps);
   void keep_for_good(std::shared_ptr<std::byte> stages);
 
+  // Destroying a team waits for the whole device, which would invalidate another thread's capture.
+  // So it is left to whoever forms the next team, under lock(), and must wait like that anyway.
+  void retire(Team team);
+  void destroy_retired_teams();
+
   // A collective of all PEs. It first frees the arrays that nobody holds.
   std::shared_ptr<Array> allocate(const Steps& steps, size_t bytes);
   bool is_symmetric(ConstBuffer buffer);
@@ -62,6 +69,7 @@ class Runtime {
 
   std::mutex calls_;
   std::mutex set_up_;
+  std::atomic<bool> started_{false};
   std::atomic<int> tries_{0};  // each needs a finalize, even if it failed
 
   // Changed only by a start or a finalize, under `set_up_`.
@@ -75,8 +83,13 @@ class Runtime {
   std::mutex books_;
   std::bitset<kSlots> claimed_;
   std::vector<std::shared_ptr<std::byte>> kept_;
+  std::vector<Team> retired_;
   std::vector<std::shared_ptr<Array>> arrays_;  // in the same order on all PEs
 };
+
+// A collective of the team of `pes`, which must be all of them.
+std::unique_ptr<Allocation> allocate_array(const Steps& steps, const Device& device,
+                                           const std::vector<int>& pes, size_t bytes);
 
 // Communicator::allocate and the one-sided calls, for the team of `pes`.
 std::unique_ptr<OneSided> open_window(const Site& site, std::vector<int> pes, Watch& watch);

@@ -1,29 +1,10 @@
 // Symmetric arrays on NVSHMEM's heap, and its one-sided calls.
-#include "base/checker.hpp"
 #include "cuda/backend/watch.hpp"
+#include "cuda/driver/device_array.hpp"
 #include "cuda/nvshmem/runtime.hpp"
 
 namespace unisono::internal::nvshmem {
 namespace {
-
-class HeapAllocation final : public Allocation {
- public:
-  explicit HeapAllocation(std::shared_ptr<Array> array) : array_(std::move(array)) {}
-  ~HeapAllocation() override { array_->held = false; }
-
-  void* copy_of(int rank) const override {
-    check_rank("rank", rank, static_cast<int>(copies.size()));
-    if (copies[rank] != nullptr) return copies[rank];
-    throw Error(
-        Code::unsupported,
-        fmt::format("this GPU cannot address the memory of rank {}. Use put and get", rank));
-  }
-
-  std::vector<void*> copies;
-
- private:
-  std::shared_ptr<Array> array_;
-};
 
 class HeapWindow final : public OneSided {
  public:
@@ -35,27 +16,7 @@ class HeapWindow final : public OneSided {
   std::unique_ptr<Allocation> allocate(size_t count, DType dtype, const Error* refusal) override {
     const Steps steps(site_.control, site_.options.timeout, Collective::allocate);
     steps.require_same_array(count, dtype, refusal);
-    if (steps.size() != runtime_.pes())
-      throw Error(Code::unsupported,
-                  "allocate: NVSHMEM allocates on all its processes at once. Allocate on a "
-                  "communicator that has them all, and use the array here");
-
-    const std::shared_ptr<Array> array = runtime_.allocate(steps, count * size_of(dtype));
-    auto allocation = std::make_unique<HeapAllocation>(array);
-    runtime_.together(steps, "clearing an array", [array, device = site_.device] {
-      Resources owner(device);
-      CUstream stream = create_stream(owner);
-      clear_on(stream, {array->data, array->bytes});
-      UNISONO_CUDA(cuStreamSynchronize, stream);
-    });
-    steps.together([&] {
-      const InContext in_context(site_.device);
-      const auto held = runtime_.lock(steps.timeout());
-      for (const int pe : pes_)
-        allocation->copies.push_back(library().nvshmem_ptr(array->data, pe));
-    });
-    allocation->copies[steps.rank()] = array->data;
-    return allocation;
+    return allocate_array(steps, site_.device, pes_, count * size_of(dtype));
   }
 
   void put(Buffer remote, ConstBuffer local, const Signal* signal, int target, When when) override {
@@ -142,6 +103,28 @@ class HeapWindow final : public OneSided {
 };
 
 }  // namespace
+
+std::unique_ptr<Allocation> allocate_array(const Steps& steps, const Device& device,
+                                           const std::vector<int>& pes, size_t bytes) {
+  Runtime& runtime = Runtime::get();
+  if (steps.size() != runtime.pes())
+    throw Error(Code::unsupported,
+                "allocate: NVSHMEM allocates on all its processes at once. Allocate on a "
+                "communicator that has them all, and use the array here");
+
+  const std::shared_ptr<Array> array = runtime.allocate(steps, bytes);
+  const std::shared_ptr<void> hold(nullptr, [array](void* /*none*/) { array->held = false; });
+  runtime.together(steps, "clearing an array",
+                   [array, device] { clear_now(device, {array->data, array->bytes}); });
+  std::vector<void*> copies;
+  steps.together([&] {
+    const InContext in_context(device);
+    const auto held = runtime.lock(steps.timeout());
+    for (const int pe : pes) copies.push_back(library().nvshmem_ptr(array->data, pe));
+  });
+  copies[steps.rank()] = array->data;
+  return std::make_unique<DeviceArray>(hold, std::move(copies));
+}
 
 std::unique_ptr<OneSided> open_window(const Site& site, std::vector<int> pes, Watch& watch) {
   return std::make_unique<HeapWindow>(site, std::move(pes), watch);

@@ -5,7 +5,7 @@ if(NOT UNISONO_NCCL_INCLUDE_DIR)
   return()
 endif()
 
-add_library(unisono_nccl_double SHARED area.cc communicators.cc operations.cc transfers.cc
+add_library(unisono_nccl_double SHARED area.cc communicators.cc connections.cc operations.cc transfers.cc
             ${PROJECT_SOURCE_DIR}/tools/reference/reference.cc)
 unisono_configure(unisono_nccl_double)
 # Otherwise the loader frees a thread's variables from another thread, in an order that TSan misses.
@@ -16,4 +16,4 @@ target_include_directories(unisono_nccl_double SYSTEM PRIVATE ${UNISONO_NCCL_INC
 target_link_libraries(unisono_nccl_double PRIVATE unisono_simulator Threads::Threads)
 target_link_options(unisono_nccl_double PRIVATE LINKER:-z,nodelete)  # streams may hold its work
 set_target_properties(unisono_nccl_double PROPERTIES OUTPUT_NAME nccl SOVERSION 2
-                      LIBRARY_OUTPUT_DIRECTORY ${simulator_folder})
+                      LIBRARY_OUTPUT_DIRECTORY ${simulator_folder} UNITY_BUILD ON)

@@ -35,6 +35,9 @@ struct Shared {
   std::atomic<unsigned> last_area;  // in the first area only
   // By the round's parity: a rank ends a round only after all others have ended the one before.
   std::array<ByRank<Entry>, 2> entries;
+  // What each rank has asked to connect: a bit for each algorithm, and for each peer.
+  ByRank<std::atomic<unsigned>> algorithms, targets, sources;
+  ByRank<std::atomic<unsigned>> registered_calls;
   ByRank<ByRank<Mailbox>> collective, point_to_point;  // by sender, then receiver
 };
 

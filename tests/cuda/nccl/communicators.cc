@@ -12,7 +12,7 @@ using simulator::has_defect;
 namespace {
 
 std::mutex comms_mutex;
-auto& comms = *new std::list<ncclComm>();
+auto& all_comms = *new std::list<ncclComm>();
 std::atomic<int> live{0};
 std::atomic<int> last_max_ctas{NCCL_CONFIG_UNDEF_INT};
 std::atomic<int> last_split_share{NCCL_CONFIG_UNDEF_INT};
@@ -40,6 +40,8 @@ ncclResult_t parse(const ncclConfig_t* given, ncclConfig_t& config) {
   if (!within(config.blocking, 0, 1) || !within(config.splitShare, 0, 1) ||
       !within(config.cgaClusterSize, 0, INT_MAX))
     return fail(ncclInvalidArgument, "blocking, splitShare or cgaClusterSize is out of range");
+  require(config.blocking != 0 || !has_defect("nccl_2_26"),
+          "before 2.27, other threads race with a non-blocking call's thread-local state");
   last_max_ctas = config.maxCTAs;
   last_split_share = config.splitShare;
   return ncclSuccess;
@@ -47,7 +49,7 @@ ncclResult_t parse(const ncclConfig_t* given, ncclConfig_t& config) {
 
 ncclComm* create(CUcontext context, const ncclConfig_t& config) {
   const std::scoped_lock lock(comms_mutex);
-  ncclComm& comm = comms.emplace_back();
+  ncclComm& comm = all_comms.emplace_back();
   comm.context = context;
   comm.config = config;
   return ++live, &comm;
@@ -55,6 +57,7 @@ ncclComm* create(CUcontext context, const ncclConfig_t& config) {
 
 void end(ncclComm& comm) {
   for (Pause pause; comm.running;) pause();
+  forget_registrations(comm);
   comm.area.reset();
   comm.ended = true;
   --live;
@@ -63,7 +66,11 @@ void end(ncclComm& comm) {
 // Starts a round of set-up. Once all ranks have, `then` gets their entries.
 std::function<ncclResult_t()> meet(ncclComm& comm, int color, int key,
                                    std::function<ncclResult_t(std::span<const Entry>)> then) {
-  if (has_defect("nccl_init")) return [] { return fail(ncclSystemError, "a simulated failure"); };
+  for (const auto& [defect, result] :
+       {std::pair("nccl_init", ncclSystemError), std::pair("nccl_internal", ncclInternalError),
+        std::pair("nccl_cuda", ncclUnhandledCudaError)}) {
+    if (has_defect(defect)) return [code = result] { return fail(code, "a simulated failure"); };
+  }
   const unsigned round = ++comm.rounds;
   std::span<Entry> entries;
   if (comm.area) {
@@ -135,12 +142,15 @@ ncclResult_t nccl_double::advance(ncclComm& comm) {
 
 ncclResult_t ncclGetVersion(int* version) {
   if (version == nullptr) return fail(ncclInvalidArgument, "the version's address is null");
-  return *version = has_defect("nccl_old") ? NCCL_VERSION(2, 10, 3) : NCCL_VERSION_CODE,
-         ncclSuccess;
+  *version = has_defect("nccl_old")    ? NCCL_VERSION(2, 10, 3)
+             : has_defect("nccl_2_26") ? NCCL_VERSION(2, 26, 6)
+                                       : NCCL_VERSION_CODE;
+  return ncclSuccess;
 }
 
 ncclResult_t ncclGetUniqueId(ncclUniqueId* uniqueId) {
   if (uniqueId == nullptr) return fail(ncclInvalidArgument, "the id's address is null");
+  if (has_defect("nccl_no_id")) return fail(ncclInternalError, "no socket interface found");
   const Id id = Area::create();
   *uniqueId = {};
   return std::memcpy(uniqueId, &id, sizeof(id)), ncclSuccess;

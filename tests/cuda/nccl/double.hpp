@@ -2,11 +2,17 @@
 // and ends the process with a message where NCCL's behaviour is undefined.
 //
 // A non-blocking call completes inside ncclCommGetAsyncError, and never at the first poll. So a
-// caller that does not poll is caught every time. SIMULATOR_DEFECT may also hold:
+// caller that does not poll is caught every time. As in NCCL, a call is not enqueued until its
+// peers have made theirs if it is the first of its algorithm or pair, or if it has registered
+// buffers. SIMULATOR_DEFECT may also hold:
 //
-//   nccl_init   this rank's init or split ends in ncclSystemError, and its peers wait for ever
-//   nccl_async  a communicator that is ready reports ncclRemoteError
-//   nccl_old    the version is 2.10.3
+//   nccl_init      this rank's init or split ends in ncclSystemError, and its peers wait for ever
+//   nccl_internal  the same, with ncclInternalError
+//   nccl_cuda      the same, with ncclUnhandledCudaError
+//   nccl_no_id     ncclGetUniqueId finds no network interface
+//   nccl_async     a communicator that is ready reports ncclRemoteError
+//   nccl_old       the version is 2.10.3
+//   nccl_2_26      the version is 2.26.6, whose non-blocking mode is unsafe
 #pragma once
 
 #include "../simulator/driver.hpp"
@@ -18,11 +24,17 @@
 extern "C" void nccl_double_last_config(int* max_ctas, int* split_share);
 // How many of this process's communicators are neither destroyed nor aborted.
 extern "C" int nccl_double_live_communicators();
+// How many threads NCCL would have started for this process's calls.
+extern "C" int nccl_double_threads();
+// How many of its calls had registered buffers, and how many results of ncclMemAlloc are not freed.
+extern "C" int nccl_double_registered_calls();
+extern "C" int nccl_double_live_allocations();
 #pragma GCC visibility pop
 
 #include <algorithm>
 #include <chrono>
 #include <cstdio>
+#include <list>
 #include <span>
 #include <thread>
 #include <vector>
@@ -67,6 +79,7 @@ struct ncclComm {
   std::thread::id grouped_by;
   std::vector<nccl_double::Operation> grouped;
   CUstream grouped_stream = nullptr;
+  std::list<std::span<const std::byte>> registered;
 
   // For the streams. Work outside graphs runs in the order issued, whatever its stream.
   std::atomic<bool> running{false};
@@ -119,6 +132,12 @@ ncclResult_t call(ncclComm* comm, const std::function<ncclResult_t()>& body);
 
 // Tries once to complete what is pending, and returns the state. The caller is inside.
 ncclResult_t advance(ncclComm& comm);
+
+// Starts what a group needs of its peers' hosts. The result says whether they have done their part.
+std::function<bool()> connect(ncclComm& comm, std::span<const Operation> operations);
+
+// Ends a communicator's registrations.
+void forget_registrations(ncclComm& comm);
 
 // Moves a group's data, on a stream's thread. Returns early only if the communicator is aborted.
 void run(ncclComm& comm, std::span<const Operation> operations);

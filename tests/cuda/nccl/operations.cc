@@ -14,6 +14,7 @@ struct OpenGroup {
 };
 
 thread_local OpenGroup group;
+std::atomic<int> threads{0};
 
 bool overlap(std::span<const std::byte> a, std::span<const std::byte> b) {
   return !a.empty() && !b.empty() && std::less()(a.data(), b.data() + b.size()) &&
@@ -143,6 +144,8 @@ ncclResult_t nccl_double::call(ncclComm* comm, const std::function<ncclResult_t(
   return result != ncclSuccess ? result : at_end;
 }
 
+int nccl_double_threads() { return threads; }
+
 ncclResult_t ncclGroupStart() { return ++group.depth, ncclSuccess; }
 
 ncclResult_t ncclGroupEnd() {
@@ -156,9 +159,12 @@ ncclResult_t ncclGroupEnd() {
     if (closed.error != ncclSuccess) {
       if (comm->config.blocking == 0) comm->state = closed.error;
     } else if (!comm->grouped.empty()) {
-      comm->pending = [comm, operations = comm->grouped, verdict = check_group(*comm)] {
-        return verdict != ncclSuccess ? verdict : launch(*comm, operations);
+      comm->pending = [comm, operations = comm->grouped, verdict = check_group(*comm),
+                       is_connected = connect(*comm, comm->grouped)] {
+        if (verdict != ncclSuccess) return verdict;
+        return *comm->aborted || is_connected() ? launch(*comm, operations) : ncclInProgress;
       };
+      if (comm->config.blocking == 0) ++threads;
     }
     comm->grouped.clear();
   }

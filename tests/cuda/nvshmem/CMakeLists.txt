@@ -1,5 +1,5 @@
 find_path(NVSHMEM_INCLUDE_DIR nvshmem_host.h
-          HINTS ${PROJECT_SOURCE_DIR}/build/site-packages/nvidia/nvshmem/include)
+          HINTS ${site_packages}/nvidia/nvshmem/include)
 if(NOT NVSHMEM_INCLUDE_DIR)
   message(STATUS "No NVSHMEM headers, so no stand-in for its library. scripts/test installs them")
   return()

@@ -19,6 +19,13 @@ int submit_to(const std::shared_ptr<Team>& team, CUstream stream,
     work();
     require(!team->destroyed, "a team is destroyed before its work ends");
   });
+  // NVSHMEM would hand it to a blocking NCCL, whose call can wait on the host for all members.
+  CUstreamCaptureStatus capture{};
+  cuStreamIsCapturing(stream, &capture);
+  if (job.uses_nccl && capture == CU_STREAM_CAPTURE_STATUS_NONE) {
+    require(!simulator::has_defect("nccl_async"), "NCCL has failed, so NVSHMEM exits");
+    cuStreamSynchronize(stream);
+  }
   return 0;
 }
 

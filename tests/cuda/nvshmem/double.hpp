@@ -96,6 +96,7 @@ struct Job {
   int pe = 0;
   int pes = 0;
   int device = 0;
+  bool uses_nccl = false;  // unless NVSHMEM_DISABLE_NCCL was set when it started
   void* mapping = nullptr;
   Shared* shared = nullptr;
   std::map<nvshmem_team_t, std::shared_ptr<Team>> teams;

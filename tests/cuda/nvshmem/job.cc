@@ -70,6 +70,7 @@ void bootstrap(unsigned flags, const nvshmemx_init_attr_t* attr) {
   map_job(id);
   job.pe = args.myrank;
   job.pes = args.nranks;
+  job.uses_nccl = std::getenv("NVSHMEM_DISABLE_NCCL") == nullptr;
   job.teams[NVSHMEM_TEAM_WORLD] =
       std::make_shared<Team>(job.shared->teams[0], job.pe, job.pes, Kind::bootstrap);
   if (id.pid == getpid()) close(id.fd);

@@ -1,13 +1,22 @@
 // A stand-in for libcuda.so.1, with 16 devices. It enforces the preconditions that cuda.h states
-// for the calls that we make. These variables, read at each use, change the machine:
+// for the calls that we make, and interprets each kernel's PTX. These variables, read at each use,
+// change the machine:
 //
-//   SIMULATOR_SEED    seeds the scheduling
-//   SIMULATOR_DEFECT  any of no_driver, no_peer_access, dropped_writes, no_multicast and
-//                     out_of_memory, with commas between
+//   SIMULATOR_SEED             seeds the scheduling
+//   SIMULATOR_ARCHITECTURE     picks among a fatbin's PTX, as a GPU would; 90 if unset
+//   SIMULATOR_MULTIPROCESSORS  how many blocks can be resident on a device; 132 if unset
+//   SIMULATOR_DEFECT           any of no_driver, no_peer_access, no_nvlink, no_nvml,
+//   dropped_writes,
+//                              no_multicast and out_of_memory, with commas between
+//   SIMULATOR_MUTATION         PATTERN=>REPLACEMENT, a regular expression to break each line of PTX
 #pragma once
 
 #pragma GCC visibility push(default)
 #include <cuda.h>
+
+// What this process's kernels have done since the last call: the longest sequence of one-way trips
+// between GPUs, and the bytes that GPUs have sent.
+extern "C" void simulator_take_traffic(unsigned* trips, unsigned long long* bytes);
 #pragma GCC visibility pop
 
 #include <atomic>
@@ -17,7 +26,6 @@
 
 struct CUctx_st {
   int device;
-  std::atomic<unsigned> peers;  // a bit for each device whose memory it may use
   std::atomic<bool> crashed{false};
 };
 
@@ -27,24 +35,21 @@ inline constexpr int kDevices = 16;
 
 [[gnu::visibility("default")]] bool has_defect(std::string_view defect);
 
+unsigned setting(const char* variable, unsigned otherwise);
+inline unsigned architecture() { return setting("SIMULATOR_ARCHITECTURE", 90); }
+inline unsigned multiprocessors() { return setting("SIMULATOR_MULTIPROCESSORS", 132); }
+
 // Null if the thread has none.
 [[gnu::visibility("default")]] CUcontext current_context();
 
-// Whether this thread is capturing a stream, and so must neither allocate nor wait.
-bool is_capturing();
-
-// Waits for all streams of a context.
-void synchronize(CUcontext context);
+// For a call that allocates, frees, waits or asks. Unless this thread's capture mode allows that,
+// it fails, and invalidates the captures in its way.
+CUresult check_unsafe_call();
 
 // Adds work to a stream of the current context, or to the graph that the stream is capturing.
 [[gnu::visibility("default")]] CUresult enqueue(CUstream stream, std::function<void()> work);
 
-// Whether a kernel in the current context may use this address.
-bool is_accessible(const void* address);
-
 }  // namespace simulator
 
-// For calls that allocate, free or wait.
-#define REQUIRE_IDLE_CONTEXT()                                                    \
-  if (simulator::current_context() == nullptr) return CUDA_ERROR_INVALID_CONTEXT; \
-  if (simulator::is_capturing()) return CUDA_ERROR_STREAM_CAPTURE_UNSUPPORTED
+#define REQUIRE_NO_CAPTURE() \
+  if (const CUresult refused = simulator::check_unsafe_call()) return refused

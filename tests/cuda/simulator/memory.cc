@@ -1,20 +1,14 @@
-// Device memory is a memfd, which another process opens through /proc.
+#include "memory.hpp"
+
 #include <fcntl.h>
 #include <sys/mman.h>
 #include <sys/stat.h>
 #include <unistd.h>
 
-#include <array>
 #include <bit>
 #include <cstring>
-#include <map>
-#include <memory>
-#include <mutex>
-#include <string>
 #include <utility>
-#include <vector>
 
-#include "device.hpp"
 #include "driver.hpp"
 
 using namespace simulator;
@@ -23,79 +17,39 @@ namespace {
 
 constexpr size_t kGranularity = 2 << 20;
 
-struct File {
-  int open() const {
-    return ::open(("/proc/" + std::to_string(pid) + "/fd/" + std::to_string(fd)).c_str(), O_RDWR);
-  }
+// A file's length is its memory's, times this, plus a code for its device. So a descriptor alone
+// says all about it. The files are sparse.
+constexpr size_t kDeviceCodes = 32;
+constexpr int kMulticastObject = -2;
 
-  pid_t pid;
-  int fd;
-  size_t bytes;
-};
-
-// The contents of a multicast object's own memfd.
+// The contents of a multicast object's own memory.
 struct Object {
+  struct Member {
+    pid_t pid;
+    int fd;
+  };
+
   size_t devices;
   std::atomic<unsigned> added;
-  std::array<File, kDevices> bound;
+  std::array<Member, kDevices> bound;
 };
 
-struct Range {
-  File file;
-  int device;
-  std::vector<char*> places = {};  // of a multicast address
-  bool owned_by_graph = false;
-};
+// Streams may still run during exit.
+auto& mappings = *new std::map<uintptr_t, Mapping>();
+auto& bound_memory = *new std::map<int, std::weak_ptr<Memory>>();  // by descriptor
 
-std::mutex ranges_mutex;
-auto& ranges = *new std::map<CUdeviceptr, Range>();  // streams may still run during exit
-std::map<int, CUdeviceptr> mapped_at;                // by the descriptor of a handle
+using Handle = std::shared_ptr<Memory>;
 
-File create_file(size_t bytes) {
-  const int fd = memfd_create("simulated-gpu", MFD_CLOEXEC);
-  return {getpid(), ftruncate(fd, static_cast<off_t>(bytes)) == 0 ? fd : -1, bytes};
+Handle& handle_of(CUmemGenericAllocationHandle handle) {
+  return *reinterpret_cast<Handle*>(handle);
 }
 
-char* map_file(int fd, size_t bytes, void* at = nullptr) {
-  return static_cast<char*>(
-      mmap(at, bytes, PROT_READ | PROT_WRITE, MAP_SHARED | (at != nullptr ? MAP_FIXED : 0), fd, 0));
+CUmemGenericAllocationHandle make_handle(Handle memory) {
+  return reinterpret_cast<CUmemGenericAllocationHandle>(new Handle(std::move(memory)));
 }
 
-CUdeviceptr add_range(File file) {
-  const auto address = reinterpret_cast<CUdeviceptr>(map_file(file.fd, file.bytes));
-  const std::scoped_lock lock(ranges_mutex);
-  ranges[address] = {file, current_context()->device};
-  return address;
-}
-
-CUresult remove_range(CUdeviceptr address) {
-  const std::scoped_lock lock(ranges_mutex);
-  const auto range = ranges.extract(address);
-  if (!range) return CUDA_ERROR_INVALID_VALUE;
-  munmap(reinterpret_cast<void*>(address), range.mapped().file.bytes);
-  return close(range.mapped().file.fd), CUDA_SUCCESS;
-}
-
-CUresult free_range(CUdeviceptr address) {
-  REQUIRE_IDLE_CONTEXT();
-  return remove_range(address);
-}
-
-std::pair<const Range*, size_t> find_range(const void* pointer) {
-  const auto address = reinterpret_cast<CUdeviceptr>(pointer);
-  const auto after = ranges.upper_bound(address);
-  if (after == ranges.begin() ||
-      address - std::prev(after)->first >= std::prev(after)->second.file.bytes)
-    return {};
-  return {&std::prev(after)->second, address - std::prev(after)->first};
-}
-
-// A handle is a descriptor.
-template <class Body>
-CUresult with_object(CUmemGenericAllocationHandle handle, const Body& body) {
-  auto* object = reinterpret_cast<Object*>(map_file(static_cast<int>(handle), sizeof(Object)));
-  const CUresult result = body(*object);
-  return munmap(object, sizeof(Object)), result;
+Object& object_of(CUmemGenericAllocationHandle handle) {
+  return *reinterpret_cast<Object*>(handle_of(handle)->data);
 }
 
 // The real driver would block, perhaps for ever.
@@ -103,39 +57,98 @@ bool is_complete(const Object& object) {
   return std::cmp_equal(std::popcount(object.added.load()), object.devices);
 }
 
-}  // namespace
-
-bool simulator::is_accessible(const void* address) {
-  const std::scoped_lock lock(ranges_mutex);
-  const Range* range = find_range(address).first;
-  return range != nullptr && ((current_context()->peers >> range->device) & 1) != 0;
+Handle create_memory(size_t bytes, int device) {
+  const int fd = memfd_create("simulated-gpu", MFD_CLOEXEC);
+  if (ftruncate(fd, (bytes * kDeviceCodes) + device - kMulticastObject) != 0) std::abort();
+  auto memory = std::make_shared<Memory>(fd);
+  if (device != kMulticastObject)
+    std::memset(memory->data, 0xcd, std::min<size_t>(bytes, 64 << 10));
+  return memory;
 }
 
-// Without a lock, which would order the devices' accesses and so hide races.
-int simulator::resolve_multicast(const void* address, void** places) {
-  thread_local std::pair<const char*, Range> last;
-  auto& [start, range] = last;
-  const auto* byte = static_cast<const char*>(address);
-  if (start == nullptr || byte < start || byte >= start + range.file.bytes) {
-    const std::scoped_lock lock(ranges_mutex);
-    const auto [found, offset] = find_range(address);
-    if (found == nullptr || found->places.empty()) std::abort();
-    last = {byte - offset, *found};
+bool lacks_room(size_t bytes) { return has_defect("out_of_memory") || bytes >> 36 != 0; }
+
+CUdeviceptr allocate(size_t bytes, int device, bool for_graph = false) {
+  const Handle memory = create_memory(bytes, device);
+  const auto start = reinterpret_cast<uintptr_t>(memory->data);
+  const std::scoped_lock lock(machine_mutex());
+  mappings[start] = {start, bytes, device == kHost ? ~0U : 1U << device, memory, {}, for_graph};
+  return start;
+}
+
+CUresult unmap(CUdeviceptr address) {
+  const std::scoped_lock lock(machine_mutex());
+  return mappings.erase(address) == 1 ? CUDA_SUCCESS : CUDA_ERROR_INVALID_VALUE;
+}
+
+// A copy within device memory counts as one thread of its stream.
+void check_copy(CUdeviceptr to, CUdeviceptr from, size_t bytes, int device) {
+  static const ptx::Instruction kCopy = [] {
+    ptx::Instruction copy;
+    return copy.text = "cuMemcpyAsync", copy;
+  }();
+  const std::scoped_lock lock(machine_mutex());
+  const std::array mapped{find_mapping(from, bytes, device), find_mapping(to, bytes, device)};
+  if (mapped[0] == nullptr || mapped[1] == nullptr) return;
+  ptx::StreamOrder& stream = ptx::StreamOrder::of_this_thread();
+  ptx::ThreadOrder thread({static_cast<uint16_t>(device), stream.id, 0, 0}, stream);
+  for (const bool writes : {false, true}) {
+    const Mapping& mapping = *mapped.at(writes ? 1 : 0);
+    const size_t start = (writes ? to : from) - mapping.start;
+    for (size_t at = start; at < start + bytes; at += 16 - (at % 16)) {
+      const auto length = static_cast<unsigned>(std::min(16 - (at % 16), start + bytes - at));
+      mapping.memory->check.check({&kCopy, at, length, !writes, writes}, thread);
+    }
   }
-  for (char* place : range.places) *places++ = place + (byte - start);
-  return static_cast<int>(range.places.size());
+  stream.end_work({});
+}
+
+Handle open_member(Object::Member member) {
+  if (member.pid == getpid()) return bound_memory.at(member.fd).lock();
+  const std::string path =
+      "/proc/" + std::to_string(member.pid) + "/fd/" + std::to_string(member.fd);
+  return std::make_shared<Memory>(open(path.c_str(), O_RDWR | O_CLOEXEC));
+}
+
+}  // namespace
+
+Memory::Memory(int file) : fd(file) {
+  struct stat status{};
+  if (fstat(fd, &status) != 0) std::abort();
+  bytes = status.st_size / kDeviceCodes;
+  device = static_cast<int>(status.st_size % kDeviceCodes) + kMulticastObject;
+  data = static_cast<std::byte*>(mmap(nullptr, bytes, PROT_READ | PROT_WRITE, MAP_SHARED, fd, 0));
+}
+
+Memory::~Memory() {
+  munmap(data, bytes);
+  close(fd);
+}
+
+std::mutex& simulator::machine_mutex() {
+  static std::mutex mutex;
+  return mutex;
+}
+
+const Mapping* simulator::find_mapping(uintptr_t address, size_t bytes, int device) {
+  const auto after = mappings.upper_bound(address);
+  if (after == mappings.begin()) return nullptr;
+  const Mapping& mapping = std::prev(after)->second;
+  const bool allowed = ((mapping.devices >> device) & 1) != 0;
+  return allowed && address - mapping.start + bytes <= mapping.bytes ? &mapping : nullptr;
 }
 
 CUresult cuMemAlloc(CUdeviceptr* dptr, size_t bytesize) {
-  REQUIRE_IDLE_CONTEXT();
+  REQUIRE_NO_CAPTURE();
   if (bytesize == 0) return CUDA_ERROR_INVALID_VALUE;
-  if (has_defect("out_of_memory")) return CUDA_ERROR_OUT_OF_MEMORY;
-  *dptr = add_range(create_file(bytesize));
-  return std::memset(reinterpret_cast<void*>(*dptr), 0xcd, std::min<size_t>(bytesize, 64 << 10)),
-         CUDA_SUCCESS;
+  if (lacks_room(bytesize)) return CUDA_ERROR_OUT_OF_MEMORY;
+  return *dptr = allocate(bytesize, current_context()->device), CUDA_SUCCESS;
 }
 
-CUresult cuMemFree(CUdeviceptr dptr) { return free_range(dptr); }
+CUresult cuMemFree(CUdeviceptr dptr) {
+  REQUIRE_NO_CAPTURE();
+  return unmap(dptr);
+}
 
 // A graph's memory lasts as long as any copy of its work, and is junk again at each launch.
 CUresult cuMemAllocAsync(CUdeviceptr* dptr, size_t bytesize, CUstream hStream) {
@@ -143,18 +156,14 @@ CUresult cuMemAllocAsync(CUdeviceptr* dptr, size_t bytesize, CUstream hStream) {
   if (const CUresult result = cuStreamIsCapturing(hStream, &status)) return result;
   if (current_context() == nullptr) return CUDA_ERROR_INVALID_CONTEXT;
   if (bytesize == 0) return *dptr = 0, CUDA_SUCCESS;
-  if (has_defect("out_of_memory")) return CUDA_ERROR_OUT_OF_MEMORY;
-  const CUdeviceptr address = add_range(create_file(bytesize));
+  if (lacks_room(bytesize)) return CUDA_ERROR_OUT_OF_MEMORY;
   const bool captured = status == CU_STREAM_CAPTURE_STATUS_ACTIVE;
-  {
-    const std::scoped_lock lock(ranges_mutex);
-    ranges[address].owned_by_graph = captured;
-  }
+  const CUdeviceptr address = allocate(bytesize, current_context()->device, captured);
   const std::shared_ptr<void> memory(reinterpret_cast<void*>(address), [=](void* /*memory*/) {
-    if (captured) remove_range(address);
+    if (captured) unmap(address);
   });
   const CUresult result = enqueue(hStream, [=] { std::memset(memory.get(), 0xcd, bytesize); });
-  if (result != CUDA_SUCCESS && !captured) remove_range(address);
+  if (result != CUDA_SUCCESS && !captured) unmap(address);
   return *dptr = result == CUDA_SUCCESS ? address : 0, result;
 }
 
@@ -163,71 +172,62 @@ CUresult cuMemFreeAsync(CUdeviceptr dptr, CUstream hStream) {
   if (const CUresult result = cuStreamIsCapturing(hStream, &status)) return result;
   if (dptr == 0) return CUDA_SUCCESS;
   {
-    const std::scoped_lock lock(ranges_mutex);
-    if (!ranges.contains(dptr)) return CUDA_ERROR_INVALID_VALUE;
-    if (ranges[dptr].owned_by_graph) return CUDA_SUCCESS;
+    const std::scoped_lock lock(machine_mutex());
+    if (!mappings.contains(dptr)) return CUDA_ERROR_INVALID_VALUE;
+    if (mappings[dptr].owned_by_graph) return CUDA_SUCCESS;
   }
   if (status == CU_STREAM_CAPTURE_STATUS_ACTIVE) return CUDA_ERROR_INVALID_VALUE;
-  return enqueue(hStream, [=] { remove_range(dptr); });
+  return enqueue(hStream, [=] { unmap(dptr); });
 }
 
 CUresult cuMemHostAlloc(void** pp, size_t bytesize, unsigned /*Flags*/) {
-  REQUIRE_IDLE_CONTEXT();
-  return *pp = std::malloc(bytesize), CUDA_SUCCESS;
+  REQUIRE_NO_CAPTURE();
+  return *pp = reinterpret_cast<void*>(allocate(bytesize, kHost)), CUDA_SUCCESS;
 }
 
-CUresult cuMemFreeHost(void* p) { return std::free(p), CUDA_SUCCESS; }
+CUresult cuMemFreeHost(void* p) { return cuMemFree(reinterpret_cast<CUdeviceptr>(p)); }
 
 CUresult cuMemsetD8Async(CUdeviceptr dstDevice, unsigned char uc, size_t N, CUstream hStream) {
   return enqueue(hStream, [=] { std::memset(reinterpret_cast<void*>(dstDevice), uc, N); });
 }
 
 CUresult cuMemcpyAsync(CUdeviceptr dst, CUdeviceptr src, size_t ByteCount, CUstream hStream) {
-  return enqueue(hStream, [=] {
+  return enqueue(hStream, [=, context = current_context()] {
+    check_copy(dst, src, ByteCount, context->device);
     std::memcpy(reinterpret_cast<void*>(dst), reinterpret_cast<void*>(src), ByteCount);
   });
 }
 
-CUresult cuIpcGetMemHandle(CUipcMemHandle* pHandle, CUdeviceptr dptr) {
-  const std::scoped_lock lock(ranges_mutex);
-  if (!ranges.contains(dptr)) return CUDA_ERROR_INVALID_VALUE;
-  return std::memcpy(pHandle, &ranges[dptr].file, sizeof(File)), CUDA_SUCCESS;
+CUresult cuMemGetAllocationGranularity(size_t* granularity, const CUmemAllocationProp* /*prop*/,
+                                       CUmemAllocationGranularity_flags /*option*/) {
+  return *granularity = kGranularity, CUDA_SUCCESS;
 }
-
-CUresult cuIpcOpenMemHandle(CUdeviceptr* pdptr, CUipcMemHandle handle, unsigned Flags) {
-  REQUIRE_IDLE_CONTEXT();
-  File file{};
-  std::memcpy(&file, &handle, sizeof(file));
-  if (file.pid == getpid()) return CUDA_ERROR_INVALID_CONTEXT;
-  if (Flags != CU_IPC_MEM_LAZY_ENABLE_PEER_ACCESS || has_defect("no_peer_access"))
-    return CUDA_ERROR_PEER_ACCESS_UNSUPPORTED;
-  const int fd = file.open();
-  if (fd < 0) return CUDA_ERROR_INVALID_HANDLE;
-  return *pdptr = add_range({getpid(), fd, file.bytes}), CUDA_SUCCESS;
-}
-
-CUresult cuIpcCloseMemHandle(CUdeviceptr dptr) { return free_range(dptr); }
 
 CUresult cuMemCreate(CUmemGenericAllocationHandle* handle, size_t size,
                      const CUmemAllocationProp* prop, unsigned long long /*flags*/) {
-  if (size % kGranularity != 0 || prop->requestedHandleTypes == CU_MEM_HANDLE_TYPE_NONE)
-    return CUDA_ERROR_INVALID_VALUE;
-  return *handle = create_file(size).fd, CUDA_SUCCESS;
+  if (size == 0 || size % kGranularity != 0) return CUDA_ERROR_INVALID_VALUE;
+  if (lacks_room(size)) return CUDA_ERROR_OUT_OF_MEMORY;
+  *handle = make_handle(create_memory(size, prop->location.id));
+  handle_of(*handle)->shareable = prop->requestedHandleTypes != CU_MEM_HANDLE_TYPE_NONE;
+  return CUDA_SUCCESS;
 }
 
 CUresult cuMemRelease(CUmemGenericAllocationHandle handle) {
-  return close(static_cast<int>(handle)), CUDA_SUCCESS;
+  return delete &handle_of(handle), CUDA_SUCCESS;
 }
 
 CUresult cuMemExportToShareableHandle(void* shareableHandle, CUmemGenericAllocationHandle handle,
                                       CUmemAllocationHandleType /*handleType*/,
                                       unsigned long long /*flags*/) {
-  return *static_cast<int*>(shareableHandle) = dup(static_cast<int>(handle)), CUDA_SUCCESS;
+  if (!handle_of(handle)->shareable) return CUDA_ERROR_INVALID_VALUE;
+  return *static_cast<int*>(shareableHandle) = dup(handle_of(handle)->fd), CUDA_SUCCESS;
 }
 
 CUresult cuMemImportFromShareableHandle(CUmemGenericAllocationHandle* handle, void* osHandle,
                                         CUmemAllocationHandleType /*shHandleType*/) {
-  return *handle = dup(static_cast<int>(reinterpret_cast<intptr_t>(osHandle))), CUDA_SUCCESS;
+  const int fd = dup(static_cast<int>(reinterpret_cast<intptr_t>(osHandle)));
+  if (fd < 0) return CUDA_ERROR_INVALID_VALUE;
+  return *handle = make_handle(std::make_shared<Memory>(fd)), CUDA_SUCCESS;
 }
 
 CUresult cuMemAddressReserve(CUdeviceptr* ptr, size_t size, size_t /*alignment*/,
@@ -244,43 +244,41 @@ CUresult cuMemAddressFree(CUdeviceptr ptr, size_t size) {
 // A multicast address stays unreadable, so that only the multimem instructions work on it.
 CUresult cuMemMap(CUdeviceptr ptr, size_t size, size_t /*offset*/,
                   CUmemGenericAllocationHandle handle, unsigned long long /*flags*/) {
-  const auto fd = static_cast<int>(handle);
-  struct stat status{};
-  fstat(fd, &status);
-  const std::scoped_lock lock(ranges_mutex);
-  Range& range = ranges[ptr] = {{getpid(), fd, size}, current_context()->device};
-  if (status.st_size != sizeof(Object)) {
-    mapped_at[fd] = ptr;
-    return mprotect(map_file(fd, size, reinterpret_cast<void*>(ptr)), size, PROT_NONE),
-           CUDA_SUCCESS;
-  }
-  return with_object(handle, [&](const Object& object) {
-    if (!is_complete(object)) return CUDA_ERROR_NOT_READY;
-    for (const File& file : object.bound) {
-      if (file.bytes == 0) continue;
-      // Within a process, the owner's own address lets ThreadSanitizer see that it is one memory.
-      const int opened = file.pid == getpid() ? -1 : file.open();
-      range.places.push_back(opened < 0 ? reinterpret_cast<char*>(mapped_at.at(file.fd))
-                                        : map_file(opened, size));
-      if (opened >= 0) close(opened);
+  const Handle& memory = handle_of(handle);
+  const std::scoped_lock lock(machine_mutex());
+  Mapping mapping{ptr, size, 0, nullptr};
+  if (memory->device != kMulticastObject) {
+    if (size != memory->bytes) return CUDA_ERROR_NOT_SUPPORTED;
+    mapping.memory = memory;
+    if (mmap(reinterpret_cast<void*>(ptr), size, PROT_NONE, MAP_SHARED | MAP_FIXED, memory->fd,
+             0) == MAP_FAILED)
+      return CUDA_ERROR_OUT_OF_MEMORY;
+  } else {
+    if (!is_complete(object_of(handle))) return CUDA_ERROR_NOT_READY;
+    for (const Object::Member member : object_of(handle).bound) {
+      if (member.pid != 0) mapping.members.push_back(open_member(member));
     }
-    return CUDA_SUCCESS;
-  });
+  }
+  return mappings[ptr] = std::move(mapping), CUDA_SUCCESS;
 }
 
+// It waits for no kernel, so one that still uses the range crashes.
 CUresult cuMemUnmap(CUdeviceptr ptr, size_t size) {
-  const std::scoped_lock lock(ranges_mutex);
-  mprotect(reinterpret_cast<void*>(ptr), size, PROT_NONE);
-  return ranges.erase(ptr) == 1 ? CUDA_SUCCESS : CUDA_ERROR_INVALID_VALUE;
+  REQUIRE_NO_CAPTURE();
+  const CUresult result = unmap(ptr);
+  return mprotect(reinterpret_cast<void*>(ptr), size, PROT_NONE), result;
 }
 
-CUresult cuMemSetAccess(CUdeviceptr ptr, size_t size, const CUmemAccessDesc* /*desc*/,
-                        size_t /*count*/) {
-  const std::scoped_lock lock(ranges_mutex);
-  if (!ranges.contains(ptr)) return CUDA_ERROR_INVALID_VALUE;
-  if (ranges[ptr].places.empty())
+CUresult cuMemSetAccess(CUdeviceptr ptr, size_t size, const CUmemAccessDesc* desc, size_t count) {
+  const std::scoped_lock lock(machine_mutex());
+  if (!mappings.contains(ptr) || count != 1) return CUDA_ERROR_INVALID_VALUE;
+  Mapping& mapping = mappings[ptr];
+  if (mapping.memory) {
+    if (mapping.memory->device != desc->location.id && has_defect("no_peer_access"))
+      return CUDA_ERROR_INVALID_DEVICE;
     mprotect(reinterpret_cast<void*>(ptr), size, PROT_READ | PROT_WRITE);
-  return CUDA_SUCCESS;
+  }
+  return mapping.devices |= 1U << desc->location.id, CUDA_SUCCESS;
 }
 
 CUresult cuMulticastGetGranularity(size_t* granularity, const CUmulticastObjectProp* /*prop*/,
@@ -291,31 +289,27 @@ CUresult cuMulticastGetGranularity(size_t* granularity, const CUmulticastObjectP
 CUresult cuMulticastCreate(CUmemGenericAllocationHandle* mcHandle,
                            const CUmulticastObjectProp* prop) {
   if (prop->size % kGranularity != 0 || prop->numDevices < 2) return CUDA_ERROR_INVALID_VALUE;
-  *mcHandle = create_file(sizeof(Object)).fd;
-  return with_object(
-      *mcHandle, [&](Object& object) { return object.devices = prop->numDevices, CUDA_SUCCESS; });
+  *mcHandle = make_handle(create_memory(sizeof(Object), kMulticastObject));
+  return object_of(*mcHandle).devices = prop->numDevices, CUDA_SUCCESS;
 }
 
 CUresult cuMulticastAddDevice(CUmemGenericAllocationHandle mcHandle, CUdevice dev) {
-  return with_object(mcHandle, [&](Object& object) {
-    return ((object.added.fetch_or(1U << dev) >> dev) & 1) != 0 ? CUDA_ERROR_INVALID_VALUE
-                                                                : CUDA_SUCCESS;
-  });
+  const unsigned before = object_of(mcHandle).added.fetch_or(1U << dev);
+  return ((before >> dev) & 1) != 0 ? CUDA_ERROR_INVALID_VALUE : CUDA_SUCCESS;
 }
 
 CUresult cuMulticastBindMem(CUmemGenericAllocationHandle mcHandle, size_t /*mcOffset*/,
                             CUmemGenericAllocationHandle memHandle, size_t /*memOffset*/,
-                            size_t size, unsigned long long /*flags*/) {
-  return with_object(mcHandle, [&](Object& object) {
-    if (!is_complete(object)) return CUDA_ERROR_NOT_READY;
-    return object.bound.at(current_context()->device) = {getpid(), static_cast<int>(memHandle),
-                                                         size},
-           CUDA_SUCCESS;
-  });
+                            size_t /*size*/, unsigned long long /*flags*/) {
+  const Handle& memory = handle_of(memHandle);
+  if (!is_complete(object_of(mcHandle))) return CUDA_ERROR_NOT_READY;
+  if (!memory->shareable) return CUDA_ERROR_INVALID_VALUE;
+  const std::scoped_lock lock(machine_mutex());
+  bound_memory[memory->fd] = memory;
+  return object_of(mcHandle).bound.at(memory->device) = {getpid(), memory->fd}, CUDA_SUCCESS;
 }
 
 CUresult cuMulticastUnbind(CUmemGenericAllocationHandle mcHandle, CUdevice dev, size_t /*mcOffset*/,
                            size_t /*size*/) {
-  return with_object(mcHandle,
-                     [&](Object& object) { return object.bound.at(dev) = {}, CUDA_SUCCESS; });
+  return object_of(mcHandle).bound.at(dev) = {}, CUDA_SUCCESS;
 }

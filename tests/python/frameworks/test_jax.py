@@ -10,15 +10,17 @@ from support import code_in, python, run
 PROGRAMS = sys.executable, Path(__file__).with_name("jax_programs.py")
 
 
+@pytest.mark.long
 def test_the_docs_code_runs():
     assert run(*code_in("docs/jax.md")).endswith("[]\n")
 
 
+@pytest.mark.long
 def test_devices_of_one_process():
     assert "all agree" in run(*PROGRAMS)
 
 
-@pytest.mark.parametrize("processes", [2, 4])
+@pytest.mark.parametrize("processes", [2, pytest.param(4, marks=pytest.mark.long)])
 def test_several_processes(processes):
     with socket.create_server(("127.0.0.1", 0)) as probe:
         port = probe.getsockname()[1]
@@ -46,5 +48,6 @@ def test_the_persistent_cache_keeps_the_two_kinds_apart(tmp_path):
     assert any(tmp_path.iterdir())
 
 
+@pytest.mark.long
 def test_every_form_of_replica_groups_is_read_as_xla_reads_it():
     assert "all agree" in run(sys.executable, Path(__file__).with_name("jax_groups.py"))

@@ -37,10 +37,12 @@ def program(tmp_path):
     return tmp_path / "program.py"
 
 
+@pytest.mark.long
 def test_torchrun(program):
     assert run(*torchrun(), program, "unisono").count("sum 2.0") == 2
 
 
+@pytest.mark.long
 def test_spawn(program):
     assert run(sys.executable, program, "unisono", f"file://{program}.store").count("sum 2.0") == 2
 
@@ -53,6 +55,7 @@ def test_the_docs_code_runs():
     run(*ranks(2), *code_in("docs/pytorch.md"))
 
 
+@pytest.mark.long
 def test_beside_nccl():
     """PyTorch refuses to make its NCCL backend without a GPU, so there Gloo takes that place."""
     program = """
@@ -81,12 +84,14 @@ def test_installing_unisono_changes_no_other_backend():
     ("compiler", "message"),
     [("no-such-compiler", "no compiler 'no-such-compiler'"), ("c++ -fnonsense", "-fnonsense")],
 )
+@pytest.mark.long
 def test_a_failed_build_names_its_cause(program, tmp_path, compiler, message):
     environment = {**os.environ, "CXX": compiler, "XDG_CACHE_HOME": str(tmp_path)}
     output = run(*ranks(1), sys.executable, program, "unisono", env=environment, status=1)
     assert "cannot build Unisono's PyTorch backend" in output and message in output
 
 
+@pytest.mark.long
 def test_the_ddp_example_agrees_with_gloo():
     output = run(
         *ranks(2), sys.executable, ROOT / "examples/python/ddp.py", "unisono", "gloo", "--rounds=1"
@@ -94,12 +99,14 @@ def test_the_ddp_example_agrees_with_gloo():
     assert "differ by at most 0\n" in output
 
 
+@pytest.mark.long
 def test_the_decoding_example_agrees_with_the_whole_model():
     example = ROOT / "examples/python/decode.py"
     output = run(*ranks(2), sys.executable, example, "unisono", "gloo", "--rounds=1", "--tokens=8")
     assert "all give the unsharded model's text" in output
 
 
+@pytest.mark.long
 def test_a_sample_of_pytorchs_own_suite():
     assert "0 others pass on Gloo only" in run(
         sys.executable, Path(__file__).with_name("torch_suite.py"), "--every=12"

@@ -1,0 +1,39 @@
+// One rank's hold on a symmetric array in device memory, of any GPU backend.
+#pragma once
+
+#include <memory>
+#include <vector>
+
+#include "base/checker.hpp"
+#include "base/errors.hpp"
+#include "base/one_sided.hpp"
+
+namespace unisono::internal {
+
+class DeviceArray final : public Allocation {
+ public:
+  // `copies` is by rank, and null for those that this GPU cannot address.
+  DeviceArray(std::shared_ptr<const void> owner, std::vector<void*> copies)
+      : owner_(std::move(owner)), copies_(std::move(copies)) {}
+
+  void* copy_of(int rank) const override {
+    check_rank("rank", rank, static_cast<int>(copies_.size()));
+    if (copies_[rank] != nullptr) return copies_[rank];
+    throw Error(Code::unsupported,
+                fmt::format("this GPU cannot address the memory of rank {}. Use a collective, or "
+                            "on nvshmem put and get",
+                            rank));
+  }
+
+ private:
+  std::shared_ptr<const void> owner_;
+  std::vector<void*> copies_;
+};
+
+inline bool lies_within(ConstBuffer buffer, ConstBytes array) {
+  const size_t offset =
+      reinterpret_cast<uintptr_t>(buffer.data()) - reinterpret_cast<uintptr_t>(array.data());
+  return offset <= array.size() && buffer.bytes() <= array.size() - offset;
+}
+
+}  // namespace unisono::internal

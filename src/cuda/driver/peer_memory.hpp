@@ -1,0 +1,29 @@
+// Device memory of which every rank has a copy, and can address all the others.
+#pragma once
+
+#include <memory>
+#include <vector>
+
+#include "base/steps.hpp"
+#include "cuda/driver/driver.hpp"
+
+namespace unisono::internal {
+
+// Destroying it waits for no rank. A peer that may still write to our copy keeps that alive.
+class PeerMemory {
+ public:
+  // A collective, in the device's context. The copies start as zeros.
+  PeerMemory(const Steps& steps, const Device& device, size_t bytes);
+
+  std::byte* of(int rank) const { return addresses_[rank]; }
+  int ranks() const { return static_cast<int>(addresses_.size()); }
+
+ private:
+  struct Copy;
+
+  std::vector<std::shared_ptr<Copy>> copies_;  // of the ranks in this process, ours first
+  Resources imports_;
+  std::vector<std::byte*> addresses_;
+};
+
+}  // namespace unisono::internal

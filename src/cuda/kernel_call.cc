@@ -1,0 +1,90 @@
+#include "cuda/kernel_call.hpp"
+
+#include "base/random.hpp"
+
+namespace unisono::internal {
+namespace {
+
+using cuda::kernels::kPackBytes;
+
+cuda::kernels::Span span_of(ConstBytes bytes) {
+  const bool aligned = reinterpret_cast<uintptr_t>(bytes.data()) % kPackBytes == 0;
+  return {reinterpret_cast<unsigned char*>(const_cast<std::byte*>(bytes.data())), bytes.size(),
+          aligned ? bytes.size() / kPackBytes : 0};
+}
+
+// What else the ranks must agree on: the counts of uneven blocks, and the symmetric places.
+uint64_t digest_of(const Call& call, int ranks, const SymmetricBuffers& symmetric) {
+  uint64_t digest = 0;
+  const auto add = [&](uint64_t value) { digest = scramble(digest + value); };
+  for (int rank = 0; rank < ranks; ++rank) {
+    const size_t bytes = std::max(call.in.list ? call.in.block(rank).size() : 0,
+                                  call.out.list ? call.out.block(rank).size() : 0);
+    if (call.in.list || call.out.list) add(call.block_bytes() - bytes);
+  }
+  for (const auto& place : {symmetric.in, symmetric.out}) {
+    if (!place) continue;
+    add(place->array + 1);
+    add(place->offset);
+  }
+  return digest;
+}
+
+// A rank works on its share: a slice of an all-reduce, or else its own block.
+void aim_at_peers(cuda::kernels::Arguments& arguments, const Call& call,
+                  const SymmetricBuffers& symmetric) {
+  constexpr size_t kLineBytes = 128;
+  const size_t ranks = arguments.group.ranks;
+  const int own = static_cast<int>(arguments.group.rank);
+  const size_t total = call.block_bytes() * (call.shape().uneven() ? ranks : 1);
+  const size_t each = call.shape().uneven()
+                          ? call.block_bytes()
+                          : (total + (ranks * kLineBytes) - 1) / (ranks * kLineBytes) * kLineBytes;
+  const auto share = [&](const SymmetricPlace& place, size_t rank) {
+    return span_of(window(ConstBytes(place.copies[rank], total), own * each, each));
+  };
+  for (size_t rank = 0; rank < ranks; ++rank) {
+    if (symmetric.in) arguments.in[rank] = share(*symmetric.in, rank);
+    if (symmetric.out) arguments.out[rank] = share(*symmetric.out, rank);
+  }
+  if (!symmetric.in) arguments.in[own] = span_of(call.in.block(own));
+  if (!symmetric.out) arguments.out[own] = span_of(call.out.block(own));
+  arguments.bytes = arguments.in[own].bytes;
+}
+
+}  // namespace
+
+Call all_reduce_call(ConstBuffer in, Buffer out, Op op, Millis timeout) {
+  Call call(Collective::all_reduce, in, out, op);
+  call.dtype = out.dtype();
+  call.count = out.count();
+  call.in.block_bytes = call.out.block_bytes = out.bytes();
+  call.timeout = timeout;
+  return call;
+}
+
+cuda::kernels::Arguments kernel_arguments(const cuda::AllReduceArguments& group, const Call& call,
+                                          Algorithm algorithm, unsigned blocks,
+                                          const SymmetricBuffers& symmetric) {
+  const int ranks = static_cast<int>(group.ranks);
+  cuda::kernels::Arguments arguments{};
+  arguments.group = group;
+  arguments.group.dtype = call.dtype;
+  arguments.group.op = call.op;
+  arguments.group.count = call.count;
+  arguments.bytes = call.block_bytes();
+  arguments.reduces = call.shape().reduces;
+  // The bytes past the fourth are zero for a staged all-reduce, as version 1 of the protocol says.
+  arguments.signature = static_cast<uint64_t>(call.dtype) | (static_cast<uint64_t>(call.op) << 8) |
+                        (index_of_kernel(algorithm) << 16) | (uint64_t{blocks} << 24) |
+                        (static_cast<uint64_t>(call.collective) << 32) |
+                        (digest_of(call, ranks, symmetric) << 40);
+  if (algorithm == Algorithm::direct) return aim_at_peers(arguments, call, symmetric), arguments;
+  for (int rank = 0; rank < ranks; ++rank) {
+    arguments.in[rank] = span_of(call.in.block(rank));
+    arguments.out[rank] = span_of(call.out.block(rank));
+  }
+  return arguments;
+}
+
+}  // namespace unisono::internal

@@ -1,0 +1,253 @@
+// The blocks with one index, across the ranks. They go through rounds as the CPU's Team does, and
+// share nothing with the blocks of other indices.
+//
+// In a round, a block writes to its peers' stages, raises its flag in their workspaces, and waits
+// for theirs in its own. Rounds alternate between two stages and two sets of flags: nobody starts
+// round r + 2 before all have raised their flags for r + 1, and so are done with r.
+//
+// On a private workspace, each call also starts with a header, sent as a packet. All kernels send
+// one, so ranks that chose different kernels still learn that their calls differ. Headers alternate
+// between two places, for the same reason as stages.
+//
+// Rounds and calls are counted in device memory, so a replayed graph goes on from where the last
+// call ended.
+#pragma once
+
+#include <cuda/atomic>
+#include <cuda/std/chrono>
+
+#include "cuda/kernels/packet.cuh"
+
+namespace unisono::cuda::kernels {
+
+template <class T>
+UNISONO_DEVICE ::cuda::atomic_ref<T, ::cuda::thread_scope_system> atomically(T& value) {
+  return ::cuda::atomic_ref<T, ::cuda::thread_scope_system>(value);
+}
+
+// How one thread's wait has ended.
+struct Wait {
+  enum End { agrees, differs, late, lost, given_up };
+
+  End end = agrees;
+  uint32_t ranks = 0;  // a bit for each that is absent or lost
+  uint64_t count = 0;  // these two are the call of the thread's peer, if it has compared that
+  uint64_t signature = 0;
+};
+
+// Every thread of the block makes the same calls, but for await(). Thread r deals with rank r. A
+// method that returns false has failed the call, and the kernel must end.
+class BlockTeam {
+ public:
+  UNISONO_DEVICE explicit BlockTeam(const Arguments& call)
+      : call_(call),
+        group_(call.group),
+        round_(own().rounds[blockIdx.x] + 1),
+        header_flag_(is_private() ? own_packets().calls[blockIdx.x] + 1 : 0),
+        headers_due_(is_private()) {}
+
+  // Whether an earlier call has failed. The rounds are then out of step, and nothing may be
+  // written.
+  UNISONO_DEVICE bool has_failed() const {
+    return __syncthreads_or(threadIdx.x == 0 && is_given_up()) != 0;
+  }
+
+  UNISONO_DEVICE PacketArea& own_packets() const { return *call_.packets[group_.rank]; }
+  UNISONO_DEVICE unsigned stage_packs() const { return group_.stage_bytes / kPackBytes; }
+
+  // Where our stage for the coming round starts, among the stages of all blocks.
+  UNISONO_DEVICE uint64_t stage_offset() const {
+    return ((blockIdx.x * uint64_t{2}) + (round_ % 2)) * stage_packs();
+  }
+
+  // The stage of `rank` for the coming round. Ours may be read from its meeting until the next.
+  UNISONO_DEVICE Pack* stage(unsigned rank) const {
+    return reinterpret_cast<Pack*>(group_.workspaces[rank] + 1) + stage_offset();
+  }
+
+  UNISONO_DEVICE void send_headers() const {
+    if (!is_private() || !has_peer()) return;
+    const Pack header{
+        static_cast<uint32_t>(group_.count), static_cast<uint32_t>(group_.count >> 32),
+        static_cast<uint32_t>(call_.signature), static_cast<uint32_t>(call_.signature >> 32)};
+    send_packet(header_of(group_.rank, threadIdx.x), 1, header, header_flag_);
+  }
+
+  // Waits until all ranks have started the same call. It orders no memory.
+  UNISONO_DEVICE bool check_headers() { return conclude(has_peer() ? await_header() : Wait()); }
+
+  // Exchanges headers such that what each rank wrote before its kernel is visible to all. Nothing
+  // is in flight yet, so unlike in meet() the fence has no writes to wait for.
+  UNISONO_DEVICE bool enter() {
+    Wait wait;
+    if (has_peer()) {
+      // Pairs with the peer's acquire below, through the header.
+      ::cuda::atomic_thread_fence(::cuda::std::memory_order_acq_rel, ::cuda::thread_scope_system);
+      send_headers();
+      wait = await_header();
+      // A second fence would wait until our own header is known to have arrived.
+      atomically(header_of(threadIdx.x, group_.rank)->words[0])
+          .load(::cuda::std::memory_order_acquire);
+    }
+    return conclude(wait);
+  }
+
+  // Ends the round. The first meeting of a call also checks the headers. `before_flag` runs on each
+  // thread that raises a flag, after the whole block's writes.
+  template <class Hook>
+  UNISONO_DEVICE bool meet(const Hook& before_flag) {
+    __syncthreads();  // the whole block's writes come before the flags
+    Wait wait;
+    if (has_peer()) {
+      before_flag();
+      raise_flag();
+      if (headers_due_) wait = await_header();
+      if (wait.end == Wait::agrees) wait = await_flag();
+    }
+    if (!conclude(wait)) return false;
+    if (threadIdx.x == 0) own().rounds[blockIdx.x] = round_;
+    ++round_;
+    return true;
+  }
+
+  UNISONO_DEVICE bool meet() {
+    return meet([] {});
+  }
+
+  // One thread waits until `absent()`, a bit for each rank that it still needs, is 0.
+  template <class Absent>
+  UNISONO_DEVICE Wait await(const Absent& absent) const {
+    // On a GPU this clock is the global timer. The status is across the bus, so we look seldom.
+    using Clock = ::cuda::std::chrono::system_clock;
+    constexpr unsigned kSpinsPerLook = 128;
+    Clock::time_point start;
+    Wait verdict;
+    for (uint64_t spins = 1;; ++spins) {
+      const uint32_t ranks = absent();
+      if (ranks == 0) return {};
+      // A rank sends before it goes, so a verdict holds only if the rank is still absent after it.
+      if ((verdict.ranks &= ranks) != 0) {
+        // Relaxed: it guards no data. The other threads and blocks need not wait out their own
+        // time.
+        atomically(own().failed).store(1, ::cuda::std::memory_order_relaxed);
+        return verdict;
+      }
+      if (spins > kSpinsPerLook) __nanosleep(20);
+      if (spins % kSpinsPerLook != 0) continue;
+      if (spins == kSpinsPerLook) start = Clock::now();
+      verdict = judge(ranks, ::cuda::std::chrono::nanoseconds(Clock::now() - start).count());
+    }
+  }
+
+  // A barrier that fails unless every thread's wait has ended well. It also passes on to the whole
+  // block what those threads acquired.
+  UNISONO_DEVICE bool conclude(const Wait& wait) {
+    if (__syncthreads_or(wait.end != Wait::agrees) != 0) {
+      report(wait);
+      return false;
+    }
+    if (headers_due_ && threadIdx.x == 0) own_packets().calls[blockIdx.x] = header_flag_;
+    headers_due_ = false;
+    return true;
+  }
+
+ private:
+  UNISONO_DEVICE Workspace& own() const { return *group_.workspaces[group_.rank]; }
+  UNISONO_DEVICE bool is_private() const { return call_.packets[0] != nullptr; }
+  UNISONO_DEVICE bool has_peer() const { return threadIdx.x < group_.ranks; }
+
+  UNISONO_DEVICE bool is_given_up() const {
+    // Relaxed: it guards no data.
+    return atomically(own().failed).load(::cuda::std::memory_order_relaxed) != 0;
+  }
+
+  UNISONO_DEVICE HalfPacket* header_of(unsigned sender, unsigned receiver) const {
+    return call_.packets[receiver]->headers[blockIdx.x][header_flag_ % 2][sender];
+  }
+
+  UNISONO_DEVICE Flag& flag_of(unsigned sender, unsigned receiver) const {
+    return group_.workspaces[receiver]->flags[blockIdx.x][round_ % 2][sender];
+  }
+
+  UNISONO_DEVICE void raise_flag() const {
+    Flag& flag = flag_of(group_.rank, threadIdx.x);
+    flag.count = group_.count;
+    flag.signature = call_.signature;
+    // Release: pairs with the acquire in await_flag().
+    atomically(flag.round).store(round_, ::cuda::std::memory_order_release);
+  }
+
+  UNISONO_DEVICE Wait await_flag() const {
+    Flag& flag = flag_of(threadIdx.x, group_.rank);
+    const Wait wait = await([&] {
+      const uint64_t round = atomically(flag.round).load(::cuda::std::memory_order_acquire);
+      return round == round_ ? 0 : 1U << threadIdx.x;
+    });
+    return wait.end == Wait::agrees ? compare(flag.count, flag.signature) : wait;
+  }
+
+  UNISONO_DEVICE Wait await_header() const {
+    Pack header;
+    const Wait wait = await([&] {
+      const HalfPacket* halves = header_of(threadIdx.x, group_.rank);
+      const Pack low = load_half(halves[0]);
+      return join_halves(low, load_half(halves[1]), header_flag_, header) ? 0 : 1U << threadIdx.x;
+    });
+    if (wait.end != Wait::agrees) return wait;
+    return compare(header.x | (uint64_t{header.y} << 32), header.z | (uint64_t{header.w} << 32));
+  }
+
+  UNISONO_DEVICE Wait compare(uint64_t count, uint64_t signature) const {
+    const bool same = count == group_.count && signature == call_.signature;
+    return {same ? Wait::agrees : Wait::differs, 0, count, signature};
+  }
+
+  // Whether to stop waiting for the ranks `absent`. A verdict with no ranks means to go on.
+  UNISONO_DEVICE Wait judge(uint32_t absent, int64_t waited_ns) const {
+    Status& status = *group_.status;
+    // Acquire: pairs with the host's store, and comes before our last look for the rank.
+    const uint32_t lost = absent & atomically(status.gone).load(::cuda::std::memory_order_acquire);
+    if (lost != 0) return {Wait::lost, lost};
+    if (is_given_up() || atomically(status.abort).load(::cuda::std::memory_order_relaxed) != 0)
+      return {Wait::given_up, absent};
+    const bool late = waited_ns > 0 && static_cast<uint64_t>(waited_ns) >= group_.timeout_ns;
+    return {Wait::late, late ? absent : 0};
+  }
+
+  // A bit for each rank over which some thread's wait has ended so.
+  UNISONO_DEVICE uint32_t ranks_with(Wait::End end, const Wait& wait) const {
+    uint32_t ranks = 0;
+#pragma unroll 1
+    for (unsigned rank = 0; rank < group_.ranks; ++rank) {
+      if (__syncthreads_or(wait.end == end && ((wait.ranks >> rank) & 1) != 0) != 0)
+        ranks |= 1U << rank;
+    }
+    return ranks;
+  }
+
+  UNISONO_DEVICE void report(const Wait& wait) const {
+    const uint32_t lost = ranks_with(Wait::lost, wait);
+    const uint32_t late = ranks_with(Wait::late, wait);
+    const uint32_t unfinished = ranks_with(Wait::given_up, wait);
+    // A block that only heard of a failure has nothing to report.
+    if (unfinished != 0 && (lost | late) == 0) return;
+
+    Report& report = group_.status->reports[blockIdx.x];
+    if (has_peer()) report.seen[threadIdx.x] = {0, wait.count, wait.signature, 0};
+    __syncthreads();
+    if (threadIdx.x != 0) return;
+    report.ranks = lost != 0 ? lost : late | unfinished;
+    const Fault fault = lost != 0 ? Fault::peer_lost : late != 0 ? Fault::timeout : Fault::mismatch;
+    // Release: pairs with the acquire in find_fault().
+    atomically(report.fault).store(fault, ::cuda::std::memory_order_release);
+    atomically(own().failed).store(1, ::cuda::std::memory_order_relaxed);
+  }
+
+  const Arguments& call_;
+  const AllReduceArguments& group_;
+  uint64_t round_;
+  uint32_t header_flag_;
+  bool headers_due_;
+};
+
+}  // namespace unisono::cuda::kernels
