@@ -22,7 +22,7 @@ extern float loss, *device_floats;
 extern size_t count, n;
 extern uint64_t step;
 extern int next, previous, local_rank, id, device;
-extern void *stream, *pointer;
+extern void *stream, **streams, *pointer;
 
 void compute_next_layer();
 void reassign_work(std::span<const int> parent_ranks);

@@ -128,6 +128,10 @@ class UNISONO_API Collectives {
                                                        std::span<const int> keys = {},
                                                        const std::optional<Options>& options = {});
 
+  /// Communicator::allocate_on_device on all of `comms` at once.
+  static std::vector<SymmetricBuffer> allocate_on_devices(std::span<Communicator> comms,
+                                                          std::size_t count, DType dtype);
+
   /// Memory on this backend's platform, aligned to a page on the host and to 256 bytes on a GPU,
   /// with unspecified contents. It needs no communicator and no other process. On nccl it is from
   /// ncclMemAlloc: see Communicator::register_memory. Throws `out_of_memory`.

@@ -58,7 +58,7 @@ struct CustomKernel {
 };
 
 /// The same on all ranks.
-struct PlanOptions {
+struct UNISONO_LAYOUT_2 PlanOptions {
   /// If empty, each call takes the one that suits its size.
   std::optional<Strategy> strategy = {};
 
@@ -97,7 +97,8 @@ class UNISONO_API AllReducePlan {
   AllReducePlan(const AllReducePlan&) = delete;
   AllReducePlan& operator=(const AllReducePlan&) = delete;
 
-  /// Waits for its own calls. Graphs that captured its calls must not run afterwards.
+  /// Waits for its own calls, and freeing may wait for the device. Graphs that captured its calls
+  /// must not run afterwards.
   ~AllReducePlan();
 
   const CliqueKey& key() const noexcept;
@@ -110,8 +111,9 @@ class UNISONO_API AllReducePlan {
   /// run it and reach each other, and it suits that size on their links. execute takes any size all
   /// the same. All ranks get one answer, and nothing is allocated on a GPU.
   ///
-  /// It needs prepare. The first call that has a kernel is a blocking collective on the clique:
-  /// each of its processes makes it, for all its devices at once.
+  /// It needs prepare. If the clique spans processes, the first call that has a kernel is a
+  /// blocking collective on it: each process makes it, for all its devices at once, while none of
+  /// them is in initialize.
   bool is_supported(std::size_t count, DType dtype, Op op);
 
   /// Requests the clique, and waits for nobody. Its options give the time-out.

@@ -18,7 +18,7 @@ UNISONO_API std::string_view to_string(Algorithm algorithm) noexcept;
 
 /// One rank's settings. Ranks need not agree on them, bar `backend`, and on a GPU backend
 /// `algorithm`, `reproducible` and `multimem`.
-struct Options {
+struct UNISONO_LAYOUT_2 Options {
   /// How long to wait for a late rank, in set-up and in each call. While it has this default,
   /// UNISONO_TIMEOUT replaces it.
   std::chrono::milliseconds timeout = std::chrono::minutes(10);

@@ -32,6 +32,29 @@ Creation creation_of(const Options& options) {
   return options.blocking_creation ? Creation::blocking : Creation::deferred;
 }
 
+// Runs a blocking collective on all of `comms` at once, and throws the first error.
+void on_each(std::string_view name, std::span<Communicator> comms, FunctionRef<void(size_t)> call) {
+  for (const Communicator& comm : comms) comm.rank();  // an empty one throws before any waits
+  std::vector<std::optional<Error>> errors(comms.size());
+  const auto run = [&](size_t i) { errors[i] = caught([&] { call(i); }); };
+  // Only this thread may be able to hear of an interrupt, so it takes a share too.
+  std::vector<std::thread> threads(comms.size());
+  for (size_t i = 1; i < comms.size(); ++i) {
+    const auto cause =
+        caught([&] { threads[i] = start_thread("unisono-rank", [&, i] { run(i); }); });
+    if (!cause) continue;
+    errors[i] = blame(name, comms[i].rank(), *cause);
+    Access::engine(comms[i]).backend().fail(*errors[i]);
+  }
+  if (!comms.empty()) run(0);
+  for (std::thread& thread : threads) {
+    if (thread.joinable()) thread.join();
+  }
+  for (const auto& error : errors) {
+    if (error) throw Error(*error);
+  }
+}
+
 }  // namespace
 
 std::vector<DeviceRank> Collectives::State::local_ranks(const CliqueKey& key) const {
@@ -148,34 +171,21 @@ std::vector<Communicator> Collectives::split_communicators(std::span<Communicato
     reject("split_communicators: {} communicators have {} colors and {} keys", parents.size(),
            colors.size(), keys.size());
   }
-  for (const Communicator& parent : parents) parent.rank();  // an empty one throws before any waits
-
   std::vector<Communicator> parts(parents.size());
-  std::vector<std::optional<Error>> errors(parents.size());
-  const auto split = [&](size_t i) {
+  on_each("split", parents, [&](size_t i) {
     const int key = keys.empty() ? 0 : keys[i];
-    errors[i] = caught([&] {
-      parts[i] =
-          options ? parents[i].split(colors[i], key, *options) : parents[i].split(colors[i], key);
-    });
-  };
-  // Only this thread may be able to hear of an interrupt, so it takes a share too.
-  std::vector<std::thread> threads(parents.size());
-  for (size_t i = 1; i < parents.size(); ++i) {
-    const auto cause =
-        caught([&] { threads[i] = start_thread("unisono-split", [&, i] { split(i); }); });
-    if (!cause) continue;
-    errors[i] = blame("split", parents[i].rank(), *cause);
-    Access::engine(parents[i]).backend().fail(*errors[i]);
-  }
-  if (!parents.empty()) split(0);
-  for (std::thread& thread : threads) {
-    if (thread.joinable()) thread.join();
-  }
-  for (const auto& error : errors) {
-    if (error) throw Error(*error);
-  }
+    parts[i] =
+        options ? parents[i].split(colors[i], key, *options) : parents[i].split(colors[i], key);
+  });
   return parts;
+}
+
+std::vector<SymmetricBuffer> Collectives::allocate_on_devices(std::span<Communicator> comms,
+                                                              size_t count, DType dtype) {
+  std::vector<SymmetricBuffer> arrays(comms.size());
+  on_each("allocate", comms,
+          [&](size_t i) { arrays[i] = comms[i].allocate_on_device(count, dtype); });
+  return arrays;
 }
 
 void Collectives::finalize(const Options& options) const {

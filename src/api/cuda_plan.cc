@@ -7,6 +7,7 @@
 #include "cuda/kernel_call.hpp"
 #include "cuda/rank.hpp"
 #include "cuda/support.hpp"
+#include "local/backend.hpp"
 
 namespace unisono::cuda {
 
@@ -28,17 +29,29 @@ struct AllReducePlan::State {
   std::optional<GpuTopology> survey() {
     const std::scoped_lock lock(survey_mutex);
     if (surveyed) return topology;
+    // Within one process, a group of its own keeps this apart from the clique's calls.
+    std::vector<std::unique_ptr<Backend>> apart;
+    if (std::ssize(locals) == key.size()) {
+      apart = make_thread_group(Blueprint::for_ranks(key.size()),
+                                locals.begin()->second.engine->options());
+    } else if (initializing != 0) {
+      reject("is_supported: this clique spans processes, so ask before any device is initialized");
+    }
     std::vector<std::future<GpuTopology>> answers;
     answers.reserve(locals.size());
     for (const auto& [device, own] : locals) {
-      answers.push_back(std::async(std::launch::async, [this, engine = own.engine] {
-        return engine->in_turn([&] {
-          return survey_gpus(engine->backend(), engine->options(), wants_multicast(options));
-        });
+      answers.push_back(std::async(std::launch::async, [this, &apart, engine = own.engine] {
+        const auto ask = [&](Backend& control) {
+          return survey_gpus(control, engine->options(), wants_multicast(options));
+        };
+        if (!apart.empty()) return ask(*apart[engine->backend().rank()]);
+        return engine->in_turn([&] { return ask(engine->backend()); });
       }));
     }
-    const auto obstacle = caught([&] { topology = answers.at(0).get(); });
-    if (obstacle && obstacle->code() != Code::unsupported) throw Error(*obstacle);
+    for (std::future<GpuTopology>& answer : answers) {
+      const auto obstacle = caught([&] { topology = answer.get(); });
+      if (obstacle && obstacle->code() != Code::unsupported) throw Error(*obstacle);
+    }
     surveyed = true;
     return topology;
   }
@@ -63,6 +76,7 @@ struct AllReducePlan::State {
   std::shared_ptr<Clique> clique = {};
   std::map<DeviceId, Local> locals = {};
   std::mutex survey_mutex = {};
+  std::atomic<int> initializing{0};  // raised under that mutex
   bool surveyed = false;
   std::optional<GpuTopology> topology = {};
 };
@@ -115,11 +129,16 @@ void AllReducePlan::prepare(std::shared_ptr<Clique> clique) {
 void AllReducePlan::initialize(DeviceId device) {
   State::Local& own = state_->local(device);
   if (!options().enabled) throw Error(Code::unsupported, "PlanOptions::enabled is false");
-  own.engine->in_turn([&] {
-    if (own.ready) return;
-    own.rank = start_kernel_rank(own.engine->backend(), own.engine->options(), state_->options);
-    own.ready = true;
+  (std::scoped_lock(state_->survey_mutex), ++state_->initializing);
+  const auto cause = caught([&] {
+    own.engine->in_turn([&] {
+      if (own.ready) return;
+      own.rank = start_kernel_rank(own.engine->backend(), own.engine->options(), state_->options);
+      own.ready = true;
+    });
   });
+  --state_->initializing;
+  if (cause) throw Error(*cause);
 }
 
 void AllReducePlan::execute(DeviceId device, ConstBuffer in, Buffer out, Op op, Stream stream) {

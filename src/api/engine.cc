@@ -246,9 +246,9 @@ OneSided& Engine::one_sided(std::string_view call, const Executor& executor) con
   if (memory.is_on_device() == Access::has_stream(executor)) return memory;
   throw blame(call, backend_->rank(),
               {Code::unsupported,
-               memory.is_on_device()
-                   ? "this backend's arrays are device memory, so pass on(stream)"
-                   : "this backend's arrays are host memory. Only nvshmem takes on(stream) here"});
+               memory.is_on_device() ? "this backend's arrays are device memory, so pass on(stream)"
+                                     : "this backend's one-sided calls are for host memory. Only "
+                                       "nvshmem has them on a stream"});
 }
 
 std::unique_ptr<Engine> Engine::shrink(const Options& options) {

@@ -69,6 +69,8 @@ void run_on_gpus(const GpuGroup& group, const std::function<void(const GpuRank&)
   for (int first = 0; first < group.ranks; first += each) {
     children.emplace_back([&] {
       setenv("SIMULATOR_DEFECT", group.defect, 1);
+      // That gives the real NCCL the same defect.
+      if (group.defect == std::string_view("nccl_no_id")) setenv("NCCL_SOCKET_IFNAME", "=none", 1);
       // NCCL lets processes share a GPU if it takes them for different hosts.
       if (internal::count_gpus() < group.ranks)
         setenv("NCCL_HOSTID", std::to_string(first).c_str(), 1);

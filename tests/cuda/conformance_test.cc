@@ -25,7 +25,10 @@ class GpuConformance : public testing::TestWithParam<GpuGroup> {
     if (GetParam().backend != "cuda") {
       REQUIRE_MACHINE_FOR(GetParam());
     }
-    run_on_gpus(GetParam(), [&](const GpuRank& own) {
+    GpuGroup group = GetParam();
+    // Under a sanitizer, interpreting one large call takes minutes.
+    if (is_simulated()) group.options.timeout = group.options.warn_after = 9min;
+    run_on_gpus(group, [&](const GpuRank& own) {
       body([&](Scenario scenario) {
         if (!offers(GetParam().backend, scenario)) return;
         const bool suits_kernels = scenario.collective == Collective::all_gather ||

@@ -220,6 +220,36 @@ TEST(GpuSymmetric, CallsThatDifferAreAMismatch) {
       "rank 1 called all_gather");
 }
 
+TEST(GpuSymmetric, ALateRankLeavesTheBuffersOfAFailedCallAlone) {
+  const Gate refilled;
+  const Gate ended;
+  run_on_gpus(group_for(direct, 2, Placement::processes), [&](const GpuRank& own) {
+    const SymmetricBuffer array = own.comm.allocate_on_device(100, DType::i32);
+    const auto address = [](Buffer buffer) { return reinterpret_cast<CUdeviceptr>(buffer.data()); };
+    if (own.gpu.rank == 1) {
+      EXPECT_CUDA(cuMemsetD8Async(address(array), 1, 400, own.gpu.stream));
+      const CUhostFn hold = [](void* gate) { static_cast<const Gate*>(gate)->await(); };
+      EXPECT_CUDA(cuLaunchHostFunc(own.gpu.stream, hold, const_cast<Gate*>(&refilled)));
+      const Future future = own.comm.all_reduce(array, own.executor());
+      own.comm.barrier();
+      ended.open();
+      own.gpu.synchronize();
+      EXPECT_THROW(future.wait(), Error);
+      return ended.open();
+    }
+    own.comm.barrier();
+    ended.await();
+    EXPECT_FAILS(own.comm.all_reduce(array, own.executor().with_timeout(200ms)).wait(),
+                 Code::timeout, {1});
+    EXPECT_CUDA(cuMemsetD8Async(address(array), 7, 400, own.gpu.stream));
+    own.gpu.synchronize();
+    refilled.open();
+    ended.await(2);
+    EXPECT_CUDA(cuMemcpyAsync(address(own.gpu.at(0, 0)), address(array), 400, own.gpu.stream));
+    EXPECT_TRUE(own.gpu.download(0, 400) == Data(400, std::byte{7}));
+  });
+}
+
 TEST(GpuSymmetric, RanksThatShareAGpuShareItsMultiprocessors) {
   REQUIRE_SIMULATOR();
   setenv("SIMULATOR_MULTIPROCESSORS", "4", 1);

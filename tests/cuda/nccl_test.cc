@@ -127,6 +127,10 @@ TEST(GpuNccl, OneThreadDrivesAllTheGpusOfAProcess) {
     on_all([&](const Gpu& gpu, Communicator& comm) {
       return comm.all_reduce(memory[gpu.rank].as(DType::f32), on(gpu.stream));
     });
+    const auto arrays = Collectives::allocate_on_devices(comms, 100, DType::f32);
+    on_all([&](const Gpu& gpu, Communicator& comm) {
+      return comm.all_reduce(arrays[gpu.rank], on(gpu.stream));
+    });
   };
   for (const int mode : {0, 1, 2}) {
     const Child child([&] {
@@ -189,6 +193,10 @@ TEST(GpuNccl, RegistersItsOwnMemoryAndFreesItAfterwards) {
     EXPECT_EQ(calls_after_one_on(array), 2);
     EXPECT_EQ(ask_nccl_double("live_allocations"), 1);
     EXPECT_FAILS(array.peer(1 - own.gpu.rank), Code::unsupported, {}, {"cannot address"});
+    // What was let go is freed before more is asked for.
+    own.comm.allocate_on_device(100, DType::i32);
+    EXPECT_THROW(own.comm.allocate_on_device(size_t{1} << 40, DType::u8), Error);
+    EXPECT_EQ(ask_nccl_double("live_allocations"), 1);
     own.comm = {};
     EXPECT_EQ(ask_nccl_double("live_allocations"), 1);
     array = {};
@@ -240,7 +248,7 @@ TEST(GpuChoice, KernelsStandInHoweverNcclTurnsTheMachineDown) {
        {"nccl_init", "nccl_internal", "nccl_cuda", "nccl_no_id", "nccl_2_26"}) {
     run_on_gpus({.backend = "cuda", .ranks = 2, .defect = defect}, [](const GpuRank& own) {
       own.check({.count = 100});
-      EXPECT_THAT(own.comm.to_string(), testing::HasSubstr("without NCCL"));
+      EXPECT_THAT(own.comm.to_string(), testing::HasSubstr("without NCCL, since"));
     });
   }
 }

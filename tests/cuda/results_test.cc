@@ -2,6 +2,7 @@
 #include <cstring>
 #include <fstream>
 #include <sstream>
+#include <thread>
 
 #include "base/random.hpp"
 #include "cuda/driver/launch.hpp"
@@ -121,12 +122,13 @@ TEST(GpuSmoke, TwoRanksAdd) {
 }
 
 TEST(GpuPlan, ChoosesByItselfAtFullSize) {
-  run_planned({.plan = {.multimem = is_simulated(), .max_blocks = 2}}, [](const PlannedRank& own) {
-    own.check({.count = 5000, .dtype = DType::f16, .op = Op::avg});
-    own.check({.count = 140'000, .op = Op::max, .seed = 1});
-    own.check({.count = 140'000, .seed = 2, .exact = true});
-    own.finish();
-  });
+  run_planned({.plan = {.multimem = is_simulated(), .max_blocks = is_simulated() ? 2U : 24U}},
+              [](const PlannedRank& own) {
+                own.check({.count = 5000, .dtype = DType::f16, .op = Op::avg});
+                own.check({.count = 140'000, .op = Op::max, .seed = 1});
+                own.check({.count = 140'000, .seed = 2, .exact = true});
+                own.finish();
+              });
 }
 
 TEST(GpuPlan, RunsACallersKernel) {
@@ -206,6 +208,20 @@ TEST(GpuPlan, SaysWhatSuitsItsDevicesBeforeItAllocates) {
     expect(setting, "no_multicast", false, false);
     expect({placement, 2, {}, 60s, false}, "no_nvlink", true, false);
   }
+}
+
+TEST(GpuPlan, AnswersWhileAnotherDeviceInitializes) {
+  const Gate started;
+  run_planned({.ranks = 2, .timeout = 10s, .initializes = false}, [&](const PlannedRank& own) {
+    if (own.gpu.rank == 0) {
+      started.await();
+      std::this_thread::sleep_for(50ms);
+      EXPECT_TRUE(own.plan.is_supported(100, DType::f32, Op::sum));
+    }
+    started.open();
+    own.plan.initialize(own.device);
+    own.check({.count = 100});
+  });
 }
 
 // The simulator starts blocks in any order, so ranks with too many would wait for each other's.

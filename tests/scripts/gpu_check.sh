@@ -18,8 +18,8 @@ SIMULATOR_DEFECT=no_driver expect 1 'no kernel ran' "${check[@]}"
 mv packed/unisono_cuda_tests{,.real}
 cat >packed/unisono_cuda_tests <<'END'
 #!/bin/sh
-case $1 in *GpuFaults*) sleep 600 ;; esac
+case $1 in *GpuEachKernel*) sleep 600 ;; esac
 exec "$0.real" "$@"
 END
 chmod +x packed/unisono_cuda_tests
-GPU_CHECK_SECONDS=10 expect 1 'GpuFaults +FAILED.*limit.*GpuEachKernel +passed' "${check[@]}" GpuFaults GpuEachKernel
+GPU_CHECK_SECONDS=10 expect 1 'GpuEachKernel +FAILED.*limit.*GpuKernels +passed' "${check[@]}" GpuEachKernel GpuKernels

@@ -89,8 +89,9 @@ class KernelCarrier final : public Carrier {
 
   std::string describe() const override {
     if (no_kernels_) return fmt::format("cuda, with NCCL alone since {},", no_kernels_->what());
-    std::string text = nccl_ ? "cuda" : "cuda without NCCL";
-    if (no_multimem_) text += fmt::format(", without multimem since {},", no_multimem_->what());
+    std::string text =
+        nccl_ ? "cuda" : fmt::format("cuda without NCCL, since {},", no_nccl_->what());
+    if (no_multimem_) text += fmt::format(" without multimem, since {},", no_multimem_->what());
     return text;
   }
 

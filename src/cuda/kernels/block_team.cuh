@@ -65,13 +65,7 @@ class BlockTeam {
     return reinterpret_cast<Pack*>(group_.workspaces[rank] + 1) + stage_offset();
   }
 
-  UNISONO_DEVICE void send_headers() const {
-    if (!is_private() || !has_peer()) return;
-    const Pack header{
-        static_cast<uint32_t>(group_.count), static_cast<uint32_t>(group_.count >> 32),
-        static_cast<uint32_t>(call_.signature), static_cast<uint32_t>(call_.signature >> 32)};
-    send_packet(header_of(group_.rank, threadIdx.x), 1, header, header_flag_);
-  }
+  UNISONO_DEVICE void send_headers() const { send_headers(header_flag_); }
 
   // Waits until all ranks have started the same call. It orders no memory.
   UNISONO_DEVICE bool check_headers() { return conclude(has_peer() ? await_header() : Wait()); }
@@ -89,7 +83,10 @@ class BlockTeam {
       atomically(header_of(threadIdx.x, group_.rank)->words[0])
           .load(::cuda::std::memory_order_acquire);
     }
-    return conclude(wait);
+    if (conclude(wait)) return true;
+    // A late rank would take our header for leave to write to our buffers, so we withdraw it.
+    send_headers(~header_flag_);
+    return false;
   }
 
   // Ends the round. The first meeting of a call also checks the headers. `before_flag` runs on each
@@ -167,6 +164,14 @@ class BlockTeam {
 
   UNISONO_DEVICE Flag& flag_of(unsigned sender, unsigned receiver) const {
     return group_.workspaces[receiver]->flags[blockIdx.x][round_ % 2][sender];
+  }
+
+  UNISONO_DEVICE void send_headers(uint32_t flag) const {
+    if (!is_private() || !has_peer()) return;
+    const Pack header{
+        static_cast<uint32_t>(group_.count), static_cast<uint32_t>(group_.count >> 32),
+        static_cast<uint32_t>(call_.signature), static_cast<uint32_t>(call_.signature >> 32)};
+    send_packet(header_of(group_.rank, threadIdx.x), 1, header, flag);
   }
 
   UNISONO_DEVICE void raise_flag() const {

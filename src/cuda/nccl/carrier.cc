@@ -118,6 +118,7 @@ class NcclCarrier final : public Carrier {
   std::unique_ptr<Allocation> allocate(const Steps& steps, size_t bytes) override {
     const Device& device = handle_->site().device;
     return allocate_apart(steps, device, bytes, [&](size_t size) {
+      handle_->free_unused_memory();
       std::shared_ptr<void> memory = allocate_memory(size, device);
       register_memory(memory, size);
       return memory;

@@ -160,22 +160,25 @@ void Handle::set_up(std::string_view name, std::function<void(Core&)> work) {
 
 void Handle::connect_if_shared() {
   constexpr size_t kLargestCall = 256 << 20;
+  constexpr size_t kSmallestScratch = 1 << 20;
   const Steps steps = site_.steps();
   const std::vector<Token> processes = steps.gather(process_identity);
   shares_processes_ = std::set(processes.begin(), processes.end()).size() != processes.size();
   if (!shares_processes_) return;
 
-  const size_t bytes = std::ranges::min(steps.gather([&] {
-    size_t total = 0;
-    UNISONO_CUDA(cuDeviceTotalMem, &total, site_.device.handle);
-    return std::min(kLargestCall, total / 256);
-  }));
-  // It counts as registered memory, so that it outlives NCCL's kernels even if this fails.
   std::shared_ptr<void> scratch;
-  steps.together([&] {
-    scratch = allocate_plainly(bytes, site_.device);
+  const size_t bytes = std::ranges::min(steps.gather([&] {
+    size_t size = 0;
+    UNISONO_CUDA(cuDeviceTotalMem, &size, site_.device.handle);
+    size = std::min(kLargestCall, size / 256);
+    // A GPU that is nearly full gets by with smaller calls.
+    for (; size > kSmallestScratch && !scratch; size /= scratch ? 1 : 4)
+      caught([&] { scratch = allocate_plainly(size, site_.device); });
+    if (!scratch) scratch = allocate_plainly(size, site_.device);
+    // It counts as registered memory, so that it outlives NCCL's kernels even if this fails.
     core_->exclusively([&] { core_->registrations.push_back({{}, scratch, nullptr}); });
-  });
+    return size;
+  }));
   set_up("connecting NCCL", [rank = steps.rank(), size = steps.size(),
                              memory = Bytes(static_cast<std::byte*>(scratch.get()), bytes)](
                                 Core& core) { connect_all(core, rank, size, memory); });
@@ -203,18 +206,32 @@ void Handle::group(CUstream stream, GroupBody body) {
 void Handle::register_memory(const std::shared_ptr<void>& memory, size_t bytes) {
   std::shared_ptr<void> allocation = allocation_behind(memory);
   if (!allocation || shares_processes_) return;
-  const InContext in_context(site_.device);
-  // Another thread's send may be under way, and the watchdog keeps its deadline.
-  for (Backoff backoff; allocation; backoff.pause()) {
-    core_->exclusively([&] {
-      if (!has_settled(core_->comm)) return;
-      std::erase_if(core_->registrations, [&](const Core::Registration& old) {
-        return old.user.expired() && UNISONO_NCCL(ncclCommDeregister, core_->comm, old.handle);
-      });
-      void* handle = nullptr;
-      UNISONO_NCCL(ncclCommRegister, core_->comm, memory.get(), bytes, &handle);
-      core_->registrations.push_back({memory, std::move(allocation), handle});
+  free_unused_memory();
+  when_idle([&] {
+    void* handle = nullptr;
+    UNISONO_NCCL(ncclCommRegister, core_->comm, memory.get(), bytes, &handle);
+    core_->registrations.push_back({memory, std::move(allocation), handle});
+  });
+}
+
+void Handle::free_unused_memory() {
+  when_idle([&] {
+    std::erase_if(core_->registrations, [&](const Core::Registration& old) {
+      return old.user.expired() && UNISONO_NCCL(ncclCommDeregister, core_->comm, old.handle);
     });
+  });
+}
+
+// Another thread's send may be under way, and the Watch keeps its deadline.
+void Handle::when_idle(FunctionRef<void()> body) {
+  const InContext in_context(site_.device);
+  for (Backoff backoff;; backoff.pause()) {
+    bool is_idle = false;
+    core_->exclusively([&] {
+      is_idle = has_settled(core_->comm);
+      if (is_idle) body();
+    });
+    if (is_idle) return;
   }
 }
 

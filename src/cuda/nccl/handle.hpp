@@ -67,6 +67,9 @@ class Handle {
   // As in Core.
   void group(CUstream stream, GroupBody body);
 
+  // Deregisters and frees what the caller has let go of.
+  void free_unused_memory();
+
   // As in Carrier.
   void register_memory(const std::shared_ptr<void>& memory, size_t bytes);
   void report_faults();
@@ -76,6 +79,7 @@ class Handle {
   // A collective that runs `work` under the deadline, and waits until NCCL is idle.
   void set_up(std::string_view name, std::function<void(Core&)> work);
   void connect_if_shared();
+  void when_idle(FunctionRef<void()> body);
   void release(bool aborts);
 
   Site site_;

@@ -19,6 +19,7 @@ Functions load() {
       fmt::format("NCCL {}.{}.{}", version / unit, version % unit / 100, version % 100);
   if (version < kOldestVersion)
     throw Error(Code::unsupported, functions.title + " is too old. Install 2.18 or later");
+  if (version < kOldestNonBlocking) functions.title += " (blocking mode only)";
   UNISONO_FIND(ncclGetUniqueId);
   UNISONO_FIND(ncclCommInitRankConfig);
   UNISONO_FIND(ncclCommSplit);
