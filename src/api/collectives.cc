@@ -32,6 +32,19 @@ Creation creation_of(const Options& options) {
   return options.blocking_creation ? Creation::blocking : Creation::deferred;
 }
 
+// A communicator of the backend `with`, that has one rank for each node.
+Communicator connect_nodes(std::string_view call, const std::shared_ptr<const Placement>& known,
+                           const Registration& with, const Options& options, Creation creation) {
+  if (!known) reject("{}: call initialize_topology first", call);
+  const Topology& job = known->topology();
+  const auto attend = [known, &job](int rank, const Options& own) {
+    return meet_through(*job.store, rank, job.node_count, own);
+  };
+  const Meeting meeting{fmt::format("store {}", static_cast<const void*>(job.store.get())), attend};
+  const DeviceRank node{options.device, job.node_id};
+  return std::move(create_ranks(with, job.node_count, {&node, 1}, meeting, options, creation)[0]);
+}
+
 // Runs a blocking collective on all of `comms` at once, and throws the first error.
 void on_each(std::string_view name, std::span<Communicator> comms, FunctionRef<void(size_t)> call) {
   for (const Communicator& comm : comms) comm.rank();  // an empty one throws before any waits
@@ -112,22 +125,9 @@ CliqueIdCallback Collectives::clique_id_callback(const Options& options) const {
       [state = state_, options](const CliqueKey& key) { return state->default_id(key, options); };
 }
 
-Communicator Collectives::State::connect_nodes(std::string_view call, const Registration& with,
-                                               const Options& options, Creation creation) const {
-  const auto known = placement();
-  if (!known) reject("{}: call initialize_topology first", call);
-  const Topology& job = known->topology();
-  const auto attend = [known, &job](int rank, const Options& own) {
-    return meet_through(*job.store, rank, job.node_count, own);
-  };
-  const Meeting meeting{fmt::format("store {}", static_cast<const void*>(job.store.get())), attend};
-  const DeviceRank node{options.device, job.node_id};
-  return std::move(create_ranks(with, job.node_count, {&node, 1}, meeting, options, creation)[0]);
-}
-
 Communicator Collectives::create_communicator(const Options& options) {
-  return state_->connect_nodes("create_communicator", state_->backend, options,
-                               creation_of(options));
+  return connect_nodes("create_communicator", state_->placement(), state_->backend, options,
+                       creation_of(options));
 }
 
 SymmetricBuffer Collectives::allocate_symmetric(size_t bytes, const Options& options) {
@@ -137,8 +137,9 @@ SymmetricBuffer Collectives::allocate_symmetric(size_t bytes, const Options& opt
                             "communicator. Use its allocate or allocate_on_device",
                             state_->backend.name));
   }
-  const Communicator nodes = state_->connect_nodes(
-      "allocate_symmetric", default_backend(registry(), "host"), options, Creation::blocking);
+  const Communicator nodes =
+      connect_nodes("allocate_symmetric", state_->placement(), default_backend(registry(), "host"),
+                    options, Creation::blocking);
   Engine& engine = Access::engine(nodes);
   auto array = state_->backend.allocate_symmetric(engine.backend(), engine.options(), bytes);
   const Buffer own(array->copy_of(nodes.rank()), bytes, DType::u8);

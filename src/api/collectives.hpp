@@ -28,9 +28,6 @@ struct Collectives::State {
   }
 
   std::vector<DeviceRank> local_ranks(const CliqueKey& key) const;
-  // A communicator of the backend `with`, that has one rank for each node.
-  Communicator connect_nodes(std::string_view call, const internal::Registration& with,
-                             const Options& options, internal::Creation creation) const;
   std::string venue_of(const CliqueKey& key) const;
   CliqueId default_id(const CliqueKey& key, const Options& options) const;
 
