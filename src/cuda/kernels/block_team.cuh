@@ -123,7 +123,8 @@ class BlockTeam {
       const uint32_t ranks = absent();
       if (ranks == 0) return {};
       // A rank sends before it goes, so a verdict holds only if the rank is still absent after it.
-      if ((verdict.ranks &= ranks) != 0) {
+      verdict.ranks &= ranks;
+      if (verdict.ranks != 0) {
         // Relaxed: it guards no data. The other threads and blocks need not wait out their own
         // time.
         atomically(own().failed).store(1, ::cuda::std::memory_order_relaxed);
