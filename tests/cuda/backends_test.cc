@@ -229,9 +229,12 @@ TEST_P(GpuBackends, LeaveAnotherThreadsCaptureAlone) {
 }
 
 TEST_P(GpuBackends, KeepASendsLateMismatchOutOfASplit) {
-  run([](const GpuRank& own) {
+  const Gate sent;
+  run([&](const GpuRank& own) {
     std::array<int, 2> values{};
     if (own.gpu.rank == 0) own.comm.send(values, 1);
+    // The send itself would throw the mismatch, if the receive came before it had returned.
+    own.gpu.rank == 0 ? sent.open() : sent.await();
     if (own.gpu.rank == 1) {
       EXPECT_THROW(own.comm.recv({values.data(), 1}, 0), Error);
     }
