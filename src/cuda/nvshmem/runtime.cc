@@ -180,8 +180,10 @@ void Runtime::destroy_retired_teams() {
 std::byte* Runtime::allocate_together(const Steps& steps, size_t bytes) {
   constexpr size_t kPage = 4096;
   const auto data = std::make_shared<void*>();
-  together(steps, "nvshmem_align", [data, bytes] {
-    *data = library().nvshmem_align(kPage, bytes);
+  together(steps, "nvshmem_align",
+           [data, bytes] { *data = library().nvshmem_align(kPage, bytes); });
+  // In a step of its own, so that the error names every rank without room, not just the quickest.
+  steps.together([&] {
     if (*data == nullptr)
       throw Error(Code::out_of_memory,
                   fmt::format("NVSHMEM's heap has no room for {}", format_size(bytes)));
