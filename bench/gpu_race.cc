@@ -10,12 +10,12 @@
 
 #include <fmt/core.h>
 
-#include "base/errors.hpp"
-#include "base/library.hpp"
-#include "base/text.hpp"
 #include "bench/measure.hpp"
 #include "bench/threads.hpp"
+#include "core/errors.hpp"
+#include "core/text.hpp"
 #include "cuda/driver/launch.hpp"
+#include "os/library.hpp"
 
 namespace {
 

@@ -22,14 +22,14 @@ function(unisono_add_tests target)
                        PROPERTIES TIMEOUT 300 ENVIRONMENT RC_PARAMS=seed=1)
 endfunction()
 
-file(GLOB test_sources CONFIGURE_DEPENDS *_test.cc)
-list(FILTER test_sources EXCLUDE REGEX quiet_test.cc)
+file(GLOB test_sources CONFIGURE_DEPENDS */*_test.cc)
+list(FILTER test_sources EXCLUDE REGEX "/cuda/[^/]*$|quiet_test.cc")
 if(CMAKE_CROSSCOMPILING)
-  set(test_sources kernels_test.cc conformance_test.cc)  # all that an emulator has time for
+  set(test_sources reduce/kernels_test.cc api/conformance_test.cc)  # all that an emulator has time for
 endif()
 unisono_add_tests(unisono_tests ${test_sources})
 target_link_libraries(unisono_tests PRIVATE rapidcheck)
-set_source_files_properties(schedule_test.cc PROPERTIES COMPILE_OPTIONS -O1 SKIP_UNITY_BUILD_INCLUSION ON)
+set_source_files_properties(multihost/schedule_test.cc PROPERTIES COMPILE_OPTIONS -O1 SKIP_UNITY_BUILD_INCLUSION ON)
 
 function(unisono_add_script name)
   add_test(NAME scripts.${name} COMMAND ${PROJECT_SOURCE_DIR}/tests/scripts/${name}.sh ${PROJECT_BINARY_DIR} ${ARGN})
@@ -42,7 +42,7 @@ unisono_add_script(bench)
 
 # A sanitizer allocates and makes system calls of its own, and must be linked into the program.
 if(NOT UNISONO_SANITIZE)
-  unisono_add_tests(unisono_quiet_tests quiet_test.cc)
+  unisono_add_tests(unisono_quiet_tests shm/quiet_test.cc)
   unisono_add_script(install)
   unisono_add_script(mpi)
   unisono_add_script(hosts)

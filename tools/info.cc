@@ -7,11 +7,11 @@
 
 #include <unisono/unisono.hpp>
 
-#include "base/cpu.hpp"
-#include "base/errors.hpp"
-#include "base/text.hpp"
 #include "commands.hpp"
-#include "network/link.hpp"
+#include "core/errors.hpp"
+#include "core/text.hpp"
+#include "multihost/transport/transport.hpp"
+#include "os/cpu.hpp"
 #include "reduce/reduce.hpp"
 
 namespace unisono::tools {

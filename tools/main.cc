@@ -8,8 +8,8 @@
 
 #include <unisono/unisono.hpp>
 
-#include "base/errors.hpp"
 #include "commands.hpp"
+#include "core/errors.hpp"
 
 namespace unisono::tools {
 namespace {

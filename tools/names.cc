@@ -10,8 +10,8 @@
 
 #include <unisono/error.hpp>
 
-#include "base/limits.hpp"
-#include "base/text.hpp"
+#include "core/limits.hpp"
+#include "core/text.hpp"
 
 namespace unisono::tools {
 namespace {

@@ -6,7 +6,7 @@
 #include "api/access.hpp"
 #include "api/engine.hpp"
 #include "api/options.hpp"
-#include "base/errors.hpp"
+#include "core/errors.hpp"
 
 namespace unisono {
 

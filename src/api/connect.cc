@@ -3,11 +3,11 @@
 #include <unisono/collectives.hpp>
 #include <unisono/connect.hpp>
 
-#include "api/clique_id.hpp"
-#include "api/launcher.hpp"
-#include "base/errors.hpp"
-#include "base/shared_by_id.hpp"
-#include "base/text.hpp"
+#include "bootstrap/clique_id.hpp"
+#include "bootstrap/launcher.hpp"
+#include "core/errors.hpp"
+#include "core/text.hpp"
+#include "os/shared_by_id.hpp"
 
 namespace unisono {
 namespace {

@@ -5,15 +5,15 @@
 #include <optional>
 
 #include "api/access.hpp"
-#include "api/clique_id.hpp"
 #include "api/deferred.hpp"
 #include "api/options.hpp"
-#include "api/rendezvous.hpp"
-#include "api/venue.hpp"
-#include "base/errors.hpp"
-#include "base/repeat.hpp"
-#include "base/text.hpp"
-#include "local/backend.hpp"
+#include "bootstrap/clique_id.hpp"
+#include "bootstrap/host_backend.hpp"
+#include "bootstrap/rendezvous.hpp"
+#include "bootstrap/setup_order.hpp"
+#include "core/errors.hpp"
+#include "core/repeat.hpp"
+#include "core/text.hpp"
 
 namespace unisono::internal {
 namespace {

@@ -4,10 +4,10 @@
 #include <unisono/cuda.hpp>
 
 #include "api/access.hpp"
+#include "bootstrap/host_backend.hpp"
 #include "cuda/kernel_call.hpp"
 #include "cuda/rank.hpp"
 #include "cuda/support.hpp"
-#include "local/backend.hpp"
 
 namespace unisono::cuda {
 

@@ -1,9 +1,9 @@
 #include "api/deferred.hpp"
 
 #include "api/options.hpp"
-#include "base/errors.hpp"
-#include "base/patience.hpp"
-#include "base/process.hpp"
+#include "core/errors.hpp"
+#include "core/wait.hpp"
+#include "os/process.hpp"
 
 namespace unisono::internal {
 

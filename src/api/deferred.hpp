@@ -8,8 +8,8 @@
 #include <thread>
 #include <vector>
 
-#include "base/backend.hpp"
-#include "base/doorbell.hpp"
+#include "core/backend.hpp"
+#include "core/doorbell.hpp"
 
 namespace unisono::internal {
 

@@ -5,7 +5,7 @@
 #include <fmt/core.h>
 
 #include "api/access.hpp"
-#include "base/errors.hpp"
+#include "core/errors.hpp"
 
 namespace unisono::internal {
 namespace {

@@ -7,12 +7,12 @@
 
 #include <unisono/communicator.hpp>
 
-#include "api/outcome.hpp"
-#include "api/serial_thread.hpp"
+#include "api/future_state.hpp"
 #include "api/turns.hpp"
-#include "base/backend.hpp"
-#include "base/checker.hpp"
-#include "base/errors.hpp"
+#include "core/backend.hpp"
+#include "core/checker.hpp"
+#include "core/errors.hpp"
+#include "os/serial_thread.hpp"
 
 namespace unisono::internal {
 

@@ -1,9 +1,9 @@
 #include "api/options.hpp"
 
 #include "api/registry.hpp"
-#include "base/deadline.hpp"
-#include "base/errors.hpp"
-#include "base/text.hpp"
+#include "core/deadline.hpp"
+#include "core/errors.hpp"
+#include "core/text.hpp"
 
 namespace unisono::internal {
 

@@ -6,9 +6,9 @@
 #include <fmt/format.h>
 #include <fmt/ranges.h>
 
-#include "base/errors.hpp"
+#include "core/errors.hpp"
 #include "cuda/platform.hpp"
-#include "local/platform.hpp"
+#include "shm/platform.hpp"
 
 namespace unisono::internal {
 namespace {

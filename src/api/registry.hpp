@@ -6,7 +6,7 @@
 #include <string>
 #include <string_view>
 
-#include "base/backend.hpp"
+#include "core/backend.hpp"
 
 namespace unisono::internal {
 

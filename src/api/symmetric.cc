@@ -1,7 +1,7 @@
 #include <unisono/symmetric.hpp>
 
-#include "base/errors.hpp"
-#include "base/one_sided.hpp"
+#include "core/errors.hpp"
+#include "core/one_sided.hpp"
 
 namespace unisono {
 

@@ -4,8 +4,8 @@
 #include <atomic>
 #include <cstdint>
 
-#include "base/cpu.hpp"
-#include "base/doorbell.hpp"
+#include "core/doorbell.hpp"
+#include "os/cpu.hpp"
 
 namespace unisono::internal {
 

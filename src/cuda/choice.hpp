@@ -4,7 +4,7 @@
 
 #include <unisono/cuda.hpp>
 
-#include "base/call.hpp"
+#include "core/call.hpp"
 
 namespace unisono::internal {
 

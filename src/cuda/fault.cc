@@ -3,8 +3,8 @@
 
 #include <unisono/cuda.hpp>
 
-#include "base/errors.hpp"
-#include "base/vote.hpp"
+#include "core/errors.hpp"
+#include "core/vote.hpp"
 #include "cuda/kernel_call.hpp"
 
 namespace unisono {

@@ -3,7 +3,7 @@
 
 #include <memory>
 
-#include "base/streams.hpp"
+#include "core/streams.hpp"
 
 namespace unisono::internal {
 

@@ -1,6 +1,6 @@
 #include "cuda/kernel_call.hpp"
 
-#include "base/random.hpp"
+#include "core/token.hpp"
 
 namespace unisono::internal {
 namespace {

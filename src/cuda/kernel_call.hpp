@@ -5,7 +5,7 @@
 
 #include <unisono/cuda.hpp>
 
-#include "base/call.hpp"
+#include "core/call.hpp"
 #include "cuda/kernels/arguments.hpp"
 
 namespace unisono::internal {

@@ -4,7 +4,7 @@
 #include <memory>
 #include <string>
 
-#include "base/backend.hpp"
+#include "core/backend.hpp"
 
 namespace unisono::internal {
 

@@ -5,7 +5,7 @@
 
 #include <unisono/cuda.hpp>
 
-#include "base/steps.hpp"
+#include "core/steps.hpp"
 #include "cuda/choice.hpp"
 
 namespace unisono::internal {

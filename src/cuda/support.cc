@@ -2,8 +2,8 @@
 
 #include <algorithm>
 
-#include "base/checker.hpp"
-#include "base/errors.hpp"
+#include "core/checker.hpp"
+#include "core/errors.hpp"
 #include "cuda/kernel_call.hpp"
 
 namespace unisono {

@@ -5,7 +5,7 @@
 #include <cstring>
 #include <utility>
 
-#include "base/cpu.hpp"
+#include "os/cpu.hpp"
 #include "reduce/pass.hpp"
 
 // clang-format off

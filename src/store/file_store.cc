@@ -8,12 +8,12 @@
 
 #include <unisono/store.hpp>
 
-#include "base/backoff.hpp"
-#include "base/deadline.hpp"
-#include "base/errors.hpp"
-#include "base/handles.hpp"
-#include "base/random.hpp"
-#include "base/text.hpp"
+#include "core/backoff.hpp"
+#include "core/deadline.hpp"
+#include "core/errors.hpp"
+#include "core/text.hpp"
+#include "core/token.hpp"
+#include "os/handles.hpp"
 #include "store/entry.hpp"
 
 namespace unisono {

@@ -8,8 +8,8 @@
 #include <unisono/error.hpp>
 #include <unisono/store.hpp>
 
-#include "base/deadline.hpp"
-#include "store/address.hpp"
+#include "core/deadline.hpp"
+#include "net/address.hpp"
 #include "store/entry.hpp"
 
 namespace unisono {

@@ -6,12 +6,12 @@
 #include <unisono/error.hpp>
 #include <unisono/store.hpp>
 
-#include "base/backoff.hpp"
-#include "base/process.hpp"
-#include "base/socket.hpp"
-#include "store/address.hpp"
+#include "core/backoff.hpp"
+#include "net/address.hpp"
+#include "net/frame.hpp"
+#include "net/socket.hpp"
+#include "os/process.hpp"
 #include "store/entry.hpp"
-#include "store/frame.hpp"
 
 namespace unisono {
 namespace internal {

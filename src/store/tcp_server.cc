@@ -8,14 +8,14 @@
 
 #include <unisono/store.hpp>
 
-#include "base/backoff.hpp"
-#include "base/errors.hpp"
-#include "base/process.hpp"
-#include "base/socket.hpp"
-#include "base/text.hpp"
-#include "store/address.hpp"
+#include "core/backoff.hpp"
+#include "core/errors.hpp"
+#include "core/text.hpp"
+#include "net/address.hpp"
+#include "net/frame.hpp"
+#include "net/socket.hpp"
+#include "os/process.hpp"
 #include "store/entry.hpp"
-#include "store/frame.hpp"
 
 namespace unisono {
 namespace internal {

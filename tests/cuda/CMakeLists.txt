@@ -1,31 +1,7 @@
 # The tests link a simulated libcuda.so.1, and find it through LD_LIBRARY_PATH alone. So
 # scripts/gpu-check runs the same program on the real driver.
 set(simulator_folder ${CMAKE_CURRENT_BINARY_DIR}/simulator)
-set(site_packages ${PROJECT_SOURCE_DIR}/build/site-packages)
-
-file(GLOB_RECURSE simulator_sources CONFIGURE_DEPENDS simulator/*.cc)
-add_library(unisono_simulator SHARED ${simulator_sources})
-unisono_configure(unisono_simulator)
-# Under AddressSanitizer, GCC 12 gives that warning inside <regex>.
-target_compile_options(unisono_simulator PRIVATE -O2 $<$<CXX_COMPILER_ID:GNU>:-Wno-maybe-uninitialized>)
-list(TRANSFORM CUDAToolkit_INCLUDE_DIRS APPEND /cccl OUTPUT_VARIABLE cccl_folders)
-target_include_directories(unisono_simulator SYSTEM PUBLIC ${CUDAToolkit_INCLUDE_DIRS} ${cccl_folders})
-target_link_libraries(unisono_simulator PRIVATE Threads::Threads)
-set_target_properties(unisono_simulator PROPERTIES OUTPUT_NAME cuda SOVERSION 1
-                      LIBRARY_OUTPUT_DIRECTORY ${simulator_folder})
-
-add_subdirectory(nccl)
-add_subdirectory(nvshmem)
-
-find_path(UNISONO_NVML_INCLUDE_DIR nvml.h HINTS ${CUDAToolkit_INCLUDE_DIRS} ${site_packages}/nvidia/cu13/include)
-if(UNISONO_NVML_INCLUDE_DIR)
-  add_library(unisono_nvml_double SHARED nvml.cc)
-  unisono_configure(unisono_nvml_double)
-  target_include_directories(unisono_nvml_double SYSTEM PRIVATE ${UNISONO_NVML_INCLUDE_DIR})
-  target_link_libraries(unisono_nvml_double PRIVATE unisono_simulator)
-  set_target_properties(unisono_nvml_double PROPERTIES OUTPUT_NAME nvidia-ml SOVERSION 1
-                        LIBRARY_OUTPUT_DIRECTORY ${simulator_folder})
-endif()
+add_subdirectory(../doubles doubles)
 
 configure_file(custom_kernel.ptx . COPYONLY)
 unisono_add_executable(unisono_cuda_tests gpu.cc backends.cc backends_test.cc conformance_test.cc
@@ -83,7 +59,7 @@ if(doubles AND NOT UNISONO_SANITIZE)
 
   unisono_add_executable(unisono_vendor_tests vendors_test.cc)
   target_include_directories(unisono_vendor_tests SYSTEM PRIVATE
-    ${CUDAToolkit_INCLUDE_DIRS} ${cccl_folders} ${UNISONO_NCCL_INCLUDE_DIR} ${NVSHMEM_INCLUDE_DIR})
+    $<TARGET_PROPERTY:unisono_simulator,INTERFACE_INCLUDE_DIRECTORIES> ${UNISONO_NCCL_INCLUDE_DIR} ${NVSHMEM_INCLUDE_DIR})
   target_compile_definitions(unisono_vendor_tests PRIVATE UNISONO_SITE_PACKAGES="${NVSHMEM_INCLUDE_DIR}/../../..")
   target_compile_options(unisono_vendor_tests PRIVATE -O0)
   target_link_libraries(unisono_vendor_tests PRIVATE unisono_objects GTest::gmock_main)

@@ -2,7 +2,7 @@
 
 #include <numeric>
 
-#include "base/errors.hpp"
+#include "core/errors.hpp"
 #include "cuda/gpu_stream.hpp"
 
 namespace unisono::test {

@@ -4,8 +4,8 @@
 
 #include <cstring>
 
-#include "base/errors.hpp"
-#include "base/random.hpp"
+#include "core/errors.hpp"
+#include "core/token.hpp"
 
 namespace unisono::test {
 

@@ -1,6 +1,6 @@
 // Every kernel that ships, with each collective that it runs, through the cuda backend.
 #include "backends.hpp"
-#include "base/random.hpp"
+#include "core/token.hpp"
 
 namespace unisono::test {
 namespace {

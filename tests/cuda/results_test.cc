@@ -4,7 +4,7 @@
 #include <sstream>
 #include <thread>
 
-#include "base/random.hpp"
+#include "core/token.hpp"
 #include "cuda/driver/launch.hpp"
 #include "gpu.hpp"
 

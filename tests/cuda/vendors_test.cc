@@ -7,7 +7,7 @@
 
 #include <gmock/gmock.h>
 
-#include "base/errors.hpp"
+#include "core/errors.hpp"
 #include "cuda/nccl/library.hpp"
 #include "cuda/nvshmem/library.hpp"
 

@@ -6,13 +6,13 @@
 #include <cstring>
 #include <map>
 
-#include "api/clique_id.hpp"
-#include "base/text.hpp"
-#include "local/handshake.hpp"
-#include "network/election/letter.hpp"
-#include "network/election/protocol.hpp"
-#include "store/address.hpp"
-#include "store/frame.hpp"
+#include "bootstrap/clique_id.hpp"
+#include "bootstrap/handshake.hpp"
+#include "core/text.hpp"
+#include "multihost/fault/message.hpp"
+#include "multihost/fault/paxos.hpp"
+#include "net/address.hpp"
+#include "net/frame.hpp"
 
 namespace unisono::internal {
 namespace {

@@ -1,4 +1,4 @@
-/* Sleeping and waking, as in src/base/doorbell.hpp, with no time-out to hide a lost wake. A waker's
+/* Sleeping and waking, as in src/core/doorbell.hpp, with no time-out to hide a lost wake. A waker's
  * store may wait in its core's buffer until a fence.
  *
  * Key steps: RECHECK FENCE COUNT_RINGS */

@@ -1,4 +1,4 @@
-/* Leaving a zero-copy call, as in src/local/direct.cc: once a rank's call has returned or thrown, no
+/* Leaving a zero-copy call, as in src/shm/algo/direct.cc: once a rank's call has returned or thrown, no
  * other thread touches its buffers. The group may fail at any moment.
  *
  * Key steps: MARK_INSIDE RECHECK AWAIT_VISITORS CLOSING_ROUND */

@@ -1,4 +1,4 @@
-/* The flags and the two stages of src/local/team.hpp: a rank reads only what its peers staged for the
+/* The flags and the two stages of src/shm/team.hpp: a rank reads only what its peers staged for the
  * same round, and no round is ever stuck.
  *
  * Key steps: ALTERNATE_STAGES ALTERNATE_FLAGS STAGE_BEFORE_FLAG WAIT_FOR_ALL */

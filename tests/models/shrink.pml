@@ -1,4 +1,4 @@
-/* The agreement on one host, as in src/local/shrink.cc. Any rank may die or run out of time at any
+/* The agreement on one host, as in src/bootstrap/shrink.cc. Any rank may die or run out of time at any
  * step. All who go on hold the same list, and a minority never leaves out the living.
  *
  * Key steps: COMPARE_AND_SWAP LIST_BEFORE_CLAIM MAJORITY */

@@ -9,9 +9,9 @@
 
 #include <gtest/gtest.h>
 
-#include "base/backoff.hpp"
-#include "base/deadline.hpp"
-#include "base/errors.hpp"
+#include "core/backoff.hpp"
+#include "core/deadline.hpp"
+#include "core/errors.hpp"
 
 // Children start threads, whether or not their parent had any.
 extern "C" __attribute__((visibility("default"))) const char* __tsan_default_options() {  // NOLINT

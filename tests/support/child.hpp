@@ -8,7 +8,7 @@
 #include <functional>
 #include <new>
 
-#include "base/handles.hpp"
+#include "os/handles.hpp"
 
 namespace unisono::test {
 

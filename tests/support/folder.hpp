@@ -2,8 +2,8 @@
 
 #include <filesystem>
 
-#include "base/random.hpp"
-#include "base/text.hpp"
+#include "core/text.hpp"
+#include "core/token.hpp"
 
 namespace unisono::test {
 

@@ -3,7 +3,7 @@
 #include <array>
 #include <thread>
 
-#include "base/errors.hpp"
+#include "core/errors.hpp"
 #include "support/hosts.hpp"
 
 namespace unisono::test {

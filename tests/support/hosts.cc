@@ -7,8 +7,8 @@
 
 #include <fstream>
 
-#include "base/errors.hpp"
-#include "network/link.hpp"
+#include "core/errors.hpp"
+#include "multihost/transport/transport.hpp"
 
 namespace unisono::test {
 namespace {

@@ -5,7 +5,7 @@
 
 #include <gtest/gtest.h>
 
-#include "base/random.hpp"
+#include "core/token.hpp"
 
 namespace unisono::test {
 namespace {

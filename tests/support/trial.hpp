@@ -8,7 +8,7 @@
 
 #include <unisono/unisono.hpp>
 
-#include "base/call.hpp"
+#include "core/call.hpp"
 #include "reference/reference.hpp"
 
 namespace unisono::test {

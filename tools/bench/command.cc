@@ -5,15 +5,15 @@
 
 #include <fmt/core.h>
 
-#include "api/launcher.hpp"
-#include "base/cpu.hpp"
-#include "base/errors.hpp"
-#include "base/text.hpp"
 #include "bench/report.hpp"
 #include "bench/threads.hpp"
+#include "bootstrap/launcher.hpp"
 #include "commands.hpp"
+#include "core/errors.hpp"
+#include "core/text.hpp"
 #include "flags.hpp"
 #include "names.hpp"
+#include "os/cpu.hpp"
 #include "run/binding.hpp"
 #include "run/job.hpp"
 

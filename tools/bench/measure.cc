@@ -3,7 +3,7 @@
 #include <algorithm>
 #include <vector>
 
-#include "base/deadline.hpp"
+#include "core/deadline.hpp"
 
 namespace unisono::tools {
 namespace {

@@ -6,7 +6,7 @@
 
 #include <unisono/unisono.hpp>
 
-#include "base/call.hpp"
+#include "core/call.hpp"
 #include "cuda/gpu_stream.hpp"
 #include "reference/reference.hpp"
 

@@ -6,8 +6,8 @@
 #include <fmt/core.h>
 #include <nlohmann/json.hpp>
 
-#include "base/text.hpp"
 #include "commands.hpp"
+#include "core/text.hpp"
 #include "flags.hpp"
 #include "inspect/verdict.hpp"
 

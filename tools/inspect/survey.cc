@@ -11,9 +11,9 @@
 #include <map>
 #include <memory>
 
-#include "base/errors.hpp"
-#include "base/handles.hpp"
-#include "local/layout.hpp"
+#include "core/errors.hpp"
+#include "os/handles.hpp"
+#include "shm/layout.hpp"
 
 namespace unisono::tools {
 namespace {

@@ -6,7 +6,7 @@
 #include <string>
 #include <vector>
 
-#include "base/deadline.hpp"
+#include "core/deadline.hpp"
 
 namespace unisono::tools {
 

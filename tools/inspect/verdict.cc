@@ -3,8 +3,8 @@
 #include <algorithm>
 #include <functional>
 
-#include "base/errors.hpp"
-#include "base/text.hpp"
+#include "core/errors.hpp"
+#include "core/text.hpp"
 
 namespace unisono::tools {
 namespace {

@@ -11,7 +11,7 @@
 
 #include <unisono/narrow_float.hpp>
 
-#include "base/random.hpp"
+#include "core/token.hpp"
 
 namespace unisono::reference {
 namespace {

@@ -5,7 +5,7 @@
 
 #include <fmt/core.h>
 
-#include "base/cpu.hpp"
+#include "os/cpu.hpp"
 
 namespace unisono::tools {
 namespace {

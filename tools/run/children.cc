@@ -9,9 +9,9 @@
 #include <fstream>
 #include <sstream>
 
-#include "base/backoff.hpp"
-#include "base/deadline.hpp"
-#include "base/errors.hpp"
+#include "core/backoff.hpp"
+#include "core/deadline.hpp"
+#include "core/errors.hpp"
 
 namespace unisono::tools {
 namespace {

@@ -8,7 +8,7 @@
 #include <string>
 #include <vector>
 
-#include "base/handles.hpp"
+#include "os/handles.hpp"
 #include "run/binding.hpp"
 
 namespace unisono::tools {

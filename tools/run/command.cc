@@ -5,13 +5,13 @@
 
 #include <unisono/error.hpp>
 
-#include "base/errors.hpp"
-#include "base/text.hpp"
 #include "commands.hpp"
+#include "core/errors.hpp"
+#include "core/text.hpp"
 #include "flags.hpp"
 #include "names.hpp"
+#include "net/address.hpp"
 #include "run/job.hpp"
-#include "store/address.hpp"
 
 namespace unisono::tools {
 

@@ -4,8 +4,8 @@
 
 #include <fmt/core.h>
 
-#include "base/text.hpp"
-#include "store/address.hpp"
+#include "core/text.hpp"
+#include "net/address.hpp"
 
 namespace unisono::tools {
 namespace {

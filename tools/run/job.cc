@@ -10,7 +10,7 @@
 #include <cstdio>
 #include <tuple>
 
-#include "base/errors.hpp"
+#include "core/errors.hpp"
 #include "run/children.hpp"
 #include "run/supervisor.hpp"
 

@@ -5,7 +5,7 @@
 #include <array>
 #include <cerrno>
 
-#include "base/socket.hpp"
+#include "net/socket.hpp"
 #include "run/children.hpp"
 
 namespace unisono::tools {

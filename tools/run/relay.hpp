@@ -3,7 +3,7 @@
 #include <string>
 #include <vector>
 
-#include "base/handles.hpp"
+#include "os/handles.hpp"
 
 namespace unisono::tools {
 

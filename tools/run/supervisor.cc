@@ -13,10 +13,10 @@
 
 #include <unisono/store.hpp>
 
-#include "base/errors.hpp"
-#include "base/process.hpp"
-#include "base/socket.hpp"
-#include "base/text.hpp"
+#include "core/errors.hpp"
+#include "core/text.hpp"
+#include "net/socket.hpp"
+#include "os/process.hpp"
 #include "run/children.hpp"
 #include "run/environment.hpp"
 #include "run/relay.hpp"

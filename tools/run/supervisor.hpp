@@ -2,7 +2,7 @@
 
 #include <csignal>
 
-#include "base/handles.hpp"
+#include "os/handles.hpp"
 #include "run/job.hpp"
 
 namespace unisono::tools {

@@ -3,7 +3,7 @@
 
 #include "api/access.hpp"
 #include "api/c/handles.hpp"
-#include "base/deadline.hpp"
+#include "core/deadline.hpp"
 
 using namespace unisono;
 using namespace unisono::internal;

@@ -9,7 +9,7 @@
 #include <unisono/unisono.hpp>
 
 #include "api/access.hpp"
-#include "base/errors.hpp"
+#include "core/errors.hpp"
 
 // clang-format off
 struct unisono_comm { unisono::Communicator value; };

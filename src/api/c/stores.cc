@@ -1,6 +1,6 @@
 // The C interface: stores.
 #include "api/c/handles.hpp"
-#include "base/deadline.hpp"
+#include "core/deadline.hpp"
 #include "store/entry.hpp"
 
 using namespace unisono;

@@ -2,7 +2,7 @@
 #include <algorithm>
 #include <atomic>
 
-#include "cuda/backend/watch.hpp"
+#include "cuda/backend/watchdog.hpp"
 #include "cuda/driver/device_array.hpp"
 #include "cuda/gpu_stream.hpp"
 #include "cuda/nccl/library.hpp"

@@ -3,8 +3,8 @@
 
 #include <unisono/options.hpp>
 
-#include "base/call.hpp"
-#include "base/errors.hpp"
+#include "core/call.hpp"
+#include "core/errors.hpp"
 
 namespace unisono::internal {
 

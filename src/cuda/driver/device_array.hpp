@@ -4,9 +4,9 @@
 #include <memory>
 #include <vector>
 
-#include "base/checker.hpp"
-#include "base/errors.hpp"
-#include "base/one_sided.hpp"
+#include "core/checker.hpp"
+#include "core/errors.hpp"
+#include "core/one_sided.hpp"
 
 namespace unisono::internal {
 

@@ -8,7 +8,7 @@
 #include <utility>
 #include <vector>
 
-#include "base/call.hpp"
+#include "core/call.hpp"
 
 // cuda.h turns some of these names into versioned ones, in the members and their uses alike.
 // clang-format off

@@ -4,9 +4,9 @@
 #include <map>
 #include <mutex>
 
-#include "base/errors.hpp"
-#include "base/process.hpp"
+#include "core/errors.hpp"
 #include "cuda/support.hpp"
+#include "os/process.hpp"
 
 // From fatbin.cc.
 extern "C" const char unisono_fatbin[];  // NOLINT(modernize-avoid-c-arrays)

@@ -1,5 +1,5 @@
-#include "base/errors.hpp"
-#include "base/text.hpp"
+#include "core/errors.hpp"
+#include "core/text.hpp"
 #include "cuda/driver/driver.hpp"
 #include "cuda/platform.hpp"
 

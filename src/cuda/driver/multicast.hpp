@@ -1,7 +1,7 @@
 // Memory on each rank's device, bound to one multicast object.
 #pragma once
 
-#include "base/steps.hpp"
+#include "core/steps.hpp"
 #include "cuda/driver/driver.hpp"
 
 namespace unisono::internal {

@@ -2,8 +2,8 @@
 
 #include <algorithm>
 
-#include "base/shared_by_id.hpp"
 #include "cuda/driver/virtual_memory.hpp"
+#include "os/shared_by_id.hpp"
 
 namespace unisono::internal {
 

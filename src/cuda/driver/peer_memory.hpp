@@ -4,7 +4,7 @@
 #include <memory>
 #include <vector>
 
-#include "base/steps.hpp"
+#include "core/steps.hpp"
 #include "cuda/driver/driver.hpp"
 
 namespace unisono::internal {

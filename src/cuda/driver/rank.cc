@@ -4,13 +4,13 @@
 #include <atomic>
 #include <mutex>
 
-#include "base/errand.hpp"
-#include "base/ticker.hpp"
 #include "cuda/driver/launch.hpp"
 #include "cuda/driver/multicast.hpp"
 #include "cuda/driver/peer_memory.hpp"
 #include "cuda/driver/symmetric_arrays.hpp"
 #include "cuda/support.hpp"
+#include "os/task.hpp"
+#include "os/ticker.hpp"
 
 namespace unisono::internal {
 

@@ -5,7 +5,7 @@
 #include <mutex>
 #include <vector>
 
-#include "base/steps.hpp"
+#include "core/steps.hpp"
 #include "cuda/driver/driver.hpp"
 #include "cuda/kernel_call.hpp"
 

@@ -2,11 +2,11 @@
 #include <algorithm>
 #include <cstring>
 
-#include "base/library.hpp"
-#include "base/steps.hpp"
+#include "core/steps.hpp"
 #include "cuda/driver/driver.hpp"
 #include "cuda/gpu_stream.hpp"
 #include "cuda/rank.hpp"
+#include "os/library.hpp"
 
 namespace unisono::internal {
 namespace {

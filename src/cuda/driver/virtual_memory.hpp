@@ -2,9 +2,9 @@
 // lives until its last mapping in any process is gone, so each rank may let go when it likes.
 #pragma once
 
-#include "base/courier.hpp"
-#include "base/steps.hpp"
+#include "core/steps.hpp"
 #include "cuda/driver/driver.hpp"
+#include "net/descriptor_passing.hpp"
 
 namespace unisono::internal {
 

@@ -3,8 +3,8 @@
 #include <set>
 #include <thread>
 
-#include "base/errand.hpp"
-#include "base/patience.hpp"
+#include "core/wait.hpp"
+#include "os/task.hpp"
 
 namespace unisono::internal::nccl {
 namespace {

@@ -6,7 +6,7 @@
 #include <memory>
 #include <mutex>
 
-#include "cuda/backend/carrier.hpp"
+#include "cuda/backend/device_transport.hpp"
 #include "cuda/nccl/library.hpp"
 
 namespace unisono::internal::nccl {

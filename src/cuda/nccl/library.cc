@@ -1,7 +1,7 @@
 #include "cuda/nccl/library.hpp"
 
-#include "base/errors.hpp"
-#include "base/library.hpp"
+#include "core/errors.hpp"
+#include "os/library.hpp"
 
 namespace unisono::internal::nccl {
 namespace {

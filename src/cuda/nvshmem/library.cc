@@ -1,7 +1,7 @@
 #include "cuda/nvshmem/library.hpp"
 
-#include "base/errors.hpp"
-#include "base/library.hpp"
+#include "core/errors.hpp"
+#include "os/library.hpp"
 
 namespace unisono::internal::nvshmem {
 namespace {

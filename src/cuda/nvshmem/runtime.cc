@@ -4,9 +4,9 @@
 #include <cstdlib>
 #include <set>
 
-#include "base/errand.hpp"
 #include "cuda/driver/device_array.hpp"
 #include "cuda/platform.hpp"
+#include "os/task.hpp"
 
 namespace unisono::internal {
 namespace nvshmem {

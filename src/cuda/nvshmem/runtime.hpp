@@ -10,8 +10,8 @@
 #include <mutex>
 #include <vector>
 
-#include "base/random.hpp"
-#include "cuda/backend/carrier.hpp"
+#include "core/token.hpp"
+#include "cuda/backend/device_transport.hpp"
 #include "cuda/nvshmem/library.hpp"
 
 namespace unisono::internal::nvshmem {

@@ -1,5 +1,5 @@
 // Symmetric arrays on NVSHMEM's heap, and its one-sided calls.
-#include "cuda/backend/watch.hpp"
+#include "cuda/backend/watchdog.hpp"
 #include "cuda/driver/device_array.hpp"
 #include "cuda/nvshmem/runtime.hpp"
 

@@ -1,0 +1,40 @@
+// What the copies of a Collectives share.
+#pragma once
+
+#include <memory>
+#include <mutex>
+
+#include <unisono/collectives.hpp>
+
+#include "api/cliques/placement.hpp"
+#include "api/creation.hpp"
+#include "net/unix_socket.hpp"
+
+namespace unisono {
+
+struct Collectives::State {
+  explicit State(const internal::Registration& chosen) : backend(chosen) {}
+
+  // Null until there is a topology.
+  std::shared_ptr<const internal::Placement> placement() const {
+    const std::scoped_lock lock(mutex);
+    return known_placement;
+  }
+
+  // The topology's, if any.
+  std::shared_ptr<Store> store() const {
+    const auto known = placement();
+    return known ? known->topology().store : nullptr;
+  }
+
+  std::vector<DeviceRank> local_ranks(const CliqueKey& key) const;
+  std::string venue_of(const CliqueKey& key) const;
+  CliqueId default_id(const CliqueKey& key, const Options& options) const;
+
+  const internal::Registration& backend;
+  const internal::Invitation seed = internal::Invitation::create();  // of the ids of local cliques
+  mutable std::mutex mutex;
+  std::shared_ptr<const internal::Placement> known_placement;
+};
+
+}  // namespace unisono

@@ -1,0 +1,42 @@
+// A shrink, as far as one host's segment takes it.
+#pragma once
+
+#include <memory>
+#include <span>
+#include <vector>
+
+#include "bootstrap/host_backend.hpp"
+
+namespace unisono::internal {
+
+// While it lives, the rank's seat shows that it is in a shrink. Afterwards nobody waits for it.
+class Candidacy {
+ public:
+  explicit Candidacy(const Member& member) : member_(member) { show(Shrinking::called); }
+  Candidacy(const Candidacy&) = delete;
+  Candidacy& operator=(const Candidacy&) = delete;
+  ~Candidacy() { show(Shrinking::withdrawn); }
+
+ private:
+  void show(Shrinking state) const {
+    member_.seat().shrinking = state;
+    member_.segment().header().bell.ring();
+  }
+
+  const Member& member_;
+};
+
+// For a communicator on one host: the ranks of the new group, ascending. It throws unless this rank
+// is one of them.
+std::vector<int> agree_on_survivors(Member& member, const Options& options);
+
+// Forms this host's part of the new group, whose old ranks are `survivors`. It does not fail
+// because of another rank: one that has gone meanwhile is a rank that the new group has lost.
+std::unique_ptr<LocalBackend> seat_survivors(Member& member, std::span<const int> survivors,
+                                             const Options& options);
+
+// The two ways for a shrink to end in `aborted`.
+Error left_out(int rank);
+Error no_majority(int rank, std::vector<int> absent);
+
+}  // namespace unisono::internal

@@ -1,0 +1,11 @@
+#include "core/call.hpp"
+
+#include <fmt/core.h>
+
+namespace unisono::internal {
+
+std::string name_call(Collective collective, uint64_t number) {
+  return fmt::format("{} #{}", shape_of(collective).name, number);
+}
+
+}  // namespace unisono::internal

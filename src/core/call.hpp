@@ -1,0 +1,194 @@
+// One plain description of a collective. The API builds it, a Checker completes it, and a backend
+// runs it.
+#pragma once
+
+#include <algorithm>
+#include <array>
+#include <bit>
+#include <cstddef>
+#include <cstdint>
+#include <optional>
+#include <span>
+#include <string>
+#include <string_view>
+
+#include <unisono/buffer.hpp>
+#include <unisono/error.hpp>
+#include <unisono/transfer.hpp>
+
+#include "core/deadline.hpp"
+
+namespace unisono::internal {
+
+enum class Collective : uint8_t {
+  all_reduce,
+  reduce,
+  reduce_scatter,
+  all_gather,
+  all_to_all,
+  broadcast,
+  gather,
+  scatter,
+  permute,
+  barrier,
+  split,
+  allocate,
+  set_up,
+  refused,
+};
+
+// All that tells the collectives apart. Checks and algorithms read this, not the enumerator.
+struct Shape {
+  struct Side {
+    bool per_rank = false;   // a block for each rank, not one for all
+    bool root_only = false;  // ignored on the other ranks
+  };
+
+  std::string_view name;
+  bool reduces = false;
+  Side in = {};
+  Side out = {};
+
+  constexpr bool rooted() const { return in.root_only || out.root_only; }
+
+  // Whether blocks may differ in count.
+  constexpr bool uneven() const { return (in.per_rank || out.per_rank) && !rooted(); }
+};
+
+inline constexpr std::array kShapes = {
+    Shape{.name = "all_reduce", .reduces = true},
+    Shape{.name = "reduce", .reduces = true, .out = {.root_only = true}},
+    Shape{.name = "reduce_scatter", .reduces = true, .in = {.per_rank = true}},
+    Shape{.name = "all_gather", .out = {.per_rank = true}},
+    Shape{.name = "all_to_all", .in = {.per_rank = true}, .out = {.per_rank = true}},
+    Shape{.name = "broadcast", .in = {.root_only = true}},
+    Shape{.name = "gather", .out = {.per_rank = true, .root_only = true}},
+    Shape{.name = "scatter", .in = {.per_rank = true, .root_only = true}},
+    Shape{.name = "permute"},
+    Shape{.name = "barrier"},
+    Shape{.name = "split", .out = {.per_rank = true}},
+    Shape{.name = "allocate", .out = {.per_rank = true}},
+    Shape{.name = "set-up", .out = {.per_rank = true}},
+    Shape{.name = "collective"},
+};
+
+constexpr const Shape& shape_of(Collective collective) {
+  return kShapes[static_cast<size_t>(collective)];
+}
+
+// Whether it is a step of the library's own. If one rank alone left such a step with an error, the
+// ranks would be out of step.
+constexpr bool is_step(Collective collective) {
+  return collective >= Collective::split && collective <= Collective::set_up;
+}
+
+using Bytes = std::span<std::byte>;
+using ConstBytes = std::span<const std::byte>;
+
+inline Bytes bytes_of(Buffer buffer) {
+  return {static_cast<std::byte*>(buffer.data()), buffer.bytes()};
+}
+
+// How many elements fill `bytes`.
+inline size_t count_of(size_t bytes, DType dtype) {
+  return bytes >> std::countr_zero(size_of(dtype));
+}
+
+// The part of `block` in [offset, offset + length), which may be empty.
+template <class Byte>
+std::span<Byte> window(std::span<Byte> block, size_t offset, size_t length) {
+  if (offset >= block.size()) return {};
+  return block.subspan(offset, std::min(length, block.size() - offset));
+}
+
+// The input or the output of a call: one buffer, or a list with one for each rank.
+template <class B, class Byte>
+struct Operand {
+  // Field by field: a wider load of what the caller has only just stored would stall.
+  explicit Operand(const B& buffer = {}) : whole(buffer.data(), buffer.count(), buffer.dtype()) {}
+
+  B whole;
+  std::optional<std::span<const B>> list;
+
+  // Set by the Checker. One block that serves every rank has a stride of 0.
+  size_t block_bytes = 0;
+  size_t stride = 0;
+
+  // What goes to, or comes from, `rank`.
+  std::span<Byte> block(int rank) const {
+    if (list) return {static_cast<Byte*>((*list)[rank].data()), (*list)[rank].bytes()};
+    return {static_cast<Byte*>(whole.data()) + (rank * stride), block_bytes};
+  }
+};
+
+using Input = Operand<ConstBuffer, const std::byte>;
+using Output = Operand<Buffer, std::byte>;
+
+struct Call {
+  // Not an aggregate: GCC would clear all of one first, with an instruction that takes 10 ns.
+  explicit Call(Collective kind, const ConstBuffer& input = {}, const Buffer& output = {},
+                Op reduction = Op::sum, int root_rank = 0)
+      : collective(kind), in(input), out(output), op(reduction), root(root_rank) {}
+
+  Collective collective;
+  Input in;
+  Output out;
+  Op op;
+  int root;
+  std::optional<int> source;  // of a permute; the Checker also sets it to a sending root
+  std::span<const int> targets;
+  Millis timeout = {};
+
+  // Set by the Checker, which also empties an operand that this rank ignores.
+  DType dtype = DType::u8;
+  size_t count = 0;              // of the longest block
+  uint64_t checksum = 0;         // sums to 0 over the ranks if they agree on who sends how much
+  bool overwrites_sent = false;  // an output is an input that another rank needs
+
+  // Set if this rank's arguments are bad. The call still takes its turn, to tell the others.
+  const Error* refusal = nullptr;
+
+  const Shape& shape() const { return shape_of(collective); }
+  size_t block_bytes() const { return count * size_of(dtype); }
+
+  // What this rank has for `rank`, if anything.
+  ConstBytes outgoing(int rank) const {
+    const bool wanted = collective == Collective::permute
+                            ? std::ranges::find(targets, rank) != targets.end()
+                            : !shape().out.root_only || rank == root;
+    return wanted ? in.block(rank) : ConstBytes();
+  }
+
+  // For a collective that does not reduce: where the data from `rank` goes, if anywhere.
+  Bytes destination(int rank) const {
+    return shape().out.per_rank || source == rank ? out.block(rank) : Bytes();
+  }
+};
+
+// An all-gather of bytes that the library makes for itself, and that needs no checking.
+inline Call gathering(Collective collective, ConstBytes own, Bytes all, Millis timeout) {
+  Call call(collective, {own.data(), own.size()}, {all.data(), all.size()});
+  call.count = call.in.block_bytes = call.out.block_bytes = call.out.stride = own.size();
+  call.timeout = timeout;
+  return call;
+}
+
+// The same, for a broadcast in place.
+inline Call broadcasting(Bytes data, int root, int rank, Millis timeout) {
+  const Buffer buffer(data.data(), data.size());
+  Call call(Collective::broadcast, rank == root ? buffer : Buffer(), buffer, Op::sum, root);
+  call.count = call.out.block_bytes = data.size();
+  call.in.block_bytes = call.in.whole.bytes();
+  call.source = root;
+  call.timeout = timeout;
+  return call;
+}
+
+// "all_reduce #41".
+std::string name_call(Collective collective, uint64_t number);
+
+inline std::string_view name_batch(std::span<const Transfer> transfers) {
+  return transfers.size() != 1 ? "group" : transfers[0].is_send() ? "send" : "recv";
+}
+
+}  // namespace unisono::internal

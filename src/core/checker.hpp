@@ -1,0 +1,62 @@
+// Checks one rank's arguments. Whether the ranks agree is the backend's to find out.
+#pragma once
+
+#include <cstdint>
+#include <mutex>
+#include <span>
+#include <vector>
+
+#include <unisono/transfer.hpp>
+
+#include "core/call.hpp"
+#include "core/one_sided.hpp"
+
+namespace unisono::internal {
+
+// `role` says what the rank is to the call.
+void check_rank(const char* role, int rank, int size);
+
+// For an all-reduce that is no Call.
+void check_in_and_out(ConstBuffer in, ConstBuffer out);
+
+// For a symmetric allocation.
+void check_array(size_t count, DType dtype);
+
+// All checks throw `invalid_argument` or `unsupported`, and allocate nothing for good arguments.
+class Checker {
+ public:
+  Checker(int rank, int size);
+
+  // Also fills in the call's derived fields. For one thread at a time.
+  void check(Call& call);
+
+  // The rest are thread-safe.
+  void check(std::span<const Transfer> transfers, Millis timeout);
+  void check_copy(ConstBuffer to, ConstBuffer from, const char* role, int peer) const;
+  static void check(const Signal& signal);
+  void check(const SignalWait& wait) const;
+
+ private:
+  struct Extent {
+    uintptr_t begin;
+    uintptr_t end;
+    bool written;
+  };
+
+  static bool any_conflict(std::span<Extent> extents);
+
+  void check_rank(const char* role, int rank) const { internal::check_rank(role, rank, size_); }
+  void check_permute(Call& call);
+  void check_as(Collective collective, Call& call);
+  void check_overlap(const Shape& shape, Call& call);
+  void count_blocks(Call& call) const;
+
+  int rank_;
+  int size_;
+  std::vector<Extent> call_extents_;
+  std::vector<int> sorted_targets_;
+  std::mutex transfer_mutex_;
+  std::vector<Extent> transfer_extents_;
+};
+
+}  // namespace unisono::internal

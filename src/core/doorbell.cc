@@ -1,0 +1,67 @@
+#include "core/doorbell.hpp"
+
+#include <linux/futex.h>
+#include <sched.h>
+#include <sys/syscall.h>
+#include <unistd.h>
+
+#include <algorithm>
+#include <ctime>
+
+#include <climits>
+
+#include "core/deadline.hpp"
+
+namespace unisono::internal {
+
+using namespace std::chrono_literals;
+
+uint32_t Doorbell::arm() {
+  const uint32_t token = word_.fetch_or(kArmed) | kArmed;
+  std::atomic_thread_fence(std::memory_order_seq_cst);
+  return token;
+}
+
+void Doorbell::sleep(uint32_t token, std::chrono::nanoseconds longest) {
+  const timespec timeout{.tv_sec = longest / 1s, .tv_nsec = (longest % 1s).count()};
+  syscall(SYS_futex, &word_, FUTEX_WAIT, token, &timeout, nullptr, 0);
+}
+
+void Doorbell::wake(uint32_t word) {
+  // Adding one disarms and counts at once. Of several wakers, only the first makes the call.
+  if (word_.compare_exchange_strong(word, word + 1)) {
+    syscall(SYS_futex, &word_, FUTEX_WAKE, INT_MAX, nullptr, nullptr, 0);
+  }
+}
+
+void await_slowly(Doorbell& bell, Spin spin, FunctionRef<bool()> ready, FunctionRef<void()> patrol,
+                  std::chrono::nanoseconds longest_nap) {
+  // Long enough to cover a peer's page fault, timer tick or chunk of work.
+  constexpr auto kSpinFor = 100us;
+  constexpr auto kYieldFor = 500us;
+  constexpr std::chrono::nanoseconds kFirstNap = 1ms;
+  // Past this, an idle core matters more than a few milliseconds.
+  constexpr auto kLongWait = 500ms;
+
+  const auto start = Clock::now();
+  for (Clock::duration waited{}; waited < kYieldFor; waited = Clock::now() - start) {
+    if (spin == Spin::yes && waited < kSpinFor) {
+      cpu_pause();
+    } else {
+      sched_yield();
+    }
+    if (ready()) return;
+  }
+  const auto limit = [&] {
+    return Clock::now() - start < kLongWait ? longest_nap : 3 * longest_nap;
+  };
+  for (auto nap = kFirstNap;; nap = std::min(nap * 2, limit())) {
+    patrol();
+    const uint32_t token = bell.arm();
+    if (ready()) return;
+    bell.sleep(token, nap);
+    if (ready()) return;
+  }
+}
+
+}  // namespace unisono::internal

@@ -1,0 +1,103 @@
+// Collectives that the library makes for itself, as the steps of one call of the user's.
+#pragma once
+
+#include <functional>
+#include <type_traits>
+#include <vector>
+
+#include "core/backend.hpp"
+#include "core/backoff.hpp"
+#include "core/errors.hpp"
+#include "core/text.hpp"
+#include "core/vote.hpp"
+
+namespace unisono::internal {
+
+// If a step's body throws on any rank, every rank throws that cause, and the group stays usable.
+class Steps {
+ public:
+  // For the set-up of another backend, over `control`.
+  Steps(Backend& control, Millis timeout, Collective collective = Collective::set_up)
+      : Steps(collective, control.rank(), control.size(), timeout,
+              [&control](const Call& call) { control.run(call); }) {}
+
+  Steps(Collective collective, int rank, int size, Millis timeout,
+        std::function<void(const Call&)> run)
+      : collective_(collective),
+        rank_(rank),
+        size_(size),
+        timeout_(timeout),
+        run_(std::move(run)) {}
+
+  int rank() const { return rank_; }
+  int size() const { return size_; }
+  Millis timeout() const { return timeout_; }
+
+  // Runs `body` on this rank, and gathers what it returns from all.
+  template <class Body>
+  auto gather(const Body& body) const {
+    using Entry = std::decay_t<decltype(body())>;
+    static_assert(std::is_trivially_copyable_v<Entry>);
+    std::vector<Entry> entries;
+    Call call(collective_);
+    call.timeout = timeout_;
+    const std::optional<Error> cause = caught([&] {
+      entries.resize(size_);
+      const Entry& mine = entries[rank_] = body();
+      call = gathering(collective_, std::as_bytes(std::span(&mine, 1)),
+                       std::as_writable_bytes(std::span(entries)), timeout_);
+    });
+    if (cause) call.refusal = &*cause;
+    run_(call);
+    return entries;
+  }
+
+  // The same, with nothing to gather.
+  template <class Body>
+  void together(const Body& body) const {
+    gather([&] {
+      body();
+      return char{};
+    });
+  }
+
+  // Asks `is_done` on all ranks until it holds on all. So work that hangs when a peer's part of it
+  // fails still ends in that peer's cause.
+  void until(std::string_view work, FunctionRef<bool()> is_done) const {
+    const Deadline deadline(timeout_);
+    const auto ask = [&] {
+      if (is_done()) return 1;
+      if (!deadline.expired()) return 0;
+      throw Error(Code::timeout,
+                  fmt::format("{} took more than {}", work, format_duration(timeout_)));
+    };
+    for (Backoff backoff; std::ranges::count(gather(ask), 0) != 0;) backoff.pause();
+  }
+
+  // Throws `mismatch` on all ranks unless all give the same value.
+  void require_equal(uint64_t value, FunctionRef<std::string(uint64_t)> says) const {
+    const std::vector<uint64_t> values = gather([&] { return value; });
+    const auto ballots = [&](int rank) { return values[rank]; };
+    if (contested(ballots, size_)) throw outvote(ballots, size_, prefix(), says);
+  }
+
+  // The start of a symmetric allocation.
+  void require_same_array(size_t count, DType dtype, const Error* refusal) const {
+    const std::vector<ArrayRequest> requests = gather([&] {
+      if (refusal != nullptr) throw Error(*refusal);
+      return ArrayRequest{count, static_cast<uint64_t>(dtype)};
+    });
+    internal::require_same_array([&](int rank) { return requests[rank]; }, size_, prefix());
+  }
+
+ private:
+  std::string prefix() const { return std::string(shape_of(collective_).name) + ": "; }
+
+  Collective collective_;
+  int rank_;
+  int size_;
+  Millis timeout_;
+  std::function<void(const Call&)> run_;
+};
+
+}  // namespace unisono::internal

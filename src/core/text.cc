@@ -1,0 +1,133 @@
+#include "core/text.hpp"
+
+#include <algorithm>
+#include <charconv>
+#include <cmath>
+#include <cstdlib>
+#include <initializer_list>
+
+#include <fmt/core.h>
+
+#include <unisono/error.hpp>
+
+namespace unisono::internal {
+namespace {
+
+struct Unit {
+  std::initializer_list<std::string_view> names;
+  uint64_t factor;
+};
+
+// A decimal number and a unit, as a whole number that is 0 only if the text says 0.
+std::optional<uint64_t> parse_quantity(std::string_view text, std::initializer_list<Unit> units) {
+  constexpr double kLargestExact = 0x1p53;
+  text = trim(text);
+  const size_t digits = std::min(text.find_first_not_of("0123456789."), text.size());
+  const std::string suffix = lowercase(trim(text.substr(digits)));
+  const std::string_view decimal = text.substr(0, digits);
+  double number = 0;
+  const auto [end, error] =
+      std::from_chars(decimal.data(), decimal.data() + decimal.size(), number);
+  if (error != std::errc() || end != decimal.data() + decimal.size()) return std::nullopt;
+  for (const Unit& unit : units) {
+    if (std::ranges::find(unit.names, suffix) == unit.names.end()) continue;
+    const double value = number * static_cast<double>(unit.factor);
+    if (value > kLargestExact) return std::nullopt;
+    return static_cast<uint64_t>(value > 0 ? std::max(std::round(value), 1.0) : 0);
+  }
+  return std::nullopt;
+}
+
+[[noreturn]] void reject_text(std::string_view name, std::string_view text,
+                              std::string_view wanted) {
+  constexpr size_t kShown = 80;
+  throw Error(Code::invalid_argument,
+              fmt::format("{}: '{}' is not {}", name, text.substr(0, kShown), wanted));
+}
+
+}  // namespace
+
+uint64_t parse_size(std::string_view name, std::string_view text) {
+  const auto bytes = parse_quantity(text, {{{"", "b", "byte", "bytes"}, 1},
+                                           {{"k", "kb", "ki", "kib"}, 1ULL << 10},
+                                           {{"m", "mb", "mi", "mib"}, 1ULL << 20},
+                                           {{"g", "gb", "gi", "gib"}, 1ULL << 30},
+                                           {{"t", "tb", "ti", "tib"}, 1ULL << 40}});
+  if (!bytes) reject_text(name, text, "a size. Write it like 4096, 16K, 64M, 64MiB, 64mb or 1.5G");
+  return *bytes;
+}
+
+std::chrono::milliseconds parse_duration(std::string_view name, std::string_view text) {
+  const auto millis = parse_quantity(text, {{{"ms", "msec"}, 1},
+                                            {{"", "s", "sec", "secs", "second", "seconds"}, 1000},
+                                            {{"m", "min", "mins", "minute", "minutes"}, 60'000},
+                                            {{"h", "hr", "hour", "hours"}, 3'600'000}});
+  if (!millis) reject_text(name, text, "a duration. Write it like 500ms, 30s, 10min or 1.5h");
+  return std::chrono::milliseconds(*millis);
+}
+
+int parse_int(std::string_view name, std::string_view text, int least, int most) {
+  const std::string_view digits = trim(text);
+  int value = 0;
+  const auto [end, error] = std::from_chars(digits.data(), digits.data() + digits.size(), value);
+  if (error != std::errc() || end != digits.data() + digits.size() || value < least ||
+      value > most) {
+    reject_text(name, text, fmt::format("a whole number from {} to {}", least, most));
+  }
+  return value;
+}
+
+std::string format_size(uint64_t bytes) {
+  std::string_view unit = "B";
+  for (const std::string_view larger : {"KiB", "MiB", "GiB"}) {
+    if (bytes == 0 || bytes % 1024 != 0) break;
+    bytes /= 1024;
+    unit = larger;
+  }
+  return fmt::format("{} {}", bytes, unit);
+}
+
+std::string format_duration(std::chrono::milliseconds duration) {
+  const auto millis = duration.count();
+  if (millis < 1000) return fmt::format("{} ms", millis);
+  const auto tenths = millis / 100 % 10;
+  return tenths == 0 ? fmt::format("{} s", millis / 1000)
+                     : fmt::format("{}.{} s", millis / 1000, tenths);
+}
+
+std::string_view trim(std::string_view text) {
+  constexpr std::string_view kBlanks = " \t\r\n";
+  text.remove_prefix(std::min(text.find_first_not_of(kBlanks), text.size()));
+  return text.substr(0, text.find_last_not_of(kBlanks) + 1);
+}
+
+std::string lowercase(std::string_view text) {
+  std::string result(text);
+  for (char& c : result) {
+    if (c >= 'A' && c <= 'Z') c = static_cast<char>(c - 'A' + 'a');
+  }
+  return result;
+}
+
+std::string to_hex(std::span<const unsigned char> bytes) {
+  std::string text;
+  for (const unsigned char byte : bytes) text += fmt::format("{:02x}", byte);
+  return text;
+}
+
+bool from_hex(std::string_view text, std::span<unsigned char> bytes) {
+  if (text.size() != 2 * bytes.size()) return false;
+  for (size_t i = 0; i < bytes.size(); ++i) {
+    const char* pair = &text[2 * i];
+    if (std::from_chars(pair, pair + 2, bytes[i], 16).ptr != pair + 2) return false;
+  }
+  return true;
+}
+
+std::optional<std::string> environment_variable(const char* name) {
+  const char* value = std::getenv(name);
+  if (value == nullptr || *value == '\0') return std::nullopt;
+  return value;
+}
+
+}  // namespace unisono::internal

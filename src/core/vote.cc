@@ -1,0 +1,59 @@
+#include "core/vote.hpp"
+
+#include <algorithm>
+#include <map>
+#include <vector>
+
+#include <fmt/core.h>
+
+#include "core/errors.hpp"
+
+namespace unisono::internal {
+
+bool contested(Ballots ballots, int size) {
+  std::optional<uint64_t> first;
+  for (int rank = 0; rank < size; ++rank) {
+    const std::optional<uint64_t> value = ballots(rank);
+    if (!first) first = value;
+    if (value && value != first) return true;
+  }
+  return false;
+}
+
+Error outvote(Ballots ballots, int size, const std::string& prefix,
+              FunctionRef<std::string(uint64_t)> says) {
+  constexpr size_t kMostShown = 4;
+  std::map<uint64_t, std::vector<int>> voters;
+  for (int rank = 0; rank < size; ++rank) {
+    if (const auto value = ballots(rank)) voters[*value].push_back(rank);
+  }
+  const auto majority = std::ranges::max_element(voters, {}, [](const auto& party) {
+    return std::pair(party.second.size(), -party.second.front());
+  });
+  std::string text = prefix;
+  std::vector<int> dissenters;
+  size_t shown = 0;
+  for (const auto& [value, ranks] : voters) {
+    if (value == majority->first) continue;
+    dissenters.insert(dissenters.end(), ranks.begin(), ranks.end());
+    if (++shown <= kMostShown) text += fmt::format("{} {}, ", name_ranks(ranks), says(value));
+  }
+  if (shown > kMostShown) text += "others differ too, ";
+  text += fmt::format("{} {}", name_ranks(majority->second), says(majority->first));
+  return {Code::mismatch, text, dissenters};
+}
+
+void require_same_array(FunctionRef<ArrayRequest(int rank)> requests, int size,
+                        const std::string& prefix) {
+  const auto require = [&](uint64_t ArrayRequest::* field,
+                           FunctionRef<std::string(uint64_t)> says) {
+    const auto ballots = [&](int rank) { return requests(rank).*field; };
+    if (contested(ballots, size)) throw outvote(ballots, size, prefix, says);
+  };
+  require(&ArrayRequest::dtype, [](uint64_t dtype) {
+    return fmt::format("passed dtype {}", to_string(static_cast<DType>(dtype)));
+  });
+  require(&ArrayRequest::count, [](uint64_t count) { return "passed " + name_elements(count); });
+}
+
+}  // namespace unisono::internal

@@ -1,0 +1,264 @@
+#include "cuda/backend/watchdog.hpp"
+
+#include "os/process.hpp"
+
+namespace unisono::internal {
+namespace {
+
+constexpr std::chrono::microseconds kBusyNap{200};
+constexpr Millis kPatrolEvery{5};
+// A rank that has gone may have done its part a moment ago, and not have said so.
+constexpr Millis kGrace{50};
+// How long an aborted kernel gets to end, before its Future fails without it.
+constexpr Millis kTimeToEnd{1000};
+
+bool is_captured(CUstream stream) {
+  CUstreamCaptureStatus status{};
+  UNISONO_CUDA(cuStreamIsCapturing, stream, &status);
+  return status != CU_STREAM_CAPTURE_STATUS_NONE;
+}
+
+std::string name_work(std::string_view name, uint64_t number) {
+  return number != 0 ? fmt::format("{} #{} on the GPU", name, number)
+                     : fmt::format("{} on the GPU", name);
+}
+
+}  // namespace
+
+Watch::Watch(const Site& site, Carrier& carrier)
+    : site_(site),
+      carrier_(carrier),
+      events_(site.device),
+      thread_(start_thread("unisono-streams", [this] { serve(); })) {}
+
+Watch::~Watch() {
+  drain();
+  {
+    const std::scoped_lock lock(mutex_);
+    closing_ = true;
+  }
+  changed_.notify_all();
+  thread_.join();
+}
+
+void Watch::drain() {
+  std::unique_lock lock(mutex_);
+  changed_.wait(lock, [&] { return untold_ == 0; });
+}
+
+// The call is listed first, because enqueuing may itself wait for a peer.
+void Watch::launch(Work work, FunctionRef<void(CUstream)> enqueue) {
+  auto* const stream = static_cast<CUstream>(work.when.stream);
+  const std::scoped_lock one_at_a_time(launch_mutex_);
+  carrier_.report_faults();
+  if (const auto failure = site_.control.failure()) throw Error(*failure);
+
+  std::unique_lock lock(mutex_);
+  Pending& call = lanes_[stream].emplace_back(std::move(work));
+  const bool is_collective = !call.work.peers;
+  if (is_collective) {
+    call.number = ++tally_.enqueued;
+    site_.control.publish(tally_);
+  }
+  if (untold_++ == 0) changed_.notify_all();
+  lock.unlock();
+
+  const auto cause = caught([&] {
+    const InContext in_context(site_.device);
+    const bool captured = is_captured(stream);
+    if (!captured && is_collective) order_after_last_collective(stream);
+    CUevent begun = captured || is_collective ? nullptr : record(stream);
+    enqueue(stream);
+    CUevent ended = captured ? nullptr : record(stream);
+    lock.lock();
+    call.begun = begun;
+    call.ended = ended;
+    has_captured_ |= captured;
+  });
+  if (!cause && call.ended != nullptr) {
+    if (is_collective) std::tie(last_stream_, last_ended_) = std::pair(stream, call.ended);
+    return;
+  }
+
+  if (cause) lock.lock();
+  const std::string name = name_work(call.work.name, call.number);
+  const Streams::Done done = std::move(call.work.done);
+  lanes_[stream].pop_back();
+
+  --untold_;
+  changed_.notify_all();
+  lock.unlock();
+  if (cause) {
+    site_.control.fail(blame(name, site_.control.rank(), *cause));
+    throw site_.control.failure().value_or(*cause);
+  }
+  if (done) done(std::nullopt);
+}
+
+CUevent Watch::record(CUstream stream) {
+  CUevent event = nullptr;
+  if (const std::scoped_lock lock(mutex_); !spare_events_.empty()) {
+    event = spare_events_.back();
+    spare_events_.pop_back();
+  }
+  if (event == nullptr) event = create_event(events_);
+  UNISONO_CUDA(cuEventRecord, event, stream);
+  return event;
+}
+
+void Watch::order_after_last_collective(CUstream stream) {
+  const std::scoped_lock lock(mutex_);
+  // The handle of the per-thread stream means another stream on each thread.
+  if (last_ended_ != nullptr && (stream != last_stream_ || stream == CU_STREAM_PER_THREAD))
+    UNISONO_CUDA(cuStreamWaitEvent, stream, last_ended_, 0);
+}
+
+void Watch::guarded(FunctionRef<void()> body) {
+  const auto cause = caught([&] {
+    const InContext in_context(site_.device);
+    body();
+  });
+  if (cause) site_.control.fail(blame("a call on the GPU", site_.control.rank(), *cause));
+}
+
+void Watch::poll() {
+  const std::unique_lock in_order(completion_mutex_, std::try_to_lock);
+  if (!in_order) return;
+  Lane finished;
+  guarded([&] { take_finished(finished); });
+  complete(finished);
+}
+
+void Watch::complete(Lane& calls) {
+  if (calls.empty()) return;
+  // Only now, because a kernel that gives up also ends.
+  guarded([&] { carrier_.report_faults(); });
+  const std::optional<Error> failure = site_.control.failure();
+  for (const Pending& call : calls) {
+    if (call.work.done) caught([&] { call.work.done(failure); });
+  }
+  const std::scoped_lock lock(mutex_);
+  recycle(calls);
+}
+
+void Watch::serve() {
+  Deadline next_patrol(kPatrolEvery);
+  std::optional<Deadline> aborted;
+  for (bool closing = false; !closing;) {
+    poll();
+    guarded([&] {
+      carrier_.report_faults();
+      if (aborted || !next_patrol.expired()) return;
+      next_patrol.restart();
+      patrol();
+    });
+    if (!aborted && site_.control.failure()) {
+      aborted.emplace(kTimeToEnd);
+      caught([&] { carrier_.abort(); });
+    }
+    if (aborted && aborted->expired()) give_up_on_all();
+
+    std::unique_lock lock(mutex_);
+    std::erase_if(lanes_, [](const auto& entry) { return entry.second.empty(); });
+    closing = closing_;
+    if (!closing) changed_.wait_for(lock, untold_ != 0 ? kBusyNap : kPatrolEvery);
+  }
+}
+
+void Watch::give_up_on_all() {
+  const std::scoped_lock in_order(completion_mutex_);
+  Lane stuck;
+  {
+    const std::scoped_lock lock(mutex_);
+    for (auto& [stream, lane] : lanes_) {
+      while (!lane.empty() && lane.front().ended != nullptr)
+        stuck.splice(stuck.end(), lane, lane.begin());
+    }
+  }
+  complete(stuck);
+}
+
+void Watch::take_finished(Lane& finished) {
+  const std::scoped_lock lock(mutex_);
+  for (auto& [stream, lane] : lanes_) {
+    while (!lane.empty() && lane.front().ended != nullptr && has_passed(lane.front().ended)) {
+      tally_.finished = std::max(tally_.finished, lane.front().number);
+      finished.splice(finished.end(), lane, lane.begin());
+    }
+  }
+  if (!finished.empty()) site_.control.publish(tally_);
+}
+
+void Watch::recycle(Lane& calls) {
+  for (const Pending& call : calls) {
+    if (call.ended == last_ended_) last_ended_ = nullptr;
+    if (call.begun != nullptr) spare_events_.push_back(call.begun);
+    spare_events_.push_back(call.ended);
+  }
+  untold_ -= calls.size();
+  if (untold_ == 0) changed_.notify_all();
+}
+
+void Watch::patrol() {
+  Backend& control = site_.control;
+  std::unique_lock lock(mutex_);
+  // Nothing tells us of a graph's replays, so any death counts.
+  if (const auto death = has_captured_ ? control.health() : std::nullopt) control.fail(*death);
+  if (lanes_.empty()) return;
+
+  const std::vector<int> gone = control.standing().gone;
+  for (auto& [stream, lane] : lanes_) {
+    if (lane.empty()) continue;
+    Pending& call = lane.front();
+    if (!call.patience)
+      call.patience.emplace(control.rank(), call.work.when.timeout, site_.options.warn_after);
+    if (const auto loss = find_loss(call, gone)) control.fail(*loss);
+    if (const auto late = call.patience->check([&] { return absence_of(call); }))
+      control.fail(*late);
+  }
+  lock.unlock();
+  if (is_interrupted(site_.options)) control.fail(interruption(control.rank()));
+}
+
+std::optional<Error> Watch::find_loss(Pending& call, const std::vector<int>& gone) {
+  const std::optional<std::vector<int>>& peers = call.work.peers;
+  std::vector<int> lost;
+  for (const int rank : gone) {
+    const bool needed = peers
+                            ? std::ranges::binary_search(*peers, rank)
+                            : site_.control.tally_of(rank).value_or(Tally()).finished < call.number;
+    if (needed) lost.push_back(rank);
+  }
+  if (lost.empty()) return std::nullopt;
+  // A peer may have sent and left, while we still wait for our stream or for another peer.
+  const bool waits_for_others =
+      peers && (lost.size() < peers->size() || (call.begun != nullptr && !has_passed(call.begun)));
+  if (waits_for_others && !site_.control.health()) return std::nullopt;
+
+  if (!call.grace) call.grace.emplace(kGrace);
+  if (!call.grace->expired()) return std::nullopt;
+  return Error(Code::peer_lost,
+               fmt::format("{}: {} died, exited or left", name_work(call.work.name, call.number),
+                           name_ranks(lost)),
+               lost);
+}
+
+Absence Watch::absence_of(const Pending& call) const {
+  Backend& control = site_.control;
+  std::string name = name_work(call.work.name, call.number);
+  if (call.work.peers) return {std::move(name), *call.work.peers};
+
+  std::vector<int> behind;
+  for (int rank = 0; rank < control.size(); ++rank) {
+    const std::optional<Tally> tally = control.tally_of(rank);
+    if (tally && tally->enqueued < call.number) behind.push_back(rank);
+  }
+  if (behind.empty())
+    return {std::move(name), ranks_behind(any_source, control.rank(), control.size()),
+            "none is known to have skipped the call, so a stream is stuck or the calls differ"};
+  const uint64_t made = control.tally_of(behind[0]).value_or(Tally()).enqueued;
+  return {std::move(name), behind,
+          fmt::format("rank {} had enqueued {} collectives", behind[0], made)};
+}
+
+}  // namespace unisono::internal

@@ -1,0 +1,177 @@
+// Collectives on a team. NVSHMEM takes only the same symmetric places on all ranks, and nothing
+// could check that a caller's are. So each chunk is copied to the team's input stage, goes through
+// one of NVSHMEM's collectives, and is copied from its output stage.
+#include "cuda/backend/device_transport.hpp"
+#include "cuda/backend/reduction.hpp"
+#include "cuda/nvshmem/runtime.hpp"
+
+namespace unisono::internal {
+namespace nvshmem {
+namespace {
+
+class TeamCarrier final : public Carrier {
+ public:
+  explicit TeamCarrier(const Site& site)
+      : site_(site), pes_(runtime_.join(site)), stages_(runtime_.claim_stages(site.steps())) {
+    if (!runtime_.shares_gpus()) form_team();
+  }
+
+  // After a failure a kernel may use the team and its stages for ever, so they are kept.
+  ~TeamCarrier() override {
+    caught([&] {
+      if (site_.control.failure()) return runtime_.keep_for_good(std::move(stages_));
+      if (team_ != kNoTeam) runtime_.retire(team_);
+    });
+  }
+
+  Algorithm run(const Call& call, CUstream stream) override {
+    require_own_gpus();
+    const size_t longest = longest_block(call);
+    // Before anything is enqueued, which nothing could end.
+    if (call.shape().reduces && longest != 0) reducers_of(call);
+    const auto held = runtime_.lock(call.timeout);
+    if (call.collective == Collective::barrier)
+      UNISONO_NVSHMEM(nvshmemx_barrier_on_stream, team_, stream);
+    const size_t chunk =
+        kStageBytes / (spreads(call) || call.shape().out.per_rank ? pes_.size() : 1) / 16 * 16;
+    for (size_t offset = 0; offset < longest; offset += chunk)
+      run_chunk(call, offset, std::min(chunk, longest - offset), stream);
+    return Algorithm::vendor;
+  }
+
+  void run(std::span<const Transfer> /*transfers*/, CUstream /*stream*/) override {
+    throw Error(Code::unsupported, "NVSHMEM has no sends and receives. Use put_signal or permute");
+  }
+
+  std::unique_ptr<Carrier> split(int /*color*/, const Site* part) override {
+    require_own_gpus();
+    std::unique_ptr<Carrier> carrier;
+    site_.steps().together([&] {
+      if (part != nullptr) carrier = std::make_unique<TeamCarrier>(*part);
+    });
+    return carrier;
+  }
+
+  std::unique_ptr<Allocation> allocate(const Steps& steps, size_t bytes) override {
+    return allocate_array(steps, site_.device, pes_, bytes);
+  }
+
+  std::unique_ptr<OneSided> open_window(Watch& watch) override {
+    return nvshmem::open_window(site_, pes_, watch);
+  }
+
+  // NVSHMEM reports no errors, and has no way to end a kernel.
+  void report_faults() override {}
+  void abort() override {}
+  std::string describe() const override { return "nvshmem"; }
+
+ private:
+  // NVSHMEM 3.4 takes a team whose PEs rise evenly for a strided one, but leaves the start of the
+  // stride unset, and then signals the wrong PEs. So a team has its PEs in falling order.
+  std::vector<int> places_in_team() const {
+    std::vector<int> falling = pes_;
+    std::ranges::sort(falling, std::greater());
+    std::vector<int> places;
+    places.reserve(pes_.size());
+    for (const int pe : pes_)
+      places.push_back(static_cast<int>(std::ranges::lower_bound(falling, pe, std::greater()) -
+                                        falling.begin()));
+    return places;
+  }
+
+  void form_team() {
+    const Steps steps = site_.steps();
+    const uint64_t id = steps.gather([&] {
+      const auto held = runtime_.lock(steps.timeout());
+      const InContext in_context(site_.device);
+      uint64_t made = 0;
+      if (steps.rank() == 0) UNISONO_NVSHMEM(nvshmemx_team_get_uniqueid, &made);
+      return made;
+    })[0];
+    const auto team = std::make_shared<Team>(kNoTeam);
+    runtime_.together(
+        steps, "forming an NVSHMEM team",
+        [team, id, rank = places_[steps.rank()], size = steps.size()] {
+          Runtime::get().destroy_retired_teams();
+          TeamConfig config{.id = id};
+          UNISONO_NVSHMEM(nvshmemx_team_init, team.get(), &config, kTeamHasUniqueId, size, rank);
+          if (*team == kNoTeam)
+            throw Error(Code::out_of_memory, "NVSHMEM has no more teams. Raise NVSHMEM_MAX_TEAMS");
+        });
+    team_ = *team;
+  }
+
+  const Reducers& reducers_of(const Call& call) const {
+    const Reduction reduction = Reduction::of(call);
+    const auto found = library().reducers.find({reduction.dtype, reduction.op});
+    require_reduction("NVSHMEM", found != library().reducers.end(), call, site_.options);
+    return found->second;
+  }
+
+  // Whether each rank is sent a block of its own.
+  static bool spreads(const Call& call) {
+    return call.shape().in.per_rank || call.collective == Collective::permute;
+  }
+
+  // Of any rank. Only in an uneven all-to-all must the others be asked, which waits for their
+  // hosts.
+  size_t longest_block(const Call& call) const {
+    if (!call.in.list || !call.out.list) return call.block_bytes();
+    return std::ranges::max(
+        Steps(site_.control, call.timeout).gather([&] { return call.block_bytes(); }));
+  }
+
+  void run_chunk(const Call& call, size_t offset, size_t bytes, CUstream stream) const {
+    const Shape& shape = call.shape();
+    const int size = site_.control.size();
+    std::byte* in = stages_.get();
+    std::byte* out = in + kStageBytes;
+    for (int peer = 0; peer < (spreads(call) ? size : 1); ++peer) {
+      copy_on(stream, window(spreads(call) ? call.outgoing(peer) : call.in.block(0), offset, bytes),
+              spreads(call) ? in + (places_[peer] * bytes) : in);
+    }
+    // A collective may write to a peer's output stage at once, so all must be done with the last.
+    UNISONO_NVSHMEM(nvshmemx_team_sync_on_stream, team_, stream);
+
+    if (shape.reduces) {
+      const auto reduce =
+          spreads(call) ? reducers_of(call).reduce_scatter : reducers_of(call).reduce;
+      check(reduce(team_, out, in, count_of(bytes, Reduction::of(call).dtype), stream),
+            "a reduction");
+    } else if (spreads(call)) {
+      UNISONO_NVSHMEM(nvshmemx_alltoallmem_on_stream, team_, out, in, bytes, stream);
+    } else if (shape.out.per_rank) {
+      UNISONO_NVSHMEM(nvshmemx_fcollectmem_on_stream, team_, out, in, bytes, stream);
+    } else {
+      UNISONO_NVSHMEM(nvshmemx_broadcastmem_on_stream, team_, out, in, bytes, places_[call.root],
+                      stream);
+    }
+
+    const auto unstage = [&](Bytes block, const std::byte* from) {
+      const Bytes part = window(block, offset, bytes);
+      copy_on(stream, {from, part.size()}, part.data());
+    };
+    if (shape.reduces || call.collective == Collective::broadcast)
+      return unstage(call.out.block(0), out);
+    for (int peer = 0; peer < size; ++peer)
+      unstage(call.destination(peer), out + (places_[peer] * bytes));
+    if (call.collective == Collective::permute && !call.source)
+      clear_on(stream, window(call.out.block(0), offset, bytes));
+  }
+
+  Runtime& runtime_ = Runtime::get();
+  Site site_;
+  std::vector<int> pes_;
+  std::vector<int> places_ = places_in_team();
+  std::shared_ptr<std::byte> stages_;
+  Team team_ = kNoTeam;
+};
+
+}  // namespace
+}  // namespace nvshmem
+
+std::unique_ptr<Carrier> start_nvshmem_carrier(const Site& site) {
+  return std::make_unique<nvshmem::TeamCarrier>(site);
+}
+
+}  // namespace unisono::internal

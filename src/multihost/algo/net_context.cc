@@ -1,0 +1,121 @@
+#include "multihost/algo/net_context.hpp"
+
+#include "net/wire.hpp"
+
+namespace unisono::internal {
+
+Relay::Relay(Team& team, const HostMap& map, const Depot& depot, Port& port, Grapevine& grapevine)
+    : team_(team),
+      member_(team.member()),
+      map_(map),
+      depot_(depot),
+      port_(port),
+      grapevine_(grapevine),
+      host_(map.host_of(rank())),
+      accounts_(leads() ? map.hosts() : 0) {}
+
+// Returns once `ready()`, or the group has failed.
+void Relay::wait(Doorbell& bell, FunctionRef<bool()> ready,
+                 FunctionRef<std::vector<int>()> awaited) {
+  constexpr Millis kAskAfter{20};
+  std::optional<Patience> patience;
+  const auto patrol = [&] {
+    if (!patience) patience.emplace(rank(), timeout_, member_.options().warn_after);
+    member_.sweep_in_turn();
+    member_.poll_interrupt();
+    // A rank may do its part and then go, so we look for that part after its absence.
+    std::vector<int> gone = awaited();
+    std::erase_if(gone, [&](int other) { return !member_.is_gone(other); });
+    const std::vector<int> ranks = awaited();
+    std::erase_if(gone, [&](int other) { return !std::ranges::binary_search(ranks, other); });
+    if (!gone.empty()) {
+      // Some may have left because others died.
+      const std::vector<int> dead = member_.ranks_that_are(Presence::dead);
+      return member_.fail(member_.loss(team_.call_name(), dead.empty() ? gone : dead));
+    }
+    if (patience->deadline().elapsed() >= kAskAfter) {
+      grapevine_.judge(member_.seat().last_call);
+      for (const int other : ranks) grapevine_.ask_about_call(other);
+    }
+    const auto late = patience->check([&] {
+      const std::vector<int> culprits = grapevine_.call_roll();
+      return member_.absence(team_.call_name(), culprits.empty() || ready() ? awaited() : culprits);
+    });
+    if (late) member_.fail(member_.loss_if_dead(team_.call_name(), *late));
+  };
+  member_.wait(bell, [&] { return ready() || member_.failed(); }, patrol);
+}
+
+void Relay::meet(const Round& round) {
+  if (seats() == 1) return;
+  Doorbell& bell = member_.segment().header().bell;
+  const auto absent = [&] {
+    std::vector<int> ranks;
+    for (int other = 0; other < seats(); ++other) {
+      if (!round.has_arrived(other)) ranks.push_back(member_.number_of(other));
+    }
+    return ranks;
+  };
+  if (!round.meet(seat(), seats(), bell,
+                  [&](const auto& all_arrived) { wait(bell, all_arrived, absent); }))
+    throw member_.failure();
+}
+
+Relay::Account& Relay::account_with(int host) {
+  Account& account = accounts_[host];
+  if (!account.owes && !account.is_owed) open_accounts_.push_back(host);
+  return account;
+}
+
+void Relay::send(int host, ConstBytes data) {
+  account_with(host).owes = true;
+  port_.with_link([&](Link& link) { link.send(map_.leader_of(host), data); });
+}
+
+void Relay::receive(int host, Bytes data) {
+  account_with(host).is_owed = true;
+  port_.with_link([&](Link& link) { link.receive(map_.leader_of(host), data); });
+}
+
+void Relay::complete() {
+  const auto is_idle = [&] { return port_.with_link([](Link& link) { return link.is_idle(); }); };
+  wait(member_.seat().mail_bell, is_idle,
+       [&] { return port_.with_link([](Link& link) { return link.awaited(); }); });
+  if (!is_idle()) throw member_.failure();
+}
+
+void Relay::settle() {
+  if (open_accounts_.empty()) return;
+  port_.with_link([&](Link& link) {
+    for (const int host : open_accounts_) {
+      Account& account = accounts_[host];
+      if (std::exchange(account.is_owed, false))
+        link.tell(map_.leader_of(host), as_wire(NoteHead{NoteKind::delivered}));
+      if (std::exchange(account.owes, false)) ++account.deliveries;
+    }
+  });
+  // A host that has gone needs nothing more, and its note may have gone with it.
+  const auto all_settled = [&] {
+    return port_.with_link([&](Link& /*link*/) {
+      std::erase_if(open_accounts_, [&](int host) {
+        const int leader = map_.leader_of(host);
+        return port_.deliveries_to(leader) >= accounts_[host].deliveries ||
+               depot_.dossier(leader).gone_at != 0;
+      });
+
+      return open_accounts_.empty();
+    });
+  };
+  wait(member_.seat().mail_bell, all_settled, [&] {
+    all_settled();
+    std::vector<int> leaders;
+    leaders.reserve(open_accounts_.size());
+    for (const int host : open_accounts_) leaders.push_back(map_.leader_of(host));
+    std::ranges::sort(leaders);
+    return leaders;
+  });
+  // A faster host may have finished this call and then failed the group. Our result stands.
+  if (!all_settled() && member_.failure().code() == Code::timeout) throw member_.failure();
+}
+
+}  // namespace unisono::internal

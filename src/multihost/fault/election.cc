@@ -1,0 +1,177 @@
+#include "multihost/fault/election.hpp"
+
+#include <bit>
+
+#include "bootstrap/shrink.hpp"
+#include "multihost/fault/request_broadcast.hpp"
+
+namespace unisono::internal {
+namespace {
+
+// Past the time-out, how long those who have come get to agree.
+constexpr Millis kTimeToAgree{3000};
+// A step of a ballot ends when no reply has come for this long.
+constexpr Millis kSilence{500};
+constexpr Millis kRollCallEvery{100};
+
+class Election {
+ public:
+  Election(const Member& member, Clerk& clerk, std::span<const BoxAddress> boxes,
+           const Options& options)
+      : clerk_(clerk),
+        boxes_(boxes),
+        options_(options),
+        rank_(member.number()),
+        size_(member.ranks()),
+        patience_(rank_, options.timeout, options.warn_after),
+        head_start_(head_start_of_others(member)) {}
+
+  std::string run() {
+    while (true) {
+      const bool follows = clerk_.is_led() || !head_start_.expired();
+      if (auto decree = clerk_.decree(Millis(follows ? 10 : 0))) return *decree;
+      check_time();
+      if (clerk_.is_led()) {
+        roll_.reset();
+        head_start_.restart();
+      } else if (!follows && call_roll()) {
+        hold_ballot();
+      }
+    }
+  }
+
+ private:
+  // The fewer ranks there are before ours, the sooner we step in. Proposers then seldom clash.
+  static Millis head_start_of_others(const Member& member) {
+    unsigned before = 0;
+    for (int rank = 0; rank < member.number(); ++rank) before += member.is_gone(rank) ? 0 : 1;
+    return Millis(50) * std::bit_width(before);
+  }
+
+  std::vector<int> absent() const {
+    if (!roll_) return clerk_.missing();
+    std::vector<int> ranks;
+    for (int rank = 0; rank < size_; ++rank) {
+      if (!dead_.contains(rank) && !present_.contains(rank)) ranks.push_back(rank);
+    }
+    return ranks;
+  }
+
+  void check_time() {
+    if (is_interrupted(options_)) throw interruption(rank_);
+    if (overtime_ && overtime_->expired()) throw no_majority(rank_, absent());
+    if (overtime_) return;
+    patience_.check([&] { return Absence{"shrink", absent()}; });
+    if (!patience_.deadline().expired()) return;
+    overtime_.emplace(kTimeToAgree);
+    clerk_.set_overdue();
+  }
+
+  bool is_majority(size_t ranks) const { return 2 * ranks > size_ - dead_.size(); }
+
+  void take_note(int rank, const Reply* reply) {
+    present_.erase(rank);
+    if (reply == nullptr) return void(dead_.insert(rank));
+    answered_.insert(rank);
+    if (!reply->contact.empty()) present_.insert(rank);
+    is_overdue_ |= reply->state.is_overdue != 0 && !reply->contact.empty();
+    highest_ballot_ = std::max(highest_ballot_, reply->state.promised);
+    if (reply->state.decided != 0 && !reply->decree.empty()) clerk_.learn(reply->decree);
+  }
+
+  // Returns whether it is time for a ballot.
+  bool call_roll() {
+    if (!roll_ || next_roll_.expired()) {
+      constexpr size_t kMostNamed = 1024;
+      next_roll_.restart();
+      if (!roll_) roll_.emplace(boxes_, Motion{Motion::Kind::roll_call, rank_});
+      std::vector<std::string> missing;
+      for (const int rank : absent()) missing.push_back(encode(rank));
+      missing.resize(std::min(missing.size(), kMostNamed));
+      roll_->reword({Motion::Kind::roll_call, rank_, 0, bundle(missing)});
+      for (int rank = 0; rank < size_; ++rank) {
+        if (!dead_.contains(rank)) roll_->ask(rank);
+      }
+    }
+    roll_->advance([&](int rank, const Reply* reply) { take_note(rank, reply); });
+    std::erase_if(answered_, [&](int rank) { return dead_.contains(rank); });
+    const bool all_heard = std::cmp_equal(answered_.size() + dead_.size(), size_);
+    return (all_heard || is_overdue_) && is_majority(present_.size()) && !clerk_.decree();
+  }
+
+  // The replies of those who stand by the motion's ballot, or none if they are no quorum. Only
+  // earlier deaths count: a rank that dies meanwhile may have voted for a rival since our first
+  // replies came.
+  std::map<int, Reply> put(const Motion& motion) {
+    const size_t living = size_ - dead_.size();
+    Canvass canvass(boxes_, motion);
+    for (const int rank : answered_) canvass.ask(rank);
+    std::map<int, Reply> ayes;
+    for (Deadline silence(kSilence); !canvass.is_done() && !silence.expired();) {
+      canvass.advance([&](int rank, Reply* reply) {
+        silence.restart();
+        take_note(rank, reply);
+        if (reply != nullptr && reply->state.decided == 0 && reply->state.promised == motion.ballot)
+          ayes[rank] = std::move(*reply);
+      });
+    }
+    if (2 * ayes.size() <= living) ayes.clear();
+    return ayes;
+  }
+
+  // A decree that anyone has accepted may have been decided, so the latest such one stands.
+  std::optional<std::string> draft(const std::map<int, Reply>& promises) const {
+    if (promises.empty()) return std::nullopt;
+    const Reply* latest = &promises.begin()->second;
+    std::vector<std::string> rows;
+    for (const auto& [rank, reply] : promises) {
+      if (reply.state.accepted > latest->state.accepted) latest = &reply;
+      if (!reply.contact.empty()) rows.push_back(encode(rank) + reply.contact);
+    }
+    if (latest->state.accepted != 0) return latest->decree;
+    // One that has just fallen silent may be slow, and still has until the time-out.
+    const bool is_whole = is_overdue_ || std::cmp_equal(promises.size() + dead_.size(), size_);
+    return is_whole && is_majority(rows.size()) ? std::optional(bundle(rows)) : std::nullopt;
+  }
+
+  void hold_ballot() {
+    // No two ranks use the same number.
+    const uint64_t ballot = (((highest_ballot_ / kMaxRanks) + 1) * kMaxRanks) + rank_;
+    highest_ballot_ = ballot;
+    const std::optional<std::string> decree = draft(put({Motion::Kind::prepare, rank_, ballot}));
+    if (!decree || put({Motion::Kind::accept, rank_, ballot, *decree}).empty()) return;
+    clerk_.learn(*decree);
+    put({Motion::Kind::decide, rank_, ballot, *decree});
+  }
+
+  Clerk& clerk_;
+  std::span<const BoxAddress> boxes_;
+  const Options& options_;
+  int rank_;
+  int size_;
+  Patience patience_;
+  std::optional<Deadline> overtime_;
+  Deadline head_start_;
+
+  std::optional<Canvass> roll_;  // while we are the proposer
+  Deadline next_roll_{kRollCallEvery};
+  std::set<int> answered_;
+  std::set<int> present_;  // those of them that have not given up
+  std::set<int> dead_;
+  bool is_overdue_ = false;  // for one that is present
+  uint64_t highest_ballot_ = 0;
+};
+
+}  // namespace
+
+std::map<int, std::string> elect_survivors(const Member& member, Clerk& clerk,
+                                           std::span<const BoxAddress> boxes,
+                                           const Options& options) {
+  std::map<int, std::string> contacts;
+  for (const std::string& row : unbundle(Election(member, clerk, boxes, options).run()))
+    contacts[decode<int>(row)] = row.substr(sizeof(int));
+  if (!contacts.contains(member.number())) throw left_out(member.number());
+  return contacts;
+}
+
+}  // namespace unisono::internal

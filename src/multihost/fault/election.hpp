@@ -1,0 +1,18 @@
+// One rank's wait for the decree, in which it is the proposer whenever no rank before it is.
+#pragma once
+
+#include <map>
+#include <span>
+#include <string>
+
+#include "multihost/fault/acceptor.hpp"
+#include "shm/member.hpp"
+
+namespace unisono::internal {
+
+// The new contact of each survivor, by its old rank. It throws unless this rank is one of them.
+std::map<int, std::string> elect_survivors(const Member& member, Clerk& clerk,
+                                           std::span<const BoxAddress> boxes,
+                                           const Options& options);
+
+}  // namespace unisono::internal

@@ -1,0 +1,17 @@
+// In place of ucx/, in a build without UCX's headers.
+#include "multihost/transport/transport.hpp"
+
+namespace unisono::internal {
+
+std::string Link::engine() {
+  throw Error(Code::unsupported,
+              "this Unisono was built without UCX, which joins hosts. Install libucx-dev, or "
+              "conda-forge's ucx, and build again");
+}
+
+std::unique_ptr<Link> Link::open(const Interface& /*interface*/, int /*rank*/) {
+  engine();
+  return nullptr;
+}
+
+}  // namespace unisono::internal

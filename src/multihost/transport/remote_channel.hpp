@@ -1,0 +1,58 @@
+// The Route to a rank on another host: each of its steps is a note.
+#pragma once
+
+#include <array>
+#include <deque>
+#include <mutex>
+
+#include "multihost/transport/control_message.hpp"
+#include "multihost/transport/transport.hpp"
+#include "shm/member.hpp"
+
+namespace unisono::internal {
+
+class FarRoute final : public Route {
+ public:
+  // `mutex` guards the link, and all in here.
+  FarRoute(const Member& member, Link& link, std::mutex& mutex, int peer)
+      : member_(member), link_(link), mutex_(mutex), peer_(peer) {}
+
+  // By whichever thread holds that mutex.
+  void hear(const NoteHead& head, ConstBytes body);
+
+  bool may_send_eagerly(size_t bytes) override;
+  bool push(const Envelope& envelope, ConstBytes data) override;
+  Cell* peek() override;
+  void pop() override;
+  void note_eager_matched() override;
+  bool write_slot(uint8_t channel, uint64_t slot, ConstBytes piece) override;
+  void note_slot_read(uint8_t channel) override;
+  uint64_t mark() override { return data_sent_; }
+  bool has_delivered(uint64_t mark) override;
+  void complain(const Complaint& complaint) override;
+  std::optional<Complaint> take_complaint() override;
+
+ private:
+  // Counts since the start.
+  struct Receipt {
+    uint64_t arrived = 0;  // eager messages and slots
+    uint64_t eager_matched = 0;
+  };
+
+  // With a channel, it also says that one more of its slots is free.
+  void send_receipt(uint8_t channel = kChannels);
+
+  const Member& member_;
+  Link& link_;
+  std::mutex& mutex_;
+  int peer_;
+  std::deque<std::vector<std::byte>> cells_;
+  std::optional<Complaint> complaint_;
+  Receipt ours_;
+  Receipt theirs_;
+  uint64_t data_sent_ = 0;
+  uint64_t eager_sent_ = 0;
+  std::array<uint64_t, kChannels> slots_read_{};  // by the peer, of the message in each channel
+};
+
+}  // namespace unisono::internal

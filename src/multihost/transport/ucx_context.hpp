@@ -1,0 +1,44 @@
+// UCX, loaded at run time.
+#pragma once
+
+#include <ucp/api/ucp.h>
+
+#include <memory>
+
+#include "net/interface.hpp"
+
+// clang-format off
+#define UNISONO_UCX_FUNCTIONS(X) \
+  X(ucp_get_version) X(ucs_status_string) X(ucp_config_read) X(ucp_config_modify) \
+  X(ucp_config_release) X(ucp_init_version) X(ucp_cleanup) X(ucp_worker_create) \
+  X(ucp_worker_destroy) X(ucp_worker_get_address) X(ucp_worker_release_address) \
+  X(ucp_tag_probe_nb) X(ucp_worker_progress) X(ucp_worker_get_efd) X(ucp_worker_arm) \
+  X(ucp_ep_create) X(ucp_ep_close_nbx) X(ucp_mem_map) X(ucp_mem_unmap) X(ucp_tag_send_nbx) \
+  X(ucp_tag_recv_nbx) X(ucp_tag_msg_recv_nbx) X(ucp_request_check_status) X(ucp_request_cancel) \
+  X(ucp_request_free) X(ucp_worker_flush_nbx)
+// clang-format on
+
+// Calls a function of UCX, and throws `out_of_memory` or `system` if it fails.
+#define UNISONO_UCX(function, ...) \
+  ::unisono::internal::check_ucx(::unisono::internal::ucx().function(__VA_ARGS__), #function)
+
+namespace unisono::internal {
+
+struct Ucx {
+#define UNISONO_MEMBER(function) \
+  decltype(&::function) function;  // NOLINT(bugprone-macro-parentheses)
+  UNISONO_UCX_FUNCTIONS(UNISONO_MEMBER)
+#undef UNISONO_MEMBER
+  unsigned major;
+  unsigned minor;
+};
+
+// Throws `unsupported`, and tries again the next time.
+const Ucx& ucx();
+
+void check_ucx(ucs_status_t status, const char* function);
+
+// The process's context for TCP on `interface`, and for any RDMA device.
+std::shared_ptr<ucp_context> context_for(const Interface& interface);
+
+}  // namespace unisono::internal

@@ -1,0 +1,340 @@
+// A Link is a UCX worker. Bulk data is tagged with its sender, and notes share one tag.
+//
+// Notes are not active messages because those start with a handshake between endpoints, and
+// UCX 1.13 ends the process if a peer dies in the middle of that. Eager tagged messages over TCP
+// need none.
+#include <algorithm>
+#include <cstring>
+#include <deque>
+#include <map>
+#include <mutex>
+
+#include "core/backoff.hpp"
+#include "core/errors.hpp"
+#include "multihost/transport/transport.hpp"
+#include "multihost/transport/ucx_context.hpp"
+#include "os/process.hpp"
+
+namespace unisono::internal {
+namespace {
+
+constexpr ucp_tag_t kNoteTag = kMaxRanks;
+
+// A short note may be whole before a longer one that was sent first.
+struct Stamp {
+  int32_t from;
+  uint32_t number;
+};
+
+void keep_for_good(std::shared_ptr<void> worker, std::shared_ptr<void> context) {
+  struct Kept {
+    std::mutex mutex;
+    std::vector<std::shared_ptr<void>> objects;
+  };
+  Kept& kept = per_process<Kept>();
+  const std::scoped_lock lock(kept.mutex);
+  kept.objects.insert(kept.objects.end(), {std::move(worker), std::move(context)});
+}
+
+class UcxLink final : public Link {
+ public:
+  UcxLink(const Interface& interface, int rank) : context_(context_for(interface)), rank_(rank) {
+    ucp_worker_params_t wanted{};
+    wanted.field_mask = UCP_WORKER_PARAM_FIELD_THREAD_MODE;
+    wanted.thread_mode = UCS_THREAD_MODE_SERIALIZED;
+    ucp_worker_h worker = nullptr;
+    UNISONO_UCX(ucp_worker_create, context_.get(), &wanted, &worker);
+    worker_.reset(worker, ucx().ucp_worker_destroy);
+    UNISONO_UCX(ucp_worker_get_efd, worker, &events_);
+  }
+
+  // UCX 1.13 ends the process if a worker is destroyed while it owes a peer the answer to a request
+  // to connect. So one that does not come to rest is left as it is, and never driven again.
+  ~UcxLink() override {
+    bool is_at_rest = false;
+    caught([&] {
+      for (const Request& request : bulk_) {
+        if (request.is_receive && request.handle != nullptr)
+          ucx().ucp_request_cancel(worker_.get(), request.handle);
+      }
+      if (come_to_rest()) close_endpoints();
+      is_at_rest = come_to_rest();
+    });
+    for (const std::deque<Request>* requests : {&bulk_, &others_, &arriving_}) {
+      for (const Request& request : *requests) {
+        if (is_at_rest && request.handle != nullptr) ucx().ucp_request_free(request.handle);
+      }
+    }
+    if (!is_at_rest) caught([&] { keep_for_good(worker_, context_); });
+    worker_.reset();
+    if (registration_ != nullptr) ucx().ucp_mem_unmap(context_.get(), registration_);
+  }
+
+  std::string address() const override {
+    ucp_address_t* bytes = nullptr;
+    size_t length = 0;
+    UNISONO_UCX(ucp_worker_get_address, worker_.get(), &bytes, &length);
+    std::string text(reinterpret_cast<const char*>(bytes), length);
+    ucx().ucp_worker_release_address(worker_.get(), bytes);
+    return text;
+  }
+
+  void renumber(int rank) override { rank_ = rank; }
+
+  void introduce(int rank, std::string address) override {
+    addresses_.resize(std::max<size_t>(addresses_.size(), rank + 1));
+    addresses_[rank] = std::move(address);
+  }
+
+  // Without its memory hooks, UCX cannot cache registrations.
+  void expose(Bytes memory) override {
+    ucp_mem_map_params_t wanted{};
+    wanted.field_mask = UCP_MEM_MAP_PARAM_FIELD_ADDRESS | UCP_MEM_MAP_PARAM_FIELD_LENGTH;
+    wanted.address = memory.data();
+    wanted.length = memory.size();
+    UNISONO_UCX(ucp_mem_map, context_.get(), &wanted, &registration_);
+    exposed_ = memory;
+  }
+
+  void send(int to, ConstBytes data) override {
+    const ucp_request_param_t how = parameters_for(data);
+    if (ucp_ep_h endpoint = endpoint_of(to))
+      track(bulk_, {ucx().ucp_tag_send_nbx(endpoint, data.data(), data.size(), rank_, &how), to});
+  }
+
+  void receive(int from, Bytes data) override {
+    const ucp_request_param_t how = parameters_for(data);
+    track(bulk_, {ucx().ucp_tag_recv_nbx(worker_.get(), data.data(), data.size(), from,
+                                         ~ucp_tag_t{0}, &how),
+                  from, true});
+  }
+
+  bool is_idle() override {
+    while (!bulk_.empty() && has_ended(bulk_.front())) bulk_.pop_front();
+    return bulk_.empty();
+  }
+
+  std::vector<int> awaited() override {
+    std::vector<int> ranks;
+    for (Request& request : bulk_) {
+      if (!has_ended(request)) ranks.push_back(request.peer);
+    }
+    std::ranges::sort(ranks);
+    ranks.erase(std::unique(ranks.begin(), ranks.end()), ranks.end());
+    return ranks;
+  }
+
+  std::vector<int> acquaintances() const override {
+    std::vector<int> ranks;
+    for (const auto& [rank, peer] : peers_) {
+      if (!peer.is_lost && rank >= 0 && std::cmp_less(rank, addresses_.size()))
+        ranks.push_back(rank);
+    }
+    return ranks;
+  }
+
+  std::optional<int> any_lost() const override {
+    return lost_.empty() ? std::nullopt : std::optional(lost_[0]);
+  }
+
+  void tell(int to, ConstBytes head, ConstBytes body) override {
+    ucp_ep_h endpoint = endpoint_of(to);
+    if (endpoint == nullptr) return;
+    const Stamp stamp{rank_, peers_[to].notes_sent++};
+    Request request{nullptr, to};
+    request.note.reserve(sizeof(stamp) + head.size() + body.size());
+    for (const ConstBytes part : {ConstBytes(std::as_bytes(std::span(&stamp, 1))), head, body})
+      request.note.insert(request.note.end(), part.begin(), part.end());
+    const ucp_request_param_t how = parameters_for({});
+    request.handle =
+        ucx().ucp_tag_send_nbx(endpoint, request.note.data(), request.note.size(), kNoteTag, &how);
+    track(others_, std::move(request));
+  }
+
+  bool has_sent_notes() override {
+    for (Request& request : others_) has_ended(request);
+    std::erase_if(others_, [](const Request& request) { return request.handle == nullptr; });
+    return others_.empty();
+  }
+
+  bool progress(Listener* listener) override {
+    bool moved = ucx().ucp_worker_progress(worker_.get()) != 0;
+    if (!others_.empty()) has_sent_notes();
+    if (listener == nullptr) return moved;
+    receive_notes();
+    if (out_of_memory_) throw Error(Code::out_of_memory, "no memory to note the loss of a rank");
+    moved |= !notes_.empty() || !lost_.empty();
+    for (; !notes_.empty(); notes_.pop_front())
+      listener->hear(notes_.front().first, notes_.front().second);
+    for (const int rank : std::exchange(lost_, {})) listener->lose(rank);
+    return moved;
+  }
+
+  int arm() override { return ucx().ucp_worker_arm(worker_.get()) == UCS_OK ? events_ : -1; }
+
+ private:
+  using Note = std::vector<std::byte>;
+
+  struct Peer {
+    UcxLink* link = nullptr;
+    int rank = 0;
+    ucp_ep_h endpoint = nullptr;
+    bool is_lost = false;
+    // They wrap after a few notes, so that every test sees that happen.
+    uint32_t notes_sent = UINT32_MAX - 3;
+    uint32_t notes_heard = notes_sent;
+    std::map<uint32_t, Note> early_notes;
+  };
+
+  struct Request {
+    void* handle;  // null once it has ended
+    int peer;
+    bool is_receive = false;
+    bool is_broken = false;
+    Note note = {};
+  };
+
+  // Whether a flush finds nothing to do, within a moment.
+  bool come_to_rest() {
+    const ucp_request_param_t plain{};
+    for (const Deadline deadline(Millis(200)); !deadline.expired();) {
+      void* flush = ucx().ucp_worker_flush_nbx(worker_.get(), &plain);
+      if (flush == nullptr && has_sent_notes()) return true;
+      for (Backoff backoff; !deadline.expired();) {
+        const bool moved = ucx().ucp_worker_progress(worker_.get()) != 0;
+        if (!UCS_PTR_IS_PTR(flush) || ucx().ucp_request_check_status(flush) != UCS_INPROGRESS)
+          break;
+        if (!moved) backoff.pause();
+      }
+      if (UCS_PTR_IS_PTR(flush)) ucx().ucp_request_free(flush);
+    }
+    return false;
+  }
+
+  // By force, because a graceful close would wait for the peer.
+  void close_endpoints() {
+    ucp_request_param_t forced{};
+    forced.op_attr_mask = UCP_OP_ATTR_FIELD_FLAGS;
+    forced.flags = UCP_EP_CLOSE_FLAG_FORCE;
+    for (auto& [rank, peer] : peers_) {
+      if (peer.endpoint != nullptr)
+        track(others_, {ucx().ucp_ep_close_nbx(peer.endpoint, &forced), rank});
+    }
+  }
+
+  void receive_notes() {
+    const ucp_request_param_t how = parameters_for({});
+    ucp_tag_recv_info_t found{};
+    while (ucp_tag_message_h message =
+               ucx().ucp_tag_probe_nb(worker_.get(), kNoteTag, ~ucp_tag_t{0}, 1, &found)) {
+      Request& request = arriving_.emplace_back(
+          Request{.handle = nullptr, .peer = -1, .note = Note(found.length)});
+      request.handle = ucx().ucp_tag_msg_recv_nbx(worker_.get(), request.note.data(), found.length,
+                                                  message, &how);
+    }
+    std::erase_if(arriving_, [&](const Request& request) {
+      const bool is_request = UCS_PTR_IS_PTR(request.handle);
+      const ucs_status_t status = is_request ? ucx().ucp_request_check_status(request.handle)
+                                             : UCS_PTR_RAW_STATUS(request.handle);
+      if (status == UCS_INPROGRESS) return false;
+      if (is_request) ucx().ucp_request_free(request.handle);
+      if (status == UCS_OK && request.note.size() > sizeof(Stamp)) take_note(request.note);
+      return true;
+    });
+  }
+
+  void take_note(ConstBytes bytes) {
+    Stamp stamp{};
+    std::memcpy(&stamp, bytes.data(), sizeof(stamp));
+    Peer& peer = peers_[stamp.from];
+    peer.early_notes.emplace(stamp.number, Note(bytes.begin() + sizeof(stamp), bytes.end()));
+    while (auto next = peer.early_notes.extract(peer.notes_heard)) {
+      notes_.emplace_back(stamp.from, std::move(next.mapped()));
+      ++peer.notes_heard;
+    }
+  }
+
+  static void on_error(void* peer, ucp_ep_h /*endpoint*/, ucs_status_t /*status*/) {
+    UcxLink& link = *static_cast<Peer*>(peer)->link;
+    link.out_of_memory_ |=
+        caught([&] { link.give_up_on(static_cast<Peer*>(peer)->rank); }).has_value();
+  }
+
+  void give_up_on(int rank) {
+    if (!std::exchange(peers_[rank].is_lost, true)) lost_.push_back(rank);
+  }
+
+  // Null if it is lost.
+  ucp_ep_h endpoint_of(int rank) {
+    Peer& peer = peers_[rank];
+    if (peer.endpoint == nullptr && !peer.is_lost) {
+      peer.link = this;
+      peer.rank = rank;
+      ucp_ep_params_t wanted{};
+      wanted.field_mask = UCP_EP_PARAM_FIELD_REMOTE_ADDRESS | UCP_EP_PARAM_FIELD_ERR_HANDLING_MODE |
+                          UCP_EP_PARAM_FIELD_ERR_HANDLER;
+      wanted.address = reinterpret_cast<const ucp_address_t*>(addresses_.at(rank).data());
+      wanted.err_mode = UCP_ERR_HANDLING_MODE_PEER;
+      wanted.err_handler = {on_error, &peer};
+      if (ucx().ucp_ep_create(worker_.get(), &wanted, &peer.endpoint) != UCS_OK) give_up_on(rank);
+    }
+    return peer.is_lost ? nullptr : peer.endpoint;
+  }
+
+  ucp_request_param_t parameters_for(ConstBytes data) const {
+    ucp_request_param_t how{};
+    how.op_attr_mask = UCP_OP_ATTR_FIELD_MEMORY_TYPE;
+    how.memory_type = UCS_MEMORY_TYPE_HOST;
+    if (reinterpret_cast<uintptr_t>(data.data()) - reinterpret_cast<uintptr_t>(exposed_.data()) <
+        exposed_.size()) {
+      how.op_attr_mask |= UCP_OP_ATTR_FIELD_MEMH;
+      how.memh = registration_;
+    }
+    return how;
+  }
+
+  void track(std::deque<Request>& requests, Request request) {
+    if (UCS_PTR_IS_ERR(request.handle)) note_broken(request);
+    if (request.handle != nullptr || request.is_broken) requests.push_back(std::move(request));
+  }
+
+  void note_broken(Request& request) {
+    request.handle = nullptr;
+    request.is_broken = request.is_receive;
+    give_up_on(request.peer);
+  }
+
+  bool has_ended(Request& request) {
+    if (request.handle == nullptr) return !request.is_broken;
+    const ucs_status_t status = ucx().ucp_request_check_status(request.handle);
+    if (status == UCS_INPROGRESS) return false;
+    ucx().ucp_request_free(std::exchange(request.handle, nullptr));
+    if (status != UCS_OK) note_broken(request);
+    return !request.is_broken;
+  }
+
+  std::shared_ptr<ucp_context> context_;
+  std::shared_ptr<ucp_worker> worker_;
+  int rank_;
+  int events_ = -1;
+  Bytes exposed_;
+  ucp_mem_h registration_ = nullptr;
+  std::vector<std::string> addresses_;
+  std::map<int, Peer> peers_;
+  std::deque<Request> bulk_;
+  std::deque<Request> others_;
+  std::deque<Request> arriving_;
+  std::deque<std::pair<int, Note>> notes_;
+  std::vector<int> lost_;
+  bool out_of_memory_ = false;
+};
+
+}  // namespace
+
+std::string Link::engine() { return fmt::format("UCX {}.{}", ucx().major, ucx().minor); }
+
+std::unique_ptr<Link> Link::open(const Interface& interface, int rank) {
+  return std::make_unique<UcxLink>(interface, rank);
+}
+
+}  // namespace unisono::internal

@@ -1,0 +1,26 @@
+// Handing a descriptor to ranks that already share a group. Nothing here waits: the group's rounds
+// go between opening an inbox, delivering to it and collecting from it.
+#pragma once
+
+#include "net/unix_socket.hpp"
+
+namespace unisono::internal {
+
+class Inbox {
+ public:
+  Inbox() : invitation_(Invitation::create()), listener_(listen_at(invitation_.name)) {}
+
+  const Invitation& invitation() const { return invitation_; }
+
+  // What was delivered, or nothing.
+  Fd collect() const;
+
+ private:
+  Invitation invitation_;
+  Fd listener_;
+};
+
+// Does nothing if the inbox's process has died, which the next round will show.
+void deliver(const Invitation& inbox, const Fd& parcel);
+
+}  // namespace unisono::internal

@@ -1,0 +1,30 @@
+#pragma once
+
+#include <map>
+#include <memory>
+#include <mutex>
+
+#include "core/token.hpp"
+#include "os/process.hpp"
+
+namespace unisono::internal {
+
+template <class T>
+struct LiveObjects {
+  std::mutex mutex;
+  std::map<Token, std::weak_ptr<T>> by_id;
+};
+
+// The process's live T with this id, or else what `make` returns. That is how ranks in one process
+// come to share one mapping of the same memory.
+template <class T, class Make>
+std::shared_ptr<T> shared_by_id(const Token& id, const Make& make) {
+  auto& live = per_process<LiveObjects<T>>();
+  const std::scoped_lock lock(live.mutex);
+  std::erase_if(live.by_id, [](const auto& entry) { return entry.second.expired(); });
+  std::shared_ptr<T> object = live.by_id[id].lock();
+  if (!object) live.by_id[id] = object = make();
+  return object;
+}
+
+}  // namespace unisono::internal

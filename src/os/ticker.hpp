@@ -1,0 +1,34 @@
+#pragma once
+
+#include <functional>
+#include <future>
+#include <thread>
+
+#include "core/deadline.hpp"
+#include "core/errors.hpp"
+#include "os/process.hpp"
+
+namespace unisono::internal {
+
+// Calls `tick` on a thread of its own, once a `period`, while it lives. A tick that throws is
+// skipped.
+class Ticker {
+ public:
+  Ticker(const char* name, Millis period, std::function<void()> tick)
+      : thread_(
+            start_thread(name, [period, tick = std::move(tick), stop = stop_.get_future().share()] {
+              while (stop.wait_for(period) == std::future_status::timeout) caught(tick);
+            })) {}
+  Ticker(const Ticker&) = delete;
+  Ticker& operator=(const Ticker&) = delete;
+  ~Ticker() {
+    stop_.set_value();
+    thread_.join();
+  }
+
+ private:
+  std::promise<void> stop_;
+  std::thread thread_;
+};
+
+}  // namespace unisono::internal

@@ -1,0 +1,114 @@
+// The protocol of sends and receives. It never waits: the Mailbox does that.
+//
+// A small message is eager: it travels with its envelope, and the send is then done. A large one is
+// only offered. Once a receive matches the offer, it grants the sender one of its rank's channels,
+// and the data flows through that. Nothing unmatched holds a channel, so no order of posting can
+// deadlock.
+#pragma once
+
+#include <bitset>
+#include <list>
+#include <memory_resource>
+#include <optional>
+#include <vector>
+
+#include <unisono/transfer.hpp>
+
+#include "shm/member.hpp"
+#include "shm/ring_channel.hpp"
+
+namespace unisono::internal {
+
+// Of the transfers that make up a collective across hosts. No user's tag is negative.
+inline constexpr int kCollectiveTag = -1;
+
+struct Batch;
+
+struct Operation {
+  enum class State : uint8_t {
+    unsent,    // a send, before its envelope is in the ring
+    offered,   // a send that awaits its answer
+    writing,   // a send with a channel
+    sent,      // a send whose data is on its way to another host
+    posted,    // a receive with no message yet
+    granting,  // a receive that needs a channel, and room to say so
+    refusing,  // a receive that needs room to turn down an offer
+    reading,   // a receive with a channel
+    done,
+  };
+
+  Operation(const Transfer& what, Batch& owner)
+      : transfer(what),
+        batch(&owner),
+        peer(what.peer()),
+        state(what.is_send() ? State::unsent : State::posted) {}
+
+  Transfer transfer;
+  Batch* batch;
+  int peer;  // any_source until a message is matched
+  State state;
+  bool fresh = true;
+  bool moved = false;  // since the Mailbox last cleared this
+  uint8_t channel = 0;
+  uint64_t id = 0;
+  uint64_t slots = 0;  // written or read so far
+  uint64_t mark = 0;   // of its route, once it is `sent`
+  std::optional<Error> error;
+};
+
+// For one thread at a time.
+class Exchange {
+ public:
+  Exchange(const Member& member, std::pmr::memory_resource& memory);
+
+  // In the order posted. The caller adds them, and removes those that are done.
+  std::pmr::list<Operation>& operations() { return operations_; }
+
+  // Does all that can be done now. False if that is nothing.
+  bool advance();
+
+  // The `mismatch` of an eager send that has already completed, if there is one.
+  std::optional<Error> take_complaint();
+
+ private:
+  // A message that came before its receive.
+  struct Early {
+    int source;
+    Envelope envelope;
+    std::pmr::vector<std::byte> data;
+  };
+
+  struct Peer {
+    Route* route = nullptr;   // to another host, from its first use
+    uint64_t drained_in = 0;  // these two are passes of advance()
+    uint64_t blocked_in = 0;
+  };
+
+  Route& route_to(int rank);
+  std::pmr::list<Operation>::iterator first_fresh();
+  void match_early(Operation& receive);
+  void drain(int source);
+  void take_message(int source, Cell& cell);
+  void take_answer(const Envelope& answer, int source);
+  void match(Operation& receive, int source, const Envelope& envelope, const std::byte* data);
+
+  bool step(Operation& operation);
+  bool send_envelope(Operation& send);
+  bool answer(Operation& receive);
+  bool write(Operation& send);
+  void finish_sending(Operation& send);
+  bool is_delivered(const Operation& send);
+  bool read(Operation& receive);
+
+  const Member& member_;
+  std::vector<RingRoute> rings_;
+  std::vector<Peer> peers_;
+  std::pmr::list<Operation> operations_;
+  std::pmr::list<Early> early_;
+  std::bitset<kChannels> lent_;
+  uint64_t pass_ = 0;
+  uint64_t offers_ = 0;
+  bool moved_ = false;
+};
+
+}  // namespace unisono::internal

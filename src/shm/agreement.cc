@@ -1,0 +1,228 @@
+#include "shm/agreement.hpp"
+
+#include <algorithm>
+#include <cstring>
+#include <stdexcept>
+#include <tuple>
+
+#include <fmt/core.h>
+
+#include "core/errors.hpp"
+#include "core/vote.hpp"
+
+namespace unisono::internal {
+namespace {
+
+class RoundWitnesses final : public Witnesses {
+ public:
+  RoundWitnesses(Team& team, const Round& round) : team_(team), round_(round) {}
+
+  int size() const override { return team_.size(); }
+  int number_of(int rank) const override { return team_.member().number_of(rank); }
+
+  Claim claim(int rank) const override {
+    const Flag& flag = round_.flag(rank);
+    return {flag.signature, flag.block_bytes, flag.checksum};
+  }
+
+  Error refusal(int rank) override {
+    PackedError cause;
+    std::memcpy(&cause, round_.stage(rank), sizeof(cause));
+    return cause.unpack();
+  }
+
+  void show(std::span<const Traffic> own) override {
+    round_ = team_.next_round();
+    copy(std::as_bytes(own), round_.stage(team_.rank()));
+    team_.synchronise(round_);
+  }
+
+  Traffic traffic(int rank, int peer) const override {
+    return reinterpret_cast<const Traffic*>(round_.stage(rank))[peer];
+  }
+
+ private:
+  Team& team_;
+  Round round_;
+};
+
+class Inquiry {
+ public:
+  Inquiry(const Team& team, Witnesses& witnesses, const Call& call)
+      : team_(team), witnesses_(witnesses), call_(call), size_(witnesses.size()) {}
+
+  bool run() {
+    check_refusals();
+    require(
+        "called", [](const Claim& claim) { return claim.signature.collective; },
+        [](uint64_t value) { return std::string(kShapes.at(value).name); });
+    check_dtypes();
+    require(
+        "passed op", [](const Claim& claim) { return claim.signature.op; },
+        [](uint64_t value) { return std::string(to_string(static_cast<Op>(value))); });
+    require(
+        "passed root", [](const Claim& claim) { return claim.signature.root; },
+        [](uint64_t value) { return std::to_string(value); });
+    if (!call_.shape().uneven()) require_equal_blocks();
+
+    uint64_t checksum = 0;
+    for (int rank = 0; rank < size_; ++rank) checksum += witnesses_.claim(rank).checksum;
+    if (checksum != 0) reject_traffic();
+    return !contested([&](int rank) { return witnesses_.claim(rank).signature.algorithm; }, size_);
+  }
+
+ private:
+  using Name = FunctionRef<std::string(uint64_t)>;
+
+  std::string prefix() const { return team_.call_name() + ": "; }
+
+  std::string elements(uint64_t bytes) const { return name_elements(bytes / element_bytes_); }
+
+  void require(std::string_view verb, FunctionRef<uint64_t(const Claim&)> field, Name name) const {
+    require_all([&](int rank) { return field(witnesses_.claim(rank)); }, verb, name);
+  }
+
+  void require_all(Ballots ballots, std::string_view verb, Name name,
+                   std::optional<int> block = {}) const {
+    if (!contested(ballots, size_)) return;
+    const std::string topic = block ? fmt::format("for block {}, ", *block) : "";
+    throw Rejection(outvote(ballots, size_, prefix() + topic, [&](uint64_t value) {
+      return fmt::format("{} {}", verb, name(value));
+    }));
+  }
+
+  void check_refusals() const {
+    std::vector<int> refusers;
+    for (int rank = 0; rank < size_; ++rank) {
+      const auto algorithm = static_cast<Algorithm>(witnesses_.claim(rank).signature.algorithm);
+      if (algorithm == Algorithm::automatic) refusers.push_back(rank);
+    }
+    if (refusers.empty()) return;
+    const Error cause = witnesses_.refusal(refusers[0]);
+    for (int& rank : refusers) rank = witnesses_.number_of(rank);
+    const Error first = blame(team_.call_name(), refusers[0], cause);
+    std::string text = first.what();
+    if (refusers.size() > 1) {
+      text += fmt::format(" (and {} could not make it either)",
+                          name_ranks(std::span(refusers).subspan(1)));
+    }
+    throw Rejection(Error(first.code(), text, refusers));
+  }
+
+  // A rank that passes only default-constructed buffers has no opinion on the dtype.
+  void check_dtypes() {
+    const auto ballot = [&](int rank) -> std::optional<uint64_t> {
+      const Claim claim = witnesses_.claim(rank);
+      const auto dtype = static_cast<DType>(claim.signature.dtype);
+      if (claim.block_bytes == 0 && dtype == Buffer().dtype()) return std::nullopt;
+      element_bytes_ = size_of(dtype);
+      return claim.signature.dtype;
+    };
+    require_all(ballot, "passed dtype",
+                [](uint64_t value) { return std::string(to_string(static_cast<DType>(value))); });
+  }
+
+  void require_equal_blocks() const {
+    const bool per_rank = call_.shape().in.per_rank || call_.shape().out.per_rank;
+    require(
+        per_rank ? "passed blocks of" : "passed",
+        [](const Claim& claim) { return claim.block_bytes; },
+        [&](uint64_t bytes) { return elements(bytes); });
+  }
+
+  // The checksum says only that something is wrong. One more round brings the details.
+  [[noreturn]] void reject_traffic() {
+    const bool permutes = call_.collective == Collective::permute;
+    // Every rank reads the traffic of every pair.
+    constexpr int kMostRanks = 2048;
+    if (size_ > kMostRanks)
+      throw Rejection(
+          Error(Code::mismatch, prefix() + "the ranks differ on who sends how much to whom"));
+    std::vector<Traffic> mine(size_);
+    for (int peer = 0; peer < size_; ++peer) {
+      const bool is_target = std::ranges::find(call_.targets, peer) != call_.targets.end();
+      mine[peer] = permutes ? Traffic{is_target ? 1U : 0U, call_.source == peer ? 1U : 0U}
+                            : Traffic{call_.in.block(peer).size(), call_.out.block(peer).size()};
+    }
+    witnesses_.show(mine);
+    if (!permutes) vote_on_blocks();
+    reject_pairs(permutes);
+  }
+
+  Traffic traffic(int rank, int peer) const { return witnesses_.traffic(rank, peer); }
+
+  // Where every rank states the same count, the majority decides.
+  void vote_on_blocks() const {
+    const Shape& shape = call_.shape();
+    const auto name = [&](uint64_t bytes) { return elements(bytes); };
+    const auto stated = [&](int rank, int block) {
+      return shape.in.per_rank ? traffic(rank, block).sent : traffic(rank, block).expected;
+    };
+    bool even = true;
+    for (int rank = 0; rank < size_; ++rank) {
+      const uint64_t first = stated(rank, 0);
+      for (int peer = 0; peer < size_; ++peer) {
+        even &= traffic(rank, peer).sent == first && traffic(rank, peer).expected == first;
+      }
+    }
+    if (even) require_all([&](int rank) { return stated(rank, 0); }, "passed blocks of", name);
+    if (shape.in.per_rank && shape.out.per_rank) return;
+    for (int block = 0; block < size_; ++block) {
+      require_all([&](int rank) { return stated(rank, block); }, "passed", name, block);
+    }
+  }
+
+  // Where only two ranks know a count, both are named.
+  [[noreturn]] void reject_pairs(bool permutes) const {
+    std::vector<int> ranks;
+    std::string first;
+    for (int from = 0; from < size_; ++from) {
+      for (int to = 0; to < size_; ++to) {
+        const uint64_t sent = traffic(from, to).sent;
+        const uint64_t expected = traffic(to, from).expected;
+        if (sent == expected) continue;
+        ranks.insert(ranks.end(), {from, to});
+        if (!first.empty()) continue;
+        if (!permutes) {
+          first = fmt::format("rank {} sends {} to rank {}, which expects {}", from, elements(sent),
+                              to, elements(expected));
+        } else if (sent != 0) {
+          first =
+              fmt::format("rank {0} lists rank {1} as a target, but is not its source", from, to);
+        } else {
+          first =
+              fmt::format("rank {1} has rank {0} as its source, but is not its target", from, to);
+        }
+      }
+    }
+    throw Rejection(Error(Code::mismatch, prefix() + first, ranks));
+  }
+
+  const Team& team_;
+  Witnesses& witnesses_;
+  const Call& call_;
+  int size_;
+  size_t element_bytes_ = 1;
+};
+
+}  // namespace
+
+bool settle_differences(const Team& team, Witnesses& witnesses, const Call& call) {
+  return Inquiry(team, witnesses, call).run();
+}
+
+bool settle_differences(Team& team, const Round& round, const Call& call) {
+  RoundWitnesses witnesses(team, round);
+  return settle_differences(team, witnesses, call);
+}
+
+void refuse(Team& team, const Call& call) {
+  const PackedError cause(*call.refusal);
+  const Round round = team.next_round();
+  std::memcpy(round.stage(team.rank()), &cause, sizeof(cause));
+  team.propose(call, Algorithm::automatic);
+  std::ignore = team.meet(round);
+  throw std::logic_error("a refused call was accepted");
+}
+
+}  // namespace unisono::internal

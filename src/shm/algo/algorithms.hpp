@@ -1,0 +1,54 @@
+// The ways to run a call.
+#pragma once
+
+#include <algorithm>
+
+#include "core/call.hpp"
+#include "core/steps.hpp"
+#include "shm/team.hpp"
+
+namespace unisono::internal {
+
+// Chooses one and runs it. Throws a Rejection, or else the failure of the group.
+void run_call(Team& team, const Call& call);
+
+// For a call that is made of several, and has been counted once.
+inline Steps steps_of(Team& team, Collective collective) {
+  return {collective, team.rank(), team.size(), team.member().options().timeout,
+          [&team](const Call& call) { run_call(team, call); }};
+}
+
+// Each of the four returns false, having touched no output, if another rank proposed another.
+
+// Any call whose input fits a flag.
+bool run_inline(Team& team, const Call& call);
+
+// Any call.
+bool run_one_shot(Team& team, const Call& call);
+
+// all_reduce and reduce.
+bool run_two_shot(Team& team, const Call& call);
+
+// Any call whose buffers the peers can reach, and that overwrites nothing it sends.
+bool run_direct(Team& team, const Call& call);
+
+// After a failure: returns once no thread of this process can touch the buffers of our call.
+void await_visitors(const Team& team);
+
+// What this rank proposes.
+Algorithm choose_algorithm(const Team& team, const Call& call);
+
+// What all ranks run if their proposals differ.
+Algorithm common_algorithm(const Call& call);
+
+// What a rank does by itself, whatever the algorithm, to the bytes [offset, offset + length) of
+// each block of a collective that does not reduce.
+inline void copy_own(const Call& call, int rank, size_t offset, size_t length, Caching caching) {
+  const Bytes own = window(call.destination(rank), offset, length);
+  copy(window(call.in.block(rank), offset, own.size()), own.data(), caching);
+  if (call.collective == Collective::permute && !call.source) {
+    std::ranges::fill(window(call.out.block(rank), offset, length), std::byte{0});
+  }
+}
+
+}  // namespace unisono::internal

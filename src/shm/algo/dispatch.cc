@@ -1,0 +1,40 @@
+#include "shm/agreement.hpp"
+#include "shm/algo/algorithms.hpp"
+
+namespace unisono::internal {
+namespace {
+
+bool try_algorithm(Team& team, const Call& call, Algorithm algorithm) {
+  team.propose(call, algorithm);
+  switch (algorithm) {
+    case Algorithm::inlined:
+      return run_inline(team, call);
+    case Algorithm::two_shot:
+      return run_two_shot(team, call);
+    case Algorithm::direct:
+      return run_direct(team, call);
+    default:
+      return run_one_shot(team, call);
+  }
+}
+
+}  // namespace
+
+void run_call(Team& team, const Call& call) {
+  Member& member = team.member();
+  member.throw_if_failed();
+  try {
+    if (call.refusal != nullptr) refuse(team, call);
+    Algorithm algorithm = choose_algorithm(team, call);
+    while (!try_algorithm(team, call, algorithm)) algorithm = common_algorithm(call);
+  } catch (const Rejection&) {
+    throw;
+  } catch (...) {
+    // We have dropped out in the middle of a call, so the rounds are no longer in step.
+    member.fail(current_error());
+    await_visitors(team);
+    throw member.failure();
+  }
+}
+
+}  // namespace unisono::internal

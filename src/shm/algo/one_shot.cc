@@ -1,0 +1,63 @@
+// One-shot: every rank puts its input where its readers can see it, meets them, and reads what it
+// needs from the others. It is the least work for every collective but all_reduce and reduce, where
+// each rank reads size() times the data.
+//
+// Inline is the same, in the flag's spare bytes, so the data comes with the flag.
+#include "shm/algo/algorithms.hpp"
+#include "shm/algo/staging.hpp"
+
+namespace unisono::internal {
+namespace {
+
+template <class Staging>
+[[gnu::always_inline]] inline bool one_shot_as(const Shape& shape, Team& team, const Call& call) {
+  const int me = team.rank();
+  const Caching caching = team.caching_for(call);
+  Staging staging(team, shape, call);
+  const size_t step = staging.step();
+
+  size_t offset = 0;
+  do {
+    const Round round = team.next_round();
+    const auto input = [&](int rank) { return window(call.in.block(rank), offset, step); };
+    staging.put(round, input);
+
+    if (!team.meet(round)) return false;
+
+    if (shape.reduces) {
+      for (int rank = 0; rank < team.size(); ++rank) {
+        team.sources()[rank] = rank == me ? input(me).data() : staging.from(round, rank);
+      }
+      const Bytes out = window(call.out.block(me), offset, step);
+      const Destination to{out.data(), caching};
+      reduce(call.dtype, call.op, team.sources(), {&to, 1}, count_of(out.size(), call.dtype));
+    } else {
+      copy_own(call, me, offset, step, caching);
+      for (int rank = 0; rank < team.size(); ++rank) {
+        if (rank != me)
+          staging.take(round, rank, window(call.destination(rank), offset, step), caching);
+      }
+    }
+    offset += step;
+  } while (staging.advance(offset < team.longest_block()));
+  return true;
+}
+
+// All-reduce gets a copy from which the compiler has dropped all that cannot apply.
+template <class Staging>
+bool one_shot(Team& team, const Call& call) {
+  if (call.collective == Collective::all_reduce)
+    return one_shot_as<Staging>(shape_of(Collective::all_reduce), team, call);
+  return one_shot_as<Staging>(call.shape(), team, call);
+}
+
+}  // namespace
+
+bool run_inline(Team& team, const Call& call) { return one_shot<InFlags>(team, call); }
+
+bool run_one_shot(Team& team, const Call& call) {
+  const bool is_pairwise = call.shape().in.per_rank || team.size() <= 2;
+  return is_pairwise ? one_shot<OnTrays>(team, call) : one_shot<OnStages>(team, call);
+}
+
+}  // namespace unisono::internal

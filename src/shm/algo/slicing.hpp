@@ -1,0 +1,37 @@
+#pragma once
+
+#include <algorithm>
+#include <cstddef>
+
+#include "core/call.hpp"
+#include "shm/layout.hpp"
+
+namespace unisono::internal {
+
+// A range of bytes, dealt out to the ranks in whole cache lines. The last may get less, or nothing.
+class Slicing {
+ public:
+  Slicing(size_t begin, size_t bytes, int ranks)
+      : begin_(begin), bytes_(bytes), step_(lines_each(bytes, ranks) * kCacheLine) {}
+
+  size_t offset(int rank) const { return begin_ + start(rank); }
+  size_t length(int rank) const { return start(rank + 1) - start(rank); }
+
+  template <class Byte>
+  std::span<Byte> of(std::span<Byte> block, int rank) const {
+    return window(block, offset(rank), length(rank));
+  }
+
+ private:
+  static size_t lines_each(size_t bytes, size_t ranks) {
+    return (((bytes + kCacheLine - 1) / kCacheLine) + ranks - 1) / ranks;
+  }
+
+  size_t start(int rank) const { return std::min(rank * step_, bytes_); }
+
+  size_t begin_;
+  size_t bytes_;
+  size_t step_;
+};
+
+}  // namespace unisono::internal

@@ -1,0 +1,152 @@
+// The three places where a one-shot call's input waits for its readers. Each has:
+//
+//   step()                         how much of a block goes in one round
+//   put(round, input)              before the meeting: stages input(reader) for all readers
+//   from(round, rank)              after it: what that rank has staged for us
+//   take(round, rank, to, caching) copies that
+//   advance(has_more)              ends the round, and returns its argument
+#pragma once
+
+#include <algorithm>
+#include <bit>
+#include <optional>
+#include <utility>
+
+#include "os/cpu.hpp"
+#include "shm/team.hpp"
+
+namespace unisono::internal {
+
+// Below this, a writer's few lines are all in flight at once, and special care only costs time.
+inline constexpr size_t kManyLinesBytes = 4 << 10;
+
+class InFlags {
+ public:
+  InFlags(Team& team, const Shape& shape, const Call& /*call*/)
+      : team_(team), per_rank_(shape.in.per_rank) {}
+
+  size_t step() const {
+    return per_rank_ ? sizeof(Flag::payload) / team_.size() : sizeof(Flag::payload);
+  }
+
+  template <class Input>
+  void put(const Round& round, const Input& input) const {
+    for (int reader = 0; reader < (per_rank_ ? team_.size() : 1); ++reader)
+      copy(input(reader), slot(round, team_.rank(), reader));
+  }
+  const std::byte* from(const Round& round, int rank) const {
+    return slot(round, rank, team_.rank());
+  }
+  void take(const Round& round, int rank, Bytes to, Caching caching) const {
+    copy({from(round, rank), to.size()}, to.data(), caching);
+  }
+  bool advance(bool has_more) const {
+    team_.prepare_next_round(0);
+    return has_more;
+  }
+
+ private:
+  std::byte* slot(const Round& round, int writer, int reader) const {
+    return round.flag(writer).payload.data() + (per_rank_ ? reader * step() : 0);
+  }
+
+  Team& team_;
+  bool per_rank_;
+};
+
+// For an input of one block, which any number of ranks read.
+class OnStages {
+ public:
+  OnStages(Team& team, const Shape& shape, const Call& call)
+      : team_(team),
+        block_bytes_(call.in.block_bytes),
+        has_readers_(!shape.out.root_only || call.root != team.rank()),
+        is_streamed_(block_bytes_ >= kManyLinesBytes && quirks.slow_to_regain_lines) {}
+
+  size_t step() const { return team_.stage_bytes(); }
+
+  template <class Input>
+  void put(const Round& round, const Input& input) const {
+    if (!has_readers_) return;
+    copy(input(team_.rank()), round.stage(team_.rank()),
+         is_streamed_ ? Caching::streamed : Caching::cached);
+  }
+  static const std::byte* from(const Round& round, int rank) { return round.stage(rank); }
+  static void take(const Round& round, int rank, Bytes to, Caching caching) {
+    copy({from(round, rank), to.size()}, to.data(), caching);
+  }
+  bool advance(bool has_more) const {
+    if (!has_more) team_.prepare_next_round(is_streamed_ ? 0 : block_bytes_);
+    return has_more;
+  }
+
+ private:
+  Team& team_;
+  size_t block_bytes_;
+  bool has_readers_;
+  bool is_streamed_;
+};
+
+// For an input with a block for each reader, and for any input on two ranks.
+//
+// From a root, data flows one way. It goes in pieces of a tray, so that the root writes one while
+// the reader reads the last.
+class OnTrays {
+ public:
+  OnTrays(Team& team, const Shape& shape, const Call& call)
+      : team_(team),
+        trays_(team.trays()),
+        call_(call),
+        last_sender_(std::exchange(trays_.last_sender, std::nullopt)),
+        step_(shape.rooted() ? piece_of(call.block_bytes()) : trays_.bytes()) {}
+
+  size_t step() const { return step_; }
+
+  template <class Input>
+  void put(const Round& /*round*/, const Input& input) const {
+    for (int reader = 0; reader < team_.size(); ++reader) {
+      if (reader != team_.rank() && !call_.outgoing(reader).empty())
+        copy(input(reader), trays_.of(team_.rank(), reader) + used_);
+    }
+  }
+  std::byte* from(const Round& /*round*/, int rank) const {
+    return trays_.of(rank, team_.rank()) + used_;
+  }
+  void take(const Round& round, int rank, Bytes to, Caching caching) const {
+    const Bytes staged(from(round, rank), to.size());
+    copy(staged, to.data(), caching);
+    if (staged.size() < kManyLinesBytes || !call_.outgoing(rank).empty()) return;
+    // While data keeps flowing one way, the sender is also the next to write these lines.
+    trays_.last_sender = rank;
+    if (quirks.slow_to_regain_lines &&
+        (rank == last_sender_ || call_.block_bytes() > trays_.bytes())) {
+      for (size_t at = 0; at < staged.size(); at += kCacheLine) staged[at] = std::byte{0};
+    }
+  }
+  bool advance(bool has_more) {
+    used_ += step_;
+    if (!has_more || used_ + step_ > trays_.bytes()) {
+      trays_.swap();
+      used_ = 0;
+    }
+    if (!has_more) team_.prepare_next_round(0);
+    return has_more;
+  }
+
+ private:
+  // The first piece overlaps with nothing, and each costs a meeting.
+  size_t piece_of(size_t bytes) const {
+    constexpr size_t kPieces = 8;
+    constexpr size_t kLeastPiece = 8 << 10;
+    return std::min(std::max(std::bit_floor(bytes / kPieces), kLeastPiece), trays_.bytes());
+  }
+
+  Team& team_;
+  Trays& trays_;
+  const Call& call_;
+  std::optional<int> last_sender_;  // in the call before
+  size_t step_;
+  size_t used_ = 0;
+};
+
+}  // namespace unisono::internal

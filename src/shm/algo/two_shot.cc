@@ -1,0 +1,56 @@
+// Two-shot: each rank owns a slice of every chunk. It reduces that slice from all inputs, and the
+// others collect the result. A rank moves about twice the data, however many ranks there are.
+//
+// Slot r of a stage holds the input for owner r, who overwrites it with the result: having just
+// read those lines, it gets them for writing cheaply. A rank collects results only from its own
+// stage, so one meeting serves the second shot of one chunk and the first of the next.
+#include "shm/algo/algorithms.hpp"
+#include "shm/algo/slicing.hpp"
+
+namespace unisono::internal {
+
+bool run_two_shot(Team& team, const Call& call) {
+  const int me = team.rank();
+  const ConstBytes in = call.in.block(me);
+  const Bytes out = call.out.block(me);
+  const Caching caching = team.caching_for(call);
+  const size_t chunk_bytes = team.share_bytes() * team.size();
+  const auto wants_result = [&](int rank) {
+    return !call.shape().out.root_only || rank == call.root;
+  };
+
+  Slicing previous(0, 0, team.size());
+  const std::byte* previous_stage = nullptr;
+  for (size_t offset = 0;; offset += chunk_bytes) {
+    const Round round = team.next_round();
+    const Slicing chunk(offset, window(in, offset, chunk_bytes).size(), team.size());
+    const auto slot = [&](int rank, int owner) {
+      return round.stage(rank) + (owner * team.share_bytes());
+    };
+    for (int owner = 0; owner < team.size(); ++owner) {
+      if (owner != me) copy(chunk.of(in, owner), slot(me, owner));
+    }
+
+    if (!team.meet(round)) return false;
+
+    for (int owner = 0; owner < team.size(); ++owner) {
+      const Bytes result = previous.of(out, owner);
+      if (owner == me || result.empty() || previous_stage == nullptr) continue;
+      copy({previous_stage + (owner * team.share_bytes()), result.size()}, result.data(), caching);
+    }
+    if (offset >= in.size()) return true;
+
+    size_t wanted = 0;
+    if (wants_result(me)) team.destinations()[wanted++] = {chunk.of(out, me).data(), caching};
+    for (int rank = 0; rank < team.size(); ++rank) {
+      team.sources()[rank] = rank == me ? chunk.of(in, me).data() : slot(rank, me);
+      if (rank != me && wants_result(rank)) team.destinations()[wanted++] = {slot(rank, me)};
+    }
+    reduce(call.dtype, call.op, team.sources(), team.destinations().first(wanted),
+           count_of(chunk.length(me), call.dtype));
+    previous = chunk;
+    previous_stage = round.stage(me);
+  }
+}
+
+}  // namespace unisono::internal

@@ -1,0 +1,62 @@
+// Batches of sends and receives: waiting for them, their deadlines, and how they end.
+#pragma once
+
+#include <list>
+#include <memory_resource>
+#include <mutex>
+
+#include "core/backend.hpp"
+#include "core/wait.hpp"
+#include "p2p/matcher.hpp"
+#include "shm/peer_check.hpp"
+
+namespace unisono::internal {
+
+struct Batch {
+  Completion* completion;
+  Millis timeout;
+  size_t unfinished;
+  bool is_collective;
+  std::optional<Error> error = {};
+  std::optional<Patience> patience = {};  // from the first patrol since anything of it moved
+};
+
+// Thread-safe. `post` and `progress` are as in Backend.
+class Mailbox {
+ public:
+  explicit Mailbox(Member& member);
+
+  void post(std::span<const Transfer> transfers, Millis timeout, Completion& completion);
+  void progress(FunctionRef<bool()> done);
+
+  // Throws the `mismatch` of an eager send that had already completed, if there is one.
+  void throw_complaint() {
+    // Relaxed: a hint; take_complaint() looks properly.
+    if (member_.seat().complaints.load(std::memory_order_relaxed) != 0) [[unlikely]] {
+      find_and_throw_complaint();
+    }
+  }
+
+ private:
+  std::unique_lock<std::mutex> lock();
+  void find_and_throw_complaint();
+  bool advance();
+  bool end_batches();
+  void patrol();
+  std::optional<Error> find_loss();
+  Absence absence_of(const Batch& batch);
+
+  Member& member_;
+  std::mutex mutex_;
+
+  // Calls take their bookkeeping from here, and reach the heap only with thousands pending.
+  Mapping arena_;
+  std::pmr::monotonic_buffer_resource arena_resource_;
+  std::pmr::unsynchronized_pool_resource pool_;
+
+  Exchange exchange_;
+  Outlook outlook_;
+  std::pmr::list<Batch> batches_;
+};
+
+}  // namespace unisono::internal

@@ -1,0 +1,33 @@
+#include "shm/platform.hpp"
+
+#include <unistd.h>
+
+#include <cstdlib>
+
+#include <fmt/core.h>
+
+#include "core/errors.hpp"
+#include "core/text.hpp"
+#include "net/unix_socket.hpp"
+
+namespace unisono::internal {
+
+// Threads always work. Processes need what a sandbox may deny.
+std::string probe_host() {
+  const auto obstacle = caught([] {
+    create_memfd(0);
+    listen_at(random_token());
+  });
+  return obstacle ? fmt::format("threads only ({})", obstacle->what())
+                  : "threads, and processes through shared memory";
+}
+
+std::shared_ptr<void> allocate_on_host(size_t bytes, int /*device*/) {
+  void* data = nullptr;
+  if (bytes > PTRDIFF_MAX || posix_memalign(&data, getpagesize(), bytes) != 0) {
+    throw Error(Code::out_of_memory, fmt::format("cannot allocate {}", format_size(bytes)));
+  }
+  return {data, [](void* memory) { std::free(memory); }};
+}
+
+}  // namespace unisono::internal

@@ -1,0 +1,105 @@
+// One rank's ends of the two rings between it and a peer. Each ring has one writer and one reader.
+#pragma once
+
+#include <optional>
+#include <utility>
+
+#include "core/call.hpp"
+#include "p2p/channel.hpp"
+#include "reduce/reduce.hpp"
+#include "shm/segment.hpp"
+
+namespace unisono::internal {
+
+class RingRoute final : public Route {
+ public:
+  // Between two seats.
+  RingRoute(const Segment& segment, int rank, int peer)
+      : segment_(&segment), rank_(rank), peer_(peer) {}
+
+  bool may_send_eagerly(size_t bytes) override {
+    return bytes <= segment_->cell_bytes() - sizeof(Cell) &&
+           has_credit(eager_sent_, eager_matched_seen_, theirs().eager_matched);
+  }
+
+  bool push(const Envelope& envelope, ConstBytes data) override {
+    if (!has_credit(cells_written_, cells_read_seen_, theirs().cells_read)) return false;
+    Cell& cell = segment_->cell(rank_, peer_, cells_written_);
+    cell.envelope = envelope;
+    copy(data, data_of(cell));
+    if (envelope.kind == Envelope::Kind::eager) ++eager_sent_;
+    // Release: pairs with the acquire in peek().
+    cell.stamp.store(++cells_written_, std::memory_order_release);
+    wake_peer();
+    return true;
+  }
+
+  Cell* peek() override {
+    Cell& cell = segment_->cell(peer_, rank_, cells_read_);
+    // Acquire: pairs with the release in push().
+    return cell.stamp.load(std::memory_order_acquire) == cells_read_ + 1 ? &cell : nullptr;
+  }
+
+  void pop() override {
+    // Release: pairs with the acquire in has_credit(), after which the cell is written again.
+    ours().cells_read.store(++cells_read_, std::memory_order_release);
+    wake_peer();
+  }
+
+  void note_eager_matched() override {
+    // Relaxed: it guards no memory.
+    ours().eager_matched.store(++eager_matched_, std::memory_order_relaxed);
+  }
+
+  bool write_slot(uint8_t channel, uint64_t slot, ConstBytes piece) override {
+    Channel& pipe = segment_->channel(peer_, channel);
+    if (pipe.slots_written - pipe.slots_read == Channel::kSlots) return false;
+    copy(piece, pipe.slots.at(slot % Channel::kSlots).data());
+    pipe.slots_written = slot + 1;
+    wake_peer();
+    return true;
+  }
+
+  void note_slot_read(uint8_t /*channel*/) override { wake_peer(); }
+
+  void complain(const Complaint& complaint) override {
+    if (ours().has_complaint != 0) return;
+    ours().sent = complaint.first;
+    ours().wanted = complaint.second;
+    ++segment_->seat(peer_).complaints;
+    ours().has_complaint = 1;
+  }
+
+  std::optional<Complaint> take_complaint() override {
+    if (theirs().has_complaint == 0) return std::nullopt;
+    const std::pair complaint(theirs().sent, theirs().wanted);
+    theirs().has_complaint = 0;
+    --segment_->seat(rank_).complaints;
+    return complaint;
+  }
+
+ private:
+  void wake_peer() const { segment_->seat(peer_).mail_bell.ring(); }
+
+  // Reads the peer's line only when the last value seen is not enough.
+  static bool has_credit(uint64_t used, uint64_t& seen, const std::atomic<uint64_t>& returned) {
+    // Acquire: pairs with the release in pop().
+    if (used - seen >= kRingCells) seen = returned.load(std::memory_order_acquire);
+    return used - seen < kRingCells;
+  }
+
+  Receipt& ours() const { return segment_->receipt(peer_, rank_); }
+  Receipt& theirs() const { return segment_->receipt(rank_, peer_); }
+
+  const Segment* segment_;
+  int rank_;
+  int peer_;
+  uint64_t cells_written_ = 0;
+  uint64_t cells_read_seen_ = 0;
+  uint64_t eager_sent_ = 0;
+  uint64_t eager_matched_seen_ = 0;
+  uint64_t cells_read_ = 0;
+  uint64_t eager_matched_ = 0;
+};
+
+}  // namespace unisono::internal

@@ -1,0 +1,96 @@
+#include "shm/segment.hpp"
+
+#include <algorithm>
+#include <bit>
+
+#include "core/text.hpp"
+#include "net/unix_socket.hpp"
+#include "os/cpu.hpp"
+#include "os/shared_by_id.hpp"
+
+namespace unisono::internal {
+namespace {
+
+constexpr size_t kPage = 4096;
+// Mappings start on a page, which on AArch64 may be this long.
+constexpr size_t kLargestPage = 64 << 10;
+
+constexpr size_t round_up(size_t bytes, size_t unit) { return (bytes + unit - 1) / unit * unit; }
+
+}  // namespace
+
+Blueprint Blueprint::for_ranks(int size) {
+  check_fits_one_host(size);
+  // Both stages, or the trays, and the data that passes through them should fit the second-level
+  // cache. With many ranks, though, each one's share of a stage must stay long enough to pay for
+  // its round.
+  constexpr size_t kLeastShare = 16 << 10;
+  constexpr size_t kLeast = 64 << 10;
+  constexpr size_t kMost = 768 << 10;
+  const size_t wanted = std::max(caches().level2_bytes / 4, size * kLeastShare);
+  return {random_token(), size, round_up(std::clamp(wanted, kLeast, kMost), kPage)};
+}
+
+Segment::Offsets::Offsets(const Blueprint& blueprint) {
+  constexpr size_t kRingsBytes = 1 << 20;
+  const auto ranks = static_cast<size_t>(blueprint.size);
+  cell_bytes = std::min(std::bit_floor(kRingsBytes / (ranks * kRingCells)), kPage);
+  seats = seats_offset(ranks);
+  areas = round_up(seats + (ranks * sizeof(Seat)), kPage);
+  channels = 3 * blueprint.stage_bytes;
+  receipts = channels + (kChannels * sizeof(Channel));
+  rings = round_up(receipts + (ranks * sizeof(Receipt)), kPage);
+  area_bytes = round_up(rings + (ranks * kRingCells * cell_bytes), kPage);
+  end = round_up(areas + (ranks * area_bytes), kLargestPage);
+}
+
+Segment::Segment(const Blueprint& blueprint, Sharing sharing, Fd memory, size_t start)
+    : blueprint_(blueprint),
+      offsets_(blueprint),
+      sharing_(sharing),
+      memory_(std::move(memory)),
+      start_(start),
+      mapping_(memory_, offsets_.end, start) {
+  header().seats = size();
+  header().version = kProtocolVersion;
+}
+
+std::shared_ptr<Segment> Segment::create(const Blueprint& blueprint, Sharing sharing) {
+  return shared_by_id<Segment>(blueprint.id, [&] {
+    return std::make_shared<Segment>(blueprint, sharing,
+                                     create_memfd(Offsets(blueprint).end, kSegmentLabel));
+  });
+}
+
+std::shared_ptr<Segment> Segment::open(const Blueprint& blueprint, Fd memory) {
+  return shared_by_id<Segment>(blueprint.id, [&] {
+    require_delivered(memory);
+    return std::make_shared<Segment>(blueprint, Sharing::processes, std::move(memory));
+  });
+}
+
+std::byte* Segment::annex(size_t bytes) {
+  const std::scoped_lock lock(annex_mutex_);
+  if (annex_.data() == nullptr) {
+    const size_t start = start_ + offsets_.end;
+    grow_memfd(memory_, start + round_up(bytes, kLargestPage));
+    annex_ = Mapping(memory_, round_up(bytes, kLargestPage), start);
+  }
+  return annex_.data();
+}
+
+std::shared_ptr<Segment> Segment::successor(int size) {
+  const Blueprint next{digest(to_hex(blueprint_.id)), size, stage_bytes()};
+  const size_t start = start_ + offsets_.end + annex_.bytes();
+  return shared_by_id<Segment>(next.id, [&] {
+    grow_memfd(memory_, start + Offsets(next).end);
+    header().successor_at = start;
+    return std::make_shared<Segment>(next, sharing_, duplicate(memory_), start);
+  });
+}
+
+void Segment::discard_bulk() const {
+  discard_pages(memory_, start_ + offsets_.areas, offsets_.end - offsets_.areas + annex_.bytes());
+}
+
+}  // namespace unisono::internal

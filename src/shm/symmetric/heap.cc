@@ -1,0 +1,135 @@
+#include "shm/symmetric/heap.hpp"
+
+#include <sys/mman.h>
+#include <sys/sysinfo.h>
+#include <unistd.h>
+
+#include <algorithm>
+
+#include <fmt/core.h>
+
+#include "core/errors.hpp"
+#include "core/text.hpp"
+
+namespace unisono::internal {
+namespace {
+
+constexpr int kPopulateWrite = 23;  // MADV_POPULATE_WRITE, which older headers lack
+
+size_t page_bytes() { return static_cast<size_t>(getpagesize()); }
+
+// There is always room past the end, so that the end of one copy is not the start of the next.
+size_t stride_of(size_t copy_bytes) { return ((copy_bytes / page_bytes()) + 1) * page_bytes(); }
+
+uintptr_t number_of(const void* pointer) { return reinterpret_cast<uintptr_t>(pointer); }
+
+bool contains(ConstBytes outer, ConstBuffer inner) {
+  const uintptr_t offset = number_of(inner.data()) - number_of(outer.data());
+  return offset <= outer.size() && inner.bytes() <= outer.size() - offset;
+}
+
+}  // namespace
+
+// The kernel would grant any size, and kill somebody when it is touched.
+size_t Region::bytes_needed(size_t copy_bytes, int ranks) {
+  struct sysinfo machine{};
+  sysinfo(&machine);
+  const size_t memory = (machine.totalram + machine.totalswap) * machine.mem_unit;
+  if (copy_bytes > memory / ranks) {
+    throw Error(Code::out_of_memory,
+                fmt::format("{} copies of {} are more than this machine's {} MiB", ranks,
+                            format_size(copy_bytes), memory >> 20));
+  }
+  return page_bytes() + (ranks * stride_of(copy_bytes));
+}
+
+Region::Region(const Fd& memory, size_t copy_bytes, int ranks, uint64_t address)
+    : page_(page_bytes()),
+      copy_bytes_(copy_bytes),
+      stride_(stride_of(copy_bytes)),
+      ranks_(ranks),
+      address_(address),
+      mapping_(memory, bytes_needed(copy_bytes, ranks)) {}
+
+void Region::populate(int rank) const {
+  // Before Linux 5.14 this is EINVAL, and pages come at first touch.
+  const Bytes copy = copy_of(rank);
+  if (madvise(copy.data(), copy.size(), kPopulateWrite) != 0 &&
+      (errno == ENOMEM || errno == EFAULT)) {
+    throw os_error("cannot back symmetric memory", ENOMEM);
+  }
+}
+
+void Heap::add(const std::shared_ptr<Region>& region) {
+  const std::scoped_lock lock(mutex_);
+  by_pointer_.reserve(by_address_.size() + 1);
+  by_address_.push_back(region);
+  const std::pair<uintptr_t, const Region*> entry(number_of(region->whole().data()), region.get());
+  by_pointer_.insert(std::ranges::upper_bound(by_pointer_, entry), entry);
+  next_address_ = region->address() + region->whole().size();
+}
+
+void Heap::reclaim() {
+  const std::scoped_lock lock(mutex_);
+  std::erase_if(by_address_, [&](const std::shared_ptr<Region>& region) {
+    if (region->holders() != 0) return false;
+    std::erase_if(by_pointer_, [&](const auto& entry) { return entry.second == region.get(); });
+    return true;
+  });
+}
+
+const Region* Heap::region_at(const void* pointer) const {
+  const auto after = std::ranges::upper_bound(by_pointer_, number_of(pointer), {},
+                                              [](const auto& entry) { return entry.first; });
+  if (after == by_pointer_.begin()) return nullptr;
+  const auto& [start, region] = *std::prev(after);
+  return number_of(pointer) - start < region->whole().size() ? region : nullptr;
+}
+
+bool Heap::covers_slowly(const Call& call) const {
+  const auto is_symmetric = [&](ConstBuffer buffer) {
+    if (buffer.count() == 0) return true;
+    const Region* region = region_at(buffer.data());
+    return region != nullptr && contains(region->whole(), buffer);
+  };
+  const auto all_symmetric = [&](const auto& operand) {
+    return operand.list ? std::ranges::all_of(*operand.list, is_symmetric)
+                        : is_symmetric(operand.whole);
+  };
+  return all_symmetric(call.in) && all_symmetric(call.out);
+}
+
+uint64_t Heap::address_of(const void* pointer) const {
+  const Region* region = region_at(pointer);
+  if (region == nullptr) return 0;  // an empty block, which nobody looks up
+  return region->address() + (number_of(pointer) - number_of(region->whole().data()));
+}
+
+std::byte* Heap::pointer_to(uint64_t address) const {
+  const Region& region =
+      **std::prev(std::ranges::upper_bound(by_address_, address, {}, &Region::address));
+  return region.whole().data() + (address - region.address());
+}
+
+std::byte* Heap::locate(const char* role, ConstBuffer own, int rank, int peer) const {
+  const std::scoped_lock lock(mutex_);
+  const Region* region = region_at(own.data());
+  if (region == nullptr || !contains(region->copy_of(rank), {own.data(), 0, DType::u8})) {
+    throw Error(
+        Code::invalid_argument,
+        fmt::format("the {} is not in this rank's copy of an array from this communicator's "
+                    "allocate()",
+                    role));
+  }
+  const Bytes copy = region->copy_of(rank);
+  const size_t offset = number_of(own.data()) - number_of(copy.data());
+  if (!contains(copy, own)) {
+    throw Error(
+        Code::invalid_argument,
+        fmt::format("the {}, {} bytes from offset {}, runs past the end of its array of {} bytes",
+                    role, own.bytes(), offset, copy.size()));
+  }
+  return region->copy_of(peer).data() + offset;
+}
+
+}  // namespace unisono::internal

@@ -1,0 +1,195 @@
+// The one primitive that all algorithms are built on: the round.
+//
+// In a round, each rank writes its stage, raises its flag, waits for all other flags, and may then
+// use any rank's stage. Rounds alternate between two stages and two flags. That is all the
+// protection they need: a rank cannot start round r + 2, which reuses the memory of round r, until
+// every rank has raised its flag for r + 1, and a rank does that only when it is done with r.
+#pragma once
+
+#include <algorithm>
+#include <array>
+#include <cstdint>
+#include <span>
+
+#include "core/call.hpp"
+#include "core/wait.hpp"
+#include "os/cpu.hpp"
+#include "reduce/reduce.hpp"
+#include "shm/member.hpp"
+#include "shm/pair_buffers.hpp"
+#include "shm/symmetric/heap.hpp"
+
+namespace unisono::internal {
+
+// Every rank throws this from the same round, so the group stays usable.
+class Rejection : public Error {
+ public:
+  explicit Rejection(const Error& error) : Error(error) {}
+};
+
+class Round {
+ public:
+  Round(const Segment& segment, uint64_t sequence)
+      : flags_(&segment.flag(0, sequence % 2)),
+        stages_(segment.stage(0, sequence % 2)),
+        stage_stride_(segment.area_bytes()),
+        sequence_(sequence) {}
+
+  uint64_t sequence() const { return sequence_; }
+  Flag& flag(int rank) const { return flags_[rank]; }
+  std::byte* stage(int rank) const { return stages_ + (rank * stage_stride_); }
+
+  bool has_arrived(int rank) const {
+    // Acquire: pairs with the release in meet().
+    return flag(rank).sequence.load(std::memory_order_acquire) == sequence_;
+  }
+
+  // Raises our flag, and calls `wait(all_arrived)`, which returns once that holds or the group has
+  // failed. False if some are missing then. A rank may finish this round and then fail the group,
+  // and the round is still whole.
+  template <class Wait>
+  [[nodiscard]] bool meet(int rank, int size, Doorbell& bell, const Wait& wait) const {
+    // Release: publishes the flag and the stage to has_arrived().
+    flag(rank).sequence.store(sequence_, std::memory_order_release);
+    int next = 0;
+    const auto all_arrived = [&] {
+      while (next < size && (next == rank || has_arrived(next))) ++next;
+      return next == size;
+    };
+    wait(all_arrived);
+    if (!all_arrived()) return false;
+    // The last to arrive gets here without waiting, so ringing now wakes sleepers soon enough.
+    bell.ring();
+    return true;
+  }
+
+ private:
+  Flag* flags_;
+  std::byte* stages_;
+  size_t stage_stride_;
+  uint64_t sequence_;
+};
+
+// One rank's view of the rounds. For one thread at a time.
+class alignas(kApart) Team {
+ public:
+  explicit Team(Member& member);
+
+  Member& member() const { return member_; }
+  Heap& heap() { return heap_; }
+  const Heap& heap() const { return heap_; }
+  Trays& trays() { return trays_; }
+  int rank() const { return rank_; }
+  int size() const { return size_; }
+  size_t stage_bytes() const { return segment_.stage_bytes(); }
+
+  // A stage, divided among the ranks in whole cache lines.
+  size_t share_bytes() const { return share_bytes_; }
+
+  // Counts a call that the user made, which lasts as long as this.
+  class InCall {
+   public:
+    InCall(Team& team, Collective collective) : team_(team) {
+      team.collective_ = collective;
+      team.member_.announce(collective, ++team.calls_);
+    }
+    InCall(const InCall&) = delete;
+    InCall& operator=(const InCall&) = delete;
+    // Relaxed: it only ever feeds a report.
+    ~InCall() { team_.member_.seat().returned.store(team_.calls_, std::memory_order_relaxed); }
+
+   private:
+    Team& team_;
+  };
+
+  // "all_reduce #41".
+  std::string call_name() const { return calls_ == 0 ? "set-up" : name_call(collective_, calls_); }
+
+  // Says what the next meeting is to check: that all ranks are running `call`, by `algorithm`.
+  void propose(const Call& call, Algorithm algorithm) {
+    proposed_ = &call;
+    // Relaxed: other threads only report it.
+    algorithm_.store(algorithm, std::memory_order_relaxed);
+  }
+
+  // Thread-safe.
+  Algorithm last_algorithm() const { return algorithm_; }
+
+  // Ranks must meet in each round before they take the next.
+  Round next_round() { return {segment_, ++sequence_}; }
+
+  // Waits for all ranks, and throws the group's failure if they do not come. The first meeting
+  // after propose() throws a Rejection if their calls differ, and is false if only their
+  // algorithms do. Nothing may touch an output before it.
+  [[nodiscard]] bool meet(const Round& round) {
+    if (proposed_ != nullptr) return meet_first(round);
+    synchronise(round);
+    return true;
+  }
+
+  // A meeting that checks nothing.
+  void synchronise(const Round& round) {
+    const auto wait = [&](const auto& all_arrived) {
+      std::optional<Patience> patience;
+      await(
+          bell_, member_.spin(), [&] { return all_arrived() || member_.failed(); },
+          [&] { patrol(round, patience); });
+    };
+    if (!round.meet(rank_, size_, bell_, wait)) throw member_.failure();
+  }
+
+  // After a meeting: starts to take back the lines that our next round will write, if it is like
+  // this one. Peers still cache them, and the wait for that would otherwise come before our flag.
+  void prepare_next_round(size_t stage_bytes) const {
+    constexpr size_t kMostBytes = 2048;
+    const Round next(segment_, sequence_ + 1);
+    prefetch_to_write(&next.flag(rank_));
+    for (size_t at = 0; at < std::min(stage_bytes, kMostBytes); at += kCacheLine) {
+      prefetch_to_write(next.stage(rank_) + at);
+    }
+  }
+
+  // The longest block of any rank, once the first meeting has told us.
+  size_t longest_block() const { return longest_block_; }
+
+  // Whether the output of `call` is too large to stay, beside its input, in our share of the
+  // last-level cache.
+  Caching caching_for(const Call& call) const {
+    const size_t blocks = call.shape().out.per_rank ? size_ : 1;
+    if (call.block_bytes() * blocks < stream_from_) return Caching::cached;
+    return call.shape().reduces || !quirks.slow_to_stream_copies ? Caching::streamed
+                                                                 : Caching::cached;
+  }
+
+  // Scratch lists with room for every rank, so that calls allocate nothing.
+  std::span<const std::byte*> sources() { return std::span(sources_).first(size_); }
+  std::span<Destination> destinations() { return std::span(destinations_).first(size_); }
+
+ private:
+  bool meet_first(const Round& round);
+  void patrol(const Round& round, std::optional<Patience>& patience);
+
+  Member& member_;
+  const Segment& segment_;
+  Doorbell& bell_;
+  int rank_;
+  int size_;
+  size_t share_bytes_;
+  size_t stream_from_;
+  uint64_t sequence_;
+  Trays trays_;
+
+  uint64_t calls_ = 0;
+  Collective collective_ = Collective::barrier;
+  const Call* proposed_ = nullptr;
+  std::atomic<Algorithm> algorithm_ = Algorithm::automatic;
+  Millis timeout_{};
+  size_t longest_block_ = 0;
+
+  Heap heap_;
+  // Not on the heap, where they would share cache lines with those of other threads.
+  std::array<const std::byte*, kMaxRanksPerHost> sources_{};
+  std::array<Destination, kMaxRanksPerHost> destinations_{};
+};
+
+}  // namespace unisono::internal

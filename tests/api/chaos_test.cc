@@ -1,0 +1,274 @@
+// Random calls under random kills, stops, delays and aborts. Every call must give the right result
+// or one of the contract's errors, after which the ranks shrink and go on. scripts/chaos runs it
+// longer.
+//
+// The seed fixes the layouts, the calls and the faults, but not where in a call each fault lands.
+#include <sys/wait.h>
+
+#include <csignal>
+#include <deque>
+#include <mutex>
+#include <numeric>
+#include <thread>
+
+#include "core/text.hpp"
+#include "os/ticker.hpp"
+#include "support/hosts.hpp"
+#include "support/trial.hpp"
+#include "support/usage.hpp"
+
+namespace unisono::test {
+namespace {
+
+constexpr int kMostChaoticRanks = 6;
+constexpr auto kChaosTimeout = 300ms;
+
+class Dice {
+ public:
+  explicit Dice(uint64_t seed) : state_(internal::scramble(seed + 1)) {}
+
+  uint64_t roll() { return internal::scramble(++state_); }
+  int below(int end) { return static_cast<int>(roll() % end); }
+  bool one_in(int chances) { return below(chances) == 0; }
+
+ private:
+  uint64_t state_;
+};
+
+// What the ranks of one job share with the test, by their first numbers. Sets are bit masks.
+struct Board {
+  std::atomic<uint32_t> connected;
+  std::atomic<uint32_t> gone;  // killed, or about to end
+  std::atomic<uint32_t> to_abort;
+  std::atomic<int> is_over;
+  std::array<std::atomic<uint32_t>, 4096> groups;  // the members, after each number of shrinks
+  std::atomic<uint64_t> calls;
+  std::atomic<uint64_t> shrinks;
+};
+
+class Player {
+ public:
+  Player(Communicator comm, uint64_t seed, Board& board)
+      : comm_(std::move(comm)),
+        seed_(seed),
+        board_(board),
+        bit_(1U << comm_.rank()),
+        own_dice_(seed + bit_),
+        members_(comm_.size()) {
+    std::iota(members_.begin(), members_.end(), 0);
+  }
+
+  void run() {
+    const internal::Ticker aborter("aborter", 2ms, [&] {
+      const std::scoped_lock lock(mutex_);
+      if ((board_.to_abort.fetch_and(~bit_) & bit_) != 0) comm_.abort();
+    });
+    board_.connected |= bit_;
+    while (const std::optional<Error> error = internal::caught([&] { work(); })) {
+      judge(*error);
+      if (!shrink()) break;
+    }
+    board_.gone |= bit_;
+  }
+
+ private:
+  void work() {
+    for (Dice dice(seed_ ^ (generation_ << 32)); !testing::Test::HasFailure();) {
+      if (dice.one_in(8)) {
+        const uint64_t colors = dice.roll();
+        Communicator part =
+            comm_.split(static_cast<int>(colors >> comm_.rank()) & 1, -comm_.rank());
+        is_in_part_ = true;
+        make_calls(part, dice, 16);
+        is_in_part_ = false;
+      }
+      make_calls(comm_, dice, 64);
+      std::array is_over{board_.is_over.load()};
+      comm_.all_reduce(is_over, Op::max, with_timeout(kChaosTimeout));
+      if (is_over[0] != 0) return;
+    }
+  }
+
+  void make_calls(Communicator& comm, Dice& dice, int count) {
+    std::deque<std::pair<Trial, Future>> queued;
+    std::optional<Error> failure = internal::caught([&] {
+      for (int index = 0; index < count; ++index) {
+        const size_t most_bytes = dice.one_in(200) ? 1 << 20 : dice.one_in(10) ? 1 << 14 : 64;
+        auto& [trial, future] = queued.emplace_back(
+            std::piecewise_construct,
+            std::tuple(Scenario::random(dice.roll(), most_bytes), comm.rank(), comm.size()),
+            std::tuple());
+        if (own_dice_.one_in(2000)) std::this_thread::sleep_for(own_dice_.below(3000) * 1us);
+        const Executor executor = own_dice_.one_in(30) ? async : Executor();
+        future = trial.start(comm, executor.with_timeout(kChaosTimeout));
+      }
+    });
+    // A blocking call that threw has no result, but all that came before may have one.
+    if (failure) queued.pop_back();
+    for (const auto& [trial, future] : queued) {
+      const auto error = internal::caught([&future = future] { future.wait(); });
+      if (error) failure = error;
+      if (!error) trial.verify(), ++board_.calls;
+    }
+    if (failure) throw Error(*failure);
+  }
+
+  void judge(const Error& error) {
+    const Code code = error.code();
+    EXPECT_TRUE(code == Code::peer_lost || code == Code::timeout || code == Code::aborted)
+        << error.what();
+    EXPECT_FALSE(error.ranks().empty()) << error.what();
+    // A part has numbers of its own, and loses the ranks that drop it to go and shrink.
+    if (std::exchange(is_in_part_, false) || code != Code::peer_lost) return;
+    for (const int rank : error.ranks())
+      EXPECT_NE(board_.gone & (1U << members_.at(rank)), 0U) << "it is alive: " << error.what();
+  }
+
+  bool shrink() {
+    Communicator next;
+    if (const auto error =
+            internal::caught([&] { next = comm_.shrink({.timeout = kChaosTimeout}); })) {
+      EXPECT_EQ(error->code(), Code::aborted) << error->what();
+      return false;
+    }
+    std::vector<int> members;
+    uint32_t group = 0;
+    for (const int parent : next.parent_ranks())
+      group |= 1U << members.emplace_back(members_.at(parent));
+    EXPECT_EQ(1U << members.at(next.rank()), bit_);
+    const uint32_t rival = board_.groups.at(++generation_).exchange(group);
+    EXPECT_TRUE(rival == group || (rival & ~board_.gone) == 0)
+        << "two groups: " << rival << ", " << group;
+    board_.shrinks += rival == 0 ? 1 : 0;
+    members_ = std::move(members);
+    const std::scoped_lock lock(mutex_);
+    comm_ = std::move(next);
+    return true;
+  }
+
+  std::mutex mutex_;  // keeps the aborter from a communicator that is being replaced
+  Communicator comm_;
+  uint64_t seed_;
+  Board& board_;
+  uint32_t bit_;
+  Dice own_dice_;
+  std::vector<int> members_;
+  uint64_t generation_ = 0;
+  bool is_in_part_ = false;
+};
+
+struct Toll {
+  uint64_t faults() const { return kills + stops + aborts; }
+
+  uint64_t jobs = 0;
+  uint64_t kills = 0;
+  uint64_t stops = 0;
+  uint64_t aborts = 0;
+  uint64_t calls = 0;
+  uint64_t shrinks = 0;
+};
+
+bool has_ended(const Child& child) {
+  siginfo_t info{};
+  return waitid(P_PID, child.pid(), &info, WEXITED | WNOHANG | WNOWAIT) != 0 || info.si_pid != 0;
+}
+
+void strike(Dice& dice, const std::vector<Child>& ranks, Board& board, Toll& toll) {
+  const int victim = dice.below(static_cast<int>(ranks.size()));
+  const int kind = dice.below(20);
+  const auto pause = kind == 0 ? 4 * kChaosTimeout : dice.below(20) * 1ms;
+  if ((board.gone & (1U << victim)) != 0) return;
+  if (kind < 6) {
+    kill(ranks[victim].pid(), SIGSTOP);
+    std::this_thread::sleep_for(pause);
+    kill(ranks[victim].pid(), SIGCONT);
+    ++toll.stops;
+  } else if (kind < 12) {
+    board.to_abort |= 1U << victim;
+    ++toll.aborts;
+  } else {
+    board.gone |= 1U << victim;
+    kill(ranks[victim].pid(), SIGKILL);
+    ++toll.kills;
+  }
+}
+
+void run_job(uint64_t seed, const Hosts* hosts, int longest_calm, Toll& toll) {
+  SCOPED_TRACE("with the seed " + std::to_string(seed));
+  Dice dice(seed);
+  const int size = 2 + dice.below(kMostChaoticRanks - 1);
+  const Shared<Board> board;
+  const Folder folder;
+  std::vector<Child> ranks;
+  ranks.reserve(size);
+  for (int rank = 0; rank < size; ++rank) {
+    ranks.emplace_back([&, host = dice.below(3)] {
+      if (hosts != nullptr) hosts->enter(host);
+      const Usage before = Usage::now();
+      Player(connect(file_store(folder.path), rank, size, test_options()), seed, *board).run();
+      // UCX keeps some for the process.
+      if (hosts == nullptr) expect_no_more_handles_than(before);
+    });
+  }
+  eventually([&] { return board->connected == (1U << size) - 1; });
+  for (int left = 12; left > 0 && std::popcount(board->gone.load()) < size - 1; --left) {
+    // Half of the faults come hard on the heels of the last, while the ranks recover.
+    std::this_thread::sleep_for(dice.below(dice.one_in(2) ? 3000 : longest_calm * 1000) * 1us);
+    strike(dice, ranks, *board, toll);
+  }
+  board->is_over = 1;
+  eventually([&] { return std::ranges::all_of(ranks, has_ended); });
+  for (Child& rank : ranks) rank.kill();
+  ++toll.jobs;
+  toll.calls += board->calls;
+  toll.shrinks += board->shrinks;
+}
+
+void run_jobs(const Hosts* hosts, int faults) {
+  const auto setting = [](const char* name, int usual) {
+    const auto text = internal::environment_variable(name);
+    return text ? internal::parse_int(name, *text, 0, INT32_MAX) : usual;
+  };
+  faults = setting("CHAOS_FAULTS", faults);
+  const int calls = setting("CHAOS_CALLS", 0);
+  Toll toll;
+  for (uint64_t seed = setting("CHAOS_SEED", 0);
+       !testing::Test::HasFailure() &&
+       (std::cmp_less(toll.faults(), faults) || std::cmp_less(toll.calls, calls));
+       ++seed)
+    run_job(seed, hosts, hosts != nullptr ? 600 : calls != 0 ? 400 : 60, toll);
+  fmt::print("{} jobs, {} kills, {} stops, {} aborts, {} shrinks, {} right calls\n", toll.jobs,
+             toll.kills, toll.stops, toll.aborts, toll.shrinks, toll.calls);
+  EXPECT_GT(toll.calls, 0U);
+}
+
+TEST(Chaos, OnOneHost) { run_jobs(nullptr, 100); }
+
+TEST(Chaos, AcrossHosts) {
+  REQUIRE_HOSTS();
+  const Hosts hosts(3);
+  run_jobs(&hosts, 25);
+}
+
+TEST(Soak, NothingGrowsOverTenThousandConnects) {
+  const CliqueId id = CliqueId::create();
+  run_ranks(Placement::processes, 2, [&](int rank) {
+    const auto cycle = [&](int count) {
+      for (int index = 0; index < count; ++index) {
+        Communicator comm = connect(id, rank, 2, test_options());
+        comm.barrier(index % 2 == 0 ? async : Executor()).wait();
+      }
+    };
+    cycle(100);
+    const Usage before = Usage::now();
+    cycle(kIsSanitized ? 500 : 10'000);
+    expect_no_more_handles_than(before);
+    // A sanitizer holds on to what is freed.
+    if (!kIsSanitized) {
+      EXPECT_LE(Usage::now().resident_bytes, before.resident_bytes + (256 << 10));
+    }
+  });
+}
+
+}  // namespace
+}  // namespace unisono::test

@@ -1,0 +1,266 @@
+// Forming a group, and what can go wrong with that.
+#include <sys/socket.h>
+#include <sys/un.h>
+
+#include <array>
+#include <thread>
+
+#include "bootstrap/clique_id.hpp"
+#include "bootstrap/handshake.hpp"
+#include "core/text.hpp"
+#include "support/folder.hpp"
+#include "support/group.hpp"
+#include "support/limit.hpp"
+#include "support/served_store.hpp"
+
+namespace unisono::test {
+namespace {
+
+using enum Code;
+
+Options impatient() { return {.timeout = 300ms}; }
+
+void connect_through(const std::function<std::shared_ptr<Store>()>& open, Placement placement,
+                     int size) {
+  run_ranks(placement, size, [&](int rank) {
+    Communicator comm = connect(open(), rank, size, test_options());
+    EXPECT_EQ(comm.rank(), rank);
+    EXPECT_EQ(comm.size(), size);
+    expect_usable(comm);
+  });
+}
+
+// The least that a user's own store has to do.
+class PlainStore final : public Store {
+ public:
+  void set(std::string_view key, std::string_view value,
+           std::chrono::milliseconds /*timeout*/) override {
+    inner_->set(key, value, 0ms);
+  }
+  std::optional<std::string> get(std::string_view key,
+                                 std::chrono::milliseconds /*timeout*/) override {
+    return inner_->get(key, 0ms);
+  }
+
+ private:
+  std::shared_ptr<Store> inner_ = memory_store();
+};
+
+TEST(Connect, ThroughEachStoreAgainAndAgain) {
+  const Folder folder;
+  const ServedStore server;
+  auto memory = memory_store();
+  auto plain = std::make_shared<PlainStore>();
+  for (const int size : {2, 3, 1, 5}) {
+    connect_through([&] { return memory; }, Placement::threads, size);
+    connect_through([&] { return plain; }, Placement::threads, size);
+    connect_through([&] { return file_store(folder.path); }, Placement::mixed, size);
+    connect_through([&] { return server.open(); }, Placement::processes, size);
+  }
+}
+
+TEST(Connect, ManyTimesInARowWithOneId) {
+  const CliqueId id = CliqueId::from_string(CliqueId::create().to_string() + "\n");
+  run_ranks(Placement::processes, 3, [&](int rank) {
+    for (int i = 0; i < 30; ++i) {
+      Communicator comm = connect(id, rank, 3, test_options());
+      expect_usable(comm);
+    }
+  });
+}
+
+TEST(Connect, AfterAJobThatWasKilledInSetUp) {
+  const Folder folder;
+  const auto store = file_store(folder.path);
+  Child leader([&] { connect(store, 0, 2, test_options()); });
+  eventually([&] { return store->get("unisono/leader", 0ms).has_value(); });
+  leader.kill();
+  run_ranks(Placement::processes, 3, [&](int rank) {
+    if (rank == 0) std::this_thread::sleep_for(50ms);
+    Communicator comm = connect(store, rank, 3, test_options());
+    expect_usable(comm);
+  });
+}
+
+TEST(Connect, TwoGroupsAtOnceThroughPrefixes) {
+  const auto store = memory_store();
+  run_ranks(Placement::threads, 4, [&](int thread) {
+    Communicator comm =
+        connect(prefixed_store(store, std::to_string(thread % 2)), thread / 2, 2, test_options());
+    std::array value{thread};
+    comm.all_reduce(value);
+    EXPECT_EQ(value[0], thread % 2 == 0 ? 2 : 4);
+  });
+}
+
+TEST(Connect, NamesWhoStaysAway) {
+  EXPECT_FAILS(connect(CliqueId::create(), 0, 3, impatient()), timeout, {1, 2});
+  EXPECT_FAILS(connect(CliqueId::create(), 1, 3, impatient()), timeout, {0});
+  EXPECT_FAILS(connect(memory_store(), 2, 3, impatient()), timeout, {0}, {"store"});
+  for (const int hasty : {0, 2}) {
+    const CliqueId id = CliqueId::create();
+    run_ranks(Placement::processes, 2, [&](int process) {
+      const int rank = 2 * process;
+      EXPECT_FAILS(connect(id, rank, 3, {.timeout = rank == hasty ? 1s : 60s}), timeout, {1});
+    });
+  }
+}
+
+TEST(Connect, RefusesBadArgumentsAtOnce) {
+  const CliqueId id = CliqueId::create();
+  EXPECT_FAILS(connect(id, 2, 2), invalid_argument, {}, {"rank 2"});
+  EXPECT_FAILS(connect(id, 0, 0), invalid_argument, {}, {"size 0"});
+  EXPECT_FAILS(connect(id, 0, 65'537), invalid_argument, {}, {"65536"});
+  EXPECT_FAILS(in_process(1025), unsupported, {}, {"1024 ranks a host"});
+  EXPECT_FAILS(in_process(2, {.timeout = -1ms}), invalid_argument, {}, {"timeout"});
+  EXPECT_FAILS(connect(std::shared_ptr<Store>(), 0, 2), invalid_argument, {}, {"null"});
+  EXPECT_FAILS(connect(CliqueId(), 0, 2), invalid_argument, {}, {"CliqueId"});
+  EXPECT_FAILS(CliqueId::from_string("abc"), invalid_argument, {});
+  EXPECT_FAILS(CliqueId::from_string(std::string(256, '0')), invalid_argument, {});
+}
+
+TEST(Connect, RanksThatDisagreeOnTheSizeOrShareANumber) {
+  const CliqueId id = CliqueId::create();
+  run_ranks(Placement::processes, 3, [&](int rank) {
+    EXPECT_FAILS(connect(id, rank, rank == 2 ? 4 : 3, test_options()), mismatch, {2}, {"size 4"});
+  });
+  run_ranks(Placement::processes, 3, [&](int process) {
+    EXPECT_FAILS(connect(id, std::min(process, 1), 3, test_options()), mismatch, {1}, {"twice"});
+  });
+}
+
+TEST(Connect, OneRanksCauseReachesAllEvenTheLate) {
+  for (const int broken : {0, 1}) {
+    const CliqueId id = CliqueId::create();
+    run_ranks(Placement::processes, 3, [&](int rank) {
+      Options options = test_options();
+      if (rank == broken) options.algorithm = static_cast<Algorithm>(77);
+      if (rank == 2) std::this_thread::sleep_for(100ms);
+      EXPECT_FAILS(connect(id, rank, 3, options), invalid_argument, {broken}, {"77"});
+      Communicator comm = connect(id, rank, 3, test_options());
+      expect_usable(comm);
+    });
+  }
+}
+
+TEST(Connect, AFailedAllocationReachesAll) {
+  const CliqueId id = CliqueId::create();
+  run_ranks(Placement::processes, 3, [&](int rank) {
+    const Limit limit(RLIMIT_FSIZE, rank == 0 ? 1 << 20 : RLIM_INFINITY);
+    EXPECT_FAILS(connect(id, rank, 3, test_options()), out_of_memory, {0});
+  });
+#if !defined(__SANITIZE_ADDRESS__) && !defined(__SANITIZE_THREAD__)  // they cannot bear this limit
+  run_ranks(Placement::processes, 3, [&](int rank) {
+    const Limit limit(RLIMIT_AS, rank == 1 ? mapped_bytes() + (1 << 20) : RLIM_INFINITY);
+    EXPECT_FAILS(connect(id, rank, 3, test_options()), out_of_memory, {1}, {"rank 1: cannot map"});
+  });
+#endif
+}
+
+// Options::interrupted runs only while a rank waits, so it serves to act in the middle of set-up.
+TEST(Connect, ARankThatDiesWhileWaitingIsLost) {
+  for (const int victim : {0, 1}) {
+    const CliqueId id = CliqueId::create();
+    run_ranks(Placement::processes, 2, [&](int rank) {
+      Options options = test_options();
+      options.interrupted = [&, polls = std::make_shared<int>()] {
+        if (rank == victim && ++*polls == 50) die();
+        return false;
+      };
+      EXPECT_FAILS(connect(id, rank, 3, options), peer_lost, {victim});
+    });
+  }
+}
+
+TEST(Connect, CanBeInterrupted) {
+  Options options = test_options();
+  options.interrupted = [] { return true; };
+  const std::string unserved = TcpStoreServer().address();
+  for (const int rank : {0, 1}) {
+    EXPECT_FAILS(connect(CliqueId::create(), rank, 2, options), aborted, {rank});
+    EXPECT_FAILS(connect(memory_store(), rank, 2, options), aborted, {rank});
+    EXPECT_FAILS(connect(tcp_store(unserved, "token"), rank, 2, options), aborted, {rank});
+  }
+}
+
+TEST(Connect, IgnoresStraysAndGivesThemNothing) {
+  using namespace internal;
+  const CliqueId id = CliqueId::create();
+  const Invitation invitation = invitation_in(id);
+  run_ranks(Placement::threads, 2, [&](int rank) {
+    std::vector<Fd> strays;
+    while (rank == 1 && strays.size() < 200) {
+      Fd stray = call_at(invitation.name);
+      if (!stray) continue;
+      if (strays.size() % 4 == 1) send_message(stray, 'x');
+      if (strays.size() % 4 == 2) send_message(stray, std::array<char, 5000>{});
+      if (strays.size() % 4 == 3) send_message(stray, Hello{{}, kProtocolVersion, 1, 2});
+      strays.push_back(std::move(stray));
+    }
+    Communicator comm = connect(id, rank, 2, test_options());
+    expect_usable(comm);
+    for (const Fd& stray : strays) {
+      Welcome welcome;
+      Fd memory;
+      EXPECT_EQ(receive_message(stray, welcome, &memory), Reception::broken);
+      EXPECT_FALSE(memory);
+    }
+  });
+}
+
+// Whether rank 0 sends anything to a caller that skips the library's own check of the user.
+bool answers_a_hello(const CliqueId& id) {
+  using namespace internal;
+  const Invitation invitation = invitation_in(id);
+  const std::string name = "unisono-" + to_hex(invitation.name);
+  sockaddr_un address{.sun_family = AF_UNIX, .sun_path = {}};
+  name.copy(address.sun_path + 1, name.size());
+  const Fd caller(socket(AF_UNIX, SOCK_SEQPACKET, 0));
+  EXPECT_EQ(::connect(caller.get(), reinterpret_cast<const sockaddr*>(&address),
+                      offsetof(sockaddr_un, sun_path) + 1 + name.size()),
+            0);
+  send_message(caller, Hello{invitation.secret, kProtocolVersion, 1, 2});
+  char first = 0;
+  return recv(caller.get(), &first, 1, 0) > 0;
+}
+
+TEST(Connect, GivesAnotherUserNothingEvenWithTheSecret) {
+  if (geteuid() != 0) GTEST_SKIP() << "it needs the right to become another user";
+  const CliqueId id = CliqueId::create();
+  const Gate refused;
+  run_ranks(Placement::processes, 3, [&](int process) {
+    if (process == 2) {
+      constexpr uid_t kNobody = 65534;
+      ASSERT_EQ(setuid(kNobody), 0);
+      EXPECT_FAILS(connect(id, 1, 2, test_options()), Code::system, {}, {"another user"});
+      EXPECT_FALSE(answers_a_hello(id));
+      return refused.open();
+    }
+    if (process == 1) refused.await();
+    Communicator comm = connect(id, process, 2, test_options());
+    expect_usable(comm);
+  });
+}
+
+TEST(Connect, LeavesNoDescriptorsOrThreads) {
+  const auto count = [](const char* folder) {
+    return std::distance(std::filesystem::directory_iterator(folder), {});
+  };
+  const auto cycle = [] {
+    const TcpStoreServer server;
+    run_ranks(Placement::threads, 2, [&](int rank) {
+      Communicator comm =
+          connect(tcp_store(server.address(), server.token()), rank, 2, test_options());
+      comm.split(0).barrier(async).on_done([](const Error*) {});
+    });
+  };
+  cycle();
+  const auto descriptors = count("/proc/self/fd");
+  const auto threads = count("/proc/self/task");
+  for (int i = 0; i < 20; ++i) cycle();
+  EXPECT_EQ(count("/proc/self/fd"), descriptors);
+  eventually([&] { return count("/proc/self/task") <= threads; });
+}
+
+}  // namespace
+}  // namespace unisono::test

@@ -1,0 +1,132 @@
+// Faults that other tests rule out on one host, here across hosts.
+#include <sys/mount.h>
+#include <sys/socket.h>
+
+#include <thread>
+
+#include "multihost/fault/acceptor.hpp"
+#include "multihost/fault/message.hpp"
+#include "net/address.hpp"
+#include "net/socket.hpp"
+#include "support/hosts.hpp"
+#include "support/limit.hpp"
+#include "support/trial.hpp"
+#include "support/usage.hpp"
+
+namespace unisono::test {
+namespace {
+
+class FarCases : public testing::Test {
+ protected:
+  void SetUp() override { REQUIRE_HOSTS(); }
+};
+
+TEST_F(FarCases, AnInterruptEndsACallAShrinkAndASetUp) {
+  const Hosts hosts(2);
+  const Folder folder;
+  const Gate ended;
+  hosts.run_ranks({0, 1}, [&](int rank) {
+    std::atomic<bool> is_interrupted = false;
+    Options options = test_options();
+    options.interrupted = [&] { return is_interrupted.load(); };
+    Communicator comm = connect(file_store(folder.path), rank, 2, options);
+    comm.barrier();
+    if (rank == 0) {
+      ended.await();
+      EXPECT_FAILS(comm.barrier(), Code::aborted, {1}, {"interrupted"});
+      return;
+    }
+    is_interrupted = true;
+    EXPECT_FAILS(comm.barrier(), Code::aborted, {1}, {"interrupted"});
+    EXPECT_FAILS(comm.shrink(), Code::aborted, {1}, {"interrupted"});
+    EXPECT_FAILS(connect(file_store(folder.path), 1, 2, options), Code::aborted, {1});
+    ended.open();
+  });
+}
+
+// This counts processor time, which a busy machine does not lengthen.
+TEST_F(FarCases, ALongWaitLeavesTheCoreIdle) {
+  if (kIsSanitized) GTEST_SKIP() << "most of the time would be the sanitizer's own";
+  Hosts(2).run({0, 1, 1}, [](Communicator& comm) {
+    comm.barrier();
+    const std::clock_t start = std::clock();
+    if (comm.rank() == 0) std::this_thread::sleep_for(3s);
+    comm.barrier();
+    EXPECT_LT(static_cast<double>(std::clock() - start) / CLOCKS_PER_SEC, 0.02 * 3);
+  });
+}
+
+TEST_F(FarCases, AStoreMayHoldTheKeysOfAKilledJobOfAnotherSize) {
+  const Hosts hosts(3);
+  const Folder folder;
+  for (const std::vector<int>& layout : {std::vector{0, 1}, {0, 1, 2}, {1, 0}}) {
+    hosts.run_ranks(layout, [&](int rank) {
+      Communicator comm =
+          connect(file_store(folder.path), rank, static_cast<int>(layout.size()), test_options());
+      expect_usable(comm);
+      die();
+    });
+  }
+}
+
+TEST_F(FarCases, AFailedAllocationInSetUpReachesAll) {
+  const Hosts hosts(2);
+  const Folder folder;
+  hosts.run_ranks({0, 0, 1}, [&](int rank) {
+    const rlimit tiny{64 << 10, RLIM_INFINITY};
+    if (rank == 2) setrlimit(RLIMIT_FSIZE, &tiny);
+    EXPECT_FAILS(connect(file_store(folder.path), rank, 3, test_options()), Code::out_of_memory,
+                 {2}, {"ulimit -f"});
+  });
+}
+
+TEST_F(FarCases, ATinyDevShmIsEnoughAndStaysEmpty) {
+  const Hosts hosts(2);
+  const Folder folder;
+  hosts.run_ranks({0, 0, 1}, [&](int rank) {
+    // Each rank has a mount namespace of its own.
+    ASSERT_EQ(mount("tmpfs", "/dev/shm", "tmpfs", 0, "size=1m"), 0);
+    Communicator comm = connect(file_store(folder.path), rank, 3, test_options());
+    std::vector<float> values(32 << 20, 1);
+    comm.all_reduce(values);
+    EXPECT_EQ(std::pair(values.front(), values.back()), std::pair(3.0F, 3.0F));
+    EXPECT_TRUE(std::filesystem::is_empty("/dev/shm"));
+  });
+}
+
+TEST_F(FarCases, StraysAtABallotBoxGetNothingAndHoldNothingUp) {
+  const Hosts hosts(2);
+  const Shared<std::array<char, 64>> box;
+  const Gate opened;
+  const Gate tried;
+  hosts.run_ranks({0, 1}, [&](int rank) {
+    using namespace internal;
+    const Token secret = random_token();
+    if (rank == 0) {
+      auto listener = std::make_unique<Tripwire>(Interface{"eth0", hosts.address_of(0)});
+      listener->address().copy(box->data(), box->size() - 1);
+      Clerk clerk(std::move(listener), Token{1}, 0, "a contact");
+      opened.open();
+      tried.await();
+      EXPECT_FALSE(clerk.decree());
+      return;
+    }
+    opened.await();
+    std::string why;
+    std::vector<Fd> silent(2 * kMostStrangers);
+    for (Fd& stray : silent) stray = connect_to(Address::parse(box->data()), Deadline(10s), why);
+    const auto ask = [&](const Token& shown, Motion::Kind kind) {
+      const Fd socket = connect_to(Address::parse(box->data()), Deadline(10s), why);
+      OutgoingLetter(shown, Motion{kind, 1, 0, "a decree"}.to_wire()).write_to(socket);
+      EXPECT_TRUE(await_socket(socket, POLLIN, Deadline(60s)));
+      char first = 0;
+      return recv(socket.get(), &first, 1, 0) == 1;
+    };
+    EXPECT_FALSE(ask(secret, Motion::Kind::decide));
+    EXPECT_TRUE(ask(Token{1}, Motion::Kind::prepare));
+    tried.open();
+  });
+}
+
+}  // namespace
+}  // namespace unisono::test

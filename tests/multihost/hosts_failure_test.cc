@@ -1,0 +1,242 @@
+// Ranks on other hosts that die, freeze or are cut off.
+#include <unistd.h>
+
+#include <csignal>
+#include <thread>
+
+#include "bootstrap/root.hpp"
+#include "support/conformance.hpp"
+#include "support/hosts.hpp"
+
+namespace unisono::test {
+namespace {
+
+class FarFailure : public testing::Test {
+ protected:
+  void SetUp() override { REQUIRE_HOSTS(); }
+};
+
+void repeat_until_it_fails(Communicator& comm, const Scenario& scenario, Executor executor = {}) {
+  const Trial trial(scenario, comm.rank(), comm.size());
+  while (true) trial.start(comm, executor);
+}
+
+const std::array<Scenario, 3> kBusyWork{
+    {{.count = 1}, {.count = 1 << 19}, {.collective = Collective::all_to_all, .count = 100'000}}};
+
+TEST_F(FarFailure, ADeathInMidCallIsNamedOnEverySurvivor) {
+  const Hosts hosts(4);
+  for (const int victim : {0, 2, 3}) {
+    for (const Scenario& scenario : kBusyWork) {
+      hosts.run({0, 1, 2, 2, 3}, [&](Communicator& comm) {
+        const std::jthread killer([&] {
+          std::this_thread::sleep_for(50ms);
+          if (comm.rank() == victim) die();
+        });
+        EXPECT_FAILS(repeat_until_it_fails(comm, scenario), Code::peer_lost, {victim}, {"died"});
+      });
+    }
+  }
+}
+
+TEST_F(FarFailure, ADeathIsNoticedWhileTheRanksBetweenAreLate) {
+  const Hosts hosts(4);
+  for (const int waiter : {0, 1}) {
+    const Gate noticed;
+    hosts.run({0, 0, 1, 2, 3}, [&](Communicator& comm) {
+      if (comm.rank() == 4) die();
+      if (comm.rank() != waiter) noticed.await();
+      EXPECT_FAILS(comm.barrier(), Code::peer_lost, {4});
+      noticed.open();
+    });
+  }
+}
+
+TEST_F(FarFailure, ADeathShowsInHealthEvenIfAForkedChildLives) {
+  const Gate noticed;
+  Hosts(3).run({0, 1, 1, 2}, [&](Communicator& comm) {
+    EXPECT_TRUE(comm.health());
+    comm.barrier();
+    if (comm.rank() == 3 && fork() == 0) {
+      noticed.await(3);
+      _exit(0);
+    }
+    if (comm.rank() == 3) die();
+    eventually([&] { return !comm.health(); });
+    EXPECT_FAILS(throw Error(comm.health().error.value()), Code::peer_lost, {3});
+    noticed.open();
+    noticed.await(3);
+  });
+}
+
+TEST_F(FarFailure, ARankMayEndAfterItsLastCallThoughPacketsAreLost) {
+  const Hosts hosts(3);
+  for (const int host : {0, 1, 2}) hosts.drop(host, "numgen random mod 100 < 2");
+  for (uint64_t seed = 0; seed < 10; ++seed) {
+    hosts.run({0, 1, 1, 2}, [&](Communicator& comm) {
+      for (const size_t count : {seed % 2 == 0 ? 3U : 50'000U, seed % 2 == 0 ? 50'000U : 3U})
+        check(comm, {.collective = all_collectives()[seed], .count = count, .seed = seed});
+      die();
+    });
+  }
+}
+
+TEST_F(FarFailure, AFrozenRankIsNamedOnEveryOther) {
+  const Hosts hosts(3);
+  for (const auto& [victim, work] : {std::pair{2, 0}, {3, 1}, {4, 1}, {2, 2}}) {
+    const Shared<std::atomic<pid_t>> frozen;
+    const StartingLine noticed;
+    hosts.run({0, 0, 1, 1, 2}, [&, victim = victim, work = work](Communicator& comm) {
+      const std::jthread freezer([&] {
+        std::this_thread::sleep_for(50ms);
+        if (comm.rank() == victim) kill(*frozen = getpid(), SIGSTOP);
+      });
+      EXPECT_FAILS(repeat_until_it_fails(comm, kBusyWork.at(work), with_timeout(1500ms)),
+                   Code::timeout, {victim});
+      noticed.await(4);
+      if (comm.rank() == 0) kill(*frozen, SIGKILL);
+    });
+  }
+}
+
+TEST_F(FarFailure, EachSideOfACutNamesTheOther) {
+  for (const Scenario& scenario : kBusyWork) {
+    const Hosts hosts(3);
+    const StartingLine line;
+    hosts.run({0, 0, 1, 2, 2}, [&](Communicator& comm) {
+      check(comm, scenario);
+      comm.barrier();
+      line.await(5);
+      if (comm.rank() == 3)
+        hosts.drop(2), hosts.drop(0, "ip saddr 10.0.0.3"), hosts.drop(1, "ip saddr 10.0.0.3");
+      const std::vector<int> others = comm.rank() < 3 ? std::vector{3, 4} : std::vector{0, 1, 2};
+      EXPECT_FAILS(repeat_until_it_fails(comm, scenario, with_timeout(2s)), Code::timeout, others);
+    });
+  }
+}
+
+TEST_F(FarFailure, ASendToADeadRankFails) {
+  const Shared<std::atomic<pid_t>> victim;
+  Hosts(2).run({0, 1}, [&](Communicator& comm) {
+    const std::array value{1};
+    if (comm.rank() == 1) *victim = getpid(), pause();
+    eventually([&] { return *victim != 0; });
+    ASSERT_NE(*victim, 0);
+    kill(*victim, SIGKILL);
+    std::this_thread::sleep_for(30ms);
+    EXPECT_FAILS(comm.send(value, 1), Code::peer_lost, {1});
+  });
+}
+
+// Ranks then leave while others are still connecting to them.
+TEST_F(FarFailure, RanksLeaveCleanlyAfterAnAbortOrNone) {
+  const Hosts hosts(3);
+  for (int attempt = 0; attempt < 8; ++attempt) {
+    hosts.run({0, 0, 0, 1, 1, 1, 2, 2, 2}, [&](Communicator& comm) {
+      std::array value{comm.rank()};
+      if (attempt % 2 == 0) {
+        if (comm.rank() == 4) comm.abort();
+        EXPECT_FAILS(comm.barrier(), Code::aborted, {4});
+        return;
+      }
+      comm.send(value, (comm.rank() + 3) % 9);
+      EXPECT_EQ(comm.recv(value, any_source).source(), (comm.rank() + 6) % 9);
+    });
+  }
+}
+
+// Options::interrupted runs whenever a rank waits, so it serves to slow a host's leader down.
+TEST_F(FarFailure, ARankThatFailsTheGroupAtOnceCostsNoSlowerOneItsPlace) {
+  const Hosts hosts(2);
+  for (int attempt = 0; attempt < 8; ++attempt) {
+    const int slow = attempt % 2 * 2;
+    const bool times_out = attempt >= 4;
+    const Folder folder;
+    hosts.run_ranks({0, 0, 1, 1}, [&](int rank) {
+      Options options = test_options();
+      options.interrupted = [&] {
+        if (rank % 2 == 0) std::this_thread::sleep_for(rank == slow ? 100ms : 10ms);
+        return false;
+      };
+      Communicator comm = connect(file_store(folder.path), rank, 4, options);
+      if (times_out && rank % 2 == 1) {
+        EXPECT_THROW(comm.barrier(with_timeout(1ms)), Error);
+      }
+      Communicator next = comm.shrink(test_options());
+      EXPECT_EQ(next.size(), 4);
+      expect_usable(next);
+    });
+  }
+}
+
+TEST(Hall, StaysOpenForARankThatIsSlowToReadItsLastAnswer) {
+  using namespace internal;
+  const Token secret = random_token();
+  const Options patient = test_options();
+  Attempt first(0, 2, patient);
+  std::optional<Hall> hall = Hall::open(first, Address::parse("127.0.0.1:0"), secret);
+  const Gate dozing;
+  const std::jthread guest([&, address = hall->address()] {
+    Options options = test_options();
+    options.interrupted = [&] { return dozing.open(), std::this_thread::sleep_for(200ms), false; };
+    Attempt second(1, 2, options);
+    std::optional<Hall> own;
+    eventually([&] { return (own = Hall::enter(second, address, secret)).has_value(); });
+    EXPECT_EQ(own.value().confer([] { return ""; }, [](const auto& all) { return all; }), "yours");
+    own.value().sign_out();
+  });
+  hall->confer([] { return ""; },
+               [&](const Hall::Texts&) { return dozing.await(), Hall::Texts{"mine", "yours"}; });
+  const Deadline longest(60s);
+  hall->stay_open(60s);
+  hall.reset();
+  EXPECT_FALSE(longest.expired());
+}
+
+TEST(Hall, DoesNotStayOpenForALostRank) {
+  using namespace internal;
+  const Options patient = test_options();
+  Attempt first(0, 2, patient);
+  const Deadline longest(60s);
+  Hall::open(first, Address::parse("127.0.0.1:0"), random_token()).stay_open(60s, std::array{1});
+  EXPECT_FALSE(longest.expired());
+}
+
+TEST_F(FarFailure, InSetUpADeathIsNamedAndAPauseIsNot) {
+  const Hosts hosts(3);
+  for (const int signal : {SIGKILL, SIGSTOP}) {
+    const Folder folder;
+    const Shared<std::atomic<pid_t>> victim;
+    hosts.run_ranks({0, 1, 2}, [&](int rank) {
+      if (rank == (signal == SIGKILL ? 1 : 0)) *victim = getpid();
+      const auto join = [&] { return connect(file_store(folder.path), rank, 3, test_options()); };
+      if (rank == 2) {
+        std::this_thread::sleep_for(1s);
+        kill(*victim, signal);
+        if (signal == SIGKILL) return;
+        std::this_thread::sleep_for(3500ms);
+        kill(*victim, SIGCONT);
+      }
+      if (signal == SIGSTOP) return void(join().barrier());
+      EXPECT_FAILS(join(), Code::peer_lost, {1});
+    });
+  }
+}
+
+TEST_F(FarFailure, ATransferNeedsOnlyItsOwnPeer) {
+  const Gate received;
+  Hosts(3).run({0, 1, 1, 2}, [&](Communicator& comm) {
+    std::vector<int> values(100'000, comm.rank());
+    if (comm.rank() == 1) die();
+    if (comm.rank() == 2) comm.send(values, 0);
+    if (comm.rank() != 0) return received.await();
+    eventually([&] { return !comm.health(); });
+    comm.recv(values, 2);
+    EXPECT_THAT(values, testing::Each(2));
+    received.open();
+    EXPECT_FAILS(comm.recv(values, any_source), Code::peer_lost, {1});
+  });
+}
+
+}  // namespace
+}  // namespace unisono::test

@@ -1,0 +1,318 @@
+// Groups across hosts: their results, their traffic, and how they come to be.
+#include "support/hosts.hpp"
+
+#include <dlfcn.h>
+
+#include <csignal>
+
+#include "core/errors.hpp"
+#include "support/conformance.hpp"
+
+namespace unisono::test {
+namespace {
+
+using Layout = std::vector<int>;
+
+class AcrossHosts : public testing::TestWithParam<Layout> {
+ protected:
+  void SetUp() override { REQUIRE_HOSTS(); }
+
+  static void run(const std::function<void(Communicator&)>& body) {
+    Hosts(std::ranges::max(GetParam()) + 1).run(GetParam(), body);
+  }
+};
+
+INSTANTIATE_TEST_SUITE_P(, AcrossHosts,
+                         testing::Values(Layout{0, 1}, Layout{0, 0, 1, 1}, Layout{0, 0, 0, 1, 1},
+                                         Layout{0, 0, 1, 1, 2, 2, 3, 3},
+                                         Layout{0, 1, 2, 2, 0, 1, 0}),
+                         [](const auto& layout) {
+                           std::string name = "on";
+                           for (const int host : layout.param) name += std::to_string(host);
+                           return name;
+                         });
+
+TEST_P(AcrossHosts, SmallCalls) {
+  run([](Communicator& comm) {
+    conformance::small_calls(conformance::on_host(comm));
+    conformance::all_forms(conformance::on_host(comm, async), 33);
+    conformance::odd_counts_and_offsets(conformance::on_host(comm));
+  });
+}
+
+TEST_P(AcrossHosts, CallsOfSeveralChunks) {
+  run([](Communicator& comm) {
+    conformance::all_forms(conformance::on_host(comm), 9001);
+    conformance::several_chunks(conformance::on_host(comm), 640 << 10, comm.size());
+    const SymmetricTrials symmetric(comm, 8 << 20);
+    conformance::all_forms(conformance::on_host(comm), 9001);
+  });
+}
+
+TEST_P(AcrossHosts, EveryDTypeAndOp) {
+  run([](Communicator& comm) {
+    conformance::every_dtype_and_op(conformance::on_host(comm));
+    conformance::every_dtype_and_op([&](Scenario scenario) {
+      scenario.count = (40'000 / size_of(scenario.dtype)) + 1;
+      if (scenario.seed % 7 == 0) check(comm, scenario);
+    });
+  });
+}
+
+TEST_P(AcrossHosts, SplitIntoPartsOnOneHostOrSeveral) {
+  run([](Communicator& comm) {
+    Communicator near = comm.split(GetParam()[comm.rank()]);
+    Communicator far = comm.split(comm.size() > 2 && comm.rank() == 1 ? no_color : 0, -comm.rank());
+    comm = {};
+    EXPECT_THAT(near.to_string(), testing::Not(testing::HasSubstr("UCX")));
+    expect_usable(near);
+    if (far) conformance::all_forms(conformance::on_host(far), 9001);
+  });
+}
+
+TEST(Traffic, ConsecutiveRanksSendWhatOneRankAHostWould) {
+  REQUIRE_HOSTS();
+  for (const Layout& layout :
+       {Layout{0, 1, 2}, Layout{0, 0, 1, 1, 2, 2}, Layout{0, 0, 0, 0, 1, 1, 1, 1}}) {
+    const int hosts = layout.back() + 1;
+    Hosts(hosts).run(layout, [&](Communicator& comm) {
+      std::vector<float> values(3 << 20);
+      comm.barrier();
+      const uint64_t before = Hosts::bytes_sent();
+      comm.barrier();
+      comm.all_reduce(values);
+      comm.barrier();
+      const double least = 2.0 * (12 << 20) * (hosts - 1) / hosts;
+      EXPECT_THAT(static_cast<double>(Hosts::bytes_sent() - before) / least,
+                  testing::AllOf(testing::Ge(1), testing::Le(1.1)));
+    });
+  }
+}
+
+TEST(FarMemory, OneSidedCallsReachOnlyTheirOwnHost) {
+  REQUIRE_HOSTS();
+  Hosts(2).run({0, 1, 0, 1}, [](Communicator& comm) {
+    auto words = comm.allocate<uint64_t>(2);
+    const int near = (comm.rank() + 2) % 4;
+    const int far = (comm.rank() + 1) % 4;
+    const std::array<uint64_t, 1> mine{static_cast<uint64_t>(comm.rank())};
+    comm.put_signal(words.slice(1, 1), mine, words.data(), 1, SignalOp::set, near);
+    comm.wait_signal(words.data(), Compare::eq, 1, near);
+    EXPECT_EQ(words[1], static_cast<uint64_t>(near));
+    EXPECT_EQ(words.peer(near)[1], mine[0]);
+    EXPECT_FAILS(comm.put(words.slice(1, 1), mine, far), Code::unsupported, {comm.rank()},
+                 {"another host"});
+    EXPECT_FAILS(words.peer(far), Code::unsupported, {}, {"another host"});
+    EXPECT_FAILS(comm.allocate<float>(comm.rank() == 3 ? 1 : 2), Code::mismatch, {3});
+  });
+}
+
+class Meeting : public testing::Test {
+ protected:
+  void SetUp() override { REQUIRE_HOSTS(); }
+};
+
+void expect_spanning(Communicator comm, const std::string& interface = "eth0") {
+  EXPECT_THAT(comm.to_string(),
+              testing::AllOf(testing::HasSubstr("2 hosts"), testing::HasSubstr("on " + interface)));
+  expect_usable(comm);
+}
+
+void set_all(const std::map<std::string, std::string>& variables) {
+  for (const auto& [name, value] : variables) setenv(name.c_str(), value.c_str(), 1);
+}
+
+TEST_F(Meeting, UsesTheInterfaceThatReachesTheStoreOnIpv4AndIpv6) {
+  for (const bool ipv6 : {false, true}) {
+    const Hosts hosts(2, ipv6);
+    for (const int host : {0, 1})
+      hosts.shell(host,
+                  "ip link add decoy up type veth peer name other; ip address add 10.9.0.1/24 dev "
+                  "decoy; ip route add default dev decoy");
+    hosts.run_ranks({0, 1, 1, 0}, [&](int rank) {
+      const std::string store = ipv6 ? "tcp://[fd00::1]:5000" : "tcp://10.0.0.1:5000";
+      set_all({{"UNISONO_RANK", std::to_string(rank)},
+               {"UNISONO_SIZE", "4"},
+               {"UNISONO_STORE", store},
+               {"UNISONO_TOKEN", "x"}});
+      for (int again = 0; again < 3; ++again) expect_spanning(connect(test_options()));
+    });
+  }
+}
+
+TEST_F(Meeting, AVariableNamesTheInterface) {
+  const Hosts hosts(2);
+  const Folder folder;
+  for (const int host : {0, 1})
+    hosts.shell(host,
+                "ip link add decoy up type veth peer name other; ip link set other up; ip address "
+                "add 10.9.0." +
+                    std::to_string(host + 1) + "/24 dev decoy; ip route add default dev decoy");
+  hosts.run_ranks({0, 1}, [&](int rank) {
+    const auto store = file_store(folder.path);
+    EXPECT_FAILS(connect(store, rank, 2, {.timeout = 1500ms}), Code::timeout, {1 - rank},
+                 {"10.9.0.1"});
+    setenv("UNISONO_INTERFACE", rank == 1 ? "eth7" : "eth0", 1);
+    EXPECT_FAILS(connect(prefixed_store(store, "2"), rank, 2, test_options()),
+                 Code::invalid_argument, {1}, {"eth7", "eth0 (10.0.0.2)"});
+    setenv("UNISONO_INTERFACE", "eth0", 1);
+    expect_spanning(connect(prefixed_store(store, "2"), rank, 2, test_options()));
+  });
+}
+
+TEST_F(Meeting, UsesABridgeOrALabelledAddress) {
+  const Hosts hosts(2);
+  hosts.shell(0, "ip address add 10.0.0.9/24 dev eth0 label eth0:1");
+  hosts.shell(1,
+              "ip address flush dev eth0; ip link add br0 up type bridge; ip link set eth0 master "
+              "br0; ip address add 10.0.0.2/24 dev br0; sleep 1");
+  const Folder folder;
+  hosts.run_ranks({0, 1}, [&](int rank) {
+    if (rank == 0) setenv("UNISONO_INTERFACE", "10.0.0.9", 1);
+    expect_spanning(connect(file_store(folder.path), rank, 2, test_options()),
+                    rank == 0 ? "eth0)" : "br0");
+  });
+}
+
+TEST_F(Meeting, SaysWhatIsWrongWithRankZeroOrAForkedChild) {
+  const Folder folder;
+  Hosts(2).run_ranks({0, 1}, [&](int rank) {
+    const auto join = [&](const char* prefix) {
+      return connect(prefixed_store(file_store(folder.path), prefix), rank, 2, test_options());
+    };
+    if (rank == 0) setenv("UNISONO_INTERFACE", "eth7", 1);
+    EXPECT_FAILS(join("a"), Code::invalid_argument, {0}, {"eth7"});
+    unsetenv("UNISONO_INTERFACE");
+#if !defined(__SANITIZE_THREAD__)  // which cannot follow a child whose parent has threads
+    const Communicator comm = join("b");
+    const Child child([&] {
+      if (rank == 1) {
+        EXPECT_FAILS(join("c"), Code::unsupported, {1}, {"forked"});
+      }
+    });
+    if (rank == 0) {
+      EXPECT_FAILS(join("c"), Code::unsupported, {1}, {"forked"});
+    }
+#endif
+  });
+}
+
+TEST_F(Meeting, UnderTorchrunAndSlurm) {
+  Hosts(2).run_ranks({0, 0, 1, 1}, [](int rank) {
+    set_all({{"SLURM_PROCID", std::to_string(rank)},
+             {"SLURM_STEP_NUM_TASKS", "4"},
+             {"SLURM_JOB_ID", "7"},
+             {"SLURM_STEP_ID", "0"},
+             {"PMI_RANK", std::to_string(rank)},
+             {"PMI_SIZE", "4"},
+             {"SLURM_STEP_NUM_NODES", "2"},
+             {"SLURM_STEP_NODELIST", "10.0.[0].[1-2],other"}});
+    expect_spanning(connect(test_options()));
+    set_all({{"RANK", std::to_string(rank)},
+             {"WORLD_SIZE", "4"},
+             {"LOCAL_WORLD_SIZE", "2"},
+             {"MASTER_ADDR", "10.0.0.1"},
+             {"MASTER_PORT", "29500"}});
+    expect_spanning(connect(test_options()));
+  });
+}
+
+TEST_F(Meeting, ByAnIdOrAsACliqueOfThreads) {
+  const Shared<CliqueId> id;
+  const Gate made;
+  const Folder folder;
+  Hosts(2).run_ranks({0, 1}, [&](int node) {
+    if (node == 0) *id = CliqueId::create_across_hosts(), made.open();
+    made.await();
+    for (int again = 0; again < 2; ++again) expect_spanning(connect(*id, node, 2, test_options()));
+
+    Collectives collectives;
+    collectives.initialize_topology({node, 2, 2, file_store(folder.path)});
+    CliqueCache cliques(collectives, test_options());
+    const auto clique = cliques.acquire({3, 0, 1, 2});
+    run_ranks(Placement::threads, 2, [&](int device) {
+      conformance::all_forms(conformance::on_host(clique->communicator((2 * node) + device)), 9001);
+    });
+  });
+}
+
+TEST_F(Meeting, NamesTheRankThatIsAbsentOrWrong) {
+  const Hosts hosts(2);
+  const Folder folder;
+  hosts.run_ranks({0, 0, 1, 1}, [&](int rank) {
+    const auto store = [&](const char* prefix) {
+      return prefixed_store(file_store(folder.path), prefix);
+    };
+    EXPECT_FAILS(connect(store("a"), rank, 5, {.timeout = 2s}), Code::timeout, {4});
+    EXPECT_FAILS(connect(store("b"), rank, rank == 3 ? 5 : 4, test_options()), Code::mismatch, {3},
+                 {"size 5"});
+    for (const int wrong : {0, 1, 2}) {
+      EXPECT_FAILS(connect(store(std::to_string(wrong).c_str()), rank, 4,
+                           {.timeout = 60s, .max_channels = rank == wrong ? -1 : 0}),
+                   Code::invalid_argument, {wrong}, {"max_channels"});
+    }
+    expect_spanning(connect(store("a"), rank, 4, test_options()));
+  });
+}
+
+// Counts the values that pass, which a poll that finds nothing does not.
+class CountingStore final : public Store {
+ public:
+  CountingStore(std::shared_ptr<Store> store, std::atomic<size_t>& bytes)
+      : store_(std::move(store)), bytes_(bytes) {}
+
+  void set(std::string_view key, std::string_view value,
+           std::chrono::milliseconds timeout) override {
+    bytes_ += value.size();
+    store_->set(key, value, timeout);
+  }
+
+  std::optional<std::string> get(std::string_view key, std::chrono::milliseconds timeout) override {
+    std::optional<std::string> value = store_->get(key, timeout);
+    if (value && keys_.emplace(key).second) bytes_ += value->size();
+    return value;
+  }
+
+ private:
+  std::shared_ptr<Store> store_;
+  std::atomic<size_t>& bytes_;
+  std::set<std::string> keys_;
+};
+
+TEST_F(Meeting, AsksLittleOfTheStoreAndConnectsLazily) {
+  const Hosts hosts(8);
+  const Folder folder;
+  const Shared<std::atomic<size_t>> bytes;
+  hosts.run_ranks({0, 0, 1, 1, 2, 2, 3, 3, 4, 4, 5, 5, 6, 6, 7, 7}, [&](int rank) {
+    Communicator comm = connect(std::make_shared<CountingStore>(file_store(folder.path), *bytes),
+                                rank, 16, test_options());
+    // Host 0 has no dealings with host 3, in the tree of set-up, in an opening or on watch.
+    if (rank == 0) hosts.shell(0, "test -z \"$(ss -Htn state established dst 10.0.0.4)\"");
+    expect_usable(comm);
+  });
+  EXPECT_LE(*bytes, 16U * 600);
+}
+
+TEST_F(Meeting, LoadsUcxOnlyAcrossHostsAndLeavesSignalsAlone) {
+  const auto is_loaded = [] { return dlopen("libucp.so.0", RTLD_NOW | RTLD_NOLOAD) != nullptr; };
+  const auto handlers = [] {
+    std::vector<sighandler_t> all;
+    for (const int signal : {SIGSEGV, SIGBUS, SIGHUP, SIGALRM}) {
+      struct sigaction action{};
+      sigaction(signal, nullptr, &action);
+      all.push_back(action.sa_handler);
+    }
+    return all;
+  };
+  const auto before = handlers();
+  const Hosts hosts(2);
+  hosts.run({0, 0}, [&](Communicator& /*comm*/) { EXPECT_FALSE(is_loaded()); });
+  hosts.run({0, 1}, [&](Communicator& /*comm*/) {
+    EXPECT_TRUE(is_loaded());
+    EXPECT_EQ(handlers(), before);
+    EXPECT_EQ(std::getenv("UCX_MEM_EVENTS"), nullptr);
+  });
+}
+
+}  // namespace
+}  // namespace unisono::test
