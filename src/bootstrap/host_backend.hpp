@@ -27,8 +27,8 @@ class LocalBackend final : public Backend {
   Member& member() { return member_; }
   Team& team() { return team_; }
 
-  int rank() const override { return member_.rank(); }
-  int size() const override { return member_.size(); }
+  int rank() const override { return member_.local_rank(); }
+  int size() const override { return member_.local_size(); }
 
   void run(const Call& call) override;
   std::unique_ptr<Backend> split(int color, int key, const Options& options,

@@ -17,7 +17,7 @@ struct Count {
 Count count_callers(Member& member) {
   member.sweep();
   Count count;
-  for (int rank = 0; rank < member.size(); ++rank) {
+  for (int rank = 0; rank < member.local_size(); ++rank) {
     if (member.is_gone(rank)) continue;
     const Shrinking state = member.segment().seat(rank).shrinking;
     count.callers[rank] = state == Shrinking::called;
@@ -54,19 +54,19 @@ Error no_majority(int rank, std::vector<int> absent) {
 
 std::vector<int> agree_on_survivors(Member& member, const Options& options) {
   Header& header = member.segment().header();
-  Patience patience(member.rank(), options.timeout, options.warn_after);
+  Patience patience(member.local_rank(), options.timeout, options.warn_after);
   const auto decide = [&] {
-    if (is_interrupted(options)) throw interruption(member.rank());
+    if (is_interrupted(options)) throw interruption(member.local_rank());
     const Count count = count_callers(member);
     if (count.more_may_call && !patience.check([&] { return Absence{"shrink", count.absent}; }))
       return;
     if (count.callers.count() > count.absent.size()) {
       member.seat().survivors = count.callers;
       uint32_t nobody = 0;
-      header.first_to_decide.compare_exchange_strong(nobody, member.rank() + 1);
+      header.first_to_decide.compare_exchange_strong(nobody, member.local_rank() + 1);
       header.bell.ring();
     }
-    if (header.first_to_decide == 0) throw no_majority(member.rank(), count.absent);
+    if (header.first_to_decide == 0) throw no_majority(member.local_rank(), count.absent);
   };
   // The last to call finds everyone there.
   if (header.first_to_decide == 0) decide();
@@ -74,9 +74,9 @@ std::vector<int> agree_on_survivors(Member& member, const Options& options) {
 
   const auto& chosen =
       member.segment().seat(static_cast<int>(header.first_to_decide) - 1).survivors;
-  if (!chosen[member.rank()]) throw left_out(member.rank());
+  if (!chosen[member.local_rank()]) throw left_out(member.local_rank());
   std::vector<int> survivors;
-  for (int rank = 0; rank < member.size(); ++rank) {
+  for (int rank = 0; rank < member.local_size(); ++rank) {
     if (chosen[rank]) survivors.push_back(rank);
   }
   return survivors;
@@ -94,7 +94,7 @@ std::unique_ptr<LocalBackend> seat_survivors(Member& member, std::span<const int
   }
   const auto seats = static_cast<int>(old_seats.size());
   const auto own =
-      static_cast<int>(std::ranges::find(old_seats, member.rank()) - old_seats.begin());
+      static_cast<int>(std::ranges::find(old_seats, member.local_rank()) - old_seats.begin());
   std::unique_ptr<LocalBackend> backend;
   const auto cause = caught([&] {
     backend = std::make_unique<LocalBackend>(member.segment().successor(seats), own, options);

@@ -19,7 +19,8 @@ class HostAllocation final : public Allocation {
  public:
   HostAllocation(std::unique_ptr<Allocation> local, const Member& member)
       : local_(std::move(local)), ranks_(member.ranks()) {
-    for (int seat = 0; seat < member.size(); ++seat) numbers_.push_back(member.number_of(seat));
+    for (int seat = 0; seat < member.local_size(); ++seat)
+      numbers_.push_back(member.number_of(seat));
   }
 
   void* copy_of(int rank) const override {

@@ -52,10 +52,10 @@ Bytes next_piece(const Operation& operation) {
 Exchange::Exchange(const Member& member, std::pmr::memory_resource& memory)
     : member_(member), operations_(&memory), early_(&memory) {
   peers_.resize(member.ranks());
-  rings_.reserve(member.size());
-  for (int seat = 0; seat < member.size(); ++seat) {
+  rings_.reserve(member.local_size());
+  for (int seat = 0; seat < member.local_size(); ++seat) {
     peers_[member.number_of(seat)].route =
-        &rings_.emplace_back(member.segment(), member.rank(), seat);
+        &rings_.emplace_back(member.segment(), member.local_rank(), seat);
   }
 }
 
@@ -212,7 +212,7 @@ bool Exchange::answer(Operation& receive) {
   }
   if (lent_.all()) return false;
   for (receive.channel = 0; lent_[receive.channel];) ++receive.channel;
-  Channel& channel = member_.segment().channel(member_.rank(), receive.channel);
+  Channel& channel = member_.segment().channel(member_.local_rank(), receive.channel);
   channel.slots_written = 0;
   channel.slots_read = 0;
   if (!route.push(envelope_of(Kind::grant, receive), {})) return false;
@@ -245,7 +245,7 @@ void Exchange::finish_sending(Operation& send) {
 }
 
 bool Exchange::read(Operation& receive) {
-  Channel& channel = member_.segment().channel(member_.rank(), receive.channel);
+  Channel& channel = member_.segment().channel(member_.local_rank(), receive.channel);
   if (channel.slots_written == receive.slots) return false;
   const Bytes piece = next_piece(receive);
   copy({channel.slots.at(receive.slots % Channel::kSlots).data(), piece.size()}, piece.data());

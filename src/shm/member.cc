@@ -17,8 +17,8 @@ Member::Member(std::shared_ptr<Segment> segment, int rank, Options options)
     : segment_(std::move(segment)),
       header_(segment_->header()),
       seat_(segment_->seat(rank)),
-      rank_(rank),
-      ranks_(size()),
+      local_rank_(rank),
+      ranks_(local_size()),
       options_(std::move(options)) {
   for (const int cpu : allowed_cpus()) header_.cpus.at(cpu / 64) |= uint64_t{1} << (cpu % 64);
   seat().process = process_identity();
@@ -34,7 +34,7 @@ Member::~Member() {
   // A successor keeps the file open, so the last one out frees our part of it.
   if (header_.successor_at == 0) return;
   sweep();
-  for (int other = 0; other < size(); ++other) {
+  for (int other = 0; other < local_size(); ++other) {
     if (segment_->seat(other).presence <= Presence::joined) return;
   }
   segment_->discard_bulk();
@@ -44,7 +44,7 @@ void Member::become_part_of(int ranks, std::vector<int> numbers) {
   ranks_ = ranks;
   numbers_ = std::move(numbers);
   header_.ranks = ranks;
-  for (int seat = 0; seat < size(); ++seat) segment_->seat(seat).number = number_of(seat);
+  for (int seat = 0; seat < local_size(); ++seat) segment_->seat(seat).number = number_of(seat);
 }
 
 std::optional<int> Member::seat_of(int rank) const {
@@ -110,10 +110,10 @@ void Member::seal() {
 }
 
 void Member::meet_the_others() noexcept {
-  for (int rank = 0; rank < size(); ++rank) in_one_process_ &= shares_process_with(rank);
+  for (int rank = 0; rank < local_size(); ++rank) in_one_process_ &= shares_process_with(rank);
   int cpus = 0;
   for (const auto& word : header_.cpus) cpus += std::popcount(word.load());
-  spin_ = size() <= cpus ? Spin::yes : Spin::no;
+  spin_ = local_size() <= cpus ? Spin::yes : Spin::no;
 }
 
 Error Member::first_failure_here() const {
@@ -126,7 +126,7 @@ void Member::fail(const Error& error) {
   if (failed()) return;
   seat().failure = PackedError(error);
   uint32_t nobody = 0;
-  header_.first_to_fail.compare_exchange_strong(nobody, rank_ + 1);
+  header_.first_to_fail.compare_exchange_strong(nobody, local_rank_ + 1);
   ring_all();
 }
 
@@ -135,7 +135,7 @@ void Member::poll_interrupt() {
 }
 
 void Member::sweep() {
-  for (int seat = 0; seat < size(); ++seat) check_on_seat(seat);
+  for (int seat = 0; seat < local_size(); ++seat) check_on_seat(seat);
 }
 
 void Member::check_on(int rank) {
@@ -227,7 +227,7 @@ std::string Member::whereabouts(std::span<const int> ranks) const {
 
 void Member::ring_all() const {
   header_.bell.ring();
-  for (int rank = 0; rank < size(); ++rank) segment_->seat(rank).mail_bell.ring();
+  for (int rank = 0; rank < local_size(); ++rank) segment_->seat(rank).mail_bell.ring();
 }
 
 }  // namespace unisono::internal

@@ -29,8 +29,8 @@ class Member {
   Member& operator=(const Member&) = delete;
   ~Member();
 
-  int rank() const { return rank_; }
-  int size() const { return segment_->size(); }
+  int local_rank() const { return local_rank_; }
+  int local_size() const { return segment_->size(); }
   Segment& segment() const { return *segment_; }
   const Options& options() const { return options_; }
   Seat& seat() const { return seat_; }
@@ -40,7 +40,7 @@ class Member {
   void set_outside(Outside* outside) { outside_ = outside; }
   // Null if the communicator is all on this host.
   Outside* outside() const { return outside_; }
-  int number() const { return number_of(rank_); }
+  int number() const { return number_of(local_rank_); }
   int ranks() const { return ranks_; }
   int number_of(int seat) const { return numbers_.empty() ? seat : numbers_[seat]; }
   std::optional<int> seat_of(int rank) const;
@@ -135,7 +135,7 @@ class Member {
   std::shared_ptr<Segment> segment_;
   Header& header_;
   Seat& seat_;
-  int rank_;
+  int local_rank_;
   int ranks_;
   std::vector<int> numbers_;
   Outside* outside_ = nullptr;

@@ -13,8 +13,8 @@ Team::Team(Member& member)
     : member_(member),
       segment_(member.segment()),
       bell_(segment_.header().bell),
-      rank_(member.rank()),
-      size_(member.size()),
+      rank_(member.local_rank()),
+      size_(member.local_size()),
       share_bytes_(stage_bytes() / size_ / kCacheLine * kCacheLine),
       stream_from_(caches().last_level_bytes / std::min<size_t>(size_, caches().last_level_cpus) /
                    2),

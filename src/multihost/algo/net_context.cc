@@ -47,16 +47,16 @@ void Relay::wait(Doorbell& bell, FunctionRef<bool()> ready,
 }
 
 void Relay::meet(const Round& round) {
-  if (seats() == 1) return;
+  if (local_size() == 1) return;
   Doorbell& bell = member_.segment().header().bell;
   const auto absent = [&] {
     std::vector<int> ranks;
-    for (int other = 0; other < seats(); ++other) {
+    for (int other = 0; other < local_size(); ++other) {
       if (!round.has_arrived(other)) ranks.push_back(member_.number_of(other));
     }
     return ranks;
   };
-  if (!round.meet(seat(), seats(), bell,
+  if (!round.meet(local_rank(), local_size(), bell,
                   [&](const auto& all_arrived) { wait(bell, all_arrived, absent); }))
     throw member_.failure();
 }

@@ -19,9 +19,9 @@ class Relay {
   const Depot& depot() const { return depot_; }
   int rank() const { return member_.number(); }
   int host() const { return host_; }
-  int seat() const { return team_.rank(); }
-  int seats() const { return team_.size(); }
-  bool leads() const { return seat() == 0; }
+  int local_rank() const { return team_.rank(); }
+  int local_size() const { return team_.size(); }
+  bool leads() const { return local_rank() == 0; }
 
   void set_timeout(Millis timeout) { timeout_ = timeout; }
 

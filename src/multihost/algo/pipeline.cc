@@ -30,7 +30,7 @@ class Pipeline {
 
   void run() {
     // A host's only rank has nothing to overlap, and keeps each chunk in its cache instead.
-    const size_t lag = relay_.seats() > 1 ? 1 : 0;
+    const size_t lag = relay_.local_size() > 1 ? 1 : 0;
     for (size_t time = 0; time < chunks_ + (3 * lag); ++time) {
       relay_.meet(relay_.team().next_round());
       const auto stage = [&](size_t depth, void (Pipeline::*work)(size_t, size_t)) {
@@ -107,16 +107,16 @@ class Pipeline {
   int seat_of(int rank) const { return relay_.team().member().seat_of(rank).value(); }
 
   void stage_input(size_t offset, size_t turn) {
-    if (shape_.reduces && !is_alone_) pack(offset, depot_.input(relay_.seat(), turn));
+    if (shape_.reduces && !is_alone_) pack(offset, depot_.input(relay_.local_rank(), turn));
   }
 
   // The leader has the network to see to, so the other ranks share the work.
   void combine(size_t offset, size_t turn) {
     if (!shape_.reduces) return pack(offset, depot_.result(turn));
-    if (is_alone_) pack_partial(offset, depot_.partial(relay_.seat(), turn));
+    if (is_alone_) pack_partial(offset, depot_.partial(relay_.local_rank(), turn));
     if (relay_.leads()) return;
-    const Slices shares = Slices::even(slices_at(offset).bounds.back(), relay_.seats(), 0);
-    const size_t first = shares.first(relay_.seat());
+    const Slices shares = Slices::even(slices_at(offset).bounds.back(), relay_.local_size(), 0);
+    const size_t first = shares.first(relay_.local_rank());
     for (const int piece : map_.pieces_on(relay_.host())) {
       const Subtree ranks = map_.pieces()[piece];
       if (ranks.count == 1) continue;
@@ -127,7 +127,7 @@ class Pipeline {
         parts_.push_back({ranks.first + i, 1});
         data_.push_back(depot_.input(seat + i, turn));
       }
-      reducer_.fold(parts_, data_, first, shares.count(relay_.seat()),
+      reducer_.fold(parts_, data_, first, shares.count(relay_.local_rank()),
                     depot_.partial(seat, turn) + (first * size_of(reducer_.type_of(ranks))));
     }
   }

@@ -38,11 +38,11 @@ Opening::Opening(Relay& relay)
 Summary Opening::run(const Call& call) {
   Team& team = relay_.team();
   const Round round = team.next_round();
-  write_own(call, round.stage(relay_.seat()));
+  write_own(call, round.stage(relay_.local_rank()));
   relay_.meet(round);
 
   const std::byte* bulletin = relay_.leads() ? go_round_the_hosts(call, round) : round.stage(0);
-  if (relay_.seats() > 1) {
+  if (relay_.local_size() > 1) {
     const Round result = team.next_round();
     if (relay_.leads()) copy({bulletin, summary_at(bulletin).bytes}, result.stage(0));
     relay_.meet(result);
@@ -91,8 +91,8 @@ const std::byte* Opening::go_round_the_hosts(const Call& call, const Round& roun
     merge(call, bulletins, depot.cargo(turn % 2));
     ours = depot.cargo(turn++ % 2);
   };
-  if (relay_.seats() > 1) {
-    for (int seat = 0; seat < relay_.seats(); ++seat)
+  if (relay_.local_size() > 1) {
+    for (int seat = 0; seat < relay_.local_size(); ++seat)
       relay_.team().sources()[seat] = round.stage(seat);
     merge_into_ours(relay_.team().sources());
   }

@@ -27,7 +27,7 @@ Grapevine::Grapevine(Member& member, const HostMap& map, const Depot& depot, Por
       host_(map.host_of(member.number())),
       tripwires_(std::move(tripwires)) {
   depot_.dossier(member.number()).heard_at = ticks();
-  if (member.rank() == 0) keep_watch();
+  if (member.local_rank() == 0) keep_watch();
   member_.set_outside(this);
   port_.start(*this);
 }

@@ -13,7 +13,7 @@ void FarRoute::hear(const NoteHead& head, ConstBytes body) {
     ++ours_.arrived;
     send_receipt();
   } else if (head.kind == NoteKind::slot) {
-    Channel& channel = member_.segment().channel(member_.rank(), head.channel % kChannels);
+    Channel& channel = member_.segment().channel(member_.local_rank(), head.channel % kChannels);
     copy(window(body, 0, Channel::kSlotBytes),
          channel.slots.at(channel.slots_written % Channel::kSlots).data());
     ++channel.slots_written;

@@ -29,7 +29,7 @@ std::byte* Window::locate(const char* call, const char* role, ConstBuffer own, i
   member_.throw_if_failed();
   try {
     const int seat = seat_within_reach(peer);
-    return own.count() != 0 ? team_.heap().locate(role, own, member_.rank(), seat) : nullptr;
+    return own.count() != 0 ? team_.heap().locate(role, own, member_.local_rank(), seat) : nullptr;
   } catch (const Error& error) {
     throw blame(call, member_.number(), error);
   }
