@@ -40,7 +40,7 @@ std::optional<Error> LocalBackend::health() {
 Standing LocalBackend::standing() {
   Standing standing;
   member_.sweep();
-  for (int rank = 0; rank < member_.ranks(); ++rank) {
+  for (int rank = 0; rank < member_.size(); ++rank) {
     if (member_.is_gone(rank)) standing.gone.push_back(rank);
   }
   // After the above: a rank that left because of a failure published it first.

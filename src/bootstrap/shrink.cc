@@ -99,7 +99,7 @@ std::unique_ptr<LocalBackend> seat_survivors(Member& member, std::span<const int
   const auto cause = caught([&] {
     backend = std::make_unique<LocalBackend>(member.segment().successor(seats), own, options);
   });
-  if (cause) throw blame("shrink", member.number(), *cause);
+  if (cause) throw blame("shrink", member.rank(), *cause);
   Member& next = backend->member();
   if (seats < std::ssize(survivors))
     next.become_part_of(static_cast<int>(survivors.size()), numbers);
@@ -111,7 +111,7 @@ std::unique_ptr<LocalBackend> seat_survivors(Member& member, std::span<const int
     }
     return ranks;
   };
-  Patience patience(next.number(), options.timeout, options.warn_after);
+  Patience patience(next.rank(), options.timeout, options.warn_after);
   const auto patrol = [&] {
     member.sweep();
     for (int seat = 0; seat < seats; ++seat) {

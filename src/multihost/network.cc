@@ -18,9 +18,8 @@ namespace {
 class HostAllocation final : public Allocation {
  public:
   HostAllocation(std::unique_ptr<Allocation> local, const Member& member)
-      : local_(std::move(local)), ranks_(member.ranks()) {
-    for (int seat = 0; seat < member.local_size(); ++seat)
-      numbers_.push_back(member.number_of(seat));
+      : local_(std::move(local)), ranks_(member.size()) {
+    for (int seat = 0; seat < member.local_size(); ++seat) numbers_.push_back(member.rank_of(seat));
   }
 
   void* copy_of(int rank) const override {
@@ -71,8 +70,8 @@ class NetworkBackend final : public Backend, private OneSided {
     if (relay_.leads()) port_.with_link([&](Link& link) { link.expose(depot_.buffers()); });
   }
 
-  int rank() const override { return member_.number(); }
-  int size() const override { return member_.ranks(); }
+  int rank() const override { return member_.rank(); }
+  int size() const override { return member_.size(); }
   bool spans_hosts() override { return true; }
 
   void run(const Call& call) override {
@@ -247,7 +246,7 @@ Succession NetworkBackend::shrink(const Options& options) {
   std::unique_ptr<LocalBackend> local = seat_survivors(member_, parents, options);
   HostMap map = map_of(parents);
   if (map.hosts() == 1) return {std::move(local), std::move(parents), clerk_};
-  doorway.link->renumber(local->member().number());
+  doorway.link->renumber(local->member().rank());
   return {span_hosts(std::move(local), std::move(map), std::move(doorway), contacts),
           std::move(parents), clerk_};
 }

@@ -51,10 +51,10 @@ Bytes next_piece(const Operation& operation) {
 
 Exchange::Exchange(const Member& member, std::pmr::memory_resource& memory)
     : member_(member), operations_(&memory), early_(&memory) {
-  peers_.resize(member.ranks());
+  peers_.resize(member.size());
   rings_.reserve(member.local_size());
   for (int seat = 0; seat < member.local_size(); ++seat) {
-    peers_[member.number_of(seat)].route =
+    peers_[member.rank_of(seat)].route =
         &rings_.emplace_back(member.segment(), member.local_rank(), seat);
   }
 }
@@ -74,7 +74,7 @@ bool Exchange::advance() {
   for (Operation& operation : operations_) {
     if (operation.peer == any_source) {
       // Start with another rank each time, so that a busy one starves nobody.
-      const auto size = static_cast<uint64_t>(member_.ranks());
+      const auto size = static_cast<uint64_t>(member_.size());
       for (uint64_t i = 0; i < size && operation.state == State::posted; ++i) {
         drain(static_cast<int>((pass_ + i) % size));
       }
@@ -138,7 +138,7 @@ void Exchange::take_answer(const Envelope& answer, int source) {
   send->channel = answer.channel;
   send->state = answer.kind == Kind::grant ? State::writing : State::done;
   if (answer.kind == Kind::refusal) {
-    send->error = misfit(member_.number(), envelope_of(Kind::offer, *send), source, answer);
+    send->error = misfit(member_.rank(), envelope_of(Kind::offer, *send), source, answer);
   }
 }
 
@@ -151,7 +151,7 @@ void Exchange::match(Operation& receive, int source, const Envelope& envelope,
 
   const Envelope wanted = envelope_of(Kind::refusal, receive);
   const bool fits = envelope.count == wanted.count && envelope.dtype == wanted.dtype;
-  if (!fits) receive.error = misfit(source, envelope, member_.number(), wanted);
+  if (!fits) receive.error = misfit(source, envelope, member_.rank(), wanted);
   if (envelope.kind == Kind::offer) {
     receive.state = fits ? State::granting : State::refusing;
     return;
@@ -259,11 +259,11 @@ bool Exchange::read(Operation& receive) {
 }
 
 std::optional<Error> Exchange::take_complaint() {
-  for (int peer = 0; member_.seat().complaints != 0 && peer < member_.ranks(); ++peer) {
+  for (int peer = 0; member_.seat().complaints != 0 && peer < member_.size(); ++peer) {
     if (const auto complaint = route_to(peer).take_complaint()) {
-      const Error error = misfit(member_.number(), complaint->first, peer, complaint->second);
+      const Error error = misfit(member_.rank(), complaint->first, peer, complaint->second);
       return Error(error.code(), fmt::format("an earlier {}", error.what()),
-                   {member_.number(), peer});
+                   {member_.rank(), peer});
     }
   }
   return std::nullopt;

@@ -18,7 +18,7 @@ class RoundWitnesses final : public Witnesses {
   RoundWitnesses(Team& team, const Round& round) : team_(team), round_(round) {}
 
   int size() const override { return team_.size(); }
-  int number_of(int rank) const override { return team_.member().number_of(rank); }
+  int rank_of(int rank) const override { return team_.member().rank_of(rank); }
 
   Claim claim(int rank) const override {
     const Flag& flag = round_.flag(rank);
@@ -99,7 +99,7 @@ class Inquiry {
     }
     if (refusers.empty()) return;
     const Error cause = witnesses_.refusal(refusers[0]);
-    for (int& rank : refusers) rank = witnesses_.number_of(rank);
+    for (int& rank : refusers) rank = witnesses_.rank_of(rank);
     const Error first = blame(team_.call_name(), refusers[0], cause);
     std::string text = first.what();
     if (refusers.size() > 1) {

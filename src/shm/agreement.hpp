@@ -26,7 +26,7 @@ struct Traffic {
 class Witnesses {
  public:
   virtual int size() const = 0;
-  virtual int number_of(int rank) const { return rank; }
+  virtual int rank_of(int rank) const { return rank; }
   virtual Claim claim(int rank) const = 0;
   virtual Error refusal(int rank) = 0;
   // Every rank shows its traffic with each peer, and can then read that of any.

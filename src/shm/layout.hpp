@@ -117,7 +117,7 @@ struct Seat {
   Doorbell mail_bell;
   Token process;
   int32_t pid;
-  std::atomic<int32_t> number;  // its rank in the communicator
+  std::atomic<int32_t> rank;  // its rank in the communicator
   std::atomic<Shrinking> shrinking;
 
   alignas(kApart) pthread_mutex_t lifeline;

@@ -140,7 +140,7 @@ void Mailbox::patrol() {
     }
     for (Batch& batch : batches_) {
       if (!batch.patience) {
-        batch.patience.emplace(member_.number(), batch.timeout, member_.options().warn_after);
+        batch.patience.emplace(member_.rank(), batch.timeout, member_.options().warn_after);
       }
       Absence absence;
       const auto late = batch.patience->check([&] { return absence = absence_of(batch); });

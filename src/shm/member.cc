@@ -18,12 +18,12 @@ Member::Member(std::shared_ptr<Segment> segment, int rank, Options options)
       header_(segment_->header()),
       seat_(segment_->seat(rank)),
       local_rank_(rank),
-      ranks_(local_size()),
+      size_(local_size()),
       options_(std::move(options)) {
   for (const int cpu : allowed_cpus()) header_.cpus.at(cpu / 64) |= uint64_t{1} << (cpu % 64);
   seat().process = process_identity();
   seat().pid = getpid();
-  seat().number = rank;
+  seat().rank = rank;
   if (segment_->sharing() == Sharing::processes) lifeline_.emplace(seat().lifeline);
   seat().presence = Presence::joined;
 }
@@ -41,17 +41,17 @@ Member::~Member() {
 }
 
 void Member::become_part_of(int ranks, std::vector<int> numbers) {
-  ranks_ = ranks;
-  numbers_ = std::move(numbers);
+  size_ = ranks;
+  ranks_ = std::move(numbers);
   header_.ranks = ranks;
-  for (int seat = 0; seat < local_size(); ++seat) segment_->seat(seat).number = number_of(seat);
+  for (int seat = 0; seat < local_size(); ++seat) segment_->seat(seat).rank = rank_of(seat);
 }
 
 std::optional<int> Member::seat_of(int rank) const {
-  if (numbers_.empty()) return rank;
-  const auto found = std::ranges::lower_bound(numbers_, rank);
-  if (found == numbers_.end() || *found != rank) return std::nullopt;
-  return static_cast<int>(found - numbers_.begin());
+  if (ranks_.empty()) return rank;
+  const auto found = std::ranges::lower_bound(ranks_, rank);
+  if (found == ranks_.end() || *found != rank) return std::nullopt;
+  return static_cast<int>(found - ranks_.begin());
 }
 
 Sighting Member::sighting(int rank) const {
@@ -131,7 +131,7 @@ void Member::fail(const Error& error) {
 }
 
 void Member::poll_interrupt() {
-  if (!failed() && is_interrupted(options_)) fail(interruption(number()));
+  if (!failed() && is_interrupted(options_)) fail(interruption(rank()));
 }
 
 void Member::sweep() {
@@ -171,7 +171,7 @@ Presence Member::presence_of(int rank) const {
 
 std::vector<int> Member::ranks_that_are(Presence presence) const {
   std::vector<int> ranks;
-  for (int rank = 0; rank < ranks_; ++rank) {
+  for (int rank = 0; rank < size_; ++rank) {
     if (presence_of(rank) == presence) ranks.push_back(rank);
   }
   return ranks;

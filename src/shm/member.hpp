@@ -40,9 +40,9 @@ class Member {
   void set_outside(Outside* outside) { outside_ = outside; }
   // Null if the communicator is all on this host.
   Outside* outside() const { return outside_; }
-  int number() const { return number_of(local_rank_); }
-  int ranks() const { return ranks_; }
-  int number_of(int seat) const { return numbers_.empty() ? seat : numbers_[seat]; }
+  int rank() const { return rank_of(local_rank_); }
+  int size() const { return size_; }
+  int rank_of(int seat) const { return ranks_.empty() ? seat : ranks_[seat]; }
   std::optional<int> seat_of(int rank) const;
   Sighting sighting(int rank) const;
 
@@ -98,7 +98,7 @@ class Member {
   std::vector<int> ranks_that_are(Presence presence) const;
 
   std::vector<int> ranks_behind(int source) const {
-    return internal::ranks_behind(source, number(), ranks_);
+    return internal::ranks_behind(source, rank(), size_);
   }
 
   // `peer_lost`, for the ranks among `needed` that are gone. The dead take the blame if there are
@@ -136,8 +136,8 @@ class Member {
   Header& header_;
   Seat& seat_;
   int local_rank_;
-  int ranks_;
-  std::vector<int> numbers_;
+  int size_;
+  std::vector<int> ranks_;
   Outside* outside_ = nullptr;
   Options options_;
   bool in_one_process_ = true;

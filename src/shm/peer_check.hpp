@@ -16,9 +16,9 @@ class Outlook {
   bool look(const Member& member) {
     bool any_dead = false;
     bool all_idle = member.seat().is_blocked();
-    all_gone_ = member.ranks() > 1;
-    for (int rank = 0; rank < member.ranks(); ++rank) {
-      if (rank == member.number()) continue;
+    all_gone_ = member.size() > 1;
+    for (int rank = 0; rank < member.size(); ++rank) {
+      if (rank == member.rank()) continue;
       const Sighting seat = member.sighting(rank);
       gone_[rank] = seat.presence > Presence::joined;
       any_dead |= seat.presence == Presence::dead;

@@ -56,7 +56,7 @@ void Team::patrol(const Round& round, std::optional<Patience>& patience) {
   const auto ranks_where = [&](const auto& holds) {
     std::vector<int> ranks;
     for (int seat = 0; seat < size_; ++seat) {
-      if (holds(seat)) ranks.push_back(member_.number_of(seat));
+      if (holds(seat)) ranks.push_back(member_.rank_of(seat));
     }
     return ranks;
   };
@@ -67,7 +67,7 @@ void Team::patrol(const Round& round, std::optional<Patience>& patience) {
   // If the round is still open after a rank has gone, that rank cannot have finished it.
   member_.sweep_in_turn();
   const std::vector<int> gone =
-      ranks_where([&](int seat) { return member_.is_gone(member_.number_of(seat)); });
+      ranks_where([&](int seat) { return member_.is_gone(member_.rank_of(seat)); });
   if (!gone.empty() && !absent().empty()) return member_.fail(member_.loss(call_name(), gone));
 
   member_.poll_interrupt();

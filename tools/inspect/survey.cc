@@ -94,7 +94,7 @@ RankReport report_on(const Seat& seat, int index, const Header& header, const Se
   using enum RankReport::Doing;
   const auto found = file.holders.find(seat.pid);
   const ProcessStatus* holder = found != file.holders.end() ? &found->second : nullptr;
-  RankReport report{header.ranks != 0 ? seat.number.load() : index};
+  RankReport report{header.ranks != 0 ? seat.rank.load() : index};
   report.life = life_in(seat, holder);
   if (seat.pid != 0) report.pid = holder != nullptr ? holder->pid : seat.pid;
   report.sequence = number_of_call(seat.last_call);

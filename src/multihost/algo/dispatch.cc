@@ -52,7 +52,7 @@ void Runner::run(const Call& call) {
   Member& member = relay_.team().member();
   member.throw_if_failed();
   relay_.set_timeout(call.timeout);
-  std::atomic<bool>& in_call = relay_.depot().dossier(member.number()).in_call;
+  std::atomic<bool>& in_call = relay_.depot().dossier(member.rank()).in_call;
   in_call = true;
   try {
     attempt(call);
@@ -61,8 +61,7 @@ void Runner::run(const Call& call) {
     in_call = false;
     throw;
   } catch (...) {
-    if (!member.failed())
-      member.fail(blame(member.current_call(), member.number(), current_error()));
+    if (!member.failed()) member.fail(blame(member.current_call(), member.rank(), current_error()));
     throw member.failure();
   }
 }

@@ -52,7 +52,7 @@ void Relay::meet(const Round& round) {
   const auto absent = [&] {
     std::vector<int> ranks;
     for (int other = 0; other < local_size(); ++other) {
-      if (!round.has_arrived(other)) ranks.push_back(member_.number_of(other));
+      if (!round.has_arrived(other)) ranks.push_back(member_.rank_of(other));
     }
     return ranks;
   };

@@ -17,7 +17,7 @@ class Relay {
   Team& team() const { return team_; }
   const HostMap& map() const { return map_; }
   const Depot& depot() const { return depot_; }
-  int rank() const { return member_.number(); }
+  int rank() const { return member_.rank(); }
   int host() const { return host_; }
   int local_rank() const { return team_.rank(); }
   int local_size() const { return team_.size(); }

@@ -21,8 +21,8 @@ class Election {
       : clerk_(clerk),
         boxes_(boxes),
         options_(options),
-        rank_(member.number()),
-        size_(member.ranks()),
+        rank_(member.rank()),
+        size_(member.size()),
         patience_(rank_, options.timeout, options.warn_after),
         head_start_(head_start_of_others(member)) {}
 
@@ -44,7 +44,7 @@ class Election {
   // The fewer ranks there are before ours, the sooner we step in. Proposers then seldom clash.
   static Millis head_start_of_others(const Member& member) {
     unsigned before = 0;
-    for (int rank = 0; rank < member.number(); ++rank) before += member.is_gone(rank) ? 0 : 1;
+    for (int rank = 0; rank < member.rank(); ++rank) before += member.is_gone(rank) ? 0 : 1;
     return Millis(50) * std::bit_width(before);
   }
 
@@ -170,7 +170,7 @@ std::map<int, std::string> elect_survivors(const Member& member, Clerk& clerk,
   std::map<int, std::string> contacts;
   for (const std::string& row : unbundle(Election(member, clerk, boxes, options).run()))
     contacts[decode<int>(row)] = row.substr(sizeof(int));
-  if (!contacts.contains(member.number())) throw left_out(member.number());
+  if (!contacts.contains(member.rank())) throw left_out(member.rank());
   return contacts;
 }
 

@@ -24,9 +24,9 @@ Grapevine::Grapevine(Member& member, const HostMap& map, const Depot& depot, Por
       map_(map),
       depot_(depot),
       port_(port),
-      host_(map.host_of(member.number())),
+      host_(map.host_of(member.rank())),
       tripwires_(std::move(tripwires)) {
-  depot_.dossier(member.number()).heard_at = ticks();
+  depot_.dossier(member.rank()).heard_at = ticks();
   if (member.local_rank() == 0) keep_watch();
   member_.set_outside(this);
   port_.start(*this);
@@ -207,9 +207,9 @@ std::set<int> Grapevine::neighbours() const {
 }
 
 void Grapevine::do_chores(Link& /*link*/) {
-  depot_.dossier(member_.number()).heard_at = ticks();
+  depot_.dossier(member_.rank()).heard_at = ticks();
   member_.sweep_in_turn();
-  if (speaker_of(host_) != member_.number()) return;
+  if (speaker_of(host_) != member_.rank()) return;
   if (member_.failed()) return void(pass_on_failure());
   keep_watch();
   pass_on_deaths();

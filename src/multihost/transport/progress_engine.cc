@@ -36,7 +36,7 @@ Route& Port::route_to(int rank) {
 }
 
 void Port::hear(int from, ConstBytes note) {
-  if (from < 0 || from >= member_.ranks()) return;
+  if (from < 0 || from >= member_.size()) return;
   const auto cause = caught([&] {
     ConstBytes body = note;
     const auto head = take<NoteHead>(body);
@@ -44,13 +44,13 @@ void Port::hear(int from, ConstBytes note) {
     if (head.kind != NoteKind::delivered) return handler_->hear(from, note);
     ++deliveries_[from];
   });
-  if (cause) member_.fail(blame("the network", member_.number(), *cause));
+  if (cause) member_.fail(blame("the network", member_.rank(), *cause));
 }
 
 bool Port::advance() {
   bool moved = false;
   if (const auto cause = caught([&] { moved = link_->progress(this); }))
-    member_.fail(blame("the network", member_.number(), *cause));
+    member_.fail(blame("the network", member_.rank(), *cause));
   if (moved) member_.seat().mail_bell.ring();
   return moved;
 }

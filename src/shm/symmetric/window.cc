@@ -31,7 +31,7 @@ std::byte* Window::locate(const char* call, const char* role, ConstBuffer own, i
     const int seat = seat_within_reach(peer);
     return own.count() != 0 ? team_.heap().locate(role, own, member_.local_rank(), seat) : nullptr;
   } catch (const Error& error) {
-    throw blame(call, member_.number(), error);
+    throw blame(call, member_.rank(), error);
   }
 }
 
@@ -67,7 +67,7 @@ void Window::quiet(When /*when*/) {
 }
 
 uint64_t Window::wait_signal(const SignalWait& wait) {
-  const std::atomic_ref word(*signal_at("wait_signal", wait.word, member_.number()));
+  const std::atomic_ref word(*signal_at("wait_signal", wait.word, member_.rank()));
   if (wait.source != any_source) signal_at("wait_signal", wait.word, wait.source);
   uint64_t seen = 0;
   const auto holds = [&] { return wait.holds_for(seen = word.load()); };
@@ -80,7 +80,7 @@ uint64_t Window::wait_signal(const SignalWait& wait) {
   std::optional<Outlook> outlook;
   const auto patrol = [&] {
     if (!patience)
-      patience.emplace(member_.number(), wait.when.timeout, member_.options().warn_after);
+      patience.emplace(member_.rank(), wait.when.timeout, member_.options().warn_after);
     member_.note_block(member_.seat().blocked_on_signals, wait.source);
     member_.poll_interrupt();
     member_.sweep_in_turn();
