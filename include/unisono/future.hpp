@@ -10,7 +10,7 @@ namespace unisono {
 
 namespace internal {
 struct Access;
-class Outcome;
+class FutureState;
 }  // namespace internal
 
 /// The outcome of a call. Copies share it, and all methods are thread-safe. A blocking call returns
@@ -40,7 +40,7 @@ class UNISONO_API Future {
  private:
   friend struct internal::Access;
 
-  std::shared_ptr<internal::Outcome> outcome_;
+  std::shared_ptr<internal::FutureState> state_;
   int source_ = -1;
 };
 

@@ -23,9 +23,9 @@ struct Access {
     return executor.timeout_.value_or(options.timeout);
   }
 
-  static Future future(std::shared_ptr<Outcome> outcome, int source = -1) {
+  static Future future(std::shared_ptr<FutureState> state, int source = -1) {
     Future future;
-    future.outcome_ = std::move(outcome);
+    future.state_ = std::move(state);
     future.source_ = source;
     return future;
   }

@@ -152,25 +152,25 @@ Communicator Communicator::split(int color, int key) {
 
 Communicator Communicator::split(int color, int key, const Options& options) {
   internal::Engine& parent = engine();
-  Options settled;
-  std::optional<Error> refusal = internal::settle(options, settled);
+  Options resolved;
+  std::optional<Error> refusal = internal::resolve_options(options, resolved);
   if (color < no_color) {
     refusal.emplace(Code::invalid_argument,
                     fmt::format("the color is {}, and must be no_color or 0 and up", color));
   }
   auto backend = parent.in_turn(
-      [&] { return parent.backend().split(color, key, settled, refusal ? &*refusal : nullptr); });
-  return internal::Access::communicator(std::move(backend), settled);
+      [&] { return parent.backend().split(color, key, resolved, refusal ? &*refusal : nullptr); });
+  return internal::Access::communicator(std::move(backend), resolved);
 }
 
 Communicator Communicator::shrink() { return shrink(engine().options()); }
 
 Communicator Communicator::shrink(const Options& options) {
-  Options settled;
-  if (const std::optional<Error> cause = internal::settle(options, settled))
+  Options resolved;
+  if (const std::optional<Error> cause = internal::resolve_options(options, resolved))
     throw internal::blame("shrink", rank(), *cause);
   Communicator survivors;
-  survivors.engine_ = engine().shrink(settled);
+  survivors.engine_ = engine().shrink(resolved);
   return survivors;
 }
 

@@ -68,7 +68,7 @@ Communicator connect_through_url(const Launch& launch, const Options& options) {
 
 Communicator connect(const Options& options) {
   const std::optional<Launch> launch = detect_launch();
-  if (!launch) return connect(id_of(Invitation::create()), 0, 1, options);
+  if (!launch) return connect(id_of(JoinToken::create()), 0, 1, options);
   if (!launch->store.empty()) return connect_through_url(*launch, options);
   const CliqueId id = derive_id(launch->launcher + '\n' + launch->job,
                                 environment_variable("UNISONO_TOKEN").value_or(""));

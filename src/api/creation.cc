@@ -31,9 +31,9 @@ void check_ranks(int size, std::span<const DeviceRank> ranks) {
 std::unique_ptr<Backend> build(const Registration& backend, std::unique_ptr<Backend> host,
                                const Options& options) {
   if (backend.build_on == nullptr) return host;
-  Options settled;
-  settle(options, settled);
-  return backend.build_on(std::move(host), settled);
+  Options resolved;
+  resolve_options(options, resolved);
+  return backend.build_on(std::move(host), resolved);
 }
 
 Options on_device(Options options, int device) {
@@ -58,7 +58,7 @@ Meeting meeting_by(std::string venue, std::function<CliqueId(const Options&)> fi
         answer->error = caught([&] { answer->id = find_id(options); });
     }
     if (answer->error) throw Error(*answer->error);
-    if (!store || hall_in(*answer->id)) return meet_by_id(*answer->id, rank, size, options);
+    if (!store || root_address_in(*answer->id)) return meet_by_id(*answer->id, rank, size, options);
     return meet_through(*prefixed_store(store, to_hex(digest(answer->id->to_string())) + '/'), rank,
                         size, options);
   };
@@ -69,8 +69,8 @@ std::vector<Communicator> create_ranks(const Registration& backend, int size,
                                        std::span<const DeviceRank> ranks, const Meeting& meeting,
                                        const Options& options, Creation creation) {
   check_ranks(size, ranks);
-  Options settled;
-  std::optional<Error> refusal = settle(on_device(options, ranks[0].device), settled);
+  Options resolved;
+  std::optional<Error> refusal = resolve_options(on_device(options, ranks[0].device), resolved);
   const bool waits = creation == Creation::blocking || refusal;
   std::vector<std::unique_ptr<Backend>> backends;
   // In a joint creation, a rank that fails keeps its place until its siblings have ended. Its
@@ -80,7 +80,7 @@ std::vector<Communicator> create_ranks(const Registration& backend, int size,
     const auto place =
         std::make_shared<std::optional<Place>>(std::in_place, meeting.venue, local.rank);
     if (creation == Creation::joint) kept->push_back(place);
-    return [&backend, meeting, local, kept, place, timeout = settled.timeout](const Options& own) {
+    return [&backend, meeting, local, kept, place, timeout = resolved.timeout](const Options& own) {
       place->value().await_turn(own, timeout);
       std::unique_ptr<Backend> built = build(backend, meeting.attend(local.rank, own), own);
       place->reset();
@@ -107,7 +107,7 @@ std::vector<Communicator> create_ranks(const Registration& backend, int size,
     if (refusal) throw Error(*refusal);
     for (const DeviceRank& local : ranks) check_device(local.device);
     const auto hosts = std::make_shared<std::vector<std::unique_ptr<Backend>>>(
-        make_thread_group(Blueprint::for_ranks(size), settled));
+        make_thread_group(SegmentSpec::for_ranks(size), resolved));
     const auto builder_for = [&](const DeviceRank& local) -> Connector {
       return [&backend, hosts, rank = local.rank](const Options& own) {
         return build(backend, std::move((*hosts)[rank]), own);
@@ -128,7 +128,7 @@ std::vector<Communicator> create_ranks(const Registration& backend, int size,
   communicators.reserve(ranks.size());
   for (size_t i = 0; i < ranks.size(); ++i) {
     communicators.push_back(
-        Access::communicator(std::move(backends[i]), on_device(settled, ranks[i].device)));
+        Access::communicator(std::move(backends[i]), on_device(resolved, ranks[i].device)));
   }
   return communicators;
 }

@@ -32,7 +32,7 @@ struct AllReducePlan::State {
     // Within one process, a group of its own keeps this apart from the clique's calls.
     std::vector<std::unique_ptr<Backend>> apart;
     if (std::ssize(locals) == key.size()) {
-      apart = make_thread_group(Blueprint::for_ranks(key.size()),
+      apart = make_thread_group(SegmentSpec::for_ranks(key.size()),
                                 locals.begin()->second.engine->options());
     } else if (initializing != 0) {
       reject("is_supported: this clique spans processes, so ask before any device is initialized");
@@ -165,7 +165,7 @@ void AllReducePlan::join(DeviceId device, Stream stream) {
 Health AllReducePlan::health(DeviceId device) const {
   const State::Local& own = state_->local(device);
   if (own.ready) own.rank->check_device();
-  return {own.ready ? own.rank->poll() : own.engine->backend().standing().failure};
+  return {own.ready ? own.rank->poll() : own.engine->backend().status().failure};
 }
 
 }  // namespace unisono::cuda

@@ -9,7 +9,7 @@ namespace unisono::internal {
 
 DeferredBackend::DeferredBackend(int rank, int size, const Options& options, Connector connector)
     : rank_(rank), size_(size) {
-  settle(options, options_);
+  resolve_options(options, options_);
   Options watchful = options;
   watchful.interrupted = [giving_up = giving_up_, options] {
     return *giving_up || is_interrupted(options);
@@ -21,7 +21,7 @@ DeferredBackend::DeferredBackend(int rank, int size, const Options& options, Con
 }
 
 DeferredBackend::~DeferredBackend() {
-  if (!settled_) fail(interruption(rank_));
+  if (!finished_) fail(interruption(rank_));
   thread_.join();
 }
 
@@ -53,18 +53,18 @@ void DeferredBackend::conclude(std::unique_ptr<Backend> backend, std::optional<E
     }
     lock.lock();
   }
-  settled_ = true;
+  finished_ = true;
   bell_.ring();
 }
 
 void DeferredBackend::await_outcome() {
-  if (settled_) return;
+  if (finished_) return;
   // Set-up times out by itself, and names the absent. This is for a callback that does not return.
   constexpr Millis kSlack{3000};
   const Deadline deadline(options_.timeout);
   std::optional<Deadline> slack;
   await(
-      bell_, Spin::no, [&] { return settled_.load(); },
+      bell_, Spin::no, [&] { return finished_.load(); },
       [&] {
         if (is_interrupted(options_)) fail(interruption(rank_));
         if (!slack && deadline.expired()) slack.emplace(kSlack);
@@ -89,9 +89,9 @@ std::unique_ptr<Backend> DeferredBackend::take() {
 
 void DeferredBackend::post(std::span<const Transfer> transfers, Millis timeout,
                            Completion& completion) {
-  if (!settled_) {
+  if (!finished_) {
     const std::scoped_lock lock(mutex_);
-    if (!settled_)
+    if (!finished_)
       return posted_.push_back({{transfers.begin(), transfers.end()}, timeout, &completion});
   }
   connected().post(transfers, timeout, completion);
@@ -114,9 +114,9 @@ std::optional<Error> DeferredBackend::health() {
   return backend_ ? backend_->health() : error_;
 }
 
-Standing DeferredBackend::standing() {
+GroupStatus DeferredBackend::status() {
   const std::scoped_lock lock(mutex_);
-  return backend_ ? backend_->standing() : Standing{error_};
+  return backend_ ? backend_->status() : GroupStatus{error_};
 }
 
 std::optional<Error> DeferredBackend::failure() {
@@ -125,11 +125,11 @@ std::optional<Error> DeferredBackend::failure() {
 }
 
 Algorithm DeferredBackend::last_algorithm() const {
-  return settled_ && backend_ ? backend_->last_algorithm() : Algorithm::automatic;
+  return finished_ && backend_ ? backend_->last_algorithm() : Algorithm::automatic;
 }
 
 std::string DeferredBackend::describe() const {
-  if (!settled_) return "connecting";
+  if (!finished_) return "connecting";
   return backend_ ? backend_->describe() : "not connected";
 }
 

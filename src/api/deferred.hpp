@@ -35,7 +35,7 @@ class DeferredBackend final : public Backend {
                                  const Error* refusal) override {
     return connected().split(color, key, options, refusal);
   }
-  Succession shrink(const Options& options) override { return connected().shrink(options); }
+  ShrinkResult shrink(const Options& options) override { return connected().shrink(options); }
   OneSided& one_sided() override { return connected().one_sided(); }
 
   Streams* streams() override { return connected().streams(); }
@@ -44,7 +44,7 @@ class DeferredBackend final : public Backend {
   void fail(const Error& error) override;
 
   std::optional<Error> health() override;
-  Standing standing() override;
+  GroupStatus status() override;
   std::optional<Error> failure() override;
   Algorithm last_algorithm() const override;
   std::string describe() const override;
@@ -69,9 +69,9 @@ class DeferredBackend final : public Backend {
   std::mutex mutex_;
   std::vector<Posted> posted_;
   bool concluding_ = false;
-  std::unique_ptr<Backend> backend_;  // these two never change once `settled_` is set
+  std::unique_ptr<Backend> backend_;  // these two never change once `finished_` is set
   std::optional<Error> error_;
-  std::atomic<bool> settled_{false};
+  std::atomic<bool> finished_{false};
   Doorbell bell_;
   std::thread thread_;
 };

@@ -28,10 +28,10 @@ struct AsyncCall {
 // The task that drives it keeps it alive until it is done.
 class AsyncTransfers final : public Completion {
  public:
-  explicit AsyncTransfers(std::shared_ptr<Outcome> outcome) : outcome_(std::move(outcome)) {}
+  explicit AsyncTransfers(std::shared_ptr<FutureState> state) : state_(std::move(state)) {}
 
   void complete(std::optional<Error> error) override {
-    outcome_->resolve(std::move(error), source);
+    state_->resolve(std::move(error), source);
     done = true;
   }
 
@@ -39,7 +39,7 @@ class AsyncTransfers final : public Completion {
   std::atomic<bool> done{false};
 
  private:
-  std::shared_ptr<Outcome> outcome_;
+  std::shared_ptr<FutureState> state_;
 };
 
 Transfer reporting_to(const Transfer& receive, int& source) {
@@ -70,11 +70,11 @@ Engine::Engine(std::unique_ptr<Backend> backend, const Options& options)
     : backend_(std::move(backend)),
       options_(options),
       checker_(backend_->rank(), backend_->size()),
-      home_(std::make_shared<Home>(backend_.get(), options)) {
+      context_(std::make_shared<FutureContext>(backend_.get(), options)) {
   lists_.reserve(backend_->size());
 }
 
-Engine::~Engine() { home_->close(); }
+Engine::~Engine() { context_->close(); }
 
 template <class Prepare, class Run>
 void Engine::check_and_run(Call& call, const Prepare& prepare, const Run& run) {
@@ -123,16 +123,16 @@ Future Engine::submit_async(const Call& call, const Lists& lists) {
     pending->targets.assign(call.targets.begin(), call.targets.end());
     pending->call.targets = pending->targets;
   });
-  const auto outcome = std::make_shared<Outcome>(home_);
-  Future future = Access::future(handle_on(outcome));
+  const auto state = std::make_shared<FutureState>(context_);
+  Future future = Access::future(handle_on(state));
 
   // The thread takes its tasks in the order of their tickets. The ticket is taken last, because one
   // that no task would use stops every later call.
   const std::scoped_lock lock(async_mutex_);
-  collectives_.post([this, pending, outcome] {
+  collectives_.post([this, pending, state] {
     const uint64_t ticket = (std::scoped_lock(async_mutex_), pending->ticket);
     with_ticket(ticket, [&] {
-      outcome->resolve(caught([&] {
+      state->resolve(caught([&] {
         check_and_run(
             pending->call,
             [&] {
@@ -171,9 +171,9 @@ Future Engine::submit(std::span<const Transfer> transfers, const Executor& execu
     return Access::future(nullptr, source);
   }
 
-  const auto outcome = std::make_shared<Outcome>(home_);
-  Future future = Access::future(handle_on(outcome));
-  const auto batch = std::make_shared<AsyncTransfers>(outcome);
+  const auto state = std::make_shared<FutureState>(context_);
+  Future future = Access::future(handle_on(state));
+  const auto batch = std::make_shared<AsyncTransfers>(state);
   // Waiting for one batch drives them all, so a queue of waits holds none back.
   transfers_.post([this, batch] { backend_->progress([&] { return batch->done.load(); }); });
   if (auto error = caught([&] { start(*batch, batch->source); })) batch->complete(std::move(error));
@@ -182,16 +182,16 @@ Future Engine::submit(std::span<const Transfer> transfers, const Executor& execu
 
 Future Engine::enqueue(const Executor& executor, int source,
                        FunctionRef<void(Streams*, Streams::Done)> body) {
-  const auto outcome = std::make_shared<Outcome>(home_, /*on_stream=*/true);
-  Future future = Access::future(handle_on(outcome));
+  const auto state = std::make_shared<FutureState>(context_, /*on_stream=*/true);
+  Future future = Access::future(handle_on(state));
   auto error = caught([&] {
-    body(used_streams_ = backend_->streams(), [outcome, source](std::optional<Error> result) {
-      outcome->resolve(std::move(result), source);
+    body(used_streams_ = backend_->streams(), [state, source](std::optional<Error> result) {
+      state->resolve(std::move(result), source);
     });
   });
   if (!error) return future;
   const bool throws = !Access::is_async(executor, options_);
-  outcome->resolve(throws ? std::nullopt : error);
+  state->resolve(throws ? std::nullopt : error);
   if (throws) throw Error(*error);
   return future;
 }
@@ -256,7 +256,7 @@ std::unique_ptr<Engine> Engine::shrink(const Options& options) {
     reject("shrink: rank {} has called it on this communicator before", backend_->rank());
   if (const std::optional<Error> loss = backend_->health()) backend_->fail(*loss);
   abort("called shrink()");
-  Succession next = in_turn([&] { return backend_->shrink(options); });
+  ShrinkResult next = in_turn([&] { return backend_->shrink(options); });
   auto engine = std::make_unique<Engine>(std::move(next.backend), options);
   engine->parent_ranks_ = std::move(next.parent_ranks);
   engine->witnesses_ = witnesses_;
@@ -270,14 +270,14 @@ void Engine::abort(std::string_view how) {
 }
 
 void Engine::drain() {
-  if (std::uncaught_exceptions() > 0 && home_->unresolved > 0) {
+  if (std::uncaught_exceptions() > 0 && context_->unresolved > 0) {
     abort("met an exception while it had async calls pending");
   }
   // A callback may start more calls, and those may have callbacks.
   const auto drain_all = [&] {
     const uint64_t calls = collectives_.drain() + transfers_.drain();
     if (Streams* streams = used_streams_) streams->drain();
-    return calls + home_->callbacks().drain();
+    return calls + context_->callbacks().drain();
   };
   for (uint64_t before = 0, now = drain_all(); now != before; now = drain_all()) before = now;
 }

@@ -84,7 +84,7 @@ class Engine {
  private:
   template <class Body>
   auto with_ticket(uint64_t ticket, const Body& body) {
-    const Turn turn(turns_, ticket, [&] { home_->poll_interrupt(); });
+    const Turn turn(turns_, ticket, [&] { context_->poll_interrupt(); });
     return body();
   }
 
@@ -108,7 +108,7 @@ class Engine {
   Checker checker_;
   Turns turns_;
   ListStorage lists_;  // for whichever blocking call has the turn
-  std::shared_ptr<Home> home_;
+  std::shared_ptr<FutureContext> context_;
   std::atomic<Streams*> used_streams_{nullptr};
   std::mutex async_mutex_;
   SerialThread collectives_{"unisono-calls"};

@@ -18,9 +18,10 @@ namespace unisono::internal {
 using Callback = std::function<void(const Error*)>;
 
 // What futures need of their communicator, which they may outlive. Thread-safe.
-class Home : public std::enable_shared_from_this<Home> {
+class FutureContext : public std::enable_shared_from_this<FutureContext> {
  public:
-  Home(Backend* backend, Options options) : backend_(backend), options_(std::move(options)) {}
+  FutureContext(Backend* backend, Options options)
+      : backend_(backend), options_(std::move(options)) {}
 
   const ForkGuard& guard() const { return guard_; }
   SerialThread& callbacks() { return callbacks_; }
@@ -52,17 +53,17 @@ class Home : public std::enable_shared_from_this<Home> {
 };
 
 // Thread-safe.
-class Outcome {
+class FutureState {
  public:
-  explicit Outcome(std::shared_ptr<Home> home, bool on_stream = false)
-      : home_(std::move(home)), on_stream_(on_stream) {
-    ++home_->unresolved;
+  explicit FutureState(std::shared_ptr<FutureContext> context, bool on_stream = false)
+      : context_(std::move(context)), on_stream_(on_stream) {
+    ++context_->unresolved;
   }
 
   void resolve(std::optional<Error> error, int source = -1);
 
   // No Future is left.
-  void forsake() noexcept;
+  void on_last_future_dropped() noexcept;
 
   bool ready() const;
 
@@ -74,19 +75,19 @@ class Outcome {
  private:
   void report_if_unobserved(std::unique_lock<std::mutex> lock);
 
-  std::shared_ptr<Home> home_;
+  std::shared_ptr<FutureContext> context_;
   bool on_stream_;
   std::mutex mutex_;
   std::vector<Callback> callbacks_;
   bool observed_ = false;
-  bool forsaken_ = false;
+  bool is_dropped_ = false;
   std::optional<Error> error_;  // these two never change once `done_` is set
   int source_ = -1;
   std::atomic<bool> done_{false};
   Doorbell bell_;
 };
 
-// The pointer for a Future to hold: when its last copy goes, it forsakes the outcome.
-std::shared_ptr<Outcome> handle_on(std::shared_ptr<Outcome> outcome);
+// The pointer for a Future to hold: when its last copy goes, it forsakes the state.
+std::shared_ptr<FutureState> handle_on(std::shared_ptr<FutureState> state);
 
 }  // namespace unisono::internal

@@ -11,11 +11,11 @@ void check_device(int device) {
   if (device < 0) reject("the device is {}, and must not be negative", device);
 }
 
-std::optional<Error> settle(const Options& given, Options& settled) {
+std::optional<Error> resolve_options(const Options& given, Options& resolved) {
   // A rank with a bad time-out must not keep its user waiting long for the error.
   constexpr Millis kTimeToTell{2000};
-  settled = given;
-  settled.timeout = kTimeToTell;
+  resolved = given;
+  resolved.timeout = kTimeToTell;
   return caught([&] {
     const auto variable = environment_variable("UNISONO_TIMEOUT");
     const bool replaced = variable && given.timeout == Options().timeout;
@@ -24,7 +24,7 @@ std::optional<Error> settle(const Options& given, Options& settled) {
       reject("{} is {} ms, and must be positive", replaced ? "UNISONO_TIMEOUT" : "Options::timeout",
              timeout.count());
     }
-    settled.timeout = timeout;
+    resolved.timeout = timeout;
     if (given.algorithm < Algorithm::automatic || given.algorithm > Algorithm::multimem) {
       reject("Options::algorithm has the unknown value {}", static_cast<int>(given.algorithm));
     }

@@ -9,8 +9,8 @@ namespace unisono::internal {
 
 void check_device(int device);
 
-// Applies the environment to `given`. If they are bad it says why, and `settled` is still fit to
+// Applies the environment to `given`. If they are bad it says why, and `resolved` is still fit to
 // wait with while the other ranks are told.
-std::optional<Error> settle(const Options& given, Options& settled);
+std::optional<Error> resolve_options(const Options& given, Options& resolved);
 
 }  // namespace unisono::internal

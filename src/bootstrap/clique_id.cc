@@ -14,7 +14,7 @@ constexpr std::array<char, 8> kMagic{'u', 'n', 'i', 's', 'o', 'n', 'o', 1};
 // The rest of an id is zeros.
 struct Contents {
   std::array<char, 8> magic;
-  internal::Invitation invitation;
+  internal::JoinToken token;
   std::array<char, 64> hall;
 };
 
@@ -28,19 +28,17 @@ Contents contents_of(const CliqueId& id) {
 
 }  // namespace
 
-CliqueId internal::id_of(const Invitation& invitation, const std::optional<Address>& hall) {
-  Contents contents{kMagic, invitation, {}};
+CliqueId internal::id_of(const JoinToken& token, const std::optional<Address>& hall) {
+  Contents contents{kMagic, token, {}};
   if (hall) hall->to_string().copy(contents.hall.data(), contents.hall.size() - 1);
   CliqueId id;
   std::memcpy(internal::Access::bytes(id).data(), &contents, sizeof(contents));
   return id;
 }
 
-internal::Invitation internal::invitation_in(const CliqueId& id) {
-  return contents_of(id).invitation;
-}
+internal::JoinToken internal::token_in(const CliqueId& id) { return contents_of(id).token; }
 
-std::optional<internal::Address> internal::hall_in(const CliqueId& id) {
+std::optional<internal::Address> internal::root_address_in(const CliqueId& id) {
   const auto hall = contents_of(id).hall;
   if (hall[0] == '\0') return std::nullopt;
   return Address::parse(std::string(hall.begin(), std::ranges::find(hall, '\0')));
@@ -52,13 +50,13 @@ CliqueId internal::derive_id(const std::string& job, const std::string& secret) 
 
 CliqueId CliqueId::create() {
   return internal::Interface::is_named() ? create_across_hosts()
-                                         : id_of(internal::Invitation::create());
+                                         : id_of(internal::JoinToken::create());
 }
 
 CliqueId CliqueId::create_across_hosts() {
   internal::Address hall{internal::Interface::choose().number, 0};
   listen_on(hall);  // only to find a free port
-  return id_of(internal::Invitation::create(), hall);
+  return id_of(internal::JoinToken::create(), hall);
 }
 
 CliqueId CliqueId::from_string(std::string_view text) {
@@ -66,7 +64,7 @@ CliqueId CliqueId::from_string(std::string_view text) {
   if (!internal::from_hex(internal::trim(text), id.bytes_)) {
     throw Error(Code::invalid_argument, "a CliqueId is 256 hex digits, from CliqueId::to_string()");
   }
-  internal::invitation_in(id);
+  internal::token_in(id);
   return id;
 }
 

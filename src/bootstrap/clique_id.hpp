@@ -9,10 +9,10 @@
 namespace unisono::internal {
 
 // Throws `invalid_argument` unless the bytes came from CliqueId::create().
-Invitation invitation_in(const CliqueId& id);
+JoinToken token_in(const CliqueId& id);
 // Where its ranks meet, if they may be on several hosts.
-std::optional<Address> hall_in(const CliqueId& id);
-CliqueId id_of(const Invitation& invitation, const std::optional<Address>& hall = std::nullopt);
+std::optional<Address> root_address_in(const CliqueId& id);
+CliqueId id_of(const JoinToken& token, const std::optional<Address>& hall = std::nullopt);
 
 // The id that all who know `job` and `secret` arrive at. Its public name tells nothing of `secret`.
 CliqueId derive_id(const std::string& job, const std::string& secret);

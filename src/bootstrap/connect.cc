@@ -50,7 +50,7 @@ class Census {
 };
 
 struct Ticket {
-  Invitation invitation;
+  JoinToken token;
   int32_t seat;
   int32_t seats;
   int32_t parent;        // of a leader in the tree, or -1
@@ -78,7 +78,7 @@ Texts issue_tickets(const Texts& reports, std::string& table) {
   for (int host = 0; host < map.hosts(); ++host) {
     const std::vector<int>& ranks = map.ranks_on(host);
     check_fits_one_host(static_cast<int>(ranks.size()));
-    Ticket ticket{Invitation::create(), 0, static_cast<int>(ranks.size()),
+    Ticket ticket{JoinToken::create(), 0, static_cast<int>(ranks.size()),
                   host > 0 ? map.leader_of((host - 1) / 2) : -1, table.size()};
     for (; ticket.seat < ticket.seats; ++ticket.seat) {
       Texts parts{encode(ticket)};
@@ -158,10 +158,10 @@ class Assembly {
     std::unique_ptr<LocalBackend> local;
     const auto cause = caught([&] {
       local = ticket.seat == 0 ? lead_group(
-                                     own, ticket.invitation, [] {}, [&] { hall_.check({}, ""); })
+                                     own, ticket.token, [] {}, [&] { hall_.check({}, ""); })
                                : join_group(own, [&] {
                                    hall_.check({}, "");
-                                   return ticket.invitation;
+                                   return ticket.token;
                                  });
     });
     if (!cause) return local;
@@ -172,20 +172,20 @@ class Assembly {
   }
 
   void complete(const std::string& what) {
-    Link& link = *doorway_->link;
+    Transport& transport = *doorway_->transport;
     Deadline next_check(Millis(50));
-    for (Backoff backoff; !link.is_idle() || link.any_lost();) {
-      if (const std::optional<int> lost = link.any_lost()) {
+    for (Backoff backoff; !transport.is_idle() || transport.any_lost();) {
+      if (const std::optional<int> lost = transport.any_lost()) {
         throw Error(Code::peer_lost,
                     fmt::format("connect: rank {} has died, or UCX cannot reach it over {}. "
                                 "UCX_LOG_LEVEL=diag shows which",
                                 *lost, doorway_->interface.name),
                     {*lost});
       }
-      if (!link.progress(nullptr)) backoff.pause();
+      if (!transport.progress(nullptr)) backoff.pause();
       if (!next_check.expired()) continue;
       next_check.restart();
-      hall_.check(link.awaited(),
+      hall_.check(transport.awaited(),
                   fmt::format("{} over {}. If that is the wrong interface, set UNISONO_INTERFACE",
                               what, doorway_->interface.name));
     }
@@ -194,11 +194,11 @@ class Assembly {
   void pass_table(const Ticket& ticket, std::span<const std::string> children) {
     table_.resize(ticket.table_bytes);
     const Bytes table = std::as_writable_bytes(std::span(table_));
-    if (ticket.seat == 0 && ticket.parent >= 0) doorway_->link->receive(ticket.parent, table);
+    if (ticket.seat == 0 && ticket.parent >= 0) doorway_->transport->receive(ticket.parent, table);
     complete("nothing has come from it");
     for (const std::string& child : children) {
-      doorway_->link->introduce(decode<int>(child), unbundle(child.substr(sizeof(int))).at(0));
-      doorway_->link->send(decode<int>(child), table);
+      doorway_->transport->add_peer(decode<int>(child), unbundle(child.substr(sizeof(int))).at(0));
+      doorway_->transport->send(decode<int>(child), table);
     }
     complete("it cannot be reached");
   }
@@ -220,8 +220,8 @@ class Assembly {
 
   Attempt& attempt_;
   Hall& hall_;
-  std::string table_;  // before the link, which may be reading or writing it
-  std::optional<Doorway> doorway_;
+  std::string table_;  // before the transport, which may be reading or writing it
+  std::optional<Endpoint> doorway_;
 };
 
 }  // namespace

@@ -1,4 +1,4 @@
-// How ranks that share only an Invitation come to share a segment.
+// How ranks that share only an JoinToken come to share a segment.
 //
 // Rank 0 listens. Each other rank calls and says Hello, is sent a Welcome with the memory, takes
 // its seat, and answers with a Report. When all have, rank 0 stops listening and seals the segment.
@@ -39,13 +39,13 @@ struct Attempt {
 
 // For rank 0. It calls `announce` once it is listening, and `watch` while it waits. If that throws,
 // it gives up at once.
-std::unique_ptr<LocalBackend> lead_group(Attempt& attempt, const Invitation& invitation,
+std::unique_ptr<LocalBackend> lead_group(Attempt& attempt, const JoinToken& token,
                                          FunctionRef<void()> announce, FunctionRef<void()> watch);
 
-// For the others. `look_up` gives the latest invitation, if there is one. Nobody listens at a stale
+// For the others. `look_up` gives the latest token, if there is one. Nobody listens at a stale
 // one, so it is asked again until somebody does.
 std::unique_ptr<LocalBackend> join_group(Attempt& attempt,
-                                         FunctionRef<std::optional<Invitation>()> look_up);
+                                         FunctionRef<std::optional<JoinToken>()> look_up);
 
 // The Hello never changes, so that any two versions can tell that they differ.
 struct Hello {
@@ -62,7 +62,7 @@ struct Report {
 
 struct Welcome {
   Report report = {};
-  Blueprint blueprint = {};
+  SegmentSpec spec = {};
 };
 
 // How long a wait during set-up may go without looking at its deadline.

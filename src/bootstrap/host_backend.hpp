@@ -21,7 +21,7 @@ class LocalBackend final : public Backend {
   // Once every rank has taken its seat.
   void start() noexcept {
     member_.seal();
-    member_.meet_the_others();
+    member_.inspect_peers();
   }
 
   Member& member() { return member_; }
@@ -33,7 +33,7 @@ class LocalBackend final : public Backend {
   void run(const Call& call) override;
   std::unique_ptr<Backend> split(int color, int key, const Options& options,
                                  const Error* refusal) override;
-  Succession shrink(const Options& options) override;
+  ShrinkResult shrink(const Options& options) override;
 
   OneSided& one_sided() override { return window_; }
 
@@ -44,12 +44,12 @@ class LocalBackend final : public Backend {
 
   void fail(const Error& error) override { member_.fail(error); }
   std::optional<Error> health() override;
-  Standing standing() override;
+  GroupStatus status() override;
   std::optional<Error> failure() override {
     return member_.failed() ? std::optional(member_.failure()) : std::nullopt;
   }
-  void publish(Tally own) override;
-  std::optional<Tally> tally_of(int rank) override;
+  void publish(StreamProgress own) override;
+  std::optional<StreamProgress> progress_of(int rank) override;
   Algorithm last_algorithm() const override { return team_.last_algorithm(); }
   std::string describe() const override;
 
@@ -61,7 +61,7 @@ class LocalBackend final : public Backend {
 };
 
 // A whole group of threads, in rank order.
-std::vector<std::unique_ptr<Backend>> make_thread_group(const Blueprint& blueprint,
+std::vector<std::unique_ptr<Backend>> make_thread_group(const SegmentSpec& spec,
                                                         const Options& options);
 
 }  // namespace unisono::internal

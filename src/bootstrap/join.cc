@@ -14,9 +14,9 @@ struct Admission {
 };
 
 // Nothing if nobody listens, or if the listener hangs up.
-std::optional<Admission> knock(Attempt& attempt, const Invitation& invitation) {
-  Admission admission{call_at(invitation.name)};
-  const Hello hello{invitation.secret, kProtocolVersion, attempt.rank, attempt.size};
+std::optional<Admission> knock(Attempt& attempt, const JoinToken& token) {
+  Admission admission{call_at(token.name)};
+  const Hello hello{token.secret, kProtocolVersion, attempt.rank, attempt.size};
   if (!admission.socket || !send_message(admission.socket, hello)) return std::nullopt;
   while (true) {
     const Reception reception =
@@ -28,18 +28,18 @@ std::optional<Admission> knock(Attempt& attempt, const Invitation& invitation) {
   }
 }
 
-Admission find_leader(Attempt& attempt, FunctionRef<std::optional<Invitation>()> look_up) {
+Admission find_leader(Attempt& attempt, FunctionRef<std::optional<JoinToken>()> look_up) {
   for (Backoff backoff;; backoff.pause()) {
-    const std::optional<Invitation> invitation = look_up();
-    if (auto admission = invitation ? knock(attempt, *invitation) : std::nullopt) {
+    const std::optional<JoinToken> token = look_up();
+    if (auto admission = token ? knock(attempt, *token) : std::nullopt) {
       return std::move(*admission);
     }
     attempt.check([&] {
       return Absence{"connect",
                      {0},
-                     invitation ? "it has not started, or is on another host. Those need a store, "
-                                  "or CliqueId::create_across_hosts()"
-                                : "it has not written to the store"};
+                     token ? "it has not started, or is on another host. Those need a store, "
+                             "or CliqueId::create_across_hosts()"
+                           : "it has not written to the store"};
     });
   }
 }
@@ -47,7 +47,7 @@ Admission find_leader(Attempt& attempt, FunctionRef<std::optional<Invitation>()>
 void await_seal(Attempt& attempt, Member& member) {
   const auto patrol = [&] {
     const auto gave_up = caught([&] {
-      member.sweep_in_turn();
+      member.check_lifelines_in_turn();
       std::vector<int> gone = member.ranks_that_are(Presence::dead);
       if (gone.empty() && member.is_gone(0)) gone = {0};
       if (!gone.empty()) throw member.loss("connect", gone);
@@ -68,14 +68,14 @@ void await_seal(Attempt& attempt, Member& member) {
 }  // namespace
 
 std::unique_ptr<LocalBackend> join_group(Attempt& attempt,
-                                         FunctionRef<std::optional<Invitation>()> look_up) {
+                                         FunctionRef<std::optional<JoinToken>()> look_up) {
   Admission admission = find_leader(attempt, look_up);
   if (admission.welcome.report.failed != 0) throw admission.welcome.report.error.unpack();
 
   std::unique_ptr<LocalBackend> backend;
   const auto cause = attempt.refusal ? attempt.refusal : caught([&] {
     backend = std::make_unique<LocalBackend>(
-        Segment::open(admission.welcome.blueprint, std::move(admission.memory)), attempt.rank,
+        Segment::open(admission.welcome.spec, std::move(admission.memory)), attempt.rank,
         attempt.options);
   });
   if (cause) {

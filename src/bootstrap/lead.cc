@@ -20,17 +20,18 @@ constexpr size_t kMostCallers = 2 * kMostStrangers;
 
 class Leader {
  public:
-  Leader(Attempt& attempt, const Invitation& invitation)
+  Leader(Attempt& attempt, const JoinToken& token)
       : attempt_(attempt),
-        invitation_(invitation),
-        listener_(listen_at(invitation.name)),
+        token_(token),
+        listener_(listen_at(token.name)),
         progress_(attempt.size, Progress::absent) {
     progress_[0] = Progress::finished;
   }
 
   std::unique_ptr<LocalBackend> run(FunctionRef<void()> announce, FunctionRef<void()> watch) {
     const auto cause = attempt_.refusal ? attempt_.refusal : caught([&] {
-      const auto segment = Segment::create(Blueprint::for_ranks(attempt_.size), Sharing::processes);
+      const auto segment =
+          Segment::create(SegmentSpec::for_ranks(attempt_.size), Sharing::processes);
       backend_ = std::make_unique<LocalBackend>(segment, 0, attempt_.options);
     });
     if (cause) fail(blame("connect", 0, *cause));
@@ -79,7 +80,7 @@ class Leader {
   void watch_the_seated() {
     if (!backend_ || failure_ || unfinished().empty()) return;
     Member& member = backend_->member();
-    member.sweep_in_turn();
+    member.check_lifelines_in_turn();
     const std::vector<int> dead = member.ranks_that_are(Presence::dead);
     if (!dead.empty()) member.fail(member.loss("connect", dead));
     if (member.failed()) fail(member.failure());
@@ -108,7 +109,7 @@ class Leader {
     Hello hello{};
     const Reception reception = receive_message(caller.socket, hello);
     if (reception == Reception::nothing_yet) return false;
-    if (reception == Reception::broken || !same_secret(hello.secret, invitation_.secret)) {
+    if (reception == Reception::broken || !same_secret(hello.secret, token_.secret)) {
       return true;
     }
     const bool known = hello.rank >= 0 && hello.rank < attempt_.size;
@@ -123,7 +124,7 @@ class Leader {
       return true;
     }
     const Segment& segment = backend_->member().segment();
-    send_message(caller.socket, Welcome{{}, segment.blueprint()}, segment.memory());
+    send_message(caller.socket, Welcome{{}, segment.spec()}, segment.memory());
     progress_[hello.rank] = Progress::welcomed;
     caller.rank = hello.rank;
     return false;
@@ -157,7 +158,7 @@ class Leader {
   }
 
   Attempt& attempt_;
-  Invitation invitation_;
+  JoinToken token_;
   std::unique_ptr<LocalBackend> backend_;
   Fd listener_;
   std::list<Caller> callers_;
@@ -168,9 +169,9 @@ class Leader {
 
 }  // namespace
 
-std::unique_ptr<LocalBackend> lead_group(Attempt& attempt, const Invitation& invitation,
+std::unique_ptr<LocalBackend> lead_group(Attempt& attempt, const JoinToken& token,
                                          FunctionRef<void()> announce, FunctionRef<void()> watch) {
-  return Leader(attempt, invitation).run(announce, watch);
+  return Leader(attempt, token).run(announce, watch);
 }
 
 }  // namespace unisono::internal

@@ -19,9 +19,9 @@ constexpr Millis kStoreNap{50};
 // A rank that had its own reason to refuse reports that, even if it found nobody to tell.
 template <class Body>
 auto attempt_to(int rank, int size, const Options& options, const Body& body) {
-  Options settled;
-  std::optional<Error> refusal = settle(options, settled);
-  Attempt attempt(rank, size, std::move(settled));
+  Options resolved;
+  std::optional<Error> refusal = resolve_options(options, resolved);
+  Attempt attempt(rank, size, std::move(resolved));
   attempt.refusal = std::move(refusal);
   try {
     return body(attempt);
@@ -73,7 +73,7 @@ class StoreMeeting {
   }
 
   std::unique_ptr<Backend> lead() {
-    leader_ = Invitation::create();
+    leader_ = JoinToken::create();
     const auto announce = [&] { write_id(store_, kLeaderKey, id_of(*leader_), attempt_); };
     std::optional<Error> failure;
     if (attempt_.size > kMaxRanksPerHost) {
@@ -86,7 +86,7 @@ class StoreMeeting {
       if (!failure) return backend;
       if (!spans_) throw Error(*failure);
     }
-    const Invitation secret = Invitation::create();
+    const JoinToken secret = JoinToken::create();
     // A bad UNISONO_INTERFACE comes up again in the hall, where the others can hear of it.
     Interface interface;
     if (caught([&] { interface = Interface::choose(landmarks_); }))
@@ -127,16 +127,16 @@ class StoreMeeting {
   }
 
   // Each call but the first follows a knock that nobody answered.
-  std::optional<Invitation> look_up() {
+  std::optional<JoinToken> look_up() {
     const std::optional<CliqueId> id = read_id(store_, kLeaderKey, kStoreNap, attempt_);
     if (!id) return std::nullopt;
-    if (!leader_ || leader_->name != invitation_in(*id).name) {
+    if (!leader_ || leader_->name != token_in(*id).name) {
       has_called_ = false;
-      return leader_ = invitation_in(*id);
+      return leader_ = token_in(*id);
     }
     const std::optional<CliqueId> hall = read_id(store_, key("hall"), Millis(1), attempt_);
-    if (const std::optional<Address> address = hall ? hall_in(*hall) : std::nullopt) {
-      hall_ = Hall::enter(attempt_, *address, invitation_in(*hall).secret);
+    if (const std::optional<Address> address = hall ? root_address_in(*hall) : std::nullopt) {
+      hall_ = Hall::enter(attempt_, *address, token_in(*hall).secret);
       if (hall_) throw Error(Code::aborted, std::string(kSpansHosts));
       attempt_.check([&] {
         return Absence{
@@ -157,7 +157,7 @@ class StoreMeeting {
   Store& store_;
   Attempt& attempt_;
   std::vector<Address> landmarks_;  // to choose an interface by
-  std::optional<Invitation> leader_;
+  std::optional<JoinToken> leader_;
   std::optional<Hall> hall_;
   Deadline next_look_{Millis(20)};
   bool spans_ = false;
@@ -181,14 +181,14 @@ std::unique_ptr<Backend> meet_in_hall(Attempt& attempt, const Address& address,
 
 std::unique_ptr<Backend> meet_by_id(const CliqueId& id, int rank, int size,
                                     const Options& options) {
-  const Invitation invitation = invitation_in(id);
+  const JoinToken token = token_in(id);
   return attempt_to(rank, size, options, [&](Attempt& attempt) -> std::unique_ptr<Backend> {
-    if (const std::optional<Address> hall = hall_in(id))
-      return meet_in_hall(attempt, *hall, invitation.secret);
+    if (const std::optional<Address> hall = root_address_in(id))
+      return meet_in_hall(attempt, *hall, token.secret);
     check_fits_one_host(size);
     return rank == 0 ? lead_group(
-                           attempt, invitation, [] {}, [] {})
-                     : join_group(attempt, [&] { return invitation; });
+                           attempt, token, [] {}, [] {})
+                     : join_group(attempt, [&] { return token; });
   });
 }
 
@@ -209,7 +209,7 @@ CliqueId look_up_id(Store& store, const CliqueKey& key, int rank, const Options&
         return Absence{"connect", {0}, "it has not asked for the clique of " + key.to_string()};
       });
     }
-    const CliqueId id = id_of(Invitation::create());
+    const CliqueId id = id_of(JoinToken::create());
     write_id(store, name, id, attempt);
     return id;
   });

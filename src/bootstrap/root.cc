@@ -43,7 +43,8 @@ std::optional<Hall> Hall::enter(Attempt& attempt, const Address& address, const 
     if (hall.store_->get(hall.key_of("came", attempt.rank), {})) return;
     text = hall.store_->get("terms", kHallNap);
     if (!text) return;
-    hall.tripwire_ = std::make_unique<Tripwire>(Interface{"", source_towards(address).value()});
+    hall.tripwire_ =
+        std::make_unique<LivenessListener>(Interface{"", source_towards(address).value()});
     hall.store_->set(hall.key_of("came", attempt.rank), hall.tripwire_->address(), kHallNap);
   });
   if (is_shut || !text) return std::nullopt;

@@ -26,7 +26,7 @@ class Hall {
   // How long rank 0 stays for ranks that may never come.
   static constexpr Millis kBriefStay{2000};
 
-  // For rank 0. Port 0 picks a free one.
+  // For rank 0. ProgressEngine 0 picks a free one.
   static Hall open(Attempt& attempt, const Address& address, const Token& secret);
   // For the others. Nothing if it does not answer, or is that of a set-up which we have been to.
   static std::optional<Hall> enter(Attempt& attempt, const Address& address, const Token& secret);
@@ -70,8 +70,8 @@ class Hall {
   std::shared_ptr<Store> store_;
   Token id_{};
   int phase_ = 0;
-  std::unique_ptr<Tripwire> tripwire_;
-  std::map<int, Lookout> lookouts_;
+  std::unique_ptr<LivenessListener> tripwire_;
+  std::map<int, LivenessProbe> lookouts_;
   Deadline next_watch_{Millis(400)};
 };
 

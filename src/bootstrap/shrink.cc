@@ -1,6 +1,6 @@
 // On one host, agreeing takes one compare-and-swap. A rank that has seen enough writes its list of
-// survivors in its own seat, and then claims the header. The first claim counts for all, and a rank
-// that dies on the way leaves nothing half done.
+// survivors in its own seat, and then claims the header. The first descriptor counts for all, and a
+// rank that dies on the way leaves nothing half done.
 #include "bootstrap/shrink.hpp"
 
 #include <algorithm>
@@ -15,11 +15,11 @@ struct Count {
 };
 
 Count count_callers(Member& member) {
-  member.sweep();
+  member.check_lifelines();
   Count count;
   for (int rank = 0; rank < member.local_size(); ++rank) {
     if (member.is_gone(rank)) continue;
-    const Shrinking state = member.segment().seat(rank).shrinking;
+    const Shrinking state = member.segment().state_of(rank).shrinking;
     count.callers[rank] = state == Shrinking::called;
     if (state != Shrinking::called) count.absent.push_back(rank);
     count.more_may_call |= state == Shrinking::not_yet;
@@ -28,7 +28,7 @@ Count count_callers(Member& member) {
 }
 
 // Whether the rank of an old seat will never take a new one, and how it then counts.
-std::optional<Presence> fate_of_latecomer(const Seat& old) {
+std::optional<Presence> fate_of_latecomer(const RankState& old) {
   if (const Presence presence = old.presence; presence > Presence::joined) return presence;
   return old.shrinking == Shrinking::withdrawn ? std::optional(Presence::left) : std::nullopt;
 }
@@ -61,7 +61,7 @@ std::vector<int> agree_on_survivors(Member& member, const Options& options) {
     if (count.more_may_call && !patience.check([&] { return Absence{"shrink", count.absent}; }))
       return;
     if (count.callers.count() > count.absent.size()) {
-      member.seat().survivors = count.callers;
+      member.state().survivors = count.callers;
       uint32_t nobody = 0;
       header.first_to_decide.compare_exchange_strong(nobody, member.local_rank() + 1);
       header.bell.ring();
@@ -73,7 +73,7 @@ std::vector<int> agree_on_survivors(Member& member, const Options& options) {
   await(header.bell, Spin::no, [&] { return header.first_to_decide != 0; }, decide);
 
   const auto& chosen =
-      member.segment().seat(static_cast<int>(header.first_to_decide) - 1).survivors;
+      member.segment().state_of(static_cast<int>(header.first_to_decide) - 1).survivors;
   if (!chosen[member.local_rank()]) throw left_out(member.local_rank());
   std::vector<int> survivors;
   for (int rank = 0; rank < member.local_size(); ++rank) {
@@ -87,7 +87,7 @@ std::unique_ptr<LocalBackend> seat_survivors(Member& member, std::span<const int
   std::vector<int> old_seats;
   std::vector<int> numbers;
   for (int number = 0; number < std::ssize(survivors); ++number) {
-    if (const std::optional<int> seat = member.seat_of(survivors[number])) {
+    if (const std::optional<int> seat = member.local_rank_of(survivors[number])) {
       old_seats.push_back(*seat);
       numbers.push_back(number);
     }
@@ -107,17 +107,18 @@ std::unique_ptr<LocalBackend> seat_survivors(Member& member, std::span<const int
   const auto absent = [&] {
     std::vector<int> ranks;
     for (int seat = 0; seat < seats; ++seat) {
-      if (next.segment().seat(seat).presence == Presence::absent) ranks.push_back(numbers[seat]);
+      if (next.segment().state_of(seat).presence == Presence::absent)
+        ranks.push_back(numbers[seat]);
     }
     return ranks;
   };
   Patience patience(next.rank(), options.timeout, options.warn_after);
   const auto patrol = [&] {
-    member.sweep();
+    member.check_lifelines();
     for (int seat = 0; seat < seats; ++seat) {
       Presence empty = Presence::absent;
-      if (const auto fate = fate_of_latecomer(member.segment().seat(old_seats[seat])))
-        next.segment().seat(seat).presence.compare_exchange_strong(empty, *fate);
+      if (const auto fate = fate_of_latecomer(member.segment().state_of(old_seats[seat])))
+        next.segment().state_of(seat).presence.compare_exchange_strong(empty, *fate);
     }
     next.poll_interrupt();
     if (const auto late = patience.check([&] { return Absence{"shrink", absent()}; }))

@@ -10,16 +10,16 @@
 namespace unisono::internal {
 
 // While it lives, the rank's seat shows that it is in a shrink. Afterwards nobody waits for it.
-class Candidacy {
+class ShrinkScope {
  public:
-  explicit Candidacy(const Member& member) : member_(member) { show(Shrinking::called); }
-  Candidacy(const Candidacy&) = delete;
-  Candidacy& operator=(const Candidacy&) = delete;
-  ~Candidacy() { show(Shrinking::withdrawn); }
+  explicit ShrinkScope(const Member& member) : member_(member) { show(Shrinking::called); }
+  ShrinkScope(const ShrinkScope&) = delete;
+  ShrinkScope& operator=(const ShrinkScope&) = delete;
+  ~ShrinkScope() { show(Shrinking::withdrawn); }
 
  private:
   void show(Shrinking state) const {
-    member_.seat().shrinking = state;
+    member_.state().shrinking = state;
     member_.segment().header().bell.ring();
   }
 

@@ -14,7 +14,7 @@ namespace {
 struct Wish {
   int color;
   int key;
-  Invitation inbox;
+  JoinToken inbox;
 };
 
 }  // namespace
@@ -28,21 +28,21 @@ std::unique_ptr<LocalBackend> split_team(Team& team, int color, int key, const O
   const std::vector<Wish> wishes = steps.gather([&] {
     if (refusal != nullptr) throw Error(*refusal);
     if (color != no_color && !team.member().in_one_process()) inbox.emplace();
-    return Wish{color, key, inbox ? inbox->invitation() : Invitation()};
+    return Wish{color, key, inbox ? inbox->token() : JoinToken()};
   });
 
   std::vector<int> ranks;
   std::shared_ptr<Segment> segment;
-  const std::vector<Blueprint> blueprints = steps.gather([&] {
+  const std::vector<SegmentSpec> specs = steps.gather([&] {
     ranks = ranks_of_color(wishes, color);
-    if (ranks.empty() || ranks[0] != team.rank()) return Blueprint();
+    if (ranks.empty() || ranks[0] != team.rank()) return SegmentSpec();
     const bool threads = std::ranges::all_of(ranks, is_near);
-    segment = Segment::create(Blueprint::for_ranks(static_cast<int>(ranks.size())),
+    segment = Segment::create(SegmentSpec::for_ranks(static_cast<int>(ranks.size())),
                               threads ? Sharing::threads : Sharing::processes);
     for (const int rank : ranks) {
       if (!is_near(rank)) deliver(wishes[rank].inbox, segment->memory());
     }
-    return segment->blueprint();
+    return segment->spec();
   });
 
   std::unique_ptr<LocalBackend> child;
@@ -50,7 +50,7 @@ std::unique_ptr<LocalBackend> split_team(Team& team, int color, int key, const O
     if (ranks.empty()) return;
     const auto rank = static_cast<int>(std::ranges::find(ranks, team.rank()) - ranks.begin());
     child = std::make_unique<LocalBackend>(
-        Segment::open(blueprints[ranks[0]], inbox ? inbox->collect() : Fd()), rank, options);
+        Segment::open(specs[ranks[0]], inbox ? inbox->collect() : Fd()), rank, options);
   });
   if (child) child->start();
   return child;

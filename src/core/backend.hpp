@@ -46,13 +46,13 @@ class BlockingTransfers final : public Completion {
 };
 
 // What is known of a group, without asking anyone.
-struct Standing {
+struct GroupStatus {
   std::optional<Error> failure = {};  // the one that has been published
   std::vector<int> gone = {};         // they may well have finished their work
 };
 
 // How many collectives a rank has put on streams, and the last that a stream has passed.
-struct Tally {
+struct StreamProgress {
   uint64_t enqueued = 0;
   uint64_t finished = 0;
 };
@@ -60,7 +60,7 @@ struct Tally {
 class Backend;
 
 // What a shrink leaves one rank.
-struct Succession {
+struct ShrinkResult {
   std::unique_ptr<Backend> backend;
   std::vector<int> parent_ranks;
   // While this lives, ranks that were left out can learn so, and do not take us for dead.
@@ -88,7 +88,7 @@ class Backend {
                                          const Error* refusal) = 0;
 
   // Once, after the communicator has failed.
-  virtual Succession shrink(const Options& options) = 0;
+  virtual ShrinkResult shrink(const Options& options) = 0;
 
   virtual OneSided& one_sided() = 0;
   // Null if it works on host memory alone.
@@ -105,13 +105,13 @@ class Backend {
   virtual void fail(const Error& error) = 0;
 
   virtual std::optional<Error> health() = 0;
-  virtual Standing standing() = 0;
-  // The same as standing().failure, at next to no cost.
+  virtual GroupStatus status() = 0;
+  // The same as status().failure, at next to no cost.
   virtual std::optional<Error> failure() = 0;
 
   // As the control plane of a GPU backend. Another rank's tally may be unknown.
-  virtual void publish(Tally /*own*/) {}
-  virtual std::optional<Tally> tally_of(int /*rank*/) { return std::nullopt; }
+  virtual void publish(StreamProgress /*own*/) {}
+  virtual std::optional<StreamProgress> progress_of(int /*rank*/) { return std::nullopt; }
 
   virtual Algorithm last_algorithm() const = 0;
   virtual std::string describe() const = 0;

@@ -35,22 +35,22 @@ class CommonDType {
  public:
   void add(ConstBuffer buffer) {
     if (buffer.count() == 0) {
-      if (!settled_ && dtype_ == DType::u8) dtype_ = buffer.dtype();
+      if (!is_fixed_ && dtype_ == DType::u8) dtype_ = buffer.dtype();
       return;
     }
-    if (settled_ && buffer.dtype() != dtype_) {
+    if (is_fixed_ && buffer.dtype() != dtype_) {
       reject("its buffers mix {} and {}", to_string(dtype_), to_string(buffer.dtype()));
     }
     dtype_ = buffer.dtype();
-    settled_ = true;
+    is_fixed_ = true;
   }
 
   DType get() const { return dtype_; }
-  bool stated() const { return settled_ || dtype_ != DType::u8; }
+  bool stated() const { return is_fixed_ || dtype_ != DType::u8; }
 
  private:
   DType dtype_ = DType::u8;
-  bool settled_ = false;
+  bool is_fixed_ = false;
 };
 
 // Checks an operand and works out where its blocks are.

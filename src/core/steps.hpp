@@ -78,7 +78,7 @@ class Steps {
   void require_equal(uint64_t value, FunctionRef<std::string(uint64_t)> says) const {
     const std::vector<uint64_t> values = gather([&] { return value; });
     const auto ballots = [&](int rank) { return values[rank]; };
-    if (contested(ballots, size_)) throw outvote(ballots, size_, prefix(), says);
+    if (values_differ(ballots, size_)) throw mismatch_with_majority(ballots, size_, prefix(), says);
   }
 
   // The start of a symmetric allocation.

@@ -10,7 +10,7 @@
 
 namespace unisono::internal {
 
-bool contested(Ballots ballots, int size) {
+bool values_differ(ValueOfRank ballots, int size) {
   std::optional<uint64_t> first;
   for (int rank = 0; rank < size; ++rank) {
     const std::optional<uint64_t> value = ballots(rank);
@@ -20,8 +20,8 @@ bool contested(Ballots ballots, int size) {
   return false;
 }
 
-Error outvote(Ballots ballots, int size, const std::string& prefix,
-              FunctionRef<std::string(uint64_t)> says) {
+Error mismatch_with_majority(ValueOfRank ballots, int size, const std::string& prefix,
+                             FunctionRef<std::string(uint64_t)> says) {
   constexpr size_t kMostShown = 4;
   std::map<uint64_t, std::vector<int>> voters;
   for (int rank = 0; rank < size; ++rank) {
@@ -48,7 +48,7 @@ void require_same_array(FunctionRef<ArrayRequest(int rank)> requests, int size,
   const auto require = [&](uint64_t ArrayRequest::* field,
                            FunctionRef<std::string(uint64_t)> says) {
     const auto ballots = [&](int rank) { return requests(rank).*field; };
-    if (contested(ballots, size)) throw outvote(ballots, size, prefix, says);
+    if (values_differ(ballots, size)) throw mismatch_with_majority(ballots, size, prefix, says);
   };
   require(&ArrayRequest::dtype, [](uint64_t dtype) {
     return fmt::format("passed dtype {}", to_string(static_cast<DType>(dtype)));

@@ -13,14 +13,14 @@
 namespace unisono::internal {
 
 // A rank's value, or nothing if it has no say.
-using Ballots = FunctionRef<std::optional<uint64_t>(int rank)>;
+using ValueOfRank = FunctionRef<std::optional<uint64_t>(int rank)>;
 
-bool contested(Ballots ballots, int size);
+bool values_differ(ValueOfRank ballots, int size);
 
 // A `mismatch` that names those who differ from the largest party, or in a tie from the party of
 // the lowest rank: "<prefix>rank 2 <says(a)>, ranks 0 and 1 <says(b)>".
-Error outvote(Ballots ballots, int size, const std::string& prefix,
-              FunctionRef<std::string(uint64_t)> says);
+Error mismatch_with_majority(ValueOfRank ballots, int size, const std::string& prefix,
+                             FunctionRef<std::string(uint64_t)> says);
 
 // What a rank asks of a symmetric allocation.
 struct ArrayRequest {

@@ -15,8 +15,9 @@ constexpr const char* kKernelPrefix = "a collective on the GPU: ";
 Error describe_mismatch(const cuda::Report& report, int ranks) {
   using namespace internal;
   std::optional<Error> error;
-  const auto compare = [&](Ballots ballots, FunctionRef<std::string(uint64_t)> says) {
-    if (!error && contested(ballots, ranks)) error = outvote(ballots, ranks, kKernelPrefix, says);
+  const auto compare = [&](ValueOfRank ballots, FunctionRef<std::string(uint64_t)> says) {
+    if (!error && values_differ(ballots, ranks))
+      error = mismatch_with_majority(ballots, ranks, kKernelPrefix, says);
   };
   const auto byte = [&](int index) {
     return [&, index](int rank) { return (report.seen[rank].signature >> (8 * index)) & 0xff; };

@@ -11,7 +11,7 @@
 namespace unisono::internal {
 
 // What this host has heard of one rank. Times are from ticks(), and 0 is never.
-struct Dossier {
+struct KnownState {
   std::atomic<uint64_t> last_call;
   std::atomic<int64_t> asked_at;
   std::atomic<int64_t> heard_at;  // for a rank of this host, its own heartbeat
@@ -23,7 +23,7 @@ struct Dossier {
 };
 
 // The failure that this host reports.
-struct alignas(kCacheLine) Verdict {
+struct alignas(kCacheLine) AgreedFailure {
   enum class State : uint32_t { open, being_written, fixed };
 
   std::atomic<State> state;
@@ -32,21 +32,23 @@ struct alignas(kCacheLine) Verdict {
 };
 
 // The most that a step of a call's opening carries.
-inline constexpr size_t kCargoBytes = 33 << 10;
+inline constexpr size_t kSummaryBytes = 33 << 10;
 
 // Pages are allocated when first touched. Thread-safe.
-class Depot {
+class NetStaging {
  public:
-  Depot(Segment& segment, const HostMap& map);
+  NetStaging(Segment& segment, const HostMap& map);
 
-  Verdict& verdict() const {
-    return *reinterpret_cast<Verdict*>(buffers().data() + buffers().size());
+  AgreedFailure& agreed_failure() const {
+    return *reinterpret_cast<AgreedFailure*>(buffers().data() + buffers().size());
   }
-  Dossier& dossier(int rank) const { return reinterpret_cast<Dossier*>(&verdict() + 1)[rank]; }
+  KnownState& known_state(int rank) const {
+    return reinterpret_cast<KnownState*>(&agreed_failure() + 1)[rank];
+  }
 
   // All that follows.
-  Bytes buffers() const { return {memory_, (chunks_ * chunk_bytes_) + (3 * kCargoBytes)}; }
-  std::byte* cargo(size_t which) const { return chunk(chunks_) + (which * kCargoBytes); }
+  Bytes buffers() const { return {memory_, (chunks_ * chunk_bytes_) + (3 * kSummaryBytes)}; }
+  std::byte* summary_buffer(size_t which) const { return chunk(chunks_) + (which * kSummaryBytes); }
 
   // Each of these holds a chunk. They take turns, since several chunks are under way at once.
   size_t chunk_bytes() const { return chunk_bytes_; }

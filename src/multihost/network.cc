@@ -36,18 +36,19 @@ class HostAllocation final : public Allocation {
 };
 
 // Returns the addresses of the tripwires.
-std::vector<std::string> introduce_all(Link& link, const std::vector<std::string>& contacts) {
+std::vector<std::string> introduce_all(Transport& transport,
+                                       const std::vector<std::string>& contacts) {
   std::vector<std::string> tripwires;
   for (const std::string& contact : contacts) {
     const std::vector<std::string> parts = unbundle(contact);
-    link.introduce(static_cast<int>(tripwires.size()), parts.at(0));
+    transport.add_peer(static_cast<int>(tripwires.size()), parts.at(0));
     tripwires.push_back(parts.at(1));
   }
   return tripwires;
 }
 
-std::vector<BoxAddress> boxes_in(const std::vector<std::string>& contacts) {
-  std::vector<BoxAddress> boxes;
+std::vector<AcceptorAddress> boxes_in(const std::vector<std::string>& contacts) {
+  std::vector<AcceptorAddress> boxes;
   for (const std::string& contact : contacts) {
     const std::vector<std::string> parts = unbundle(contact);
     boxes.push_back({parts.at(2), decode<Token>(parts.at(3))});
@@ -57,17 +58,20 @@ std::vector<BoxAddress> boxes_in(const std::vector<std::string>& contacts) {
 
 class NetworkBackend final : public Backend, private OneSided {
  public:
-  NetworkBackend(std::unique_ptr<LocalBackend> local, HostMap map, Doorway doorway,
+  NetworkBackend(std::unique_ptr<LocalBackend> local, HostMap map, Endpoint endpoint,
                  const std::vector<std::string>& contacts)
       : local_(std::move(local)),
         map_(std::move(map)),
-        interface_(doorway.interface),
-        tripwire_(std::move(doorway.tripwire)),
-        ballot_box_(std::move(doorway.ballot_box)),
+        interface_(endpoint.interface),
+        tripwire_(std::move(endpoint.tripwire)),
+        ballot_box_(std::move(endpoint.ballot_box)),
         boxes_(boxes_in(contacts)),
-        port_(member_, std::move(doorway.link)),
-        grapevine_(member_, map_, depot_, port_, introduce_all(port_.locked_link(), contacts)) {
-    if (relay_.leads()) port_.with_link([&](Link& link) { link.expose(depot_.buffers()); });
+        engine_(member_, std::move(endpoint.transport)),
+        detector_(member_, map_, staging_, engine_,
+                  introduce_all(engine_.locked_transport(), contacts)) {
+    if (net_.leads())
+      engine_.with_transport(
+          [&](Transport& transport) { transport.register_memory(staging_.buffers()); });
   }
 
   int rank() const override { return member_.rank(); }
@@ -78,12 +82,12 @@ class NetworkBackend final : public Backend, private OneSided {
     std::optional<Team::InCall> in_call;
     if (call.collective != Collective::set_up) in_call.emplace(local_->team(), call.collective);
     run_step(call);
-    if (!is_step(call.collective)) mailbox_.throw_complaint();
+    if (!is_step(call.collective)) mailbox_.throw_late_mismatch();
   }
 
   std::unique_ptr<Backend> split(int color, int key, const Options& options,
                                  const Error* refusal) override;
-  Succession shrink(const Options& options) override;
+  ShrinkResult shrink(const Options& options) override;
   OneSided& one_sided() override { return *this; }
 
   void post(std::span<const Transfer> transfers, Millis timeout, Completion& completion) override {
@@ -99,22 +103,23 @@ class NetworkBackend final : public Backend, private OneSided {
   }
 
   std::optional<Error> health() override { return local_->health(); }
-  Standing standing() override { return local_->standing(); }
+  GroupStatus status() override { return local_->status(); }
   std::optional<Error> failure() override { return local_->failure(); }
-  void publish(Tally own) override { local_->publish(own); }
-  std::optional<Tally> tally_of(int rank) override { return local_->tally_of(rank); }
+  void publish(StreamProgress own) override { local_->publish(own); }
+  std::optional<StreamProgress> progress_of(int rank) override { return local_->progress_of(rank); }
   Algorithm last_algorithm() const override { return runner_.last_algorithm(); }
 
   std::string describe() const override {
-    return fmt::format("host, {} hosts, {} on {}", map_.hosts(), Link::engine(), interface_.name);
+    return fmt::format("host, {} hosts, {} on {}", map_.hosts(), Transport::engine(),
+                       interface_.name);
   }
 
  private:
   template <class Body>
   void telling_others(const Body& body) {
-    const std::unique_ptr<Grapevine,
-                          decltype([](Grapevine* grapevine) { grapevine->spread_failure(); })>
-        afterwards(&grapevine_);
+    const std::unique_ptr<FailureDetector,
+                          decltype([](FailureDetector* detector) { detector->spread_failure(); })>
+        afterwards(&detector_);
     body();
   }
 
@@ -165,16 +170,16 @@ class NetworkBackend final : public Backend, private OneSided {
   Member& member_ = local_->member();
   HostMap map_;
   Interface interface_;
-  Depot depot_{member_.segment(), map_};
-  std::unique_ptr<Tripwire> tripwire_;
-  std::unique_ptr<Tripwire> ballot_box_;  // until the clerk takes it
-  std::vector<BoxAddress> boxes_;
-  std::shared_ptr<Clerk> clerk_;
-  Port port_;
-  Grapevine grapevine_;
+  NetStaging staging_{member_.segment(), map_};
+  std::unique_ptr<LivenessListener> tripwire_;
+  std::unique_ptr<LivenessListener> ballot_box_;  // until the acceptor takes it
+  std::vector<AcceptorAddress> boxes_;
+  std::shared_ptr<Acceptor> acceptor_;
+  ProgressEngine engine_;
+  FailureDetector detector_;
   Mailbox mailbox_{member_};
-  Relay relay_{local_->team(), map_, depot_, port_, grapevine_};
-  Runner runner_{relay_, mailbox_};
+  NetContext net_{local_->team(), map_, staging_, engine_, detector_};
+  NetDispatcher runner_{net_, mailbox_};
 };
 
 std::vector<std::string> NetworkBackend::gather_texts(const Steps& steps,
@@ -211,55 +216,55 @@ std::unique_ptr<Backend> NetworkBackend::split(int color, int key, const Options
   const auto number = static_cast<int>(std::ranges::find(parents, rank()) - parents.begin());
 
   std::unique_ptr<LocalBackend> local;
-  std::optional<Doorway> doorway;
+  std::optional<Endpoint> endpoint;
   const std::vector<std::string> everyones = gather_texts(steps, [&] {
     local = split_team(local_->team(), color, key, options, nullptr);
-    return map.hosts() > 1 ? doorway.emplace(interface_, number).contact() : "";
+    return map.hosts() > 1 ? endpoint.emplace(interface_, number).contact() : "";
   });
   std::unique_ptr<Backend> part;
   steps.together([&] {
-    if (!doorway) return void(part = std::move(local));
+    if (!endpoint) return void(part = std::move(local));
     std::vector<std::string> contacts(parents.size());
     std::ranges::transform(parents, contacts.begin(), [&](int other) { return everyones[other]; });
     local->member().become_part_of(map.ranks(), map.ranks_on(map.host_of(number)));
-    part = span_hosts(std::move(local), std::move(map), std::move(*doorway), contacts);
+    part = span_hosts(std::move(local), std::move(map), std::move(*endpoint), contacts);
   });
   return part;
 }
 
-Succession NetworkBackend::shrink(const Options& options) {
-  const Candidacy candidacy(member_);
+ShrinkResult NetworkBackend::shrink(const Options& options) {
+  const ShrinkScope in_shrink(member_);
   // Those who went on may all have ended since, and could not tell us.
   if (member_.segment().header().successor_at != 0) throw left_out(rank());
-  Doorway doorway(interface_, rank());
-  clerk_ = std::make_shared<Clerk>(std::move(ballot_box_), boxes_[rank()].secret, rank(),
-                                   doorway.contact());
-  const std::unique_ptr<Clerk, decltype([](Clerk* clerk) { clerk->withdraw(); })> afterwards(
-      clerk_.get());
+  Endpoint endpoint(interface_, rank());
+  acceptor_ = std::make_shared<Acceptor>(std::move(ballot_box_), boxes_[rank()].secret, rank(),
+                                         endpoint.contact());
+  const std::unique_ptr<Acceptor, decltype([](Acceptor* acceptor) { acceptor->withdraw(); })>
+      afterwards(acceptor_.get());
 
   std::vector<int> parents;
   std::vector<std::string> contacts;
-  for (auto& [parent, contact] : elect_survivors(member_, *clerk_, boxes_, options)) {
+  for (auto& [parent, contact] : elect_survivors(member_, *acceptor_, boxes_, options)) {
     parents.push_back(parent);
     contacts.push_back(std::move(contact));
   }
   std::unique_ptr<LocalBackend> local = seat_survivors(member_, parents, options);
   HostMap map = map_of(parents);
-  if (map.hosts() == 1) return {std::move(local), std::move(parents), clerk_};
-  doorway.link->renumber(local->member().rank());
-  return {span_hosts(std::move(local), std::move(map), std::move(doorway), contacts),
-          std::move(parents), clerk_};
+  if (map.hosts() == 1) return {std::move(local), std::move(parents), acceptor_};
+  endpoint.transport->renumber(local->member().rank());
+  return {span_hosts(std::move(local), std::move(map), std::move(endpoint), contacts),
+          std::move(parents), acceptor_};
 }
 
 }  // namespace
 
-std::string Doorway::contact() const {
-  return bundle({link->address(), tripwire->address(), ballot_box->address(), encode(secret)});
+std::string Endpoint::contact() const {
+  return bundle({transport->address(), tripwire->address(), ballot_box->address(), encode(secret)});
 }
 
 std::unique_ptr<Backend> span_hosts(std::unique_ptr<LocalBackend> local, HostMap map,
-                                    Doorway doorway, const std::vector<std::string>& contacts) {
-  return std::make_unique<NetworkBackend>(std::move(local), std::move(map), std::move(doorway),
+                                    Endpoint endpoint, const std::vector<std::string>& contacts) {
+  return std::make_unique<NetworkBackend>(std::move(local), std::move(map), std::move(endpoint),
                                           contacts);
 }
 

@@ -13,26 +13,26 @@
 namespace unisono::internal {
 
 // Where other hosts reach one rank.
-struct Doorway {
-  Doorway(Interface chosen, int rank)
+struct Endpoint {
+  Endpoint(Interface chosen, int rank)
       : interface(std::move(chosen)),
-        link(Link::open(interface, rank)),
-        tripwire(std::make_unique<Tripwire>(interface)),
-        ballot_box(std::make_unique<Tripwire>(interface)) {}
+        transport(Transport::open(interface, rank)),
+        tripwire(std::make_unique<LivenessListener>(interface)),
+        ballot_box(std::make_unique<LivenessListener>(interface)) {}
 
   // What they need to know of it.
   std::string contact() const;
 
   Interface interface;
-  std::unique_ptr<Link> link;
-  std::unique_ptr<Tripwire> tripwire;
-  std::unique_ptr<Tripwire> ballot_box;  // which nobody serves until a shrink
-  Token secret = random_token();         // of that
+  std::unique_ptr<Transport> transport;
+  std::unique_ptr<LivenessListener> tripwire;
+  std::unique_ptr<LivenessListener> ballot_box;  // which nobody serves until a shrink
+  Token secret = random_token();                 // of that
 };
 
 // `local` joins the ranks of this host, and has their numbers. `contacts` are those of all ranks.
 // It waits for nobody.
 std::unique_ptr<Backend> span_hosts(std::unique_ptr<LocalBackend> local, HostMap map,
-                                    Doorway doorway, const std::vector<std::string>& contacts);
+                                    Endpoint endpoint, const std::vector<std::string>& contacts);
 
 }  // namespace unisono::internal

@@ -7,14 +7,14 @@ Fd Inbox::collect() const {
     Token secret{};
     Fd parcel;
     if (receive_message(caller, secret, &parcel) == Reception::whole &&
-        same_secret(secret, invitation_.secret)) {
+        same_secret(secret, token_.secret)) {
       return parcel;
     }
   }
   return {};
 }
 
-void deliver(const Invitation& inbox, const Fd& parcel) {
+void deliver(const JoinToken& inbox, const Fd& parcel) {
   if (const Fd socket = call_at(inbox.name)) send_message(socket, inbox.secret, parcel);
 }
 

@@ -8,19 +8,19 @@ namespace unisono::internal {
 
 class Inbox {
  public:
-  Inbox() : invitation_(Invitation::create()), listener_(listen_at(invitation_.name)) {}
+  Inbox() : token_(JoinToken::create()), listener_(listen_at(token_.name)) {}
 
-  const Invitation& invitation() const { return invitation_; }
+  const JoinToken& token() const { return token_; }
 
   // What was delivered, or nothing.
   Fd collect() const;
 
  private:
-  Invitation invitation_;
+  JoinToken token_;
   Fd listener_;
 };
 
 // Does nothing if the inbox's process has died, which the next round will show.
-void deliver(const Invitation& inbox, const Fd& parcel);
+void deliver(const JoinToken& inbox, const Fd& parcel);
 
 }  // namespace unisono::internal

@@ -13,8 +13,8 @@
 namespace unisono::internal {
 
 // Where a listener is, which anyone may learn, and the secret that its callers must show.
-struct Invitation {
-  static Invitation create() { return {random_token(), random_token()}; }
+struct JoinToken {
+  static JoinToken create() { return {random_token(), random_token()}; }
 
   Token name = {};
   Token secret = {};

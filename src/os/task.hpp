@@ -11,12 +11,12 @@ namespace unisono::internal {
 
 // Work that has no deadline of its own, on a thread that can be left behind. So it must own all
 // that it touches.
-class Errand {
+class Task {
  public:
-  explicit Errand(std::function<void()> work) {
+  explicit Task(std::function<void()> work) {
     const auto task = std::make_shared<std::packaged_task<void()>>(std::move(work));
     result_ = task->get_future();
-    start_thread("unisono-errand", [task] { (*task)(); }).detach();
+    start_thread("unisono-task", [task] { (*task)(); }).detach();
   }
 
   // Whether it ends within `longest`. Throws what it threw.

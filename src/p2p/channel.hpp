@@ -10,9 +10,9 @@
 namespace unisono::internal {
 
 // For one thread at a time.
-class Route {
+class Channel {
  public:
-  using Complaint = std::pair<Envelope, Envelope>;  // what was sent, and what was wanted
+  using MismatchReport = std::pair<Envelope, Envelope>;  // what was sent, and what was wanted
 
   static std::byte* data_of(Cell& cell) { return reinterpret_cast<std::byte*>(&cell + 1); }
 
@@ -26,21 +26,21 @@ class Route {
   virtual void pop() = 0;
   virtual void note_eager_matched() = 0;
 
-  // Fills slot number `slot` of a channel of the peer's. False if that is full.
-  virtual bool write_slot(uint8_t channel, uint64_t slot, ConstBytes piece) = 0;
-  // We have emptied a slot of our own channel.
-  virtual void note_slot_read(uint8_t channel) = 0;
+  // Fills slot number `slot` of a fifo of the peer's. False if that is full.
+  virtual bool write_slot(uint8_t fifo, uint64_t slot, ConstBytes piece) = 0;
+  // We have emptied a slot of our own fifo.
+  virtual void note_slot_read(uint8_t fifo) = 0;
 
   // Stands for all data sent so far, and says whether that has reached the peer's host.
   virtual uint64_t mark() { return 0; }
   virtual bool has_delivered(uint64_t /*mark*/) { return true; }
 
   // Tells the peer that an eager message did not fit. It hears of one at a time.
-  virtual void complain(const Complaint& complaint) = 0;
-  virtual std::optional<Complaint> take_complaint() = 0;
+  virtual void report_mismatch(const MismatchReport& report) = 0;
+  virtual std::optional<MismatchReport> take_mismatch() = 0;
 
  protected:
-  ~Route() = default;
+  ~Channel() = default;
 };
 
 }  // namespace unisono::internal

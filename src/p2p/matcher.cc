@@ -12,12 +12,9 @@ using Kind = Envelope::Kind;
 
 Envelope envelope_of(Kind kind, const Operation& operation) {
   const ConstBuffer buffer = operation.transfer.buffer();
-  return {kind,
-          static_cast<uint8_t>(buffer.dtype()),
-          operation.channel,
-          operation.transfer.tag(),
-          buffer.count(),
-          operation.id};
+  return {kind,           static_cast<uint8_t>(buffer.dtype()),
+          operation.fifo, operation.transfer.tag(),
+          buffer.count(), operation.id};
 }
 
 Bytes bytes_of(const Operation& operation) {
@@ -44,28 +41,28 @@ Error misfit(int sender, const Envelope& sent, int receiver, const Envelope& wan
 
 // The part of the message that the operation's next slot holds.
 Bytes next_piece(const Operation& operation) {
-  return window(bytes_of(operation), operation.slots * Channel::kSlotBytes, Channel::kSlotBytes);
+  return window(bytes_of(operation), operation.slots * Fifo::kSlotBytes, Fifo::kSlotBytes);
 }
 
 }  // namespace
 
-Exchange::Exchange(const Member& member, std::pmr::memory_resource& memory)
+Matcher::Matcher(const Member& member, std::pmr::memory_resource& memory)
     : member_(member), operations_(&memory), early_(&memory) {
   peers_.resize(member.size());
   rings_.reserve(member.local_size());
   for (int seat = 0; seat < member.local_size(); ++seat) {
-    peers_[member.rank_of(seat)].route =
+    peers_[member.rank_of(seat)].channel =
         &rings_.emplace_back(member.segment(), member.local_rank(), seat);
   }
 }
 
-Route& Exchange::route_to(int rank) {
-  Route*& route = peers_[rank].route;
-  if (route == nullptr) route = &member_.outside()->route_to(rank);
-  return *route;
+Channel& Matcher::channel_to(int rank) {
+  Channel*& channel = peers_[rank].channel;
+  if (channel == nullptr) channel = &member_.remote()->channel_to(rank);
+  return *channel;
 }
 
-bool Exchange::advance() {
+bool Matcher::advance() {
   ++pass_;
   moved_ = false;
   // Messages that came early are older than any in the rings, so they are matched first. A receive
@@ -86,13 +83,13 @@ bool Exchange::advance() {
   return moved_;
 }
 
-std::pmr::list<Operation>::iterator Exchange::first_fresh() {
+std::pmr::list<Operation>::iterator Matcher::first_fresh() {
   auto first = operations_.end();
   while (first != operations_.begin() && std::prev(first)->fresh) (--first)->fresh = false;
   return first;
 }
 
-void Exchange::match_early(Operation& receive) {
+void Matcher::match_early(Operation& receive) {
   if (receive.state != State::posted) return;
   const auto found = std::ranges::find_if(
       early_, [&](const Early& early) { return accepts(receive, early.source, early.envelope); });
@@ -101,25 +98,25 @@ void Exchange::match_early(Operation& receive) {
   early_.erase(found);
 }
 
-void Exchange::drain(int source) {
+void Matcher::drain(int source) {
   Peer& peer = peers_[source];
   if (std::exchange(peer.drained_in, pass_) == pass_) return;
   for (size_t taken = 0; taken < kRingCells; ++taken) {
-    Cell* cell = route_to(source).peek();
+    Cell* cell = channel_to(source).peek();
     if (cell == nullptr) return;
     if (cell->envelope.kind == Kind::eager || cell->envelope.kind == Kind::offer) {
       take_message(source, *cell);
     } else {
       take_answer(cell->envelope, source);
     }
-    route_to(source).pop();
+    channel_to(source).pop();
     moved_ = true;
   }
 }
 
-void Exchange::take_message(int source, Cell& cell) {
+void Matcher::take_message(int source, Cell& cell) {
   const Envelope& envelope = cell.envelope;
-  const std::byte* data = Route::data_of(cell);
+  const std::byte* data = Channel::data_of(cell);
   for (Operation& receive : operations_) {
     if (accepts(receive, source, envelope)) return match(receive, source, envelope, data);
   }
@@ -129,21 +126,21 @@ void Exchange::take_message(int source, Cell& cell) {
   early_.push_back({source, envelope, {data, data + bytes, early_.get_allocator()}});
 }
 
-void Exchange::take_answer(const Envelope& answer, int source) {
+void Matcher::take_answer(const Envelope& answer, int source) {
   const auto send = std::ranges::find_if(operations_, [&](const Operation& operation) {
     return operation.state == State::offered && operation.id == answer.id;
   });
   if (send == operations_.end()) return;
   send->moved = true;
-  send->channel = answer.channel;
+  send->fifo = answer.fifo;
   send->state = answer.kind == Kind::grant ? State::writing : State::done;
   if (answer.kind == Kind::refusal) {
     send->error = misfit(member_.rank(), envelope_of(Kind::offer, *send), source, answer);
   }
 }
 
-void Exchange::match(Operation& receive, int source, const Envelope& envelope,
-                     const std::byte* data) {
+void Matcher::match(Operation& receive, int source, const Envelope& envelope,
+                    const std::byte* data) {
   receive.moved = moved_ = true;
   receive.peer = source;
   receive.id = envelope.id;
@@ -156,17 +153,17 @@ void Exchange::match(Operation& receive, int source, const Envelope& envelope,
     receive.state = fits ? State::granting : State::refusing;
     return;
   }
-  Route& route = route_to(source);
+  Channel& channel = channel_to(source);
   if (fits) {
     copy({data, bytes_of(receive).size()}, bytes_of(receive).data());
   } else {
-    route.complain({envelope, wanted});
+    channel.report_mismatch({envelope, wanted});
   }
-  route.note_eager_matched();
+  channel.note_eager_matched();
   receive.state = State::done;
 }
 
-bool Exchange::step(Operation& operation) {
+bool Matcher::step(Operation& operation) {
   switch (operation.state) {
     case State::unsent:
       return send_envelope(operation);
@@ -185,14 +182,14 @@ bool Exchange::step(Operation& operation) {
   }
 }
 
-bool Exchange::send_envelope(Operation& send) {
+bool Matcher::send_envelope(Operation& send) {
   Peer& peer = peers_[send.peer];
   if (peer.blocked_in == pass_) return false;  // it must not overtake an earlier send
   const ConstBytes data = bytes_of(send);
-  const bool eager = route_to(send.peer).may_send_eagerly(data.size());
+  const bool eager = channel_to(send.peer).may_send_eagerly(data.size());
   send.id = ++offers_;
-  if (!route_to(send.peer).push(envelope_of(eager ? Kind::eager : Kind::offer, send),
-                                eager ? data : ConstBytes())) {
+  if (!channel_to(send.peer).push(envelope_of(eager ? Kind::eager : Kind::offer, send),
+                                  eager ? data : ConstBytes())) {
     // The peer may be stuck in the same way, so make room for it.
     peer.blocked_in = pass_;
     drain(send.peer);
@@ -203,27 +200,27 @@ bool Exchange::send_envelope(Operation& send) {
   return true;
 }
 
-bool Exchange::answer(Operation& receive) {
-  Route& route = route_to(receive.peer);
+bool Matcher::answer(Operation& receive) {
+  Channel& channel = channel_to(receive.peer);
   if (receive.state == State::refusing) {
-    if (!route.push(envelope_of(Kind::refusal, receive), {})) return false;
+    if (!channel.push(envelope_of(Kind::refusal, receive), {})) return false;
     receive.state = State::done;
     return true;
   }
   if (lent_.all()) return false;
-  for (receive.channel = 0; lent_[receive.channel];) ++receive.channel;
-  Channel& channel = member_.segment().channel(member_.local_rank(), receive.channel);
-  channel.slots_written = 0;
-  channel.slots_read = 0;
-  if (!route.push(envelope_of(Kind::grant, receive), {})) return false;
-  lent_.set(receive.channel);
+  for (receive.fifo = 0; lent_[receive.fifo];) ++receive.fifo;
+  Fifo& fifo = member_.segment().fifo(member_.local_rank(), receive.fifo);
+  fifo.slots_written = 0;
+  fifo.slots_read = 0;
+  if (!channel.push(envelope_of(Kind::grant, receive), {})) return false;
+  lent_.set(receive.fifo);
   receive.state = State::reading;
   return true;
 }
 
-// Even an empty message fills one slot. After its last, the sender leaves the channel alone.
-bool Exchange::write(Operation& send) {
-  if (!route_to(send.peer).write_slot(send.channel, send.slots, next_piece(send))) return false;
+// Even an empty message fills one slot. After its last, the sender leaves the fifo alone.
+bool Matcher::write(Operation& send) {
+  if (!channel_to(send.peer).write_slot(send.fifo, send.slots, next_piece(send))) return false;
   ++send.slots;
   if (next_piece(send).empty()) finish_sending(send);
   return true;
@@ -231,37 +228,37 @@ bool Exchange::write(Operation& send) {
 
 // A peer may take the data and go, and its receipt be lost. A rank that has left wants nothing
 // more, and in a collective neither does a dead one.
-bool Exchange::is_delivered(const Operation& send) {
-  if (route_to(send.peer).has_delivered(send.mark)) return true;
-  const Presence presence = member_.sighting(send.peer).presence;
+bool Matcher::is_delivered(const Operation& send) {
+  if (channel_to(send.peer).has_delivered(send.mark)) return true;
+  const Presence presence = member_.peer_state(send.peer).presence;
   return presence == Presence::left ||
          (presence == Presence::dead && send.transfer.tag() == kCollectiveTag);
 }
 
-void Exchange::finish_sending(Operation& send) {
-  Route& route = route_to(send.peer);
-  send.mark = route.mark();
-  send.state = route.has_delivered(send.mark) ? State::done : State::sent;
+void Matcher::finish_sending(Operation& send) {
+  Channel& channel = channel_to(send.peer);
+  send.mark = channel.mark();
+  send.state = channel.has_delivered(send.mark) ? State::done : State::sent;
 }
 
-bool Exchange::read(Operation& receive) {
-  Channel& channel = member_.segment().channel(member_.local_rank(), receive.channel);
-  if (channel.slots_written == receive.slots) return false;
+bool Matcher::read(Operation& receive) {
+  Fifo& fifo = member_.segment().fifo(member_.local_rank(), receive.fifo);
+  if (fifo.slots_written == receive.slots) return false;
   const Bytes piece = next_piece(receive);
-  copy({channel.slots.at(receive.slots % Channel::kSlots).data(), piece.size()}, piece.data());
-  channel.slots_read = ++receive.slots;
-  route_to(receive.peer).note_slot_read(receive.channel);
+  copy({fifo.slots.at(receive.slots % Fifo::kSlots).data(), piece.size()}, piece.data());
+  fifo.slots_read = ++receive.slots;
+  channel_to(receive.peer).note_slot_read(receive.fifo);
   if (next_piece(receive).empty()) {
-    lent_.reset(receive.channel);
+    lent_.reset(receive.fifo);
     receive.state = State::done;
   }
   return true;
 }
 
-std::optional<Error> Exchange::take_complaint() {
-  for (int peer = 0; member_.seat().complaints != 0 && peer < member_.size(); ++peer) {
-    if (const auto complaint = route_to(peer).take_complaint()) {
-      const Error error = misfit(member_.rank(), complaint->first, peer, complaint->second);
+std::optional<Error> Matcher::take_mismatch() {
+  for (int peer = 0; member_.state().mismatch_reports != 0 && peer < member_.size(); ++peer) {
+    if (const auto report = channel_to(peer).take_mismatch()) {
+      const Error error = misfit(member_.rank(), report->first, peer, report->second);
       return Error(error.code(), fmt::format("an earlier {}", error.what()),
                    {member_.rank(), peer});
     }

@@ -1,8 +1,8 @@
 // The protocol of sends and receives. It never waits: the Mailbox does that.
 //
 // A small message is eager: it travels with its envelope, and the send is then done. A large one is
-// only offered. Once a receive matches the offer, it grants the sender one of its rank's channels,
-// and the data flows through that. Nothing unmatched holds a channel, so no order of posting can
+// only offered. Once a receive matches the offer, it grants the sender one of its rank's fifos,
+// and the data flows through that. Nothing unmatched holds a fifo, so no order of posting can
 // deadlock.
 #pragma once
 
@@ -28,12 +28,12 @@ struct Operation {
   enum class State : uint8_t {
     unsent,    // a send, before its envelope is in the ring
     offered,   // a send that awaits its answer
-    writing,   // a send with a channel
+    writing,   // a send with a fifo
     sent,      // a send whose data is on its way to another host
     posted,    // a receive with no message yet
-    granting,  // a receive that needs a channel, and room to say so
+    granting,  // a receive that needs a fifo, and room to say so
     refusing,  // a receive that needs room to turn down an offer
-    reading,   // a receive with a channel
+    reading,   // a receive with a fifo
     done,
   };
 
@@ -49,17 +49,17 @@ struct Operation {
   State state;
   bool fresh = true;
   bool moved = false;  // since the Mailbox last cleared this
-  uint8_t channel = 0;
+  uint8_t fifo = 0;
   uint64_t id = 0;
   uint64_t slots = 0;  // written or read so far
-  uint64_t mark = 0;   // of its route, once it is `sent`
+  uint64_t mark = 0;   // of its channel, once it is `sent`
   std::optional<Error> error;
 };
 
 // For one thread at a time.
-class Exchange {
+class Matcher {
  public:
-  Exchange(const Member& member, std::pmr::memory_resource& memory);
+  Matcher(const Member& member, std::pmr::memory_resource& memory);
 
   // In the order posted. The caller adds them, and removes those that are done.
   std::pmr::list<Operation>& operations() { return operations_; }
@@ -68,7 +68,7 @@ class Exchange {
   bool advance();
 
   // The `mismatch` of an eager send that has already completed, if there is one.
-  std::optional<Error> take_complaint();
+  std::optional<Error> take_mismatch();
 
  private:
   // A message that came before its receive.
@@ -79,12 +79,12 @@ class Exchange {
   };
 
   struct Peer {
-    Route* route = nullptr;   // to another host, from its first use
-    uint64_t drained_in = 0;  // these two are passes of advance()
+    Channel* channel = nullptr;  // to another host, from its first use
+    uint64_t drained_in = 0;     // these two are passes of advance()
     uint64_t blocked_in = 0;
   };
 
-  Route& route_to(int rank);
+  Channel& channel_to(int rank);
   std::pmr::list<Operation>::iterator first_fresh();
   void match_early(Operation& receive);
   void drain(int source);
@@ -101,11 +101,11 @@ class Exchange {
   bool read(Operation& receive);
 
   const Member& member_;
-  std::vector<RingRoute> rings_;
+  std::vector<RingChannel> rings_;
   std::vector<Peer> peers_;
   std::pmr::list<Operation> operations_;
   std::pmr::list<Early> early_;
-  std::bitset<kChannels> lent_;
+  std::bitset<kFifos> lent_;
   uint64_t pass_ = 0;
   uint64_t offers_ = 0;
   bool moved_ = false;

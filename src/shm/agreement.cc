@@ -13,14 +13,14 @@
 namespace unisono::internal {
 namespace {
 
-class RoundWitnesses final : public Witnesses {
+class ShmPeerCalls final : public PeerCalls {
  public:
-  RoundWitnesses(Team& team, const Round& round) : team_(team), round_(round) {}
+  ShmPeerCalls(Team& team, const Round& round) : team_(team), round_(round) {}
 
   int size() const override { return team_.size(); }
   int rank_of(int rank) const override { return team_.member().rank_of(rank); }
 
-  Claim claim(int rank) const override {
+  CallDescriptor descriptor(int rank) const override {
     const Flag& flag = round_.flag(rank);
     return {flag.signature, flag.block_bytes, flag.checksum};
   }
@@ -46,29 +46,30 @@ class RoundWitnesses final : public Witnesses {
   Round round_;
 };
 
-class Inquiry {
+class MismatchSearch {
  public:
-  Inquiry(const Team& team, Witnesses& witnesses, const Call& call)
-      : team_(team), witnesses_(witnesses), call_(call), size_(witnesses.size()) {}
+  MismatchSearch(const Team& team, PeerCalls& peers, const Call& call)
+      : team_(team), peers_(peers), call_(call), size_(peers.size()) {}
 
   bool run() {
     check_refusals();
     require(
-        "called", [](const Claim& claim) { return claim.signature.collective; },
+        "called", [](const CallDescriptor& descriptor) { return descriptor.signature.collective; },
         [](uint64_t value) { return std::string(kShapes.at(value).name); });
     check_dtypes();
     require(
-        "passed op", [](const Claim& claim) { return claim.signature.op; },
+        "passed op", [](const CallDescriptor& descriptor) { return descriptor.signature.op; },
         [](uint64_t value) { return std::string(to_string(static_cast<Op>(value))); });
     require(
-        "passed root", [](const Claim& claim) { return claim.signature.root; },
+        "passed root", [](const CallDescriptor& descriptor) { return descriptor.signature.root; },
         [](uint64_t value) { return std::to_string(value); });
     if (!call_.shape().uneven()) require_equal_blocks();
 
     uint64_t checksum = 0;
-    for (int rank = 0; rank < size_; ++rank) checksum += witnesses_.claim(rank).checksum;
+    for (int rank = 0; rank < size_; ++rank) checksum += peers_.descriptor(rank).checksum;
     if (checksum != 0) reject_traffic();
-    return !contested([&](int rank) { return witnesses_.claim(rank).signature.algorithm; }, size_);
+    return !values_differ([&](int rank) { return peers_.descriptor(rank).signature.algorithm; },
+                          size_);
   }
 
  private:
@@ -78,15 +79,16 @@ class Inquiry {
 
   std::string elements(uint64_t bytes) const { return name_elements(bytes / element_bytes_); }
 
-  void require(std::string_view verb, FunctionRef<uint64_t(const Claim&)> field, Name name) const {
-    require_all([&](int rank) { return field(witnesses_.claim(rank)); }, verb, name);
+  void require(std::string_view verb, FunctionRef<uint64_t(const CallDescriptor&)> field,
+               Name name) const {
+    require_all([&](int rank) { return field(peers_.descriptor(rank)); }, verb, name);
   }
 
-  void require_all(Ballots ballots, std::string_view verb, Name name,
+  void require_all(ValueOfRank ballots, std::string_view verb, Name name,
                    std::optional<int> block = {}) const {
-    if (!contested(ballots, size_)) return;
+    if (!values_differ(ballots, size_)) return;
     const std::string topic = block ? fmt::format("for block {}, ", *block) : "";
-    throw Rejection(outvote(ballots, size_, prefix() + topic, [&](uint64_t value) {
+    throw Rejection(mismatch_with_majority(ballots, size_, prefix() + topic, [&](uint64_t value) {
       return fmt::format("{} {}", verb, name(value));
     }));
   }
@@ -94,12 +96,12 @@ class Inquiry {
   void check_refusals() const {
     std::vector<int> refusers;
     for (int rank = 0; rank < size_; ++rank) {
-      const auto algorithm = static_cast<Algorithm>(witnesses_.claim(rank).signature.algorithm);
+      const auto algorithm = static_cast<Algorithm>(peers_.descriptor(rank).signature.algorithm);
       if (algorithm == Algorithm::automatic) refusers.push_back(rank);
     }
     if (refusers.empty()) return;
-    const Error cause = witnesses_.refusal(refusers[0]);
-    for (int& rank : refusers) rank = witnesses_.rank_of(rank);
+    const Error cause = peers_.refusal(refusers[0]);
+    for (int& rank : refusers) rank = peers_.rank_of(rank);
     const Error first = blame(team_.call_name(), refusers[0], cause);
     std::string text = first.what();
     if (refusers.size() > 1) {
@@ -112,11 +114,11 @@ class Inquiry {
   // A rank that passes only default-constructed buffers has no opinion on the dtype.
   void check_dtypes() {
     const auto ballot = [&](int rank) -> std::optional<uint64_t> {
-      const Claim claim = witnesses_.claim(rank);
-      const auto dtype = static_cast<DType>(claim.signature.dtype);
-      if (claim.block_bytes == 0 && dtype == Buffer().dtype()) return std::nullopt;
+      const CallDescriptor descriptor = peers_.descriptor(rank);
+      const auto dtype = static_cast<DType>(descriptor.signature.dtype);
+      if (descriptor.block_bytes == 0 && dtype == Buffer().dtype()) return std::nullopt;
       element_bytes_ = size_of(dtype);
-      return claim.signature.dtype;
+      return descriptor.signature.dtype;
     };
     require_all(ballot, "passed dtype",
                 [](uint64_t value) { return std::string(to_string(static_cast<DType>(value))); });
@@ -126,7 +128,7 @@ class Inquiry {
     const bool per_rank = call_.shape().in.per_rank || call_.shape().out.per_rank;
     require(
         per_rank ? "passed blocks of" : "passed",
-        [](const Claim& claim) { return claim.block_bytes; },
+        [](const CallDescriptor& descriptor) { return descriptor.block_bytes; },
         [&](uint64_t bytes) { return elements(bytes); });
   }
 
@@ -144,12 +146,12 @@ class Inquiry {
       mine[peer] = permutes ? Traffic{is_target ? 1U : 0U, call_.source == peer ? 1U : 0U}
                             : Traffic{call_.in.block(peer).size(), call_.out.block(peer).size()};
     }
-    witnesses_.show(mine);
+    peers_.show(mine);
     if (!permutes) vote_on_blocks();
     reject_pairs(permutes);
   }
 
-  Traffic traffic(int rank, int peer) const { return witnesses_.traffic(rank, peer); }
+  Traffic traffic(int rank, int peer) const { return peers_.traffic(rank, peer); }
 
   // Where every rank states the same count, the majority decides.
   void vote_on_blocks() const {
@@ -199,7 +201,7 @@ class Inquiry {
   }
 
   const Team& team_;
-  Witnesses& witnesses_;
+  PeerCalls& peers_;
   const Call& call_;
   int size_;
   size_t element_bytes_ = 1;
@@ -207,13 +209,13 @@ class Inquiry {
 
 }  // namespace
 
-bool settle_differences(const Team& team, Witnesses& witnesses, const Call& call) {
-  return Inquiry(team, witnesses, call).run();
+bool check_calls_match(const Team& team, PeerCalls& peers, const Call& call) {
+  return MismatchSearch(team, peers, call).run();
 }
 
-bool settle_differences(Team& team, const Round& round, const Call& call) {
-  RoundWitnesses witnesses(team, round);
-  return settle_differences(team, witnesses, call);
+bool check_calls_match(Team& team, const Round& round, const Call& call) {
+  ShmPeerCalls peers(team, round);
+  return check_calls_match(team, peers, call);
 }
 
 void refuse(Team& team, const Call& call) {

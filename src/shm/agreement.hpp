@@ -10,7 +10,7 @@
 namespace unisono::internal {
 
 // One rank's description of its call.
-struct Claim {
+struct CallDescriptor {
   Signature signature;
   uint64_t block_bytes;
   uint64_t checksum;
@@ -23,25 +23,25 @@ struct Traffic {
 };
 
 // The ranks of a call. All make the same requests of it, so it may answer with a collective.
-class Witnesses {
+class PeerCalls {
  public:
   virtual int size() const = 0;
   virtual int rank_of(int rank) const { return rank; }
-  virtual Claim claim(int rank) const = 0;
+  virtual CallDescriptor descriptor(int rank) const = 0;
   virtual Error refusal(int rank) = 0;
   // Every rank shows its traffic with each peer, and can then read that of any.
   virtual void show(std::span<const Traffic> own) = 0;
   virtual Traffic traffic(int rank, int peer) const = 0;
 
  protected:
-  ~Witnesses() = default;
+  ~PeerCalls() = default;
 };
 
 // Throws a Rejection that says who differs in what. If the calls match after all, it returns
 // whether the algorithms do too. All ranks read the same claims, so all come to the same end.
-bool settle_differences(const Team& team, Witnesses& witnesses, const Call& call);
+bool check_calls_match(const Team& team, PeerCalls& peers, const Call& call);
 // With the claims in the flags of a call's first round.
-bool settle_differences(Team& team, const Round& round, const Call& call);
+bool check_calls_match(Team& team, const Round& round, const Call& call);
 
 // Takes the turn of a call that has a refusal, and throws the Rejection that the others do.
 [[noreturn]] void refuse(Team& team, const Call& call);

@@ -28,9 +28,9 @@ inline constexpr const char* kSegmentLabel = "unisono-group";
 
 // All that a rank needs, beside the descriptor, to map a segment. The first rank chooses it, so
 // ranks on unlike cores still agree.
-struct Blueprint {
+struct SegmentSpec {
   // With a new id, and sizes that suit this machine's caches.
-  static Blueprint for_ranks(int size);
+  static SegmentSpec for_ranks(int size);
 
   Token id = {};
   int32_t size = 0;
@@ -45,15 +45,15 @@ struct Header {
   std::atomic<int32_t> ranks;          // of the communicator, which may span hosts
   std::atomic<uint64_t> successor_at;  // where in the file a shrink has put the next segment
 
-  std::atomic<uint32_t> first_to_decide;  // the seat whose Seat::survivors count, plus 1
+  std::atomic<uint32_t> first_to_decide;  // the seat whose RankState::survivors count, plus 1
 
   // Every call reads these, and only trouble or sleep writes them.
   alignas(kApart) std::atomic<uint32_t> first_to_fail;  // that rank plus 1
   std::atomic<uint32_t> sealed;                         // all ranks have joined
   Doorbell bell;
 
-  alignas(kApart) std::atomic<uint64_t> sweeps;  // of the lifelines
-  std::array<std::atomic<uint64_t>, 128> cpus;   // a bit for each that any rank may run on
+  alignas(kApart) std::atomic<uint64_t> lifeline_checks;  // of the lifelines
+  std::array<std::atomic<uint64_t>, 128> cpus;            // a bit for each that any rank may run on
 };
 
 // All of a call that ranks must agree on, bar its counts.
@@ -86,20 +86,20 @@ enum class Presence : uint32_t { absent, joined, left, dead };
 
 enum class Shrinking : uint32_t { not_yet, called, withdrawn };
 
-// These two read a Seat::last_call.
+// These two read a RankState::last_call.
 inline uint64_t number_of_call(uint64_t last_call) { return last_call >> 8; }
 inline std::string name_last_call(uint64_t last_call) {
   return name_call(static_cast<Collective>(last_call & 0xff), number_of_call(last_call));
 }
 
 // What others need to know about one rank.
-struct Seat {
+struct RankState {
   bool is_blocked() const { return blocked_on_mail != 0 || blocked_on_signals != 0; }
 
   // Written in each call, and read only in trouble.
   alignas(kApart) std::atomic<uint64_t> last_call;  // its number * 256 + its Collective
   std::atomic<uint64_t> returned;                   // the number of the last call that has ended
-  std::atomic<uint64_t> enqueued;                   // these two are its Tally
+  std::atomic<uint64_t> enqueued;                   // these two are its StreamProgress
   std::atomic<uint64_t> finished;
   std::atomic<uint32_t> blocked_on_mail;
   std::atomic<uint32_t> blocked_on_signals;
@@ -113,7 +113,7 @@ struct Seat {
 
   // Read often, and seldom written.
   alignas(kApart) std::atomic<Presence> presence;
-  std::atomic<uint32_t> complaints;  // how many have been made about its eager sends
+  std::atomic<uint32_t> mismatch_reports;  // how many have been made about its eager sends
   Doorbell mail_bell;
   Token process;
   int32_t pid;
@@ -126,7 +126,7 @@ struct Seat {
 };
 
 // The header comes first, then two flags for each seat, and then the seats.
-inline size_t seats_offset(size_t seats) { return sizeof(Header) + (2 * seats * sizeof(Flag)); }
+inline size_t states_offset(size_t seats) { return sizeof(Header) + (2 * seats * sizeof(Flag)); }
 
 // The start of each cell in a ring. An eager message's data follows it.
 struct Envelope {
@@ -134,7 +134,7 @@ struct Envelope {
 
   Kind kind;
   uint8_t dtype;
-  uint8_t channel;  // of a grant
+  uint8_t fifo;  // of a grant
   int32_t tag;
   uint64_t count;
   uint64_t id;  // of an offer, and of the answer to it
@@ -152,13 +152,13 @@ struct alignas(kApart) Receipt {
 
   // An eager message that did not fit its receive. The receiver sets the flag; the sender clears
   // it.
-  std::atomic<uint32_t> has_complaint;
+  std::atomic<uint32_t> has_report;
   Envelope sent;
   Envelope wanted;
 };
 
 // A pipe for one large message. Its receiver lends it to the sender.
-struct Channel {
+struct Fifo {
   static constexpr size_t kSlots = 4;
   static constexpr size_t kSlotBytes = 32 << 10;
 
@@ -167,7 +167,7 @@ struct Channel {
   alignas(kApart) std::array<std::array<std::byte, kSlotBytes>, kSlots> slots;
 };
 
-inline constexpr size_t kChannels = 4;
+inline constexpr size_t kFifos = 4;
 inline constexpr size_t kRingCells = 16;
 
 }  // namespace unisono::internal

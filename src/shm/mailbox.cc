@@ -22,7 +22,7 @@ Mailbox::Mailbox(Member& member)
       arena_(Fd(), kArenaBytes),
       arena_resource_(arena_.data(), arena_.bytes()),
       pool_({.max_blocks_per_chunk = 32, .largest_required_pool_block = 4096}, &arena_resource_),
-      exchange_(member, pool_),
+      matcher_(member, pool_),
       batches_(&pool_) {}
 
 // A waiting thread takes the lock over and over. One that slept for it would seldom find it free.
@@ -53,10 +53,10 @@ void Mailbox::post(std::span<const Transfer> transfers, Millis timeout, Completi
                      !transfers.empty() && transfers[0].tag() == kCollectiveTag});
     std::pmr::list<Operation> operations(&pool_);
     for (const Transfer& transfer : transfers) operations.emplace_back(transfer, batch.back());
-    exchange_.operations().splice(exchange_.operations().end(), operations);
+    matcher_.operations().splice(matcher_.operations().end(), operations);
     batches_.splice(batches_.end(), batch);
   }
-  member_.seat().mail_bell.ring();
+  member_.state().mail_bell.ring();
 }
 
 void Mailbox::progress(FunctionRef<bool()> done) {
@@ -65,16 +65,16 @@ void Mailbox::progress(FunctionRef<bool()> done) {
   constexpr Millis kPatrolEvery{10};
   std::optional<Deadline> next_patrol;
   for (unsigned wakes = 1; !done(); ++wakes) {
-    member_.wait(member_.seat().mail_bell, [&] { return done() || advance(); }, [&] { patrol(); });
+    member_.wait(member_.state().mail_bell, [&] { return done() || advance(); }, [&] { patrol(); });
     if (wakes % kWakesPerLook != 0 || (next_patrol && !next_patrol->expired())) continue;
     if (next_patrol) patrol();
     next_patrol.emplace(kPatrolEvery);
   }
 }
 
-void Mailbox::find_and_throw_complaint() {
+void Mailbox::find_and_throw_mismatch() {
   const auto held = lock();
-  if (auto error = exchange_.take_complaint()) throw Error(*error);
+  if (auto error = matcher_.take_mismatch()) throw Error(*error);
 }
 
 bool Mailbox::advance() {
@@ -83,13 +83,13 @@ bool Mailbox::advance() {
   const bool failed = member_.failed();
   bool moved = false;
   try {
-    moved = exchange_.advance();
-    while (failed && exchange_.advance()) moved = true;
+    moved = matcher_.advance();
+    while (failed && matcher_.advance()) moved = true;
   } catch (...) {
     member_.fail(current_error());
   }
   if (failed) {
-    for (Operation& operation : exchange_.operations()) {
+    for (Operation& operation : matcher_.operations()) {
       if (std::exchange(operation.state, Operation::State::done) == Operation::State::done)
         continue;
       operation.batch->error = member_.failure();
@@ -99,7 +99,7 @@ bool Mailbox::advance() {
 }
 
 bool Mailbox::end_batches() {
-  exchange_.operations().remove_if([](Operation& operation) {
+  matcher_.operations().remove_if([](Operation& operation) {
     Batch& batch = *operation.batch;
     if (std::exchange(operation.moved, false)) batch.patience.reset();
     if (operation.state != Operation::State::done) return false;
@@ -110,33 +110,33 @@ bool Mailbox::end_batches() {
   const size_t ended = batches_.remove_if([&](Batch& batch) {
     if (batch.unfinished != 0) return false;
     batch.completion->complete(batch.error || batch.is_collective ? std::move(batch.error)
-                                                                  : exchange_.take_complaint());
+                                                                  : matcher_.take_mismatch());
     return true;
   });
   if (ended == 0) return false;
-  outlook_.take_heart();
+  peer_check_.take_heart();
   // Relaxed: it guards no memory. The next patrol sets it again if need be.
-  member_.seat().blocked_on_mail.store(0, std::memory_order_relaxed);
-  member_.seat().mail_bell.ring();  // another of our threads may be waiting for that batch
+  member_.state().blocked_on_mail.store(0, std::memory_order_relaxed);
+  member_.state().mail_bell.ring();  // another of our threads may be waiting for that batch
   return true;
 }
 
 void Mailbox::patrol() {
   member_.poll_interrupt();
   const auto trouble = caught([&] {
-    member_.sweep_in_turn();
+    member_.check_lifelines_in_turn();
     const auto held = lock();
     // Whatever those ranks left for us is taken first. What is still missing then never comes.
-    if (outlook_.look(member_)) {
-      while (exchange_.advance()) end_batches();
+    if (peer_check_.look(member_)) {
+      while (matcher_.advance()) end_batches();
       if (auto loss = find_loss()) throw Error(*loss);
     }
-    if (Outside* outside = member_.outside()) {
-      for (const Operation& operation : exchange_.operations()) outside->ask_after(operation.peer);
+    if (RemoteRanks* remote = member_.remote()) {
+      for (const Operation& operation : matcher_.operations()) remote->refresh(operation.peer);
     }
-    for (const Operation& operation : exchange_.operations()) {
+    for (const Operation& operation : matcher_.operations()) {
       if (operation.batch->completion->blocks() && !operation.batch->is_collective)
-        member_.note_block(member_.seat().blocked_on_mail, operation.peer);
+        member_.note_block(member_.state().blocked_on_mail, operation.peer);
     }
     for (Batch& batch : batches_) {
       if (!batch.patience) {
@@ -151,8 +151,8 @@ void Mailbox::patrol() {
 }
 
 std::optional<Error> Mailbox::find_loss() {
-  for (const Operation& operation : exchange_.operations()) {
-    if (outlook_.is_hopeless(operation.peer)) {
+  for (const Operation& operation : matcher_.operations()) {
+    if (peer_check_.is_hopeless(operation.peer)) {
       return member_.loss(name_transfer(member_, operation.transfer),
                           member_.ranks_behind(operation.peer));
     }
@@ -163,13 +163,13 @@ std::optional<Error> Mailbox::find_loss() {
 Absence Mailbox::absence_of(const Batch& batch) {
   std::string call;
   std::set<int> ranks;
-  for (const Operation& operation : exchange_.operations()) {
+  for (const Operation& operation : matcher_.operations()) {
     if (operation.batch != &batch) continue;
     if (call.empty()) call = name_transfer(member_, operation.transfer);
     for (const int rank : member_.ranks_behind(operation.peer)) ranks.insert(rank);
   }
   std::vector<int> culprits =
-      batch.is_collective ? member_.outside()->call_roll() : std::vector<int>();
+      batch.is_collective ? member_.remote()->find_stragglers() : std::vector<int>();
   if (culprits.empty()) culprits.assign(ranks.begin(), ranks.end());
   return member_.absence(call, culprits);
 }

@@ -30,16 +30,16 @@ class Mailbox {
   void progress(FunctionRef<bool()> done);
 
   // Throws the `mismatch` of an eager send that had already completed, if there is one.
-  void throw_complaint() {
-    // Relaxed: a hint; take_complaint() looks properly.
-    if (member_.seat().complaints.load(std::memory_order_relaxed) != 0) [[unlikely]] {
-      find_and_throw_complaint();
+  void throw_late_mismatch() {
+    // Relaxed: a hint; take_mismatch() looks properly.
+    if (member_.state().mismatch_reports.load(std::memory_order_relaxed) != 0) [[unlikely]] {
+      find_and_throw_mismatch();
     }
   }
 
  private:
   std::unique_lock<std::mutex> lock();
-  void find_and_throw_complaint();
+  void find_and_throw_mismatch();
   bool advance();
   bool end_batches();
   void patrol();
@@ -54,8 +54,8 @@ class Mailbox {
   std::pmr::monotonic_buffer_resource arena_resource_;
   std::pmr::unsynchronized_pool_resource pool_;
 
-  Exchange exchange_;
-  Outlook outlook_;
+  Matcher matcher_;
+  PeerCheck peer_check_;
   std::pmr::list<Batch> batches_;
 };
 

@@ -16,26 +16,26 @@ namespace unisono::internal {
 Member::Member(std::shared_ptr<Segment> segment, int rank, Options options)
     : segment_(std::move(segment)),
       header_(segment_->header()),
-      seat_(segment_->seat(rank)),
+      state_(segment_->state_of(rank)),
       local_rank_(rank),
       size_(local_size()),
       options_(std::move(options)) {
   for (const int cpu : allowed_cpus()) header_.cpus.at(cpu / 64) |= uint64_t{1} << (cpu % 64);
-  seat().process = process_identity();
-  seat().pid = getpid();
-  seat().rank = rank;
-  if (segment_->sharing() == Sharing::processes) lifeline_.emplace(seat().lifeline);
-  seat().presence = Presence::joined;
+  state().process = process_identity();
+  state().pid = getpid();
+  state().rank = rank;
+  if (segment_->sharing() == Sharing::processes) lifeline_.emplace(state().lifeline);
+  state().presence = Presence::joined;
 }
 
 Member::~Member() {
-  seat().presence = Presence::left;
+  state().presence = Presence::left;
   ring_all();
   // A successor keeps the file open, so the last one out frees our part of it.
   if (header_.successor_at == 0) return;
-  sweep();
+  check_lifelines();
   for (int other = 0; other < local_size(); ++other) {
-    if (segment_->seat(other).presence <= Presence::joined) return;
+    if (segment_->state_of(other).presence <= Presence::joined) return;
   }
   segment_->discard_bulk();
 }
@@ -44,20 +44,20 @@ void Member::become_part_of(int ranks, std::vector<int> numbers) {
   size_ = ranks;
   ranks_ = std::move(numbers);
   header_.ranks = ranks;
-  for (int seat = 0; seat < local_size(); ++seat) segment_->seat(seat).rank = rank_of(seat);
+  for (int seat = 0; seat < local_size(); ++seat) segment_->state_of(seat).rank = rank_of(seat);
 }
 
-std::optional<int> Member::seat_of(int rank) const {
+std::optional<int> Member::local_rank_of(int rank) const {
   if (ranks_.empty()) return rank;
   const auto found = std::ranges::lower_bound(ranks_, rank);
   if (found == ranks_.end() || *found != rank) return std::nullopt;
   return static_cast<int>(found - ranks_.begin());
 }
 
-Sighting Member::sighting(int rank) const {
-  const std::optional<int> seat = seat_of(rank);
-  if (!seat) return outside_ != nullptr ? outside_->sighting(rank) : Sighting();
-  const Seat& theirs = segment_->seat(*seat);
+PeerState Member::peer_state(int rank) const {
+  const std::optional<int> seat = local_rank_of(rank);
+  if (!seat) return remote_ != nullptr ? remote_->peer_state(rank) : PeerState();
+  const RankState& theirs = segment_->state_of(*seat);
   return {theirs.presence, theirs.is_blocked(), theirs.last_call};
 }
 
@@ -66,17 +66,18 @@ void Member::wait_with_network(Doorbell& bell, FunctionRef<bool()> ready,
   // Each patrol costs more here, and news from other hosts is slower anyway.
   constexpr Millis kLongestNap{20};
   if (ready()) return;
-  std::unique_ptr<Outside, decltype([](Outside* outside) { outside->add_sleepers(-1); })> asleep;
+  std::unique_ptr<RemoteRanks, decltype([](RemoteRanks* remote) { remote->add_sleepers(-1); })>
+      asleep;
   const auto look = [&] {
-    outside_->progress();
+    remote_->progress();
     return ready();
   };
   await_slowly(
       bell, spin_, look,
       [&] {
         if (!asleep) {
-          outside_->add_sleepers(1);
-          asleep.reset(outside_);
+          remote_->add_sleepers(1);
+          asleep.reset(remote_);
         }
         note_delay();
         patrol();
@@ -85,23 +86,23 @@ void Member::wait_with_network(Doorbell& bell, FunctionRef<bool()> ready,
 }
 
 void Member::note_delay() const {
-  const uint64_t call = seat_.last_call;
-  if (seat_.delayed_call == call) return;
-  seat_.delayed_since = ticks();
-  seat_.delayed_call = call;
+  const uint64_t call = state_.last_call;
+  if (state_.delayed_call == call) return;
+  state_.delayed_since = ticks();
+  state_.delayed_call = call;
 }
 
 void Member::note_block(std::atomic<uint32_t>& cause, int source) const {
-  if (!seat_.is_blocked()) seat_.blocked_since = ticks();
-  seat_.blocked_by = source;
+  if (!state_.is_blocked()) state_.blocked_since = ticks();
+  state_.blocked_by = source;
   cause = 1;
 }
 
-std::string Member::current_call() const { return name_last_call(seat_.last_call); }
+std::string Member::current_call() const { return name_last_call(state_.last_call); }
 
 bool Member::shares_process_with(int seat) const {
-  const Seat& theirs = segment_->seat(seat);
-  return theirs.presence != Presence::absent && theirs.process == seat_.process;
+  const RankState& theirs = segment_->state_of(seat);
+  return theirs.presence != Presence::absent && theirs.process == state_.process;
 }
 
 void Member::seal() {
@@ -109,7 +110,7 @@ void Member::seal() {
   header_.bell.ring();
 }
 
-void Member::meet_the_others() noexcept {
+void Member::inspect_peers() noexcept {
   for (int rank = 0; rank < local_size(); ++rank) in_one_process_ &= shares_process_with(rank);
   int cpus = 0;
   for (const auto& word : header_.cpus) cpus += std::popcount(word.load());
@@ -117,14 +118,14 @@ void Member::meet_the_others() noexcept {
 }
 
 Error Member::first_failure_here() const {
-  return segment_->seat(static_cast<int>(header_.first_to_fail.load()) - 1).failure.unpack();
+  return segment_->state_of(static_cast<int>(header_.first_to_fail.load()) - 1).failure.unpack();
 }
 
 // Each rank writes the text in its own seat first, so one that dies here leaves nothing half done.
 void Member::fail(const Error& error) {
   const std::scoped_lock lock(failure_mutex_);
   if (failed()) return;
-  seat().failure = PackedError(error);
+  state().failure = PackedError(error);
   uint32_t nobody = 0;
   header_.first_to_fail.compare_exchange_strong(nobody, local_rank_ + 1);
   ring_all();
@@ -134,17 +135,17 @@ void Member::poll_interrupt() {
   if (!failed() && is_interrupted(options_)) fail(interruption(rank()));
 }
 
-void Member::sweep() {
-  for (int seat = 0; seat < local_size(); ++seat) check_on_seat(seat);
+void Member::check_lifelines() {
+  for (int seat = 0; seat < local_size(); ++seat) check_lifeline(seat);
 }
 
 void Member::check_on(int rank) {
-  if (const std::optional<int> seat = seat_of(rank)) return check_on_seat(*seat);
-  outside_->ask_after(rank);
+  if (const std::optional<int> seat = local_rank_of(rank)) return check_lifeline(*seat);
+  remote_->refresh(rank);
 }
 
-void Member::check_on_seat(int seat) {
-  Seat& theirs = segment_->seat(seat);
+void Member::check_lifeline(int seat) {
+  RankState& theirs = segment_->state_of(seat);
   if (theirs.presence != Presence::joined || shares_process_with(seat)) return;
   Lifeline::check(theirs.lifeline, [&] {
     Presence joined = Presence::joined;
@@ -152,21 +153,21 @@ void Member::check_on_seat(int seat) {
   });
 }
 
-void Member::sweep_in_turn() {
-  uint64_t seen = sweeps_seen_;
-  if (header_.sweeps.compare_exchange_strong(seen, seen + 1)) {
-    sweep();
+void Member::check_lifelines_in_turn() {
+  uint64_t seen = checks_seen_;
+  if (header_.lifeline_checks.compare_exchange_strong(seen, seen + 1)) {
+    check_lifelines();
     ++seen;
   }
-  sweeps_seen_ = seen;
+  checks_seen_ = seen;
 }
 
 bool Member::is_gone(int rank) const { return presence_of(rank) > Presence::joined; }
 
-// Not through sighting(), which reads a line that its owner writes in each call.
+// Not through peer_state(), which reads a line that its owner writes in each call.
 Presence Member::presence_of(int rank) const {
-  const std::optional<int> seat = seat_of(rank);
-  return seat ? segment_->seat(*seat).presence.load() : sighting(rank).presence;
+  const std::optional<int> seat = local_rank_of(rank);
+  return seat ? segment_->state_of(*seat).presence.load() : peer_state(rank).presence;
 }
 
 std::vector<int> Member::ranks_that_are(Presence presence) const {
@@ -186,10 +187,10 @@ Error Member::loss(std::string_view call, std::span<const int> needed) const {
     if (presence == Presence::left) left.push_back(rank);
   }
   const std::vector<int>& lost = dead.empty() ? left : dead;
-  const char* fate =
-      !dead.empty() ? (seat_of(dead[0]) ? "died or exited" : "died, exited or cannot be reached")
-      : left.size() == 1 ? "dropped its communicator"
-                         : "dropped their communicators";
+  const char* fate = !dead.empty()      ? (local_rank_of(dead[0]) ? "died or exited"
+                                                                  : "died, exited or cannot be reached")
+                     : left.size() == 1 ? "dropped its communicator"
+                                        : "dropped their communicators";
   const std::string where = whereabouts(lost);
   return {
       Code::peer_lost,
@@ -214,7 +215,7 @@ std::string Member::whereabouts(std::span<const int> ranks) const {
   constexpr size_t kMostShown = 8;
   std::string text;
   for (const int rank : ranks.first(std::min(ranks.size(), kMostShown))) {
-    const Sighting theirs = sighting(rank);
+    const PeerState theirs = peer_state(rank);
     if (!theirs.last_call) continue;
     const uint64_t last = *theirs.last_call;
     if (!text.empty()) text += ", ";
@@ -227,7 +228,7 @@ std::string Member::whereabouts(std::span<const int> ranks) const {
 
 void Member::ring_all() const {
   header_.bell.ring();
-  for (int rank = 0; rank < local_size(); ++rank) segment_->seat(rank).mail_bell.ring();
+  for (int rank = 0; rank < local_size(); ++rank) segment_->state_of(rank).mail_bell.ring();
 }
 
 }  // namespace unisono::internal

@@ -33,23 +33,23 @@ class Member {
   int local_size() const { return segment_->size(); }
   Segment& segment() const { return *segment_; }
   const Options& options() const { return options_; }
-  Seat& seat() const { return seat_; }
+  RankState& state() const { return state_; }
 
   // Before other threads use this. `numbers` are those of the seats, and ascend.
   void become_part_of(int ranks, std::vector<int> numbers);
-  void set_outside(Outside* outside) { outside_ = outside; }
+  void set_remote(RemoteRanks* remote) { remote_ = remote; }
   // Null if the communicator is all on this host.
-  Outside* outside() const { return outside_; }
+  RemoteRanks* remote() const { return remote_; }
   int rank() const { return rank_of(local_rank_); }
   int size() const { return size_; }
   int rank_of(int seat) const { return ranks_.empty() ? seat : ranks_[seat]; }
-  std::optional<int> seat_of(int rank) const;
-  Sighting sighting(int rank) const;
+  std::optional<int> local_rank_of(int rank) const;
+  PeerState peer_state(int rank) const;
 
   // As `await`, while it keeps the network going.
   template <class Ready, class Patrol>
   void wait(Doorbell& bell, const Ready& ready, const Patrol& patrol) const {
-    if (outside_ != nullptr) return wait_with_network(bell, ready, patrol);
+    if (remote_ != nullptr) return wait_with_network(bell, ready, patrol);
     await(bell, spin_, ready, patrol);
   }
 
@@ -61,7 +61,7 @@ class Member {
   bool sealed() const { return header_.sealed != 0; }
 
   // Once all ranks have joined, and before other threads use this: works out the next two.
-  void meet_the_others() noexcept;
+  void inspect_peers() noexcept;
   bool in_one_process() const { return in_one_process_; }
   Spin spin() const { return spin_; }
 
@@ -70,7 +70,9 @@ class Member {
   bool failed() const { return header_.first_to_fail.load() != 0; }
 
   // The first failure that any rank published. Only if failed().
-  Error failure() const { return outside_ != nullptr ? outside_->verdict() : first_failure_here(); }
+  Error failure() const {
+    return remote_ != nullptr ? remote_->agreed_failure() : first_failure_here();
+  }
   Error first_failure_here() const;
 
   void throw_if_failed() const {
@@ -86,13 +88,13 @@ class Member {
   void poll_interrupt();
 
   // Looks for ranks that have died.
-  void sweep();
+  void check_lifelines();
   void check_on(int rank);
 
   // The same, unless another rank has done it since we last asked. Waiters share the work that way.
-  void sweep_in_turn();
+  void check_lifelines_in_turn();
 
-  // Whether `rank` has left, or a sweep has found it dead.
+  // Whether `rank` has left, or a check_lifelines has found it dead.
   bool is_gone(int rank) const;
 
   std::vector<int> ranks_that_are(Presence presence) const;
@@ -113,8 +115,8 @@ class Member {
 
   void announce(Collective collective, uint64_t number) {
     // Relaxed: it only ever feeds a message.
-    seat().last_call.store((number << 8) + static_cast<uint64_t>(collective),
-                           std::memory_order_relaxed);
+    state().last_call.store((number << 8) + static_cast<uint64_t>(collective),
+                            std::memory_order_relaxed);
   }
 
   // For `unisono inspect`. A wait that goes to sleep calls the first if it may be a collective's,
@@ -127,23 +129,23 @@ class Member {
   std::string whereabouts(std::span<const int> ranks) const;
 
   Presence presence_of(int rank) const;
-  void check_on_seat(int seat);
+  void check_lifeline(int seat);
   void wait_with_network(Doorbell& bell, FunctionRef<bool()> ready,
                          FunctionRef<void()> patrol) const;
   void ring_all() const;
 
   std::shared_ptr<Segment> segment_;
   Header& header_;
-  Seat& seat_;
+  RankState& state_;
   int local_rank_;
   int size_;
   std::vector<int> ranks_;
-  Outside* outside_ = nullptr;
+  RemoteRanks* remote_ = nullptr;
   Options options_;
   bool in_one_process_ = true;
   Spin spin_ = Spin::no;
   std::mutex failure_mutex_;
-  std::atomic<uint64_t> sweeps_seen_{0};
+  std::atomic<uint64_t> checks_seen_{0};
   std::optional<Lifeline> lifeline_;
 };
 

@@ -1,9 +1,9 @@
 // Staging for data that has one reader.
 //
 // A core rewrites a cache line several times faster if it was the last to read it. So each pair of
-// ranks has two trays, and each of the two holds one. Both fill theirs, meet, read the other's, and
-// keep the tray that they have read. A rank writes only to a tray that it holds, so this needs no
-// second buffer and is safe whatever rounds come between.
+// ranks has two pair_buffers, and each of the two holds one. Both fill theirs, meet, read the
+// other's, and keep the tray that they have read. A rank writes only to a tray that it holds, so
+// this needs no second buffer and is safe whatever rounds come between.
 #pragma once
 
 #include <algorithm>
@@ -15,10 +15,10 @@
 
 namespace unisono::internal {
 
-class Trays {
+class PairBuffers {
  public:
-  explicit Trays(const Segment& segment)
-      : first_(segment.trays(0)),
+  explicit PairBuffers(const Segment& segment)
+      : first_(segment.pair_buffers(0)),
         stride_(segment.area_bytes()),
         bytes_(segment.stage_bytes() / std::max(segment.size() - 1, 1) / kApart * kApart) {}
 

@@ -10,16 +10,16 @@ namespace unisono::internal {
 
 // A rank that has gone may have finished its work, so that alone fails no wait for any_source. Such
 // a wait is hopeless once all others have gone, or once one has died and all the rest are blocked.
-class Outlook {
+class PeerCheck {
  public:
   // Returns whether any rank has gone. What they sent before is to be taken after this.
   bool look(const Member& member) {
     bool any_dead = false;
-    bool all_idle = member.seat().is_blocked();
+    bool all_idle = member.state().is_blocked();
     all_gone_ = member.size() > 1;
     for (int rank = 0; rank < member.size(); ++rank) {
       if (rank == member.rank()) continue;
-      const Sighting seat = member.sighting(rank);
+      const PeerState seat = member.peer_state(rank);
       gone_[rank] = seat.presence > Presence::joined;
       any_dead |= seat.presence == Presence::dead;
       all_gone_ &= gone_[rank];
@@ -28,7 +28,7 @@ class Outlook {
     if (!any_dead || !all_idle) {
       stalemate_.reset();
     } else if (!stalemate_) {
-      stalemate_.emplace(member.outside() != nullptr ? kStalemateAcrossHosts : kStalemate);
+      stalemate_.emplace(member.remote() != nullptr ? kStalemateAcrossHosts : kStalemate);
     }
     return gone_.any();
   }

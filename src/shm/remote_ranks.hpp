@@ -9,24 +9,24 @@
 namespace unisono::internal {
 
 // What is known of a rank.
-struct Sighting {
+struct PeerState {
   Presence presence = Presence::joined;
   bool blocked = false;
-  std::optional<uint64_t> last_call = {};  // as in Seat
+  std::optional<uint64_t> last_call = {};  // as in RankState
 };
 
 // Thread-safe.
-class Outside {
+class RemoteRanks {
  public:
-  virtual Sighting sighting(int rank) const = 0;
+  virtual PeerState peer_state(int rank) const = 0;
   // Has that brought up to date, in the background. `rank` may be any_source.
-  virtual void ask_after(int rank) = 0;
+  virtual void refresh(int rank) = 0;
   // Asks everyone, and waits a moment. Returns the ranks that hold up our current collective, if it
   // can tell.
-  virtual std::vector<int> call_roll() = 0;
-  virtual Route& route_to(int rank) = 0;
+  virtual std::vector<int> find_stragglers() = 0;
+  virtual Channel& channel_to(int rank) = 0;
   // Once this host has failed: the failure that all hosts report. It may wait a moment for that.
-  virtual Error verdict() = 0;
+  virtual Error agreed_failure() = 0;
 
   // A waiting thread calls this over and over.
   virtual void progress() = 0;
@@ -34,7 +34,7 @@ class Outside {
   virtual void add_sleepers(int count) = 0;
 
  protected:
-  ~Outside() = default;
+  ~RemoteRanks() = default;
 };
 
 }  // namespace unisono::internal

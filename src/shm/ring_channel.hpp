@@ -11,10 +11,10 @@
 
 namespace unisono::internal {
 
-class RingRoute final : public Route {
+class RingChannel final : public Channel {
  public:
   // Between two seats.
-  RingRoute(const Segment& segment, int rank, int peer)
+  RingChannel(const Segment& segment, int rank, int peer)
       : segment_(&segment), rank_(rank), peer_(peer) {}
 
   bool may_send_eagerly(size_t bytes) override {
@@ -51,35 +51,35 @@ class RingRoute final : public Route {
     ours().eager_matched.store(++eager_matched_, std::memory_order_relaxed);
   }
 
-  bool write_slot(uint8_t channel, uint64_t slot, ConstBytes piece) override {
-    Channel& pipe = segment_->channel(peer_, channel);
-    if (pipe.slots_written - pipe.slots_read == Channel::kSlots) return false;
-    copy(piece, pipe.slots.at(slot % Channel::kSlots).data());
+  bool write_slot(uint8_t fifo, uint64_t slot, ConstBytes piece) override {
+    Fifo& pipe = segment_->fifo(peer_, fifo);
+    if (pipe.slots_written - pipe.slots_read == Fifo::kSlots) return false;
+    copy(piece, pipe.slots.at(slot % Fifo::kSlots).data());
     pipe.slots_written = slot + 1;
     wake_peer();
     return true;
   }
 
-  void note_slot_read(uint8_t /*channel*/) override { wake_peer(); }
+  void note_slot_read(uint8_t /*fifo*/) override { wake_peer(); }
 
-  void complain(const Complaint& complaint) override {
-    if (ours().has_complaint != 0) return;
-    ours().sent = complaint.first;
-    ours().wanted = complaint.second;
-    ++segment_->seat(peer_).complaints;
-    ours().has_complaint = 1;
+  void report_mismatch(const MismatchReport& report) override {
+    if (ours().has_report != 0) return;
+    ours().sent = report.first;
+    ours().wanted = report.second;
+    ++segment_->state_of(peer_).mismatch_reports;
+    ours().has_report = 1;
   }
 
-  std::optional<Complaint> take_complaint() override {
-    if (theirs().has_complaint == 0) return std::nullopt;
-    const std::pair complaint(theirs().sent, theirs().wanted);
-    theirs().has_complaint = 0;
-    --segment_->seat(rank_).complaints;
-    return complaint;
+  std::optional<MismatchReport> take_mismatch() override {
+    if (theirs().has_report == 0) return std::nullopt;
+    const std::pair report(theirs().sent, theirs().wanted);
+    theirs().has_report = 0;
+    --segment_->state_of(rank_).mismatch_reports;
+    return report;
   }
 
  private:
-  void wake_peer() const { segment_->seat(peer_).mail_bell.ring(); }
+  void wake_peer() const { segment_->state_of(peer_).mail_bell.ring(); }
 
   // Reads the peer's line only when the last value seen is not enough.
   static bool has_credit(uint64_t used, uint64_t& seen, const std::atomic<uint64_t>& returned) {

@@ -19,11 +19,11 @@ constexpr size_t round_up(size_t bytes, size_t unit) { return (bytes + unit - 1)
 
 }  // namespace
 
-Blueprint Blueprint::for_ranks(int size) {
+SegmentSpec SegmentSpec::for_ranks(int size) {
   check_fits_one_host(size);
-  // Both stages, or the trays, and the data that passes through them should fit the second-level
-  // cache. With many ranks, though, each one's share of a stage must stay long enough to pay for
-  // its round.
+  // Both stages, or the pair_buffers, and the data that passes through them should fit the
+  // second-level cache. With many ranks, though, each one's share of a stage must stay long enough
+  // to pay for its round.
   constexpr size_t kLeastShare = 16 << 10;
   constexpr size_t kLeast = 64 << 10;
   constexpr size_t kMost = 768 << 10;
@@ -31,22 +31,22 @@ Blueprint Blueprint::for_ranks(int size) {
   return {random_token(), size, round_up(std::clamp(wanted, kLeast, kMost), kPage)};
 }
 
-Segment::Offsets::Offsets(const Blueprint& blueprint) {
+Segment::Offsets::Offsets(const SegmentSpec& spec) {
   constexpr size_t kRingsBytes = 1 << 20;
-  const auto ranks = static_cast<size_t>(blueprint.size);
+  const auto ranks = static_cast<size_t>(spec.size);
   cell_bytes = std::min(std::bit_floor(kRingsBytes / (ranks * kRingCells)), kPage);
-  seats = seats_offset(ranks);
-  areas = round_up(seats + (ranks * sizeof(Seat)), kPage);
-  channels = 3 * blueprint.stage_bytes;
-  receipts = channels + (kChannels * sizeof(Channel));
+  seats = states_offset(ranks);
+  areas = round_up(seats + (ranks * sizeof(RankState)), kPage);
+  fifos = 3 * spec.stage_bytes;
+  receipts = fifos + (kFifos * sizeof(Fifo));
   rings = round_up(receipts + (ranks * sizeof(Receipt)), kPage);
   area_bytes = round_up(rings + (ranks * kRingCells * cell_bytes), kPage);
   end = round_up(areas + (ranks * area_bytes), kLargestPage);
 }
 
-Segment::Segment(const Blueprint& blueprint, Sharing sharing, Fd memory, size_t start)
-    : blueprint_(blueprint),
-      offsets_(blueprint),
+Segment::Segment(const SegmentSpec& spec, Sharing sharing, Fd memory, size_t start)
+    : spec_(spec),
+      offsets_(spec),
       sharing_(sharing),
       memory_(std::move(memory)),
       start_(start),
@@ -55,33 +55,32 @@ Segment::Segment(const Blueprint& blueprint, Sharing sharing, Fd memory, size_t 
   header().version = kProtocolVersion;
 }
 
-std::shared_ptr<Segment> Segment::create(const Blueprint& blueprint, Sharing sharing) {
-  return shared_by_id<Segment>(blueprint.id, [&] {
-    return std::make_shared<Segment>(blueprint, sharing,
-                                     create_memfd(Offsets(blueprint).end, kSegmentLabel));
+std::shared_ptr<Segment> Segment::create(const SegmentSpec& spec, Sharing sharing) {
+  return shared_by_id<Segment>(spec.id, [&] {
+    return std::make_shared<Segment>(spec, sharing, create_memfd(Offsets(spec).end, kSegmentLabel));
   });
 }
 
-std::shared_ptr<Segment> Segment::open(const Blueprint& blueprint, Fd memory) {
-  return shared_by_id<Segment>(blueprint.id, [&] {
+std::shared_ptr<Segment> Segment::open(const SegmentSpec& spec, Fd memory) {
+  return shared_by_id<Segment>(spec.id, [&] {
     require_delivered(memory);
-    return std::make_shared<Segment>(blueprint, Sharing::processes, std::move(memory));
+    return std::make_shared<Segment>(spec, Sharing::processes, std::move(memory));
   });
 }
 
-std::byte* Segment::annex(size_t bytes) {
-  const std::scoped_lock lock(annex_mutex_);
-  if (annex_.data() == nullptr) {
+std::byte* Segment::extension(size_t bytes) {
+  const std::scoped_lock lock(extension_mutex_);
+  if (extension_.data() == nullptr) {
     const size_t start = start_ + offsets_.end;
     grow_memfd(memory_, start + round_up(bytes, kLargestPage));
-    annex_ = Mapping(memory_, round_up(bytes, kLargestPage), start);
+    extension_ = Mapping(memory_, round_up(bytes, kLargestPage), start);
   }
-  return annex_.data();
+  return extension_.data();
 }
 
 std::shared_ptr<Segment> Segment::successor(int size) {
-  const Blueprint next{digest(to_hex(blueprint_.id)), size, stage_bytes()};
-  const size_t start = start_ + offsets_.end + annex_.bytes();
+  const SegmentSpec next{digest(to_hex(spec_.id)), size, stage_bytes()};
+  const size_t start = start_ + offsets_.end + extension_.bytes();
   return shared_by_id<Segment>(next.id, [&] {
     grow_memfd(memory_, start + Offsets(next).end);
     header().successor_at = start;
@@ -90,7 +89,8 @@ std::shared_ptr<Segment> Segment::successor(int size) {
 }
 
 void Segment::discard_bulk() const {
-  discard_pages(memory_, start_ + offsets_.areas, offsets_.end - offsets_.areas + annex_.bytes());
+  discard_pages(memory_, start_ + offsets_.areas,
+                offsets_.end - offsets_.areas + extension_.bytes());
 }
 
 }  // namespace unisono::internal

@@ -13,29 +13,29 @@ enum class Sharing : bool { threads, processes };
 
 // Pages are allocated when first touched, which for a stage is by its owner. Thread-safe.
 //
-// The annex and the successor lie further on in the same file. So each rank reaches them by itself,
-// and needs nothing from another that may be dying.
+// The extension and the successor lie further on in the same file. So each rank reaches them by
+// itself, and needs nothing from another that may be dying.
 class Segment {
  public:
-  static std::shared_ptr<Segment> create(const Blueprint& blueprint, Sharing sharing);
+  static std::shared_ptr<Segment> create(const SegmentSpec& spec, Sharing sharing);
 
   // Ranks in one process share one mapping, and then `memory` may be empty.
-  static std::shared_ptr<Segment> open(const Blueprint& blueprint, Fd memory);
+  static std::shared_ptr<Segment> open(const SegmentSpec& spec, Fd memory);
 
-  Segment(const Blueprint& blueprint, Sharing sharing, Fd memory, size_t start = 0);
+  Segment(const SegmentSpec& spec, Sharing sharing, Fd memory, size_t start = 0);
 
   // More memory, of the same size for all ranks. They ask for it before they ask for a successor.
-  std::byte* annex(size_t bytes);
+  std::byte* extension(size_t bytes);
 
   // The segment of the `size` ranks that a shrink keeps.
   std::shared_ptr<Segment> successor(int size);
 
-  // Once no rank will touch them again: frees the stages, the mailboxes and the annex.
+  // Once no rank will touch them again: frees the stages, the mailboxes and the extension.
   void discard_bulk() const;
 
-  const Blueprint& blueprint() const { return blueprint_; }
-  int size() const { return blueprint_.size; }
-  size_t stage_bytes() const { return blueprint_.stage_bytes; }
+  const SegmentSpec& spec() const { return spec_; }
+  int size() const { return spec_.size; }
+  size_t stage_bytes() const { return spec_.stage_bytes; }
   size_t area_bytes() const { return offsets_.area_bytes; }  // from one rank's stage to the next's
   size_t cell_bytes() const { return offsets_.cell_bytes; }
 
@@ -46,14 +46,14 @@ class Segment {
   Flag& flag(int rank, size_t parity) const {
     return at<Flag>(sizeof(Header))[(parity * size()) + rank];
   }
-  Seat& seat(int rank) const { return at<Seat>(offsets_.seats)[rank]; }
+  RankState& state_of(int rank) const { return at<RankState>(offsets_.seats)[rank]; }
   std::byte* stage(int rank, size_t parity) const {
     return at<std::byte>(area(rank) + (parity * stage_bytes()));
   }
   // As long as a stage.
-  std::byte* trays(int rank) const { return stage(rank, 2); }
-  Channel& channel(int receiver, size_t index) const {
-    return at<Channel>(area(receiver) + offsets_.channels)[index];
+  std::byte* pair_buffers(int rank) const { return stage(rank, 2); }
+  Fifo& fifo(int receiver, size_t index) const {
+    return at<Fifo>(area(receiver) + offsets_.fifos)[index];
   }
   Receipt& receipt(int sender, int receiver) const {
     return at<Receipt>(area(receiver) + offsets_.receipts)[sender];
@@ -69,14 +69,14 @@ class Segment {
 
  private:
   // The header, the flags and the seats, then an area for each rank that starts with its stages
-  // and trays.
+  // and pair_buffers.
   struct Offsets {
-    explicit Offsets(const Blueprint& blueprint);
+    explicit Offsets(const SegmentSpec& spec);
 
     size_t cell_bytes;
     size_t seats;
     size_t areas;
-    size_t channels;  // these three are within an area
+    size_t fifos;  // these three are within an area
     size_t receipts;
     size_t rings;
     size_t area_bytes;
@@ -90,14 +90,14 @@ class Segment {
     return reinterpret_cast<T*>(mapping_.data() + offset);
   }
 
-  Blueprint blueprint_;
+  SegmentSpec spec_;
   Offsets offsets_;
   Sharing sharing_;
   Fd memory_;
   size_t start_;  // in the file
   Mapping mapping_;
-  std::mutex annex_mutex_;
-  Mapping annex_;
+  std::mutex extension_mutex_;
+  Mapping extension_;
 };
 
 }  // namespace unisono::internal

@@ -18,8 +18,8 @@ Team::Team(Member& member)
       share_bytes_(stage_bytes() / size_ / kCacheLine * kCacheLine),
       stream_from_(caches().last_level_bytes / std::min<size_t>(size_, caches().last_level_cpus) /
                    2),
-      sequence_(segment_.blueprint().first_sequence),
-      trays_(segment_) {}
+      sequence_(segment_.spec().first_sequence),
+      pair_buffers_(segment_) {}
 
 bool Team::meet_first(const Round& round) {
   const Call& call = *std::exchange(proposed_, nullptr);
@@ -47,7 +47,7 @@ bool Team::meet_first(const Round& round) {
   if (same && checksum == 0) [[likely]] {
     return true;
   }
-  return settle_differences(*this, round, call);
+  return check_calls_match(*this, round, call);
 }
 
 void Team::patrol(const Round& round, std::optional<Patience>& patience) {
@@ -65,7 +65,7 @@ void Team::patrol(const Round& round, std::optional<Patience>& patience) {
   };
 
   // If the round is still open after a rank has gone, that rank cannot have finished it.
-  member_.sweep_in_turn();
+  member_.check_lifelines_in_turn();
   const std::vector<int> gone =
       ranks_where([&](int seat) { return member_.is_gone(member_.rank_of(seat)); });
   if (!gone.empty() && !absent().empty()) return member_.fail(member_.loss(call_name(), gone));

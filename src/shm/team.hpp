@@ -78,7 +78,7 @@ class alignas(kApart) Team {
   Member& member() const { return member_; }
   Heap& heap() { return heap_; }
   const Heap& heap() const { return heap_; }
-  Trays& trays() { return trays_; }
+  PairBuffers& pair_buffers() { return pair_buffers_; }
   int rank() const { return rank_; }
   int size() const { return size_; }
   size_t stage_bytes() const { return segment_.stage_bytes(); }
@@ -96,7 +96,7 @@ class alignas(kApart) Team {
     InCall(const InCall&) = delete;
     InCall& operator=(const InCall&) = delete;
     // Relaxed: it only ever feeds a report.
-    ~InCall() { team_.member_.seat().returned.store(team_.calls_, std::memory_order_relaxed); }
+    ~InCall() { team_.member_.state().returned.store(team_.calls_, std::memory_order_relaxed); }
 
    private:
     Team& team_;
@@ -177,7 +177,7 @@ class alignas(kApart) Team {
   size_t share_bytes_;
   size_t stream_from_;
   uint64_t sequence_;
-  Trays trays_;
+  PairBuffers pair_buffers_;
 
   uint64_t calls_ = 0;
   Collective collective_ = Collective::barrier;

@@ -62,7 +62,7 @@ class Conformance : public testing::TestWithParam<Setting> {
           if (options.algorithm == Algorithm::direct &&
               GetParam().placement != Placement::threads) {
             symmetric.emplace(comm, 3 * (comm.size() + 1) *
-                                        internal::Blueprint::for_ranks(comm.size()).stage_bytes);
+                                        internal::SegmentSpec::for_ranks(comm.size()).stage_bytes);
           }
           body(comm);
         },
@@ -92,7 +92,7 @@ TEST_P(Conformance, SmallCalls) {
 
 TEST_P(Conformance, CallsOfSeveralChunks) {
   run([](Communicator& comm) {
-    several_chunks(on_host(comm), internal::Blueprint::for_ranks(comm.size()).stage_bytes,
+    several_chunks(on_host(comm), internal::SegmentSpec::for_ranks(comm.size()).stage_bytes,
                    comm.size());
   });
 }
@@ -127,7 +127,7 @@ TEST(Quirks, AnotherProcessorsPathsGiveTheSameResults) {
   options.algorithm = Algorithm::one_shot;
   for (const int ranks : {2, 3}) {
     const auto body = [ranks](Communicator& comm) {
-      several_chunks(on_host(comm), internal::Blueprint::for_ranks(ranks).stage_bytes, ranks);
+      several_chunks(on_host(comm), internal::SegmentSpec::for_ranks(ranks).stage_bytes, ranks);
       const size_t past_the_cache = internal::caches().last_level_bytes / 4 / sizeof(float);
       check(comm, {.collective = Collective::all_gather, .count = (past_the_cache / ranks) + 5});
     };
@@ -250,7 +250,7 @@ TEST(Scale, TwoHundredThreads) {
 
 TEST(Scale, StagingStaysWithinItsLimit) {
   for (const int ranks : {1, 2, 13, 64, 200, 1024}) {
-    const internal::Segment segment(internal::Blueprint::for_ranks(ranks),
+    const internal::Segment segment(internal::SegmentSpec::for_ranks(ranks),
                                     internal::Sharing::threads, {});
     EXPECT_LE(segment.bytes_per_rank(), 4U << 20) << ranks;
   }

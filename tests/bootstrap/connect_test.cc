@@ -186,11 +186,11 @@ TEST(Connect, CanBeInterrupted) {
 TEST(Connect, IgnoresStraysAndGivesThemNothing) {
   using namespace internal;
   const CliqueId id = CliqueId::create();
-  const Invitation invitation = invitation_in(id);
+  const JoinToken token = token_in(id);
   run_ranks(Placement::threads, 2, [&](int rank) {
     std::vector<Fd> strays;
     while (rank == 1 && strays.size() < 200) {
-      Fd stray = call_at(invitation.name);
+      Fd stray = call_at(token.name);
       if (!stray) continue;
       if (strays.size() % 4 == 1) send_message(stray, 'x');
       if (strays.size() % 4 == 2) send_message(stray, std::array<char, 5000>{});
@@ -211,15 +211,15 @@ TEST(Connect, IgnoresStraysAndGivesThemNothing) {
 // Whether rank 0 sends anything to a caller that skips the library's own check of the user.
 bool answers_a_hello(const CliqueId& id) {
   using namespace internal;
-  const Invitation invitation = invitation_in(id);
-  const std::string name = "unisono-" + to_hex(invitation.name);
+  const JoinToken token = token_in(id);
+  const std::string name = "unisono-" + to_hex(token.name);
   sockaddr_un address{.sun_family = AF_UNIX, .sun_path = {}};
   name.copy(address.sun_path + 1, name.size());
   const Fd caller(socket(AF_UNIX, SOCK_SEQPACKET, 0));
   EXPECT_EQ(::connect(caller.get(), reinterpret_cast<const sockaddr*>(&address),
                       offsetof(sockaddr_un, sun_path) + 1 + name.size()),
             0);
-  send_message(caller, Hello{invitation.secret, kProtocolVersion, 1, 2});
+  send_message(caller, Hello{token.secret, kProtocolVersion, 1, 2});
   char first = 0;
   return recv(caller.get(), &first, 1, 0) > 0;
 }

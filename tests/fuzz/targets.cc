@@ -44,25 +44,25 @@ void fuzz_frames(std::string_view input) {
 // The first byte says whether the caller knows the secret. A Hello and a Report follow.
 void fuzz_handshake(std::string_view input) {
   if (input.empty()) return;
-  const Invitation invitation = Invitation::create();
+  const JoinToken token = JoinToken::create();
   const bool knows_secret = (input[0] & 1) != 0;
   std::string hello(input.substr(1, sizeof(Hello) + (input[0] == 2 ? 1 : 0)));
   std::string report(input.substr(1 + hello.size()));
-  if (knows_secret) hello.replace(0, sizeof(Token), encode(invitation.secret));
+  if (knows_secret) hello.replace(0, sizeof(Token), encode(token.secret));
   if ((input[0] & 4) != 0) report.resize(sizeof(Report));
 
   Attempt attempt(0, 2, {});
   Fd caller;
   int turns = 0;
   const auto call = [&] {
-    caller = call_at(invitation.name);
+    caller = call_at(token.name);
     send_bytes(caller, bytes_in(hello), {});
     send_bytes(caller, bytes_in(report), {});
   };
   const auto leave = [&] {
     if (++turns == (knows_secret ? 3 : 2)) throw Error(Code::aborted, "that was all");
   };
-  caught([&] { lead_group(attempt, invitation, call, leave); });
+  caught([&] { lead_group(attempt, token, call, leave); });
   char first = 0;
   require(knows_secret || recv(caller.get(), &first, 1, MSG_DONTWAIT) <= 0);
 }
@@ -84,7 +84,7 @@ void fuzz_election(std::string_view input) {
   }
   if (state != Delivery::whole) return;
   require(input.starts_with(std::string(sizeof(Token), '\0')));
-  require(Motion::from_wire(letter.body()).to_wire() == letter.body());
+  require(PaxosRequest::from_wire(letter.body()).to_wire() == letter.body());
   Reply::from_wire(letter.body());
 }
 
@@ -94,7 +94,7 @@ void fuzz_clique_id(std::string_view input) {
   text.replace(80, std::min(2 * input.size(), text.size() - 80),
                to_hex({reinterpret_cast<const unsigned char*>(input.data()), input.size()}), 0,
                text.size() - 80);
-  caught([&] { hall_in(CliqueId::from_string(text)); });
+  caught([&] { root_address_in(CliqueId::from_string(text)); });
   const CliqueId id = CliqueId::from_string(input);
   require(CliqueId::from_string(id.to_string()) == id);
 }

@@ -103,27 +103,27 @@ TEST_F(FarCases, StraysAtABallotBoxGetNothingAndHoldNothingUp) {
     using namespace internal;
     const Token secret = random_token();
     if (rank == 0) {
-      auto listener = std::make_unique<Tripwire>(Interface{"eth0", hosts.address_of(0)});
+      auto listener = std::make_unique<LivenessListener>(Interface{"eth0", hosts.address_of(0)});
       listener->address().copy(box->data(), box->size() - 1);
-      Clerk clerk(std::move(listener), Token{1}, 0, "a contact");
+      Acceptor acceptor(std::move(listener), Token{1}, 0, "a contact");
       opened.open();
       tried.await();
-      EXPECT_FALSE(clerk.decree());
+      EXPECT_FALSE(acceptor.value());
       return;
     }
     opened.await();
     std::string why;
     std::vector<Fd> silent(2 * kMostStrangers);
     for (Fd& stray : silent) stray = connect_to(Address::parse(box->data()), Deadline(10s), why);
-    const auto ask = [&](const Token& shown, Motion::Kind kind) {
+    const auto ask = [&](const Token& shown, PaxosRequest::Kind kind) {
       const Fd socket = connect_to(Address::parse(box->data()), Deadline(10s), why);
-      OutgoingLetter(shown, Motion{kind, 1, 0, "a decree"}.to_wire()).write_to(socket);
+      OutgoingLetter(shown, PaxosRequest{kind, 1, 0, "a value"}.to_wire()).write_to(socket);
       EXPECT_TRUE(await_socket(socket, POLLIN, Deadline(60s)));
       char first = 0;
       return recv(socket.get(), &first, 1, 0) == 1;
     };
-    EXPECT_FALSE(ask(secret, Motion::Kind::decide));
-    EXPECT_TRUE(ask(Token{1}, Motion::Kind::prepare));
+    EXPECT_FALSE(ask(secret, PaxosRequest::Kind::decide));
+    EXPECT_TRUE(ask(Token{1}, PaxosRequest::Kind::prepare));
     tried.open();
   });
 }

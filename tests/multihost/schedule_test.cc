@@ -32,7 +32,7 @@ TEST(Schedule, TheOpeningTellsEveryHostOfEveryOtherOnceInLogSteps) {
     std::vector<std::vector<Step>> steps;
     std::vector<Known> known(hosts);
     for (int host = 0; host < hosts; ++host)
-      known[host].set(host), steps.push_back(opening_steps(host, hosts));
+      known[host].set(host), steps.push_back(doubling_steps(host, hosts));
     std::map<std::pair<int, int>, Known> in_flight;
     std::vector<size_t> done(hosts);
     std::vector<bool> has_sent(hosts);

@@ -81,7 +81,7 @@ std::unique_ptr<T> read_at(const Fd& file, uint64_t offset) {
   return std::cmp_equal(length, sizeof(T)) ? std::move(value) : nullptr;
 }
 
-RankReport::Life life_in(const Seat& seat, const ProcessStatus* holder) {
+RankReport::Life life_in(const RankState& seat, const ProcessStatus* holder) {
   using enum RankReport::Life;
   if (seat.presence == Presence::absent) return absent;
   if (seat.presence == Presence::left) return left;
@@ -90,7 +90,8 @@ RankReport::Life life_in(const Seat& seat, const ProcessStatus* holder) {
   return holder != nullptr && holder->is_stopped ? stopped : running;
 }
 
-RankReport report_on(const Seat& seat, int index, const Header& header, const SegmentFile& file) {
+RankReport report_on(const RankState& seat, int index, const Header& header,
+                     const SegmentFile& file) {
   using enum RankReport::Doing;
   const auto found = file.holders.find(seat.pid);
   const ProcessStatus* holder = found != file.holders.end() ? &found->second : nullptr;
@@ -127,7 +128,8 @@ void read_groups(const SegmentFile& file, Survey& found) {
     const int seats = std::min<int>(header->seats, kMaxRanksPerHost);
     GroupReport group{std::max<int>(header->ranks, seats)};
     for (int index = 0; index < seats; ++index) {
-      const auto seat = read_at<Seat>(memory, start + seats_offset(seats) + (index * sizeof(Seat)));
+      const auto seat =
+          read_at<RankState>(memory, start + states_offset(seats) + (index * sizeof(RankState)));
       if (!seat) return;
       group.ranks.push_back(report_on(*seat, index, *header, file));
       if (std::cmp_equal(header->first_to_fail.load(), index + 1))

@@ -51,8 +51,8 @@ struct CliqueCache::State {
 CliqueCache::CliqueCache(const Collectives& collectives, const Options& options,
                          CliqueIdCallback clique_id)
     : state_(std::make_unique<State>(collectives, options, std::move(clique_id))) {
-  Options settled;
-  if (const auto refusal = settle(options, settled)) throw Error(*refusal);
+  Options resolved;
+  if (const auto refusal = resolve_options(options, resolved)) throw Error(*refusal);
 }
 
 CliqueCache::~CliqueCache() = default;

@@ -154,7 +154,7 @@ std::vector<Communicator> Collectives::create_communicators(const CliqueKey& key
                                                             const std::optional<CliqueId>& id,
                                                             std::span<const DeviceRank> ranks,
                                                             const Options& options) {
-  if (id) invitation_in(*id);
+  if (id) token_in(*id);
   const auto find_id = [state = state_, key, id](const Options& own) {
     return id ? *id : state->default_id(key, own);
   };
@@ -190,9 +190,9 @@ std::vector<SymmetricBuffer> Collectives::allocate_on_devices(std::span<Communic
 }
 
 void Collectives::finalize(const Options& options) const {
-  Options settled;
-  if (const auto refusal = settle(options, settled)) throw Error(*refusal);
-  if (state_->backend.finalize != nullptr) state_->backend.finalize(settled.timeout);
+  Options resolved;
+  if (const auto refusal = resolve_options(options, resolved)) throw Error(*refusal);
+  if (state_->backend.finalize != nullptr) state_->backend.finalize(resolved.timeout);
 }
 
 Memory Collectives::allocate(size_t bytes, int device) const {

@@ -32,7 +32,7 @@ struct Collectives::State {
   CliqueId default_id(const CliqueKey& key, const Options& options) const;
 
   const internal::Registration& backend;
-  const internal::Invitation seed = internal::Invitation::create();  // of the ids of local cliques
+  const internal::JoinToken seed = internal::JoinToken::create();  // of the ids of local cliques
   mutable std::mutex mutex;
   std::shared_ptr<const internal::Placement> known_placement;
 };

@@ -1,4 +1,4 @@
-// A GPU backend: calls on a stream go to its Carrier, and all others to its control plane.
+// A GPU backend: calls on a stream go to its DeviceTransport, and all others to its control plane.
 #include <algorithm>
 #include <atomic>
 
@@ -14,11 +14,12 @@ namespace {
 
 struct Kind {
   std::string_view name;
-  std::unique_ptr<Carrier> (*start)(const Site&);
+  std::unique_ptr<DeviceTransport> (*start)(const GpuContext&);
 };
 
-constexpr std::array kKinds{Kind{"cuda", &start_kernel_carrier}, Kind{"nccl", &start_nccl_carrier},
-                            Kind{"nvshmem", &start_nvshmem_carrier}};
+constexpr std::array kKinds{Kind{"cuda", &start_kernel_transport},
+                            Kind{"nccl", &start_nccl_transport},
+                            Kind{"nvshmem", &start_nvshmem_transport}};
 
 std::unique_ptr<Backend> build_with(std::string_view name, std::unique_ptr<Backend> host,
                                     const Options& options);
@@ -26,30 +27,30 @@ std::unique_ptr<Backend> build_with(std::string_view name, std::unique_ptr<Backe
 class GpuBackend final : public Backend, private Streams {
  public:
   GpuBackend(std::string_view name, std::unique_ptr<Backend> control, const Options& options)
-      : name_(name), control_(std::move(control)), site_{*control_, options, {}} {}
+      : name_(name), control_(std::move(control)), context_{*control_, options, {}} {}
 
   // A collective, as is adopt().
   void open() {
-    const Steps steps = site_.steps();
-    steps.together([&] { site_.device = Device::open(site_.options.device); });
-    steps.require_equal(site_.options.reproducible ? 1 : 0, [](uint64_t wanted) {
+    const Steps steps = context_.steps();
+    steps.together([&] { context_.device = Device::open(context_.options.device); });
+    steps.require_equal(context_.options.reproducible ? 1 : 0, [](uint64_t wanted) {
       return fmt::format("passed reproducible = {}", wanted != 0);
     });
-    steps.require_equal(site_.options.multimem ? 1 : 0, [](uint64_t wanted) {
+    steps.require_equal(context_.options.multimem ? 1 : 0, [](uint64_t wanted) {
       return fmt::format("passed multimem = {}", wanted != 0);
     });
-    steps.require_equal(static_cast<uint64_t>(site_.options.algorithm), [](uint64_t value) {
+    steps.require_equal(static_cast<uint64_t>(context_.options.algorithm), [](uint64_t value) {
       return fmt::format("passed the algorithm {}", to_string(static_cast<Algorithm>(value)));
     });
   }
 
-  void adopt(std::unique_ptr<Carrier> carrier) {
-    carrier_ = std::move(carrier);
-    site_.steps().together(
-        [&] { window_ = carrier_->open_window(watch_.emplace(site_, *carrier_)); });
+  void adopt(std::unique_ptr<DeviceTransport> transport) {
+    transport_ = std::move(transport);
+    context_.steps().together(
+        [&] { window_ = transport_->open_window(watchdog_.emplace(context_, *transport_)); });
   }
 
-  const Site& site() const { return site_; }
+  const GpuContext& context() const { return context_; }
 
   int rank() const override { return control_->rank(); }
   int size() const override { return control_->size(); }
@@ -64,28 +65,29 @@ class GpuBackend final : public Backend, private Streams {
   std::unique_ptr<Backend> split(int color, int key, const Options& options,
                                  const Error* refusal) override {
     Options own = options;
-    own.device = site_.options.device;
+    own.device = context_.options.device;
     std::unique_ptr<GpuBackend> part;
     if (auto control = control_->split(color, key, own, refusal))
       part = std::make_unique<GpuBackend>(name_, std::move(control), own);
-    const Steps steps(*control_, site_.options.timeout, Collective::split);
+    const Steps steps(*control_, context_.options.timeout, Collective::split);
     steps.together([&] {
       if (part) part->open();
     });
-    steps.together([&] { watch_->drain(); });
-    std::unique_ptr<Carrier> carrier = carrier_->split(color, part ? &part->site_ : nullptr);
+    steps.together([&] { watchdog_->drain(); });
+    std::unique_ptr<DeviceTransport> transport =
+        transport_->split(color, part ? &part->context_ : nullptr);
     steps.together([&] {
-      if (part) part->adopt(std::move(carrier));
+      if (part) part->adopt(std::move(transport));
     });
     return part;
   }
 
-  Succession shrink(const Options& options) override {
+  ShrinkResult shrink(const Options& options) override {
     if (name_ == "nvshmem")
       throw Error(Code::unsupported, "shrink: NVSHMEM cannot go on without one of its ranks");
     Options own = options;
-    own.device = site_.options.device;
-    Succession next = control_->shrink(own);
+    own.device = context_.options.device;
+    ShrinkResult next = control_->shrink(own);
     next.backend = build_with(name_, std::move(next.backend), own);
     return next;
   }
@@ -98,11 +100,11 @@ class GpuBackend final : public Backend, private Streams {
   }
   void progress(FunctionRef<bool()> done) override { control_->progress(done); }
   void fail(const Error& error) override { control_->fail(error); }
-  Standing standing() override { return control_->standing(); }
+  GroupStatus status() override { return control_->status(); }
   std::optional<Error> failure() override { return control_->failure(); }
 
   std::optional<Error> health() override {
-    carrier_->report_faults();
+    transport_->report_faults();
     return control_->health();
   }
 
@@ -112,17 +114,17 @@ class GpuBackend final : public Backend, private Streams {
   }
 
   std::string describe() const override {
-    return fmt::format("{} on GPU {}; {}", carrier_->describe(), site_.options.device,
+    return fmt::format("{} on GPU {}; {}", transport_->describe(), context_.options.device,
                        control_->describe());
   }
 
  private:
   void enqueue(const Call& call, Stream stream, Done done) override {
-    watch_->launch({call.shape().name, {stream, call.timeout}, std::nullopt, std::move(done)},
-                   [&](CUstream on) {
-                     if (call.refusal != nullptr) throw Error(*call.refusal);
-                     on_stream_ = carrier_->run(call, on);
-                   });
+    watchdog_->launch({call.shape().name, {stream, call.timeout}, std::nullopt, std::move(done)},
+                      [&](CUstream on) {
+                        if (call.refusal != nullptr) throw Error(*call.refusal);
+                        on_stream_ = transport_->run(call, on);
+                      });
   }
 
   void enqueue(std::span<const Transfer> transfers, When when, Done done) override {
@@ -132,28 +134,28 @@ class GpuBackend final : public Backend, private Streams {
     }
     std::ranges::sort(peers);
     peers.erase(std::unique(peers.begin(), peers.end()), peers.end());
-    watch_->launch({name_batch(transfers), when, std::move(peers), std::move(done)},
-                   [&](CUstream on) { carrier_->run(transfers, on); });
+    watchdog_->launch({name_batch(transfers), when, std::move(peers), std::move(done)},
+                      [&](CUstream on) { transport_->run(transfers, on); });
   }
 
-  void poll() override { watch_->poll(); }
-  void drain() override { watch_->drain(); }
+  void poll() override { watchdog_->poll(); }
+  void drain() override { watchdog_->drain(); }
 
   std::unique_ptr<Allocation> allocate(size_t count, DType dtype, const Error* refusal) override {
-    const Steps steps(*control_, site_.options.timeout, Collective::allocate);
+    const Steps steps(*control_, context_.options.timeout, Collective::allocate);
     steps.require_same_array(count, dtype, refusal);
-    return carrier_->allocate(steps, count * size_of(dtype));
+    return transport_->allocate(steps, count * size_of(dtype));
   }
 
   void register_memory(const std::shared_ptr<void>& memory, size_t bytes) override {
-    carrier_->register_memory(memory, bytes);
+    transport_->register_memory(memory, bytes);
   }
 
   std::string_view name_;
   std::unique_ptr<Backend> control_;
-  Site site_;
-  std::unique_ptr<Carrier> carrier_;
-  std::optional<Watch> watch_;
+  GpuContext context_;
+  std::unique_ptr<DeviceTransport> transport_;
+  std::optional<Watchdog> watchdog_;
   std::unique_ptr<OneSided> window_;
   std::atomic<Algorithm> on_stream_ = Algorithm::automatic;
 };
@@ -162,11 +164,11 @@ std::unique_ptr<Backend> build_with(std::string_view name, std::unique_ptr<Backe
                                     const Options& options) {
   const auto* kind = std::ranges::find(kKinds, name, &Kind::name);
   auto backend = std::make_unique<GpuBackend>(kind->name, std::move(host), options);
-  backend->site().steps().require_equal(kind - kKinds.begin(), [](uint64_t index) {
+  backend->context().steps().require_equal(kind - kKinds.begin(), [](uint64_t index) {
     return fmt::format("chose the backend {}", kKinds.at(index).name);
   });
   backend->open();
-  backend->adopt(kind->start(backend->site()));
+  backend->adopt(kind->start(backend->context()));
   return backend;
 }
 

@@ -10,10 +10,10 @@
 
 namespace unisono::internal {
 
-class Watch;
+class Watchdog;
 
-// One rank of one group. `control` outlives the carrier that is given it.
-struct Site {
+// One rank of one group. `control` outlives the transport that is given it.
+struct GpuContext {
   Backend& control;
   Options options;
   Device device;
@@ -21,12 +21,12 @@ struct Site {
   Steps steps() const { return {control, options.timeout}; }
 };
 
-class Carrier {
+class DeviceTransport {
  public:
-  Carrier() = default;
-  Carrier(const Carrier&) = delete;
-  Carrier& operator=(const Carrier&) = delete;
-  virtual ~Carrier() = default;
+  DeviceTransport() = default;
+  DeviceTransport(const DeviceTransport&) = delete;
+  DeviceTransport& operator=(const DeviceTransport&) = delete;
+  virtual ~DeviceTransport() = default;
 
   // These two only enqueue. They are called one at a time, in the device's context.
   virtual Algorithm run(const Call& call, CUstream stream) = 0;
@@ -34,7 +34,7 @@ class Carrier {
 
   // A collective of the parent. `part` is null on a rank that joins no group, and so is the result.
   // The ranks of one `color` take their places from `part->control`.
-  virtual std::unique_ptr<Carrier> split(int color, const Site* part) = 0;
+  virtual std::unique_ptr<DeviceTransport> split(int color, const GpuContext* part) = 0;
 
   // A collective whose ranks agree on `bytes`: Communicator::allocate_on_device.
   virtual std::unique_ptr<Allocation> allocate(const Steps& steps, size_t bytes) = 0;
@@ -42,7 +42,7 @@ class Carrier {
   virtual void register_memory(const std::shared_ptr<void>& /*memory*/, size_t /*bytes*/) {}
 
   // Null if it has no one-sided calls.
-  virtual std::unique_ptr<OneSided> open_window(Watch& /*watch*/) { return nullptr; }
+  virtual std::unique_ptr<OneSided> open_window(Watchdog& /*watch*/) { return nullptr; }
 
   // The rest are thread-safe, and wait for no peer.
   // Fails the control plane if something has gone wrong on the device.
@@ -56,9 +56,9 @@ class Carrier {
 std::unique_ptr<Allocation> allocate_apart(const Steps& steps, const Device& device, size_t bytes,
                                            FunctionRef<std::shared_ptr<void>(size_t)> allocate);
 
-// Collectives on the site's control plane.
-std::unique_ptr<Carrier> start_kernel_carrier(const Site& site);
-std::unique_ptr<Carrier> start_nccl_carrier(const Site& site);
-std::unique_ptr<Carrier> start_nvshmem_carrier(const Site& site);
+// Collectives on the context's control plane.
+std::unique_ptr<DeviceTransport> start_kernel_transport(const GpuContext& context);
+std::unique_ptr<DeviceTransport> start_nccl_transport(const GpuContext& context);
+std::unique_ptr<DeviceTransport> start_nvshmem_transport(const GpuContext& context);
 
 }  // namespace unisono::internal

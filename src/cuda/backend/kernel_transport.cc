@@ -1,4 +1,4 @@
-// The carrier of the `cuda` backend: our kernels for the calls that they suit, and NCCL for the
+// The transport of the `cuda` backend: our kernels for the calls that they suit, and NCCL for the
 // rest. It makes do with either if the other is not to be had.
 #include "cuda/backend/device_transport.hpp"
 #include "cuda/rank.hpp"
@@ -9,37 +9,38 @@ namespace {
 // Returns why `start` has turned this machine down, if it has. Its steps give all ranks the same
 // answer.
 template <class Start>
-std::optional<Error> obstacle_in(const Site& site, const Start& start) {
+std::optional<Error> obstacle_in(const GpuContext& context, const Start& start) {
   std::optional<Error> cause = caught(start);
   // NCCL has no one code for that: a missing interface or too small a /dev/shm is a system error,
   // and a topology that it cannot use an internal one.
   const bool declined = cause && (cause->code() == Code::unsupported ||
-                                  (cause->code() == Code::system && !site.control.failure()));
+                                  (cause->code() == Code::system && !context.control.failure()));
   if (cause && !declined) throw Error(*cause);
   return cause;
 }
 
-class KernelCarrier final : public Carrier {
+class KernelTransport final : public DeviceTransport {
  public:
-  KernelCarrier(const Site& site, std::unique_ptr<Carrier> nccl, std::optional<Error> no_nccl)
-      : site_(site), nccl_(std::move(nccl)), no_nccl_(std::move(no_nccl)) {
-    const Options& options = site.options;
+  KernelTransport(const GpuContext& context, std::unique_ptr<DeviceTransport> nccl,
+                  std::optional<Error> no_nccl)
+      : context_(context), nccl_(std::move(nccl)), no_nccl_(std::move(no_nccl)) {
+    const Options& options = context.options;
     cuda::PlanOptions plan;
     // Ranks must launch alike, so the lowest limit holds for all.
-    for (const int limit : site.steps().gather([&] { return options.max_channels; })) {
+    for (const int limit : context.steps().gather([&] { return options.max_channels; })) {
       if (limit > 0) plan.max_blocks = std::min<unsigned>(plan.max_blocks, limit);
     }
-    const int ranks = site.control.size();
+    const int ranks = context.control.size();
     if (ranks == 1) return;
     const auto start = [&] {
       if (ranks > cuda::max_ranks)
         throw Error(Code::unsupported, "our kernels are for up to 8 ranks");
-      kernels_ = start_kernel_rank(site.control, options, plan, options.algorithm);
+      kernels_ = start_kernel_rank(context.control, options, plan, options.algorithm);
     };
     plan.multimem = options.multimem || options.algorithm == Algorithm::multimem;
-    if (plan.multimem) no_multimem_ = obstacle_in(site, start);
+    if (plan.multimem) no_multimem_ = obstacle_in(context, start);
     plan.multimem = false;
-    if (!kernels_) no_kernels_ = obstacle_in(site, start);
+    if (!kernels_) no_kernels_ = obstacle_in(context, start);
     if (no_kernels_ && no_nccl_) {
       throw Error(Code::unsupported,
                   fmt::format("{}; and {}", no_kernels_->what(), no_nccl_->what()),
@@ -48,7 +49,7 @@ class KernelCarrier final : public Carrier {
   }
 
   Algorithm run(const Call& call, CUstream stream) override {
-    if (site_.control.size() == 1) return run_alone(call, stream);
+    if (context_.control.size() == 1) return run_alone(call, stream);
     return suits_kernels(call) ? kernels_->run(call, stream) : nccl().run(call, stream);
   }
 
@@ -56,21 +57,21 @@ class KernelCarrier final : public Carrier {
     nccl().run(transfers, stream);
   }
 
-  std::unique_ptr<Carrier> split(int color, const Site* part) override {
-    std::unique_ptr<Carrier> nccl = nccl_ ? nccl_->split(color, part) : nullptr;
-    std::unique_ptr<Carrier> carrier;
-    site_.steps().together([&] {
+  std::unique_ptr<DeviceTransport> split(int color, const GpuContext* part) override {
+    std::unique_ptr<DeviceTransport> nccl = nccl_ ? nccl_->split(color, part) : nullptr;
+    std::unique_ptr<DeviceTransport> transport;
+    context_.steps().together([&] {
       if (part != nullptr)
-        carrier = std::make_unique<KernelCarrier>(*part, std::move(nccl), no_nccl_);
+        transport = std::make_unique<KernelTransport>(*part, std::move(nccl), no_nccl_);
     });
-    return carrier;
+    return transport;
   }
 
   std::unique_ptr<Allocation> allocate(const Steps& steps, size_t bytes) override {
     if (kernels_) return kernels_->allocate(steps, bytes);
     if (nccl_) return nccl_->allocate(steps, bytes);
-    return allocate_apart(steps, site_.device, bytes,
-                          [&](size_t size) { return allocate_plainly(size, site_.device); });
+    return allocate_apart(steps, context_.device, bytes,
+                          [&](size_t size) { return allocate_plainly(size, context_.device); });
   }
 
   void register_memory(const std::shared_ptr<void>& memory, size_t bytes) override {
@@ -97,8 +98,8 @@ class KernelCarrier final : public Carrier {
 
  private:
   bool suits_kernels(const Call& call) const {
-    if (!kernels_ || !KernelChoice::has_kernel(site_.control.size(), call)) return false;
-    return !nccl_ || (site_.options.reproducible && call.shape().reduces) ||
+    if (!kernels_ || !KernelChoice::has_kernel(context_.control.size(), call)) return false;
+    return !nccl_ || (context_.options.reproducible && call.shape().reduces) ||
            kernels_->beats_nccl(call);
   }
 
@@ -112,26 +113,27 @@ class KernelCarrier final : public Carrier {
     return Algorithm::direct;
   }
 
-  Carrier& nccl() const {
+  DeviceTransport& nccl() const {
     if (nccl_) return *nccl_;
     throw Error(Code::unsupported,
                 fmt::format("this call needs NCCL: {}", no_nccl_.value().what()));
   }
 
-  Site site_;
+  GpuContext context_;
   std::unique_ptr<KernelRank> kernels_;
   std::optional<Error> no_kernels_;
   std::optional<Error> no_multimem_;
-  std::unique_ptr<Carrier> nccl_;
+  std::unique_ptr<DeviceTransport> nccl_;
   std::optional<Error> no_nccl_;
 };
 
 }  // namespace
 
-std::unique_ptr<Carrier> start_kernel_carrier(const Site& site) {
-  std::unique_ptr<Carrier> nccl;
-  std::optional<Error> no_nccl = obstacle_in(site, [&] { nccl = start_nccl_carrier(site); });
-  return std::make_unique<KernelCarrier>(site, std::move(nccl), std::move(no_nccl));
+std::unique_ptr<DeviceTransport> start_kernel_transport(const GpuContext& context) {
+  std::unique_ptr<DeviceTransport> nccl;
+  std::optional<Error> no_nccl =
+      obstacle_in(context, [&] { nccl = start_nccl_transport(context); });
+  return std::make_unique<KernelTransport>(context, std::move(nccl), std::move(no_nccl));
 }
 
 }  // namespace unisono::internal

@@ -25,13 +25,13 @@ std::string name_work(std::string_view name, uint64_t number) {
 
 }  // namespace
 
-Watch::Watch(const Site& site, Carrier& carrier)
-    : site_(site),
-      carrier_(carrier),
-      events_(site.device),
+Watchdog::Watchdog(const GpuContext& context, DeviceTransport& transport)
+    : context_(context),
+      transport_(transport),
+      events_(context.device),
       thread_(start_thread("unisono-streams", [this] { serve(); })) {}
 
-Watch::~Watch() {
+Watchdog::~Watchdog() {
   drain();
   {
     const std::scoped_lock lock(mutex_);
@@ -41,30 +41,30 @@ Watch::~Watch() {
   thread_.join();
 }
 
-void Watch::drain() {
+void Watchdog::drain() {
   std::unique_lock lock(mutex_);
   changed_.wait(lock, [&] { return untold_ == 0; });
 }
 
 // The call is listed first, because enqueuing may itself wait for a peer.
-void Watch::launch(Work work, FunctionRef<void(CUstream)> enqueue) {
+void Watchdog::launch(Work work, FunctionRef<void(CUstream)> enqueue) {
   auto* const stream = static_cast<CUstream>(work.when.stream);
   const std::scoped_lock one_at_a_time(launch_mutex_);
-  carrier_.report_faults();
-  if (const auto failure = site_.control.failure()) throw Error(*failure);
+  transport_.report_faults();
+  if (const auto failure = context_.control.failure()) throw Error(*failure);
 
   std::unique_lock lock(mutex_);
   Pending& call = lanes_[stream].emplace_back(std::move(work));
   const bool is_collective = !call.work.peers;
   if (is_collective) {
-    call.number = ++tally_.enqueued;
-    site_.control.publish(tally_);
+    call.number = ++progress_.enqueued;
+    context_.control.publish(progress_);
   }
   if (untold_++ == 0) changed_.notify_all();
   lock.unlock();
 
   const auto cause = caught([&] {
-    const InContext in_context(site_.device);
+    const InContext in_context(context_.device);
     const bool captured = is_captured(stream);
     if (!captured && is_collective) order_after_last_collective(stream);
     CUevent begun = captured || is_collective ? nullptr : record(stream);
@@ -89,13 +89,13 @@ void Watch::launch(Work work, FunctionRef<void(CUstream)> enqueue) {
   changed_.notify_all();
   lock.unlock();
   if (cause) {
-    site_.control.fail(blame(name, site_.control.rank(), *cause));
-    throw site_.control.failure().value_or(*cause);
+    context_.control.fail(blame(name, context_.control.rank(), *cause));
+    throw context_.control.failure().value_or(*cause);
   }
   if (done) done(std::nullopt);
 }
 
-CUevent Watch::record(CUstream stream) {
+CUevent Watchdog::record(CUstream stream) {
   CUevent event = nullptr;
   if (const std::scoped_lock lock(mutex_); !spare_events_.empty()) {
     event = spare_events_.back();
@@ -106,22 +106,22 @@ CUevent Watch::record(CUstream stream) {
   return event;
 }
 
-void Watch::order_after_last_collective(CUstream stream) {
+void Watchdog::order_after_last_collective(CUstream stream) {
   const std::scoped_lock lock(mutex_);
   // The handle of the per-thread stream means another stream on each thread.
   if (last_ended_ != nullptr && (stream != last_stream_ || stream == CU_STREAM_PER_THREAD))
     UNISONO_CUDA(cuStreamWaitEvent, stream, last_ended_, 0);
 }
 
-void Watch::guarded(FunctionRef<void()> body) {
+void Watchdog::guarded(FunctionRef<void()> body) {
   const auto cause = caught([&] {
-    const InContext in_context(site_.device);
+    const InContext in_context(context_.device);
     body();
   });
-  if (cause) site_.control.fail(blame("a call on the GPU", site_.control.rank(), *cause));
+  if (cause) context_.control.fail(blame("a call on the GPU", context_.control.rank(), *cause));
 }
 
-void Watch::poll() {
+void Watchdog::poll() {
   const std::unique_lock in_order(completion_mutex_, std::try_to_lock);
   if (!in_order) return;
   Lane finished;
@@ -129,11 +129,11 @@ void Watch::poll() {
   complete(finished);
 }
 
-void Watch::complete(Lane& calls) {
+void Watchdog::complete(Lane& calls) {
   if (calls.empty()) return;
   // Only now, because a kernel that gives up also ends.
-  guarded([&] { carrier_.report_faults(); });
-  const std::optional<Error> failure = site_.control.failure();
+  guarded([&] { transport_.report_faults(); });
+  const std::optional<Error> failure = context_.control.failure();
   for (const Pending& call : calls) {
     if (call.work.done) caught([&] { call.work.done(failure); });
   }
@@ -141,20 +141,20 @@ void Watch::complete(Lane& calls) {
   recycle(calls);
 }
 
-void Watch::serve() {
+void Watchdog::serve() {
   Deadline next_patrol(kPatrolEvery);
   std::optional<Deadline> aborted;
   for (bool closing = false; !closing;) {
     poll();
     guarded([&] {
-      carrier_.report_faults();
+      transport_.report_faults();
       if (aborted || !next_patrol.expired()) return;
       next_patrol.restart();
       patrol();
     });
-    if (!aborted && site_.control.failure()) {
+    if (!aborted && context_.control.failure()) {
       aborted.emplace(kTimeToEnd);
-      caught([&] { carrier_.abort(); });
+      caught([&] { transport_.abort(); });
     }
     if (aborted && aborted->expired()) give_up_on_all();
 
@@ -165,7 +165,7 @@ void Watch::serve() {
   }
 }
 
-void Watch::give_up_on_all() {
+void Watchdog::give_up_on_all() {
   const std::scoped_lock in_order(completion_mutex_);
   Lane stuck;
   {
@@ -178,18 +178,18 @@ void Watch::give_up_on_all() {
   complete(stuck);
 }
 
-void Watch::take_finished(Lane& finished) {
+void Watchdog::take_finished(Lane& finished) {
   const std::scoped_lock lock(mutex_);
   for (auto& [stream, lane] : lanes_) {
     while (!lane.empty() && lane.front().ended != nullptr && has_passed(lane.front().ended)) {
-      tally_.finished = std::max(tally_.finished, lane.front().number);
+      progress_.finished = std::max(progress_.finished, lane.front().number);
       finished.splice(finished.end(), lane, lane.begin());
     }
   }
-  if (!finished.empty()) site_.control.publish(tally_);
+  if (!finished.empty()) context_.control.publish(progress_);
 }
 
-void Watch::recycle(Lane& calls) {
+void Watchdog::recycle(Lane& calls) {
   for (const Pending& call : calls) {
     if (call.ended == last_ended_) last_ended_ = nullptr;
     if (call.begun != nullptr) spare_events_.push_back(call.begun);
@@ -199,41 +199,42 @@ void Watch::recycle(Lane& calls) {
   if (untold_ == 0) changed_.notify_all();
 }
 
-void Watch::patrol() {
-  Backend& control = site_.control;
+void Watchdog::patrol() {
+  Backend& control = context_.control;
   std::unique_lock lock(mutex_);
   // Nothing tells us of a graph's replays, so any death counts.
   if (const auto death = has_captured_ ? control.health() : std::nullopt) control.fail(*death);
   if (lanes_.empty()) return;
 
-  const std::vector<int> gone = control.standing().gone;
+  const std::vector<int> gone = control.status().gone;
   for (auto& [stream, lane] : lanes_) {
     if (lane.empty()) continue;
     Pending& call = lane.front();
     if (!call.patience)
-      call.patience.emplace(control.rank(), call.work.when.timeout, site_.options.warn_after);
+      call.patience.emplace(control.rank(), call.work.when.timeout, context_.options.warn_after);
     if (const auto loss = find_loss(call, gone)) control.fail(*loss);
     if (const auto late = call.patience->check([&] { return absence_of(call); }))
       control.fail(*late);
   }
   lock.unlock();
-  if (is_interrupted(site_.options)) control.fail(interruption(control.rank()));
+  if (is_interrupted(context_.options)) control.fail(interruption(control.rank()));
 }
 
-std::optional<Error> Watch::find_loss(Pending& call, const std::vector<int>& gone) {
+std::optional<Error> Watchdog::find_loss(Pending& call, const std::vector<int>& gone) {
   const std::optional<std::vector<int>>& peers = call.work.peers;
   std::vector<int> lost;
   for (const int rank : gone) {
-    const bool needed = peers
-                            ? std::ranges::binary_search(*peers, rank)
-                            : site_.control.tally_of(rank).value_or(Tally()).finished < call.number;
+    const bool needed =
+        peers
+            ? std::ranges::binary_search(*peers, rank)
+            : context_.control.progress_of(rank).value_or(StreamProgress()).finished < call.number;
     if (needed) lost.push_back(rank);
   }
   if (lost.empty()) return std::nullopt;
   // A peer may have sent and left, while we still wait for our stream or for another peer.
   const bool waits_for_others =
       peers && (lost.size() < peers->size() || (call.begun != nullptr && !has_passed(call.begun)));
-  if (waits_for_others && !site_.control.health()) return std::nullopt;
+  if (waits_for_others && !context_.control.health()) return std::nullopt;
 
   if (!call.grace) call.grace.emplace(kGrace);
   if (!call.grace->expired()) return std::nullopt;
@@ -243,20 +244,20 @@ std::optional<Error> Watch::find_loss(Pending& call, const std::vector<int>& gon
                lost);
 }
 
-Absence Watch::absence_of(const Pending& call) const {
-  Backend& control = site_.control;
+Absence Watchdog::absence_of(const Pending& call) const {
+  Backend& control = context_.control;
   std::string name = name_work(call.work.name, call.number);
   if (call.work.peers) return {std::move(name), *call.work.peers};
 
   std::vector<int> behind;
   for (int rank = 0; rank < control.size(); ++rank) {
-    const std::optional<Tally> tally = control.tally_of(rank);
+    const std::optional<StreamProgress> tally = control.progress_of(rank);
     if (tally && tally->enqueued < call.number) behind.push_back(rank);
   }
   if (behind.empty())
     return {std::move(name), ranks_behind(any_source, control.rank(), control.size()),
             "none is known to have skipped the call, so a stream is stuck or the calls differ"};
-  const uint64_t made = control.tally_of(behind[0]).value_or(Tally()).enqueued;
+  const uint64_t made = control.progress_of(behind[0]).value_or(StreamProgress()).enqueued;
   return {std::move(name), behind,
           fmt::format("rank {} had enqueued {} collectives", behind[0], made)};
 }

@@ -15,7 +15,7 @@
 namespace unisono::internal {
 
 // Thread-safe.
-class Watch {
+class Watchdog {
  public:
   struct Work {
     std::string_view name;
@@ -25,10 +25,10 @@ class Watch {
     Streams::Done done = nullptr;
   };
 
-  Watch(const Site& site, Carrier& carrier);
-  Watch(const Watch&) = delete;
-  Watch& operator=(const Watch&) = delete;
-  ~Watch();
+  Watchdog(const GpuContext& context, DeviceTransport& transport);
+  Watchdog(const Watchdog&) = delete;
+  Watchdog& operator=(const Watchdog&) = delete;
+  ~Watchdog();
 
   // Calls `enqueue`, under a lock and in the device's context. If that throws, the peers would wait
   // in vain, so the group fails. Throws the group's failure.
@@ -63,8 +63,8 @@ class Watch {
   Absence absence_of(const Pending& call) const;
   void recycle(Lane& calls);
 
-  Site site_;
-  Carrier& carrier_;
+  GpuContext context_;
+  DeviceTransport& transport_;
   Resources events_;
   std::mutex launch_mutex_;
   std::mutex completion_mutex_;  // keeps completions in order
@@ -73,7 +73,7 @@ class Watch {
   std::condition_variable changed_;
   std::map<CUstream, Lane> lanes_;
   std::vector<CUevent> spare_events_;
-  Tally tally_;
+  StreamProgress progress_;
   CUstream last_stream_ = nullptr;  // these two are of the latest collective, while it is pending
   CUevent last_ended_ = nullptr;
   size_t untold_ = 0;

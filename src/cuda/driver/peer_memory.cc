@@ -27,7 +27,7 @@ PeerMemory::PeerMemory(const Steps& steps, const Device& device, size_t bytes) :
 
   const std::vector<Token> ids = steps.gather([&] {
     const Token id = random_token();
-    // Outside shared_by_id, whose lock would make the devices take turns.
+    // RemoteRanks shared_by_id, whose lock would make the devices take turns.
     auto own = copies_.emplace_back(std::make_shared<Copy>(device, bytes, spans_processes));
     shared_by_id<Copy>(id, [&] { return own; });
     allow_access(device, {own->data, bytes});

@@ -114,7 +114,7 @@ class GpuRank final : public KernelRank {
   }
 
   void join(cuda::Stream stream) override {
-    // An event that was recorded outside a capture cannot be awaited inside it, nor the reverse.
+    // An event that was recorded remote a capture cannot be awaited inside it, nor the reverse.
     const std::scoped_lock lock(launch_mutex_);
     if (!std::exchange(unjoined_, false)) return;
     const InContext in_context(device_);
@@ -138,10 +138,10 @@ class GpuRank final : public KernelRank {
   std::optional<Error> poll() override {
     cuda::Status& status = page_->status;
     failure();
-    const Standing standing = control_.standing();
-    if (standing.failure) std::atomic_ref(status.abort) = 1;
-    for (const int rank : standing.gone) std::atomic_ref(status.gone) |= 1U << rank;
-    return standing.failure;
+    const GroupStatus group = control_.status();
+    if (group.failure) std::atomic_ref(status.abort) = 1;
+    for (const int rank : group.gone) std::atomic_ref(status.gone) |= 1U << rank;
+    return group.failure;
   }
 
  private:
@@ -204,7 +204,7 @@ class GpuRank final : public KernelRank {
     using Share = std::shared_ptr<KernelMemory>;
     // The driver calls this, and forbids it to call the driver.
     const CUhostFn drop = [](void* share) {
-      caught([&] { Errand([share] { delete static_cast<Share*>(share); }); });
+      caught([&] { Task([share] { delete static_cast<Share*>(share); }); });
     };
     CUuserObject object = nullptr;
     auto share = std::make_unique<Share>(memory_);

@@ -50,7 +50,7 @@ void allow_access(const Device& device, Bytes mapping) {
 }
 
 HandleExchange::HandleExchange(const Steps& steps) : steps_(steps) {
-  inboxes_ = steps.gather([&] { return inbox_.emplace().invitation(); });
+  inboxes_ = steps.gather([&] { return inbox_.emplace().token(); });
 }
 
 MemoryHandle HandleExchange::share(int root, MemoryHandle handle,

@@ -32,7 +32,7 @@ class HandleExchange {
  private:
   const Steps& steps_;
   std::optional<Inbox> inbox_;
-  std::vector<Invitation> inboxes_;
+  std::vector<JoinToken> inboxes_;
 };
 
 }  // namespace unisono::internal

@@ -31,7 +31,7 @@ void require_version_for(const Options& options) {
                   "set Options::blocking_communicators");
 }
 
-bool has_settled(Comm comm) {
+bool is_ready(Comm comm) {
   Result state{};
   UNISONO_NCCL(ncclCommGetAsyncError, comm, &state);
   return check(state, "NCCL");
@@ -49,7 +49,7 @@ bool Core::is_idle() {
   const std::unique_lock lock(mutex, std::try_to_lock);
   if (released || *family_aborted)
     throw Error(Code::aborted, "NCCL was aborted, for a communicator that shares its resources");
-  return lock && has_settled(comm);
+  return lock && is_ready(comm);
 }
 
 void Core::group(CUstream stream, GroupBody body, FunctionRef<void()> waiting) {
@@ -74,18 +74,18 @@ void Core::group(CUstream stream, GroupBody body, FunctionRef<void()> waiting) {
   }
 }
 
-std::unique_ptr<Handle> Handle::create(const Site& site) {
-  const Steps steps = site.steps();
+std::unique_ptr<Handle> Handle::create(const GpuContext& context) {
+  const Steps steps = context.steps();
   const UniqueId id = steps.gather([&] {
     UniqueId made{};
-    require_version_for(site.options);
+    require_version_for(context.options);
     if (steps.rank() == 0) UNISONO_NCCL(ncclGetUniqueId, &made);
     return made;
   })[0];
   std::unique_ptr<Handle> handle;
-  steps.together([&] { handle = std::make_unique<Handle>(site); });
+  steps.together([&] { handle = std::make_unique<Handle>(context); });
   handle->set_up("starting NCCL", [id, rank = steps.rank(), size = steps.size(),
-                                   config = config_for(site.options)](Core& core) mutable {
+                                   config = config_for(context.options)](Core& core) mutable {
     core.exclusively(
         [&] { UNISONO_NCCL(ncclCommInitRankConfig, &core.comm, size, id, rank, &config); });
   });
@@ -94,8 +94,8 @@ std::unique_ptr<Handle> Handle::create(const Site& site) {
   return handle;
 }
 
-std::unique_ptr<Handle> Handle::split(int color, const Site* part) {
-  const Steps steps = site_.steps();
+std::unique_ptr<Handle> Handle::split(int color, const GpuContext* part) {
+  const Steps steps = context_.steps();
   std::unique_ptr<Handle> handle;
   steps.together([&] {
     if (part == nullptr) return;
@@ -106,7 +106,7 @@ std::unique_ptr<Handle> Handle::split(int color, const Site* part) {
     set_up("splitting NCCL",
            [color = part != nullptr ? color : kNoColor,
             key = part != nullptr ? part->control.rank() : 0,
-            config = config_for((part != nullptr ? *part : site_).options)](Core& core) mutable {
+            config = config_for((part != nullptr ? *part : context_).options)](Core& core) mutable {
              core.exclusively([&] {
                UNISONO_NCCL(ncclCommSplit, core.comm, color, key, &core.unfinished_part, &config);
              });
@@ -114,26 +114,27 @@ std::unique_ptr<Handle> Handle::split(int color, const Site* part) {
     steps.until("splitting NCCL", [&] {
       bool settled = part == nullptr;
       core_->exclusively([&] {
-        settled |= core_->unfinished_part != nullptr && has_settled(core_->unfinished_part);
+        settled |= core_->unfinished_part != nullptr && is_ready(core_->unfinished_part);
       });
       return settled;
     });
     steps.together([&] {
       if (part == nullptr) return;
       core_->exclusively([&] { std::swap(handle->core_->comm, core_->unfinished_part); });
-      if (site_.options.share_on_split) handle->core_->family_aborted = core_->family_aborted;
+      if (context_.options.share_on_split) handle->core_->family_aborted = core_->family_aborted;
       handle->connect_if_shared();
       handle->ready_ = true;
     });
   });
   if (!cause) return handle;
   // Only an abort gets the parent's communicator out of a split that has failed.
-  site_.control.fail(*cause);
-  throw site_.control.failure().value_or(*cause);
+  context_.control.fail(*cause);
+  throw context_.control.failure().value_or(*cause);
 }
 
-Handle::Handle(Site site) : site_(std::move(site)), core_(std::make_shared<Core>(site_.device)) {
-  const InContext in_context(site_.device);
+Handle::Handle(GpuContext context)
+    : context_(std::move(context)), core_(std::make_shared<Core>(context_.device)) {
+  const InContext in_context(context_.device);
   CUdeviceptr address = 0;
   UNISONO_CUDA(cuMemAlloc, &address, 1);
   core_->resources.release_with(driver().cuMemFree, address);
@@ -143,25 +144,25 @@ Handle::Handle(Site site) : site_(std::move(site)), core_(std::make_shared<Core>
 }
 
 Handle::~Handle() {
-  caught([&] { release(!ready_ || site_.control.failure()); });
+  caught([&] { release(!ready_ || context_.control.failure()); });
 }
 
 void Handle::set_up(std::string_view name, std::function<void(Core&)> work) {
-  const Steps steps = site_.steps();
-  std::optional<Errand> errand;
+  const Steps steps = context_.steps();
+  std::optional<Task> task;
   steps.together([&] {
-    errand.emplace([core = core_, work = std::move(work)] {
+    task.emplace([core = core_, work = std::move(work)] {
       const InContext in_context(core->device);
       work(*core);
     });
   });
-  steps.until(name, [&] { return errand->ends_within(Millis(1)) && core_->is_idle(); });
+  steps.until(name, [&] { return task->ends_within(Millis(1)) && core_->is_idle(); });
 }
 
 void Handle::connect_if_shared() {
   constexpr size_t kLargestCall = 256 << 20;
   constexpr size_t kSmallestScratch = 1 << 20;
-  const Steps steps = site_.steps();
+  const Steps steps = context_.steps();
   const std::vector<Token> processes = steps.gather(process_identity);
   shares_processes_ = std::set(processes.begin(), processes.end()).size() != processes.size();
   if (!shares_processes_) return;
@@ -169,12 +170,12 @@ void Handle::connect_if_shared() {
   std::shared_ptr<void> scratch;
   const size_t bytes = std::ranges::min(steps.gather([&] {
     size_t size = 0;
-    UNISONO_CUDA(cuDeviceTotalMem, &size, site_.device.handle);
+    UNISONO_CUDA(cuDeviceTotalMem, &size, context_.device.handle);
     size = std::min(kLargestCall, size / 256);
     // A GPU that is nearly full gets by with smaller calls.
     for (; size > kSmallestScratch && !scratch; size /= scratch ? 1 : 4)
-      caught([&] { scratch = allocate_plainly(size, site_.device); });
-    if (!scratch) scratch = allocate_plainly(size, site_.device);
+      caught([&] { scratch = allocate_plainly(size, context_.device); });
+    if (!scratch) scratch = allocate_plainly(size, context_.device);
     // It counts as registered memory, so that it outlives NCCL's kernels even if this fails.
     core_->exclusively([&] { core_->registrations.push_back({{}, scratch, nullptr}); });
     return size;
@@ -189,7 +190,8 @@ void Handle::connect_if_shared() {
 // stream.
 void Handle::group(CUstream stream, GroupBody body) {
   const auto poll_interrupt = [&] {
-    if (is_interrupted(site_.options)) site_.control.fail(interruption(site_.control.rank()));
+    if (is_interrupted(context_.options))
+      context_.control.fail(interruption(context_.control.rank()));
   };
   if (stream != CU_STREAM_PER_THREAD) return core_->group(stream, body, poll_interrupt);
   const auto cross = [&](CUstream from, CUstream to) {
@@ -222,13 +224,13 @@ void Handle::free_unused_memory() {
   });
 }
 
-// Another thread's send may be under way, and the Watch keeps its deadline.
+// Another thread's send may be under way, and the Watchdog keeps its deadline.
 void Handle::when_idle(FunctionRef<void()> body) {
-  const InContext in_context(site_.device);
+  const InContext in_context(context_.device);
   for (Backoff backoff;; backoff.pause()) {
     bool is_idle = false;
     core_->exclusively([&] {
-      is_idle = has_settled(core_->comm);
+      is_idle = is_ready(core_->comm);
       if (is_idle) body();
     });
     if (is_idle) return;
@@ -237,7 +239,7 @@ void Handle::when_idle(FunctionRef<void()> body) {
 
 void Handle::report_faults() {
   if (const auto cause = caught([&] { core_->is_idle(); }))
-    site_.control.fail(blame("a call on the GPU", site_.control.rank(), *cause));
+    context_.control.fail(blame("a call on the GPU", context_.control.rank(), *cause));
 }
 
 void Handle::abort() { release(true); }
@@ -246,14 +248,14 @@ void Handle::abort() { release(true); }
 void Handle::release(bool aborts) {
   if (core_->released.exchange(true)) return;
   if (aborts) *core_->family_aborted = true;
-  const Errand errand([core = core_, aborts, timeout = site_.options.timeout] {
+  const Task task([core = core_, aborts, timeout = context_.options.timeout] {
     const std::scoped_lock lock(core->mutex);
     if (core->comm == nullptr) return;
     const InContext in_context(core->device);
     const auto finalize = [&] {
       UNISONO_NCCL(ncclCommFinalize, core->comm);
       const Deadline deadline(timeout);
-      for (Backoff backoff; !has_settled(core->comm); backoff.pause()) {
+      for (Backoff backoff; !is_ready(core->comm); backoff.pause()) {
         if (deadline.expired()) throw Error(Code::timeout, "ncclCommFinalize");
       }
     };
@@ -264,7 +266,7 @@ void Handle::release(bool aborts) {
     // A call that met the abort may still be recording its event, so a failure keeps these.
     aborts ? core->resources.keep_for_good() : core->resources.release();
   });
-  errand.ends_within(kTimeToRelease);
+  task.ends_within(kTimeToRelease);
 }
 
 }  // namespace unisono::internal::nccl

@@ -51,16 +51,16 @@ class Core {
 // Thread-safe.
 class Handle {
  public:
-  // Collectives: a new group, and Carrier::split.
-  static std::unique_ptr<Handle> create(const Site& site);
-  std::unique_ptr<Handle> split(int color, const Site* part);
+  // Collectives: a new group, and DeviceTransport::split.
+  static std::unique_ptr<Handle> create(const GpuContext& context);
+  std::unique_ptr<Handle> split(int color, const GpuContext* part);
 
-  explicit Handle(Site site);
+  explicit Handle(GpuContext context);
   Handle(const Handle&) = delete;
   Handle& operator=(const Handle&) = delete;
   ~Handle();
 
-  const Site& site() const { return site_; }
+  const GpuContext& context() const { return context_; }
   // A byte of device memory, for a barrier to reduce.
   void* token() const { return token_; }
 
@@ -70,7 +70,7 @@ class Handle {
   // Deregisters and frees what the caller has let go of.
   void free_unused_memory();
 
-  // As in Carrier.
+  // As in DeviceTransport.
   void register_memory(const std::shared_ptr<void>& memory, size_t bytes);
   void report_faults();
   void abort();
@@ -82,7 +82,7 @@ class Handle {
   void when_idle(FunctionRef<void()> body);
   void release(bool aborts);
 
-  Site site_;
+  GpuContext context_;
   std::shared_ptr<Core> core_;
   void* token_ = nullptr;
   bool shares_processes_ = false;  // some process has several ranks, which one thread may drive

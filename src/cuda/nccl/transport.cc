@@ -63,12 +63,12 @@ const std::map<Op, Operator> kOperators = {{Op::sum, Operator::sum},
                                            {Op::min, Operator::min},
                                            {Op::avg, Operator::avg}};
 
-class NcclCarrier final : public Carrier {
+class NcclTransport final : public DeviceTransport {
  public:
-  explicit NcclCarrier(std::unique_ptr<Handle> handle)
+  explicit NcclTransport(std::unique_ptr<Handle> handle)
       : handle_(std::move(handle)),
-        rank_(handle_->site().control.rank()),
-        size_(handle_->site().control.size()) {}
+        rank_(handle_->context().control.rank()),
+        size_(handle_->context().control.size()) {}
 
   Algorithm run(const Call& call, CUstream stream) override {
     if (call.collective == Collective::barrier) {
@@ -109,13 +109,13 @@ class NcclCarrier final : public Carrier {
     });
   }
 
-  std::unique_ptr<Carrier> split(int color, const Site* part) override {
+  std::unique_ptr<DeviceTransport> split(int color, const GpuContext* part) override {
     std::unique_ptr<Handle> handle = handle_->split(color, part);
-    return handle ? std::make_unique<NcclCarrier>(std::move(handle)) : nullptr;
+    return handle ? std::make_unique<NcclTransport>(std::move(handle)) : nullptr;
   }
 
   std::unique_ptr<Allocation> allocate(const Steps& steps, size_t bytes) override {
-    const Device& device = handle_->site().device;
+    const Device& device = handle_->context().device;
     return allocate_apart(steps, device, bytes, [&](size_t size) {
       handle_->free_unused_memory();
       std::shared_ptr<void> memory = allocate_memory(size, device);
@@ -136,7 +136,7 @@ class NcclCarrier final : public Carrier {
   void reduce(const Call& call, CUstream stream) {
     const Reduction reduction = Reduction::of(call);
     require_reduction("NCCL", kTypes.contains(reduction.dtype) && kOperators.contains(reduction.op),
-                      call, handle_->site().options);
+                      call, handle_->context().options);
     const Type type = kTypes.at(reduction.dtype);
     const Operator op = kOperators.at(reduction.op);
     const size_t element = size_of(reduction.dtype);
@@ -219,8 +219,8 @@ class NcclCarrier final : public Carrier {
 }  // namespace
 }  // namespace nccl
 
-std::unique_ptr<Carrier> start_nccl_carrier(const Site& site) {
-  return std::make_unique<nccl::NcclCarrier>(nccl::Handle::create(site));
+std::unique_ptr<DeviceTransport> start_nccl_transport(const GpuContext& context) {
+  return std::make_unique<nccl::NcclTransport>(nccl::Handle::create(context));
 }
 
 }  // namespace unisono::internal

@@ -29,28 +29,28 @@ Runtime& Runtime::get() { return per_process<Runtime>(); }
 std::unique_lock<std::mutex> Runtime::lock(Millis timeout) { return lock_within(calls_, timeout); }
 
 void Runtime::together(const Steps& steps, std::string_view name, std::function<void()> work) {
-  std::optional<Errand> errand;
+  std::optional<Task> task;
   steps.together([&] {
-    errand.emplace([this, device = device_, timeout = steps.timeout(), work = std::move(work)] {
+    task.emplace([this, device = device_, timeout = steps.timeout(), work = std::move(work)] {
       const auto held = lock(timeout);
       const InContext in_context(device);
       work();
     });
   });
   const auto cause =
-      caught([&] { steps.until(name, [&] { return errand->ends_within(Millis(1)); }); });
+      caught([&] { steps.until(name, [&] { return task->ends_within(Millis(1)); }); });
   if (!cause) return;
   // Our own part is most likely about to fail too, and a second try must not overtake it.
-  caught([&] { errand->ends_within(Millis(1000)); });
+  caught([&] { task->ends_within(Millis(1000)); });
   throw Error(*cause);
 }
 
-std::vector<int> Runtime::join(const Site& site) {
+std::vector<int> Runtime::join(const GpuContext& context) {
   struct Card {
     Token job;
     int pe;
   };
-  const Steps steps = site.steps();
+  const Steps steps = context.steps();
   if (std::cmp_greater(steps.size(), kStageBytes / 16))
     throw Error(Code::unsupported,
                 fmt::format("the nvshmem backend is for up to {} ranks", kStageBytes / 16));
@@ -62,9 +62,9 @@ std::vector<int> Runtime::join(const Site& site) {
   const std::vector<Card> cards = steps.gather([&] {
     library();
     setting_up = lock_within(set_up_, steps.timeout());
-    if (job_ != Token() && device_.handle != site.device.handle)
+    if (job_ != Token() && device_.handle != context.device.handle)
       reject("NVSHMEM runs on another GPU in this process, and can have only one");
-    device_ = site.device;
+    device_ = context.device;
     return Card{job_, pe_};
   });
   if (std::ranges::any_of(cards, [&](const Card& card) { return card.job != job_; })) {
@@ -128,12 +128,12 @@ void Runtime::finalize(Millis timeout) {
   started_ = false;
   arrays_.clear();
   retired_.clear();
-  const Errand errand([this, timeout, device = device_] {
+  const Task task([this, timeout, device = device_] {
     const auto held = lock(timeout);
     const InContext in_context(device);
     for (; tries_ > 0; --tries_) library().nvshmemx_hostlib_finalize();
   });
-  if (!errand.ends_within(std::min<Millis>(timeout, std::chrono::years(1))))
+  if (!task.ends_within(std::min<Millis>(timeout, std::chrono::years(1))))
     throw Error(Code::timeout, "finalize: not all of NVSHMEM's processes have called it");
 }
 
@@ -235,14 +235,15 @@ void require_own_gpus() {
 
 std::unique_ptr<Allocation> allocate_on_nvshmem(Backend& host, const Options& options,
                                                 size_t bytes) {
-  Site site{host, options, {}};
+  GpuContext context{host, options, {}};
   const Steps steps(host, options.timeout, Collective::allocate);
   const auto refusal = caught([&] {
     check_array(bytes, DType::u8);
-    site.device = Device::open(options.device);
+    context.device = Device::open(options.device);
   });
   steps.require_same_array(bytes, DType::u8, refusal ? &*refusal : nullptr);
-  return nvshmem::allocate_array(steps, site.device, nvshmem::Runtime::get().join(site), bytes);
+  return nvshmem::allocate_array(steps, context.device, nvshmem::Runtime::get().join(context),
+                                 bytes);
 }
 
 bool has_nvshmem_started() { return nvshmem::Runtime::get().has_started(); }

@@ -33,7 +33,7 @@ class Runtime {
   static Runtime& get();
 
   // A collective that starts the job unless it runs. Returns each rank's PE.
-  std::vector<int> join(const Site& site);
+  std::vector<int> join(const GpuContext& context);
   void finalize(Millis timeout);
   bool has_started() const { return started_; }
 
@@ -92,7 +92,8 @@ std::unique_ptr<Allocation> allocate_array(const Steps& steps, const Device& dev
                                            const std::vector<int>& pes, size_t bytes);
 
 // Communicator::allocate and the one-sided calls, for the team of `pes`.
-std::unique_ptr<OneSided> open_window(const Site& site, std::vector<int> pes, Watch& watch);
+std::unique_ptr<OneSided> open_window(const GpuContext& context, std::vector<int> pes,
+                                      Watchdog& watch);
 
 // Throws `unsupported` if Runtime::shares_gpus().
 void require_own_gpus();

@@ -9,17 +9,19 @@ namespace unisono::internal {
 namespace nvshmem {
 namespace {
 
-class TeamCarrier final : public Carrier {
+class TeamCarrier final : public DeviceTransport {
  public:
-  explicit TeamCarrier(const Site& site)
-      : site_(site), pes_(runtime_.join(site)), stages_(runtime_.claim_stages(site.steps())) {
+  explicit TeamCarrier(const GpuContext& context)
+      : context_(context),
+        pes_(runtime_.join(context)),
+        stages_(runtime_.claim_stages(context.steps())) {
     if (!runtime_.shares_gpus()) form_team();
   }
 
   // After a failure a kernel may use the team and its stages for ever, so they are kept.
   ~TeamCarrier() override {
     caught([&] {
-      if (site_.control.failure()) return runtime_.keep_for_good(std::move(stages_));
+      if (context_.control.failure()) return runtime_.keep_for_good(std::move(stages_));
       if (team_ != kNoTeam) runtime_.retire(team_);
     });
   }
@@ -43,21 +45,21 @@ class TeamCarrier final : public Carrier {
     throw Error(Code::unsupported, "NVSHMEM has no sends and receives. Use put_signal or permute");
   }
 
-  std::unique_ptr<Carrier> split(int /*color*/, const Site* part) override {
+  std::unique_ptr<DeviceTransport> split(int /*color*/, const GpuContext* part) override {
     require_own_gpus();
-    std::unique_ptr<Carrier> carrier;
-    site_.steps().together([&] {
-      if (part != nullptr) carrier = std::make_unique<TeamCarrier>(*part);
+    std::unique_ptr<DeviceTransport> transport;
+    context_.steps().together([&] {
+      if (part != nullptr) transport = std::make_unique<TeamCarrier>(*part);
     });
-    return carrier;
+    return transport;
   }
 
   std::unique_ptr<Allocation> allocate(const Steps& steps, size_t bytes) override {
-    return allocate_array(steps, site_.device, pes_, bytes);
+    return allocate_array(steps, context_.device, pes_, bytes);
   }
 
-  std::unique_ptr<OneSided> open_window(Watch& watch) override {
-    return nvshmem::open_window(site_, pes_, watch);
+  std::unique_ptr<OneSided> open_window(Watchdog& watch) override {
+    return nvshmem::open_window(context_, pes_, watch);
   }
 
   // NVSHMEM reports no errors, and has no way to end a kernel.
@@ -80,10 +82,10 @@ class TeamCarrier final : public Carrier {
   }
 
   void form_team() {
-    const Steps steps = site_.steps();
+    const Steps steps = context_.steps();
     const uint64_t id = steps.gather([&] {
       const auto held = runtime_.lock(steps.timeout());
-      const InContext in_context(site_.device);
+      const InContext in_context(context_.device);
       uint64_t made = 0;
       if (steps.rank() == 0) UNISONO_NVSHMEM(nvshmemx_team_get_uniqueid, &made);
       return made;
@@ -104,7 +106,7 @@ class TeamCarrier final : public Carrier {
   const Reducers& reducers_of(const Call& call) const {
     const Reduction reduction = Reduction::of(call);
     const auto found = library().reducers.find({reduction.dtype, reduction.op});
-    require_reduction("NVSHMEM", found != library().reducers.end(), call, site_.options);
+    require_reduction("NVSHMEM", found != library().reducers.end(), call, context_.options);
     return found->second;
   }
 
@@ -118,12 +120,12 @@ class TeamCarrier final : public Carrier {
   size_t longest_block(const Call& call) const {
     if (!call.in.list || !call.out.list) return call.block_bytes();
     return std::ranges::max(
-        Steps(site_.control, call.timeout).gather([&] { return call.block_bytes(); }));
+        Steps(context_.control, call.timeout).gather([&] { return call.block_bytes(); }));
   }
 
   void run_chunk(const Call& call, size_t offset, size_t bytes, CUstream stream) const {
     const Shape& shape = call.shape();
-    const int size = site_.control.size();
+    const int size = context_.control.size();
     std::byte* in = stages_.get();
     std::byte* out = in + kStageBytes;
     for (int peer = 0; peer < (spreads(call) ? size : 1); ++peer) {
@@ -160,7 +162,7 @@ class TeamCarrier final : public Carrier {
   }
 
   Runtime& runtime_ = Runtime::get();
-  Site site_;
+  GpuContext context_;
   std::vector<int> pes_;
   std::vector<int> places_ = places_in_team();
   std::shared_ptr<std::byte> stages_;
@@ -170,8 +172,8 @@ class TeamCarrier final : public Carrier {
 }  // namespace
 }  // namespace nvshmem
 
-std::unique_ptr<Carrier> start_nvshmem_carrier(const Site& site) {
-  return std::make_unique<nvshmem::TeamCarrier>(site);
+std::unique_ptr<DeviceTransport> start_nvshmem_transport(const GpuContext& context) {
+  return std::make_unique<nvshmem::TeamCarrier>(context);
 }
 
 }  // namespace unisono::internal

@@ -8,15 +8,15 @@ namespace {
 
 class HeapWindow final : public OneSided {
  public:
-  HeapWindow(Site site, std::vector<int> pes, Watch& watch)
-      : site_(std::move(site)), pes_(std::move(pes)), watch_(watch) {}
+  HeapWindow(GpuContext context, std::vector<int> pes, Watchdog& watch)
+      : context_(std::move(context)), pes_(std::move(pes)), watchdog_(watch) {}
 
   bool is_on_device() const override { return true; }
 
   std::unique_ptr<Allocation> allocate(size_t count, DType dtype, const Error* refusal) override {
-    const Steps steps(site_.control, site_.options.timeout, Collective::allocate);
+    const Steps steps(context_.control, context_.options.timeout, Collective::allocate);
     steps.require_same_array(count, dtype, refusal);
-    return allocate_array(steps, site_.device, pes_, count * size_of(dtype));
+    return allocate_array(steps, context_.device, pes_, count * size_of(dtype));
   }
 
   void put(Buffer remote, ConstBuffer local, const Signal* signal, int target, When when) override {
@@ -58,7 +58,7 @@ class HeapWindow final : public OneSided {
     require_own_gpus();
     require_symmetric("wait_signal", "signal", {wait.word, 1});
     launch("wait_signal", wait.when,
-           ranks_behind(wait.source, site_.control.rank(), site_.control.size()),
+           ranks_behind(wait.source, context_.control.rank(), context_.control.size()),
            [&](CUstream stream) {
              library().nvshmemx_signal_wait_until_on_stream(
                  const_cast<uint64_t*>(wait.word), kTests.at(static_cast<size_t>(wait.compare)),
@@ -68,38 +68,38 @@ class HeapWindow final : public OneSided {
   }
 
   void quiet(When when) override {
-    launch("quiet", when, {site_.control.rank()},
+    launch("quiet", when, {context_.control.rank()},
            [](CUstream stream) { library().nvshmemx_quiet_on_stream(stream); });
   }
 
  private:
   // The network reaches only registered memory, and NVSHMEM ends the process over any other.
   bool is_distant(ConstBuffer remote, int rank, When when) {
-    if (remote.count() == 0 || rank == site_.control.rank()) return false;
-    const InContext in_context(site_.device);
+    if (remote.count() == 0 || rank == context_.control.rank()) return false;
+    const InContext in_context(context_.device);
     const auto held = runtime_.lock(when.timeout);
     return library().nvshmem_ptr(remote.data(), pes_[rank]) == nullptr;
   }
 
   void require_symmetric(const char* call, const char* role, ConstBuffer buffer) const {
     if (buffer.count() == 0 || runtime_.is_symmetric(buffer)) return;
-    throw blame(call, site_.control.rank(),
+    throw blame(call, context_.control.rank(),
                 {Code::invalid_argument,
                  fmt::format("the {} does not lie within a symmetric array", role)});
   }
 
   void launch(std::string_view call, When when, std::vector<int> peers,
               FunctionRef<void(CUstream)> enqueue) {
-    watch_.launch({call, when, std::move(peers)}, [&](CUstream stream) {
+    watchdog_.launch({call, when, std::move(peers)}, [&](CUstream stream) {
       const auto held = runtime_.lock(when.timeout);
       enqueue(stream);
     });
   }
 
   Runtime& runtime_ = Runtime::get();
-  Site site_;
+  GpuContext context_;
   std::vector<int> pes_;
-  Watch& watch_;
+  Watchdog& watchdog_;
 };
 
 }  // namespace
@@ -126,8 +126,9 @@ std::unique_ptr<Allocation> allocate_array(const Steps& steps, const Device& dev
   return std::make_unique<DeviceArray>(hold, std::move(copies));
 }
 
-std::unique_ptr<OneSided> open_window(const Site& site, std::vector<int> pes, Watch& watch) {
-  return std::make_unique<HeapWindow>(site, std::move(pes), watch);
+std::unique_ptr<OneSided> open_window(const GpuContext& context, std::vector<int> pes,
+                                      Watchdog& watch) {
+  return std::make_unique<HeapWindow>(context, std::move(pes), watch);
 }
 
 }  // namespace unisono::internal::nvshmem

@@ -14,9 +14,9 @@ inline bool is_personal(const Call& call) {
           call.collective == Collective::permute);
 }
 
-void run_pairwise(const Relay& relay, Mailbox& mailbox, const Call& call, size_t longest);
+void run_pairwise(const NetContext& net, Mailbox& mailbox, const Call& call, size_t longest);
 
 // Any other call.
-void run_pipeline(Relay& relay, const Call& call, size_t longest);
+void run_pipeline(NetContext& net, const Call& call, size_t longest);
 
 }  // namespace unisono::internal

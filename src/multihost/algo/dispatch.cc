@@ -6,17 +6,19 @@ namespace unisono::internal {
 namespace {
 
 // After an opening that found a difference, all ranks share the details.
-class FarWitnesses final : public Witnesses {
+class NetPeerCalls final : public PeerCalls {
  public:
-  FarWitnesses(Relay& relay, const Call& call)
-      : relay_(relay), call_(call), claims_(gather<Claim>(std::array{claim_of(call)})) {}
+  NetPeerCalls(NetContext& net, const Call& call)
+      : net_(net),
+        call_(call),
+        descriptors_(gather<CallDescriptor>(std::array{descriptor_of(call)})) {}
 
-  int size() const override { return relay_.map().ranks(); }
-  Claim claim(int rank) const override { return claims_[rank]; }
+  int size() const override { return net_.map().ranks(); }
+  CallDescriptor descriptor(int rank) const override { return descriptors_[rank]; }
 
   Error refusal(int rank) override {
-    PackedError cause = rank == relay_.rank() ? PackedError(*call_.refusal) : PackedError();
-    run(broadcasting(std::as_writable_bytes(std::span(&cause, 1)), rank, relay_.rank(),
+    PackedError cause = rank == net_.rank() ? PackedError(*call_.refusal) : PackedError();
+    run(broadcasting(std::as_writable_bytes(std::span(&cause, 1)), rank, net_.rank(),
                      call_.timeout));
     return cause.unpack();
   }
@@ -28,8 +30,8 @@ class FarWitnesses final : public Witnesses {
 
  private:
   void run(const Call& call) const {
-    run_pipeline(relay_, call, call.block_bytes());
-    relay_.settle();
+    run_pipeline(net_, call, call.block_bytes());
+    net_.confirm_delivery();
   }
 
   template <class T>
@@ -40,19 +42,19 @@ class FarWitnesses final : public Witnesses {
     return all;
   }
 
-  Relay& relay_;
+  NetContext& net_;
   const Call& call_;
-  std::vector<Claim> claims_;
+  std::vector<CallDescriptor> descriptors_;
   std::vector<Traffic> traffic_;
 };
 
 }  // namespace
 
-void Runner::run(const Call& call) {
-  Member& member = relay_.team().member();
+void NetDispatcher::run(const Call& call) {
+  Member& member = net_.team().member();
   member.throw_if_failed();
-  relay_.set_timeout(call.timeout);
-  std::atomic<bool>& in_call = relay_.depot().dossier(member.rank()).in_call;
+  net_.set_timeout(call.timeout);
+  std::atomic<bool>& in_call = net_.staging().known_state(member.rank()).in_call;
   in_call = true;
   try {
     attempt(call);
@@ -66,20 +68,20 @@ void Runner::run(const Call& call) {
   }
 }
 
-void Runner::attempt(const Call& call) {
-  const Summary summary = opening_.run(call);
-  const size_t longest = summary.claim.block_bytes;
+void NetDispatcher::attempt(const Call& call) {
+  const SummaryHeader summary = doubling_.run(call);
+  const size_t longest = summary.descriptor.block_bytes;
   if (summary.agrees == 0) {
-    FarWitnesses witnesses(relay_, call);
-    settle_differences(relay_.team(), witnesses, call);
+    NetPeerCalls peers(net_, call);
+    check_calls_match(net_.team(), peers, call);
   }
   const bool is_done = longest == 0 || (summary.agrees != 0 && summary.has_inputs != 0);
   algorithm_ = is_done             ? Algorithm::one_shot
                : is_personal(call) ? Algorithm::direct
                                    : Algorithm::two_shot;
-  if (!is_done && !is_personal(call)) run_pipeline(relay_, call, longest);
-  relay_.settle();
-  if (!is_done && is_personal(call)) run_pairwise(relay_, mailbox_, call, longest);
+  if (!is_done && !is_personal(call)) run_pipeline(net_, call, longest);
+  net_.confirm_delivery();
+  if (!is_done && is_personal(call)) run_pairwise(net_, mailbox_, call, longest);
 }
 
 }  // namespace unisono::internal

@@ -7,9 +7,9 @@
 namespace unisono::internal {
 
 // For one thread at a time.
-class Runner {
+class NetDispatcher {
  public:
-  Runner(Relay& relay, Mailbox& mailbox) : relay_(relay), mailbox_(mailbox), opening_(relay) {}
+  NetDispatcher(NetContext& net, Mailbox& mailbox) : net_(net), mailbox_(mailbox), doubling_(net) {}
 
   // Throws a Rejection, or else the failure of the group.
   void run(const Call& call);
@@ -19,9 +19,9 @@ class Runner {
  private:
   void attempt(const Call& call);
 
-  Relay& relay_;
+  NetContext& net_;
   Mailbox& mailbox_;
-  Opening opening_;
+  RecursiveDoubling doubling_;
   std::atomic<Algorithm> algorithm_ = Algorithm::automatic;
 };
 

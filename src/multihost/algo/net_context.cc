@@ -4,24 +4,25 @@
 
 namespace unisono::internal {
 
-Relay::Relay(Team& team, const HostMap& map, const Depot& depot, Port& port, Grapevine& grapevine)
+NetContext::NetContext(Team& team, const HostMap& map, const NetStaging& staging,
+                       ProgressEngine& engine, FailureDetector& detector)
     : team_(team),
       member_(team.member()),
       map_(map),
-      depot_(depot),
-      port_(port),
-      grapevine_(grapevine),
+      staging_(staging),
+      engine_(engine),
+      detector_(detector),
       host_(map.host_of(rank())),
       accounts_(leads() ? map.hosts() : 0) {}
 
 // Returns once `ready()`, or the group has failed.
-void Relay::wait(Doorbell& bell, FunctionRef<bool()> ready,
-                 FunctionRef<std::vector<int>()> awaited) {
+void NetContext::wait(Doorbell& bell, FunctionRef<bool()> ready,
+                      FunctionRef<std::vector<int>()> awaited) {
   constexpr Millis kAskAfter{20};
   std::optional<Patience> patience;
   const auto patrol = [&] {
     if (!patience) patience.emplace(rank(), timeout_, member_.options().warn_after);
-    member_.sweep_in_turn();
+    member_.check_lifelines_in_turn();
     member_.poll_interrupt();
     // A rank may do its part and then go, so we look for that part after its absence.
     std::vector<int> gone = awaited();
@@ -34,11 +35,11 @@ void Relay::wait(Doorbell& bell, FunctionRef<bool()> ready,
       return member_.fail(member_.loss(team_.call_name(), dead.empty() ? gone : dead));
     }
     if (patience->deadline().elapsed() >= kAskAfter) {
-      grapevine_.judge(member_.seat().last_call);
-      for (const int other : ranks) grapevine_.ask_about_call(other);
+      detector_.judge(member_.state().last_call);
+      for (const int other : ranks) detector_.refresh_in_call(other);
     }
     const auto late = patience->check([&] {
-      const std::vector<int> culprits = grapevine_.call_roll();
+      const std::vector<int> culprits = detector_.find_stragglers();
       return member_.absence(team_.call_name(), culprits.empty() || ready() ? awaited() : culprits);
     });
     if (late) member_.fail(member_.loss_if_dead(team_.call_name(), *late));
@@ -46,7 +47,7 @@ void Relay::wait(Doorbell& bell, FunctionRef<bool()> ready,
   member_.wait(bell, [&] { return ready() || member_.failed(); }, patrol);
 }
 
-void Relay::meet(const Round& round) {
+void NetContext::meet(const Round& round) {
   if (local_size() == 1) return;
   Doorbell& bell = member_.segment().header().bell;
   const auto absent = [&] {
@@ -61,53 +62,57 @@ void Relay::meet(const Round& round) {
     throw member_.failure();
 }
 
-Relay::Account& Relay::account_with(int host) {
+NetContext::Account& NetContext::account_with(int host) {
   Account& account = accounts_[host];
   if (!account.owes && !account.is_owed) open_accounts_.push_back(host);
   return account;
 }
 
-void Relay::send(int host, ConstBytes data) {
+void NetContext::send(int host, ConstBytes data) {
   account_with(host).owes = true;
-  port_.with_link([&](Link& link) { link.send(map_.leader_of(host), data); });
+  engine_.with_transport([&](Transport& transport) { transport.send(map_.leader_of(host), data); });
 }
 
-void Relay::receive(int host, Bytes data) {
+void NetContext::receive(int host, Bytes data) {
   account_with(host).is_owed = true;
-  port_.with_link([&](Link& link) { link.receive(map_.leader_of(host), data); });
+  engine_.with_transport(
+      [&](Transport& transport) { transport.receive(map_.leader_of(host), data); });
 }
 
-void Relay::complete() {
-  const auto is_idle = [&] { return port_.with_link([](Link& link) { return link.is_idle(); }); };
-  wait(member_.seat().mail_bell, is_idle,
-       [&] { return port_.with_link([](Link& link) { return link.awaited(); }); });
+void NetContext::complete() {
+  const auto is_idle = [&] {
+    return engine_.with_transport([](Transport& transport) { return transport.is_idle(); });
+  };
+  wait(member_.state().mail_bell, is_idle, [&] {
+    return engine_.with_transport([](Transport& transport) { return transport.awaited(); });
+  });
   if (!is_idle()) throw member_.failure();
 }
 
-void Relay::settle() {
+void NetContext::confirm_delivery() {
   if (open_accounts_.empty()) return;
-  port_.with_link([&](Link& link) {
+  engine_.with_transport([&](Transport& transport) {
     for (const int host : open_accounts_) {
       Account& account = accounts_[host];
       if (std::exchange(account.is_owed, false))
-        link.tell(map_.leader_of(host), as_wire(NoteHead{NoteKind::delivered}));
+        transport.tell(map_.leader_of(host), as_wire(ControlHeader{ControlKind::delivered}));
       if (std::exchange(account.owes, false)) ++account.deliveries;
     }
   });
   // A host that has gone needs nothing more, and its note may have gone with it.
-  const auto all_settled = [&] {
-    return port_.with_link([&](Link& /*link*/) {
+  const auto all_confirmed = [&] {
+    return engine_.with_transport([&](Transport& /*transport*/) {
       std::erase_if(open_accounts_, [&](int host) {
         const int leader = map_.leader_of(host);
-        return port_.deliveries_to(leader) >= accounts_[host].deliveries ||
-               depot_.dossier(leader).gone_at != 0;
+        return engine_.deliveries_to(leader) >= accounts_[host].deliveries ||
+               staging_.known_state(leader).gone_at != 0;
       });
 
       return open_accounts_.empty();
     });
   };
-  wait(member_.seat().mail_bell, all_settled, [&] {
-    all_settled();
+  wait(member_.state().mail_bell, all_confirmed, [&] {
+    all_confirmed();
     std::vector<int> leaders;
     leaders.reserve(open_accounts_.size());
     for (const int host : open_accounts_) leaders.push_back(map_.leader_of(host));
@@ -115,7 +120,7 @@ void Relay::settle() {
     return leaders;
   });
   // A faster host may have finished this call and then failed the group. Our result stands.
-  if (!all_settled() && member_.failure().code() == Code::timeout) throw member_.failure();
+  if (!all_confirmed() && member_.failure().code() == Code::timeout) throw member_.failure();
 }
 
 }  // namespace unisono::internal

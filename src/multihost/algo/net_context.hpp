@@ -10,13 +10,14 @@
 namespace unisono::internal {
 
 // For one thread at a time. Waits throw the group's failure.
-class Relay {
+class NetContext {
  public:
-  Relay(Team& team, const HostMap& map, const Depot& depot, Port& port, Grapevine& grapevine);
+  NetContext(Team& team, const HostMap& map, const NetStaging& staging, ProgressEngine& engine,
+             FailureDetector& detector);
 
   Team& team() const { return team_; }
   const HostMap& map() const { return map_; }
-  const Depot& depot() const { return depot_; }
+  const NetStaging& staging() const { return staging_; }
   int rank() const { return member_.rank(); }
   int host() const { return host_; }
   int local_rank() const { return team_.rank(); }
@@ -35,7 +36,7 @@ class Relay {
 
   // Once a call has received all its data: says so to the senders, and waits to hear the same of
   // what it sent. The process may then end without taking any of that with it.
-  void settle();
+  void confirm_delivery();
 
  private:
   // Our dealings with another host.
@@ -51,9 +52,9 @@ class Relay {
   Team& team_;
   Member& member_;
   const HostMap& map_;
-  const Depot& depot_;
-  Port& port_;
-  Grapevine& grapevine_;
+  const NetStaging& staging_;
+  ProgressEngine& engine_;
+  FailureDetector& detector_;
   int host_;
   Millis timeout_{};
   std::vector<Account> accounts_;

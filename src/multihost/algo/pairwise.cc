@@ -5,11 +5,11 @@
 
 namespace unisono::internal {
 
-void run_pairwise(const Relay& relay, Mailbox& mailbox, const Call& call, size_t longest) {
+void run_pairwise(const NetContext& net, Mailbox& mailbox, const Call& call, size_t longest) {
   // An input that is received over is set aside first, this much at a time.
   constexpr size_t kAsideBytes = 1 << 20;
-  const int me = relay.rank();
-  const int ranks = relay.map().ranks();
+  const int me = net.rank();
+  const int ranks = net.map().ranks();
   const bool has_one_input = !call.shape().in.per_rank;
   const size_t chunk = std::min(longest, kAsideBytes);
   const size_t steps_at_once = has_one_input ? ranks : std::min<size_t>(kAsideBytes / chunk, ranks);

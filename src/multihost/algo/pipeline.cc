@@ -12,34 +12,34 @@ namespace {
 
 class Pipeline {
  public:
-  Pipeline(Relay& relay, const Call& call, size_t longest)
-      : relay_(relay),
-        map_(relay.map()),
-        depot_(relay.depot()),
+  Pipeline(NetContext& net, const Call& call, size_t longest)
+      : net_(net),
+        map_(net.map()),
+        staging_(net.staging()),
         call_(call),
         shape_(call.shape()),
         reducer_{call.dtype, call.op, map_.ranks()},
         element_(shape_.reduces ? size_of(call.dtype) : 1),
         window_(elements_in_window() * element_),
         chunks_((longest + window_ - 1) / window_) {
-    for (const int piece : map_.pieces_on(relay.host())) {
+    for (const int piece : map_.pieces_on(net.host())) {
       const Subtree ranks = map_.pieces()[piece];
-      if (ranks.count == 1 && ranks.first == relay.rank()) is_alone_ = true;
+      if (ranks.count == 1 && ranks.first == net.rank()) is_alone_ = true;
     }
   }
 
   void run() {
     // A host's only rank has nothing to overlap, and keeps each chunk in its cache instead.
-    const size_t lag = relay_.local_size() > 1 ? 1 : 0;
+    const size_t lag = net_.local_size() > 1 ? 1 : 0;
     for (size_t time = 0; time < chunks_ + (3 * lag); ++time) {
-      relay_.meet(relay_.team().next_round());
+      net_.meet(net_.team().next_round());
       const auto stage = [&](size_t depth, void (Pipeline::*work)(size_t, size_t)) {
         const size_t chunk = time - (depth * lag);
         if (time >= depth * lag && chunk < chunks_) (this->*work)(chunk * window_, chunk * lag);
       };
       stage(0, &Pipeline::stage_input);
       stage(1, &Pipeline::combine);
-      if (relay_.leads()) stage(2, &Pipeline::exchange);
+      if (net_.leads()) stage(2, &Pipeline::exchange);
       stage(3, &Pipeline::collect);
     }
   }
@@ -50,7 +50,7 @@ class Pipeline {
   // How much of each block a chunk holds. Every host's inbox must hold its slice of all pieces.
   size_t elements_in_window() const {
     const size_t room =
-        depot_.chunk_bytes() / (shape_.reduces ? size_of(accumulator_of(call_.dtype)) : 1);
+        staging_.chunk_bytes() / (shape_.reduces ? size_of(accumulator_of(call_.dtype)) : 1);
     if (has_blocks()) return room / map_.ranks();
     if (!shape_.reduces) return room;
     return map_.hosts() *
@@ -62,7 +62,7 @@ class Pipeline {
   template <class Visit>
   Slices lay_out(size_t offset, const Visit& visit) const {
     if (!has_blocks()) {
-      visit(relay_.rank(), 0);
+      visit(net_.rank(), 0);
       const auto idle = shape_.reduces ? std::nullopt : std::optional(map_.host_of(call_.root));
       return Slices::even(std::min(window_, call_.block_bytes() - offset) / element_, map_.hosts(),
                           idle);
@@ -87,62 +87,62 @@ class Pipeline {
 
   void pack(size_t offset, std::byte* to) const {
     lay_out(offset, [&](int rank, size_t at) {
-      if (shape_.in.per_rank || rank == relay_.rank())
+      if (shape_.in.per_rank || rank == net_.rank())
         copy(window(call_.in.block(rank), offset, window_), to + at);
     });
   }
 
   // A leader reads its own slice where it is.
-  bool reads_in_place() const { return is_alone_ && relay_.leads() && !has_blocks(); }
+  bool reads_in_place() const { return is_alone_ && net_.leads() && !has_blocks(); }
 
   void pack_partial(size_t offset, std::byte* to) const {
     if (!reads_in_place()) return pack(offset, to);
     const ConstBytes in = window(call_.in.block(0), offset, window_);
     const Slices slices = slices_at(offset);
-    const size_t end = slices.bounds[relay_.host() + 1] * element_;
-    copy(in.first(slices.first(relay_.host()) * element_), to);
+    const size_t end = slices.bounds[net_.host() + 1] * element_;
+    copy(in.first(slices.first(net_.host()) * element_), to);
     copy(in.subspan(end), to + end);
   }
 
-  int seat_of(int rank) const { return relay_.team().member().seat_of(rank).value(); }
+  int local_rank_of(int rank) const { return net_.team().member().local_rank_of(rank).value(); }
 
   void stage_input(size_t offset, size_t turn) {
-    if (shape_.reduces && !is_alone_) pack(offset, depot_.input(relay_.local_rank(), turn));
+    if (shape_.reduces && !is_alone_) pack(offset, staging_.input(net_.local_rank(), turn));
   }
 
   // The leader has the network to see to, so the other ranks share the work.
   void combine(size_t offset, size_t turn) {
-    if (!shape_.reduces) return pack(offset, depot_.result(turn));
-    if (is_alone_) pack_partial(offset, depot_.partial(relay_.local_rank(), turn));
-    if (relay_.leads()) return;
-    const Slices shares = Slices::even(slices_at(offset).bounds.back(), relay_.local_size(), 0);
-    const size_t first = shares.first(relay_.local_rank());
-    for (const int piece : map_.pieces_on(relay_.host())) {
+    if (!shape_.reduces) return pack(offset, staging_.result(turn));
+    if (is_alone_) pack_partial(offset, staging_.partial(net_.local_rank(), turn));
+    if (net_.leads()) return;
+    const Slices shares = Slices::even(slices_at(offset).bounds.back(), net_.local_size(), 0);
+    const size_t first = shares.first(net_.local_rank());
+    for (const int piece : map_.pieces_on(net_.host())) {
       const Subtree ranks = map_.pieces()[piece];
       if (ranks.count == 1) continue;
-      const int seat = seat_of(ranks.first);
+      const int seat = local_rank_of(ranks.first);
       parts_.clear();
       data_.clear();
       for (int i = 0; i < ranks.count; ++i) {
         parts_.push_back({ranks.first + i, 1});
-        data_.push_back(depot_.input(seat + i, turn));
+        data_.push_back(staging_.input(seat + i, turn));
       }
-      reducer_.fold(parts_, data_, first, shares.count(relay_.local_rank()),
-                    depot_.partial(seat, turn) + (first * size_of(reducer_.type_of(ranks))));
+      reducer_.fold(parts_, data_, first, shares.count(net_.local_rank()),
+                    staging_.partial(seat, turn) + (first * size_of(reducer_.type_of(ranks))));
     }
   }
 
   void exchange(size_t offset, size_t turn) {
-    const int host = relay_.host();
+    const int host = net_.host();
     // In all but an all-reduce, a host that only sends could get ever further ahead of the others.
     constexpr size_t kMostChunksAhead = 2;
     if (call_.collective != Collective::all_reduce && offset / window_ % kMostChunksAhead == 0 &&
         offset != 0)
-      relay_.settle();
+      net_.confirm_delivery();
     const int root = map_.host_of(call_.root);
     const Slices slices = slices_at(offset);
     const auto result_of = [&](int owner) {
-      return Bytes(depot_.result(turn) + (slices.first(owner) * element_),
+      return Bytes(staging_.result(turn) + (slices.first(owner) * element_),
                    slices.count(owner) * element_);
     };
     const auto post_result = [&](const Message& message) {
@@ -153,32 +153,32 @@ class Pipeline {
       finish_own_slice(slices, offset, turn, result_of(host).data());
     } else if (shape_.in.root_only) {
       from_root(host, root, slices, post_result);
-      relay_.complete();
+      net_.complete();
     }
     if (shape_.in.per_rank) return;
     const auto wants = [&](int other) {
       return shape_.out.root_only ? other == root : !shape_.in.root_only || other != root;
     };
     from_owners(host, slices, wants, post_result);
-    relay_.complete();
+    net_.complete();
   }
 
   void finish_own_slice(const Slices& slices, size_t offset, size_t turn, std::byte* result) {
-    const int host = relay_.host();
+    const int host = net_.host();
     const size_t stride = slices.count(host) * size_of(accumulator_of(call_.dtype));
     const auto slice_of = [&](int piece, int owner) {
       const Subtree ranks = map_.pieces()[piece];
       const size_t element = size_of(reducer_.type_of(ranks));
       std::byte* start =
           map_.host_of(ranks.first) == host
-              ? depot_.partial(seat_of(ranks.first), turn) + (slices.first(owner) * element)
-              : depot_.inbox() + (piece * stride);
+              ? staging_.partial(local_rank_of(ranks.first), turn) + (slices.first(owner) * element)
+              : staging_.inbox() + (piece * stride);
       return Bytes(start, slices.count(owner) * element);
     };
     to_owners(map_, host, slices, [&](const Message& message) {
       post(message, slice_of(message.piece, message.owner));
     });
-    relay_.complete();
+    net_.complete();
     data_.clear();
     for (int piece = 0; piece < std::ssize(map_.pieces()); ++piece)
       data_.push_back(slice_of(piece, host).data());
@@ -189,21 +189,21 @@ class Pipeline {
   }
 
   void post(const Message& message, Bytes data) const {
-    message.is_send ? relay_.send(message.peer, data) : relay_.receive(message.peer, data);
+    message.is_send ? net_.send(message.peer, data) : net_.receive(message.peer, data);
   }
 
   void collect(size_t offset, size_t turn) {
-    const Caching caching = relay_.team().caching_for(call_);
+    const Caching caching = net_.team().caching_for(call_);
     lay_out(offset, [&](int rank, size_t at) {
-      if (!shape_.out.per_rank && rank != relay_.rank()) return;
+      if (!shape_.out.per_rank && rank != net_.rank()) return;
       const Bytes out = window(call_.out.block(rank), offset, window_);
-      copy({depot_.result(turn) + at, out.size()}, out.data(), caching);
+      copy({staging_.result(turn) + at, out.size()}, out.data(), caching);
     });
   }
 
-  Relay& relay_;
+  NetContext& net_;
   const HostMap& map_;
-  const Depot& depot_;
+  const NetStaging& staging_;
   const Call& call_;
   const Shape& shape_;
   Reducer reducer_;
@@ -217,8 +217,8 @@ class Pipeline {
 
 }  // namespace
 
-void run_pipeline(Relay& relay, const Call& call, size_t longest) {
-  Pipeline(relay, call, longest).run();
+void run_pipeline(NetContext& net, const Call& call, size_t longest) {
+  Pipeline(net, call, longest).run();
 }
 
 }  // namespace unisono::internal

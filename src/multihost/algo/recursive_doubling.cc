@@ -10,14 +10,16 @@ struct RecordHead {
 
 size_t padded(size_t bytes) { return (bytes + 15) / 16 * 16; }
 
-Summary& summary_at(std::byte* bulletin) { return *reinterpret_cast<Summary*>(bulletin); }
-const Summary& summary_at(const std::byte* bulletin) {
-  return *reinterpret_cast<const Summary*>(bulletin);
+SummaryHeader& summary_at(std::byte* bulletin) {
+  return *reinterpret_cast<SummaryHeader*>(bulletin);
+}
+const SummaryHeader& summary_at(const std::byte* bulletin) {
+  return *reinterpret_cast<const SummaryHeader*>(bulletin);
 }
 
 // Returns the place for its data.
 std::byte* add_record(std::byte* bulletin, Subtree ranks, size_t bytes) {
-  Summary& summary = summary_at(bulletin);
+  SummaryHeader& summary = summary_at(bulletin);
   auto* head = new (bulletin + summary.bytes) RecordHead{ranks, bytes};
   summary.bytes += sizeof(RecordHead) + padded(bytes);
   return reinterpret_cast<std::byte*>(head + 1);
@@ -25,56 +27,57 @@ std::byte* add_record(std::byte* bulletin, Subtree ranks, size_t bytes) {
 
 }  // namespace
 
-Claim claim_of(const Call& call) {
+CallDescriptor descriptor_of(const Call& call) {
   return {Signature::of(call, call.refusal != nullptr ? Algorithm::automatic : Algorithm::one_shot),
           call.block_bytes(), call.checksum};
 }
 
-Opening::Opening(Relay& relay)
-    : relay_(relay),
-      steps_(opening_steps(relay.host(), relay.map().hosts())),
-      most_partials_(most_partials_in_a_step(relay.map())) {}
+RecursiveDoubling::RecursiveDoubling(NetContext& net)
+    : net_(net),
+      steps_(doubling_steps(net.host(), net.map().hosts())),
+      most_partials_(most_partials_in_a_step(net.map())) {}
 
-Summary Opening::run(const Call& call) {
-  Team& team = relay_.team();
+SummaryHeader RecursiveDoubling::run(const Call& call) {
+  Team& team = net_.team();
   const Round round = team.next_round();
-  write_own(call, round.stage(relay_.local_rank()));
-  relay_.meet(round);
+  write_own(call, round.stage(net_.local_rank()));
+  net_.meet(round);
 
-  const std::byte* bulletin = relay_.leads() ? go_round_the_hosts(call, round) : round.stage(0);
-  if (relay_.local_size() > 1) {
+  const std::byte* bulletin = net_.leads() ? exchange_with_hosts(call, round) : round.stage(0);
+  if (net_.local_size() > 1) {
     const Round result = team.next_round();
-    if (relay_.leads()) copy({bulletin, summary_at(bulletin).bytes}, result.stage(0));
-    relay_.meet(result);
+    if (net_.leads()) copy({bulletin, summary_at(bulletin).bytes}, result.stage(0));
+    net_.meet(result);
     bulletin = result.stage(0);
   }
-  Summary summary = summary_at(bulletin);
-  if (summary.claim.checksum != 0) summary.agrees = 0;
+  SummaryHeader summary = summary_at(bulletin);
+  if (summary.descriptor.checksum != 0) summary.agrees = 0;
   if (summary.agrees != 0 && summary.has_inputs != 0) deliver(call, bulletin);
   return summary;
 }
 
 // Whether no bulletin overflows if no rank's record is longer than this.
-bool Opening::fits(const Call& call, size_t record_bytes) const {
+bool RecursiveDoubling::fits(const Call& call, size_t record_bytes) const {
   const Shape& shape = call.shape();
   if (shape.reduces)
     record_bytes = count_of(record_bytes, call.dtype) * size_of(accumulator_of(call.dtype));
   const size_t records = shape.reduces        ? most_partials_
                          : shape.in.root_only ? 1
-                                              : relay_.map().ranks();
-  return record_bytes == 0 ||
-         sizeof(RecordHead) + padded(record_bytes) <= (kCargoBytes - sizeof(Summary)) / records;
+                                              : net_.map().ranks();
+  return record_bytes == 0 || sizeof(RecordHead) + padded(record_bytes) <=
+                                  (kSummaryBytes - sizeof(SummaryHeader)) / records;
 }
 
 // Uneven blocks are padded to this rank's longest.
-void Opening::write_own(const Call& call, std::byte* to) const {
+void RecursiveDoubling::write_own(const Call& call, std::byte* to) const {
   const size_t stride = call.block_bytes();
-  const int blocks = call.shape().in.per_rank ? relay_.map().ranks() : 1;
-  const bool rides = stride <= kCargoBytes && fits(call, stride * blocks);
-  new (to) Summary{claim_of(call), sizeof(Summary), call.refusal == nullptr, rides};
-  if (!rides || stride == 0 || (call.shape().in.root_only && call.root != relay_.rank())) return;
+  const int blocks = call.shape().in.per_rank ? net_.map().ranks() : 1;
+  const bool rides = stride <= kSummaryBytes && fits(call, stride * blocks);
+  new (to)
+      SummaryHeader{descriptor_of(call), sizeof(SummaryHeader), call.refusal == nullptr, rides};
+  if (!rides || stride == 0 || (call.shape().in.root_only && call.root != net_.rank())) return;
 
-  std::byte* data = add_record(to, {relay_.rank(), 1}, stride * blocks);
+  std::byte* data = add_record(to, {net_.rank(), 1}, stride * blocks);
   for (int block = 0; block < blocks; ++block, data += stride) {
     const ConstBytes in = call.in.block(block);
     copy(in, data);
@@ -82,32 +85,32 @@ void Opening::write_own(const Call& call, std::byte* to) const {
   }
 }
 
-const std::byte* Opening::go_round_the_hosts(const Call& call, const Round& round) {
-  const Depot& depot = relay_.depot();
-  std::byte* theirs = depot.cargo(2);
+const std::byte* RecursiveDoubling::exchange_with_hosts(const Call& call, const Round& round) {
+  const NetStaging& staging = net_.staging();
+  std::byte* theirs = staging.summary_buffer(2);
   size_t turn = 0;
   const std::byte* ours = round.stage(0);
   const auto merge_into_ours = [&](std::span<const std::byte* const> bulletins) {
-    merge(call, bulletins, depot.cargo(turn % 2));
-    ours = depot.cargo(turn++ % 2);
+    merge(call, bulletins, staging.summary_buffer(turn % 2));
+    ours = staging.summary_buffer(turn++ % 2);
   };
-  if (relay_.local_size() > 1) {
-    for (int seat = 0; seat < relay_.local_size(); ++seat)
-      relay_.team().sources()[seat] = round.stage(seat);
-    merge_into_ours(relay_.team().sources());
+  if (net_.local_size() > 1) {
+    for (int seat = 0; seat < net_.local_size(); ++seat)
+      net_.team().sources()[seat] = round.stage(seat);
+    merge_into_ours(net_.team().sources());
   }
   for (const Step& step : steps_) {
-    if (step.sends) relay_.send(step.peer, {ours, summary_at(ours).bytes});
-    if (step.receives) relay_.receive(step.peer, {theirs, kCargoBytes});
-    relay_.complete();
+    if (step.sends) net_.send(step.peer, {ours, summary_at(ours).bytes});
+    if (step.receives) net_.receive(step.peer, {theirs, kSummaryBytes});
+    net_.complete();
     if (step.is_final) return theirs;
     if (step.receives) merge_into_ours(std::array<const std::byte*, 2>{ours, theirs});
   }
   return ours;
 }
 
-void Opening::read_records(const std::byte* bulletin) {
-  for (size_t at = sizeof(Summary); at < summary_at(bulletin).bytes;) {
+void RecursiveDoubling::read_records(const std::byte* bulletin) {
+  for (size_t at = sizeof(SummaryHeader); at < summary_at(bulletin).bytes;) {
     const auto* head = reinterpret_cast<const RecordHead*>(bulletin + at);
     records_.push_back({head->ranks, {reinterpret_cast<const std::byte*>(head + 1), head->bytes}});
     at += sizeof(RecordHead) + padded(head->bytes);
@@ -115,21 +118,22 @@ void Opening::read_records(const std::byte* bulletin) {
 }
 
 // Bulletins that agree hold this rank's own, so `call` then describes them all.
-void Opening::merge(const Call& call, std::span<const std::byte* const> bulletins, std::byte* to) {
+void RecursiveDoubling::merge(const Call& call, std::span<const std::byte* const> bulletins,
+                              std::byte* to) {
   const Shape& shape = call.shape();
-  Summary all = summary_at(bulletins[0]);
+  SummaryHeader all = summary_at(bulletins[0]);
   for (const std::byte* bulletin : bulletins.subspan(1)) {
-    const Summary& next = summary_at(bulletin);
-    const bool is_as_long = next.claim.block_bytes == all.claim.block_bytes;
-    if (next.agrees == 0 || next.claim.signature != all.claim.signature ||
+    const SummaryHeader& next = summary_at(bulletin);
+    const bool is_as_long = next.descriptor.block_bytes == all.descriptor.block_bytes;
+    if (next.agrees == 0 || next.descriptor.signature != all.descriptor.signature ||
         !(is_as_long || shape.uneven()))
       all.agrees = 0;
     if (next.has_inputs == 0 || (shape.reduces && !is_as_long)) all.has_inputs = 0;
-    all.claim.block_bytes = std::max(all.claim.block_bytes, next.claim.block_bytes);
-    all.claim.checksum += next.claim.checksum;
+    all.descriptor.block_bytes = std::max(all.descriptor.block_bytes, next.descriptor.block_bytes);
+    all.descriptor.checksum += next.descriptor.checksum;
   }
-  all.bytes = sizeof(Summary);
-  new (to) Summary(all);
+  all.bytes = sizeof(SummaryHeader);
+  new (to) SummaryHeader(all);
   if (all.agrees == 0 || all.has_inputs == 0) return;
 
   records_.clear();
@@ -141,7 +145,7 @@ void Opening::merge(const Call& call, std::span<const std::byte* const> bulletin
     return;
   }
 
-  const Reducer reducer{call.dtype, call.op, relay_.map().ranks()};
+  const Reducer reducer{call.dtype, call.op, net_.map().ranks()};
   const size_t count = call.count * (shape.in.per_rank ? reducer.ranks : 1);
   parts_.clear();
   pointers_.clear();
@@ -161,13 +165,13 @@ void Opening::merge(const Call& call, std::span<const std::byte* const> bulletin
   }
 }
 
-void Opening::deliver(const Call& call, const std::byte* bulletin) {
-  const int me = relay_.rank();
+void RecursiveDoubling::deliver(const Call& call, const std::byte* bulletin) {
+  const int me = net_.rank();
   records_.clear();
   read_records(bulletin);
   for (const auto& [ranks, data] : records_) {
     const Bytes out = call.shape().reduces ? call.out.block(me) : call.destination(ranks.first);
-    const size_t offset = call.shape().in.per_rank ? data.size() / relay_.map().ranks() * me : 0;
+    const size_t offset = call.shape().in.per_rank ? data.size() / net_.map().ranks() * me : 0;
     copy(data.subspan(offset, out.size()), out.data());
   }
   if (call.collective == Collective::permute && !call.source)

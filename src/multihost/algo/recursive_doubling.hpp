@@ -12,21 +12,21 @@
 namespace unisono::internal {
 
 // The head of a bulletin. Its records follow.
-struct Summary {
-  Claim claim;     // with the longest block, and the sum of the checksums
-  uint32_t bytes;  // of the whole bulletin
+struct SummaryHeader {
+  CallDescriptor descriptor;  // with the longest block, and the sum of the checksums
+  uint32_t bytes;             // of the whole bulletin
   uint16_t agrees;
   uint16_t has_inputs;
 };
 
-Claim claim_of(const Call& call);
+CallDescriptor descriptor_of(const Call& call);
 
-class Opening {
+class RecursiveDoubling {
  public:
-  explicit Opening(Relay& relay);
+  explicit RecursiveDoubling(NetContext& net);
 
   // If the result both agrees and has the inputs, the call is done.
-  Summary run(const Call& call);
+  SummaryHeader run(const Call& call);
 
  private:
   // The input of one rank, or the partial result of several.
@@ -37,12 +37,12 @@ class Opening {
 
   bool fits(const Call& call, size_t record_bytes) const;
   void write_own(const Call& call, std::byte* to) const;
-  const std::byte* go_round_the_hosts(const Call& call, const Round& round);
+  const std::byte* exchange_with_hosts(const Call& call, const Round& round);
   void merge(const Call& call, std::span<const std::byte* const> bulletins, std::byte* to);
   void read_records(const std::byte* bulletin);
   void deliver(const Call& call, const std::byte* bulletin);
 
-  Relay& relay_;
+  NetContext& net_;
   std::vector<Step> steps_;
   size_t most_partials_;
   std::vector<Record> records_;

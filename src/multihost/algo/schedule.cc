@@ -17,7 +17,7 @@ int count_surplus(int hosts) {
 
 }  // namespace
 
-std::vector<Step> opening_steps(int host, int hosts) {
+std::vector<Step> doubling_steps(int host, int hosts) {
   const int surplus = count_surplus(hosts);
   const bool is_paired = host < 2 * surplus;
   if (is_paired && host % 2 == 1) return {{host - 1, true, true, true}};

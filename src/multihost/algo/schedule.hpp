@@ -20,7 +20,7 @@ struct Step {
 
 // Recursive doubling. The hosts past a power of two hand their part to a neighbour first, and are
 // told the result last.
-std::vector<Step> opening_steps(int host, int hosts);
+std::vector<Step> doubling_steps(int host, int hosts);
 
 // The most partial results of a reduction that one of those steps carries.
 size_t most_partials_in_a_step(const HostMap& map);

@@ -10,48 +10,50 @@
 namespace unisono::internal {
 namespace {
 
-// After this long without a motion, the proposer counts as lost.
+// After this long without a request, the proposer counts as lost.
 constexpr Millis kLeadLasts{1000};
 constexpr Millis kClerkNap{100};
 
 struct Visitor {
   Fd socket;
-  IncomingLetter motion;
+  IncomingLetter request;
   std::optional<OutgoingLetter> reply = {};
   Deadline stay{Millis(10'000)};
 };
 
 }  // namespace
 
-Clerk::Clerk(std::unique_ptr<Tripwire> box, const Token& secret, int rank, std::string contact)
+Acceptor::Acceptor(std::unique_ptr<LivenessListener> box, const Token& secret, int rank,
+                   std::string contact)
     : box_(std::move(box)),
       secret_(secret),
       rank_(rank),
       record_{.contact = std::move(contact)},
-      thread_(start_thread("unisono-clerk", [this] {
+      thread_(start_thread("unisono-acceptor", [this] {
         while (!closing_) {
           if (caught([&] { serve(); })) std::this_thread::sleep_for(kClerkNap);
         }
       })) {}
 
-Clerk::~Clerk() {
+Acceptor::~Acceptor() {
   closing_ = true;
   thread_.join();
 }
 
-void Clerk::serve() {
+void Acceptor::serve() {
   std::list<Visitor> visitors;
   const auto is_done_with = [&](Visitor& visitor) {
     if (visitor.stay.expired()) return true;
     if (!visitor.reply) {
-      const Delivery state = visitor.motion.read_from(visitor.socket);
+      const Delivery state = visitor.request.read_from(visitor.socket);
       if (state != Delivery::whole) return state == Delivery::broken;
-      visitor.reply.emplace(secret_, answer(Motion::from_wire(visitor.motion.body())).to_wire());
+      visitor.reply.emplace(secret_,
+                            answer(PaxosRequest::from_wire(visitor.request.body())).to_wire());
     }
     return visitor.reply->write_to(visitor.socket) != Delivery::under_way;
   };
   const auto is_stranger = [](const Visitor& visitor) {
-    return !visitor.motion.has_shown_secret();
+    return !visitor.request.has_shown_secret();
   };
 
   while (!closing_) {
@@ -68,58 +70,58 @@ void Clerk::serve() {
   }
 }
 
-Reply Clerk::answer(Motion motion) {
-  if (motion.kind == Motion::Kind::decide) learn(motion.text);
+Reply Acceptor::answer(PaxosRequest request) {
+  if (request.kind == PaxosRequest::Kind::decide) learn(request.text);
   const std::scoped_lock lock(mutex_);
   Reply::State& state = record_.state;
-  if (motion.from < rank_) led_.emplace(kLeadLasts);
-  if (motion.kind == Motion::Kind::roll_call && motion.from < rank_) {
+  if (request.from < rank_) led_.emplace(kLeadLasts);
+  if (request.kind == PaxosRequest::Kind::roll_call && request.from < rank_) {
     missing_.clear();
-    for (const std::string& rank : unbundle(motion.text)) missing_.push_back(decode<int>(rank));
+    for (const std::string& rank : unbundle(request.text)) missing_.push_back(decode<int>(rank));
   }
-  if (state.decided == 0 && motion.ballot >= state.promised) {
-    state.promised = motion.ballot;
-    if (motion.kind == Motion::Kind::accept) {
-      state.accepted = motion.ballot;
-      record_.decree = std::move(motion.text);
+  if (state.decided == 0 && request.ballot >= state.promised) {
+    state.promised = request.ballot;
+    if (request.kind == PaxosRequest::Kind::accept) {
+      state.accepted = request.ballot;
+      record_.value = std::move(request.text);
     }
   }
-  // A decree is long, so it goes only to those who lack it.
-  const bool is_news = state.decided != 0 ? motion.kind != Motion::Kind::decide
-                                          : motion.kind == Motion::Kind::prepare;
-  return {state, record_.contact, is_news ? record_.decree : ""};
+  // A value is long, so it goes only to those who lack it.
+  const bool is_news = state.decided != 0 ? request.kind != PaxosRequest::Kind::decide
+                                          : request.kind == PaxosRequest::Kind::prepare;
+  return {state, record_.contact, is_news ? record_.value : ""};
 }
 
-std::optional<std::string> Clerk::decree(Millis longest) {
+std::optional<std::string> Acceptor::value(Millis longest) {
   std::unique_lock lock(mutex_);
   if (!decided_.wait_for(lock, longest, [&] { return record_.state.decided != 0; }))
     return std::nullopt;
-  return record_.decree;
+  return record_.value;
 }
 
-void Clerk::learn(std::string decree) {
+void Acceptor::learn(std::string value) {
   const std::scoped_lock lock(mutex_);
-  record_.decree = std::move(decree);
+  record_.value = std::move(value);
   record_.state.decided = 1;
   decided_.notify_all();
 }
 
-bool Clerk::is_led() {
+bool Acceptor::is_led() {
   const std::scoped_lock lock(mutex_);
   return led_ && !led_->expired();
 }
 
-std::vector<int> Clerk::missing() {
+std::vector<int> Acceptor::missing() {
   const std::scoped_lock lock(mutex_);
   return missing_;
 }
 
-void Clerk::set_overdue() {
+void Acceptor::set_overdue() {
   const std::scoped_lock lock(mutex_);
   record_.state.is_overdue = 1;
 }
 
-void Clerk::withdraw() {
+void Acceptor::withdraw() {
   const std::scoped_lock lock(mutex_);
   record_.contact.clear();
 }

@@ -14,17 +14,18 @@
 namespace unisono::internal {
 
 // Thread-safe.
-class Clerk {
+class Acceptor {
  public:
   // `contact` is where the rank will be in the new group.
-  Clerk(std::unique_ptr<Tripwire> box, const Token& secret, int rank, std::string contact);
-  Clerk(const Clerk&) = delete;
-  Clerk& operator=(const Clerk&) = delete;
-  ~Clerk();
+  Acceptor(std::unique_ptr<LivenessListener> box, const Token& secret, int rank,
+           std::string contact);
+  Acceptor(const Acceptor&) = delete;
+  Acceptor& operator=(const Acceptor&) = delete;
+  ~Acceptor();
 
   // Waits up to `longest` for one.
-  std::optional<std::string> decree(Millis longest = {});
-  void learn(std::string decree);
+  std::optional<std::string> value(Millis longest = {});
+  void learn(std::string value);
 
   // Whether a rank before ours is at work as the proposer, and whom that one last missed.
   bool is_led();
@@ -36,9 +37,9 @@ class Clerk {
 
  private:
   void serve();
-  Reply answer(Motion motion);
+  Reply answer(PaxosRequest request);
 
-  std::unique_ptr<Tripwire> box_;
+  std::unique_ptr<LivenessListener> box_;
   Token secret_;
   int rank_;
 

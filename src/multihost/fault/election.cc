@@ -16,9 +16,9 @@ constexpr Millis kRollCallEvery{100};
 
 class Election {
  public:
-  Election(const Member& member, Clerk& clerk, std::span<const BoxAddress> boxes,
+  Election(const Member& member, Acceptor& acceptor, std::span<const AcceptorAddress> boxes,
            const Options& options)
-      : clerk_(clerk),
+      : acceptor_(acceptor),
         boxes_(boxes),
         options_(options),
         rank_(member.rank()),
@@ -28,13 +28,13 @@ class Election {
 
   std::string run() {
     while (true) {
-      const bool follows = clerk_.is_led() || !head_start_.expired();
-      if (auto decree = clerk_.decree(Millis(follows ? 10 : 0))) return *decree;
+      const bool follows = acceptor_.is_led() || !head_start_.expired();
+      if (auto value = acceptor_.value(Millis(follows ? 10 : 0))) return *value;
       check_time();
-      if (clerk_.is_led()) {
+      if (acceptor_.is_led()) {
         roll_.reset();
         head_start_.restart();
-      } else if (!follows && call_roll()) {
+      } else if (!follows && find_stragglers()) {
         hold_ballot();
       }
     }
@@ -49,7 +49,7 @@ class Election {
   }
 
   std::vector<int> absent() const {
-    if (!roll_) return clerk_.missing();
+    if (!roll_) return acceptor_.missing();
     std::vector<int> ranks;
     for (int rank = 0; rank < size_; ++rank) {
       if (!dead_.contains(rank) && !present_.contains(rank)) ranks.push_back(rank);
@@ -64,7 +64,7 @@ class Election {
     patience_.check([&] { return Absence{"shrink", absent()}; });
     if (!patience_.deadline().expired()) return;
     overtime_.emplace(kTimeToAgree);
-    clerk_.set_overdue();
+    acceptor_.set_overdue();
   }
 
   bool is_majority(size_t ranks) const { return 2 * ranks > size_ - dead_.size(); }
@@ -76,19 +76,19 @@ class Election {
     if (!reply->contact.empty()) present_.insert(rank);
     is_overdue_ |= reply->state.is_overdue != 0 && !reply->contact.empty();
     highest_ballot_ = std::max(highest_ballot_, reply->state.promised);
-    if (reply->state.decided != 0 && !reply->decree.empty()) clerk_.learn(reply->decree);
+    if (reply->state.decided != 0 && !reply->value.empty()) acceptor_.learn(reply->value);
   }
 
   // Returns whether it is time for a ballot.
-  bool call_roll() {
+  bool find_stragglers() {
     if (!roll_ || next_roll_.expired()) {
       constexpr size_t kMostNamed = 1024;
       next_roll_.restart();
-      if (!roll_) roll_.emplace(boxes_, Motion{Motion::Kind::roll_call, rank_});
+      if (!roll_) roll_.emplace(boxes_, PaxosRequest{PaxosRequest::Kind::roll_call, rank_});
       std::vector<std::string> missing;
       for (const int rank : absent()) missing.push_back(encode(rank));
       missing.resize(std::min(missing.size(), kMostNamed));
-      roll_->reword({Motion::Kind::roll_call, rank_, 0, bundle(missing)});
+      roll_->reword({PaxosRequest::Kind::roll_call, rank_, 0, bundle(missing)});
       for (int rank = 0; rank < size_; ++rank) {
         if (!dead_.contains(rank)) roll_->ask(rank);
       }
@@ -96,22 +96,23 @@ class Election {
     roll_->advance([&](int rank, const Reply* reply) { take_note(rank, reply); });
     std::erase_if(answered_, [&](int rank) { return dead_.contains(rank); });
     const bool all_heard = std::cmp_equal(answered_.size() + dead_.size(), size_);
-    return (all_heard || is_overdue_) && is_majority(present_.size()) && !clerk_.decree();
+    return (all_heard || is_overdue_) && is_majority(present_.size()) && !acceptor_.value();
   }
 
-  // The replies of those who stand by the motion's ballot, or none if they are no quorum. Only
+  // The replies of those who stand by the request's ballot, or none if they are no quorum. Only
   // earlier deaths count: a rank that dies meanwhile may have voted for a rival since our first
   // replies came.
-  std::map<int, Reply> put(const Motion& motion) {
+  std::map<int, Reply> put(const PaxosRequest& request) {
     const size_t living = size_ - dead_.size();
-    Canvass canvass(boxes_, motion);
+    RequestBroadcast canvass(boxes_, request);
     for (const int rank : answered_) canvass.ask(rank);
     std::map<int, Reply> ayes;
     for (Deadline silence(kSilence); !canvass.is_done() && !silence.expired();) {
       canvass.advance([&](int rank, Reply* reply) {
         silence.restart();
         take_note(rank, reply);
-        if (reply != nullptr && reply->state.decided == 0 && reply->state.promised == motion.ballot)
+        if (reply != nullptr && reply->state.decided == 0 &&
+            reply->state.promised == request.ballot)
           ayes[rank] = std::move(*reply);
       });
     }
@@ -119,7 +120,7 @@ class Election {
     return ayes;
   }
 
-  // A decree that anyone has accepted may have been decided, so the latest such one stands.
+  // A value that anyone has accepted may have been decided, so the latest such one stands.
   std::optional<std::string> draft(const std::map<int, Reply>& promises) const {
     if (promises.empty()) return std::nullopt;
     const Reply* latest = &promises.begin()->second;
@@ -128,7 +129,7 @@ class Election {
       if (reply.state.accepted > latest->state.accepted) latest = &reply;
       if (!reply.contact.empty()) rows.push_back(encode(rank) + reply.contact);
     }
-    if (latest->state.accepted != 0) return latest->decree;
+    if (latest->state.accepted != 0) return latest->value;
     // One that has just fallen silent may be slow, and still has until the time-out.
     const bool is_whole = is_overdue_ || std::cmp_equal(promises.size() + dead_.size(), size_);
     return is_whole && is_majority(rows.size()) ? std::optional(bundle(rows)) : std::nullopt;
@@ -138,14 +139,15 @@ class Election {
     // No two ranks use the same number.
     const uint64_t ballot = (((highest_ballot_ / kMaxRanks) + 1) * kMaxRanks) + rank_;
     highest_ballot_ = ballot;
-    const std::optional<std::string> decree = draft(put({Motion::Kind::prepare, rank_, ballot}));
-    if (!decree || put({Motion::Kind::accept, rank_, ballot, *decree}).empty()) return;
-    clerk_.learn(*decree);
-    put({Motion::Kind::decide, rank_, ballot, *decree});
+    const std::optional<std::string> value =
+        draft(put({PaxosRequest::Kind::prepare, rank_, ballot}));
+    if (!value || put({PaxosRequest::Kind::accept, rank_, ballot, *value}).empty()) return;
+    acceptor_.learn(*value);
+    put({PaxosRequest::Kind::decide, rank_, ballot, *value});
   }
 
-  Clerk& clerk_;
-  std::span<const BoxAddress> boxes_;
+  Acceptor& acceptor_;
+  std::span<const AcceptorAddress> boxes_;
   const Options& options_;
   int rank_;
   int size_;
@@ -153,7 +155,7 @@ class Election {
   std::optional<Deadline> overtime_;
   Deadline head_start_;
 
-  std::optional<Canvass> roll_;  // while we are the proposer
+  std::optional<RequestBroadcast> roll_;  // while we are the proposer
   Deadline next_roll_{kRollCallEvery};
   std::set<int> answered_;
   std::set<int> present_;  // those of them that have not given up
@@ -164,11 +166,11 @@ class Election {
 
 }  // namespace
 
-std::map<int, std::string> elect_survivors(const Member& member, Clerk& clerk,
-                                           std::span<const BoxAddress> boxes,
+std::map<int, std::string> elect_survivors(const Member& member, Acceptor& acceptor,
+                                           std::span<const AcceptorAddress> boxes,
                                            const Options& options) {
   std::map<int, std::string> contacts;
-  for (const std::string& row : unbundle(Election(member, clerk, boxes, options).run()))
+  for (const std::string& row : unbundle(Election(member, acceptor, boxes, options).run()))
     contacts[decode<int>(row)] = row.substr(sizeof(int));
   if (!contacts.contains(member.rank())) throw left_out(member.rank());
   return contacts;

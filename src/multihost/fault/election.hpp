@@ -1,4 +1,4 @@
-// One rank's wait for the decree, in which it is the proposer whenever no rank before it is.
+// One rank's wait for the value, in which it is the proposer whenever no rank before it is.
 #pragma once
 
 #include <map>
@@ -11,8 +11,8 @@
 namespace unisono::internal {
 
 // The new contact of each survivor, by its old rank. It throws unless this rank is one of them.
-std::map<int, std::string> elect_survivors(const Member& member, Clerk& clerk,
-                                           std::span<const BoxAddress> boxes,
+std::map<int, std::string> elect_survivors(const Member& member, Acceptor& acceptor,
+                                           std::span<const AcceptorAddress> boxes,
                                            const Options& options);
 
 }  // namespace unisono::internal

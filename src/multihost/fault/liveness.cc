@@ -39,13 +39,13 @@ class Listeners {
 
 }  // namespace
 
-Tripwire::Tripwire(const Interface& interface) : address_{interface.number, 0} {
+LivenessListener::LivenessListener(const Interface& interface) : address_{interface.number, 0} {
   const std::scoped_lock lock(Listeners::get().mutex);
   listener_ = listen_on(address_);
   Listeners::get().descriptors.insert(listener_.get());
 }
 
-Tripwire::~Tripwire() {
+LivenessListener::~LivenessListener() {
   caught([&] {
     const char farewell = 0;
     for (size_t told = 0; told < kMostStrangers; ++told) {
@@ -59,13 +59,13 @@ Tripwire::~Tripwire() {
   listener_ = {};
 }
 
-Lookout::Lookout(const std::string& address, Presence refused) {
+LivenessProbe::LivenessProbe(const std::string& address, Presence refused) {
   std::string why;
   socket_ = connect_to(Address::parse(address), Deadline(Millis(100)), why);
   if (!socket_) news_ = tells_of_refusal(why) ? refused : Presence::absent;
 }
 
-Presence Lookout::news() {
+Presence LivenessProbe::news() {
   if (news_ != Presence::joined) return news_;
   char farewell = 0;
   const ssize_t length = recv(socket_.get(), &farewell, 1, MSG_DONTWAIT);

@@ -13,13 +13,13 @@
 
 namespace unisono::internal {
 
-class Tripwire {
+class LivenessListener {
  public:
-  explicit Tripwire(const Interface& interface);
-  Tripwire(const Tripwire&) = delete;
-  Tripwire& operator=(const Tripwire&) = delete;
+  explicit LivenessListener(const Interface& interface);
+  LivenessListener(const LivenessListener&) = delete;
+  LivenessListener& operator=(const LivenessListener&) = delete;
   // Tells its watchers that this is no death.
-  ~Tripwire();
+  ~LivenessListener();
 
   std::string address() const { return address_.to_string(); }
   // For an owner that serves callers after all, and so has no watchers.
@@ -31,11 +31,11 @@ class Tripwire {
 };
 
 // The watcher's end.
-class Lookout {
+class LivenessProbe {
  public:
   // Takes a moment at most. If it cannot connect, its news is `absent`, or `refused` if nobody
   // listens.
-  Lookout(const std::string& address, Presence refused);
+  LivenessProbe(const std::string& address, Presence refused);
 
   // `joined` while all is well.
   Presence news();

@@ -1,9 +1,9 @@
-// How the survivors on several hosts agree on their new group: Paxos, for a single decree.
+// How the survivors on several hosts agree on their new group: Paxos, for a single value.
 //
-// A rank that calls shrink opens its ballot box, and its Clerk is then an acceptor. The first rank
-// that has opened is the proposer. It calls the roll until every rank has answered or is dead, or
-// time is up, and then proposes those who answered. The decree holds their new contacts, so nothing
-// else needs agreeing on.
+// A rank that calls shrink opens its ballot box, and its Acceptor is then an acceptor. The first
+// rank that has opened is the proposer. It calls the roll until every rank has answered or is dead,
+// or time is up, and then proposes those who answered. The value holds their new contacts, so
+// nothing else needs agreeing on.
 //
 // A quorum is a majority of the ranks that are not known to be dead, and the only proof of death is
 // that a rank's host refuses a connection to its box. Silence proves nothing.
@@ -18,16 +18,16 @@
 namespace unisono::internal {
 
 // Where a rank's ballot box is, and what its callers must show.
-struct BoxAddress {
+struct AcceptorAddress {
   std::string address;
   Token secret;
 };
 
-struct Motion {
+struct PaxosRequest {
   enum class Kind : uint32_t { roll_call, prepare, accept, decide };
 
   std::string to_wire() const { return encode(Head{kind, from, ballot}) + text; }
-  static Motion from_wire(std::string_view wire) {
+  static PaxosRequest from_wire(std::string_view wire) {
     const auto head = decode<Head>(wire);
     return {head.kind, head.from, head.ballot, std::string(wire.substr(sizeof(Head)))};
   }
@@ -41,11 +41,11 @@ struct Motion {
   Kind kind;
   int from;
   uint64_t ballot = 0;
-  std::string text = {};  // a decree, or in a roll call some of the ranks that are missing
+  std::string text = {};  // a value, or in a roll call some of the ranks that are missing
 };
 
 struct Reply {
-  std::string to_wire() const { return encode(state) + bundle({contact, decree}); }
+  std::string to_wire() const { return encode(state) + bundle({contact, value}); }
   static Reply from_wire(std::string_view wire) {
     const auto state = decode<State>(wire);
     std::vector<std::string> texts = unbundle(wire.substr(sizeof(State)));
@@ -53,17 +53,17 @@ struct Reply {
     return {state, std::move(texts[0]), std::move(texts[1])};
   }
 
-  // The acceptor's, once it has dealt with the motion.
+  // The acceptor's, once it has dealt with the request.
   struct State {
     uint64_t promised = 0;
-    uint64_t accepted = 0;  // the ballot of `decree`
+    uint64_t accepted = 0;  // the ballot of `value`
     uint32_t decided = 0;
     uint32_t is_overdue = 0;  // its rank's time-out has passed
   };
 
   State state = {};
   std::string contact = {};  // empty if the rank has given up
-  std::string decree = {};
+  std::string value = {};
 };
 
 }  // namespace unisono::internal

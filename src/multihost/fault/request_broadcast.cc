@@ -13,34 +13,34 @@ constexpr Millis kCanvassNap{10};
 
 }  // namespace
 
-void Canvass::ask(int rank) {
+void RequestBroadcast::ask(int rank) {
   if (unheard_.insert(rank).second) due_.emplace(ticks(), rank);
 }
 
 // A connection that breaks may have been cut on the way, so only a refusal ends the asking.
-void Canvass::end_visit(int rank, int error, Hear hear) {
+void RequestBroadcast::end_visit(int rank, int error, Hear hear) {
   if (error != ECONNREFUSED) return void(due_.emplace(ticks() + kCanvassNap.count(), rank));
   unheard_.erase(rank);
   hear(rank, nullptr);
 }
 
-void Canvass::start_visits(Hear hear) {
+void RequestBroadcast::start_visits(Hear hear) {
   const int64_t now = ticks();
   while (visits_.size() < kMostVisits && !due_.empty() && due_.begin()->first <= now) {
     const int rank = due_.extract(due_.begin()).mapped();
-    const BoxAddress& box = boxes_[rank];
+    const AcceptorAddress& box = boxes_[rank];
     int error = 0;
     Fd socket = start_connecting(Address::parse(box.address), error);
     if (error != 0) {
       end_visit(rank, error, hear);
     } else {
       visits_.push_back(
-          {rank, std::move(socket), {box.secret, motion_}, IncomingLetter(box.secret)});
+          {rank, std::move(socket), {box.secret, request_}, IncomingLetter(box.secret)});
     }
   }
 }
 
-bool Canvass::advance(Visit& visit, Hear hear) {
+bool RequestBroadcast::advance(Visit& visit, Hear hear) {
   visit.patience.restart();
   if (!std::exchange(visit.is_connected, true)) {
     if (const int error = connection_error(visit.socket); error != 0) {
@@ -49,7 +49,7 @@ bool Canvass::advance(Visit& visit, Hear hear) {
     }
   }
   const Delivery state =
-      visit.has_asked ? visit.reply.read_from(visit.socket) : visit.motion.write_to(visit.socket);
+      visit.has_asked ? visit.reply.read_from(visit.socket) : visit.request.write_to(visit.socket);
   if (state == Delivery::under_way) return false;
   if (state == Delivery::broken) {
     end_visit(visit.rank, ECONNRESET, hear);
@@ -62,7 +62,7 @@ bool Canvass::advance(Visit& visit, Hear hear) {
   return true;
 }
 
-void Canvass::advance(Hear hear) {
+void RequestBroadcast::advance(Hear hear) {
   start_visits(hear);
   std::vector<pollfd> watched;
   for (const Visit& visit : visits_)

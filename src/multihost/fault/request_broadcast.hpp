@@ -1,4 +1,4 @@
-// Puts one motion to many ballot boxes at once, with a connection for each.
+// Puts one request to many ballot boxes at once, with a connection for each.
 #pragma once
 
 #include <list>
@@ -14,15 +14,15 @@
 namespace unisono::internal {
 
 // For one thread.
-class Canvass {
+class RequestBroadcast {
  public:
   // Null in place of a reply means that the rank is dead.
   using Hear = FunctionRef<void(int rank, Reply* reply)>;
 
-  Canvass(std::span<const BoxAddress> boxes, const Motion& motion)
-      : boxes_(boxes), motion_(motion.to_wire()) {}
+  RequestBroadcast(std::span<const AcceptorAddress> boxes, const PaxosRequest& request)
+      : boxes_(boxes), request_(request.to_wire()) {}
 
-  void reword(const Motion& motion) { motion_ = motion.to_wire(); }
+  void reword(const PaxosRequest& request) { request_ = request.to_wire(); }
 
   // It is called again and again, until it has been heard once.
   void ask(int rank);
@@ -35,7 +35,7 @@ class Canvass {
   struct Visit {
     int rank;
     Fd socket;
-    OutgoingLetter motion;
+    OutgoingLetter request;
     IncomingLetter reply;
     bool is_connected = false;
     bool has_asked = false;
@@ -47,8 +47,8 @@ class Canvass {
   bool advance(Visit& visit, Hear hear);
   void end_visit(int rank, int error, Hear hear);
 
-  std::span<const BoxAddress> boxes_;
-  std::string motion_;
+  std::span<const AcceptorAddress> boxes_;
+  std::string request_;
   std::set<int> unheard_;
   std::multimap<int64_t, int> due_;  // by ticks()
   std::list<Visit> visits_;

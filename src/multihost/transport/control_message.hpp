@@ -5,30 +5,30 @@
 
 namespace unisono::internal {
 
-enum class NoteKind : uint8_t {
-  // Of sends and receives, for a FarRoute.
-  envelope,   // a Cell, and an eager message's data
-  slot,       // the data of the next slot of `channel`
-  receipt,    // a FarRoute::Receipt
-  complaint,  // two Envelopes
+enum class ControlKind : uint8_t {
+  // Of sends and receives, for a RemoteChannel.
+  envelope,  // a Cell, and an eager message's data
+  slot,      // the data of the next slot of `fifo`
+  receipt,   // a RemoteChannel::Receipt
+  report,    // two Envelopes
 
   delivered,  // all of our data for one more collective has arrived
-  question,   // how is your host? `value` is our Seat::last_call if we wait in that call, or 0
-  answer,     // a SeatState for each seat
+  question,   // how is your host? `value` is our RankState::last_call if we wait in that call, or 0
+  answer,     // a RankSnapshot for each seat
   death,      // of the rank `value`
   failure,    // a PackedError
   heard,      // of the failure, and ours as a PackedError
   goodbye,
 };
 
-struct NoteHead {
-  NoteKind kind;
-  uint8_t channel = 0;
+struct ControlHeader {
+  ControlKind kind;
+  uint8_t fifo = 0;
   std::array<uint8_t, 6> unused = {};
   uint64_t value = 0;
 };
 
-struct SeatState {
+struct RankSnapshot {
   uint64_t last_call;
   Presence presence;
   bool blocked;

@@ -3,13 +3,13 @@
 
 namespace unisono::internal {
 
-std::string Link::engine() {
+std::string Transport::engine() {
   throw Error(Code::unsupported,
               "this Unisono was built without UCX, which joins hosts. Install libucx-dev, or "
               "conda-forge's ucx, and build again");
 }
 
-std::unique_ptr<Link> Link::open(const Interface& /*interface*/, int /*rank*/) {
+std::unique_ptr<Transport> Transport::open(const Interface& /*interface*/, int /*rank*/) {
   engine();
   return nullptr;
 }

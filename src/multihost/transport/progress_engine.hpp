@@ -1,5 +1,5 @@
-// One rank's Link, shared by the threads that wait on it, with a thread that answers for the rank
-// while it is elsewhere.
+// One rank's Transport, shared by the threads that wait on it, with a thread that answers for the
+// rank while it is elsewhere.
 #pragma once
 
 #include <atomic>
@@ -13,46 +13,46 @@
 namespace unisono::internal {
 
 // Thread-safe.
-class Port : private Link::Listener {
+class ProgressEngine : private Transport::Listener {
  public:
-  // It is called with the link locked.
-  class Handler : public Link::Listener {
+  // It is called with the transport locked.
+  class Handler : public Transport::Listener {
    public:
     // About every 10 ms.
-    virtual void do_chores(Link& link) = 0;
+    virtual void run_periodic_work(Transport& transport) = 0;
 
    protected:
     ~Handler() = default;
   };
 
-  Port(Member& member, std::unique_ptr<Link> link);
-  Port(const Port&) = delete;
-  Port& operator=(const Port&) = delete;
-  ~Port() { stop(); }
+  ProgressEngine(Member& member, std::unique_ptr<Transport> transport);
+  ProgressEngine(const ProgressEngine&) = delete;
+  ProgressEngine& operator=(const ProgressEngine&) = delete;
+  ~ProgressEngine() { stop(); }
 
   // The handler gets all notes but those of routes and of delivery.
   void start(Handler& handler);
   void stop();
 
   template <class Body>
-  auto with_link(const Body& body) {
+  auto with_transport(const Body& body) {
     const std::scoped_lock lock(mutex_);
-    return body(*link_);
+    return body(*transport_);
   }
   // For the handler.
-  Link& locked_link() { return *link_; }
-  // How many `delivered` notes `rank` has sent. With the link locked.
+  Transport& locked_transport() { return *transport_; }
+  // How many `delivered` notes `rank` has sent. With the transport locked.
   uint64_t deliveries_to(int rank) { return deliveries_[rank]; }
 
-  // As in Outside.
-  Route& route_to(int rank);
+  // As in RemoteRanks.
+  Channel& channel_to(int rank);
   void progress();
   void add_sleepers(int count);
 
  private:
   void hear(int from, ConstBytes note) override;
   void lose(int rank) override { handler_->lose(rank); }
-  FarRoute& locked_route(int rank);
+  RemoteChannel& locked_channel(int rank);
   bool advance();
   void serve();
   void wake() const;
@@ -60,8 +60,8 @@ class Port : private Link::Listener {
   Member& member_;
   Handler* handler_ = nullptr;
   std::mutex mutex_;
-  std::unique_ptr<Link> link_;
-  std::map<int, FarRoute> routes_;
+  std::unique_ptr<Transport> transport_;
+  std::map<int, RemoteChannel> channels_;
   std::map<int, uint64_t> deliveries_;
   bool was_driven_ = false;  // by a waiting thread, since ours last looked
   std::atomic<int> sleepers_{0};

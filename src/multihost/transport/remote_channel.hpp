@@ -1,4 +1,4 @@
-// The Route to a rank on another host: each of its steps is a note.
+// The Channel to a rank on another host: each of its steps is a note.
 #pragma once
 
 #include <array>
@@ -11,26 +11,26 @@
 
 namespace unisono::internal {
 
-class FarRoute final : public Route {
+class RemoteChannel final : public Channel {
  public:
-  // `mutex` guards the link, and all in here.
-  FarRoute(const Member& member, Link& link, std::mutex& mutex, int peer)
-      : member_(member), link_(link), mutex_(mutex), peer_(peer) {}
+  // `mutex` guards the transport, and all in here.
+  RemoteChannel(const Member& member, Transport& transport, std::mutex& mutex, int peer)
+      : member_(member), transport_(transport), mutex_(mutex), peer_(peer) {}
 
   // By whichever thread holds that mutex.
-  void hear(const NoteHead& head, ConstBytes body);
+  void hear(const ControlHeader& head, ConstBytes body);
 
   bool may_send_eagerly(size_t bytes) override;
   bool push(const Envelope& envelope, ConstBytes data) override;
   Cell* peek() override;
   void pop() override;
   void note_eager_matched() override;
-  bool write_slot(uint8_t channel, uint64_t slot, ConstBytes piece) override;
-  void note_slot_read(uint8_t channel) override;
+  bool write_slot(uint8_t fifo, uint64_t slot, ConstBytes piece) override;
+  void note_slot_read(uint8_t fifo) override;
   uint64_t mark() override { return data_sent_; }
   bool has_delivered(uint64_t mark) override;
-  void complain(const Complaint& complaint) override;
-  std::optional<Complaint> take_complaint() override;
+  void report_mismatch(const MismatchReport& report) override;
+  std::optional<MismatchReport> take_mismatch() override;
 
  private:
   // Counts since the start.
@@ -39,20 +39,20 @@ class FarRoute final : public Route {
     uint64_t eager_matched = 0;
   };
 
-  // With a channel, it also says that one more of its slots is free.
-  void send_receipt(uint8_t channel = kChannels);
+  // With a fifo, it also says that one more of its slots is free.
+  void send_receipt(uint8_t fifo = kFifos);
 
   const Member& member_;
-  Link& link_;
+  Transport& transport_;
   std::mutex& mutex_;
   int peer_;
   std::deque<std::vector<std::byte>> cells_;
-  std::optional<Complaint> complaint_;
+  std::optional<MismatchReport> report_;
   Receipt ours_;
   Receipt theirs_;
   uint64_t data_sent_ = 0;
   uint64_t eager_sent_ = 0;
-  std::array<uint64_t, kChannels> slots_read_{};  // by the peer, of the message in each channel
+  std::array<uint64_t, kFifos> slots_read_{};  // by the peer, of the message in each fifo
 };
 
 }  // namespace unisono::internal

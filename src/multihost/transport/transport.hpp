@@ -11,7 +11,7 @@
 namespace unisono::internal {
 
 // It connects to a rank at first use. For one thread at a time.
-class Link {
+class Transport {
  public:
   class Listener {
    public:
@@ -24,23 +24,23 @@ class Link {
   };
 
   // Loads UCX at first use. Throws `unsupported` if that is missing.
-  static std::unique_ptr<Link> open(const Interface& interface, int rank);
+  static std::unique_ptr<Transport> open(const Interface& interface, int rank);
   // Loads it too, and gives its name and version.
   static std::string engine();
 
-  Link() = default;
-  Link(const Link&) = delete;
-  Link& operator=(const Link&) = delete;
-  virtual ~Link() = default;
+  Transport() = default;
+  Transport(const Transport&) = delete;
+  Transport& operator=(const Transport&) = delete;
+  virtual ~Transport() = default;
 
   virtual std::string address() const = 0;
   // Before it has sent anything.
   virtual void renumber(int rank) = 0;
-  virtual void introduce(int rank, std::string address) = 0;
+  virtual void add_peer(int rank, std::string address) = 0;
 
   // Bulk data goes from a send to the oldest receive for that sender. The memory must outlive this,
   // since after a failure nothing can be called back. It travels fastest from what is exposed.
-  virtual void expose(Bytes memory) = 0;
+  virtual void register_memory(Bytes memory) = 0;
   virtual void send(int to, ConstBytes data) = 0;
   virtual void receive(int from, Bytes data) = 0;
   virtual bool is_idle() = 0;
@@ -48,7 +48,7 @@ class Link {
   virtual std::vector<int> awaited() = 0;
 
   // The ranks that we have sent anything, or had a note from.
-  virtual std::vector<int> acquaintances() const = 0;
+  virtual std::vector<int> known_peers() const = 0;
   // One of whose loss no listener has been told.
   virtual std::optional<int> any_lost() const = 0;
 

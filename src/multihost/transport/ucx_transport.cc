@@ -1,4 +1,4 @@
-// A Link is a UCX worker. Bulk data is tagged with its sender, and notes share one tag.
+// A Transport is a UCX worker. Bulk data is tagged with its sender, and notes share one tag.
 //
 // Notes are not active messages because those start with a handshake between endpoints, and
 // UCX 1.13 ends the process if a peer dies in the middle of that. Eager tagged messages over TCP
@@ -18,7 +18,7 @@
 namespace unisono::internal {
 namespace {
 
-constexpr ucp_tag_t kNoteTag = kMaxRanks;
+constexpr ucp_tag_t kControlTag = kMaxRanks;
 
 // A short note may be whole before a longer one that was sent first.
 struct Stamp {
@@ -36,9 +36,10 @@ void keep_for_good(std::shared_ptr<void> worker, std::shared_ptr<void> context) 
   kept.objects.insert(kept.objects.end(), {std::move(worker), std::move(context)});
 }
 
-class UcxLink final : public Link {
+class UcxTransport final : public Transport {
  public:
-  UcxLink(const Interface& interface, int rank) : context_(context_for(interface)), rank_(rank) {
+  UcxTransport(const Interface& interface, int rank)
+      : context_(context_for(interface)), rank_(rank) {
     ucp_worker_params_t wanted{};
     wanted.field_mask = UCP_WORKER_PARAM_FIELD_THREAD_MODE;
     wanted.thread_mode = UCS_THREAD_MODE_SERIALIZED;
@@ -50,7 +51,7 @@ class UcxLink final : public Link {
 
   // UCX 1.13 ends the process if a worker is destroyed while it owes a peer the answer to a request
   // to connect. So one that does not come to rest is left as it is, and never driven again.
-  ~UcxLink() override {
+  ~UcxTransport() override {
     bool is_at_rest = false;
     caught([&] {
       for (const Request& request : bulk_) {
@@ -81,19 +82,19 @@ class UcxLink final : public Link {
 
   void renumber(int rank) override { rank_ = rank; }
 
-  void introduce(int rank, std::string address) override {
+  void add_peer(int rank, std::string address) override {
     addresses_.resize(std::max<size_t>(addresses_.size(), rank + 1));
     addresses_[rank] = std::move(address);
   }
 
   // Without its memory hooks, UCX cannot cache registrations.
-  void expose(Bytes memory) override {
+  void register_memory(Bytes memory) override {
     ucp_mem_map_params_t wanted{};
     wanted.field_mask = UCP_MEM_MAP_PARAM_FIELD_ADDRESS | UCP_MEM_MAP_PARAM_FIELD_LENGTH;
     wanted.address = memory.data();
     wanted.length = memory.size();
     UNISONO_UCX(ucp_mem_map, context_.get(), &wanted, &registration_);
-    exposed_ = memory;
+    registered_ = memory;
   }
 
   void send(int to, ConstBytes data) override {
@@ -124,7 +125,7 @@ class UcxLink final : public Link {
     return ranks;
   }
 
-  std::vector<int> acquaintances() const override {
+  std::vector<int> known_peers() const override {
     std::vector<int> ranks;
     for (const auto& [rank, peer] : peers_) {
       if (!peer.is_lost && rank >= 0 && std::cmp_less(rank, addresses_.size()))
@@ -146,8 +147,8 @@ class UcxLink final : public Link {
     for (const ConstBytes part : {ConstBytes(std::as_bytes(std::span(&stamp, 1))), head, body})
       request.note.insert(request.note.end(), part.begin(), part.end());
     const ucp_request_param_t how = parameters_for({});
-    request.handle =
-        ucx().ucp_tag_send_nbx(endpoint, request.note.data(), request.note.size(), kNoteTag, &how);
+    request.handle = ucx().ucp_tag_send_nbx(endpoint, request.note.data(), request.note.size(),
+                                            kControlTag, &how);
     track(others_, std::move(request));
   }
 
@@ -176,7 +177,7 @@ class UcxLink final : public Link {
   using Note = std::vector<std::byte>;
 
   struct Peer {
-    UcxLink* link = nullptr;
+    UcxTransport* transport = nullptr;
     int rank = 0;
     ucp_ep_h endpoint = nullptr;
     bool is_lost = false;
@@ -226,7 +227,7 @@ class UcxLink final : public Link {
     const ucp_request_param_t how = parameters_for({});
     ucp_tag_recv_info_t found{};
     while (ucp_tag_message_h message =
-               ucx().ucp_tag_probe_nb(worker_.get(), kNoteTag, ~ucp_tag_t{0}, 1, &found)) {
+               ucx().ucp_tag_probe_nb(worker_.get(), kControlTag, ~ucp_tag_t{0}, 1, &found)) {
       Request& request = arriving_.emplace_back(
           Request{.handle = nullptr, .peer = -1, .note = Note(found.length)});
       request.handle = ucx().ucp_tag_msg_recv_nbx(worker_.get(), request.note.data(), found.length,
@@ -255,9 +256,9 @@ class UcxLink final : public Link {
   }
 
   static void on_error(void* peer, ucp_ep_h /*endpoint*/, ucs_status_t /*status*/) {
-    UcxLink& link = *static_cast<Peer*>(peer)->link;
-    link.out_of_memory_ |=
-        caught([&] { link.give_up_on(static_cast<Peer*>(peer)->rank); }).has_value();
+    UcxTransport& transport = *static_cast<Peer*>(peer)->transport;
+    transport.out_of_memory_ |=
+        caught([&] { transport.give_up_on(static_cast<Peer*>(peer)->rank); }).has_value();
   }
 
   void give_up_on(int rank) {
@@ -268,7 +269,7 @@ class UcxLink final : public Link {
   ucp_ep_h endpoint_of(int rank) {
     Peer& peer = peers_[rank];
     if (peer.endpoint == nullptr && !peer.is_lost) {
-      peer.link = this;
+      peer.transport = this;
       peer.rank = rank;
       ucp_ep_params_t wanted{};
       wanted.field_mask = UCP_EP_PARAM_FIELD_REMOTE_ADDRESS | UCP_EP_PARAM_FIELD_ERR_HANDLING_MODE |
@@ -285,8 +286,8 @@ class UcxLink final : public Link {
     ucp_request_param_t how{};
     how.op_attr_mask = UCP_OP_ATTR_FIELD_MEMORY_TYPE;
     how.memory_type = UCS_MEMORY_TYPE_HOST;
-    if (reinterpret_cast<uintptr_t>(data.data()) - reinterpret_cast<uintptr_t>(exposed_.data()) <
-        exposed_.size()) {
+    if (reinterpret_cast<uintptr_t>(data.data()) - reinterpret_cast<uintptr_t>(registered_.data()) <
+        registered_.size()) {
       how.op_attr_mask |= UCP_OP_ATTR_FIELD_MEMH;
       how.memh = registration_;
     }
@@ -317,7 +318,7 @@ class UcxLink final : public Link {
   std::shared_ptr<ucp_worker> worker_;
   int rank_;
   int events_ = -1;
-  Bytes exposed_;
+  Bytes registered_;
   ucp_mem_h registration_ = nullptr;
   std::vector<std::string> addresses_;
   std::map<int, Peer> peers_;
@@ -331,10 +332,10 @@ class UcxLink final : public Link {
 
 }  // namespace
 
-std::string Link::engine() { return fmt::format("UCX {}.{}", ucx().major, ucx().minor); }
+std::string Transport::engine() { return fmt::format("UCX {}.{}", ucx().major, ucx().minor); }
 
-std::unique_ptr<Link> Link::open(const Interface& interface, int rank) {
-  return std::make_unique<UcxLink>(interface, rank);
+std::unique_ptr<Transport> Transport::open(const Interface& interface, int rank) {
+  return std::make_unique<UcxTransport>(interface, rank);
 }
 
 }  // namespace unisono::internal

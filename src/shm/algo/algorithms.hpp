@@ -33,7 +33,7 @@ bool run_two_shot(Team& team, const Call& call);
 bool run_direct(Team& team, const Call& call);
 
 // After a failure: returns once no thread of this process can touch the buffers of our call.
-void await_visitors(const Team& team);
+void await_peer_access(const Team& team);
 
 // What this rank proposes.
 Algorithm choose_algorithm(const Team& team, const Call& call);

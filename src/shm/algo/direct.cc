@@ -1,5 +1,5 @@
 // Direct: ranks show each other their buffers, and data moves once, with no stage between. One
-// meeting opens the visit and another ends it.
+// meeting opens the access and another ends it.
 #include <cstring>
 
 #include "core/backoff.hpp"
@@ -24,9 +24,9 @@ enum Side : size_t { kInput, kOutput };
 
 // The buffers of all ranks, as the opening round shows them: by pointer among threads, and
 // otherwise by symmetric address.
-class Showing {
+class PeerBuffers {
  public:
-  Showing(const Team& team, const Round& round)
+  PeerBuffers(const Team& team, const Round& round)
       : team_(team), round_(round), by_pointer_(team.member().in_one_process()) {}
 
   template <class Operand>
@@ -70,13 +70,13 @@ class Showing {
 // A visitor sets `inside` and then looks for a failure. A rank that gives up publishes its failure
 // and then waits for `inside` to clear. All four steps are seq_cst, so one of the two sees the
 // other, and nobody touches a buffer whose call has ended.
-class Visit {
+class PeerAccess {
  public:
-  explicit Visit(const Member& member) : member_(member) { member_.seat().inside = 1; }
-  Visit(const Visit&) = delete;
-  Visit& operator=(const Visit&) = delete;
-  // Release: pairs with the load in await_visitors().
-  ~Visit() { member_.seat().inside.store(0, std::memory_order_release); }
+  explicit PeerAccess(const Member& member) : member_(member) { member_.state().inside = 1; }
+  PeerAccess(const PeerAccess&) = delete;
+  PeerAccess& operator=(const PeerAccess&) = delete;
+  // Release: pairs with the load in await_peer_access().
+  ~PeerAccess() { member_.state().inside.store(0, std::memory_order_release); }
 
   // Calls `work(offset, length)` over a range of bytes.
   template <class Work>
@@ -92,7 +92,8 @@ class Visit {
 };
 
 // Each rank reduces its own block, or else its slice of the one block, into every output for it.
-void reduce_directly(Team& team, const Call& call, const Showing& showing, const Visit& visit) {
+void reduce_directly(Team& team, const Call& call, const PeerBuffers& buffers,
+                     const PeerAccess& access) {
   const int me = team.rank();
   const Shape& shape = call.shape();
   const Slicing slices(0, call.block_bytes(), team.size());
@@ -102,13 +103,13 @@ void reduce_directly(Team& team, const Call& call, const Showing& showing, const
   const int first = shape.out.root_only ? call.root : me;
   const auto destinations = team.destinations().first(to_all ? team.size() : 1);
 
-  visit.cover(begin, bytes, [&](size_t offset, size_t length) {
+  access.cover(begin, bytes, [&](size_t offset, size_t length) {
     for (int rank = 0; rank < team.size(); ++rank) {
-      team.sources()[rank] = showing.block(rank, kInput, me) + offset;
+      team.sources()[rank] = buffers.block(rank, kInput, me) + offset;
     }
     int rank = first;
     for (Destination& to : destinations) {
-      to = {showing.block(rank, kOutput, me) + offset, team.caching_for(call)};
+      to = {buffers.block(rank, kOutput, me) + offset, team.caching_for(call)};
       if (++rank == team.size()) rank = 0;
     }
     reduce(call.dtype, call.op, team.sources(), destinations, count_of(length, call.dtype));
@@ -116,13 +117,14 @@ void reduce_directly(Team& team, const Call& call, const Showing& showing, const
 }
 
 // Each rank fetches its own output. In a gather that would leave all to the root, so they deliver.
-void copy_directly(Team& team, const Call& call, const Showing& showing, const Visit& visit) {
+void copy_directly(Team& team, const Call& call, const PeerBuffers& buffers,
+                   const PeerAccess& access) {
   const int me = team.rank();
   const Caching caching = team.caching_for(call);
-  visit.cover(0, call.block_bytes(), [&](size_t offset, size_t length) {
+  access.cover(0, call.block_bytes(), [&](size_t offset, size_t length) {
     if (call.shape().out.root_only) {
       copy(window(call.in.block(me), offset, length),
-           showing.block(call.root, kOutput, me) + offset, caching);
+           buffers.block(call.root, kOutput, me) + offset, caching);
       return;
     }
     copy_own(call, me, offset, length, caching);
@@ -130,7 +132,7 @@ void copy_directly(Team& team, const Call& call, const Showing& showing, const V
       const int rank = (me + step) % team.size();
       const Bytes out = window(call.destination(rank), offset, length);
       if (out.empty()) continue;
-      copy({showing.block(rank, kInput, me) + offset, out.size()}, out.data(), caching);
+      copy({buffers.block(rank, kInput, me) + offset, out.size()}, out.data(), caching);
     }
   });
 }
@@ -139,13 +141,13 @@ void copy_directly(Team& team, const Call& call, const Showing& showing, const V
 
 bool run_direct(Team& team, const Call& call) {
   const Round opening = team.next_round();
-  const Showing showing(team, opening);
-  showing.show(kInput, call.in);
-  showing.show(kOutput, call.out);
+  const PeerBuffers buffers(team, opening);
+  buffers.show(kInput, call.in);
+  buffers.show(kOutput, call.out);
   if (!team.meet(opening)) return false;
   {
-    const Visit visit(team.member());
-    (call.shape().reduces ? reduce_directly : copy_directly)(team, call, showing, visit);
+    const PeerAccess access(team.member());
+    (call.shape().reduces ? reduce_directly : copy_directly)(team, call, buffers, access);
   }
   // A process does not wait for its visitors. One that has given up may have changed what we read.
   std::atomic_thread_fence(std::memory_order_acquire);  // keeps those reads before this one
@@ -156,11 +158,11 @@ bool run_direct(Team& team, const Call& call) {
 
 // The one wait without a deadline: a visitor is at most one step from leaving, and to give up on it
 // would let it write to memory that the caller has freed.
-void await_visitors(const Team& team) {
+void await_peer_access(const Team& team) {
   const Member& member = team.member();
   for (int rank = 0; rank < team.size(); ++rank) {
     if (!member.shares_process_with(rank)) continue;
-    for (Backoff backoff; member.segment().seat(rank).inside != 0;) backoff.pause();
+    for (Backoff backoff; member.segment().state_of(rank).inside != 0;) backoff.pause();
   }
 }
 

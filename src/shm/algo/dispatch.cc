@@ -32,7 +32,7 @@ void run_call(Team& team, const Call& call) {
   } catch (...) {
     // We have dropped out in the middle of a call, so the rounds are no longer in step.
     member.fail(current_error());
-    await_visitors(team);
+    await_peer_access(team);
     throw member.failure();
   }
 }

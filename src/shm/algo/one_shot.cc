@@ -57,7 +57,7 @@ bool run_inline(Team& team, const Call& call) { return one_shot<InFlags>(team, c
 
 bool run_one_shot(Team& team, const Call& call) {
   const bool is_pairwise = call.shape().in.per_rank || team.size() <= 2;
-  return is_pairwise ? one_shot<OnTrays>(team, call) : one_shot<OnStages>(team, call);
+  return is_pairwise ? one_shot<InPairBuffers>(team, call) : one_shot<InStages>(team, call);
 }
 
 }  // namespace unisono::internal

@@ -55,9 +55,9 @@ class InFlags {
 };
 
 // For an input of one block, which any number of ranks read.
-class OnStages {
+class InStages {
  public:
-  OnStages(Team& team, const Shape& shape, const Call& call)
+  InStages(Team& team, const Shape& shape, const Call& call)
       : team_(team),
         block_bytes_(call.in.block_bytes),
         has_readers_(!shape.out.root_only || call.root != team.rank()),
@@ -91,14 +91,14 @@ class OnStages {
 //
 // From a root, data flows one way. It goes in pieces of a tray, so that the root writes one while
 // the reader reads the last.
-class OnTrays {
+class InPairBuffers {
  public:
-  OnTrays(Team& team, const Shape& shape, const Call& call)
+  InPairBuffers(Team& team, const Shape& shape, const Call& call)
       : team_(team),
-        trays_(team.trays()),
+        pair_buffers_(team.pair_buffers()),
         call_(call),
-        last_sender_(std::exchange(trays_.last_sender, std::nullopt)),
-        step_(shape.rooted() ? piece_of(call.block_bytes()) : trays_.bytes()) {}
+        last_sender_(std::exchange(pair_buffers_.last_sender, std::nullopt)),
+        step_(shape.rooted() ? piece_of(call.block_bytes()) : pair_buffers_.bytes()) {}
 
   size_t step() const { return step_; }
 
@@ -106,27 +106,27 @@ class OnTrays {
   void put(const Round& /*round*/, const Input& input) const {
     for (int reader = 0; reader < team_.size(); ++reader) {
       if (reader != team_.rank() && !call_.outgoing(reader).empty())
-        copy(input(reader), trays_.of(team_.rank(), reader) + used_);
+        copy(input(reader), pair_buffers_.of(team_.rank(), reader) + used_);
     }
   }
   std::byte* from(const Round& /*round*/, int rank) const {
-    return trays_.of(rank, team_.rank()) + used_;
+    return pair_buffers_.of(rank, team_.rank()) + used_;
   }
   void take(const Round& round, int rank, Bytes to, Caching caching) const {
     const Bytes staged(from(round, rank), to.size());
     copy(staged, to.data(), caching);
     if (staged.size() < kManyLinesBytes || !call_.outgoing(rank).empty()) return;
     // While data keeps flowing one way, the sender is also the next to write these lines.
-    trays_.last_sender = rank;
+    pair_buffers_.last_sender = rank;
     if (quirks.slow_to_regain_lines &&
-        (rank == last_sender_ || call_.block_bytes() > trays_.bytes())) {
+        (rank == last_sender_ || call_.block_bytes() > pair_buffers_.bytes())) {
       for (size_t at = 0; at < staged.size(); at += kCacheLine) staged[at] = std::byte{0};
     }
   }
   bool advance(bool has_more) {
     used_ += step_;
-    if (!has_more || used_ + step_ > trays_.bytes()) {
-      trays_.swap();
+    if (!has_more || used_ + step_ > pair_buffers_.bytes()) {
+      pair_buffers_.swap();
       used_ = 0;
     }
     if (!has_more) team_.prepare_next_round(0);
@@ -138,11 +138,11 @@ class OnTrays {
   size_t piece_of(size_t bytes) const {
     constexpr size_t kPieces = 8;
     constexpr size_t kLeastPiece = 8 << 10;
-    return std::min(std::max(std::bit_floor(bytes / kPieces), kLeastPiece), trays_.bytes());
+    return std::min(std::max(std::bit_floor(bytes / kPieces), kLeastPiece), pair_buffers_.bytes());
   }
 
   Team& team_;
-  Trays& trays_;
+  PairBuffers& pair_buffers_;
   const Call& call_;
   std::optional<int> last_sender_;  // in the call before
   size_t step_;

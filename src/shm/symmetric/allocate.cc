@@ -13,20 +13,20 @@ namespace {
 
 struct Request {
   ArrayRequest array;
-  Invitation inbox;
+  JoinToken inbox;
 };
 
-struct Deed {
+struct RegionName {
   Token id;
   uint64_t address;
 };
 
-class Hold final : public Allocation {
+class ShmAllocation final : public Allocation {
  public:
-  explicit Hold(std::shared_ptr<Region> region) : region_(std::move(region)) {
+  explicit ShmAllocation(std::shared_ptr<Region> region) : region_(std::move(region)) {
     ++region_->holders();
   }
-  ~Hold() override {
+  ~ShmAllocation() override {
     if (!guard_.inherited()) --region_->holders();
   }
 
@@ -53,8 +53,7 @@ std::unique_ptr<Allocation> allocate_together(Team& team, size_t count, DType dt
   const std::vector<Request> requests = steps.gather([&] {
     if (refusal != nullptr) throw Error(*refusal);
     if (!member.shares_process_with(0)) inbox.emplace();
-    return Request{{count, static_cast<uint64_t>(dtype)},
-                   inbox ? inbox->invitation() : Invitation()};
+    return Request{{count, static_cast<uint64_t>(dtype)}, inbox ? inbox->token() : JoinToken()};
   });
   require_same_array([&](int rank) { return requests[rank].array; }, team.size(),
                      team.call_name() + ": ");
@@ -62,14 +61,14 @@ std::unique_ptr<Allocation> allocate_together(Team& team, size_t count, DType dt
   team.heap().reclaim();
 
   std::shared_ptr<Region> region;
-  const auto map = [&](const Deed& deed, const Fd& memory) {
-    region = shared_by_id<Region>(deed.id, [&] {
-      return std::make_shared<Region>(memory, bytes, team.size(), deed.address);
+  const auto map = [&](const RegionName& name, const Fd& memory) {
+    region = shared_by_id<Region>(name.id, [&] {
+      return std::make_shared<Region>(memory, bytes, team.size(), name.address);
     });
   };
-  const Deed deed = steps.gather([&] {
-    if (team.rank() != 0) return Deed();
-    const Deed fresh{random_token(), team.heap().next_address()};
+  const RegionName name = steps.gather([&] {
+    if (team.rank() != 0) return RegionName();
+    const RegionName fresh{random_token(), team.heap().next_address()};
     const Fd memory =
         member.in_one_process() ? Fd() : create_memfd(Region::bytes_needed(bytes, team.size()));
     map(fresh, memory);
@@ -80,18 +79,18 @@ std::unique_ptr<Allocation> allocate_together(Team& team, size_t count, DType dt
     return fresh;
   })[0];
 
-  std::unique_ptr<Allocation> hold;
+  std::unique_ptr<Allocation> allocation;
   steps.together([&] {
     if (team.rank() != 0) {
       const Fd memory = inbox ? inbox->collect() : Fd();
       if (inbox) require_delivered(memory);
-      map(deed, memory);
+      map(name, memory);
       team.heap().add(region);
     }
     region->populate(team.rank());
-    hold = std::make_unique<Hold>(region);
+    allocation = std::make_unique<ShmAllocation>(region);
   });
-  return hold;
+  return allocation;
 }
 
 }  // namespace unisono::internal

@@ -21,7 +21,7 @@ Error out_of_reach(int rank) {
 }
 
 int Window::seat_within_reach(int rank) const {
-  if (const std::optional<int> seat = member_.seat_of(rank)) return *seat;
+  if (const std::optional<int> seat = member_.local_rank_of(rank)) return *seat;
   throw out_of_reach(rank);
 }
 
@@ -52,7 +52,7 @@ void Window::put(Buffer remote, ConstBuffer local, const Signal* signal, int tar
   } else {
     word.store(signal->value);
   }
-  member_.segment().seat(seat_within_reach(target)).mail_bell.ring();
+  member_.segment().state_of(seat_within_reach(target)).mail_bell.ring();
 }
 
 void Window::get(Buffer local, ConstBuffer remote, int source, When /*when*/) {
@@ -77,16 +77,16 @@ uint64_t Window::wait_signal(const SignalWait& wait) {
   };
 
   std::optional<Patience> patience;
-  std::optional<Outlook> outlook;
+  std::optional<PeerCheck> peer_check;
   const auto patrol = [&] {
     if (!patience)
       patience.emplace(member_.rank(), wait.when.timeout, member_.options().warn_after);
-    member_.note_block(member_.seat().blocked_on_signals, wait.source);
+    member_.note_block(member_.state().blocked_on_signals, wait.source);
     member_.poll_interrupt();
-    member_.sweep_in_turn();
+    member_.check_lifelines_in_turn();
     // A rank may signal and then leave, so the signal is read after its absence.
-    if (!outlook) outlook.emplace();
-    if (outlook->look(member_) && outlook->is_hopeless(wait.source) && !holds()) {
+    if (!peer_check) peer_check.emplace();
+    if (peer_check->look(member_) && peer_check->is_hopeless(wait.source) && !holds()) {
       return member_.fail(member_.loss(name(), member_.ranks_behind(wait.source)));
     }
     const auto late =
@@ -98,8 +98,8 @@ uint64_t Window::wait_signal(const SignalWait& wait) {
     arrived = holds();
     return arrived || member_.failed();
   };
-  await(member_.seat().mail_bell, member_.spin(), ready, patrol);
-  if (patience) member_.seat().blocked_on_signals = 0;
+  await(member_.state().mail_bell, member_.spin(), ready, patrol);
+  if (patience) member_.state().blocked_on_signals = 0;
   if (!arrived && !holds()) throw member_.failure();
   return seen;
 }
