@@ -12,7 +12,7 @@
 #include <unisono/error.hpp>
 #include <unisono/types.hpp>
 
-namespace unisono {
+namespace unisono::inline abi2 {
 
 /// `count()` elements of one DType. Use it as Buffer or ConstBuffer.
 template <class Void>
@@ -100,4 +100,4 @@ class BasicBufferList {
 using BufferList = BasicBufferList<Buffer>;
 using ConstBufferList = BasicBufferList<ConstBuffer>;
 
-}  // namespace unisono
+}  // namespace unisono::inline abi2

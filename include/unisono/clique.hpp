@@ -14,11 +14,11 @@
 
 #include <unisono/export.h>
 
-namespace unisono {
-
-namespace internal {
+namespace unisono::internal {
 struct Access;
-}
+}  // namespace unisono::internal
+
+namespace unisono::inline abi2 {
 
 /// A device's number in the whole job. On the host platform, a device is a thread's place.
 using DeviceId = std::int64_t;
@@ -78,4 +78,4 @@ class UNISONO_API CliqueId {
 /// but must return: destroying its communicators waits for it.
 using CliqueIdCallback = std::function<CliqueId(const CliqueKey&)>;
 
-}  // namespace unisono
+}  // namespace unisono::inline abi2

@@ -8,7 +8,7 @@
 #include <unisono/collectives.hpp>
 #include <unisono/export.h>
 
-namespace unisono {
+namespace unisono::inline abi2 {
 
 /// This process's communicators for one key. Thread-safe.
 class UNISONO_API Clique {
@@ -55,4 +55,4 @@ class UNISONO_API CliqueCache {
   std::unique_ptr<State> state_;
 };
 
-}  // namespace unisono
+}  // namespace unisono::inline abi2

@@ -16,7 +16,7 @@
 #include <unisono/options.hpp>
 #include <unisono/store.hpp>
 
-namespace unisono {
+namespace unisono::inline abi2 {
 
 /// One entry of the registry.
 struct BackendInfo {
@@ -158,4 +158,4 @@ class UNISONO_API Collectives {
   std::shared_ptr<State> state_;
 };
 
-}  // namespace unisono
+}  // namespace unisono::inline abi2

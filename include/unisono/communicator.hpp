@@ -17,11 +17,11 @@
 #include <unisono/transfer.hpp>
 #include <unisono/types.hpp>
 
-namespace unisono {
-
-namespace internal {
+namespace unisono::internal {
 class Engine;
-}
+}  // namespace unisono::internal
+
+namespace unisono::inline abi2 {
 
 class Memory;
 
@@ -277,4 +277,4 @@ class UNISONO_API Communicator {
   std::unique_ptr<internal::Engine> engine_;
 };
 
-}  // namespace unisono
+}  // namespace unisono::inline abi2

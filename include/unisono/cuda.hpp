@@ -12,7 +12,7 @@
 #include <unisono/cuda_arguments.hpp>
 #include <unisono/export.h>
 
-namespace unisono::cuda {
+namespace unisono::cuda::inline abi2 {
 
 /// A cudaStream_t or a CUstream.
 using Stream = void*;
@@ -58,7 +58,7 @@ struct CustomKernel {
 };
 
 /// The same on all ranks.
-struct UNISONO_LAYOUT_2 PlanOptions {
+struct PlanOptions {
   /// If empty, each call takes the one that suits its size.
   std::optional<Strategy> strategy = {};
 
@@ -145,4 +145,4 @@ class UNISONO_API AllReducePlan {
   std::unique_ptr<State> state_;
 };
 
-}  // namespace unisono::cuda
+}  // namespace unisono::cuda::inline abi2

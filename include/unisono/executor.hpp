@@ -3,12 +3,12 @@
 #include <chrono>
 #include <optional>
 
-namespace unisono {
-
-namespace internal {
+namespace unisono::internal {
 struct Access;
 struct AsyncTag {};
-}  // namespace internal
+}  // namespace unisono::internal
+
+namespace unisono::inline abi2 {
 
 /// Where a call runs. The default blocks on the calling thread and throws its error. A plain
 /// value, which threads may share.
@@ -58,4 +58,4 @@ constexpr Executor with_timeout(std::chrono::milliseconds timeout) noexcept {
   return Executor().with_timeout(timeout);
 }
 
-}  // namespace unisono
+}  // namespace unisono::inline abi2

@@ -1,8 +1,8 @@
 #pragma once
 
-/* Marks what libunisono.so exports. Everything else in it is hidden. */
-/* Marks a struct whose layout has changed since 0.1.0. It changes the symbols that take one, so a
-   program with the old layout compiled in fails to load, and does not misbehave. */
-#define UNISONO_LAYOUT_2 __attribute__((abi_tag("v2")))
+/* Marks what libunisono.so exports. Everything else in it is hidden.
 
+   The C++ interface is in the inline namespace `abi2`, which is part of every symbol's name. A
+   release renames it if it changes what programs have compiled in, such as a struct's layout or an
+   inline function. An older binary then stops at an undefined symbol, and does not misbehave. */
 #define UNISONO_API __attribute__((visibility("default")))

@@ -6,12 +6,12 @@
 #include <unisono/error.hpp>
 #include <unisono/export.h>
 
-namespace unisono {
-
-namespace internal {
+namespace unisono::internal {
 struct Access;
 class Outcome;
-}  // namespace internal
+}  // namespace unisono::internal
+
+namespace unisono::inline abi2 {
 
 /// The outcome of a call. Copies share it, and all methods are thread-safe. A blocking call returns
 /// one that is already complete.
@@ -44,4 +44,4 @@ class UNISONO_API Future {
   int source_ = -1;
 };
 
-}  // namespace unisono
+}  // namespace unisono::inline abi2

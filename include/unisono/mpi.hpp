@@ -16,8 +16,7 @@
 
 #include <unisono/unisono.hpp>
 
-namespace unisono {
-namespace internal {
+namespace unisono::internal {
 
 inline void check_mpi(int status, const char* function) {
   if (status == MPI_SUCCESS) return;
@@ -106,7 +105,9 @@ class MpiStore final : public Store {
   std::size_t started_ = 0;
 };
 
-}  // namespace internal
+}  // namespace unisono::internal
+
+namespace unisono::inline abi2 {
 
 /// Connects the ranks of `comm`, with the same numbers. They may be on any hosts.
 /// Collective over `comm`, which is used on this thread only, and not afterwards; so it waits,
@@ -143,4 +144,4 @@ inline Communicator connect_mpi(MPI_Comm comm, Options options = {}) {
   return connected;
 }
 
-}  // namespace unisono
+}  // namespace unisono::inline abi2

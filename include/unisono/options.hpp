@@ -7,7 +7,7 @@
 
 #include <unisono/export.h>
 
-namespace unisono {
+namespace unisono::inline abi2 {
 
 /// How a collective moves its data. See docs/internals.md. All give the same bits but `vendor`,
 /// which is NCCL or NVSHMEM, and `multimem`, which reduces in an NVLink switch.
@@ -18,7 +18,7 @@ UNISONO_API std::string_view to_string(Algorithm algorithm) noexcept;
 
 /// One rank's settings. Ranks need not agree on them, bar `backend`, and on a GPU backend
 /// `algorithm`, `reproducible` and `multimem`.
-struct UNISONO_LAYOUT_2 Options {
+struct Options {
   /// How long to wait for a late rank, in set-up and in each call. While it has this default,
   /// UNISONO_TIMEOUT replaces it.
   std::chrono::milliseconds timeout = std::chrono::minutes(10);
@@ -69,4 +69,4 @@ struct UNISONO_LAYOUT_2 Options {
   bool blocking_communicators = false;
 };
 
-}  // namespace unisono
+}  // namespace unisono::inline abi2

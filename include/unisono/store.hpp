@@ -11,7 +11,7 @@
 
 #include <unisono/export.h>
 
-namespace unisono {
+namespace unisono::inline abi2 {
 
 /// Implement this to connect through a service of your own. Both methods must be thread-safe, and
 /// throw `timeout` if the service cannot be reached in time: `connect` then tries again until its
@@ -72,4 +72,4 @@ class UNISONO_API TcpStoreServer {
   std::unique_ptr<Impl> impl_;
 };
 
-}  // namespace unisono
+}  // namespace unisono::inline abi2

@@ -9,12 +9,12 @@
 #include <unisono/buffer.hpp>
 #include <unisono/export.h>
 
-namespace unisono {
-
-namespace internal {
+namespace unisono::internal {
 struct Access;
 class Allocation;
-}  // namespace internal
+}  // namespace unisono::internal
+
+namespace unisono::inline abi2 {
 
 /// How Communicator::put_signal changes the signal. Either is atomic.
 enum class SignalOp { set, add };
@@ -93,4 +93,4 @@ class SymmetricArray {
   SymmetricBuffer buffer_;
 };
 
-}  // namespace unisono
+}  // namespace unisono::inline abi2

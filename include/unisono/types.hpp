@@ -9,7 +9,7 @@
 
 #include <unisono/export.h>
 
-namespace unisono {
+namespace unisono::inline abi2 {
 
 /// The type of an element. The number is its bits, so a `c64` is a complex of two `f32`.
 enum class DType {
@@ -116,4 +116,4 @@ concept Element = size_of(DTypeOf<std::remove_cv_t<T>>::value) == sizeof(T);
 template <Element T>
 inline constexpr DType dtype_of = DTypeOf<std::remove_cv_t<T>>::value;
 
-}  // namespace unisono
+}  // namespace unisono::inline abi2

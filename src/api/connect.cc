@@ -66,7 +66,7 @@ Communicator connect_through_url(const Launch& launch, const Options& options) {
 
 }  // namespace
 
-Communicator connect(const Options& options) {
+Communicator abi2::connect(const Options& options) {
   const std::optional<Launch> launch = detect_launch();
   if (!launch) return connect(id_of(Invitation::create()), 0, 1, options);
   if (!launch->store.empty()) return connect_through_url(*launch, options);
@@ -75,7 +75,8 @@ Communicator connect(const Options& options) {
   return connect(id, launch->rank, launch->size, options);
 }
 
-Communicator connect(std::shared_ptr<Store> store, int rank, int size, const Options& options) {
+Communicator abi2::connect(std::shared_ptr<Store> store, int rank, int size,
+                           const Options& options) {
   if (!store) reject("connect: the store is null");
   check_rank_and_size(rank, size);
   Collectives collectives = collectives_for(options);
@@ -83,14 +84,14 @@ Communicator connect(std::shared_ptr<Store> store, int rank, int size, const Opt
   return collectives.create_communicator(options);
 }
 
-Communicator connect(const CliqueId& id, int rank, int size, const Options& options) {
+Communicator abi2::connect(const CliqueId& id, int rank, int size, const Options& options) {
   check_rank_and_size(rank, size);
   const DeviceRank own{options.device, rank};
   return std::move(collectives_for(options).create_communicators(first_devices(size), id, {&own, 1},
                                                                  options)[0]);
 }
 
-std::vector<Communicator> in_process(int size, const Options& options) {
+std::vector<Communicator> abi2::in_process(int size, const Options& options) {
   check_rank_and_size(0, size);
   return Collectives(options.backend).create_communicators(first_devices(size), options);
 }

@@ -98,7 +98,7 @@ class FileStore final : public Store {
 }  // namespace
 }  // namespace internal
 
-std::shared_ptr<Store> file_store(const std::filesystem::path& directory) {
+std::shared_ptr<Store> abi2::file_store(const std::filesystem::path& directory) {
   return std::make_shared<internal::FileStore>(directory);
 }
 

@@ -88,9 +88,9 @@ class PrefixedStore final : public Store, public internal::Addressed {
 
 Store::~Store() = default;
 
-std::shared_ptr<Store> memory_store() { return std::make_shared<MemoryStore>(); }
+std::shared_ptr<Store> abi2::memory_store() { return std::make_shared<MemoryStore>(); }
 
-std::shared_ptr<Store> prefixed_store(std::shared_ptr<Store> store, std::string prefix) {
+std::shared_ptr<Store> abi2::prefixed_store(std::shared_ptr<Store> store, std::string prefix) {
   if (!store) throw Error(Code::invalid_argument, "prefixed_store: the store is null");
   return std::make_shared<PrefixedStore>(std::move(store), std::move(prefix));
 }

@@ -123,7 +123,7 @@ class TcpStore final : public Store, public Addressed {
 }  // namespace
 }  // namespace internal
 
-std::shared_ptr<Store> tcp_store(std::string_view address, std::string token) {
+std::shared_ptr<Store> abi2::tcp_store(std::string_view address, std::string token) {
   internal::check_token(token);
   internal::Address parsed = internal::Address::parse(address);
   if (parsed.port == 0) throw Error(Code::invalid_argument, "a store cannot be reached at port 0");
