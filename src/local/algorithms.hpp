@@ -18,7 +18,8 @@ inline Steps steps_of(Team& team, Collective collective) {
           [&team](const Call& call) { run_call(team, call); }};
 }
 
-// Each of the four returns false, having touched no output, if another rank proposed another.
+// Each of the four proposes itself, so that last_algorithm() names the code that ran. It returns
+// false, having touched no output, if another rank proposed another.
 
 // Any call whose input fits a flag.
 bool run_inline(Team& team, const Call& call);

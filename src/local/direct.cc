@@ -138,6 +138,7 @@ void copy_directly(Team& team, const Call& call, const Showing& showing, const V
 }  // namespace
 
 bool run_direct(Team& team, const Call& call) {
+  team.propose(call, Algorithm::direct);
   const Round opening = team.next_round();
   const Showing showing(team, opening);
   showing.show(kInput, call.in);

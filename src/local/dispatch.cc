@@ -5,7 +5,6 @@ namespace unisono::internal {
 namespace {
 
 bool try_algorithm(Team& team, const Call& call, Algorithm algorithm) {
-  team.propose(call, algorithm);
   switch (algorithm) {
     case Algorithm::inlined:
       return run_inline(team, call);

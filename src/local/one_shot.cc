@@ -53,9 +53,13 @@ bool one_shot(Team& team, const Call& call) {
 
 }  // namespace
 
-bool run_inline(Team& team, const Call& call) { return one_shot<InFlags>(team, call); }
+bool run_inline(Team& team, const Call& call) {
+  team.propose(call, Algorithm::inlined);
+  return one_shot<InFlags>(team, call);
+}
 
 bool run_one_shot(Team& team, const Call& call) {
+  team.propose(call, Algorithm::one_shot);
   const bool is_pairwise = call.shape().in.per_rank || team.size() <= 2;
   return is_pairwise ? one_shot<OnTrays>(team, call) : one_shot<OnStages>(team, call);
 }

@@ -10,6 +10,7 @@
 namespace unisono::internal {
 
 bool run_two_shot(Team& team, const Call& call) {
+  team.propose(call, Algorithm::two_shot);
   const int me = team.rank();
   const ConstBytes in = call.in.block(me);
   const Bytes out = call.out.block(me);
