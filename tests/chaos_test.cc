@@ -3,7 +3,6 @@
 // longer.
 //
 // The seed fixes the layouts, the calls and the faults, but not where in a call each fault lands.
-#include <sys/wait.h>
 
 #include <csignal>
 #include <deque>
@@ -168,11 +167,6 @@ struct Toll {
   uint64_t shrinks = 0;
 };
 
-bool has_ended(const Child& child) {
-  siginfo_t info{};
-  return waitid(P_PID, child.pid(), &info, WEXITED | WNOHANG | WNOWAIT) != 0 || info.si_pid != 0;
-}
-
 void strike(Dice& dice, const std::vector<Child>& ranks, Board& board, Toll& toll) {
   const int victim = dice.below(static_cast<int>(ranks.size()));
   const int kind = dice.below(20);
@@ -188,7 +182,7 @@ void strike(Dice& dice, const std::vector<Child>& ranks, Board& board, Toll& tol
     ++toll.aborts;
   } else {
     board.gone |= 1U << victim;
-    kill(ranks[victim].pid(), SIGKILL);
+    kill_child(ranks[victim].pid());
     ++toll.kills;
   }
 }
@@ -217,7 +211,7 @@ void run_job(uint64_t seed, const Hosts* hosts, int longest_calm, Toll& toll) {
     strike(dice, ranks, *board, toll);
   }
   board->is_over = 1;
-  eventually([&] { return std::ranges::all_of(ranks, has_ended); });
+  eventually([&] { return std::ranges::all_of(ranks, &Child::has_ended); });
   for (Child& rank : ranks) rank.kill();
   ++toll.jobs;
   toll.calls += board->calls;

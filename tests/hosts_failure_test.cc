@@ -94,7 +94,7 @@ TEST_F(FarFailure, AFrozenRankIsNamedOnEveryOther) {
       EXPECT_FAILS(repeat_until_it_fails(comm, kBusyWork.at(work), with_timeout(1500ms)),
                    Code::timeout, {victim});
       noticed.await(4);
-      if (comm.rank() == 0) kill(*frozen, SIGKILL);
+      if (comm.rank() == 0) kill_child(*frozen);
     });
   }
 }
@@ -121,8 +121,7 @@ TEST_F(FarFailure, ASendToADeadRankFails) {
     const std::array value{1};
     if (comm.rank() == 1) *victim = getpid(), pause();
     eventually([&] { return *victim != 0; });
-    ASSERT_NE(*victim, 0);
-    kill(*victim, SIGKILL);
+    kill_child(*victim);
     std::this_thread::sleep_for(30ms);
     EXPECT_FAILS(comm.send(value, 1), Code::peer_lost, {1});
   });
@@ -212,8 +211,8 @@ TEST_F(FarFailure, InSetUpADeathIsNamedAndAPauseIsNot) {
       const auto join = [&] { return connect(file_store(folder.path), rank, 3, test_options()); };
       if (rank == 2) {
         std::this_thread::sleep_for(1s);
-        kill(*victim, signal);
-        if (signal == SIGKILL) return;
+        if (signal == SIGKILL) return kill_child(*victim);
+        kill(*victim, SIGSTOP);
         std::this_thread::sleep_for(3500ms);
         kill(*victim, SIGCONT);
       }

@@ -4,6 +4,7 @@
 #include <sys/wait.h>
 #include <unistd.h>
 
+#include <array>
 #include <csignal>
 #include <cstdio>
 
@@ -13,6 +14,10 @@
 #include "base/deadline.hpp"
 #include "base/errors.hpp"
 
+// Null unless LeakSanitizer is linked in.
+extern "C" __attribute__((weak, visibility("default"))) int
+__lsan_do_recoverable_leak_check();  // NOLINT
+
 // Children start threads, whether or not their parent had any.
 extern "C" __attribute__((visibility("default"))) const char* __tsan_default_options() {  // NOLINT
   return "die_after_fork=0:halt_on_error=1";
@@ -20,6 +25,30 @@ extern "C" __attribute__((visibility("default"))) const char* __tsan_default_opt
 
 namespace unisono::test {
 namespace {
+
+// What a wait status cannot say about a child that was killed.
+struct Record {
+  std::atomic<bool> kill_requested;
+  std::atomic<bool> failed;
+};
+
+// By process id, since one child may kill another. Only the pages in use take memory.
+constexpr size_t kPidLimit = 4 << 20;  // the kernel's PID_MAX_LIMIT
+const Shared<std::array<Record, kPidLimit>> records;
+
+class FailureRecorder final : public testing::EmptyTestEventListener {
+  void OnTestPartResult(const testing::TestPartResult& result) override {
+    if (result.failed()) records->at(getpid()).failed = true;
+  }
+};
+
+// _exit skips the check that LeakSanitizer makes at exit.
+void expect_no_leaks() {
+  if (__lsan_do_recoverable_leak_check == nullptr) return;
+  // The check traces this process, which a change of user forbids.
+  prctl(PR_SET_DUMPABLE, 1);
+  EXPECT_EQ(__lsan_do_recoverable_leak_check(), 0) << "a child leaked memory";
+}
 
 pid_t flush_and_fork() {
   std::fflush(nullptr);
@@ -33,29 +62,51 @@ pid_t flush_and_fork() {
 Child::Child(const std::function<void()>& body) : pid_(flush_and_fork()) {
   if (pid_ != 0) return;
   prctl(PR_SET_PDEATHSIG, SIGKILL);
+  testing::UnitTest::GetInstance()->listeners().Append(new FailureRecorder);
   if (const auto error = internal::caught(body))
     ADD_FAILURE() << "a child threw: " << error->what();
+  expect_no_leaks();
   std::fflush(nullptr);
   _exit(testing::Test::HasFailure() ? 1 : 0);
 }
 
+bool Child::has_ended() const {
+  siginfo_t info{};
+  return pid_ == 0 || waitid(P_PID, pid_, &info, WEXITED | WNOHANG | WNOWAIT) != 0 ||
+         info.si_pid != 0;
+}
+
 void Child::join() {
   if (pid_ == 0) return;
+  const pid_t pid = std::exchange(pid_, 0);
   int status = 0;
-  while (waitpid(pid_, &status, 0) < 0 && errno == EINTR) {
+  while (waitpid(pid, &status, 0) < 0) {
+    ASSERT_EQ(errno, EINTR) << "cannot wait for a child";
   }
-  pid_ = 0;
-  EXPECT_TRUE(status == 0 || status == SIGKILL) << "a child ended with wait status " << status;
+  // Cleared, since the id may be used again.
+  const bool kill_requested = records->at(pid).kill_requested.exchange(false);
+  const bool failed = records->at(pid).failed.exchange(false);
+  if (status == SIGKILL && kill_requested) {
+    EXPECT_FALSE(failed) << "a child failed before it was killed";
+  } else {
+    EXPECT_EQ(status, 0) << "a child ended with wait status " << status;
+  }
 }
 
 void Child::kill() {
-  if (pid_ != 0) ::kill(pid_, SIGKILL);
+  if (!has_ended()) kill_child(pid_);
   join();
+}
+
+void kill_child(pid_t pid) {
+  ASSERT_GT(pid, 0);
+  records->at(pid).kill_requested = true;
+  ::kill(pid, SIGKILL);
 }
 
 void die() {
   std::fflush(nullptr);
-  if (!testing::Test::HasFailure()) ::kill(getpid(), SIGKILL);
+  kill_child(getpid());
   _exit(1);
 }
 

@@ -12,7 +12,8 @@
 
 namespace unisono::test {
 
-// A forked process. Its failed expectations fail the test when it is joined.
+// A forked process. Its failed expectations fail the test when it is joined, even if it was killed.
+// Under AddressSanitizer, so does memory that it has leaked when `body` returns.
 class Child {
  public:
   explicit Child(const std::function<void()>& body);
@@ -21,15 +22,22 @@ class Child {
   ~Child() { join(); }
 
   pid_t pid() const { return pid_; }
+  bool has_ended() const;
 
-  // Expects it to end well, or by SIGKILL, which only a test sends.
+  // Expects it to exit with 0, or to be ended by kill(), kill_child() or die(). Any other SIGKILL,
+  // such as the out-of-memory killer's, fails the test.
   void join();
+  // Ends it if it still runs, and joins it.
   void kill();
 
  private:
   pid_t pid_;
 };
 
+// Sends SIGKILL to a Child, from any process of the test.
+void kill_child(pid_t pid);
+
+// Ends the calling Child by SIGKILL.
 [[noreturn]] void die();
 
 // A zeroed T that children share with their parent.
