@@ -43,11 +43,14 @@ if(TARGET unisono_nccl_double AND TARGET unisono_nvshmem_double AND TARGET uniso
   list(APPEND suites GpuPlan GpuConformance GpuBackends GpuNccl GpuChoice GpuNvshmem)
 else()
   set(doubles)
+  add_test(NAME cuda.SuitesThatNeedVendorHeaders COMMAND sh -c "exit 77")
+  set_tests_properties(cuda.SuitesThatNeedVendorHeaders PROPERTIES LABELS cuda SKIP_RETURN_CODE 77)
 endif()
 
+# GoogleTest succeeds when its filter matches nothing.
 function(unisono_add_gpu_test name filter)
   add_test(NAME ${name} COMMAND unisono_cuda_tests --gtest_filter=${filter})
-  set_tests_properties(${name} PROPERTIES LABELS cuda TIMEOUT 1200
+  set_tests_properties(${name} PROPERTIES LABELS cuda TIMEOUT 1200 FAIL_REGULAR_EXPRESSION "Running 0 tests"
                        ENVIRONMENT LD_LIBRARY_PATH=${simulator_folder})
 endfunction()
 
@@ -58,6 +61,12 @@ foreach(suite IN LISTS suites)
 endforeach()
 if(doubles)
   unisono_add_gpu_test(Long/cuda.GpuConformance ${long})
+
+  # A suite that is missing from the lists above would never run.
+  list(JOIN suites ".*:" listed)
+  unisono_add_gpu_test(cuda.EverySuiteIsListed -${listed}.*)
+  set_tests_properties(cuda.EverySuiteIsListed PROPERTIES
+                       FAIL_REGULAR_EXPRESSION "RUN" PASS_REGULAR_EXPRESSION "Running 0 tests")
 endif()
 
 # What scripts/gpu-check packs.

@@ -4,8 +4,10 @@
 # shellcheck source=tests/scripts/common.sh
 source "$(dirname "$0")/common.sh"
 
-! readelf -d "$build/lib/libunisono.so" | grep -i 'NEEDED.*cuda' || fail 'the library links CUDA'
+expect 0 NEEDED readelf -d "$build/lib/libunisono.so"
+! grep -i 'NEEDED.*cuda' <<<"$output" || fail 'the library links CUDA'
 fatbin=$build/src/kernels.fatbin
+grep -aq 'ld\.acquire\.sys' "$fatbin" || fail 'the fatbin has no PTX that can be searched'
 ! grep -aE '\bfma\.|\.ftz|\.approx|ld\.global\.nc' "$fatbin" || fail 'these could change the bits, or read stale data'
 
 PATH+=:$source_folder/build/site-packages/nvidia/cu13/bin

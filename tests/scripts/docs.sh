@@ -17,6 +17,9 @@ blocks cpp "$source_folder"/docs/*.md >fragments.cc
   printf '#include <stdio.h>\n#include <unisono/unisono.h>\nfloat *in, *out;\nsize_t count;\n'
   blocks c "$source_folder"/docs/*.md
 } >fragments.c
+for file in fragments.cc fragments.c; do
+  grep -q '^#line' "$file" || fail "the docs gave no code for $file"
+done
 "${CC:-cc}" -std=c11 -Werror -fsyntax-only -I "$source_folder/include" fragments.c
 
 blocks cpp "$source_folder/README.md" | sed '1d;$d' >readme.cc

@@ -5,7 +5,8 @@ source "$(dirname "$0")/common.sh"
 
 cmake --install "$build" --component gpu-check --prefix packed --strip >/dev/null
 (($(du -sm packed | cut -f 1) < 64)) || fail 'the folder is too large'
-! readelf -d packed/unisono* packed/simulator/* | grep -F "$build" || fail 'it needs the build folder'
+expect 0 NEEDED readelf -d packed/unisono* packed/simulator/*
+! grep -F "$build" <<<"$output" || fail 'it needs the build folder'
 check=(packed/gpu-check --simulator)
 
 expect 0 'GpuSmoke +passed.*GpuEachKernel +passed.* 10 passed.*sanitizer +skipped.*compute-sanitizer' \

@@ -27,7 +27,7 @@ expect 1 'UCX.* is not installed .*Install libucx0' run_on_hosts "$unisono" 2 1 
   env LD_LIBRARY_PATH="$work" "$unisono" bench
 rm libucp.so.0
 
-command -v mpiexec.openmpi >/dev/null || exit 0
+command -v mpiexec.openmpi >/dev/null || skip 'the last checks need Open MPI'
 expect 0 'sum of 2 ranks: 3' open_mpi_on_two_hosts mpiexec.openmpi \
   -x UNISONO_STORE=tcp://10.0.0.1:29500 -x UNISONO_TOKEN=secret "$build/bin/hello"
 mpi_compile mpicxx.openmpi "$source_folder/bench/race.cc" "$build" race

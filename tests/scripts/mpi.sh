@@ -18,4 +18,4 @@ for suffix in .openmpi .mpich ''; do
   expect 0 '^ordinary 1048576( [0-9.]+){3}.symmetric .*in-place ' mpi_run "mpiexec$suffix" -n 2 ./race 1048576 \
     ordinary symmetric threads bare-loop all-gather reduce-scatter all-to-all broadcast bf16 unaligned in-place
 done
-((tried > 0)) || skip 'no MPI is installed'
+((tried == 2)) || skip "it needs both Open MPI and MPICH, and found $tried"
