@@ -8,6 +8,7 @@ from pathlib import Path
 import unisono
 
 ROOT = Path(__file__).parents[2]
+RELEASED = ROOT / "tests/compatibility/0.1.0"
 
 
 def on_threads(size, body, **options):
@@ -47,3 +48,8 @@ def code_in(page):
     """The Python of one of the docs' pages."""
     (code,) = re.findall(r"```python\n(.*?)```", (ROOT / page).read_text(), re.DOTALL)
     return python(code)
+
+
+def released_block(name, check=""):
+    """A code block of 0.1.0's docs, followed by `check`."""
+    return python((RELEASED / "docs" / name).read_text() + check)

@@ -1,0 +1,81 @@
+// The names of a group of devices.
+#pragma once
+
+#include <array>
+#include <compare>
+#include <cstdint>
+#include <functional>
+#include <initializer_list>
+#include <optional>
+#include <span>
+#include <string>
+#include <string_view>
+#include <vector>
+
+#include <unisono/export.h>
+
+namespace unisono {
+
+namespace internal {
+struct Access;
+}
+
+/// A device's number in the whole job. On the host platform, a device is a thread's place.
+using DeviceId = std::int64_t;
+
+/// Which devices form a clique, in rank order. Immutable, and totally ordered.
+class UNISONO_API CliqueKey {
+ public:
+  /// Keys that differ in `tag` name separate cliques of the same devices, for work that runs at the
+  /// same time. Throws `invalid_argument` unless there are 1 to 65,536 devices, none negative or
+  /// repeated.
+  explicit CliqueKey(std::vector<DeviceId> devices, std::int64_t tag = 0);
+  CliqueKey(std::initializer_list<DeviceId> devices) : CliqueKey(std::vector(devices)) {}
+
+  std::span<const DeviceId> devices() const noexcept { return devices_; }
+  int size() const noexcept { return static_cast<int>(devices_.size()); }
+  std::int64_t tag() const noexcept { return tag_; }
+
+  /// Nothing if `device` is no member.
+  std::optional<int> rank_of(DeviceId device) const noexcept;
+
+  /// Such as "devices [2, 0]" or "devices [2, 0] tag 1".
+  std::string to_string() const;
+
+  auto operator<=>(const CliqueKey&) const = default;
+
+ private:
+  std::vector<DeviceId> devices_;
+  std::int64_t tag_;
+};
+
+/// Names one group, and is its secret. One rank creates it and hands it to the others by any means.
+/// It is trivially copyable, so its bytes can be sent as they are. Threads may share one.
+class UNISONO_API CliqueId {
+ public:
+  /// A placeholder to receive into.
+  CliqueId() = default;
+
+  /// For ranks on one host, unless UNISONO_INTERFACE is set: then it is create_across_hosts().
+  static CliqueId create();
+  /// For ranks on any hosts. Make it on the host of rank 0, who will listen on a port that it
+  /// names. Throws `system` if the host has no network.
+  static CliqueId create_across_hosts();
+
+  /// Reads what to_string() wrote. Throws `invalid_argument` on anything else.
+  static CliqueId from_string(std::string_view text);
+  std::string to_string() const;
+
+  bool operator==(const CliqueId&) const = default;
+
+ private:
+  friend struct internal::Access;
+
+  std::array<unsigned char, 128> bytes_{};
+};
+
+/// Gives every member of a clique the same id. It may be called on a library thread. It may wait,
+/// but must return: destroying its communicators waits for it.
+using CliqueIdCallback = std::function<CliqueId(const CliqueKey&)>;
+
+}  // namespace unisono

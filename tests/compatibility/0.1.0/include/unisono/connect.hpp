@@ -1,0 +1,32 @@
+// The short ways to form a group, over Collectives. Each `connect` returns once all ranks have
+// arrived. If set-up fails on one rank, all throw its cause; if one stays away, the others throw
+// `timeout` and name it.
+#pragma once
+
+#include <memory>
+#include <vector>
+
+#include <unisono/clique.hpp>
+#include <unisono/communicator.hpp>
+#include <unisono/export.h>
+#include <unisono/options.hpp>
+#include <unisono/store.hpp>
+
+namespace unisono {
+
+/// Connects as the launcher's environment says: that of `unisono run`, torchrun, Open MPI, MPICH or
+/// Slurm. With no launcher it gives a group of one. A half-set environment is `invalid_argument`.
+UNISONO_API Communicator connect(const Options& options = {});
+
+/// Connects through a store that all ranks share. Keys left by earlier groups do no harm.
+UNISONO_API Communicator connect(std::shared_ptr<Store> store, int rank, int size,
+                                 const Options& options = {});
+
+/// Connects the ranks that hold `id`.
+UNISONO_API Communicator connect(const CliqueId& id, int rank, int size,
+                                 const Options& options = {});
+
+/// A whole group in this process, in rank order. Give each communicator to one thread.
+UNISONO_API std::vector<Communicator> in_process(int size, const Options& options = {});
+
+}  // namespace unisono

@@ -1,0 +1,39 @@
+#pragma once
+
+#include <unisono/buffer.hpp>
+
+namespace unisono {
+
+/// As the source of a receive: whichever rank sends first.
+inline constexpr int any_source = -1;
+
+/// One send or receive of a Communicator::group. A plain value, which threads may share.
+class Transfer {
+ public:
+  static Transfer send(ConstBuffer in, int target, int tag = 0) noexcept {
+    return {true, in, target, tag, nullptr};
+  }
+
+  /// If `sender` is given, it holds the rank that sent once the group has completed.
+  static Transfer recv(Buffer out, int source, int tag = 0, int* sender = nullptr) noexcept {
+    return {false, out, source, tag, sender};
+  }
+
+  bool is_send() const noexcept { return is_send_; }
+  ConstBuffer buffer() const noexcept { return buffer_; }
+  int peer() const noexcept { return peer_; }
+  int tag() const noexcept { return tag_; }
+  int* sender() const noexcept { return sender_; }
+
+ private:
+  Transfer(bool is_send, ConstBuffer buffer, int peer, int tag, int* sender) noexcept
+      : buffer_(buffer), sender_(sender), peer_(peer), tag_(tag), is_send_(is_send) {}
+
+  ConstBuffer buffer_;
+  int* sender_;
+  int peer_;
+  int tag_;
+  bool is_send_;
+};
+
+}  // namespace unisono

@@ -1,0 +1,12 @@
+#pragma once
+
+#include <string_view>
+
+#include <unisono/export.h>
+
+namespace unisono {
+
+/// The version of the loaded library, as "major.minor.patch".
+UNISONO_API std::string_view version() noexcept;
+
+}  // namespace unisono
