@@ -49,6 +49,7 @@ if(NOT UNISONO_SANITIZE)
   unisono_add_script(shm)
   unisono_add_script(models)
   unisono_add_script(docs)
+  unisono_add_script(skips)
 
   # scripts/fuzz builds this with clang. Here it gets our warnings, and the linter.
   add_library(unisono_fuzz_targets OBJECT fuzz/targets.cc)

@@ -14,3 +14,15 @@ step() {
   step_times+=("$(printf '%5d s  %s' $((SECONDS - start)) "${name:0:80}")")
   echo "== ${step_times[-1]}"
 }
+
+# run_ctest PRESET [CTEST_ARGUMENTS...]: also records the skips for scripts/check-skips. CTest does
+# not see those inside a test that runs a whole GoogleTest suite, so they come from its output.
+run_ctest() {
+  local results=$PWD/build/$1/results.xml
+  ctest --preset "$1" --parallel "$(nproc)" --output-junit "$results" "${@:2}" || return
+  [[ -n ${SKIP_LOG:-} ]] || return 0
+  {
+    sed -nE 's/^\[  SKIPPED \] ([^ ,]+).* \([0-9]+ ms\)$/\1/p' "build/$1/Testing/Temporary/LastTest.log"
+    sed -nE 's/.*<testcase name="([^"]+)".* status="(notrun|disabled)".*/\1/p' "$results"
+  } | LC_ALL=C sort -u | sed "s/^/$1: /" >>"$SKIP_LOG"
+}

@@ -9,3 +9,11 @@ pytest.register_assert_rewrite("support")
 # The command is beside the interpreter, and no peer library may leave this host.
 os.environ["PATH"] = f"{Path(sys.executable).parent}{os.pathsep}{os.environ['PATH']}"
 os.environ.update(GLOO_SOCKET_IFNAME="lo", OMP_NUM_THREADS="1", JAX_PLATFORMS="cpu")
+
+
+def pytest_terminal_summary(terminalreporter):
+    """Records the skips for scripts/check-skips."""
+    if path := os.environ.get("SKIP_LOG"):
+        with open(path, "a") as log:
+            for report in terminalreporter.stats.get("skipped", []):
+                print(f"pytest: {report.nodeid}", file=log)
