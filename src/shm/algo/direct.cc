@@ -140,6 +140,7 @@ void copy_directly(Team& team, const Call& call, const PeerBuffers& buffers,
 }  // namespace
 
 bool run_direct(Team& team, const Call& call) {
+  team.propose(call, Algorithm::direct);
   const Round opening = team.next_round();
   const PeerBuffers buffers(team, opening);
   buffers.show(kInput, call.in);
