@@ -1,8 +1,12 @@
 // What the fragments in the docs take for granted. tests/scripts/docs.sh compiles each after this.
 #pragma once
 
+#include <algorithm>
 #include <chrono>
+#include <iostream>
 #include <span>
+#include <string>
+#include <thread>
 #include <vector>
 
 #include <unisono/cuda.hpp>
@@ -21,7 +25,7 @@ extern unisono::SymmetricArray<uint64_t> flags;
 extern float loss, *device_floats;
 extern size_t count, n;
 extern uint64_t step;
-extern int next, previous, local_rank, id, device;
+extern int rank, size, next, previous, local_rank, node, device;
 extern void *stream, **streams, *pointer;
 
 void compute_next_layer();
