@@ -14,10 +14,6 @@
 
 #include <unisono/export.h>
 
-namespace unisono::internal {
-struct Access;
-}  // namespace unisono::internal
-
 namespace unisono::inline abi2 {
 
 /// A device's number in the whole job. On the host platform, a device is a thread's place.
@@ -69,8 +65,6 @@ class UNISONO_API CliqueId {
   bool operator==(const CliqueId&) const = default;
 
  private:
-  friend struct internal::Access;
-
   std::array<unsigned char, 128> bytes_{};
 };
 

@@ -33,11 +33,13 @@ inline std::uint64_t host_identity() {
       boot + std::filesystem::read_symlink("/proc/self/ns/net", ignored).string());
 }
 
-// The little that set-up asks of a store, from collectives that are polled, so that it waits as the
-// options say. Rank 0 gives two values, and asks whether any rank is on another host.
+// A store for one connect(), made of polled collectives so that it waits as the options say. It
+// ignores keys, and goes by who asks: each value that rank 0 sets is broadcast, and the other ranks
+// get the latest. Rank 0 gets a value once it is known that the ranks span hosts, and only then
+// sets a second time.
 class MpiStore final : public Store {
  public:
-  explicit MpiStore(MPI_Comm comm) : comm_(comm) {
+  MpiStore(MPI_Comm comm, int rank) : comm_(comm), is_root_(rank == 0) {
     state_->hosts = {host_identity(), ~host_identity()};
     check_mpi(MPI_Iallreduce(MPI_IN_PLACE, state_->hosts.data(), 2, MPI_UINT64_T, MPI_BAND, comm,
                              requests_.data()),
@@ -50,36 +52,36 @@ class MpiStore final : public Store {
       delete state_;
   }
 
-  void set(std::string_view key, std::string_view value,
+  void set(std::string_view /*key*/, std::string_view value,
            std::chrono::milliseconds /*timeout*/) override {
-    if (key.ends_with("/far")) return;
+    if (!is_root_) return;
     value.copy(state_->texts.at(started_).data(), sizeof(Text) - 1);
     start_broadcast();
-  }
-
-  std::optional<std::string> get(std::string_view key, std::chrono::milliseconds timeout) override {
     progress();
-    const bool spans = requests_[0] == MPI_REQUEST_NULL && state_->hosts[0] != ~state_->hosts[1];
-    if (key.ends_with("/far")) return spans ? std::optional<std::string>("") : std::nullopt;
-    const std::size_t index = key.ends_with("/hall") ? 1 : 0;
-    if (index == 1 && !spans) return std::nullopt;
-    if (started_ == index) start_broadcast();
-    const auto end = std::chrono::steady_clock::now() + timeout;
-    for (; requests_.at(index + 1) != MPI_REQUEST_NULL; progress()) {
-      if (std::chrono::steady_clock::now() >= end) return std::nullopt;
-      std::this_thread::sleep_for(std::chrono::microseconds(200));
-    }
-    return state_->texts.at(index).data();
   }
 
+  std::optional<std::string> get(std::string_view /*key*/,
+                                 std::chrono::milliseconds /*timeout*/) override {
+    progress();
+    if (is_root_) return spans_hosts() ? std::optional<std::string>("") : std::nullopt;
+    for (std::size_t count = started_; count > 0; --count) {
+      if (requests_.at(count) == MPI_REQUEST_NULL) return state_->texts.at(count - 1).data();
+    }
+    return std::nullopt;
+  }
+
+  // Every rank takes part in each broadcast, even one that has no use for the value.
   void progress() {
+    while (!is_root_ && started_ < broadcasts()) start_broadcast();
     int done = 0;
     for (MPI_Request& request : requests_)
       check_mpi(MPI_Test(&request, &done, MPI_STATUS_IGNORE), "MPI_Test");
   }
 
-  // Once all ranks have connected, and so have started these.
+  // Once all ranks have connected, and so will get here.
   void finish() {
+    check_mpi(MPI_Wait(requests_.data(), MPI_STATUS_IGNORE), "MPI_Wait");
+    while (started_ < broadcasts()) start_broadcast();
     for (MPI_Request& request : requests_)
       check_mpi(MPI_Wait(&request, MPI_STATUS_IGNORE), "MPI_Wait");
   }
@@ -92,14 +94,21 @@ class MpiStore final : public Store {
     std::array<Text, 2> texts;
   };
 
+  // False until the all-reduce has ended.
+  bool spans_hosts() const {
+    return requests_[0] == MPI_REQUEST_NULL && state_->hosts[0] != ~state_->hosts[1];
+  }
+
+  std::size_t broadcasts() const { return spans_hosts() ? 2 : 1; }
+
   void start_broadcast() {
     Text& text = state_->texts.at(started_++);
     check_mpi(MPI_Ibcast(text.data(), sizeof(Text), MPI_CHAR, 0, comm_, &requests_.at(started_)),
               "MPI_Ibcast");
-    progress();
   }
 
   MPI_Comm comm_;
+  bool is_root_;
   State* state_ = new State();
   std::array<MPI_Request, 3> requests_{MPI_REQUEST_NULL, MPI_REQUEST_NULL, MPI_REQUEST_NULL};
   std::size_t started_ = 0;
@@ -131,7 +140,7 @@ inline Communicator connect_mpi(MPI_Comm comm, Options options = {}) {
   check_mpi(MPI_Comm_rank(comm, &rank), "MPI_Comm_rank");
   check_mpi(MPI_Comm_size(comm, &size), "MPI_Comm_size");
   if (options.async_execution) options.blocking_creation = true;
-  const auto store = std::make_shared<internal::MpiStore>(comm);
+  const auto store = std::make_shared<internal::MpiStore>(comm, rank);
   // MPI moves only inside its calls, so every wait of the set-up makes one.
   options.interrupted = [weak = std::weak_ptr(store), caller = std::this_thread::get_id(),
                          interrupted = options.interrupted] {

@@ -46,9 +46,6 @@ struct Access {
 
   static Engine& engine(const Communicator& communicator) { return communicator.engine(); }
   static auto& state(const Collectives& collectives) { return collectives.state_; }
-
-  static auto& bytes(CliqueId& id) { return id.bytes_; }
-  static const auto& bytes(const CliqueId& id) { return id.bytes_; }
 };
 
 }  // namespace unisono::internal

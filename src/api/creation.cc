@@ -43,49 +43,52 @@ Options on_device(Options options, int device) {
 
 }  // namespace
 
-Meeting meeting_by(std::string venue, std::function<CliqueId(const Options&)> find_id, int size,
-                   std::shared_ptr<Store> store) {
+Rendezvous rendezvous_by_id(std::string name, std::function<CliqueId(const Options&)> find_id,
+                            int size, std::shared_ptr<Store> store) {
   struct Answer {
     std::mutex mutex;
     std::optional<CliqueId> id;
     std::optional<Error> error;
   };
-  const auto attend = [find_id = std::move(find_id), size, store = std::move(store),
-                       answer = std::make_shared<Answer>()](int rank, const Options& options) {
+  const auto connect = [find_id = std::move(find_id), size, store = std::move(store),
+                        answer = std::make_shared<Answer>()](int rank, const Options& options) {
     {
       const std::scoped_lock lock(answer->mutex);
       if (!answer->id && !answer->error)
         answer->error = caught([&] { answer->id = find_id(options); });
     }
     if (answer->error) throw Error(*answer->error);
-    if (!store || root_address_in(*answer->id)) return meet_by_id(*answer->id, rank, size, options);
-    return meet_through(*prefixed_store(store, to_hex(digest(answer->id->to_string())) + '/'), rank,
-                        size, options);
+    Attempt attempt = start_attempt(rank, size, options);
+    if (!store || root_address_in(*answer->id)) return connect_by_id(*answer->id, attempt);
+    const std::string prefix = to_hex(digest(answer->id->to_string())) + '/';
+    return connect_through_store(*prefixed_store(store, prefix), attempt);
   };
-  return {std::move(venue), attend};
+  return {std::move(name), connect};
 }
 
 std::vector<Communicator> create_ranks(const Registration& backend, int size,
-                                       std::span<const DeviceRank> ranks, const Meeting& meeting,
-                                       const Options& options, Creation creation) {
+                                       std::span<const DeviceRank> ranks,
+                                       const Rendezvous& rendezvous, const Options& options,
+                                       Creation creation) {
   check_ranks(size, ranks);
   Options resolved;
   std::optional<Error> refusal = resolve_options(on_device(options, ranks[0].device), resolved);
   const bool waits = creation == Creation::blocking || refusal;
   std::vector<std::unique_ptr<Backend>> backends;
-  // In a joint creation, a rank that fails keeps its place until its siblings have ended. Its
+  // In a joint creation, a rank that fails keeps its turn until its siblings have ended. Its
   // successor could otherwise meet one of them, which is about to give up.
-  const auto kept = std::make_shared<std::vector<std::shared_ptr<std::optional<Place>>>>();
+  const auto kept = std::make_shared<std::vector<std::shared_ptr<std::optional<SetUpTurn>>>>();
   const auto connector_for = [&](const DeviceRank& local) -> Connector {
-    const auto place =
-        std::make_shared<std::optional<Place>>(std::in_place, meeting.venue, local.rank);
-    if (creation == Creation::joint) kept->push_back(place);
-    return [&backend, meeting, local, kept, place, timeout = resolved.timeout](const Options& own) {
-      place->value().await_turn(own, timeout);
-      std::unique_ptr<Backend> built = build(backend, meeting.attend(local.rank, own), own);
-      place->reset();
-      return built;
-    };
+    const auto turn =
+        std::make_shared<std::optional<SetUpTurn>>(std::in_place, rendezvous.name, local.rank);
+    if (creation == Creation::joint) kept->push_back(turn);
+    return
+        [&backend, rendezvous, local, kept, turn, timeout = resolved.timeout](const Options& own) {
+          turn->value().wait(own, timeout);
+          std::unique_ptr<Backend> built = build(backend, rendezvous.connect(local.rank, own), own);
+          turn->reset();
+          return built;
+        };
   };
 
   const auto start_all = [&](const auto& connect, bool takes) {

@@ -1,9 +1,9 @@
-#include <future>
 #include <map>
 
 #include <unisono/cuda.hpp>
 
 #include "api/access.hpp"
+#include "api/each_rank.hpp"
 #include "bootstrap/host_backend.hpp"
 #include "cuda/kernel_call.hpp"
 #include "cuda/rank.hpp"
@@ -37,21 +37,22 @@ struct AllReducePlan::State {
     } else if (initializing != 0) {
       reject("is_supported: this clique spans processes, so ask before any device is initialized");
     }
-    std::vector<std::future<GpuTopology>> answers;
-    answers.reserve(locals.size());
+    std::vector<Engine*> engines;
+    std::vector<Backend*> controls;
     for (const auto& [device, own] : locals) {
-      answers.push_back(std::async(std::launch::async, [this, &apart, engine = own.engine] {
-        const auto ask = [&](Backend& control) {
-          return survey_gpus(control, engine->options(), wants_multicast(options));
+      Backend& backend = engines.emplace_back(own.engine)->backend();
+      controls.push_back(apart.empty() ? &backend : apart[backend.rank()].get());
+    }
+    const auto obstacle = caught([&] {
+      on_each_rank("is_supported", controls, [&](size_t i) {
+        const auto ask = [&] {
+          return survey_gpus(*controls[i], engines[i]->options(), wants_multicast(options));
         };
-        if (!apart.empty()) return ask(*apart[engine->backend().rank()]);
-        return engine->in_turn([&] { return ask(engine->backend()); });
-      }));
-    }
-    for (std::future<GpuTopology>& answer : answers) {
-      const auto obstacle = caught([&] { topology = answer.get(); });
-      if (obstacle && obstacle->code() != Code::unsupported) throw Error(*obstacle);
-    }
+        const GpuTopology found = apart.empty() ? engines[i]->in_turn(ask) : ask();
+        if (i == 0) topology = found;
+      });
+    });
+    if (obstacle && obstacle->code() != Code::unsupported) throw Error(*obstacle);
     surveyed = true;
     return topology;
   }
@@ -154,7 +155,7 @@ void AllReducePlan::execute(DeviceId device, ConstBuffer in, Buffer out, Op op, 
   });
   if (!cause) return;
   const Error error = blame("all_reduce on the GPU", control.rank(), *cause);
-  control.fail(error);
+  control.health().fail(error);
   throw Error(error);
 }
 
@@ -165,7 +166,7 @@ void AllReducePlan::join(DeviceId device, Stream stream) {
 Health AllReducePlan::health(DeviceId device) const {
   const State::Local& own = state_->local(device);
   if (own.ready) own.rank->check_device();
-  return {own.ready ? own.rank->poll() : own.engine->backend().status().failure};
+  return {own.ready ? own.rank->poll() : own.engine->backend().health().status().failure};
 }
 
 }  // namespace unisono::cuda

@@ -3,32 +3,31 @@
 #include "api/options.hpp"
 #include "core/errors.hpp"
 #include "core/wait.hpp"
-#include "os/process.hpp"
 
 namespace unisono::internal {
 
 DeferredBackend::DeferredBackend(int rank, int size, const Options& options, Connector connector)
-    : rank_(rank), size_(size) {
+    : Backend(rank, size) {
   resolve_options(options, options_);
   Options watchful = options;
   watchful.interrupted = [giving_up = giving_up_, options] {
     return *giving_up || is_interrupted(options);
   };
-  thread_ =
-      start_thread("unisono-connect", [this, watchful, connector = std::move(connector)]() mutable {
-        connect(watchful, std::move(connector));
-      });
+  // The options move out of the task as it starts, so that its thread is what destroys them.
+  task_.emplace([this, watchful, connector = std::move(connector)]() mutable {
+    connect(std::exchange(watchful, {}), std::exchange(connector, nullptr));
+  });
 }
 
 DeferredBackend::~DeferredBackend() {
-  if (!finished_) fail(interruption(rank_));
-  thread_.join();
+  if (!finished_) fail(interruption(rank()));
+  caught([&] { task_->join(); });
 }
 
 void DeferredBackend::connect(const Options& options, Connector connector) {
   std::unique_ptr<Backend> backend;
   std::optional<Error> error = caught([&] { backend = connector(options); });
-  connector = nullptr;  // it holds the place, and maybe the port, that the next set-up needs
+  connector = nullptr;  // it holds the turn, and maybe the port, that the next set-up needs
 
   conclude(std::move(backend), std::move(error));
 }
@@ -36,7 +35,7 @@ void DeferredBackend::connect(const Options& options, Connector connector) {
 // By the connecting thread, or by a waiter that has given up on it.
 void DeferredBackend::conclude(std::unique_ptr<Backend> backend, std::optional<Error> error) {
   std::unique_lock lock(mutex_);
-  if (backend && error_) backend->fail(*error_);
+  if (backend && error_) backend->health().fail(*error_);
   if (std::exchange(concluding_, true)) return;
   if (!error_) error_ = std::move(error);
   backend_ = std::move(backend);
@@ -47,7 +46,7 @@ void DeferredBackend::conclude(std::unique_ptr<Backend> backend, std::optional<E
     lock.unlock();
     for (const Posted& batch : batches) {
       auto refusal = verdict ? verdict : caught([&] {
-        backend_->post(batch.transfers, batch.timeout, *batch.completion);
+        backend_->transfers().post(batch.transfers, batch.timeout, *batch.completion);
       });
       if (refusal) batch.completion->complete(std::move(refusal));
     }
@@ -61,18 +60,19 @@ void DeferredBackend::await_outcome() {
   if (finished_) return;
   // Set-up times out by itself, and names the absent. This is for a callback that does not return.
   constexpr Millis kSlack{3000};
-  const Deadline deadline(options_.timeout);
-  std::optional<Deadline> slack;
-  await(
-      bell_, Spin::no, [&] { return finished_.load(); },
-      [&] {
-        if (is_interrupted(options_)) fail(interruption(rank_));
-        if (!slack && deadline.expired()) slack.emplace(kSlack);
-        if (slack && slack->expired()) {
-          fail({Code::timeout, "connect: still waiting for a clique id, or for an earlier set-up"});
-        }
-        if (*giving_up_) conclude(nullptr, std::nullopt);
-      });
+  Options quiet = options_;
+  quiet.warn_after = Millis::max();
+  SupervisedWait wait(rank(), std::min(options_.timeout, Millis::max() - kSlack) + kSlack, quiet);
+  const auto give_up_if_failed = [&] {
+    if (*giving_up_) conclude(nullptr, std::nullopt);
+  };
+  const auto awaited = [] {
+    return Absence{"connect", {}, "", "a clique id, or an earlier set-up"};
+  };
+  const auto is_finished = [&] { return finished_.load(); };
+  while (const auto error =
+             caught([&] { wait.until(bell_, Spin::no, is_finished, give_up_if_failed, awaited); }))
+    fail(*error);
 }
 
 Backend& DeferredBackend::connected() {
@@ -94,38 +94,34 @@ void DeferredBackend::post(std::span<const Transfer> transfers, Millis timeout,
     if (!finished_)
       return posted_.push_back({{transfers.begin(), transfers.end()}, timeout, &completion});
   }
-  connected().post(transfers, timeout, completion);
+  connected().transfers().post(transfers, timeout, completion);
 }
 
 void DeferredBackend::progress(FunctionRef<bool()> done) {
   await_outcome();
-  if (backend_) backend_->progress(done);
+  if (backend_) backend_->transfers().progress(done);
 }
 
 void DeferredBackend::fail(const Error& error) {
   const std::scoped_lock lock(mutex_);
-  if (backend_) return backend_->fail(error);
+  if (backend_) return backend_->health().fail(error);
   if (!error_) error_ = error;
   *giving_up_ = true;
 }
 
-std::optional<Error> DeferredBackend::health() {
+std::optional<Error> DeferredBackend::check() {
   const std::scoped_lock lock(mutex_);
-  return backend_ ? backend_->health() : error_;
+  return backend_ ? backend_->health().check() : error_;
 }
 
 GroupStatus DeferredBackend::status() {
   const std::scoped_lock lock(mutex_);
-  return backend_ ? backend_->status() : GroupStatus{error_};
+  return backend_ ? backend_->health().status() : GroupStatus{error_};
 }
 
 std::optional<Error> DeferredBackend::failure() {
   const std::scoped_lock lock(mutex_);
-  return backend_ ? backend_->failure() : error_;
-}
-
-Algorithm DeferredBackend::last_algorithm() const {
-  return finished_ && backend_ ? backend_->last_algorithm() : Algorithm::automatic;
+  return backend_ ? backend_->health().failure() : error_;
 }
 
 std::string DeferredBackend::describe() const {

@@ -5,18 +5,18 @@
 #include <functional>
 #include <memory>
 #include <mutex>
-#include <thread>
 #include <vector>
 
 #include "core/backend.hpp"
 #include "core/doorbell.hpp"
+#include "os/task.hpp"
 
 namespace unisono::internal {
 
 // Connects one rank, waiting as the options say.
 using Connector = std::function<std::unique_ptr<Backend>(const Options&)>;
 
-class DeferredBackend final : public Backend {
+class DeferredBackend final : public Backend, private GroupHealth, private Transfers {
  public:
   DeferredBackend(int rank, int size, const Options& options, Connector connector);
 
@@ -26,11 +26,7 @@ class DeferredBackend final : public Backend {
   // Waits, and hands over the real backend or throws. Nothing else may be called afterwards.
   std::unique_ptr<Backend> take();
 
-  int rank() const override { return rank_; }
-  int size() const override { return size_; }
-
-  bool spans_hosts() override { return connected().spans_hosts(); }
-  void run(const Call& call) override { connected().run(call); }
+  Algorithm run(const Call& call) override { return connected().run(call); }
   std::unique_ptr<Backend> split(int color, int key, const Options& options,
                                  const Error* refusal) override {
     return connected().split(color, key, options, refusal);
@@ -39,17 +35,19 @@ class DeferredBackend final : public Backend {
   OneSided& one_sided() override { return connected().one_sided(); }
 
   Streams* streams() override { return connected().streams(); }
-  void post(std::span<const Transfer> transfers, Millis timeout, Completion& completion) override;
-  void progress(FunctionRef<bool()> done) override;
-  void fail(const Error& error) override;
-
-  std::optional<Error> health() override;
-  GroupStatus status() override;
-  std::optional<Error> failure() override;
-  Algorithm last_algorithm() const override;
+  GroupHealth& health() override { return *this; }
+  Transfers& transfers() override { return *this; }
   std::string describe() const override;
 
  private:
+  // These never wait for the connection, bar progress().
+  void post(std::span<const Transfer> transfers, Millis timeout, Completion& completion) override;
+  void progress(FunctionRef<bool()> done) override;
+  void fail(const Error& error) override;
+  std::optional<Error> failure() override;
+  std::optional<Error> check() override;
+  GroupStatus status() override;
+
   struct Posted {
     std::vector<Transfer> transfers;
     Millis timeout;
@@ -61,8 +59,6 @@ class DeferredBackend final : public Backend {
   void await_outcome();
   Backend& connected();
 
-  int rank_;
-  int size_;
   Options options_;
   std::shared_ptr<std::atomic<bool>> giving_up_ = std::make_shared<std::atomic<bool>>(false);
 
@@ -73,7 +69,7 @@ class DeferredBackend final : public Backend {
   std::optional<Error> error_;
   std::atomic<bool> finished_{false};
   Doorbell bell_;
-  std::thread thread_;
+  std::optional<Task> task_;
 };
 
 }  // namespace unisono::internal

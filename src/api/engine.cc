@@ -103,7 +103,7 @@ Future Engine::submit(Call& call, const Executor& executor, const Lists& lists) 
         [&] {
           if (lists.in != nullptr || lists.out != nullptr) lists_.adopt(call, lists);
         },
-        [&](const Call& checked) { backend_->run(checked); });
+        [&](const Call& checked) { record_algorithm(backend_->run(checked)); });
   });
   return {};
 }
@@ -138,7 +138,7 @@ Future Engine::submit_async(const Call& call, const Lists& lists) {
             [&] {
               if (pending->refusal) throw Error(*pending->refusal);
             },
-            [&](const Call& checked) { backend_->run(checked); });
+            [&](const Call& checked) { record_algorithm(backend_->run(checked)); });
       }));
     });
   });
@@ -148,7 +148,7 @@ Future Engine::submit_async(const Call& call, const Lists& lists) {
 
 void Engine::post(std::span<const Transfer> transfers, Millis timeout, Completion& completion) {
   check(name_batch(transfers), [&](Checker& checker) { checker.check(transfers, timeout); });
-  backend_->post(transfers, timeout, completion);
+  backend_->transfers().post(transfers, timeout, completion);
 }
 
 Future Engine::submit(std::span<const Transfer> transfers, const Executor& executor,
@@ -166,7 +166,7 @@ Future Engine::submit(std::span<const Transfer> transfers, const Executor& execu
     int source = -1;
     BlockingTransfers blocking;
     start(blocking, source);
-    backend_->progress([&] { return blocking.done(); });
+    backend_->transfers().progress([&] { return blocking.done(); });
     if (blocking.error()) throw Error(*blocking.error());
     return Access::future(nullptr, source);
   }
@@ -175,7 +175,8 @@ Future Engine::submit(std::span<const Transfer> transfers, const Executor& execu
   Future future = Access::future(handle_on(state));
   const auto batch = std::make_shared<AsyncTransfers>(state);
   // Waiting for one batch drives them all, so a queue of waits holds none back.
-  transfers_.post([this, batch] { backend_->progress([&] { return batch->done.load(); }); });
+  transfers_.post(
+      [this, batch] { backend_->transfers().progress([&] { return batch->done.load(); }); });
   if (auto error = caught([&] { start(*batch, batch->source); })) batch->complete(std::move(error));
   return future;
 }
@@ -203,8 +204,9 @@ Future Engine::submit_on_stream(Call& call, const Executor& executor, const List
       lists_.adopt(call, lists);
     };
     const auto run = [&](const Call& checked) {
-      if (streams == nullptr) return backend_->run(checked);
-      streams->enqueue(checked, Access::stream(executor), std::move(done));
+      record_algorithm(streams != nullptr
+                           ? streams->enqueue(checked, Access::stream(executor), std::move(done))
+                           : backend_->run(checked));
     };
     in_turn([&] { check_and_run(call, prepare, run); });
   });
@@ -216,7 +218,7 @@ Future Engine::submit_on_stream(std::span<const Transfer> transfers, const Execu
     const std::string_view name = name_batch(transfers);
     if (streams == nullptr) throw blame(name, backend_->rank(), lack_of_streams());
     if (const auto cause = caught([&] { checker_.check(transfers, when(executor).timeout); })) {
-      backend_->fail(blame(name, backend_->rank(), *cause));
+      backend_->health().fail(blame(name, backend_->rank(), *cause));
     }
     streams->enqueue(transfers, when(executor), std::move(done));
   });
@@ -254,19 +256,17 @@ OneSided& Engine::one_sided(std::string_view call, const Executor& executor) con
 std::unique_ptr<Engine> Engine::shrink(const Options& options) {
   if (has_shrunk_.exchange(true))
     reject("shrink: rank {} has called it on this communicator before", backend_->rank());
-  if (const std::optional<Error> loss = backend_->health()) backend_->fail(*loss);
+  if (const std::optional<Error> loss = backend_->health().check()) backend_->health().fail(*loss);
   abort("called shrink()");
   ShrinkResult next = in_turn([&] { return backend_->shrink(options); });
   auto engine = std::make_unique<Engine>(std::move(next.backend), options);
   engine->parent_ranks_ = std::move(next.parent_ranks);
-  engine->witnesses_ = witnesses_;
-  if (next.witness) engine->witnesses_.push_back(std::move(next.witness));
   return engine;
 }
 
 void Engine::abort(std::string_view how) {
   const int rank = backend_->rank();
-  backend_->fail({Code::aborted, fmt::format("rank {} {}", rank, how), {rank}});
+  backend_->health().fail({Code::aborted, fmt::format("rank {} {}", rank, how), {rank}});
 }
 
 void Engine::drain() {

@@ -44,6 +44,7 @@ class Engine {
   const ForkGuard& guard() const { return guard_; }
   const Options& options() const { return options_; }
   Backend& backend() const { return *backend_; }
+  Algorithm last_algorithm() const { return last_algorithm_; }
 
   Future submit(Call& call, const Executor& executor, const Lists& lists = {});
 
@@ -88,6 +89,9 @@ class Engine {
     return body();
   }
 
+  // Relaxed: other threads only report it.
+  void record_algorithm(Algorithm ran) { last_algorithm_.store(ran, std::memory_order_relaxed); }
+
   template <class Prepare, class Run>
   void check_and_run(Call& call, const Prepare& prepare, const Run& run);
   Future submit_on_stream(Call& call, const Executor& executor, const Lists& lists);
@@ -101,12 +105,12 @@ class Engine {
 
   ForkGuard guard_;
   std::vector<int> parent_ranks_;
-  std::vector<std::shared_ptr<void>> witnesses_;  // of each shrink that led here
   std::atomic<bool> has_shrunk_{false};
   std::unique_ptr<Backend> backend_;
   Options options_;
   Checker checker_;
   Turns turns_;
+  std::atomic<Algorithm> last_algorithm_ = Algorithm::automatic;
   ListStorage lists_;  // for whichever blocking call has the turn
   std::shared_ptr<FutureContext> context_;
   std::atomic<Streams*> used_streams_{nullptr};

@@ -14,13 +14,13 @@ namespace internal {
 
 void FutureContext::fail(const Error& error) {
   const std::scoped_lock lock(mutex_);
-  if (backend_ != nullptr) backend_->fail(error);
+  if (backend_ != nullptr) backend_->health().fail(error);
 }
 
 void FutureContext::poll_interrupt() {
   if (!is_interrupted(options_)) return;
   const std::scoped_lock lock(mutex_);
-  if (backend_ != nullptr) backend_->fail(interruption(backend_->rank()));
+  if (backend_ != nullptr) backend_->health().fail(interruption(backend_->rank()));
 }
 
 void FutureContext::poll_streams() {
@@ -32,7 +32,7 @@ void FutureContext::abort_for(const Error& thrown) {
   const std::scoped_lock lock(mutex_);
   if (backend_ == nullptr) return;
   const int rank = backend_->rank();
-  backend_->fail(
+  backend_->health().fail(
       {Code::aborted, fmt::format("a callback on rank {} threw: {}", rank, thrown.what()), {rank}});
 }
 
@@ -91,7 +91,7 @@ int FutureState::wait() {
     for (const Deadline polling(kTimeToPoll); !ready() && !polling.expired();)
       std::this_thread::yield();
   }
-  await(bell_, Spin::no, [&] { return ready(); }, [&] { context_->poll_interrupt(); });
+  await(bell_, [&] { return ready(); }, [&] { context_->poll_interrupt(); });
   if (!error_) return source_;
   const std::scoped_lock lock(mutex_);
   observed_ = true;

@@ -42,4 +42,10 @@ std::optional<Error> resolve_options(const Options& given, Options& resolved) {
   });
 }
 
+Attempt start_attempt(int rank, int size, const Options& options) {
+  Options resolved;
+  std::optional<Error> refusal = resolve_options(options, resolved);
+  return {rank, size, std::move(resolved), std::move(refusal)};
+}
+
 }  // namespace unisono::internal

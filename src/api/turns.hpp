@@ -24,10 +24,11 @@ class alignas(kApart) Turns {
 
 class Turn {
  public:
-  // Waits for the calls before, each of which has its own deadline. `patrol` must not throw.
-  template <class Patrol>
-  Turn(Turns& turns, uint64_t ticket, const Patrol& patrol) : turns_(turns), ticket_(ticket) {
-    await(turns.bell_, Spin::no, [&] { return turns.finished_ == ticket; }, patrol);
+  // Waits for the calls before, each of which has its own deadline. `before_sleep` must not throw.
+  template <class BeforeSleep>
+  Turn(Turns& turns, uint64_t ticket, const BeforeSleep& before_sleep)
+      : turns_(turns), ticket_(ticket) {
+    await(turns.bell_, [&] { return turns.finished_ == ticket; }, before_sleep);
   }
   Turn(const Turn&) = delete;
   Turn& operator=(const Turn&) = delete;

@@ -1,8 +1,9 @@
 #include "bootstrap/clique_id.hpp"
 
+#include <bit>
 #include <cstring>
 
-#include "api/access.hpp"
+#include "core/errors.hpp"
 #include "core/text.hpp"
 #include "net/interface.hpp"
 
@@ -11,16 +12,18 @@ namespace {
 
 constexpr std::array<char, 8> kMagic{'u', 'n', 'i', 's', 'o', 'n', 'o', 1};
 
+using IdBytes = std::array<unsigned char, sizeof(CliqueId)>;
+
 // The rest of an id is zeros.
 struct Contents {
   std::array<char, 8> magic;
   internal::JoinToken token;
-  std::array<char, 64> hall;
+  std::array<char, 64> root_address;
 };
 
 Contents contents_of(const CliqueId& id) {
   Contents contents{};
-  std::memcpy(&contents, internal::Access::bytes(id).data(), sizeof(contents));
+  std::memcpy(&contents, std::bit_cast<IdBytes>(id).data(), sizeof(contents));
   if (contents.magic != kMagic)
     internal::reject("this is no CliqueId. One rank makes it with CliqueId::create(), for all");
   return contents;
@@ -28,20 +31,21 @@ Contents contents_of(const CliqueId& id) {
 
 }  // namespace
 
-CliqueId internal::id_of(const JoinToken& token, const std::optional<Address>& hall) {
+CliqueId internal::id_of(const JoinToken& token, const std::optional<Address>& root_address) {
   Contents contents{kMagic, token, {}};
-  if (hall) hall->to_string().copy(contents.hall.data(), contents.hall.size() - 1);
-  CliqueId id;
-  std::memcpy(internal::Access::bytes(id).data(), &contents, sizeof(contents));
-  return id;
+  if (root_address)
+    root_address->to_string().copy(contents.root_address.data(), contents.root_address.size() - 1);
+  IdBytes bytes{};
+  std::memcpy(bytes.data(), &contents, sizeof(contents));
+  return std::bit_cast<CliqueId>(bytes);
 }
 
 internal::JoinToken internal::token_in(const CliqueId& id) { return contents_of(id).token; }
 
 std::optional<internal::Address> internal::root_address_in(const CliqueId& id) {
-  const auto hall = contents_of(id).hall;
-  if (hall[0] == '\0') return std::nullopt;
-  return Address::parse(std::string(hall.begin(), std::ranges::find(hall, '\0')));
+  const auto root_address = contents_of(id).root_address;
+  if (root_address[0] == '\0') return std::nullopt;
+  return Address::parse(std::string(root_address.begin(), std::ranges::find(root_address, '\0')));
 }
 
 CliqueId internal::derive_id(const std::string& job, const std::string& secret) {
@@ -54,9 +58,9 @@ CliqueId CliqueId::create() {
 }
 
 CliqueId CliqueId::create_across_hosts() {
-  internal::Address hall{internal::Interface::choose().number, 0};
-  listen_on(hall);  // only to find a free port
-  return id_of(internal::JoinToken::create(), hall);
+  internal::Address root_address{internal::Interface::choose().number, 0};
+  listen_on(root_address);  // only to find a free port
+  return id_of(internal::JoinToken::create(), root_address);
 }
 
 CliqueId CliqueId::from_string(std::string_view text) {

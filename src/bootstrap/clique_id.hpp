@@ -12,7 +12,7 @@ namespace unisono::internal {
 JoinToken token_in(const CliqueId& id);
 // Where its ranks meet, if they may be on several hosts.
 std::optional<Address> root_address_in(const CliqueId& id);
-CliqueId id_of(const JoinToken& token, const std::optional<Address>& hall = std::nullopt);
+CliqueId id_of(const JoinToken& token, const std::optional<Address>& root_address = std::nullopt);
 
 // The id that all who know `job` and `secret` arrive at. Its public name tells nothing of `secret`.
 CliqueId derive_id(const std::string& job, const std::string& secret);

@@ -2,34 +2,74 @@
 
 #include <set>
 
-#include "bootstrap/shrink.hpp"
-#include "bootstrap/split.hpp"
+#include "core/scope_exit.hpp"
 #include "shm/algo/algorithms.hpp"
 
 namespace unisono::internal {
 
-LocalBackend::LocalBackend(std::shared_ptr<Segment> segment, int rank, const Options& options)
-    : member_(std::move(segment), rank, options), team_(member_), mailbox_(member_) {}
+HostBackend::HostBackend(std::shared_ptr<Segment> segment, const GroupPosition& position,
+                         const Options& options)
+    : Backend(position.rank, position.size),
+      member_(std::move(segment), position, options),
+      team_(member_),
+      window_(team_, [this](const Call& call) { run_step(call); }),
+      mailbox_(member_) {}
 
-void LocalBackend::run(const Call& call) {
+void HostBackend::connect_hosts(HostMap map, Endpoint endpoint,
+                                const std::vector<std::string>& contacts) {
+  network_ = std::make_unique<Network>(team_, std::move(map), std::move(endpoint), contacts);
+}
+
+GroupPosition HostBackend::position_among(std::span<const int> parent_ranks) const {
+  GroupPosition position{.size = static_cast<int>(parent_ranks.size())};
+  for (int index = 0; index < position.size; ++index) {
+    if (parent_ranks[index] == rank()) position.rank = index;
+    if (member_.local_rank_of(parent_ranks[index])) position.host_ranks.push_back(index);
+  }
+  return position;
+}
+
+Algorithm HostBackend::run(const Call& call) {
   const Team::InCall in_call(team_, call.collective);
-  run_call(team_, call);
+  const Algorithm algorithm = run_step(call);
   if (!is_step(call.collective)) mailbox_.throw_late_mismatch();
+  return algorithm;
 }
 
-std::unique_ptr<Backend> LocalBackend::split(int color, int key, const Options& options,
-                                             const Error* refusal) {
-  const Team::InCall in_call(team_, Collective::split);
-  return split_team(team_, color, key, options, refusal);
+Algorithm HostBackend::run_step(const Call& call) {
+  if (!network_) {
+    run_call(team_, call);
+    return team_.last_algorithm();
+  }
+  const ScopeExit afterwards([&] { spread_failure(); });
+  return network_->run(call, mailbox_);
 }
 
-ShrinkResult LocalBackend::shrink(const Options& options) {
-  const ShrinkScope in_shrink(member_);
-  std::vector<int> survivors = agree_on_survivors(member_, options);
-  return {seat_survivors(member_, survivors, options), std::move(survivors)};
+void HostBackend::spread_failure() noexcept {
+  if (network_) network_->spread_failure();
 }
 
-std::optional<Error> LocalBackend::health() {
+void HostBackend::post(std::span<const Transfer> transfers, Millis timeout,
+                       Completion& completion) {
+  const ScopeExit afterwards([&] { spread_failure(); });
+  mailbox_.post(transfers, timeout, completion);
+}
+
+void HostBackend::progress(FunctionRef<bool()> done) {
+  const ScopeExit afterwards([&] { spread_failure(); });
+  mailbox_.progress(done);
+}
+
+void HostBackend::fail(const Error& error) {
+  member_.fail(error);
+  spread_failure();
+}
+
+std::optional<Error> HostBackend::failure() {
+  return member_.failed() ? std::optional(member_.failure()) : std::nullopt;
+}
+
+std::optional<Error> HostBackend::check() {
   if (member_.failed()) return member_.failure();
   member_.check_lifelines();
   const std::vector<int> dead = member_.ranks_that_are(Presence::dead);
@@ -37,45 +77,46 @@ std::optional<Error> LocalBackend::health() {
   return member_.loss("health", dead);
 }
 
-GroupStatus LocalBackend::status() {
-  GroupStatus status;
+GroupStatus HostBackend::status() {
+  GroupStatus known{.spans_hosts = network_ != nullptr};
   member_.check_lifelines();
-  for (int rank = 0; rank < member_.size(); ++rank) {
-    if (member_.is_gone(rank)) status.gone.push_back(rank);
+  for (int other = 0; other < size(); ++other) {
+    if (member_.is_gone(other)) known.gone.push_back(other);
   }
-  // After the above: a rank that left because of a failure published it first.
-  if (member_.failed()) status.failure = member_.failure();
-  return status;
+  // Last, because a rank that left on account of a failure published that first.
+  known.failure = failure();
+  return known;
 }
 
-void LocalBackend::publish(StreamProgress own) {
+void HostBackend::publish(StreamProgress own) {
   member_.state().enqueued = own.enqueued;
   member_.state().finished = own.finished;
 }
 
-std::optional<StreamProgress> LocalBackend::progress_of(int rank) {
-  const std::optional<int> seat = member_.local_rank_of(rank);
-  if (!seat) return std::nullopt;
-  const RankState& theirs = member_.segment().state_of(*seat);
+std::optional<StreamProgress> HostBackend::progress_of(int rank) {
+  const std::optional<int> local = member_.local_rank_of(rank);
+  if (!local) return std::nullopt;
+  const RankState& theirs = member_.segment().state_of(*local);
   return StreamProgress{theirs.enqueued, theirs.finished};
 }
 
-std::string LocalBackend::describe() const {
+std::string HostBackend::describe() const {
+  if (network_) return "host, " + network_->describe();
   if (member_.in_one_process()) return "host, threads";
   std::set<Token> processes;
-  for (int rank = 0; rank < size(); ++rank)
-    processes.insert(member_.segment().state_of(rank).process);
+  for (int other = 0; other < size(); ++other)
+    processes.insert(member_.segment().state_of(other).process);
   return std::ssize(processes) == size() ? "host, processes" : "host, threads and processes";
 }
 
 std::vector<std::unique_ptr<Backend>> make_thread_group(const SegmentSpec& spec,
                                                         const Options& options) {
   const auto segment = Segment::create(spec, Sharing::threads);
-  std::vector<std::unique_ptr<LocalBackend>> ranks;
+  std::vector<std::unique_ptr<HostBackend>> ranks;
   ranks.reserve(spec.size);
-  for (int rank = 0; rank < spec.size; ++rank) {
-    ranks.push_back(std::make_unique<LocalBackend>(segment, rank, options));
-  }
+  for (int rank = 0; rank < spec.size; ++rank)
+    ranks.push_back(
+        std::make_unique<HostBackend>(segment, GroupPosition{rank, spec.size}, options));
   for (const auto& rank : ranks) rank->start();
   return {std::make_move_iterator(ranks.begin()), std::make_move_iterator(ranks.end())};
 }

@@ -1,63 +1,71 @@
-// The backend for one host: threads, processes, or a mix.
+// The backend for host memory, which connect, split and shrink all produce. The ranks of one host,
+// threads or processes, share a segment. If the group spans hosts, a Network joins them.
+//
+// It is built in up to three steps, and all ranks finish one before any starts the next:
+// the constructor, start(), and connect_hosts().
 #pragma once
 
-#include <atomic>
 #include <memory>
 #include <vector>
 
 #include "core/backend.hpp"
+#include "core/steps.hpp"
+#include "multihost/network.hpp"
 #include "shm/mailbox.hpp"
-#include "shm/member.hpp"
 #include "shm/symmetric/window.hpp"
-#include "shm/team.hpp"
 
 namespace unisono::internal {
 
-class LocalBackend final : public Backend {
+class HostBackend final : public Backend, private GroupHealth, private Transfers {
  public:
-  // Takes the rank's seat. All that can fail in set-up happens here.
-  LocalBackend(std::shared_ptr<Segment> segment, int rank, const Options& options);
+  HostBackend(std::shared_ptr<Segment> segment, const GroupPosition& position,
+              const Options& options);
 
-  // Once every rank has taken its seat.
-  void start() noexcept {
-    member_.seal();
-    member_.inspect_peers();
-  }
+  void start() noexcept { member_.start(); }
+  // Only for a group that spans hosts. `contacts` are those of all ranks' endpoints.
+  void connect_hosts(HostMap map, Endpoint endpoint, const std::vector<std::string>& contacts);
 
-  Member& member() { return member_; }
   Team& team() { return team_; }
 
-  int rank() const override { return member_.local_rank(); }
-  int size() const override { return member_.local_size(); }
-
-  void run(const Call& call) override;
+  Algorithm run(const Call& call) override;
+  // In split.cc and shrink.cc.
   std::unique_ptr<Backend> split(int color, int key, const Options& options,
                                  const Error* refusal) override;
   ShrinkResult shrink(const Options& options) override;
 
+  GroupHealth& health() override { return *this; }
+  Transfers& transfers() override { return *this; }
   OneSided& one_sided() override { return window_; }
-
-  void post(std::span<const Transfer> transfers, Millis timeout, Completion& completion) override {
-    mailbox_.post(transfers, timeout, completion);
-  }
-  void progress(FunctionRef<bool()> done) override { mailbox_.progress(done); }
-
-  void fail(const Error& error) override { member_.fail(error); }
-  std::optional<Error> health() override;
-  GroupStatus status() override;
-  std::optional<Error> failure() override {
-    return member_.failed() ? std::optional(member_.failure()) : std::nullopt;
-  }
-  void publish(StreamProgress own) override;
-  std::optional<StreamProgress> progress_of(int rank) override;
-  Algorithm last_algorithm() const override { return team_.last_algorithm(); }
   std::string describe() const override;
 
  private:
+  void post(std::span<const Transfer> transfers, Millis timeout, Completion& completion) override;
+  void progress(FunctionRef<bool()> done) override;
+
+  void fail(const Error& error) override;
+  std::optional<Error> failure() override;
+  std::optional<Error> check() override;
+  GroupStatus status() override;
+  void publish(StreamProgress own) override;
+  std::optional<StreamProgress> progress_of(int rank) override;
+
+  // Runs a call without counting it, as one step of a split or an allocation.
+  Algorithm run_step(const Call& call);
+  void spread_failure() noexcept;
+
+  // This rank's position in a new group whose ranks are, in order, `parent_ranks` of ours.
+  GroupPosition position_among(std::span<const int> parent_ranks) const;
+  std::unique_ptr<HostBackend> join_survivors(std::span<const int> survivors,
+                                              const Options& options);
+
+  // Of each shrink across hosts that led here. They tell a rank that was left out that it was, so
+  // that it does not take us for dead and form a second group.
+  std::vector<std::shared_ptr<Acceptor>> acceptors_;
   Member member_;
   Team team_;
-  Window window_{team_};
+  Window window_;
   Mailbox mailbox_;
+  std::unique_ptr<Network> network_;  // null on one host
 };
 
 // A whole group of threads, in rank order.

@@ -1,78 +1,59 @@
-// Where the ranks of several hosts meet: a TCP store that rank 0 serves for one set-up, so that it
-// holds no stale keys. They go through phases. In each, every rank writes a report, and rank 0
-// reads them all and writes every rank an answer. The work is linear in the ranks.
+// Rank 0's side of the bootstrap. It serves the other ranks from the caller's thread.
 #pragma once
 
+#include <functional>
 #include <map>
-#include <memory>
-#include <optional>
-#include <span>
-#include <string>
-#include <vector>
 
-#include <unisono/store.hpp>
-
-#include "bootstrap/handshake.hpp"
-#include "multihost/fault/liveness.hpp"
+#include "bootstrap/bootstrap.hpp"
 #include "net/address.hpp"
+#include "net/listener.hpp"
+#include "net/unix_socket.hpp"
+#include "shm/segment.hpp"
 
 namespace unisono::internal {
 
-// For one thread.
-class Hall {
+class BootstrapRoot final : public Bootstrap, private Listener::Handler {
  public:
-  using Texts = std::vector<std::string>;
+  // Listens on the Unix socket of `token`. Throws `invalid_argument` if another root has that.
+  BootstrapRoot(Attempt& attempt, const JoinToken& token);
 
-  // How long rank 0 stays for ranks that may never come.
-  static constexpr Millis kBriefStay{2000};
+  // Also listens on TCP, and returns where. Port 0 picks a free one.
+  Address listen_on_tcp(Address address);
 
-  // For rank 0. ProgressEngine 0 picks a free one.
-  static Hall open(Attempt& attempt, const Address& address, const Token& secret);
-  // For the others. Nothing if it does not answer, or is that of a set-up which we have been to.
-  static std::optional<Hall> enter(Attempt& attempt, const Address& address, const Token& secret);
+  // `hook` runs now and then for as long as some rank has not joined.
+  void while_joining(std::function<void()> hook) { while_joining_ = std::move(hook); }
 
-  const Address& address() const { return address_; }
-  // The same for all who enter, and for nobody else.
-  const Token& id() const { return id_; }
-
-  // The next phase. If `report` or `answer`, which runs on rank 0, throws, all ranks throw that
-  // cause.
-  std::string confer(FunctionRef<std::string()> report, FunctionRef<Texts(const Texts&)> answer);
-
-  // For work between phases that waits for `ranks`: throws when it is time to give up.
-  void check(const std::vector<int>& ranks, const std::string& detail);
-
-  // Tells the others, and throws the first error that any rank has told of. Rank 0 first stays for
-  // them to hear it: briefly if `some_have_left`, or if the error suggests that some will never
-  // come.
-  [[noreturn]] void give_up(const Error& error, bool some_have_left = false);
-
-  // After the last phase: tells rank 0 that we need the hall no more.
-  void sign_out();
-  // For rank 0: waits until all but the `lost` ranks have signed out or given up.
-  void stay_open(Millis longest, std::span<const int> lost = {});
+  Token id() const override { return id_; }
+  std::string tcp_address() const override { return tcp_address_; }
+  std::string exchange(std::string report, Answer answer, const std::string& hint) override;
+  void check(SupervisedWait::Describe describe) override;
+  Error give_up(const Error& cause) override;
 
  private:
-  Hall(Attempt& attempt, Address address, const Token& secret);
+  void on_frame(ClientId client, Frame frame) override;
+  void on_close(ClientId client) override;
+  void on_join(ClientId client, const JoinRequest& request);
+  void show_in_inspect(int rank, int pid) const;
 
-  std::optional<std::string> read(const std::string& key, Millis wait = {});
-  void write(const std::string& key, std::string_view value);
-  void persist(FunctionRef<void()> request);
-  std::string key_of(std::string_view what, int rank) const;
-  void throw_if_failed();
-  std::vector<int> find_the_dead();
-  Texts collect(std::string own);
-  std::string await_answer();
+  void serve(SupervisedWait::Describe describe);
+  void fail(const Error& error);
+  void throw_if_failed() const;
+  bool have_all_joined() const { return std::ssize(rank_of_) + 1 == attempt_.size; }
+  std::vector<int> missing() const;
 
-  Attempt* attempt_;
-  Address address_;
-  std::unique_ptr<TcpStoreServer> server_;
-  std::shared_ptr<Store> store_;
-  Token id_{};
-  int phase_ = 0;
-  std::unique_ptr<LivenessListener> tripwire_;
-  std::map<int, LivenessProbe> lookouts_;
-  Deadline next_watch_{Millis(400)};
+  Attempt& attempt_;
+  Token id_ = random_token();
+  Listener listener_;
+  std::string tcp_address_;
+  std::function<void()> while_joining_;
+  Deadline next_check_{kBootstrapNap};
+
+  std::map<ClientId, int> rank_of_;
+  std::vector<bool> has_joined_;
+  std::map<int, std::string> reports_;  // of the current exchange, by rank
+  std::optional<Error> failure_;
+  // `unisono inspect` finds a group by its segment. This one stands in while the ranks arrive.
+  std::shared_ptr<Segment> placeholder_;
 };
 
 }  // namespace unisono::internal

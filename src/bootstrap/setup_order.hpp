@@ -1,5 +1,5 @@
-// Set-ups that meet at the same store or id pair up in the order of arrival. So a rank that has
-// started several, without waiting for each, must arrive in the order that it started them.
+// Set-ups that use the same store or id pair up in the order of arrival. So a rank that has started
+// several, without waiting for each, must run them in the order that it started them.
 #pragma once
 
 #include <list>
@@ -7,47 +7,44 @@
 #include <mutex>
 #include <string>
 
-#include "core/backoff.hpp"
 #include "core/wait.hpp"
 #include "os/shared_by_id.hpp"
 
 namespace unisono::internal {
 
-// One set-up's place in the queue of a rank and a venue.
-class Place {
+// One set-up's position in the queue of a rank and a rendezvous.
+class SetUpTurn {
  public:
-  Place(const std::string& venue, int rank)
-      : rank_(rank), queue_(shared_by_id<Queue>(digest(venue + '\n' + std::to_string(rank)), [] {
-          return std::make_shared<Queue>();
-        })) {
+  SetUpTurn(const std::string& rendezvous, int rank)
+      : rank_(rank),
+        queue_(shared_by_id<Queue>(digest(rendezvous + '\n' + std::to_string(rank)),
+                                   [] { return std::make_shared<Queue>(); })) {
     const std::scoped_lock lock(queue_->mutex);
-    queue_->places.push_back(this);
+    queue_->turns.push_back(this);
   }
-  Place(const Place&) = delete;
-  Place& operator=(const Place&) = delete;
-  ~Place() {
+  SetUpTurn(const SetUpTurn&) = delete;
+  SetUpTurn& operator=(const SetUpTurn&) = delete;
+  ~SetUpTurn() {
     const std::scoped_lock lock(queue_->mutex);
-    queue_->places.remove(this);
+    queue_->turns.remove(this);
   }
 
-  void await_turn(const Options& options, Millis timeout) const {
-    const Deadline deadline(timeout);
-    for (Backoff backoff; !is_first(); backoff.pause()) {
-      if (is_interrupted(options)) throw interruption(rank_);
-      if (deadline.expired())
-        throw Error(Code::timeout, "connect: an earlier set-up of this group has not ended");
-    }
+  // Returns once all of this rank's earlier set-ups at the rendezvous have ended.
+  void wait(const Options& options, Millis timeout) const {
+    SupervisedWait(rank_, timeout, options)
+        .poll_until([&] { return is_first(); },
+                    [] { return Absence{"connect", {}, "", "an earlier set-up of this group"}; });
   }
 
  private:
   struct Queue {
     std::mutex mutex;
-    std::list<const Place*> places;
+    std::list<const SetUpTurn*> turns;
   };
 
   bool is_first() const {
     const std::scoped_lock lock(queue_->mutex);
-    return queue_->places.front() == this;
+    return queue_->turns.front() == this;
   }
 
   int rank_;

@@ -1,59 +1,89 @@
-// A split in three steps: say who goes where, create and deliver each new segment, take seats.
-// Each step ends in a round of the parent, which also carries any rank's failure to all.
-#include "bootstrap/split.hpp"
-
+// Communicator::split. Each step ends in a collective of the parent, which also carries any rank's
+// failure to all.
 #include <algorithm>
+
+#include <unisono/communicator.hpp>
 
 #include "bootstrap/host_backend.hpp"
 #include "net/descriptor_passing.hpp"
-#include "shm/algo/algorithms.hpp"
 
 namespace unisono::internal {
 namespace {
 
-struct Wish {
+struct SplitRequest {
   int color;
   int key;
   JoinToken inbox;
 };
 
+// The parent's ranks that form one part, in their new order.
+std::vector<int> ranks_of_color(const std::vector<SplitRequest>& requests, int color) {
+  std::vector<int> ranks;
+  for (int rank = 0; color != no_color && std::cmp_less(rank, requests.size()); ++rank) {
+    if (requests[rank].color == color) ranks.push_back(rank);
+  }
+  std::ranges::stable_sort(ranks, {}, [&](int rank) { return requests[rank].key; });
+  return ranks;
+}
+
 }  // namespace
 
-std::unique_ptr<LocalBackend> split_team(Team& team, int color, int key, const Options& options,
-                                         const Error* refusal) {
-  const auto is_near = [&](int rank) { return team.member().shares_process_with(rank); };
+std::unique_ptr<Backend> HostBackend::split(int color, int key, const Options& options,
+                                            const Error* refusal) {
+  const Team::InCall in_call(team_, Collective::split);
+  const Steps steps(Collective::split, rank(), size(), member_.options().timeout,
+                    [this](const Call& call) { run_step(call); });
 
-  const Steps steps = steps_of(team, Collective::split);
+  // 1. Who goes where.
   std::optional<Inbox> inbox;
-  const std::vector<Wish> wishes = steps.gather([&] {
+  const std::vector<SplitRequest> requests = steps.gather([&] {
     if (refusal != nullptr) throw Error(*refusal);
-    if (color != no_color && !team.member().in_one_process()) inbox.emplace();
-    return Wish{color, key, inbox ? inbox->token() : JoinToken()};
+    if (color != no_color && !member_.in_one_process()) inbox.emplace();
+    return SplitRequest{color, key, inbox ? inbox->token() : JoinToken()};
   });
+  const std::vector<int> parents = ranks_of_color(requests, color);
+  const GroupPosition position = position_among(parents);
 
-  std::vector<int> ranks;
+  // 2. On each host, the first rank of each part creates its segment and passes it on.
+  const auto is_in_this_process = [&](int new_rank) {
+    return member_.shares_process_with(member_.local_rank_of(parents[new_rank]).value());
+  };
   std::shared_ptr<Segment> segment;
   const std::vector<SegmentSpec> specs = steps.gather([&] {
-    ranks = ranks_of_color(wishes, color);
-    if (ranks.empty() || ranks[0] != team.rank()) return SegmentSpec();
-    const bool threads = std::ranges::all_of(ranks, is_near);
-    segment = Segment::create(SegmentSpec::for_ranks(static_cast<int>(ranks.size())),
-                              threads ? Sharing::threads : Sharing::processes);
-    for (const int rank : ranks) {
-      if (!is_near(rank)) deliver(wishes[rank].inbox, segment->memory());
+    if (parents.empty() || position.host_ranks[0] != position.rank) return SegmentSpec();
+    const bool is_threads = std::ranges::all_of(position.host_ranks, is_in_this_process);
+    segment = Segment::create(SegmentSpec::for_ranks(static_cast<int>(position.host_ranks.size())),
+                              is_threads ? Sharing::threads : Sharing::processes);
+    for (const int other : position.host_ranks) {
+      if (!is_in_this_process(other)) deliver(requests[parents[other]].inbox, segment->memory());
     }
     return segment->spec();
   });
 
-  std::unique_ptr<LocalBackend> child;
+  // 3. Each rank joins its segment.
+  std::unique_ptr<HostBackend> part;
   steps.together([&] {
-    if (ranks.empty()) return;
-    const auto rank = static_cast<int>(std::ranges::find(ranks, team.rank()) - ranks.begin());
-    child = std::make_unique<LocalBackend>(
-        Segment::open(specs[ranks[0]], inbox ? inbox->collect() : Fd()), rank, options);
+    if (parents.empty()) return;
+    const SegmentSpec& spec = specs[parents[position.host_ranks[0]]];
+    part = std::make_unique<HostBackend>(Segment::open(spec, inbox ? inbox->collect() : Fd()),
+                                         position, options);
   });
-  if (child) child->start();
-  return child;
+  if (part) part->start();
+  if (!network_) return part;
+
+  // 4. A part that spans hosts gets a network of its own.
+  std::optional<Endpoint> endpoint;
+  const std::vector<std::string> all_contacts = steps.gather_texts([&] {
+    if (std::ssize(position.host_ranks) == position.size) return std::string();
+    return endpoint.emplace(network_->interface(), position.rank).contact();
+  });
+  steps.together([&] {
+    if (!endpoint) return;
+    std::vector<std::string> contacts(parents.size());
+    std::ranges::transform(parents, contacts.begin(), [&](int old) { return all_contacts[old]; });
+    part->connect_hosts(network_->map_of(parents), std::move(*endpoint), contacts);
+  });
+  return part;
 }
 
 }  // namespace unisono::internal

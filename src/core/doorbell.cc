@@ -34,8 +34,8 @@ void Doorbell::wake(uint32_t word) {
   }
 }
 
-void await_slowly(Doorbell& bell, Spin spin, FunctionRef<bool()> ready, FunctionRef<void()> patrol,
-                  std::chrono::nanoseconds longest_nap) {
+void await_slowly(Doorbell& bell, Spin spin, FunctionRef<bool()> ready,
+                  FunctionRef<void()> before_sleep, std::chrono::nanoseconds longest_nap) {
   // Long enough to cover a peer's page fault, timer tick or chunk of work.
   constexpr auto kSpinFor = 100us;
   constexpr auto kYieldFor = 500us;
@@ -56,7 +56,7 @@ void await_slowly(Doorbell& bell, Spin spin, FunctionRef<bool()> ready, Function
     return Clock::now() - start < kLongWait ? longest_nap : 3 * longest_nap;
   };
   for (auto nap = kFirstNap;; nap = std::min(nap * 2, limit())) {
-    patrol();
+    before_sleep();
     const uint32_t token = bell.arm();
     if (ready()) return;
     bell.sleep(token, nap);

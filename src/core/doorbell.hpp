@@ -49,20 +49,31 @@ inline void cpu_pause() {
 #endif
 }
 
-// Nobody rings for a death or a deadline, so `longest_nap` bounds how late those are noticed.
-// It triples in a long wait.
-void await_slowly(Doorbell& bell, Spin spin, FunctionRef<bool()> ready, FunctionRef<void()> patrol,
-                  std::chrono::nanoseconds longest_nap = std::chrono::milliseconds(7));
+// Nobody rings for a death or a deadline, so the longest nap bounds how late those are noticed. It
+// triples once a wait has lasted half a second.
+inline constexpr std::chrono::milliseconds kLongestNap{7};
 
-// Returns once `ready()`. Whoever makes that true must ring `bell`. Before each sleep, so at least
-// every 21 ms, it calls `patrol`, which enforces the deadline by throwing or by making it ready.
-template <class Ready, class Patrol>
-void await(Doorbell& bell, Spin spin, const Ready& ready, const Patrol& patrol) {
-  constexpr int kSpinsWithoutClock = 128;
-  for (int spins = spin == Spin::yes ? kSpinsWithoutClock : 0; !ready(); --spins) {
-    if (spins == 0) return await_slowly(bell, spin, ready, patrol);
+// The start of a wait, inlined and with no look at the clock. Returns whether `ready()` came true.
+template <class Ready>
+bool spin_briefly(Spin spin, const Ready& ready) {
+  constexpr int kSpins = 128;
+  for (int spins = spin == Spin::yes ? kSpins : 0; !ready(); --spins) {
+    if (spins == 0) return false;
     cpu_pause();
   }
+  return true;
+}
+
+// The rest of a wait: returns once `ready()`. Whoever makes that true must ring `bell`. It has no
+// deadline of its own, so a wait for another rank uses it through a SupervisedWait.
+void await_slowly(Doorbell& bell, Spin spin, FunctionRef<bool()> ready,
+                  FunctionRef<void()> before_sleep,
+                  std::chrono::nanoseconds longest_nap = kLongestNap);
+
+// For a wait on another thread of this rank, which has a deadline of its own.
+template <class Ready, class BeforeSleep>
+void await(Doorbell& bell, const Ready& ready, const BeforeSleep& before_sleep) {
+  if (!ready()) await_slowly(bell, Spin::no, ready, before_sleep);
 }
 
 }  // namespace unisono::internal

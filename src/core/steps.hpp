@@ -52,6 +52,22 @@ class Steps {
     return entries;
   }
 
+  // The same, for texts of any length.
+  std::vector<std::string> gather_texts(FunctionRef<std::string()> body) const {
+    std::string own;
+    const std::vector<size_t> lengths = gather([&] { return (own = body()).size(); });
+    const size_t longest = std::ranges::max(lengths);
+    own.resize(longest);
+    std::string all(longest * size_, '\0');
+    run_(gathering(collective_, std::as_bytes(std::span(own)),
+                   std::as_writable_bytes(std::span(all)), timeout_));
+    std::vector<std::string> texts;
+    texts.reserve(size_);
+    for (int rank = 0; rank < size_; ++rank)
+      texts.push_back(all.substr(rank * longest, lengths[rank]));
+    return texts;
+  }
+
   // The same, with nothing to gather.
   template <class Body>
   void together(const Body& body) const {

@@ -27,8 +27,9 @@ class Streams {
   // Told once that the stream has passed a call, or never will. Not told if enqueuing throws.
   using Done = std::function<void(std::optional<Error>)>;
 
-  // Collectives come one at a time, checked or refused. Transfers come from any thread, checked.
-  virtual void enqueue(const Call& call, Stream stream, Done done) = 0;
+  // Collectives come one at a time, checked or refused. They return their algorithm. Transfers come
+  // from any thread, checked.
+  virtual Algorithm enqueue(const Call& call, Stream stream, Done done) = 0;
   virtual void enqueue(std::span<const Transfer> transfers, When when, Done done) = 0;
   // Tells the Done of each call that its stream has passed, now. A thread does so too, but naps.
   virtual void poll() = 0;

@@ -4,6 +4,7 @@
 
 #include <fmt/core.h>
 
+#include "core/backoff.hpp"
 #include "core/errors.hpp"
 #include "core/text.hpp"
 
@@ -21,10 +22,28 @@ Error interruption(int rank) {
   return {Code::aborted, fmt::format("rank {} was interrupted", rank), {rank}};
 }
 
-std::optional<Error> Patience::check(FunctionRef<Absence()> describe) {
+void SupervisedWait::until(Doorbell& bell, Spin spin, FunctionRef<bool()> ready,
+                           FunctionRef<void()> check_peers, Describe describe, Millis longest_nap) {
+  const auto before_sleep = [&] {
+    check_peers();
+    check(describe);
+  };
+  if (!ready()) await_slowly(bell, spin, ready, before_sleep, longest_nap);
+}
+
+void SupervisedWait::poll_until(FunctionRef<bool()> ready, Describe describe) {
+  for (Backoff backoff; !ready(); backoff.pause()) check(describe);
+}
+
+void SupervisedWait::check(Describe describe) {
+  if (is_interrupted(*options_)) throw interruption(rank_);
+  if (const std::optional<Error> late = check_deadline(describe)) throw Error(*late);
+}
+
+std::optional<Error> SupervisedWait::check_deadline(Describe describe) {
   const bool expired = deadline_.expired();
   const Millis waited = deadline_.elapsed();
-  if (!expired && (warned_ || waited < warn_after_)) return std::nullopt;
+  if (!expired && (warned_ || waited < options_->warn_after)) return std::nullopt;
 
   const Absence absence = describe();
   if (absence.ranks.empty() && absence.other.empty())

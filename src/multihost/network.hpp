@@ -1,38 +1,69 @@
-// The backend for several hosts: shared memory within each, and UCX between them.
+// All that a rank has, beyond its host's segment, when its group spans hosts.
 #pragma once
 
 #include <memory>
 #include <string>
 #include <vector>
 
-#include "bootstrap/host_backend.hpp"
-#include "multihost/fault/liveness.hpp"
-#include "multihost/host_map.hpp"
-#include "multihost/transport/transport.hpp"
+#include "multihost/algo/algorithms.hpp"
+#include "multihost/fault/acceptor.hpp"
 
 namespace unisono::internal {
 
-// Where other hosts reach one rank.
+// Where other hosts reach one rank. It is opened before the group forms.
 struct Endpoint {
-  Endpoint(Interface chosen, int rank)
-      : interface(std::move(chosen)),
-        transport(Transport::open(interface, rank)),
-        tripwire(std::make_unique<LivenessListener>(interface)),
-        ballot_box(std::make_unique<LivenessListener>(interface)) {}
+  Endpoint(Interface chosen, int rank);
 
-  // What they need to know of it.
+  // What the other ranks need to know of it, as bytes.
   std::string contact() const;
+  // The part of a contact that Transport::add_peer takes.
+  static std::string transport_address(std::string_view contact);
 
   Interface interface;
   std::unique_ptr<Transport> transport;
-  std::unique_ptr<LivenessListener> tripwire;
-  std::unique_ptr<LivenessListener> ballot_box;  // which nobody serves until a shrink
-  Token secret = random_token();                 // of that
+  std::unique_ptr<LivenessListener> liveness;
+  // The Paxos acceptor's socket. It listens from the start, so that a refused connection proves a
+  // death, but nobody serves it until a shrink.
+  Address acceptor_address;
+  Fd acceptor_socket;
+  Token acceptor_secret = random_token();
 };
 
-// `local` joins the ranks of this host, and has their numbers. `contacts` are those of all ranks.
-// It waits for nobody.
-std::unique_ptr<Backend> span_hosts(std::unique_ptr<LocalBackend> local, HostMap map,
-                                    Endpoint endpoint, const std::vector<std::string>& contacts);
+class Network {
+ public:
+  // `contacts` are those of all ranks. It waits for nobody.
+  Network(Team& team, HostMap map, Endpoint endpoint, const std::vector<std::string>& contacts);
+
+  const Interface& interface() const { return interface_; }
+  std::string describe() const;
+
+  // The map of a new group whose ranks are, in order, these ranks of ours.
+  HostMap map_of(std::span<const int> parent_ranks) const;
+
+  // One call at a time. Throws a Rejection, or else the failure of the group.
+  Algorithm run(const Call& call, Mailbox& mailbox) {
+    return run_across_hosts(net_, doubling_, mailbox, call);
+  }
+
+  // As in FailureDetector. It is called before any error reaches the user, who may then exit.
+  void spread_failure() noexcept { detector_.spread_failure(); }
+
+  // For a shrink. `contact` is where this rank will be in the new group.
+  std::shared_ptr<Acceptor> start_acceptor(std::string contact);
+  std::span<const AcceptorAddress> acceptors() const { return acceptors_; }
+
+ private:
+  Member& member_;
+  HostMap map_;
+  Interface interface_;
+  NetStaging staging_{member_.segment(), map_};
+  std::unique_ptr<LivenessListener> liveness_;
+  Fd acceptor_socket_;
+  std::vector<AcceptorAddress> acceptors_;
+  ProgressEngine engine_;
+  FailureDetector detector_;
+  NetContext net_;
+  RecursiveDoubling doubling_{net_};
+};
 
 }  // namespace unisono::internal

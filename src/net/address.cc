@@ -2,7 +2,6 @@
 
 #include <netdb.h>
 #include <netinet/in.h>
-#include <netinet/tcp.h>
 #include <sys/socket.h>
 
 #include <array>
@@ -33,15 +32,6 @@ Candidates resolve(const Address& address, std::string& why) {
   return Candidates(list);
 }
 
-Fd open_socket(const addrinfo& candidate) {
-  return Fd(socket(candidate.ai_family, SOCK_STREAM | SOCK_CLOEXEC | SOCK_NONBLOCK, 0));
-}
-
-void enable(const Fd& socket, int level, int option) {
-  const int on = 1;
-  setsockopt(socket.get(), level, option, &on, sizeof(on));
-}
-
 // Large enough for IPv4 too, whose port is at the same offset.
 sockaddr_in6 name_of(const Fd& socket, decltype(getsockname) query) {
   sockaddr_in6 name{};
@@ -70,14 +60,10 @@ int finish_connecting(const Fd& socket, const addrinfo& candidate, const Deadlin
 
 }  // namespace
 
-bool tells_of_refusal(std::string_view text) {
-  return text.ends_with(std::generic_category().message(ECONNREFUSED));
-}
-
 Fd start_connecting(const Address& address, int& error) {
   std::string why;
   const Candidates candidates = resolve(address, why);
-  Fd socket = candidates ? open_socket(*candidates) : Fd();
+  Fd socket = candidates ? open_socket(candidates->ai_family, SOCK_STREAM) : Fd();
   error = !candidates ? EINVAL : socket ? dial(socket, *candidates) : errno;
   return socket;
 }
@@ -124,17 +110,12 @@ std::optional<std::string> source_towards(const Address& address) {
   std::string why;
   const Candidates candidates = resolve(address, why);
   for (const addrinfo* next = candidates.get(); next != nullptr; next = next->ai_next) {
-    const Fd probe(socket(next->ai_family, SOCK_DGRAM | SOCK_CLOEXEC, 0));
+    const Fd probe = open_socket(next->ai_family, SOCK_DGRAM);
     if (!probe || connect(probe.get(), next->ai_addr, next->ai_addrlen) != 0) continue;
     const sockaddr_in6 own = name_of(probe, getsockname);
     return number_of(&own, next->ai_addrlen);
   }
   return std::nullopt;
-}
-
-std::optional<Address> address_of(const Store& store) {
-  const auto* addressed = dynamic_cast<const Addressed*>(&store);
-  return addressed != nullptr ? addressed->address() : std::nullopt;
 }
 
 Fd listen_on(Address& address) {
@@ -144,12 +125,13 @@ Fd listen_on(Address& address) {
   // address by which other hosts know it.
   if (candidates && !is_loopback(address.host) &&
       is_loopback(number_of(candidates->ai_addr, candidates->ai_addrlen))) {
-    const bool has_ipv6 = static_cast<bool>(Fd(socket(AF_INET6, SOCK_STREAM | SOCK_CLOEXEC, 0)));
+    const bool has_ipv6 = static_cast<bool>(open_socket(AF_INET6, SOCK_STREAM));
     candidates = resolve({has_ipv6 ? "::" : "0.0.0.0", address.port}, why);
   }
   for (const addrinfo* next = candidates.get(); next != nullptr; next = next->ai_next) {
-    Fd listener = open_socket(*next);
-    if (listener) enable(listener, SOL_SOCKET, SO_REUSEADDR);
+    Fd listener = open_socket(next->ai_family, SOCK_STREAM);
+    const int on = 1;
+    if (listener) setsockopt(listener.get(), SOL_SOCKET, SO_REUSEADDR, &on, sizeof(on));
     if (listener && bind(listener.get(), next->ai_addr, next->ai_addrlen) == 0 &&
         listen(listener.get(), SOMAXCONN) == 0) {
       address.port = ntohs(name_of(listener, getsockname).sin6_port);
@@ -162,21 +144,18 @@ Fd listen_on(Address& address) {
   throw Error(Code::system, fmt::format("cannot listen on {}: {}", address.to_string(), why));
 }
 
-Fd connect_to(const Address& address, const Deadline& deadline, std::string& why) {
-  const Candidates candidates = resolve(address, why);
+Connection connect_to(const Address& address, const Deadline& deadline) {
+  Connection result;
+  const Candidates candidates = resolve(address, result.why);
   for (const addrinfo* next = candidates.get(); next != nullptr; next = next->ai_next) {
-    Fd socket = open_socket(*next);
+    Fd socket = open_socket(next->ai_family, SOCK_STREAM);
     if (!socket && errno != EAFNOSUPPORT) throw os_error("cannot open a socket");
     const int error = socket ? finish_connecting(socket, *next, deadline) : EAFNOSUPPORT;
-    if (error == 0) {
-      disable_nagle(socket);
-      return socket;
-    }
-    why = std::generic_category().message(error);
+    if (error == 0) return {std::move(socket)};
+    result.is_refused = error == ECONNREFUSED;
+    result.why = std::generic_category().message(error);
   }
-  return {};
+  return result;
 }
-
-void disable_nagle(const Fd& socket) { enable(socket, IPPROTO_TCP, TCP_NODELAY); }
 
 }  // namespace unisono::internal

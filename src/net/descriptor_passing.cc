@@ -1,21 +1,66 @@
 #include "net/descriptor_passing.hpp"
 
+#include <sys/socket.h>
+
+#include <array>
+#include <cstring>
+
+#include "core/errors.hpp"
+
 namespace unisono::internal {
+namespace {
+
+// The inbox's secret, with room for one descriptor beside it.
+struct DescriptorMessage {
+  explicit DescriptorMessage(const Token& text = {}) : secret(text) {
+    header.msg_iov = &data;
+    header.msg_iovlen = 1;
+    header.msg_control = control.data();
+    header.msg_controllen = CMSG_LEN(sizeof(int));  // so no second descriptor is ever opened
+  }
+  DescriptorMessage(const DescriptorMessage&) = delete;
+  DescriptorMessage& operator=(const DescriptorMessage&) = delete;
+
+  Token secret;
+  iovec data{secret.data(), secret.size()};
+  alignas(cmsghdr) std::array<char, CMSG_SPACE(sizeof(int))> control{};
+  msghdr header{};
+};
+
+}  // namespace
 
 Fd Inbox::collect() const {
-  while (const Fd caller = accept_own_user(listener_)) {
-    Token secret{};
-    Fd parcel;
-    if (receive_message(caller, secret, &parcel) == Reception::whole &&
-        same_secret(secret, token_.secret)) {
-      return parcel;
-    }
+  while (const Fd sender = accept_client(listener_)) {
+    DescriptorMessage message;
+    if (recvmsg(sender.get(), &message.header, MSG_CMSG_CLOEXEC) <= 0) continue;
+    const cmsghdr* rights = CMSG_FIRSTHDR(&message.header);
+    if (rights == nullptr || rights->cmsg_type != SCM_RIGHTS) continue;
+    int number = -1;
+    std::memcpy(&number, CMSG_DATA(rights), sizeof(number));
+    if (Fd descriptor(number); same_secret(message.secret, token_.secret)) return descriptor;
   }
   return {};
 }
 
-void deliver(const JoinToken& inbox, const Fd& parcel) {
-  if (const Fd socket = call_at(inbox.name)) send_message(socket, inbox.secret, parcel);
+void deliver(const JoinToken& inbox, const Fd& descriptor) {
+  const Fd socket = connect_to(inbox.name).socket;
+  if (!socket) return;
+  DescriptorMessage message(inbox.secret);
+  cmsghdr* rights = CMSG_FIRSTHDR(&message.header);
+  rights->cmsg_level = SOL_SOCKET;
+  rights->cmsg_type = SCM_RIGHTS;
+  rights->cmsg_len = CMSG_LEN(sizeof(int));
+  const int number = descriptor.get();
+  std::memcpy(CMSG_DATA(rights), &number, sizeof(number));
+  if (sendmsg(socket.get(), &message.header, MSG_NOSIGNAL) < 0 && errno != EPIPE &&
+      errno != ECONNRESET) {
+    throw os_error("cannot send to another rank");
+  }
+}
+
+void require_delivered(const Fd& descriptor) {
+  if (!descriptor)
+    throw Error(Code::system, "the shared memory did not arrive. Is ulimit -n too low?");
 }
 
 }  // namespace unisono::internal

@@ -1,5 +1,7 @@
-// Handing a descriptor to ranks that already share a group. Nothing here waits: the group's rounds
-// go between opening an inbox, delivering to it and collecting from it.
+// Passing a descriptor, such as that of shared memory, to other processes of this host.
+//
+// Nothing here waits. Each receiver opens an Inbox and publishes its token, the sender calls
+// deliver(), and the receivers collect. The ranks synchronise between those steps by other means.
 #pragma once
 
 #include "net/unix_socket.hpp"
@@ -12,7 +14,7 @@ class Inbox {
 
   const JoinToken& token() const { return token_; }
 
-  // What was delivered, or nothing.
+  // The descriptor that was delivered, or an empty one.
   Fd collect() const;
 
  private:
@@ -20,7 +22,11 @@ class Inbox {
   Fd listener_;
 };
 
-// Does nothing if the inbox's process has died, which the next round will show.
-void deliver(const JoinToken& inbox, const Fd& parcel);
+// Does nothing if the inbox's process has died, which the next synchronisation will show.
+void deliver(const JoinToken& inbox, const Fd& descriptor);
+
+// Throws `system` if `descriptor` is empty. The kernel drops one for which the receiver has no
+// room.
+void require_delivered(const Fd& descriptor);
 
 }  // namespace unisono::internal

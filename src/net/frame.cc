@@ -7,8 +7,6 @@
 #include <cerrno>
 #include <cstring>
 
-#include <unisono/store.hpp>
-
 namespace unisono::internal {
 namespace {
 
@@ -17,7 +15,7 @@ constexpr uint32_t kFrameMagic = 0x31'53'6e'55;  // "UnS1"
 struct FrameHeader {
   uint32_t magic;
   Frame::Kind kind;
-  uint32_t wait_millis;
+  uint32_t argument;
   uint32_t key_bytes;
   uint32_t value_bytes;
 };
@@ -28,7 +26,7 @@ bool would_block() { return errno == EAGAIN || errno == EINTR; }
 }  // namespace
 
 std::string Frame::encode() const {
-  const FrameHeader header{kFrameMagic, kind, wait_millis, static_cast<uint32_t>(key.size()),
+  const FrameHeader header{kFrameMagic, kind, argument, static_cast<uint32_t>(key.size()),
                            static_cast<uint32_t>(value.size())};
   return std::string(reinterpret_cast<const char*>(&header), sizeof(header)) + key + value;
 }
@@ -37,15 +35,15 @@ std::optional<Frame> FrameStream::receive(size_t longest_value) {
   FrameHeader header{};
   if (!fill(sizeof(header))) return std::nullopt;
   std::memcpy(&header, incoming_.data(), sizeof(header));
-  if (header.magic != kFrameMagic || header.kind > Frame::Kind::denied ||
-      header.key_bytes > Store::max_key_bytes || header.value_bytes > longest_value) {
+  if (header.magic != kFrameMagic || header.kind > Frame::Kind::message ||
+      header.key_bytes > Frame::kMaxKeyBytes || header.value_bytes > longest_value) {
     broken_ = true;
   }
   const size_t value_at = sizeof(header) + header.key_bytes;
   if (!fill(value_at + header.value_bytes)) return std::nullopt;
   const std::string whole = std::exchange(incoming_, {});
   return Frame{header.kind, whole.substr(sizeof(header), header.key_bytes), whole.substr(value_at),
-               header.wait_millis};
+               header.argument};
 }
 
 bool FrameStream::fill(size_t bytes) {
@@ -65,10 +63,8 @@ void FrameStream::flush() {
   while (!broken_ && sent_ < outgoing_.size()) {
     const ssize_t sent =
         send(socket_.get(), &outgoing_[sent_], outgoing_.size() - sent_, MSG_NOSIGNAL);
-    if (sent < 0) {
-      broken_ = !would_block();
-      return;
-    }
+    if (sent < 0 && would_block()) return;
+    if (sent < 0) break;
     sent_ += sent;
   }
   std::string().swap(outgoing_);

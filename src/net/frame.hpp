@@ -1,8 +1,8 @@
-// What the TCP store's client and server send each other. A client says hello, and then sends one
-// request at a time; each frame gets one in reply.
+// The framing of everything that ranks and stores say over sockets. UCX has its own.
 //
-// On the wire: five little-endian 32-bit words (magic, kind, wait, key length, value length), the
-// key, and the value.
+// On the wire: five little-endian 32-bit words (magic, kind, argument, key length, value length),
+// the key, and the value. The layout and the kinds' numbers stay as they are, so that a TCP store
+// serves the clients of any release.
 #pragma once
 
 #include <cstdint>
@@ -10,34 +10,42 @@
 #include <string>
 #include <string_view>
 
-#include "os/handles.hpp"
+#include "net/socket.hpp"
 
 namespace unisono::internal {
 
 struct Frame {
   enum class Kind : uint32_t {
-    hello,  // the key is the token
-    set,
-    get,
-    done,     // with the value, in reply to a get
-    missing,  // no such key within `wait_millis`
-    denied,   // a wrong token
+    hello,    // a client's first frame; the key is the token
+    set,      // a store request
+    get,      // a store request; the argument is how many milliseconds to wait for the key
+    reply,    // to any request, and to a hello with the right token
+    missing,  // the reply to a get that found no value
+    denied,   // the reply to a hello with a wrong token
+    message,  // of any other protocol, which gives the argument and the value their meaning
   };
+
+  static constexpr size_t kMaxKeyBytes = 1 << 10;
 
   std::string encode() const;
 
   Kind kind;
   std::string key = {};
   std::string value = {};
-  uint32_t wait_millis = 0;
+  uint32_t argument = 0;
 };
 
 // The frames of one non-blocking socket.
 class FrameStream {
  public:
-  explicit FrameStream(Fd socket) : socket_(std::move(socket)) {}
+  explicit FrameStream(Fd socket) : socket_(std::move(socket)) { disable_nagle(socket_); }
 
   const Fd& socket() const { return socket_; }
+
+  // What to poll for: room to send if anything is queued, and otherwise input.
+  pollfd poll_request() const {
+    return {socket_.get(), has_queued() ? short{POLLOUT} : short{POLLIN}, 0};
+  }
 
   // The peer has gone, or has sent something that is no frame or is past a limit.
   bool broken() const { return broken_; }
@@ -49,7 +57,8 @@ class FrameStream {
   void queue(const Frame& frame) { outgoing_ += frame.encode(); }
   bool has_queued() const { return !outgoing_.empty(); }
 
-  // Sends as much as the socket takes.
+  // Sends as much as the socket takes. If the peer has gone it drops the rest, and receive() still
+  // gives the frames that the peer sent first.
   void flush();
 
  private:

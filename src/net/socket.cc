@@ -1,6 +1,9 @@
 #include "net/socket.hpp"
 
+#include <netinet/in.h>
+#include <netinet/tcp.h>
 #include <sys/socket.h>
+#include <unistd.h>
 
 #include "core/errors.hpp"
 
@@ -20,12 +23,37 @@ bool await_socket(const Fd& fd, short events, const Deadline& deadline) {
   return true;
 }
 
+Fd open_socket(int family, int type) {
+  return Fd::close_on_fork([&] { return socket(family, type | SOCK_CLOEXEC | SOCK_NONBLOCK, 0); });
+}
+
 Fd accept_client(const Fd& listener) {
-  Fd client(accept4(listener.get(), nullptr, nullptr, SOCK_CLOEXEC | SOCK_NONBLOCK));
-  if (!client && (errno == EMFILE || errno == ENFILE || errno == ENOMEM || errno == ENOBUFS)) {
-    throw os_error("cannot accept a connection");
+  // So that another user's flood of connections cannot keep the caller here.
+  constexpr int kMostTries = 64;
+  for (int tries = 0; tries < kMostTries; ++tries) {
+    Fd client = Fd::close_on_fork(
+        [&] { return accept4(listener.get(), nullptr, nullptr, SOCK_CLOEXEC | SOCK_NONBLOCK); });
+    if (!client && (errno == EMFILE || errno == ENFILE || errno == ENOMEM || errno == ENOBUFS))
+      throw os_error("cannot accept a connection");
+    if (!client || !is_other_user(client)) return client;
   }
-  return client;
+  return {};
+}
+
+bool is_other_user(const Fd& socket) {
+  int family = AF_UNIX;
+  socklen_t length = sizeof(family);
+  getsockopt(socket.get(), SOL_SOCKET, SO_DOMAIN, &family, &length);
+  if (family != AF_UNIX) return false;
+  ucred peer{};
+  length = sizeof(peer);
+  return getsockopt(socket.get(), SOL_SOCKET, SO_PEERCRED, &peer, &length) != 0 ||
+         peer.uid != geteuid();
+}
+
+void disable_nagle(const Fd& socket) {
+  const int on = 1;
+  setsockopt(socket.get(), IPPROTO_TCP, TCP_NODELAY, &on, sizeof(on));
 }
 
 }  // namespace unisono::internal

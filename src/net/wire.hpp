@@ -39,6 +39,21 @@ T decode(std::string_view text) {
   return take<T>(bytes);
 }
 
+template <class T>
+std::string encode_all(const std::vector<T>& values) {
+  std::string text;
+  for (const T& value : values) text += encode(value);
+  return text;
+}
+
+template <class T>
+std::vector<T> decode_all(std::string_view text) {
+  std::vector<T> values;
+  for (ConstBytes bytes = std::as_bytes(std::span(text)); !bytes.empty();)
+    values.push_back(take<T>(bytes));
+  return values;
+}
+
 // A list of strings as one.
 inline std::string bundle(const std::vector<std::string>& items) {
   std::string text;

@@ -1,9 +1,14 @@
 #include "os/handles.hpp"
 
 #include <fcntl.h>
+#include <pthread.h>
 #include <sys/mman.h>
 #include <sys/resource.h>
 #include <unistd.h>
+
+#include <algorithm>
+#include <mutex>
+#include <set>
 
 #include <fmt/core.h>
 
@@ -11,8 +16,62 @@
 
 namespace unisono::internal {
 
+namespace {
+
+// The descriptors that a forked child closes. Never destroyed, as a fork may come at any time.
+class ClosedOnFork {
+ public:
+  static ClosedOnFork& get() {
+    static auto* const instance = new ClosedOnFork();
+    return *instance;
+  }
+
+  std::mutex mutex;
+  std::set<int> descriptors;
+
+ private:
+  ClosedOnFork() {
+    const auto in_child = [] {
+      for (const int descriptor : get().descriptors) close(descriptor);
+      get().descriptors.clear();
+      get().mutex.unlock();
+    };
+    const int status =
+        pthread_atfork([] { get().mutex.lock(); }, [] { get().mutex.unlock(); }, in_child);
+    if (status != 0) throw os_error("cannot watch for forks", status);
+  }
+};
+
+}  // namespace
+
+Fd Fd::close_on_fork(FunctionRef<int()> open) {
+  const ForkGuard opener;
+  const std::scoped_lock lock(ClosedOnFork::get().mutex);
+  Fd fd(open());
+  if (!fd) return fd;
+  ClosedOnFork::get().descriptors.insert(fd.get());
+  fd.opener_ = opener;
+  return fd;
+}
+
 Fd::~Fd() {
-  if (fd_ >= 0) close(fd_);
+  if (fd_ < 0 || (opener_ && opener_->inherited())) return;
+  if (!opener_) {
+    close(fd_);
+    return;
+  }
+  const std::scoped_lock lock(ClosedOnFork::get().mutex);
+  ClosedOnFork::get().descriptors.erase(fd_);
+  close(fd_);
+}
+
+void allow_descriptors(size_t count) {
+  constexpr size_t kForTheProgram = 512;
+  rlimit limit{};
+  if (getrlimit(RLIMIT_NOFILE, &limit) != 0 || count <= limit.rlim_cur / 4) return;
+  limit.rlim_cur =
+      std::min<rlim_t>(std::max<rlim_t>(limit.rlim_cur, count + kForTheProgram), limit.rlim_max);
+  setrlimit(RLIMIT_NOFILE, &limit);
 }
 
 Fd duplicate(const Fd& fd) {

@@ -2,7 +2,11 @@
 #pragma once
 
 #include <cstddef>
+#include <optional>
 #include <utility>
+
+#include "core/function_ref.hpp"
+#include "os/process.hpp"
 
 namespace unisono::internal {
 
@@ -10,21 +14,31 @@ class Fd {
  public:
   Fd() = default;
   explicit Fd(int fd) : fd_(fd) {}
-  Fd(Fd&& other) noexcept : fd_(std::exchange(other.fd_, -1)) {}
+  Fd(Fd&& other) noexcept : fd_(std::exchange(other.fd_, -1)), opener_(other.opener_) {}
   Fd& operator=(Fd other) noexcept {
     std::swap(fd_, other.fd_);
+    std::swap(opener_, other.opener_);
     return *this;
   }
   ~Fd();
+
+  // Owns the result of `open`, and has fork() close it in the child. Peers take an open socket to
+  // mean that its process is alive, so a child must not keep one open. `open` must not block.
+  static Fd close_on_fork(FunctionRef<int()> open);
 
   int get() const { return fd_; }
   explicit operator bool() const { return fd_ >= 0; }
 
  private:
   int fd_ = -1;
+  std::optional<ForkGuard> opener_;  // set by close_on_fork()
 };
 
 Fd duplicate(const Fd& fd);
+
+// Raises the soft `ulimit -n`, as far as the hard limit allows, if it leaves no room for `count`
+// descriptors of ours beside the program's own. Only groups of hundreds of ranks get there.
+void allow_descriptors(size_t count);
 
 // A file of `bytes` zero bytes that is in no file system and cannot shrink. /proc shows its label.
 Fd create_memfd(size_t bytes, const char* label = "unisono");

@@ -1,33 +1,47 @@
+// One piece of work on a thread of its own.
 #pragma once
 
 #include <functional>
 #include <future>
 #include <memory>
+#include <thread>
 
 #include "core/deadline.hpp"
 #include "os/process.hpp"
 
 namespace unisono::internal {
 
-// Work that has no deadline of its own, on a thread that can be left behind. So it must own all
-// that it touches.
+// A task that nobody has joined is left running, so that a call which hangs inside a vendor's
+// library cannot hang us. Such work must own all that it touches.
 class Task {
  public:
   explicit Task(std::function<void()> work) {
     const auto task = std::make_shared<std::packaged_task<void()>>(std::move(work));
     result_ = task->get_future();
-    start_thread("unisono-task", [task] { (*task)(); }).detach();
+    thread_ = start_thread("unisono-task", [task] { (*task)(); });
+  }
+  Task(const Task&) = delete;
+  Task& operator=(const Task&) = delete;
+  ~Task() {
+    if (thread_.joinable()) thread_.detach();
   }
 
-  // Whether it ends within `longest`. Throws what it threw.
+  // Whether the work ends within `longest`. Throws what it threw.
   bool ends_within(Millis longest) const {
     if (result_.wait_for(longest) != std::future_status::ready) return false;
     result_.get();
     return true;
   }
 
+  // For work that has a deadline of its own. Throws what it threw.
+  void join() {
+    thread_.join();
+    result_.get();
+  }
+
  private:
   std::shared_future<void> result_;
+  std::thread thread_;
 };
 
 }  // namespace unisono::internal

@@ -5,7 +5,7 @@
 #include <utility>
 
 #include "core/call.hpp"
-#include "shm/layout.hpp"
+#include "p2p/message.hpp"
 
 namespace unisono::internal {
 

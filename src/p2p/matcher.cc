@@ -4,6 +4,9 @@
 
 #include <fmt/core.h>
 
+#include "core/errors.hpp"
+#include "reduce/reduce.hpp"
+
 namespace unisono::internal {
 namespace {
 
@@ -46,19 +49,9 @@ Bytes next_piece(const Operation& operation) {
 
 }  // namespace
 
-Matcher::Matcher(const Member& member, std::pmr::memory_resource& memory)
-    : member_(member), operations_(&memory), early_(&memory) {
-  peers_.resize(member.size());
-  rings_.reserve(member.local_size());
-  for (int seat = 0; seat < member.local_size(); ++seat) {
-    peers_[member.rank_of(seat)].channel =
-        &rings_.emplace_back(member.segment(), member.local_rank(), seat);
-  }
-}
-
 Channel& Matcher::channel_to(int rank) {
   Channel*& channel = peers_[rank].channel;
-  if (channel == nullptr) channel = &member_.remote()->channel_to(rank);
+  if (channel == nullptr) channel = &group_.open_channel(rank);
   return *channel;
 }
 
@@ -71,7 +64,7 @@ bool Matcher::advance() {
   for (Operation& operation : operations_) {
     if (operation.peer == any_source) {
       // Start with another rank each time, so that a busy one starves nobody.
-      const auto size = static_cast<uint64_t>(member_.size());
+      const auto size = static_cast<uint64_t>(size_);
       for (uint64_t i = 0; i < size && operation.state == State::posted; ++i) {
         drain(static_cast<int>((pass_ + i) % size));
       }
@@ -135,7 +128,7 @@ void Matcher::take_answer(const Envelope& answer, int source) {
   send->fifo = answer.fifo;
   send->state = answer.kind == Kind::grant ? State::writing : State::done;
   if (answer.kind == Kind::refusal) {
-    send->error = misfit(member_.rank(), envelope_of(Kind::offer, *send), source, answer);
+    send->error = misfit(rank_, envelope_of(Kind::offer, *send), source, answer);
   }
 }
 
@@ -148,7 +141,7 @@ void Matcher::match(Operation& receive, int source, const Envelope& envelope,
 
   const Envelope wanted = envelope_of(Kind::refusal, receive);
   const bool fits = envelope.count == wanted.count && envelope.dtype == wanted.dtype;
-  if (!fits) receive.error = misfit(source, envelope, member_.rank(), wanted);
+  if (!fits) receive.error = misfit(source, envelope, rank_, wanted);
   if (envelope.kind == Kind::offer) {
     receive.state = fits ? State::granting : State::refusing;
     return;
@@ -209,7 +202,7 @@ bool Matcher::answer(Operation& receive) {
   }
   if (lent_.all()) return false;
   for (receive.fifo = 0; lent_[receive.fifo];) ++receive.fifo;
-  Fifo& fifo = member_.segment().fifo(member_.local_rank(), receive.fifo);
+  Fifo& fifo = fifos_[receive.fifo];
   fifo.slots_written = 0;
   fifo.slots_read = 0;
   if (!channel.push(envelope_of(Kind::grant, receive), {})) return false;
@@ -230,7 +223,7 @@ bool Matcher::write(Operation& send) {
 // more, and in a collective neither does a dead one.
 bool Matcher::is_delivered(const Operation& send) {
   if (channel_to(send.peer).has_delivered(send.mark)) return true;
-  const Presence presence = member_.peer_state(send.peer).presence;
+  const Presence presence = group_.presence_of(send.peer);
   return presence == Presence::left ||
          (presence == Presence::dead && send.transfer.tag() == kCollectiveTag);
 }
@@ -242,7 +235,7 @@ void Matcher::finish_sending(Operation& send) {
 }
 
 bool Matcher::read(Operation& receive) {
-  Fifo& fifo = member_.segment().fifo(member_.local_rank(), receive.fifo);
+  Fifo& fifo = fifos_[receive.fifo];
   if (fifo.slots_written == receive.slots) return false;
   const Bytes piece = next_piece(receive);
   copy({fifo.slots.at(receive.slots % Fifo::kSlots).data(), piece.size()}, piece.data());
@@ -256,11 +249,10 @@ bool Matcher::read(Operation& receive) {
 }
 
 std::optional<Error> Matcher::take_mismatch() {
-  for (int peer = 0; member_.state().mismatch_reports != 0 && peer < member_.size(); ++peer) {
+  for (int peer = 0; group_.has_mismatch_report() && peer < size_; ++peer) {
     if (const auto report = channel_to(peer).take_mismatch()) {
-      const Error error = misfit(member_.rank(), report->first, peer, report->second);
-      return Error(error.code(), fmt::format("an earlier {}", error.what()),
-                   {member_.rank(), peer});
+      const Error error = misfit(rank_, report->first, peer, report->second);
+      return Error(error.code(), fmt::format("an earlier {}", error.what()), {rank_, peer});
     }
   }
   return std::nullopt;

@@ -14,8 +14,8 @@
 
 #include <unisono/transfer.hpp>
 
-#include "shm/member.hpp"
-#include "shm/ring_channel.hpp"
+#include "core/health.hpp"
+#include "p2p/channel.hpp"
 
 namespace unisono::internal {
 
@@ -59,7 +59,29 @@ struct Operation {
 // For one thread at a time.
 class Matcher {
  public:
-  Matcher(const Member& member, std::pmr::memory_resource& memory);
+  // The other ranks, on whatever transport reaches each.
+  class Peers {
+   public:
+    // Called once for each rank, at first use.
+    virtual Channel& open_channel(int rank) = 0;
+    virtual Presence presence_of(int rank) const = 0;
+    // Whether any channel has a MismatchReport for us.
+    virtual bool has_mismatch_report() const = 0;
+
+   protected:
+    ~Peers() = default;
+  };
+
+  // `fifos` are this rank's own, which its peers' channels write to.
+  Matcher(int rank, int size, Peers& peers, std::span<Fifo, kFifos> fifos,
+          std::pmr::memory_resource& memory)
+      : rank_(rank),
+        size_(size),
+        group_(peers),
+        fifos_(fifos),
+        peers_(size),
+        operations_(&memory),
+        early_(&memory) {}
 
   // In the order posted. The caller adds them, and removes those that are done.
   std::pmr::list<Operation>& operations() { return operations_; }
@@ -79,7 +101,7 @@ class Matcher {
   };
 
   struct Peer {
-    Channel* channel = nullptr;  // to another host, from its first use
+    Channel* channel = nullptr;  // from its first use
     uint64_t drained_in = 0;     // these two are passes of advance()
     uint64_t blocked_in = 0;
   };
@@ -100,8 +122,10 @@ class Matcher {
   bool is_delivered(const Operation& send);
   bool read(Operation& receive);
 
-  const Member& member_;
-  std::vector<RingChannel> rings_;
+  int rank_;
+  int size_;
+  Peers& group_;
+  std::span<Fifo, kFifos> fifos_;
   std::vector<Peer> peers_;
   std::pmr::list<Operation> operations_;
   std::pmr::list<Early> early_;

@@ -15,13 +15,15 @@
 #include "core/call.hpp"
 #include "core/doorbell.hpp"
 #include "core/errors.hpp"
+#include "core/health.hpp"
 #include "core/token.hpp"
 #include "os/cpu.hpp"
+#include "p2p/message.hpp"
 
 namespace unisono::internal {
 
 // Raise it with any change to this file or to the set-up messages.
-inline constexpr uint32_t kProtocolVersion = 1;
+inline constexpr uint32_t kProtocolVersion = 2;
 
 // What /proc calls the file of a segment.
 inline constexpr const char* kSegmentLabel = "unisono-group";
@@ -49,7 +51,7 @@ struct Header {
 
   // Every call reads these, and only trouble or sleep writes them.
   alignas(kApart) std::atomic<uint32_t> first_to_fail;  // that rank plus 1
-  std::atomic<uint32_t> sealed;                         // all ranks have joined
+  std::atomic<uint32_t> is_formed;                      // all ranks have joined
   Doorbell bell;
 
   alignas(kApart) std::atomic<uint64_t> lifeline_checks;  // of the lifelines
@@ -81,8 +83,6 @@ struct alignas(kApart) Flag {
   std::array<std::byte, 32> payload;
 };
 static_assert(offsetof(Flag, payload) + sizeof(Flag::payload) == kCacheLine);
-
-enum class Presence : uint32_t { absent, joined, left, dead };
 
 enum class Shrinking : uint32_t { not_yet, called, withdrawn };
 
@@ -128,23 +128,6 @@ struct RankState {
 // The header comes first, then two flags for each seat, and then the seats.
 inline size_t states_offset(size_t seats) { return sizeof(Header) + (2 * seats * sizeof(Flag)); }
 
-// The start of each cell in a ring. An eager message's data follows it.
-struct Envelope {
-  enum class Kind : uint8_t { eager, offer, grant, refusal };
-
-  Kind kind;
-  uint8_t dtype;
-  uint8_t fifo;  // of a grant
-  int32_t tag;
-  uint64_t count;
-  uint64_t id;  // of an offer, and of the answer to it
-};
-
-struct Cell {
-  std::atomic<uint64_t> stamp;  // 1 more than the number of envelopes before it in this ring
-  Envelope envelope;
-};
-
 // A receiver's news for one sender.
 struct alignas(kApart) Receipt {
   std::atomic<uint64_t> cells_read;
@@ -156,18 +139,5 @@ struct alignas(kApart) Receipt {
   Envelope sent;
   Envelope wanted;
 };
-
-// A pipe for one large message. Its receiver lends it to the sender.
-struct Fifo {
-  static constexpr size_t kSlots = 4;
-  static constexpr size_t kSlotBytes = 32 << 10;
-
-  alignas(kApart) std::atomic<uint64_t> slots_written;
-  alignas(kApart) std::atomic<uint64_t> slots_read;
-  alignas(kApart) std::array<std::array<std::byte, kSlotBytes>, kSlots> slots;
-};
-
-inline constexpr size_t kFifos = 4;
-inline constexpr size_t kRingCells = 16;
 
 }  // namespace unisono::internal

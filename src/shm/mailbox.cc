@@ -22,8 +22,19 @@ Mailbox::Mailbox(Member& member)
       arena_(Fd(), kArenaBytes),
       arena_resource_(arena_.data(), arena_.bytes()),
       pool_({.max_blocks_per_chunk = 32, .largest_required_pool_block = 4096}, &arena_resource_),
-      matcher_(member, pool_),
-      batches_(&pool_) {}
+      matcher_(member.rank(), member.size(), *this,
+               std::span<Fifo, kFifos>(&member.segment().fifo(member.local_rank(), 0), kFifos),
+               pool_),
+      batches_(&pool_) {
+  rings_.reserve(member.local_size());
+  for (int peer = 0; peer < member.local_size(); ++peer)
+    rings_.emplace_back(member.segment(), member.local_rank(), peer);
+}
+
+Channel& Mailbox::open_channel(int rank) {
+  if (const std::optional<int> local = member_.local_rank_of(rank)) return rings_[*local];
+  return member_.remote()->channel_to(rank);
+}
 
 // A waiting thread takes the lock over and over. One that slept for it would seldom find it free.
 std::unique_lock<std::mutex> Mailbox::lock() {
@@ -60,15 +71,19 @@ void Mailbox::post(std::span<const Transfer> transfers, Millis timeout, Completi
 }
 
 void Mailbox::progress(FunctionRef<bool()> done) {
-  // Steady traffic keeps `await` from patrolling, but another batch may be stuck all the while.
+  // Steady traffic keeps the wait from sleeping, and so from checking. Another batch may be stuck
+  // all the while, so we also check every so often.
   constexpr unsigned kWakesPerLook = 32;
-  constexpr Millis kPatrolEvery{10};
-  std::optional<Deadline> next_patrol;
+  constexpr Millis kCheckEvery{10};
+  std::optional<Deadline> next_check;
   for (unsigned wakes = 1; !done(); ++wakes) {
-    member_.wait(member_.state().mail_bell, [&] { return done() || advance(); }, [&] { patrol(); });
-    if (wakes % kWakesPerLook != 0 || (next_patrol && !next_patrol->expired())) continue;
-    if (next_patrol) patrol();
-    next_patrol.emplace(kPatrolEvery);
+    // Each batch has its own deadline, so the wait as a whole has none.
+    member_.wait(
+        member_.state().mail_bell, Millis::max(), [&] { return done() || advance(); },
+        [&] { check_batches(); }, [] { return Absence(); });
+    if (wakes % kWakesPerLook != 0 || (next_check && !next_check->expired())) continue;
+    if (next_check) member_.supervise_now([&] { check_batches(); });
+    next_check.emplace(kCheckEvery);
   }
 }
 
@@ -101,7 +116,7 @@ bool Mailbox::advance() {
 bool Mailbox::end_batches() {
   matcher_.operations().remove_if([](Operation& operation) {
     Batch& batch = *operation.batch;
-    if (std::exchange(operation.moved, false)) batch.patience.reset();
+    if (std::exchange(operation.moved, false)) batch.wait.reset();
     if (operation.state != Operation::State::done) return false;
     if (!batch.error) batch.error = std::move(operation.error);
     --batch.unfinished;
@@ -114,40 +129,32 @@ bool Mailbox::end_batches() {
     return true;
   });
   if (ended == 0) return false;
-  peer_check_.take_heart();
-  // Relaxed: it guards no memory. The next patrol sets it again if need be.
+  peer_check_.note_progress();
+  // Relaxed: it guards no memory. The next check sets it again if need be.
   member_.state().blocked_on_mail.store(0, std::memory_order_relaxed);
   member_.state().mail_bell.ring();  // another of our threads may be waiting for that batch
   return true;
 }
 
-void Mailbox::patrol() {
-  member_.poll_interrupt();
-  const auto trouble = caught([&] {
-    member_.check_lifelines_in_turn();
-    const auto held = lock();
-    // Whatever those ranks left for us is taken first. What is still missing then never comes.
-    if (peer_check_.look(member_)) {
-      while (matcher_.advance()) end_batches();
-      if (auto loss = find_loss()) throw Error(*loss);
-    }
-    if (RemoteRanks* remote = member_.remote()) {
-      for (const Operation& operation : matcher_.operations()) remote->refresh(operation.peer);
-    }
-    for (const Operation& operation : matcher_.operations()) {
-      if (operation.batch->completion->blocks() && !operation.batch->is_collective)
-        member_.note_block(member_.state().blocked_on_mail, operation.peer);
-    }
-    for (Batch& batch : batches_) {
-      if (!batch.patience) {
-        batch.patience.emplace(member_.rank(), batch.timeout, member_.options().warn_after);
-      }
-      Absence absence;
-      const auto late = batch.patience->check([&] { return absence = absence_of(batch); });
-      if (late) throw member_.loss_if_dead(absence.call, *late);
-    }
-  });
-  if (trouble) member_.fail(*trouble);
+// Throws if a batch has lost its peer, or is out of time.
+void Mailbox::check_batches() {
+  const auto held = lock();
+  // What a rank sent before it went is taken first. Whatever is still missing then never comes.
+  if (peer_check_.look(member_)) {
+    while (matcher_.advance()) end_batches();
+    if (auto loss = find_loss()) throw Error(*loss);
+  }
+  for (const Operation& operation : matcher_.operations()) {
+    if (RemoteRanks* remote = member_.remote()) remote->refresh(operation.peer);
+    if (operation.batch->completion->blocks() && !operation.batch->is_collective)
+      member_.note_block(member_.state().blocked_on_mail, operation.peer);
+  }
+  for (Batch& batch : batches_) {
+    if (!batch.wait) batch.wait.emplace(member_.rank(), batch.timeout, member_.options());
+    Absence absence;
+    const auto late = batch.wait->check_deadline([&] { return absence = absence_of(batch); });
+    if (late) throw member_.loss_if_dead(absence.call, *late);
+  }
 }
 
 std::optional<Error> Mailbox::find_loss() {

@@ -5,10 +5,11 @@
 #include <memory_resource>
 #include <mutex>
 
-#include "core/backend.hpp"
+#include "core/transfers.hpp"
 #include "core/wait.hpp"
 #include "p2p/matcher.hpp"
 #include "shm/peer_check.hpp"
+#include "shm/ring_channel.hpp"
 
 namespace unisono::internal {
 
@@ -18,11 +19,11 @@ struct Batch {
   size_t unfinished;
   bool is_collective;
   std::optional<Error> error = {};
-  std::optional<Patience> patience = {};  // from the first patrol since anything of it moved
+  std::optional<SupervisedWait> wait = {};  // from the first check since any of it moved
 };
 
-// Thread-safe. `post` and `progress` are as in Backend.
-class Mailbox {
+// Thread-safe. `post` and `progress` are as in Transfers.
+class Mailbox final : private Matcher::Peers {
  public:
   explicit Mailbox(Member& member);
 
@@ -38,11 +39,15 @@ class Mailbox {
   }
 
  private:
+  Channel& open_channel(int rank) override;
+  Presence presence_of(int rank) const override { return member_.presence_of(rank); }
+  bool has_mismatch_report() const override { return member_.state().mismatch_reports != 0; }
+
   std::unique_lock<std::mutex> lock();
   void find_and_throw_mismatch();
   bool advance();
   bool end_batches();
-  void patrol();
+  void check_batches();
   std::optional<Error> find_loss();
   Absence absence_of(const Batch& batch);
 
@@ -54,6 +59,7 @@ class Mailbox {
   std::pmr::monotonic_buffer_resource arena_resource_;
   std::pmr::unsynchronized_pool_resource pool_;
 
+  std::vector<RingChannel> rings_;  // by local rank
   Matcher matcher_;
   PeerCheck peer_check_;
   std::pmr::list<Batch> batches_;

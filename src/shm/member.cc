@@ -7,23 +7,27 @@
 
 #include <fmt/core.h>
 
-#include "core/wait.hpp"
+#include "core/scope_exit.hpp"
 #include "os/cpu.hpp"
 #include "os/process.hpp"
 
 namespace unisono::internal {
 
-Member::Member(std::shared_ptr<Segment> segment, int rank, Options options)
+Member::Member(std::shared_ptr<Segment> segment, GroupPosition position, Options options)
     : segment_(std::move(segment)),
       header_(segment_->header()),
-      state_(segment_->state_of(rank)),
-      local_rank_(rank),
-      size_(local_size()),
+      size_(position.size),
+      ranks_(size_ == local_size() ? std::vector<int>() : std::move(position.host_ranks)),
+      local_rank_(local_rank_of(position.rank).value()),
+      state_(segment_->state_of(local_rank_)),
       options_(std::move(options)) {
+  // For `unisono inspect`, which also shows the ranks that never join.
+  if (!ranks_.empty()) header_.ranks = size_;
+  for (int local = 0; local < std::ssize(ranks_); ++local)
+    segment_->state_of(local).rank = ranks_[local];
   for (const int cpu : allowed_cpus()) header_.cpus.at(cpu / 64) |= uint64_t{1} << (cpu % 64);
   state().process = process_identity();
   state().pid = getpid();
-  state().rank = rank;
   if (segment_->sharing() == Sharing::processes) lifeline_.emplace(state().lifeline);
   state().presence = Presence::joined;
 }
@@ -40,13 +44,6 @@ Member::~Member() {
   segment_->discard_bulk();
 }
 
-void Member::become_part_of(int ranks, std::vector<int> numbers) {
-  size_ = ranks;
-  ranks_ = std::move(numbers);
-  header_.ranks = ranks;
-  for (int seat = 0; seat < local_size(); ++seat) segment_->state_of(seat).rank = rank_of(seat);
-}
-
 std::optional<int> Member::local_rank_of(int rank) const {
   if (ranks_.empty()) return rank;
   const auto found = std::ranges::lower_bound(ranks_, rank);
@@ -61,30 +58,43 @@ PeerState Member::peer_state(int rank) const {
   return {theirs.presence, theirs.is_blocked(), theirs.last_call};
 }
 
-void Member::wait_with_network(Doorbell& bell, FunctionRef<bool()> ready,
-                               FunctionRef<void()> patrol) const {
-  // Each patrol costs more here, and news from other hosts is slower anyway.
-  constexpr Millis kLongestNap{20};
-  if (ready()) return;
-  std::unique_ptr<RemoteRanks, decltype([](RemoteRanks* remote) { remote->add_sleepers(-1); })>
-      asleep;
-  const auto look = [&] {
-    remote_->progress();
-    return ready();
+void Member::wait_slowly(Doorbell& bell, Millis timeout, FunctionRef<bool()> is_over,
+                         FunctionRef<void()> check_peers, SupervisedWait::Describe describe) {
+  // Across hosts each check costs more, and news is slower anyway.
+  constexpr Millis kLongestNapAcrossHosts{20};
+  if (is_over()) return;
+  const auto drive_and_look = [&] {
+    if (remote_ != nullptr) remote_->progress();
+    return is_over();
   };
-  await_slowly(
-      bell, spin_, look,
-      [&] {
-        if (!asleep) {
-          remote_->add_sleepers(1);
-          asleep.reset(remote_);
-        }
-        note_delay();
-        patrol();
-      },
-      kLongestNap);
+  bool is_sleeper = false;
+  const ScopeExit awake([&] {
+    if (is_sleeper) remote_->add_sleepers(-1);
+  });
+  const auto before_sleep = [&] {
+    if (remote_ != nullptr && !std::exchange(is_sleeper, true)) remote_->add_sleepers(1);
+    note_delay();
+    check_lifelines_in_turn();
+    check_peers();
+  };
+
+  Absence absence;
+  const std::optional<Error> error = caught([&] {
+    SupervisedWait(rank(), timeout, options_)
+        .until(
+            bell, spin_, drive_and_look, before_sleep, [&] { return absence = describe(); },
+            remote_ != nullptr ? kLongestNapAcrossHosts : kLongestNap);
+  });
+  if (error) fail(error->code() == Code::timeout ? loss_if_dead(absence.call, *error) : *error);
 }
 
+void Member::supervise_now(FunctionRef<void()> check_peers) {
+  check_lifelines_in_turn();
+  if (const std::optional<Error> error = caught(check_peers)) fail(*error);
+  if (is_interrupted(options_)) fail(interruption(rank()));
+}
+
+// Shows `unisono inspect` since when the current collective has waited.
 void Member::note_delay() const {
   const uint64_t call = state_.last_call;
   if (state_.delayed_call == call) return;
@@ -105,12 +115,8 @@ bool Member::shares_process_with(int seat) const {
   return theirs.presence != Presence::absent && theirs.process == state_.process;
 }
 
-void Member::seal() {
-  header_.sealed = 1;
-  header_.bell.ring();
-}
-
-void Member::inspect_peers() noexcept {
+void Member::start() noexcept {
+  header_.is_formed = 1;
   for (int rank = 0; rank < local_size(); ++rank) in_one_process_ &= shares_process_with(rank);
   int cpus = 0;
   for (const auto& word : header_.cpus) cpus += std::popcount(word.load());
@@ -129,10 +135,6 @@ void Member::fail(const Error& error) {
   uint32_t nobody = 0;
   header_.first_to_fail.compare_exchange_strong(nobody, local_rank_ + 1);
   ring_all();
-}
-
-void Member::poll_interrupt() {
-  if (!failed() && is_interrupted(options_)) fail(interruption(rank()));
 }
 
 void Member::check_lifelines() {

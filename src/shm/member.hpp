@@ -18,13 +18,20 @@
 
 namespace unisono::internal {
 
-// The segment may hold only some ranks of a communicator. So `rank` and `size` count its seats, and
-// `number` and `ranks` the communicator's ranks, which are what all errors and lookups speak of.
-// Thread-safe.
+// Where a rank stands in its communicator.
+struct GroupPosition {
+  int rank = 0;
+  int size = 1;
+  // The ranks on its host, ascending. It may be left empty if that is all of them.
+  std::vector<int> host_ranks = {};
+};
+
+// A segment holds the ranks of one host, and a "local rank" is an index among those. Plain ranks
+// are the communicator's, and are what all errors name. Thread-safe.
 class Member {
  public:
-  // Takes the seat of `rank`, and leaves it on destruction.
-  Member(std::shared_ptr<Segment> segment, int rank, Options options);
+  // Marks the rank as joined, and on destruction as left.
+  Member(std::shared_ptr<Segment> segment, GroupPosition position, Options options);
   Member(const Member&) = delete;
   Member& operator=(const Member&) = delete;
   ~Member();
@@ -35,35 +42,37 @@ class Member {
   const Options& options() const { return options_; }
   RankState& state() const { return state_; }
 
-  // Before other threads use this. `numbers` are those of the seats, and ascend.
-  void become_part_of(int ranks, std::vector<int> numbers);
+  // Before other threads use this.
   void set_remote(RemoteRanks* remote) { remote_ = remote; }
   // Null if the communicator is all on this host.
   RemoteRanks* remote() const { return remote_; }
   int rank() const { return rank_of(local_rank_); }
   int size() const { return size_; }
-  int rank_of(int seat) const { return ranks_.empty() ? seat : ranks_[seat]; }
+  int rank_of(int local) const { return ranks_.empty() ? local : ranks_[local]; }
+  // Nothing for a rank on another host.
   std::optional<int> local_rank_of(int rank) const;
   PeerState peer_state(int rank) const;
+  Presence presence_of(int rank) const;
 
-  // As `await`, while it keeps the network going.
-  template <class Ready, class Patrol>
-  void wait(Doorbell& bell, const Ready& ready, const Patrol& patrol) const {
-    if (remote_ != nullptr) return wait_with_network(bell, ready, patrol);
-    await(bell, spin_, ready, patrol);
+  // Returns once `ready()`, or once the group has failed. It is a SupervisedWait that also checks
+  // the lifelines and drives the network, and whose errors fail the group.
+  template <class Ready, class CheckPeers, class Describe>
+  void wait(Doorbell& bell, Millis timeout, const Ready& ready, const CheckPeers& check_peers,
+            const Describe& describe) {
+    const auto is_over = [&] { return ready() || failed(); };
+    if (remote_ == nullptr && spin_briefly(spin_, is_over)) return;
+    wait_slowly(bell, timeout, is_over, check_peers, describe);
   }
+
+  // What wait() does before a sleep, bar its deadline, for a caller that is too busy to sleep.
+  void supervise_now(FunctionRef<void()> check_peers);
 
   // "all_reduce #41": the last that this rank announced.
   std::string current_call() const;
 
-  // Says that all ranks have joined. In a handshake, rank 0 is the first to.
-  void seal();
-  bool sealed() const { return header_.sealed != 0; }
-
-  // Once all ranks have joined, and before other threads use this: works out the next two.
-  void inspect_peers() noexcept;
+  // Once all ranks of the host have joined, and before other threads use this.
+  void start() noexcept;
   bool in_one_process() const { return in_one_process_; }
-  Spin spin() const { return spin_; }
 
   bool shares_process_with(int seat) const;
 
@@ -83,9 +92,6 @@ class Member {
 
   // Publishes `error` and wakes everyone, unless the group has failed already.
   void fail(const Error& error);
-
-  // Fails the group if Options::interrupted says so.
-  void poll_interrupt();
 
   // Looks for ranks that have died.
   void check_lifelines();
@@ -119,27 +125,26 @@ class Member {
                             std::memory_order_relaxed);
   }
 
-  // For `unisono inspect`. A wait that goes to sleep calls the first if it may be a collective's,
-  // and the second if it holds up one of the user's threads for a message or signal.
-  void note_delay() const;
+  // Shows `unisono inspect`, and the peers' PeerCheck, that one of the user's threads is blocked on
+  // a message or signal from `source`.
   void note_block(std::atomic<uint32_t>& cause, int source) const;
 
  private:
   // "rank 2's last collective was barrier #40", for the first few of `ranks`.
   std::string whereabouts(std::span<const int> ranks) const;
 
-  Presence presence_of(int rank) const;
   void check_lifeline(int seat);
-  void wait_with_network(Doorbell& bell, FunctionRef<bool()> ready,
-                         FunctionRef<void()> patrol) const;
+  void wait_slowly(Doorbell& bell, Millis timeout, FunctionRef<bool()> is_over,
+                   FunctionRef<void()> check_peers, SupervisedWait::Describe describe);
+  void note_delay() const;
   void ring_all() const;
 
   std::shared_ptr<Segment> segment_;
   Header& header_;
-  RankState& state_;
-  int local_rank_;
   int size_;
-  std::vector<int> ranks_;
+  std::vector<int> ranks_;  // by local rank; empty if the two are the same
+  int local_rank_;
+  RankState& state_;
   RemoteRanks* remote_ = nullptr;
   Options options_;
   bool in_one_process_ = true;

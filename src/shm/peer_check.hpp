@@ -34,7 +34,7 @@ class PeerCheck {
   }
 
   // Something has moved.
-  void take_heart() { stalemate_.reset(); }
+  void note_progress() { stalemate_.reset(); }
 
   bool is_hopeless(int source) const {
     return source == any_source ? all_gone_ || (stalemate_ && stalemate_->expired())

@@ -4,7 +4,7 @@
 #include <bit>
 
 #include "core/text.hpp"
-#include "net/unix_socket.hpp"
+#include "net/descriptor_passing.hpp"
 #include "os/cpu.hpp"
 #include "os/shared_by_id.hpp"
 

@@ -50,29 +50,21 @@ bool Team::meet_first(const Round& round) {
   return check_calls_match(*this, round, call);
 }
 
-void Team::patrol(const Round& round, std::optional<Patience>& patience) {
-  if (!patience) patience.emplace(rank_, timeout_, member_.options().warn_after);
-  member_.note_delay();
-  const auto ranks_where = [&](const auto& holds) {
-    std::vector<int> ranks;
-    for (int seat = 0; seat < size_; ++seat) {
-      if (holds(seat)) ranks.push_back(member_.rank_of(seat));
-    }
-    return ranks;
-  };
-  const auto absent = [&] {
-    return ranks_where([&](int seat) { return !round.has_arrived(seat); });
-  };
+std::vector<int> Team::absent_from(const Round& round) const {
+  std::vector<int> ranks;
+  for (int local = 0; local < size_; ++local) {
+    if (!round.has_arrived(local)) ranks.push_back(member_.rank_of(local));
+  }
+  return ranks;
+}
 
-  // If the round is still open after a rank has gone, that rank cannot have finished it.
-  member_.check_lifelines_in_turn();
-  const std::vector<int> gone =
-      ranks_where([&](int seat) { return member_.is_gone(member_.rank_of(seat)); });
-  if (!gone.empty() && !absent().empty()) return member_.fail(member_.loss(call_name(), gone));
-
-  member_.poll_interrupt();
-  const auto late = patience->check([&] { return member_.absence(call_name(), absent()); });
-  if (late) member_.fail(*late);
+// If the round is still open after a rank has gone, that rank cannot have finished it.
+void Team::check_peers(const Round& round) const {
+  std::vector<int> gone;
+  for (int local = 0; local < size_; ++local) {
+    if (member_.is_gone(member_.rank_of(local))) gone.push_back(member_.rank_of(local));
+  }
+  if (!gone.empty() && !absent_from(round).empty()) throw member_.loss(call_name(), gone);
 }
 
 }  // namespace unisono::internal

@@ -12,7 +12,6 @@
 #include <span>
 
 #include "core/call.hpp"
-#include "core/wait.hpp"
 #include "os/cpu.hpp"
 #include "reduce/reduce.hpp"
 #include "shm/member.hpp"
@@ -108,11 +107,9 @@ class alignas(kApart) Team {
   // Says what the next meeting is to check: that all ranks are running `call`, by `algorithm`.
   void propose(const Call& call, Algorithm algorithm) {
     proposed_ = &call;
-    // Relaxed: other threads only report it.
-    algorithm_.store(algorithm, std::memory_order_relaxed);
+    algorithm_ = algorithm;
   }
 
-  // Thread-safe.
   Algorithm last_algorithm() const { return algorithm_; }
 
   // Ranks must meet in each round before they take the next.
@@ -130,13 +127,15 @@ class alignas(kApart) Team {
   // A meeting that checks nothing.
   void synchronise(const Round& round) {
     const auto wait = [&](const auto& all_arrived) {
-      std::optional<Patience> patience;
-      await(
-          bell_, member_.spin(), [&] { return all_arrived() || member_.failed(); },
-          [&] { patrol(round, patience); });
+      member_.wait(
+          bell_, timeout_, all_arrived, [&] { check_peers(round); },
+          [&] { return member_.absence(call_name(), absent_from(round)); });
     };
     if (!round.meet(rank_, size_, bell_, wait)) throw member_.failure();
   }
+
+  // The ranks that have not raised their flag in `round`, ascending.
+  std::vector<int> absent_from(const Round& round) const;
 
   // After a meeting: starts to take back the lines that our next round will write, if it is like
   // this one. Peers still cache them, and the wait for that would otherwise come before our flag.
@@ -167,7 +166,7 @@ class alignas(kApart) Team {
 
  private:
   bool meet_first(const Round& round);
-  void patrol(const Round& round, std::optional<Patience>& patience);
+  void check_peers(const Round& round) const;
 
   Member& member_;
   const Segment& segment_;
@@ -182,7 +181,7 @@ class alignas(kApart) Team {
   uint64_t calls_ = 0;
   Collective collective_ = Collective::barrier;
   const Call* proposed_ = nullptr;
-  std::atomic<Algorithm> algorithm_ = Algorithm::automatic;
+  Algorithm algorithm_ = Algorithm::automatic;
   Millis timeout_{};
   size_t longest_block_ = 0;
 

@@ -14,7 +14,7 @@
 #include "core/text.hpp"
 #include "core/token.hpp"
 #include "os/handles.hpp"
-#include "store/entry.hpp"
+#include "store/common.hpp"
 
 namespace unisono {
 namespace internal {

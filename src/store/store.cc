@@ -10,7 +10,7 @@
 
 #include "core/deadline.hpp"
 #include "net/address.hpp"
-#include "store/entry.hpp"
+#include "store/common.hpp"
 
 namespace unisono {
 
@@ -68,7 +68,7 @@ class PrefixedStore final : public Store, public internal::Addressed {
       : store_(std::move(store)), prefix_(std::move(prefix)) {}
 
   std::optional<internal::Address> address() const override {
-    return internal::address_of(*store_);
+    return internal::server_address_of(*store_);
   }
 
   void set(std::string_view key, std::string_view value, Millis timeout) override {

@@ -7,11 +7,11 @@
 #include <unisono/store.hpp>
 
 #include "core/backoff.hpp"
+#include "core/errors.hpp"
 #include "net/address.hpp"
-#include "net/frame.hpp"
-#include "net/socket.hpp"
+#include "net/client.hpp"
 #include "os/process.hpp"
-#include "store/entry.hpp"
+#include "store/common.hpp"
 
 namespace unisono {
 namespace internal {
@@ -39,85 +39,66 @@ class TcpStore final : public Store, public Addressed {
     const Deadline deadline(timeout);
     while (true) {
       Frame reply = request({Frame::Kind::get, std::string(key)}, deadline);
-      if (reply.kind == Frame::Kind::done) return std::move(reply.value);
+      if (reply.kind == Frame::Kind::reply) return std::move(reply.value);
       if (deadline.expired()) return std::nullopt;
     }
   }
 
  private:
   Frame request(Frame frame, const Deadline& deadline) {
-    std::string why;
     for (Backoff backoff;; backoff.pause()) {
-      std::optional<FrameStream> stream = take_idle();
-      const bool fresh = !stream;
-      if (fresh) stream = open(deadline, why);
-      if (stream) {
-        frame.wait_millis = static_cast<uint32_t>(deadline.left(kLongestWait).count());
-        if (auto reply = exchange(*stream, frame, deadline, why)) {
-          keep_idle(std::move(*stream));
+      std::string why;
+      std::optional<Client> client = take_idle();
+      const bool is_reused = client.has_value();
+      if (!is_reused) {
+        Connection fresh =
+            connect_to(address_, Deadline(std::max(deadline.left(kLongestWait), kGrace)));
+        why = fresh.why;
+        if (fresh.socket) client.emplace(std::move(fresh.socket), token_, max_value_bytes);
+      }
+      if (client) {
+        frame.argument = static_cast<uint32_t>(deadline.left(kLongestWait).count());
+        client->send(frame);
+        if (std::optional<Frame> reply = client->receive(Millis(frame.argument) + kGrace)) {
+          keep_idle(std::move(*client));
           return std::move(*reply);
         }
+        if (client->state() == Client::State::denied)
+          reject("the store at {} refused our token", address_.to_string());
+        // The server may close an idle connection, so that says nothing about the server.
+        if (is_reused && client->has_ended()) continue;
+        why = client->has_ended() ? "it closed the connection, or is no Unisono store"
+                                  : "it does not answer";
       }
-      if (deadline.expired() && (fresh || !stream->broken())) {
+      if (deadline.expired()) {
         throw Error(Code::timeout,
                     fmt::format("cannot reach the store at {}: {}", address_.to_string(), why));
       }
     }
   }
 
-  std::optional<FrameStream> open(const Deadline& deadline, std::string& why) const {
-    Fd socket = connect_to(address_, Deadline(std::max(deadline.left(kLongestWait), kGrace)), why);
-    if (!socket) return std::nullopt;
-    FrameStream stream(std::move(socket));
-    const auto reply = exchange(stream, {Frame::Kind::hello, token_}, deadline, why);
-    if (!reply) return std::nullopt;
-    if (reply->kind != Frame::Kind::done) {
-      throw Error(Code::invalid_argument,
-                  fmt::format("the store at {} refused our token", address_.to_string()));
-    }
-    return stream;
-  }
-
-  static std::optional<Frame> exchange(FrameStream& stream, const Frame& frame,
-                                       const Deadline& deadline, std::string& why) {
-    stream.queue(frame);
-    while (true) {
-      stream.flush();
-      if (auto reply = stream.receive(max_value_bytes)) return reply;
-      if (stream.broken()) {
-        why = "it closed the connection, or is no Unisono store";
-        return std::nullopt;
-      }
-      const short events = stream.has_queued() ? POLLOUT : POLLIN;
-      if (!await_socket(stream.socket(), events, Deadline(deadline.left(kLongestWait) + kGrace))) {
-        why = "it does not answer";
-        return std::nullopt;
-      }
-    }
-  }
-
   // Each request has a connection to itself, so that one thread's `get` holds up no other's `set`.
   // A forked child leaves its parent's alone.
-  std::optional<FrameStream> take_idle() {
+  std::optional<Client> take_idle() {
     if (guard_.inherited()) return std::nullopt;
     const std::scoped_lock lock(mutex_);
     if (idle_.empty()) return std::nullopt;
-    FrameStream stream = std::move(idle_.back());
+    Client client = std::move(idle_.back());
     idle_.pop_back();
-    return stream;
+    return client;
   }
 
-  void keep_idle(FrameStream stream) {
+  void keep_idle(Client client) {
     if (guard_.inherited()) return;
     const std::scoped_lock lock(mutex_);
-    idle_.push_back(std::move(stream));
+    idle_.push_back(std::move(client));
   }
 
   Address address_;
   std::string token_;
   ForkGuard guard_;
   std::mutex mutex_;
-  std::vector<FrameStream> idle_;
+  std::vector<Client> idle_;
 };
 
 }  // namespace

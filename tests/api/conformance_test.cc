@@ -81,7 +81,7 @@ TEST_P(Conformance, RunsTheAlgorithmAskedFor) {
     check(comm, {.count = 8});
     EXPECT_EQ(comm.last_algorithm(), asked == Algorithm::automatic ? Algorithm::inlined : asked);
     if (asked == Algorithm::automatic) return;
-    const size_t stage_bytes = internal::Blueprint::for_ranks(comm.size()).stage_bytes;
+    const size_t stage_bytes = internal::SegmentSpec::for_ranks(comm.size()).stage_bytes;
     check(comm, {.count = (2 * stage_bytes / sizeof(float)) + 3, .in_place = true});
     EXPECT_EQ(comm.last_algorithm(), asked);
   });

@@ -92,9 +92,9 @@ RC_GTEST_PROP(Property, PrintedSizesReadBack, (uint32_t count)) {
 
 TEST(Counters, PassEveryPowerOfTwoThatCouldWrap) {
   for (const int bits : {16, 31, 32}) {
-    internal::Blueprint blueprint = internal::Blueprint::for_ranks(3);
-    blueprint.first_sequence = (uint64_t{1} << bits) - 50;
-    auto backends = internal::make_thread_group(blueprint, test_options());
+    internal::SegmentSpec spec = internal::SegmentSpec::for_ranks(3);
+    spec.first_sequence = (uint64_t{1} << bits) - 50;
+    auto backends = internal::make_thread_group(spec, test_options());
     run_ranks(Placement::threads, 3, [&](int rank) {
       Communicator comm = internal::Access::communicator(std::move(backends[rank]), test_options());
       for (uint64_t seed = 0; seed < 100; ++seed) check(comm, Scenario::random(seed, 1 << 16));

@@ -5,9 +5,12 @@
 #include <array>
 #include <thread>
 
+#include "bootstrap/bootstrap.hpp"
 #include "bootstrap/clique_id.hpp"
-#include "bootstrap/handshake.hpp"
 #include "core/text.hpp"
+#include "net/client.hpp"
+#include "net/wire.hpp"
+#include "shm/layout.hpp"
 #include "support/folder.hpp"
 #include "support/group.hpp"
 #include "support/limit.hpp"
@@ -73,7 +76,7 @@ TEST(Connect, AfterAJobThatWasKilledInSetUp) {
   const Folder folder;
   const auto store = file_store(folder.path);
   Child leader([&] { connect(store, 0, 2, test_options()); });
-  eventually([&] { return store->get("unisono/leader", 0ms).has_value(); });
+  eventually([&] { return store->get("unisono/root", 0ms).has_value(); });
   leader.kill();
   run_ranks(Placement::processes, 3, [&](int rank) {
     if (rank == 0) std::this_thread::sleep_for(50ms);
@@ -183,30 +186,86 @@ TEST(Connect, CanBeInterrupted) {
   }
 }
 
+// What a rank says to rank 0 before it is let in.
+std::string greeting(const internal::Token& secret, uint32_t version = internal::kProtocolVersion) {
+  using namespace internal;
+  return Frame{Frame::Kind::hello, to_hex(secret)}.encode() +
+         frame_of(BootstrapMessage::join, encode(JoinRequest{version, 1, 2, 0})).encode();
+}
+
 TEST(Connect, IgnoresStraysAndGivesThemNothing) {
   using namespace internal;
   const CliqueId id = CliqueId::create();
-  const JoinToken token = token_in(id);
+  const std::vector<std::string> junk{"", "x", std::string(5000, '\0'), greeting({})};
   run_ranks(Placement::threads, 2, [&](int rank) {
     std::vector<Fd> strays;
     while (rank == 1 && strays.size() < 200) {
-      Fd stray = call_at(token.name);
+      Fd stray = connect_to(token_in(id).name).socket;
       if (!stray) continue;
-      if (strays.size() % 4 == 1) send_message(stray, 'x');
-      if (strays.size() % 4 == 2) send_message(stray, std::array<char, 5000>{});
-      if (strays.size() % 4 == 3) send_message(stray, Hello{{}, kProtocolVersion, 1, 2});
+      const std::string& bytes = junk[strays.size() % junk.size()];
+      send(stray.get(), bytes.data(), bytes.size(), MSG_NOSIGNAL);
       strays.push_back(std::move(stray));
     }
     Communicator comm = connect(id, rank, 2, test_options());
     expect_usable(comm);
-    for (const Fd& stray : strays) {
-      Welcome welcome;
-      Fd memory;
-      EXPECT_EQ(receive_message(stray, welcome, &memory), Reception::broken);
-      EXPECT_FALSE(memory);
+    for (Fd& stray : strays) {
+      FrameStream stream(std::move(stray));
+      if (const std::optional<Frame> frame = stream.receive(kMaxBootstrapBytes)) {
+        EXPECT_EQ(frame->encode(), Frame{Frame::Kind::denied}.encode());
+        EXPECT_FALSE(stream.receive(kMaxBootstrapBytes));
+      }
+      EXPECT_TRUE(stream.broken());
     }
   });
 }
+
+TEST(Connect, NamesARankOfAnotherVersion) {
+  using namespace internal;
+  const CliqueId id = CliqueId::create();
+  run_ranks(Placement::threads, 2, [&](int rank) {
+    if (rank == 0) {
+      EXPECT_FAILS(connect(id, 0, 2, test_options()), mismatch, {1}, {"another version"});
+      return;
+    }
+    Fd socket;
+    eventually([&] { return static_cast<bool>(socket = connect_to(token_in(id).name).socket); });
+    const std::string bytes = greeting(token_in(id).secret, kProtocolVersion + 1);
+    send(socket.get(), bytes.data(), bytes.size(), MSG_NOSIGNAL);
+    FrameStream stream(std::move(socket));
+    eventually([&] { return !stream.receive(kMaxBootstrapBytes) && stream.broken(); });
+  });
+}
+
+TEST(Connect, TakesMoreRanksThanTheSoftLimitHasDescriptors) {
+  const CliqueId id = CliqueId::create();
+  constexpr int kRanks = 40;
+  run_ranks(Placement::processes, kRanks, [&](int rank) {
+    rlimit limit{};
+    ASSERT_EQ(getrlimit(RLIMIT_NOFILE, &limit), 0);
+    limit.rlim_cur = kRanks - 8;
+    ASSERT_EQ(setrlimit(RLIMIT_NOFILE, &limit), 0);
+    Communicator comm = connect(id, rank, kRanks, test_options());
+    expect_usable(comm);
+  });
+}
+
+#if !defined(__SANITIZE_THREAD__)  // which cannot follow a child whose parent has threads
+TEST(Connect, ARankThatDiesWhileWaitingIsLostEvenIfItsForkedChildLives) {
+  const CliqueId id = CliqueId::create();
+  const Gate noticed;
+  run_ranks(Placement::processes, 2, [&](int rank) {
+    Options options = test_options();
+    options.interrupted = [&, polls = std::make_shared<int>()] {
+      if (rank == 0 || ++*polls != 50) return false;
+      if (fork() != 0) die();
+      noticed.await();
+      _exit(0);
+    };
+    EXPECT_FAILS(connect(id, rank, 3, options), peer_lost, {1});
+    noticed.open();
+  });
+}
+#endif
 
 // Whether rank 0 sends anything to a caller that skips the library's own check of the user.
 bool answers_a_hello(const CliqueId& id) {
@@ -215,11 +274,12 @@ bool answers_a_hello(const CliqueId& id) {
   const std::string name = "unisono-" + to_hex(token.name);
   sockaddr_un address{.sun_family = AF_UNIX, .sun_path = {}};
   name.copy(address.sun_path + 1, name.size());
-  const Fd caller(socket(AF_UNIX, SOCK_SEQPACKET, 0));
+  const Fd caller(socket(AF_UNIX, SOCK_STREAM, 0));
   EXPECT_EQ(::connect(caller.get(), reinterpret_cast<const sockaddr*>(&address),
                       offsetof(sockaddr_un, sun_path) + 1 + name.size()),
             0);
-  send_message(caller, Hello{token.secret, kProtocolVersion, 1, 2});
+  const std::string bytes = greeting(token.secret);
+  send(caller.get(), bytes.data(), bytes.size(), MSG_NOSIGNAL);
   char first = 0;
   return recv(caller.get(), &first, 1, 0) > 0;
 }

@@ -7,9 +7,8 @@
 #include <map>
 
 #include "bootstrap/clique_id.hpp"
-#include "bootstrap/handshake.hpp"
+#include "bootstrap/root.hpp"
 #include "core/text.hpp"
-#include "multihost/fault/message.hpp"
 #include "multihost/fault/paxos.hpp"
 #include "net/address.hpp"
 #include "net/frame.hpp"
@@ -21,8 +20,6 @@ void require(bool holds) {
   if (!holds) std::abort();
 }
 
-ConstBytes bytes_in(std::string_view text) { return std::as_bytes(std::span(text)); }
-
 void fuzz_frames(std::string_view input) {
   std::array<int, 2> ends{};
   require(socketpair(AF_UNIX, SOCK_STREAM | SOCK_NONBLOCK, 0, ends.data()) == 0);
@@ -33,38 +30,38 @@ void fuzz_frames(std::string_view input) {
   for (const std::string_view part :
        {input.substr(0, input.size() / 3), input.substr(input.size() / 3)}) {
     send(writer.get(), part.data(), part.size(), MSG_NOSIGNAL);
-    while (const std::optional<Frame> frame = stream.receive(Store::max_value_bytes)) {
-      require(frame->key.size() <= Store::max_key_bytes);
+    while (const std::optional<Frame> frame = stream.receive(16 << 20)) {
+      require(frame->key.size() <= Frame::kMaxKeyBytes);
       whole += frame->encode();
     }
   }
   require(input.starts_with(whole));
 }
 
-// The first byte says whether the caller knows the secret. A Hello and a Report follow.
-void fuzz_handshake(std::string_view input) {
-  if (input.empty()) return;
+// The first byte says whether the client knows the secret. The rest is what it sends: as it is, or
+// if the second bit is set, as the bodies of a join and of one more message.
+void fuzz_bootstrap(std::string_view input) {
+  if (input.size() < 2) return;
   const JoinToken token = JoinToken::create();
   const bool knows_secret = (input[0] & 1) != 0;
-  std::string hello(input.substr(1, sizeof(Hello) + (input[0] == 2 ? 1 : 0)));
-  std::string report(input.substr(1 + hello.size()));
-  if (knows_secret) hello.replace(0, sizeof(Token), encode(token.secret));
-  if ((input[0] & 4) != 0) report.resize(sizeof(Report));
+  std::string bytes = knows_secret ? Frame{Frame::Kind::hello, to_hex(token.secret)}.encode() : "";
+  if ((input[0] & 2) == 0) {
+    bytes += input.substr(1);
+  } else {
+    const std::string join(input.substr(2, sizeof(JoinRequest)));
+    std::string body(input.substr(2 + join.size()));
+    if ((input[0] & 4) != 0) body.resize(sizeof(PackedError));
+    bytes += frame_of(BootstrapMessage::join, join).encode() +
+             frame_of(static_cast<BootstrapMessage>(input[1]), body).encode();
+  }
 
   Attempt attempt(0, 2, {});
-  Fd caller;
-  int turns = 0;
-  const auto call = [&] {
-    caller = call_at(token.name);
-    send_bytes(caller, bytes_in(hello), {});
-    send_bytes(caller, bytes_in(report), {});
-  };
-  const auto leave = [&] {
-    if (++turns == (knows_secret ? 3 : 2)) throw Error(Code::aborted, "that was all");
-  };
-  caught([&] { lead_group(attempt, token, call, leave); });
-  char first = 0;
-  require(knows_secret || recv(caller.get(), &first, 1, MSG_DONTWAIT) <= 0);
+  BootstrapRoot root(attempt, token);
+  FrameStream client(connect_to(token.name).socket);
+  send(client.socket().get(), bytes.data(), bytes.size(), MSG_NOSIGNAL);
+  for (int turn = 0; turn < 5; ++turn) caught([&] { root.check([] { return Absence(); }); });
+  const std::optional<Frame> reply = client.receive(kMaxBootstrapBytes);
+  require(knows_secret || !reply || reply->kind == Frame::Kind::denied);
 }
 
 void fuzz_errors(std::string_view input) {
@@ -75,17 +72,8 @@ void fuzz_errors(std::string_view input) {
 }
 
 void fuzz_election(std::string_view input) {
-  IncomingLetter letter(Token{});
-  Delivery state = Delivery::under_way;
-  for (std::string_view rest = input; !rest.empty() && state == Delivery::under_way;) {
-    const std::string_view part = rest.substr(0, std::min<size_t>(letter.missing(), 7));
-    rest.remove_prefix(part.size());
-    state = letter.append(part);
-  }
-  if (state != Delivery::whole) return;
-  require(input.starts_with(std::string(sizeof(Token), '\0')));
-  require(PaxosRequest::from_wire(letter.body()).to_wire() == letter.body());
-  Reply::from_wire(letter.body());
+  require(PaxosRequest::from_wire(input).to_wire() == input);
+  PaxosReply::from_wire(input);
 }
 
 void fuzz_clique_id(std::string_view input) {
@@ -125,7 +113,7 @@ extern "C" int LLVMFuzzerTestOneInput(const char* data, size_t size) {
   using namespace unisono::internal;
   static const auto target =
       std::map<std::string, void (*)(std::string_view)>{
-          {"frames", fuzz_frames},     {"handshake", fuzz_handshake}, {"errors", fuzz_errors},
+          {"frames", fuzz_frames},     {"bootstrap", fuzz_bootstrap}, {"errors", fuzz_errors},
           {"election", fuzz_election}, {"clique-id", fuzz_clique_id}, {"address", fuzz_address},
           {"size", fuzz_size},         {"duration", fuzz_duration},
       }

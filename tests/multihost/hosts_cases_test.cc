@@ -4,8 +4,8 @@
 
 #include <thread>
 
+#include "core/text.hpp"
 #include "multihost/fault/acceptor.hpp"
-#include "multihost/fault/message.hpp"
 #include "net/address.hpp"
 #include "net/socket.hpp"
 #include "support/hosts.hpp"
@@ -94,36 +94,45 @@ TEST_F(FarCases, ATinyDevShmIsEnoughAndStaysEmpty) {
   });
 }
 
-TEST_F(FarCases, StraysAtABallotBoxGetNothingAndHoldNothingUp) {
+TEST_F(FarCases, StraysAtAnAcceptorGetNothingAndHoldNothingUp) {
   const Hosts hosts(2);
-  const Shared<std::array<char, 64>> box;
+  const Shared<std::array<char, 64>> where;
   const Gate opened;
   const Gate tried;
   hosts.run_ranks({0, 1}, [&](int rank) {
     using namespace internal;
-    const Token secret = random_token();
+    const Token secret{1};
     if (rank == 0) {
-      auto listener = std::make_unique<LivenessListener>(Interface{"eth0", hosts.address_of(0)});
-      listener->address().copy(box->data(), box->size() - 1);
-      Acceptor acceptor(std::move(listener), Token{1}, 0, "a contact");
+      Address address{hosts.address_of(0)};
+      Acceptor acceptor(listen_on(address), secret, 0, "a contact");
+      address.to_string().copy(where->data(), where->size() - 1);
       opened.open();
       tried.await();
       EXPECT_FALSE(acceptor.value());
       return;
     }
     opened.await();
-    std::string why;
-    std::vector<Fd> silent(2 * kMostStrangers);
-    for (Fd& stray : silent) stray = connect_to(Address::parse(box->data()), Deadline(10s), why);
-    const auto ask = [&](const Token& shown, PaxosRequest::Kind kind) {
-      const Fd socket = connect_to(Address::parse(box->data()), Deadline(10s), why);
-      OutgoingLetter(shown, PaxosRequest{kind, 1, 0, "a value"}.to_wire()).write_to(socket);
-      EXPECT_TRUE(await_socket(socket, POLLIN, Deadline(60s)));
-      char first = 0;
-      return recv(socket.get(), &first, 1, 0) == 1;
+    const auto dial = [&] {
+      return connect_to(Address::parse(where->data()), Deadline(10s)).socket;
     };
-    EXPECT_FALSE(ask(secret, PaxosRequest::Kind::decide));
-    EXPECT_TRUE(ask(Token{1}, PaxosRequest::Kind::prepare));
+    std::vector<Fd> silent(2 * Listener::kMostStrangers);
+    for (Fd& stray : silent) stray = dial();
+    // The request follows the hello at once, as a Client's would not.
+    const auto count_replies = [&](const Token& shown, PaxosRequest::Kind kind) {
+      FrameStream stream(dial());
+      stream.queue({Frame::Kind::hello, to_hex(shown)});
+      stream.queue({Frame::Kind::message, "", PaxosRequest{kind, 1, 0, "a value"}.to_wire()});
+      stream.flush();
+      int replies = 0;
+      eventually([&] {
+        const std::optional<Frame> frame = stream.receive(kMaxPaxosBytes);
+        replies += frame && frame->kind == Frame::Kind::reply ? 1 : 0;
+        return replies == 2 || stream.broken();
+      });
+      return replies;
+    };
+    EXPECT_EQ(count_replies(random_token(), PaxosRequest::Kind::decide), 0);
+    EXPECT_EQ(count_replies(secret, PaxosRequest::Kind::prepare), 2);
     tried.open();
   });
 }

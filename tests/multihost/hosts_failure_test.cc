@@ -4,7 +4,6 @@
 #include <csignal>
 #include <thread>
 
-#include "bootstrap/root.hpp"
 #include "support/conformance.hpp"
 #include "support/hosts.hpp"
 
@@ -168,37 +167,24 @@ TEST_F(FarFailure, ARankThatFailsTheGroupAtOnceCostsNoSlowerOneItsPlace) {
   }
 }
 
-TEST(Hall, StaysOpenForARankThatIsSlowToReadItsLastAnswer) {
-  using namespace internal;
-  const Token secret = random_token();
-  const Options patient = test_options();
-  Attempt first(0, 2, patient);
-  std::optional<Hall> hall = Hall::open(first, Address::parse("127.0.0.1:0"), secret);
-  const Gate dozing;
-  const std::jthread guest([&, address = hall->address()] {
+// Options::interrupted runs whenever a rank waits, so it serves to slow rank 1 down.
+TEST_F(FarFailure, RankZeroMayEndBeforeASlowRankHasConnected) {
+  const Folder folder;
+  Hosts(2).run_ranks({0, 1}, [&](int rank) {
     Options options = test_options();
-    options.interrupted = [&] { return dozing.open(), std::this_thread::sleep_for(200ms), false; };
-    Attempt second(1, 2, options);
-    std::optional<Hall> own;
-    eventually([&] { return (own = Hall::enter(second, address, secret)).has_value(); });
-    EXPECT_EQ(own.value().confer([] { return ""; }, [](const auto& all) { return all; }), "yours");
-    own.value().sign_out();
+    options.interrupted = [&] { return std::this_thread::sleep_for(rank * 100ms), false; };
+    Communicator comm = connect(file_store(folder.path), rank, 2, options);
+    if (rank == 0) die();
+    EXPECT_FAILS(comm.barrier(), Code::peer_lost, {0});
   });
-  hall->confer([] { return ""; },
-               [&](const Hall::Texts&) { return dozing.await(), Hall::Texts{"mine", "yours"}; });
-  const Deadline longest(60s);
-  hall->stay_open(60s);
-  hall.reset();
-  EXPECT_FALSE(longest.expired());
 }
 
-TEST(Hall, DoesNotStayOpenForALostRank) {
-  using namespace internal;
-  const Options patient = test_options();
-  Attempt first(0, 2, patient);
-  const Deadline longest(60s);
-  Hall::open(first, Address::parse("127.0.0.1:0"), random_token()).stay_open(60s, std::array{1});
-  EXPECT_FALSE(longest.expired());
+TEST_F(FarFailure, ASecondClaimToARankFromAnotherHostIsAMismatch) {
+  const Folder folder;
+  Hosts(2).run_ranks({0, 0, 1}, [&](int process) {
+    EXPECT_FAILS(connect(file_store(folder.path), std::min(process, 1), 3, test_options()),
+                 Code::mismatch, {1}, {"twice"});
+  });
 }
 
 TEST_F(FarFailure, InSetUpADeathIsNamedAndAPauseIsNot) {

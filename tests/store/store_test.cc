@@ -102,9 +102,9 @@ TEST(TcpStore, IgnoresStrays) {
                                       huge.substr(0, 30)};
   std::vector<Fd> strays;
   for (size_t i = 0; i < 200; ++i) {
-    std::string why;
-    strays.push_back(connect_to(Address::parse(server.address()), Deadline(60s), why));
-    ASSERT_TRUE(strays.back()) << why;
+    Connection stray = connect_to(Address::parse(server.address()), Deadline(60s));
+    ASSERT_TRUE(stray.socket) << stray.why;
+    strays.push_back(std::move(stray.socket));
     const std::string& bytes = junk[i % junk.size()];
     send(strays.back().get(), bytes.data(), bytes.size(), MSG_NOSIGNAL);
   }

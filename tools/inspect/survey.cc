@@ -103,7 +103,7 @@ RankReport report_on(const RankState& seat, int index, const Header& header,
     report.call = kShapes[kind].name;
   if (!report.is_alive()) return report;
 
-  if (header.sealed == 0) {
+  if (header.is_formed == 0) {
     report.doing = connect;
   } else if (seat.shrinking == Shrinking::called) {
     report.doing = shrink;

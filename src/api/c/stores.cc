@@ -1,7 +1,7 @@
 // The C interface: stores.
 #include "api/c/handles.hpp"
 #include "core/deadline.hpp"
-#include "store/entry.hpp"
+#include "store/common.hpp"
 
 using namespace unisono;
 using namespace unisono::internal;

@@ -35,8 +35,8 @@ struct CliqueCache::State {
     };
     return std::make_shared<Clique>(
         key, create_ranks(shared->backend, key.size(), shared->local_ranks(key),
-                          meeting_by(shared->venue_of(key), find_id, key.size(),
-                                     Access::state(collectives)->store()),
+                          rendezvous_by_id(shared->rendezvous_name(key), find_id, key.size(),
+                                           Access::state(collectives)->store()),
                           options, Creation::joint));
   }
 
@@ -68,7 +68,7 @@ std::shared_ptr<Clique> CliqueCache::acquire(const CliqueKey& key) {
     failed = std::move(state_->cliques.extract(found).mapped());
     // A death alone ends nothing that is pending, and a set-up would stay in the new one's way.
     for (const Communicator& comm : failed->communicators()) {
-      if (comm) Access::engine(comm).backend().fail(*health.error);
+      if (comm) Access::engine(comm).backend().health().fail(*health.error);
     }
   }
   return state_->cliques.emplace(key, state_->create(key)).first->second;

@@ -5,12 +5,12 @@
 #include <climits>
 
 #include "api/access.hpp"
+#include "api/each_rank.hpp"
 #include "api/options.hpp"
 #include "bootstrap/clique_id.hpp"
 #include "bootstrap/rendezvous.hpp"
 #include "core/errors.hpp"
 #include "core/text.hpp"
-#include "os/process.hpp"
 
 namespace unisono {
 
@@ -37,35 +37,23 @@ Communicator connect_nodes(std::string_view call, const std::shared_ptr<const Pl
                            const Registration& with, const Options& options, Creation creation) {
   if (!known) reject("{}: call initialize_topology first", call);
   const Topology& job = known->topology();
-  const auto attend = [known, &job](int rank, const Options& own) {
-    return meet_through(*job.store, rank, job.node_count, own);
+  const auto connect = [known, &job](int rank, const Options& own) {
+    Attempt attempt = start_attempt(rank, job.node_count, own);
+    return connect_through_store(*job.store, attempt);
   };
-  const Meeting meeting{fmt::format("store {}", static_cast<const void*>(job.store.get())), attend};
+  const Rendezvous rendezvous{fmt::format("store {}", static_cast<const void*>(job.store.get())),
+                              connect};
   const DeviceRank node{options.device, job.node_id};
-  return std::move(create_ranks(with, job.node_count, {&node, 1}, meeting, options, creation)[0]);
+  return std::move(
+      create_ranks(with, job.node_count, {&node, 1}, rendezvous, options, creation)[0]);
 }
 
-// Runs a blocking collective on all of `comms` at once, and throws the first error.
-void on_each(std::string_view name, std::span<Communicator> comms, FunctionRef<void(size_t)> call) {
-  for (const Communicator& comm : comms) comm.rank();  // an empty one throws before any waits
-  std::vector<std::optional<Error>> errors(comms.size());
-  const auto run = [&](size_t i) { errors[i] = caught([&] { call(i); }); };
-  // Only this thread may be able to hear of an interrupt, so it takes a share too.
-  std::vector<std::thread> threads(comms.size());
-  for (size_t i = 1; i < comms.size(); ++i) {
-    const auto cause =
-        caught([&] { threads[i] = start_thread("unisono-rank", [&, i] { run(i); }); });
-    if (!cause) continue;
-    errors[i] = blame(name, comms[i].rank(), *cause);
-    Access::engine(comms[i]).backend().fail(*errors[i]);
-  }
-  if (!comms.empty()) run(0);
-  for (std::thread& thread : threads) {
-    if (thread.joinable()) thread.join();
-  }
-  for (const auto& error : errors) {
-    if (error) throw Error(*error);
-  }
+// Throws if one is empty.
+std::vector<Backend*> backends_of(std::span<Communicator> comms) {
+  std::vector<Backend*> backends;
+  backends.reserve(comms.size());
+  for (const Communicator& comm : comms) backends.push_back(&Access::engine(comm).backend());
+  return backends;
 }
 
 }  // namespace
@@ -80,7 +68,7 @@ std::vector<DeviceRank> Collectives::State::local_ranks(const CliqueKey& key) co
   return ranks;
 }
 
-std::string Collectives::State::venue_of(const CliqueKey& key) const {
+std::string Collectives::State::rendezvous_name(const CliqueKey& key) const {
   return to_hex(seed.name) + key.to_string();
 }
 
@@ -88,8 +76,9 @@ CliqueId Collectives::State::default_id(const CliqueKey& key, const Options& opt
   const std::vector<DeviceRank> local = local_ranks(key);
   if (local.empty()) reject("no member of the clique of {} lives in this process", key.to_string());
   // The same each time, so that threads may ask for their ranks one by one.
-  if (std::ssize(local) == key.size()) return derive_id(venue_of(key), to_hex(seed.secret));
-  return look_up_id(*placement()->topology().store, key, local[0].rank, options);
+  if (std::ssize(local) == key.size()) return derive_id(rendezvous_name(key), to_hex(seed.secret));
+  Attempt attempt = start_attempt(local[0].rank, key.size(), options);
+  return look_up_id(*placement()->topology().store, key, attempt);
 }
 
 std::vector<BackendInfo> Collectives::backends() {
@@ -159,8 +148,8 @@ std::vector<Communicator> Collectives::create_communicators(const CliqueKey& key
     return id ? *id : state->default_id(key, own);
   };
   return create_ranks(state_->backend, key.size(), ranks,
-                      meeting_by(id ? id->to_string() : state_->venue_of(key), find_id, key.size(),
-                                 state_->store()),
+                      rendezvous_by_id(id ? id->to_string() : state_->rendezvous_name(key), find_id,
+                                       key.size(), state_->store()),
                       options, creation_of(options));
 }
 
@@ -173,7 +162,7 @@ std::vector<Communicator> Collectives::split_communicators(std::span<Communicato
            colors.size(), keys.size());
   }
   std::vector<Communicator> parts(parents.size());
-  on_each("split", parents, [&](size_t i) {
+  on_each_rank("split", backends_of(parents), [&](size_t i) {
     const int key = keys.empty() ? 0 : keys[i];
     parts[i] =
         options ? parents[i].split(colors[i], key, *options) : parents[i].split(colors[i], key);
@@ -184,8 +173,8 @@ std::vector<Communicator> Collectives::split_communicators(std::span<Communicato
 std::vector<SymmetricBuffer> Collectives::allocate_on_devices(std::span<Communicator> comms,
                                                               size_t count, DType dtype) {
   std::vector<SymmetricBuffer> arrays(comms.size());
-  on_each("allocate", comms,
-          [&](size_t i) { arrays[i] = comms[i].allocate_on_device(count, dtype); });
+  on_each_rank("allocate", backends_of(comms),
+               [&](size_t i) { arrays[i] = comms[i].allocate_on_device(count, dtype); });
   return arrays;
 }
 

@@ -28,7 +28,7 @@ struct Collectives::State {
   }
 
   std::vector<DeviceRank> local_ranks(const CliqueKey& key) const;
-  std::string venue_of(const CliqueKey& key) const;
+  std::string rendezvous_name(const CliqueKey& key) const;
   CliqueId default_id(const CliqueKey& key, const Options& options) const;
 
   const internal::Registration& backend;

@@ -12,14 +12,14 @@
 namespace unisono::internal {
 namespace {
 
-struct Kind {
+struct TransportKind {
   std::string_view name;
   std::unique_ptr<DeviceTransport> (*start)(const GpuContext&);
 };
 
-constexpr std::array kKinds{Kind{"cuda", &start_kernel_transport},
-                            Kind{"nccl", &start_nccl_transport},
-                            Kind{"nvshmem", &start_nvshmem_transport}};
+constexpr std::array kKinds{TransportKind{"cuda", &start_kernel_transport},
+                            TransportKind{"nccl", &start_nccl_transport},
+                            TransportKind{"nvshmem", &start_nvshmem_transport}};
 
 std::unique_ptr<Backend> build_with(std::string_view name, std::unique_ptr<Backend> host,
                                     const Options& options);
@@ -27,7 +27,10 @@ std::unique_ptr<Backend> build_with(std::string_view name, std::unique_ptr<Backe
 class GpuBackend final : public Backend, private Streams {
  public:
   GpuBackend(std::string_view name, std::unique_ptr<Backend> control, const Options& options)
-      : name_(name), control_(std::move(control)), context_{*control_, options, {}} {}
+      : Backend(control->rank(), control->size()),
+        name_(name),
+        control_(std::move(control)),
+        context_{*control_, options, {}} {}
 
   // A collective, as is adopt().
   void open() {
@@ -52,15 +55,7 @@ class GpuBackend final : public Backend, private Streams {
 
   const GpuContext& context() const { return context_; }
 
-  int rank() const override { return control_->rank(); }
-  int size() const override { return control_->size(); }
-
-  bool spans_hosts() override { return control_->spans_hosts(); }
-
-  void run(const Call& call) override {
-    on_stream_ = Algorithm::automatic;
-    control_->run(call);
-  }
+  Algorithm run(const Call& call) override { return control_->run(call); }
 
   std::unique_ptr<Backend> split(int color, int key, const Options& options,
                                  const Error* refusal) override {
@@ -95,22 +90,12 @@ class GpuBackend final : public Backend, private Streams {
   OneSided& one_sided() override { return window_ ? *window_ : control_->one_sided(); }
   Streams* streams() override { return this; }
 
-  void post(std::span<const Transfer> transfers, Millis timeout, Completion& completion) override {
-    control_->post(transfers, timeout, completion);
-  }
-  void progress(FunctionRef<bool()> done) override { control_->progress(done); }
-  void fail(const Error& error) override { control_->fail(error); }
-  GroupStatus status() override { return control_->status(); }
-  std::optional<Error> failure() override { return control_->failure(); }
+  Transfers& transfers() override { return control_->transfers(); }
 
-  std::optional<Error> health() override {
+  // A fault on the device counts as soon as anyone asks.
+  GroupHealth& health() override {
     transport_->report_faults();
     return control_->health();
-  }
-
-  Algorithm last_algorithm() const override {
-    const Algorithm algorithm = on_stream_;
-    return algorithm != Algorithm::automatic ? algorithm : control_->last_algorithm();
   }
 
   std::string describe() const override {
@@ -119,12 +104,14 @@ class GpuBackend final : public Backend, private Streams {
   }
 
  private:
-  void enqueue(const Call& call, Stream stream, Done done) override {
+  Algorithm enqueue(const Call& call, Stream stream, Done done) override {
+    Algorithm algorithm{};
     watchdog_->launch({call.shape().name, {stream, call.timeout}, std::nullopt, std::move(done)},
                       [&](CUstream on) {
                         if (call.refusal != nullptr) throw Error(*call.refusal);
-                        on_stream_ = transport_->run(call, on);
+                        algorithm = transport_->run(call, on);
                       });
+    return algorithm;
   }
 
   void enqueue(std::span<const Transfer> transfers, When when, Done done) override {
@@ -157,12 +144,11 @@ class GpuBackend final : public Backend, private Streams {
   std::unique_ptr<DeviceTransport> transport_;
   std::optional<Watchdog> watchdog_;
   std::unique_ptr<OneSided> window_;
-  std::atomic<Algorithm> on_stream_ = Algorithm::automatic;
 };
 
 std::unique_ptr<Backend> build_with(std::string_view name, std::unique_ptr<Backend> host,
                                     const Options& options) {
-  const auto* kind = std::ranges::find(kKinds, name, &Kind::name);
+  const auto* kind = std::ranges::find(kKinds, name, &TransportKind::name);
   auto backend = std::make_unique<GpuBackend>(kind->name, std::move(host), options);
   backend->context().steps().require_equal(kind - kKinds.begin(), [](uint64_t index) {
     return fmt::format("chose the backend {}", kKinds.at(index).name);

@@ -13,8 +13,9 @@ std::optional<Error> obstacle_in(const GpuContext& context, const Start& start) 
   std::optional<Error> cause = caught(start);
   // NCCL has no one code for that: a missing interface or too small a /dev/shm is a system error,
   // and a topology that it cannot use an internal one.
-  const bool declined = cause && (cause->code() == Code::unsupported ||
-                                  (cause->code() == Code::system && !context.control.failure()));
+  const bool declined =
+      cause && (cause->code() == Code::unsupported ||
+                (cause->code() == Code::system && !context.control.health().failure()));
   if (cause && !declined) throw Error(*cause);
   return cause;
 }

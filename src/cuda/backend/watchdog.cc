@@ -6,9 +6,9 @@ namespace unisono::internal {
 namespace {
 
 constexpr std::chrono::microseconds kBusyNap{200};
-constexpr Millis kPatrolEvery{5};
+constexpr Millis kCheckEvery{5};
 // A rank that has gone may have done its part a moment ago, and not have said so.
-constexpr Millis kGrace{50};
+constexpr Millis kLossCountsLater{50};
 // How long an aborted kernel gets to end, before its Future fails without it.
 constexpr Millis kTimeToEnd{1000};
 
@@ -29,7 +29,7 @@ Watchdog::Watchdog(const GpuContext& context, DeviceTransport& transport)
     : context_(context),
       transport_(transport),
       events_(context.device),
-      thread_(start_thread("unisono-streams", [this] { serve(); })) {}
+      thread_(start_thread("unisono-watch", [this] { serve(); })) {}
 
 Watchdog::~Watchdog() {
   drain();
@@ -51,14 +51,14 @@ void Watchdog::launch(Work work, FunctionRef<void(CUstream)> enqueue) {
   auto* const stream = static_cast<CUstream>(work.when.stream);
   const std::scoped_lock one_at_a_time(launch_mutex_);
   transport_.report_faults();
-  if (const auto failure = context_.control.failure()) throw Error(*failure);
+  if (const auto failure = context_.control.health().failure()) throw Error(*failure);
 
   std::unique_lock lock(mutex_);
   Pending& call = lanes_[stream].emplace_back(std::move(work));
   const bool is_collective = !call.work.peers;
   if (is_collective) {
     call.number = ++progress_.enqueued;
-    context_.control.publish(progress_);
+    context_.control.health().publish(progress_);
   }
   if (untold_++ == 0) changed_.notify_all();
   lock.unlock();
@@ -89,8 +89,8 @@ void Watchdog::launch(Work work, FunctionRef<void(CUstream)> enqueue) {
   changed_.notify_all();
   lock.unlock();
   if (cause) {
-    context_.control.fail(blame(name, context_.control.rank(), *cause));
-    throw context_.control.failure().value_or(*cause);
+    context_.control.health().fail(blame(name, context_.control.rank(), *cause));
+    throw context_.control.health().failure().value_or(*cause);
   }
   if (done) done(std::nullopt);
 }
@@ -118,7 +118,8 @@ void Watchdog::guarded(FunctionRef<void()> body) {
     const InContext in_context(context_.device);
     body();
   });
-  if (cause) context_.control.fail(blame("a call on the GPU", context_.control.rank(), *cause));
+  if (cause)
+    context_.control.health().fail(blame("a call on the GPU", context_.control.rank(), *cause));
 }
 
 void Watchdog::poll() {
@@ -133,7 +134,7 @@ void Watchdog::complete(Lane& calls) {
   if (calls.empty()) return;
   // Only now, because a kernel that gives up also ends.
   guarded([&] { transport_.report_faults(); });
-  const std::optional<Error> failure = context_.control.failure();
+  const std::optional<Error> failure = context_.control.health().failure();
   for (const Pending& call : calls) {
     if (call.work.done) caught([&] { call.work.done(failure); });
   }
@@ -142,17 +143,17 @@ void Watchdog::complete(Lane& calls) {
 }
 
 void Watchdog::serve() {
-  Deadline next_patrol(kPatrolEvery);
+  Deadline next_check(kCheckEvery);
   std::optional<Deadline> aborted;
   for (bool closing = false; !closing;) {
     poll();
     guarded([&] {
       transport_.report_faults();
-      if (aborted || !next_patrol.expired()) return;
-      next_patrol.restart();
-      patrol();
+      if (aborted || !next_check.expired()) return;
+      next_check.restart();
+      check_pending();
     });
-    if (!aborted && context_.control.failure()) {
+    if (!aborted && context_.control.health().failure()) {
       aborted.emplace(kTimeToEnd);
       caught([&] { transport_.abort(); });
     }
@@ -161,7 +162,7 @@ void Watchdog::serve() {
     std::unique_lock lock(mutex_);
     std::erase_if(lanes_, [](const auto& entry) { return entry.second.empty(); });
     closing = closing_;
-    if (!closing) changed_.wait_for(lock, untold_ != 0 ? kBusyNap : kPatrolEvery);
+    if (!closing) changed_.wait_for(lock, untold_ != 0 ? kBusyNap : kCheckEvery);
   }
 }
 
@@ -186,7 +187,7 @@ void Watchdog::take_finished(Lane& finished) {
       finished.splice(finished.end(), lane, lane.begin());
     }
   }
-  if (!finished.empty()) context_.control.publish(progress_);
+  if (!finished.empty()) context_.control.health().publish(progress_);
 }
 
 void Watchdog::recycle(Lane& calls) {
@@ -199,25 +200,25 @@ void Watchdog::recycle(Lane& calls) {
   if (untold_ == 0) changed_.notify_all();
 }
 
-void Watchdog::patrol() {
+void Watchdog::check_pending() {
   Backend& control = context_.control;
   std::unique_lock lock(mutex_);
   // Nothing tells us of a graph's replays, so any death counts.
-  if (const auto death = has_captured_ ? control.health() : std::nullopt) control.fail(*death);
+  if (const auto death = has_captured_ ? control.health().check() : std::nullopt)
+    control.health().fail(*death);
   if (lanes_.empty()) return;
 
-  const std::vector<int> gone = control.status().gone;
+  const std::vector<int> gone = control.health().status().gone;
   for (auto& [stream, lane] : lanes_) {
     if (lane.empty()) continue;
     Pending& call = lane.front();
-    if (!call.patience)
-      call.patience.emplace(control.rank(), call.work.when.timeout, context_.options.warn_after);
-    if (const auto loss = find_loss(call, gone)) control.fail(*loss);
-    if (const auto late = call.patience->check([&] { return absence_of(call); }))
-      control.fail(*late);
+    if (!call.wait) call.wait.emplace(control.rank(), call.work.when.timeout, context_.options);
+    if (const auto loss = find_loss(call, gone)) control.health().fail(*loss);
+    if (const auto late = call.wait->check_deadline([&] { return absence_of(call); }))
+      control.health().fail(*late);
   }
   lock.unlock();
-  if (is_interrupted(context_.options)) control.fail(interruption(control.rank()));
+  if (is_interrupted(context_.options)) control.health().fail(interruption(control.rank()));
 }
 
 std::optional<Error> Watchdog::find_loss(Pending& call, const std::vector<int>& gone) {
@@ -225,18 +226,18 @@ std::optional<Error> Watchdog::find_loss(Pending& call, const std::vector<int>& 
   std::vector<int> lost;
   for (const int rank : gone) {
     const bool needed =
-        peers
-            ? std::ranges::binary_search(*peers, rank)
-            : context_.control.progress_of(rank).value_or(StreamProgress()).finished < call.number;
+        peers ? std::ranges::binary_search(*peers, rank)
+              : context_.control.health().progress_of(rank).value_or(StreamProgress()).finished <
+                    call.number;
     if (needed) lost.push_back(rank);
   }
   if (lost.empty()) return std::nullopt;
   // A peer may have sent and left, while we still wait for our stream or for another peer.
   const bool waits_for_others =
       peers && (lost.size() < peers->size() || (call.begun != nullptr && !has_passed(call.begun)));
-  if (waits_for_others && !context_.control.health()) return std::nullopt;
+  if (waits_for_others && !context_.control.health().check()) return std::nullopt;
 
-  if (!call.grace) call.grace.emplace(kGrace);
+  if (!call.grace) call.grace.emplace(kLossCountsLater);
   if (!call.grace->expired()) return std::nullopt;
   return Error(Code::peer_lost,
                fmt::format("{}: {} died, exited or left", name_work(call.work.name, call.number),
@@ -251,13 +252,13 @@ Absence Watchdog::absence_of(const Pending& call) const {
 
   std::vector<int> behind;
   for (int rank = 0; rank < control.size(); ++rank) {
-    const std::optional<StreamProgress> tally = control.progress_of(rank);
+    const std::optional<StreamProgress> tally = control.health().progress_of(rank);
     if (tally && tally->enqueued < call.number) behind.push_back(rank);
   }
   if (behind.empty())
     return {std::move(name), ranks_behind(any_source, control.rank(), control.size()),
             "none is known to have skipped the call, so a stream is stuck or the calls differ"};
-  const uint64_t made = control.progress_of(behind[0]).value_or(StreamProgress()).enqueued;
+  const uint64_t made = control.health().progress_of(behind[0]).value_or(StreamProgress()).enqueued;
   return {std::move(name), behind,
           fmt::format("rank {} had enqueued {} collectives", behind[0], made)};
 }

@@ -43,11 +43,11 @@ class Watchdog {
  private:
   struct Pending {
     Work work;
-    uint64_t number = 0;                    // of a collective
-    CUevent begun = nullptr;                // only of work with peers
-    CUevent ended = nullptr;                // null until it has been enqueued
-    std::optional<Patience> patience = {};  // from when it is the first of its stream
-    std::optional<Deadline> grace = {};     // from when a rank that it needs had gone
+    uint64_t number = 0;                      // of a collective
+    CUevent begun = nullptr;                  // only of work with peers
+    CUevent ended = nullptr;                  // null until it has been enqueued
+    std::optional<SupervisedWait> wait = {};  // from when it is the first of its stream
+    std::optional<Deadline> grace = {};       // from when a rank that it needs had gone
   };
   using Lane = std::list<Pending>;
 
@@ -58,7 +58,7 @@ class Watchdog {
   void complete(Lane& calls);
   void give_up_on_all();
   void take_finished(Lane& finished);
-  void patrol();
+  void check_pending();
   std::optional<Error> find_loss(Pending& call, const std::vector<int>& gone);
   Absence absence_of(const Pending& call) const;
   void recycle(Lane& calls);

@@ -127,18 +127,19 @@ class GpuRank final : public KernelRank {
       const InContext in_context(device_);
       check_cuda(driver().cuStreamQuery(idle_stream_), "its GPU has failed: cuStreamQuery");
     });
-    if (cause) control_.fail(blame("a collective on the GPU", control_.rank(), *cause));
+    if (cause) control_.health().fail(blame("a collective on the GPU", control_.rank(), *cause));
   }
 
   std::optional<Error> failure() override {
-    if (const auto fault = cuda::find_fault(page_->status, control_.size())) control_.fail(*fault);
-    return control_.failure();
+    if (const auto fault = cuda::find_fault(page_->status, control_.size()))
+      control_.health().fail(*fault);
+    return control_.health().failure();
   }
 
   std::optional<Error> poll() override {
     cuda::Status& status = page_->status;
     failure();
-    const GroupStatus group = control_.status();
+    const GroupStatus group = control_.health().status();
     if (group.failure) std::atomic_ref(status.abort) = 1;
     for (const int rank : group.gone) std::atomic_ref(status.gone) |= 1U << rank;
     return group.failure;

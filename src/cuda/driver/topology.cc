@@ -89,9 +89,11 @@ void require_kernels_for(CUdevice device) {
 }  // namespace
 
 GpuTopology survey_gpus(Backend& control, const Options& options, bool needs_multicast) {
-  if (control.spans_hosts())
-    throw Error(Code::unsupported, "our kernels are for the GPUs of one host");
   const Steps steps(control, options.timeout);
+  // A step comes first, as it waits for a group that is still connecting.
+  steps.together([] {});
+  if (control.health().status().spans_hosts)
+    throw Error(Code::unsupported, "our kernels are for the GPUs of one host");
   CUdevice device = 0;
   const std::vector<Gpu> gpus = steps.gather([&] {
     require_kernels_for(device = Device::find(options.device));

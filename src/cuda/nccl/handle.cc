@@ -128,8 +128,8 @@ std::unique_ptr<Handle> Handle::split(int color, const GpuContext* part) {
   });
   if (!cause) return handle;
   // Only an abort gets the parent's communicator out of a split that has failed.
-  context_.control.fail(*cause);
-  throw context_.control.failure().value_or(*cause);
+  context_.control.health().fail(*cause);
+  throw context_.control.health().failure().value_or(*cause);
 }
 
 Handle::Handle(GpuContext context)
@@ -144,7 +144,7 @@ Handle::Handle(GpuContext context)
 }
 
 Handle::~Handle() {
-  caught([&] { release(!ready_ || context_.control.failure()); });
+  caught([&] { release(!ready_ || context_.control.health().failure()); });
 }
 
 void Handle::set_up(std::string_view name, std::function<void(Core&)> work) {
@@ -191,7 +191,7 @@ void Handle::connect_if_shared() {
 void Handle::group(CUstream stream, GroupBody body) {
   const auto poll_interrupt = [&] {
     if (is_interrupted(context_.options))
-      context_.control.fail(interruption(context_.control.rank()));
+      context_.control.health().fail(interruption(context_.control.rank()));
   };
   if (stream != CU_STREAM_PER_THREAD) return core_->group(stream, body, poll_interrupt);
   const auto cross = [&](CUstream from, CUstream to) {
@@ -239,7 +239,7 @@ void Handle::when_idle(FunctionRef<void()> body) {
 
 void Handle::report_faults() {
   if (const auto cause = caught([&] { core_->is_idle(); }))
-    context_.control.fail(blame("a call on the GPU", context_.control.rank(), *cause));
+    context_.control.health().fail(blame("a call on the GPU", context_.control.rank(), *cause));
 }
 
 void Handle::abort() { release(true); }

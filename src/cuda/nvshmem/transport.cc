@@ -21,7 +21,7 @@ class TeamCarrier final : public DeviceTransport {
   // After a failure a kernel may use the team and its stages for ever, so they are kept.
   ~TeamCarrier() override {
     caught([&] {
-      if (context_.control.failure()) return runtime_.keep_for_good(std::move(stages_));
+      if (context_.control.health().failure()) return runtime_.keep_for_good(std::move(stages_));
       if (team_ != kNoTeam) runtime_.retire(team_);
     });
   }

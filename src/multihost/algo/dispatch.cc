@@ -1,5 +1,4 @@
-#include "multihost/algo/dispatch.hpp"
-
+// Runs a call across hosts: recursive doubling, and then whatever that leaves to do.
 #include "multihost/algo/algorithms.hpp"
 
 namespace unisono::internal {
@@ -48,17 +47,41 @@ class NetPeerCalls final : public PeerCalls {
   std::vector<Traffic> traffic_;
 };
 
+Algorithm run_phases(NetContext& net, RecursiveDoubling& doubling, Mailbox& mailbox,
+                     const Call& call) {
+  const SummaryHeader summary = doubling.run(call);
+  const size_t longest = summary.descriptor.block_bytes;
+  if (summary.agrees == 0) {
+    NetPeerCalls peers(net, call);
+    check_calls_match(net.team(), peers, call);
+  }
+  if (longest == 0 || (summary.agrees != 0 && summary.has_inputs != 0)) {
+    net.confirm_delivery();
+    return Algorithm::one_shot;
+  }
+  if (is_personal(call)) {
+    net.confirm_delivery();
+    run_pairwise(net, mailbox, call, longest);
+    return Algorithm::direct;
+  }
+  run_pipeline(net, call, longest);
+  net.confirm_delivery();
+  return Algorithm::two_shot;
+}
+
 }  // namespace
 
-void NetDispatcher::run(const Call& call) {
-  Member& member = net_.team().member();
+Algorithm run_across_hosts(NetContext& net, RecursiveDoubling& doubling, Mailbox& mailbox,
+                           const Call& call) {
+  Member& member = net.team().member();
   member.throw_if_failed();
-  net_.set_timeout(call.timeout);
-  std::atomic<bool>& in_call = net_.staging().known_state(member.rank()).in_call;
+  net.set_timeout(call.timeout);
+  std::atomic<bool>& in_call = net.staging().known_state(member.rank()).in_call;
   in_call = true;
   try {
-    attempt(call);
+    const Algorithm algorithm = run_phases(net, doubling, mailbox, call);
     in_call = false;
+    return algorithm;
   } catch (const Rejection&) {
     in_call = false;
     throw;
@@ -66,22 +89,6 @@ void NetDispatcher::run(const Call& call) {
     if (!member.failed()) member.fail(blame(member.current_call(), member.rank(), current_error()));
     throw member.failure();
   }
-}
-
-void NetDispatcher::attempt(const Call& call) {
-  const SummaryHeader summary = doubling_.run(call);
-  const size_t longest = summary.descriptor.block_bytes;
-  if (summary.agrees == 0) {
-    NetPeerCalls peers(net_, call);
-    check_calls_match(net_.team(), peers, call);
-  }
-  const bool is_done = longest == 0 || (summary.agrees != 0 && summary.has_inputs != 0);
-  algorithm_ = is_done             ? Algorithm::one_shot
-               : is_personal(call) ? Algorithm::direct
-                                   : Algorithm::two_shot;
-  if (!is_done && !is_personal(call)) run_pipeline(net_, call, longest);
-  net_.confirm_delivery();
-  if (!is_done && is_personal(call)) run_pairwise(net_, mailbox_, call, longest);
 }
 
 }  // namespace unisono::internal

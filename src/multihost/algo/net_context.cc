@@ -19,12 +19,9 @@ NetContext::NetContext(Team& team, const HostMap& map, const NetStaging& staging
 void NetContext::wait(Doorbell& bell, FunctionRef<bool()> ready,
                       FunctionRef<std::vector<int>()> awaited) {
   constexpr Millis kAskAfter{20};
-  std::optional<Patience> patience;
-  const auto patrol = [&] {
-    if (!patience) patience.emplace(rank(), timeout_, member_.options().warn_after);
-    member_.check_lifelines_in_turn();
-    member_.poll_interrupt();
-    // A rank may do its part and then go, so we look for that part after its absence.
+  std::optional<Deadline> ask_from;
+  const auto check_peers = [&] {
+    // A rank may do its part and then go, so we look for that part after seeing it gone.
     std::vector<int> gone = awaited();
     std::erase_if(gone, [&](int other) { return !member_.is_gone(other); });
     const std::vector<int> ranks = awaited();
@@ -32,34 +29,27 @@ void NetContext::wait(Doorbell& bell, FunctionRef<bool()> ready,
     if (!gone.empty()) {
       // Some may have left because others died.
       const std::vector<int> dead = member_.ranks_that_are(Presence::dead);
-      return member_.fail(member_.loss(team_.call_name(), dead.empty() ? gone : dead));
+      throw member_.loss(team_.call_name(), dead.empty() ? gone : dead);
     }
-    if (patience->deadline().elapsed() >= kAskAfter) {
-      detector_.judge(member_.state().last_call);
-      for (const int other : ranks) detector_.refresh_in_call(other);
-    }
-    const auto late = patience->check([&] {
-      const std::vector<int> culprits = detector_.find_stragglers();
-      return member_.absence(team_.call_name(), culprits.empty() || ready() ? awaited() : culprits);
-    });
-    if (late) member_.fail(member_.loss_if_dead(team_.call_name(), *late));
+    if (!ask_from) ask_from.emplace(kAskAfter);
+    if (!ask_from->expired()) return;
+    detector_.judge(member_.state().last_call);
+    for (const int other : ranks) detector_.refresh_in_call(other);
   };
-  member_.wait(bell, [&] { return ready() || member_.failed(); }, patrol);
+  member_.wait(bell, timeout_, ready, check_peers, [&] {
+    const std::vector<int> stragglers = detector_.find_stragglers();
+    return member_.absence(team_.call_name(),
+                           stragglers.empty() || ready() ? awaited() : stragglers);
+  });
 }
 
 void NetContext::meet(const Round& round) {
   if (local_size() == 1) return;
   Doorbell& bell = member_.segment().header().bell;
-  const auto absent = [&] {
-    std::vector<int> ranks;
-    for (int other = 0; other < local_size(); ++other) {
-      if (!round.has_arrived(other)) ranks.push_back(member_.rank_of(other));
-    }
-    return ranks;
+  const auto wait_for_all = [&](const auto& all_arrived) {
+    wait(bell, all_arrived, [&] { return team_.absent_from(round); });
   };
-  if (!round.meet(local_rank(), local_size(), bell,
-                  [&](const auto& all_arrived) { wait(bell, all_arrived, absent); }))
-    throw member_.failure();
+  if (!round.meet(local_rank(), local_size(), bell, wait_for_all)) throw member_.failure();
 }
 
 NetContext::Account& NetContext::account_with(int host) {

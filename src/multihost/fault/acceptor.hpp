@@ -1,15 +1,13 @@
 // One rank's acceptor. It answers on a thread of its own, also after the shrink has returned.
 #pragma once
 
-#include <atomic>
 #include <condition_variable>
 #include <memory>
 #include <mutex>
 #include <optional>
-#include <thread>
 
-#include "multihost/fault/liveness.hpp"
 #include "multihost/fault/paxos.hpp"
+#include "net/listener.hpp"
 
 namespace unisono::internal {
 
@@ -17,11 +15,7 @@ namespace unisono::internal {
 class Acceptor {
  public:
   // `contact` is where the rank will be in the new group.
-  Acceptor(std::unique_ptr<LivenessListener> box, const Token& secret, int rank,
-           std::string contact);
-  Acceptor(const Acceptor&) = delete;
-  Acceptor& operator=(const Acceptor&) = delete;
-  ~Acceptor();
+  Acceptor(Fd socket, const Token& secret, int rank, std::string contact);
 
   // Waits up to `longest` for one.
   std::optional<std::string> value(Millis longest = {});
@@ -36,21 +30,17 @@ class Acceptor {
   void withdraw();
 
  private:
-  void serve();
-  Reply answer(PaxosRequest request);
+  PaxosReply answer(PaxosRequest request);
 
-  std::unique_ptr<LivenessListener> box_;
-  Token secret_;
   int rank_;
 
   std::mutex mutex_;
   std::condition_variable decided_;
-  Reply record_;
+  PaxosReply record_;
   std::optional<Deadline> led_;
   std::vector<int> missing_;
 
-  std::atomic<bool> closing_{false};
-  std::thread thread_;
+  ReplyServer server_;
 };
 
 }  // namespace unisono::internal

@@ -2,8 +2,8 @@
 
 #include <bit>
 
-#include "bootstrap/shrink.hpp"
 #include "multihost/fault/request_broadcast.hpp"
+#include "shm/survivors.hpp"
 
 namespace unisono::internal {
 namespace {
@@ -23,7 +23,7 @@ class Election {
         options_(options),
         rank_(member.rank()),
         size_(member.size()),
-        patience_(rank_, options.timeout, options.warn_after),
+        wait_(rank_, options.timeout, options),
         head_start_(head_start_of_others(member)) {}
 
   std::string run() {
@@ -61,15 +61,15 @@ class Election {
     if (is_interrupted(options_)) throw interruption(rank_);
     if (overtime_ && overtime_->expired()) throw no_majority(rank_, absent());
     if (overtime_) return;
-    patience_.check([&] { return Absence{"shrink", absent()}; });
-    if (!patience_.deadline().expired()) return;
+    wait_.check_deadline([&] { return Absence{"shrink", absent()}; });
+    if (!wait_.deadline().expired()) return;
     overtime_.emplace(kTimeToAgree);
     acceptor_.set_overdue();
   }
 
   bool is_majority(size_t ranks) const { return 2 * ranks > size_ - dead_.size(); }
 
-  void take_note(int rank, const Reply* reply) {
+  void take_note(int rank, const PaxosReply* reply) {
     present_.erase(rank);
     if (reply == nullptr) return void(dead_.insert(rank));
     answered_.insert(rank);
@@ -88,12 +88,12 @@ class Election {
       std::vector<std::string> missing;
       for (const int rank : absent()) missing.push_back(encode(rank));
       missing.resize(std::min(missing.size(), kMostNamed));
-      roll_->reword({PaxosRequest::Kind::roll_call, rank_, 0, bundle(missing)});
+      roll_->set_request({PaxosRequest::Kind::roll_call, rank_, 0, bundle(missing)});
       for (int rank = 0; rank < size_; ++rank) {
         if (!dead_.contains(rank)) roll_->ask(rank);
       }
     }
-    roll_->advance([&](int rank, const Reply* reply) { take_note(rank, reply); });
+    roll_->advance([&](int rank, const PaxosReply* reply) { take_note(rank, reply); });
     std::erase_if(answered_, [&](int rank) { return dead_.contains(rank); });
     const bool all_heard = std::cmp_equal(answered_.size() + dead_.size(), size_);
     return (all_heard || is_overdue_) && is_majority(present_.size()) && !acceptor_.value();
@@ -102,13 +102,13 @@ class Election {
   // The replies of those who stand by the request's ballot, or none if they are no quorum. Only
   // earlier deaths count: a rank that dies meanwhile may have voted for a rival since our first
   // replies came.
-  std::map<int, Reply> put(const PaxosRequest& request) {
+  std::map<int, PaxosReply> put(const PaxosRequest& request) {
     const size_t living = size_ - dead_.size();
     RequestBroadcast canvass(boxes_, request);
     for (const int rank : answered_) canvass.ask(rank);
-    std::map<int, Reply> ayes;
+    std::map<int, PaxosReply> ayes;
     for (Deadline silence(kSilence); !canvass.is_done() && !silence.expired();) {
-      canvass.advance([&](int rank, Reply* reply) {
+      canvass.advance([&](int rank, PaxosReply* reply) {
         silence.restart();
         take_note(rank, reply);
         if (reply != nullptr && reply->state.decided == 0 &&
@@ -121,9 +121,9 @@ class Election {
   }
 
   // A value that anyone has accepted may have been decided, so the latest such one stands.
-  std::optional<std::string> draft(const std::map<int, Reply>& promises) const {
+  std::optional<std::string> draft(const std::map<int, PaxosReply>& promises) const {
     if (promises.empty()) return std::nullopt;
-    const Reply* latest = &promises.begin()->second;
+    const PaxosReply* latest = &promises.begin()->second;
     std::vector<std::string> rows;
     for (const auto& [rank, reply] : promises) {
       if (reply.state.accepted > latest->state.accepted) latest = &reply;
@@ -151,7 +151,7 @@ class Election {
   const Options& options_;
   int rank_;
   int size_;
-  Patience patience_;
+  SupervisedWait wait_;
   std::optional<Deadline> overtime_;
   Deadline head_start_;
 

@@ -1,68 +1,31 @@
 #include "multihost/fault/liveness.hpp"
 
-#include <pthread.h>
 #include <sys/socket.h>
-#include <unistd.h>
 
-#include <mutex>
-#include <set>
-
-#include "net/socket.hpp"
+#include "core/errors.hpp"
 
 namespace unisono::internal {
-namespace {
 
-// A forked child closes them. It never destroys the objects that it inherits.
-class Listeners {
- public:
-  static Listeners& get() {
-    static auto* const listeners = new Listeners();
-    return *listeners;
-  }
-
-  std::mutex mutex;
-  std::set<int> descriptors;
-
- private:
-  Listeners() {
-    const auto in_child = [] {
-      for (const int descriptor : get().descriptors) close(descriptor);
-      get().descriptors.clear();
-      get().mutex.unlock();
-    };
-    if (const int status =
-            pthread_atfork([] { get().mutex.lock(); }, [] { get().mutex.unlock(); }, in_child);
-        status != 0)
-      throw os_error("cannot watch for forks", status);
-  }
-};
-
-}  // namespace
-
-LivenessListener::LivenessListener(const Interface& interface) : address_{interface.number, 0} {
-  const std::scoped_lock lock(Listeners::get().mutex);
-  listener_ = listen_on(address_);
-  Listeners::get().descriptors.insert(listener_.get());
-}
+LivenessListener::LivenessListener(const Interface& interface)
+    : address_{interface.number, 0}, listener_(listen_on(address_)) {}
 
 LivenessListener::~LivenessListener() {
+  // A few hosts at most monitor one rank. The limit is against strangers.
+  constexpr int kMostProbes = 64;
   caught([&] {
-    const char farewell = 0;
-    for (size_t told = 0; told < kMostStrangers; ++told) {
-      const Fd watcher = accept_client(listener_);
-      if (!watcher) break;
-      send(watcher.get(), &farewell, 1, MSG_NOSIGNAL | MSG_DONTWAIT);
+    const char goodbye = 0;
+    for (int told = 0; told < kMostProbes; ++told) {
+      const Fd probe = accept_client(listener_);
+      if (!probe) break;
+      send(probe.get(), &goodbye, 1, MSG_NOSIGNAL | MSG_DONTWAIT);
     }
   });
-  const std::scoped_lock lock(Listeners::get().mutex);
-  Listeners::get().descriptors.erase(listener_.get());
-  listener_ = {};
 }
 
-LivenessProbe::LivenessProbe(const std::string& address, Presence refused) {
-  std::string why;
-  socket_ = connect_to(Address::parse(address), Deadline(Millis(100)), why);
-  if (!socket_) news_ = tells_of_refusal(why) ? refused : Presence::absent;
+LivenessProbe::LivenessProbe(const std::string& address, Presence if_refused) {
+  Connection connection = connect_to(Address::parse(address), Deadline(Millis(100)));
+  socket_ = std::move(connection.socket);
+  if (!socket_) news_ = connection.is_refused ? if_refused : Presence::absent;
 }
 
 Presence LivenessProbe::news() {

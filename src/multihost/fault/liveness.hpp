@@ -8,8 +8,8 @@
 #include <optional>
 #include <string>
 
+#include "core/health.hpp"
 #include "net/interface.hpp"
-#include "shm/layout.hpp"
 
 namespace unisono::internal {
 
@@ -22,8 +22,6 @@ class LivenessListener {
   ~LivenessListener();
 
   std::string address() const { return address_.to_string(); }
-  // For an owner that serves callers after all, and so has no watchers.
-  const Fd& listener() const { return listener_; }
 
  private:
   Address address_;
@@ -33,9 +31,9 @@ class LivenessListener {
 // The watcher's end.
 class LivenessProbe {
  public:
-  // Takes a moment at most. If it cannot connect, its news is `absent`, or `refused` if nobody
+  // Takes a moment at most. If it cannot connect, its news is `absent`, or `if_refused` if nobody
   // listens.
-  LivenessProbe(const std::string& address, Presence refused);
+  LivenessProbe(const std::string& address, Presence if_refused);
 
   // `joined` while all is well.
   Presence news();

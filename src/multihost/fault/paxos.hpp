@@ -23,6 +23,9 @@ struct AcceptorAddress {
   Token secret;
 };
 
+// Room for the contacts of the largest communicator.
+inline constexpr size_t kMaxPaxosBytes = 256 << 20;
+
 struct PaxosRequest {
   enum class Kind : uint32_t { roll_call, prepare, accept, decide };
 
@@ -44,9 +47,9 @@ struct PaxosRequest {
   std::string text = {};  // a value, or in a roll call some of the ranks that are missing
 };
 
-struct Reply {
+struct PaxosReply {
   std::string to_wire() const { return encode(state) + bundle({contact, value}); }
-  static Reply from_wire(std::string_view wire) {
+  static PaxosReply from_wire(std::string_view wire) {
     const auto state = decode<State>(wire);
     std::vector<std::string> texts = unbundle(wire.substr(sizeof(State)));
     texts.resize(2);

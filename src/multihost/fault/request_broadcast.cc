@@ -1,79 +1,74 @@
 #include "multihost/fault/request_broadcast.hpp"
 
 #include <cerrno>
+#include <utility>
 
+#include "core/text.hpp"
 #include "net/address.hpp"
-#include "net/socket.hpp"
 
 namespace unisono::internal {
 namespace {
 
-constexpr size_t kMostVisits = 256;
-constexpr Millis kCanvassNap{10};
+constexpr size_t kMostConnections = 256;
+constexpr Millis kRetryAfter{10};
 
 }  // namespace
 
 void RequestBroadcast::ask(int rank) {
-  if (unheard_.insert(rank).second) due_.emplace(ticks(), rank);
+  if (unanswered_.insert(rank).second) due_.emplace(ticks(), rank);
 }
 
-// A connection that breaks may have been cut on the way, so only a refusal ends the asking.
-void RequestBroadcast::end_visit(int rank, int error, Hear hear) {
-  if (error != ECONNREFUSED) return void(due_.emplace(ticks() + kCanvassNap.count(), rank));
-  unheard_.erase(rank);
-  hear(rank, nullptr);
+// Only a refusal proves a death. Any other error may be the network's, so the rank is tried again.
+void RequestBroadcast::on_error(int rank, int error, OnReply on_reply) {
+  if (error != ECONNREFUSED) return void(due_.emplace(ticks() + kRetryAfter.count(), rank));
+  unanswered_.erase(rank);
+  on_reply(rank, nullptr);
 }
 
-void RequestBroadcast::start_visits(Hear hear) {
+void RequestBroadcast::start_connections(OnReply on_reply) {
   const int64_t now = ticks();
-  while (visits_.size() < kMostVisits && !due_.empty() && due_.begin()->first <= now) {
+  while (pending_.size() < kMostConnections && !due_.empty() && due_.begin()->first <= now) {
     const int rank = due_.extract(due_.begin()).mapped();
-    const AcceptorAddress& box = boxes_[rank];
+    const AcceptorAddress& acceptor = acceptors_[rank];
     int error = 0;
-    Fd socket = start_connecting(Address::parse(box.address), error);
+    Fd socket = start_connecting(Address::parse(acceptor.address), error);
     if (error != 0) {
-      end_visit(rank, error, hear);
-    } else {
-      visits_.push_back(
-          {rank, std::move(socket), {box.secret, request_}, IncomingLetter(box.secret)});
+      on_error(rank, error, on_reply);
+      continue;
     }
+    pending_.push_back({rank, Client(std::move(socket), to_hex(acceptor.secret), kMaxPaxosBytes)});
+    pending_.back().client.send({.kind = Frame::Kind::message, .value = request_});
   }
 }
 
-bool RequestBroadcast::advance(Visit& visit, Hear hear) {
-  visit.patience.restart();
-  if (!std::exchange(visit.is_connected, true)) {
-    if (const int error = connection_error(visit.socket); error != 0) {
-      end_visit(visit.rank, error, hear);
+bool RequestBroadcast::advance(Pending& pending, OnReply on_reply) {
+  pending.idle.restart();
+  if (!std::exchange(pending.is_connected, true)) {
+    if (const int error = connection_error(pending.client.socket()); error != 0) {
+      on_error(pending.rank, error, on_reply);
       return true;
     }
   }
-  const Delivery state =
-      visit.has_asked ? visit.reply.read_from(visit.socket) : visit.request.write_to(visit.socket);
-  if (state == Delivery::under_way) return false;
-  if (state == Delivery::broken) {
-    end_visit(visit.rank, ECONNRESET, hear);
-    return true;
-  }
-  if (!std::exchange(visit.has_asked, true)) return false;
-  unheard_.erase(visit.rank);
-  Reply reply = Reply::from_wire(visit.reply.body());
-  hear(visit.rank, &reply);
+  const std::optional<Frame> frame = pending.client.receive();
+  if (pending.client.has_ended()) on_error(pending.rank, ECONNRESET, on_reply);
+  if (!frame) return pending.client.has_ended();
+  unanswered_.erase(pending.rank);
+  PaxosReply reply = PaxosReply::from_wire(frame->value);
+  on_reply(pending.rank, &reply);
   return true;
 }
 
-void RequestBroadcast::advance(Hear hear) {
-  start_visits(hear);
+void RequestBroadcast::advance(OnReply on_reply) {
+  start_connections(on_reply);
   std::vector<pollfd> watched;
-  for (const Visit& visit : visits_)
-    watched.push_back({visit.socket.get(), visit.has_asked ? short{POLLIN} : short{POLLOUT}, 0});
-  poll_for(watched, kCanvassNap);
+  for (const Pending& pending : pending_) watched.push_back(pending.client.poll_request());
+  poll_for(watched, kRetryAfter);
   auto event = watched.begin();
-  for (auto visit = visits_.begin(); visit != visits_.end(); ++event) {
-    const bool is_stale = event->revents == 0 && visit->patience.expired();
-    if (is_stale) end_visit(visit->rank, ETIMEDOUT, hear);
-    const bool is_over = is_stale || (event->revents != 0 && advance(*visit, hear));
-    visit = is_over ? visits_.erase(visit) : std::next(visit);
+  for (auto pending = pending_.begin(); pending != pending_.end(); ++event) {
+    const bool is_stale = event->revents == 0 && pending->idle.expired();
+    if (is_stale) on_error(pending->rank, ETIMEDOUT, on_reply);
+    const bool is_over = is_stale || (event->revents != 0 && advance(*pending, on_reply));
+    pending = is_over ? pending_.erase(pending) : std::next(pending);
   }
 }
 

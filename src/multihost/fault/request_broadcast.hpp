@@ -1,4 +1,4 @@
-// Puts one request to many ballot boxes at once, with a connection for each.
+// Sends one Paxos request to many acceptors at once, over a connection to each.
 #pragma once
 
 #include <list>
@@ -6,52 +6,49 @@
 #include <set>
 #include <span>
 
-#include "core/deadline.hpp"
 #include "core/function_ref.hpp"
-#include "multihost/fault/message.hpp"
 #include "multihost/fault/paxos.hpp"
+#include "net/client.hpp"
 
 namespace unisono::internal {
 
 // For one thread.
 class RequestBroadcast {
  public:
-  // Null in place of a reply means that the rank is dead.
-  using Hear = FunctionRef<void(int rank, Reply* reply)>;
+  // A null reply means that the rank is dead: its host refused the connection.
+  using OnReply = FunctionRef<void(int rank, PaxosReply* reply)>;
 
-  RequestBroadcast(std::span<const AcceptorAddress> boxes, const PaxosRequest& request)
-      : boxes_(boxes), request_(request.to_wire()) {}
+  RequestBroadcast(std::span<const AcceptorAddress> acceptors, const PaxosRequest& request)
+      : acceptors_(acceptors), request_(request.to_wire()) {}
 
-  void reword(const PaxosRequest& request) { request_ = request.to_wire(); }
+  // For the connections that start from now on.
+  void set_request(const PaxosRequest& request) { request_ = request.to_wire(); }
 
-  // It is called again and again, until it has been heard once.
+  // Keeps trying `rank` until it replies or is found dead.
   void ask(int rank);
-  bool is_done() const { return unheard_.empty(); }
+  bool is_done() const { return unanswered_.empty(); }
 
-  // Waits a moment at most.
-  void advance(Hear hear);
+  // Waits for at most 10 ms.
+  void advance(OnReply on_reply);
 
  private:
-  struct Visit {
+  struct Pending {
     int rank;
-    Fd socket;
-    OutgoingLetter request;
-    IncomingLetter reply;
+    Client client;
     bool is_connected = false;
-    bool has_asked = false;
-    Deadline patience{Millis(1000)};
+    Deadline idle{Millis(1000)};
   };
 
-  void start_visits(Hear hear);
-  // Whether the visit is over.
-  bool advance(Visit& visit, Hear hear);
-  void end_visit(int rank, int error, Hear hear);
+  void start_connections(OnReply on_reply);
+  // Returns whether the connection is finished with.
+  bool advance(Pending& pending, OnReply on_reply);
+  void on_error(int rank, int error, OnReply on_reply);
 
-  std::span<const AcceptorAddress> boxes_;
+  std::span<const AcceptorAddress> acceptors_;
   std::string request_;
-  std::set<int> unheard_;
-  std::multimap<int64_t, int> due_;  // by ticks()
-  std::list<Visit> visits_;
+  std::set<int> unanswered_;
+  std::multimap<int64_t, int> due_;  // the ranks to try, by the ticks() at which to do so
+  std::list<Pending> pending_;
 };
 
 }  // namespace unisono::internal

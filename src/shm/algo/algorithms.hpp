@@ -4,19 +4,12 @@
 #include <algorithm>
 
 #include "core/call.hpp"
-#include "core/steps.hpp"
 #include "shm/team.hpp"
 
 namespace unisono::internal {
 
 // Chooses one and runs it. Throws a Rejection, or else the failure of the group.
 void run_call(Team& team, const Call& call);
-
-// For a call that is made of several, and has been counted once.
-inline Steps steps_of(Team& team, Collective collective) {
-  return {collective, team.rank(), team.size(), team.member().options().timeout,
-          [&team](const Call& call) { run_call(team, call); }};
-}
 
 // Each of the four proposes itself, so that last_algorithm() names the code that ran. It returns
 // false, having touched no output, if another rank proposed another.

@@ -13,7 +13,7 @@ namespace {
 constexpr size_t kStepBytes = 4 << 20;
 
 // Where the blocks of one operand are. Those of a list are named one by one, in the rank's stage.
-struct Placement {
+struct BlockLayout {
   static constexpr uint64_t kListed = UINT64_MAX;
 
   uint64_t first;
@@ -35,8 +35,8 @@ class PeerBuffers {
       const void* pointer = operand.block(rank).data();
       return by_pointer_ ? reinterpret_cast<uint64_t>(pointer) : team_.heap().address_of(pointer);
     };
-    const Placement placement{address(0), operand.list ? Placement::kListed : operand.stride};
-    std::memcpy(placement_of(team_.rank(), side), &placement, sizeof(placement));
+    const BlockLayout layout{address(0), operand.list ? BlockLayout::kListed : operand.stride};
+    std::memcpy(layout_of(team_.rank(), side), &layout, sizeof(layout));
     for (int rank = 0; operand.list && rank < team_.size(); ++rank) {
       list_of(team_.rank(), side)[rank] = address(rank);
     }
@@ -44,17 +44,17 @@ class PeerBuffers {
 
   // The block that `owner` keeps for `peer`.
   std::byte* block(int owner, Side side, int peer) const {
-    Placement placement{};
-    std::memcpy(&placement, placement_of(owner, side), sizeof(placement));
-    const uint64_t address = placement.stride == Placement::kListed
+    BlockLayout layout{};
+    std::memcpy(&layout, layout_of(owner, side), sizeof(layout));
+    const uint64_t address = layout.stride == BlockLayout::kListed
                                  ? list_of(owner, side)[peer]
-                                 : placement.first + (peer * placement.stride);
+                                 : layout.first + (peer * layout.stride);
     return by_pointer_ ? reinterpret_cast<std::byte*>(address) : team_.heap().pointer_to(address);
   }
 
  private:
-  std::byte* placement_of(int rank, Side side) const {
-    return round_.flag(rank).payload.data() + (side * sizeof(Placement));
+  std::byte* layout_of(int rank, Side side) const {
+    return round_.flag(rank).payload.data() + (side * sizeof(BlockLayout));
   }
   uint64_t* list_of(int rank, Side side) const {
     return reinterpret_cast<uint64_t*>(round_.stage(rank)) + (side * team_.size());

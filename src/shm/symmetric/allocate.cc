@@ -6,7 +6,6 @@
 #include "core/vote.hpp"
 #include "net/descriptor_passing.hpp"
 #include "os/shared_by_id.hpp"
-#include "shm/algo/algorithms.hpp"
 
 namespace unisono::internal {
 namespace {
@@ -21,9 +20,13 @@ struct RegionName {
   uint64_t address;
 };
 
+// Keeps a Region mapped, and counts as one of its holders.
 class ShmAllocation final : public Allocation {
  public:
-  explicit ShmAllocation(std::shared_ptr<Region> region) : region_(std::move(region)) {
+  ShmAllocation(std::shared_ptr<Region> region, const Member& member)
+      : region_(std::move(region)), size_(member.size()) {
+    for (int local = 0; local < member.local_size(); ++local)
+      ranks_.push_back(member.rank_of(local));
     ++region_->holders();
   }
   ~ShmAllocation() override {
@@ -32,32 +35,42 @@ class ShmAllocation final : public Allocation {
 
   void* copy_of(int rank) const override {
     guard_.throw_if_inherited();
-    check_rank("peer", rank, region_->ranks());
-    return region_->copy_of(rank).data();
+    check_rank("peer", rank, size_);
+    const auto found = std::ranges::lower_bound(ranks_, rank);
+    if (found == ranks_.end() || *found != rank) throw out_of_reach(rank);
+    return region_->copy_of(static_cast<int>(found - ranks_.begin())).data();
   }
 
  private:
   ForkGuard guard_;
   std::shared_ptr<Region> region_;
+  int size_;
+  std::vector<int> ranks_;  // by local rank, copied because an array may outlive its Member
 };
 
 }  // namespace
 
-std::unique_ptr<Allocation> allocate_together(Team& team, size_t count, DType dtype,
-                                              const Error* refusal) {
+Error out_of_reach(int rank) {
+  return {
+      Code::unsupported,
+      fmt::format("rank {} is on another host, and symmetric memory reaches only this one", rank)};
+}
+
+std::unique_ptr<Allocation> allocate_together(Team& team, const Steps& steps, size_t count,
+                                              DType dtype, const Error* refusal) {
   const Member& member = team.member();
+  const bool creates = member.local_rank() == 0;
   const size_t bytes = count * size_of(dtype);
 
-  const Steps steps = steps_of(team, Collective::allocate);
   std::optional<Inbox> inbox;
   const std::vector<Request> requests = steps.gather([&] {
     if (refusal != nullptr) throw Error(*refusal);
     if (!member.shares_process_with(0)) inbox.emplace();
     return Request{{count, static_cast<uint64_t>(dtype)}, inbox ? inbox->token() : JoinToken()};
   });
-  require_same_array([&](int rank) { return requests[rank].array; }, team.size(),
+  require_same_array([&](int rank) { return requests[rank].array; }, member.size(),
                      team.call_name() + ": ");
-  // All ranks are here, so whatever any of them dropped before this call shows.
+  // All ranks are here, so every array that any of them dropped before this call shows as dropped.
   team.heap().reclaim();
 
   std::shared_ptr<Region> region;
@@ -65,30 +78,30 @@ std::unique_ptr<Allocation> allocate_together(Team& team, size_t count, DType dt
     region = shared_by_id<Region>(name.id, [&] {
       return std::make_shared<Region>(memory, bytes, team.size(), name.address);
     });
+    team.heap().add(region);
   };
   const RegionName name = steps.gather([&] {
-    if (team.rank() != 0) return RegionName();
+    if (!creates) return RegionName();
     const RegionName fresh{random_token(), team.heap().next_address()};
     const Fd memory =
         member.in_one_process() ? Fd() : create_memfd(Region::bytes_needed(bytes, team.size()));
     map(fresh, memory);
-    team.heap().add(region);
-    for (int rank = 1; rank < team.size(); ++rank) {
-      if (!member.shares_process_with(rank)) deliver(requests[rank].inbox, memory);
+    for (int local = 1; local < team.size(); ++local) {
+      if (!member.shares_process_with(local))
+        deliver(requests[member.rank_of(local)].inbox, memory);
     }
     return fresh;
-  })[0];
+  })[member.rank_of(0)];
 
   std::unique_ptr<Allocation> allocation;
   steps.together([&] {
-    if (team.rank() != 0) {
+    if (!creates) {
       const Fd memory = inbox ? inbox->collect() : Fd();
       if (inbox) require_delivered(memory);
       map(name, memory);
-      team.heap().add(region);
     }
     region->populate(team.rank());
-    allocation = std::make_unique<ShmAllocation>(region);
+    allocation = std::make_unique<ShmAllocation>(region, member);
   });
   return allocation;
 }

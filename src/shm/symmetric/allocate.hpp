@@ -1,12 +1,17 @@
+// Allocating a symmetric array. Each host gets memory for the copies of its own ranks.
 #pragma once
 
 #include "core/one_sided.hpp"
+#include "core/steps.hpp"
 #include "shm/team.hpp"
 
 namespace unisono::internal {
 
-// As OneSided::allocate.
-std::unique_ptr<Allocation> allocate_together(Team& team, size_t count, DType dtype,
-                                              const Error* refusal);
+// As OneSided::allocate. `steps` are of the whole communicator.
+std::unique_ptr<Allocation> allocate_together(Team& team, const Steps& steps, size_t count,
+                                              DType dtype, const Error* refusal);
+
+// The error for a rank whose copy is on another host.
+Error out_of_reach(int rank);
 
 }  // namespace unisono::internal

@@ -11,16 +11,12 @@ namespace unisono::internal {
 
 std::unique_ptr<Allocation> Window::allocate(size_t count, DType dtype, const Error* refusal) {
   const Team::InCall in_call(team_, Collective::allocate);
-  return allocate_together(team_, count, dtype, refusal);
+  const Steps steps(Collective::allocate, member_.rank(), member_.size(), member_.options().timeout,
+                    run_step_);
+  return allocate_together(team_, steps, count, dtype, refusal);
 }
 
-Error out_of_reach(int rank) {
-  return {
-      Code::unsupported,
-      fmt::format("rank {} is on another host, and symmetric memory reaches only this one", rank)};
-}
-
-int Window::seat_within_reach(int rank) const {
+int Window::require_local(int rank) const {
   if (const std::optional<int> seat = member_.local_rank_of(rank)) return *seat;
   throw out_of_reach(rank);
 }
@@ -28,7 +24,7 @@ int Window::seat_within_reach(int rank) const {
 std::byte* Window::locate(const char* call, const char* role, ConstBuffer own, int peer) const {
   member_.throw_if_failed();
   try {
-    const int seat = seat_within_reach(peer);
+    const int seat = require_local(peer);
     return own.count() != 0 ? team_.heap().locate(role, own, member_.local_rank(), seat) : nullptr;
   } catch (const Error& error) {
     throw blame(call, member_.rank(), error);
@@ -52,7 +48,7 @@ void Window::put(Buffer remote, ConstBuffer local, const Signal* signal, int tar
   } else {
     word.store(signal->value);
   }
-  member_.segment().state_of(seat_within_reach(target)).mail_bell.ring();
+  member_.segment().state_of(require_local(target)).mail_bell.ring();
 }
 
 void Window::get(Buffer local, ConstBuffer remote, int source, When /*when*/) {
@@ -76,30 +72,19 @@ uint64_t Window::wait_signal(const SignalWait& wait) {
                        wait.value, seen);
   };
 
-  std::optional<Patience> patience;
-  std::optional<PeerCheck> peer_check;
-  const auto patrol = [&] {
-    if (!patience)
-      patience.emplace(member_.rank(), wait.when.timeout, member_.options().warn_after);
+  std::optional<PeerCheck> peers;
+  const auto check_peers = [&] {
+    if (!peers) peers.emplace();
     member_.note_block(member_.state().blocked_on_signals, wait.source);
-    member_.poll_interrupt();
-    member_.check_lifelines_in_turn();
     // A rank may signal and then leave, so the signal is read after its absence.
-    if (!peer_check) peer_check.emplace();
-    if (peer_check->look(member_) && peer_check->is_hopeless(wait.source) && !holds()) {
-      return member_.fail(member_.loss(name(), member_.ranks_behind(wait.source)));
-    }
-    const auto late =
-        patience->check([&] { return member_.absence(name(), member_.ranks_behind(wait.source)); });
-    if (late) member_.fail(member_.loss_if_dead(name(), *late));
+    if (peers->look(member_) && peers->is_hopeless(wait.source) && !holds())
+      throw member_.loss(name(), member_.ranks_behind(wait.source));
   };
   bool arrived = false;
-  const auto ready = [&] {
-    arrived = holds();
-    return arrived || member_.failed();
-  };
-  await(member_.state().mail_bell, member_.spin(), ready, patrol);
-  if (patience) member_.state().blocked_on_signals = 0;
+  member_.wait(
+      member_.state().mail_bell, wait.when.timeout, [&] { return arrived = holds(); }, check_peers,
+      [&] { return member_.absence(name(), member_.ranks_behind(wait.source)); });
+  if (peers) member_.state().blocked_on_signals = 0;
   if (!arrived && !holds()) throw member_.failure();
   return seen;
 }

@@ -6,12 +6,11 @@
 
 namespace unisono::internal {
 
-// For a rank on another host.
-Error out_of_reach(int rank);
-
 class Window final : public OneSided {
  public:
-  explicit Window(Team& team) : team_(team), member_(team.member()) {}
+  // `run_step` runs a collective on the whole communicator, which may span hosts.
+  Window(Team& team, std::function<void(const Call&)> run_step)
+      : team_(team), member_(team.member()), run_step_(std::move(run_step)) {}
 
   bool is_on_device() const override { return false; }
   std::unique_ptr<Allocation> allocate(size_t count, DType dtype, const Error* refusal) override;
@@ -21,12 +20,13 @@ class Window final : public OneSided {
   void quiet(When when) override;
 
  private:
-  int seat_within_reach(int rank) const;
+  int require_local(int rank) const;
   std::byte* locate(const char* call, const char* role, ConstBuffer own, int peer) const;
   uint64_t* signal_at(const char* call, const uint64_t* own, int peer) const;
 
   Team& team_;
   Member& member_;
+  std::function<void(const Call&)> run_step_;
 };
 
 }  // namespace unisono::internal

@@ -1,11 +1,11 @@
-// A shrink, as far as one host's segment takes it.
+// How the ranks of one host agree on who survives a shrink.
 #pragma once
 
 #include <memory>
 #include <span>
 #include <vector>
 
-#include "bootstrap/host_backend.hpp"
+#include "shm/member.hpp"
 
 namespace unisono::internal {
 
@@ -29,11 +29,6 @@ class ShrinkScope {
 // For a communicator on one host: the ranks of the new group, ascending. It throws unless this rank
 // is one of them.
 std::vector<int> agree_on_survivors(Member& member, const Options& options);
-
-// Forms this host's part of the new group, whose old ranks are `survivors`. It does not fail
-// because of another rank: one that has gone meanwhile is a rank that the new group has lost.
-std::unique_ptr<LocalBackend> seat_survivors(Member& member, std::span<const int> survivors,
-                                             const Options& options);
 
 // The two ways for a shrink to end in `aborted`.
 Error left_out(int rank);

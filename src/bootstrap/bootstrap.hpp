@@ -1,0 +1,79 @@
+// How ranks talk before they have a group: each holds one connection to the bootstrap root, rank 0.
+// That is a Unix socket on rank 0's host, and TCP from any other.
+//
+// Set-up is a series of exchanges. In each, every rank sends the root a report, and the root sends
+// every rank an answer. A rank that fails tells the root, which tells everyone the first failure. A
+// connection that closes means that its rank has died.
+#pragma once
+
+#include <string>
+#include <vector>
+
+#include "bootstrap/attempt.hpp"
+#include "core/token.hpp"
+#include "net/frame.hpp"
+
+namespace unisono::internal {
+
+// One rank's side. For one thread.
+class Bootstrap {
+ public:
+  using Texts = std::vector<std::string>;
+  // Runs on the root alone: makes an answer for each rank from the reports of all.
+  using Answer = FunctionRef<Texts(const Texts& reports)>;
+
+  Bootstrap() = default;
+  Bootstrap(const Bootstrap&) = delete;
+  Bootstrap& operator=(const Bootstrap&) = delete;
+  virtual ~Bootstrap() = default;
+
+  // The same on all ranks of this set-up, and on no others.
+  virtual Token id() const = 0;
+
+  // "host:port" if the root listens on TCP. Only the root knows.
+  virtual std::string tcp_address() const { return {}; }
+
+  // Waits for all ranks, and returns this one's answer. A time-out names the missing ranks, and
+  // adds `hint`.
+  virtual std::string exchange(std::string report, Answer answer, const std::string& hint) = 0;
+
+  // For any other wait during set-up: throws if a rank has failed, and as SupervisedWait::check.
+  virtual void check(SupervisedWait::Describe describe) = 0;
+
+  // Tells the other ranks of `cause`. Returns the set-up's first failure, which may be another's.
+  virtual Error give_up(const Error& cause) = 0;
+};
+
+// ---- On the wire.
+
+enum class BootstrapMessage : uint32_t {
+  join,            // to the root: a JoinRequest
+  failure,         // either way: a PackedError
+  welcome,         // from the root: the set-up's id
+  report,          // to the root
+  answer,          // from the root
+  who_is_missing,  // to the root, from a rank that is about to warn or time out
+  missing,         // from the root: the ranks that have not reported
+};
+
+// This struct and the first two messages never change, so that two releases can tell that they
+// differ.
+struct JoinRequest {
+  uint32_t version;
+  int32_t rank;
+  int32_t size;
+  int32_t pid;  // 0 over TCP
+};
+
+inline Frame frame_of(BootstrapMessage message, std::string body = {}) {
+  return {.kind = Frame::Kind::message,
+          .value = std::move(body),
+          .argument = static_cast<uint32_t>(message)};
+}
+
+inline constexpr size_t kMaxBootstrapBytes = 1 << 20;
+
+// How long a wait on a socket goes between looks at its deadline and at interrupts.
+inline constexpr Millis kBootstrapNap{10};
+
+}  // namespace unisono::internal

@@ -1,0 +1,247 @@
+// A group forms in three exchanges with the root, or four if it spans hosts:
+//
+// 1. The ranks of each host find each other. The lowest of them is the host's leader.
+// 2. Each leader creates its host's segment, and passes the descriptor to the host's other ranks.
+//    Across hosts, each rank also opens its endpoint, and the root builds the table of all
+//    contacts.
+// 3. Each rank joins its segment. The table goes down a binary tree of leaders, over UCX. So the
+//    root sends it at most twice, and an interface that does not work shows here.
+// 4. Each leader shares the table with its host, and each rank starts its Network.
+#include "bootstrap/form_group.hpp"
+
+#include "bootstrap/host_backend.hpp"
+#include "core/backoff.hpp"
+#include "core/text.hpp"
+#include "net/client.hpp"
+#include "net/descriptor_passing.hpp"
+#include "net/listener.hpp"
+#include "net/wire.hpp"
+#include "shm/algo/algorithms.hpp"
+
+namespace unisono::internal {
+namespace {
+
+using Texts = Bootstrap::Texts;
+
+// A rank's report in the first exchange.
+struct Arrival {
+  int32_t host_label;  // equal on the ranks of one host
+  JoinToken inbox;
+};
+
+// The start of its answer in the second. A leader's goes on with the rank and contact of each
+// child.
+struct Assignment {
+  SegmentSpec segment;
+  int32_t parent;  // of a leader in the tree, and otherwise -1
+  uint64_t table_bytes;
+};
+
+constexpr auto kNoAnswers = [](const Texts& reports) { return Texts(reports.size()); };
+
+class GroupForming {
+ public:
+  GroupForming(Attempt& attempt, Bootstrap& bootstrap)
+      : attempt_(attempt), bootstrap_(bootstrap), position_{attempt.rank, attempt.size} {}
+
+  std::unique_ptr<Backend> run() {
+    if (attempt_.refusal) throw Error(*attempt_.refusal);
+    find_hosts();
+    const Texts answer = create_segments();
+    join_segments(decode<Assignment>(answer.at(0)), std::span(answer).subspan(1));
+    if (spans_hosts()) connect_hosts();
+    return std::move(backend_);
+  }
+
+ private:
+  bool spans_hosts() const { return std::ssize(position_.host_ranks) != position_.size; }
+  bool is_leader() const { return position_.host_ranks.at(0) == position_.rank; }
+
+  // ---- Exchange 1.
+
+  // Ranks share a host if they can reach each other's Unix sockets. So all try to take one socket
+  // name. The rank that gets it labels the host with its own number, and tells the rest.
+  int find_host_label() {
+    const std::string secret = to_hex(bootstrap_.id());
+    const Token name = digest("host\n" + secret);
+    const auto describe = [] { return Absence{"connect", {}, "", "another rank of its host"}; };
+    for (Backoff backoff;; backoff.pause()) {
+      if (Fd socket = listen_at(name)) {
+        label_server_.emplace(std::move(socket), secret, 0,
+                              [rank = attempt_.rank](std::string_view) { return encode(rank); });
+        return attempt_.rank;
+      }
+      bootstrap_.check(describe);
+      Fd socket = connect_to(name).socket;
+      if (!socket) continue;
+      Client client(std::move(socket), secret, sizeof(int));
+      for (client.send({Frame::Kind::message}); !client.has_ended(); bootstrap_.check(describe)) {
+        if (const auto reply = client.receive(kBootstrapNap)) return decode<int>(reply->value);
+      }
+    }
+  }
+
+  void find_hosts() {
+    const Arrival arrival{find_host_label(), inbox_.emplace().token()};
+    const Texts answer = unbundle(bootstrap_.exchange(
+        encode(arrival), [&](const Texts& reports) { return assign_hosts(reports); }, ""));
+    label_server_.reset();
+    position_.host_ranks = decode_all<int>(answer.at(0));
+    root_address_ = answer.at(1);
+    inboxes_ = decode_all<JoinToken>(answer.at(2));
+  }
+
+  // On the root. Each rank learns who is on its host, and each leader their inboxes.
+  Texts assign_hosts(const Texts& reports) {
+    std::vector<int> labels;
+    for (const std::string& report : reports) labels.push_back(decode<Arrival>(report).host_label);
+    map_ = HostMap(labels);
+    Texts answers(reports.size());
+    for (int host = 0; host < map_.hosts(); ++host) {
+      const std::vector<int>& ranks = map_.ranks_on(host);
+      check_fits_one_host(static_cast<int>(ranks.size()));
+      const std::string listed = encode_all(ranks);
+      std::string inboxes;
+      for (const int rank : std::span(ranks).subspan(1))
+        inboxes += encode(decode<Arrival>(reports[rank]).inbox);
+      for (const int rank : ranks)
+        answers[rank] = bundle({listed, bootstrap_.tcp_address(), rank == ranks[0] ? inboxes : ""});
+    }
+    return answers;
+  }
+
+  // ---- Exchange 2.
+
+  Texts create_segments() {
+    SegmentSpec spec;
+    if (is_leader()) {
+      // Descriptors that have been sent, and not yet received, count against the sender's limit.
+      allow_descriptors(inboxes_.size());
+      spec = SegmentSpec::for_ranks(static_cast<int>(position_.host_ranks.size()));
+      segment_ = Segment::create(spec, Sharing::processes);
+      for (const JoinToken& inbox : inboxes_) deliver(inbox, segment_->memory());
+    }
+    std::string report = encode(spec);
+    if (spans_hosts()) {
+      const Address root = Address::parse(root_address_);
+      report += endpoint_.emplace(Interface::choose({&root, 1}), attempt_.rank).contact();
+    }
+    return unbundle(bootstrap_.exchange(
+        std::move(report), [&](const Texts& reports) { return assign_segments(reports); }, ""));
+  }
+
+  // On the root. It also builds the table, whose row for each rank is its host and its contact.
+  Texts assign_segments(const Texts& reports) {
+    const auto contact_of = [&](int rank) { return reports[rank].substr(sizeof(SegmentSpec)); };
+    Texts rows;
+    for (int rank = 0; spans_hosts() && rank < attempt_.size; ++rank)
+      rows.push_back(encode(map_.host_of(rank)) + contact_of(rank));
+    table_ = bundle(rows);
+
+    Texts answers;
+    for (int rank = 0; rank < attempt_.size; ++rank) {
+      const int host = map_.host_of(rank);
+      const bool leads = rank == map_.leader_of(host);
+      Texts parts{encode(Assignment{decode<SegmentSpec>(reports[map_.leader_of(host)]),
+                                    leads && host > 0 ? map_.leader_of((host - 1) / 2) : -1,
+                                    table_.size()})};
+      for (const int child : {(2 * host) + 1, (2 * host) + 2}) {
+        if (leads && child < map_.hosts())
+          parts.push_back(encode(map_.leader_of(child)) + contact_of(map_.leader_of(child)));
+      }
+      answers.push_back(bundle(parts));
+    }
+    return answers;
+  }
+
+  // ---- Exchange 3.
+
+  void join_segments(const Assignment& assignment, std::span<const std::string> children) {
+    backend_ = std::make_unique<HostBackend>(
+        Segment::open(assignment.segment, inbox_.value().collect()), position_, attempt_.options);
+    if (spans_hosts()) pass_table_on(assignment, children);
+    bootstrap_.exchange("", kNoAnswers, spans_hosts() ? interface_hint() : "");
+    backend_->start();
+  }
+
+  void pass_table_on(const Assignment& assignment, std::span<const std::string> children) {
+    Transport& transport = *endpoint_.value().transport;
+    table_.resize(assignment.table_bytes);
+    const Bytes table = std::as_writable_bytes(std::span(table_));
+    if (assignment.parent >= 0) transport.receive(assignment.parent, table);
+    wait_for(transport);
+    for (const std::string& child : children) {
+      transport.add_peer(decode<int>(child),
+                         Endpoint::transport_address(child.substr(sizeof(int))));
+      transport.send(decode<int>(child), table);
+    }
+    wait_for(transport);
+  }
+
+  void wait_for(Transport& transport) {
+    Deadline next_check(kBootstrapNap);
+    for (Backoff backoff; !transport.is_idle() || transport.any_lost();) {
+      if (const std::optional<int> lost = transport.any_lost()) {
+        throw Error(Code::peer_lost,
+                    fmt::format("connect: rank {} has died, or UCX cannot reach it over {}. "
+                                "UCX_LOG_LEVEL=diag shows which",
+                                *lost, endpoint_.value().interface.name),
+                    {*lost});
+      }
+      if (!transport.progress(nullptr)) backoff.pause();
+      if (!next_check.expired()) continue;
+      bootstrap_.check([&] { return Absence{"connect", transport.awaited(), interface_hint()}; });
+      next_check.restart();
+    }
+  }
+
+  std::string interface_hint() const {
+    return fmt::format(
+        "UCX may not reach it over {}. If that is the wrong interface, set UNISONO_INTERFACE",
+        endpoint_.value().interface.name);
+  }
+
+  // ---- Exchange 4.
+
+  void connect_hosts() {
+    Team& team = backend_->team();
+    run_call(team, broadcasting(std::as_writable_bytes(std::span(table_)), 0, team.rank(),
+                                attempt_.options.timeout));
+    std::vector<int> hosts;
+    Texts contacts;
+    for (const std::string& row : unbundle(table_)) {
+      hosts.push_back(decode<int>(row));
+      contacts.push_back(row.substr(sizeof(int)));
+    }
+    backend_->connect_hosts(HostMap(hosts), std::move(endpoint_.value()), contacts);
+    bootstrap_.exchange("", kNoAnswers, "");
+  }
+
+  Attempt& attempt_;
+  Bootstrap& bootstrap_;
+  GroupPosition position_;
+  std::optional<ReplyServer> label_server_;
+  std::optional<Inbox> inbox_;
+  std::string root_address_;
+  HostMap map_{std::span<const int>()};  // on the root
+  std::vector<JoinToken> inboxes_;       // on a leader
+  std::shared_ptr<Segment> segment_;     // on a leader
+  std::string table_;  // declared before the transport, which may be reading or writing it
+  std::optional<Endpoint> endpoint_;
+  std::unique_ptr<HostBackend> backend_;
+};
+
+}  // namespace
+
+std::unique_ptr<Backend> form_group(Attempt& attempt, Bootstrap& bootstrap) {
+  // It outlives give_up(), so that the others learn the cause before they see this rank go.
+  GroupForming forming(attempt, bootstrap);
+  try {
+    return forming.run();
+  } catch (...) {
+    const Error cause = current_error();
+    throw bootstrap.give_up(cause.ranks().empty() ? blame("connect", attempt.rank, cause) : cause);
+  }
+}
+
+}  // namespace unisono::internal

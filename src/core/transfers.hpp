@@ -1,0 +1,58 @@
+// A backend's sends and receives.
+#pragma once
+
+#include <atomic>
+#include <optional>
+#include <span>
+
+#include <unisono/error.hpp>
+#include <unisono/transfer.hpp>
+
+#include "core/deadline.hpp"
+#include "core/function_ref.hpp"
+
+namespace unisono::internal {
+
+// Told once, by whichever thread notices, that a batch of transfers has ended. It may not post.
+class Completion {
+ public:
+  virtual void complete(std::optional<Error> error) = 0;
+
+  // Whether one of the user's threads does nothing until then.
+  virtual bool blocks() const { return false; }
+
+ protected:
+  ~Completion() = default;
+};
+
+class BlockingTransfers final : public Completion {
+ public:
+  void complete(std::optional<Error> error) override {
+    error_ = std::move(error);
+    done_ = true;
+  }
+
+  bool blocks() const override { return true; }
+  bool done() const { return done_; }
+  const std::optional<Error>& error() const { return error_; }
+
+ private:
+  std::optional<Error> error_;
+  std::atomic<bool> done_{false};
+};
+
+// Thread-safe.
+class Transfers {
+ public:
+  // Starts a batch of checked transfers. If it throws, it has started none.
+  virtual void post(std::span<const Transfer> transfers, Millis timeout,
+                    Completion& completion) = 0;
+
+  // Drives every posted transfer until `done()`, which must become true through a completion.
+  virtual void progress(FunctionRef<bool()> done) = 0;
+
+ protected:
+  ~Transfers() = default;
+};
+
+}  // namespace unisono::internal

@@ -1,0 +1,107 @@
+// The server side of every protocol over sockets: the TCP store, the bootstrap root and the Paxos
+// acceptor. One thread serves all clients, and waits for none of them.
+//
+// A client's first frame must be a hello with the token. Until then the handler does not see it, it
+// can make us allocate next to nothing, and a flood of such clients cannot crowd out the real ones.
+#pragma once
+
+#include <cstdint>
+#include <functional>
+#include <map>
+#include <string>
+#include <thread>
+#include <vector>
+
+#include "net/frame.hpp"
+
+namespace unisono::internal {
+
+// Names one connection. Numbers are not reused.
+using ClientId = uint64_t;
+
+// For one thread at a time.
+class Listener {
+ public:
+  // Its methods may call send() and close().
+  class Handler {
+   public:
+    virtual void on_frame(ClientId client, Frame frame) = 0;
+    virtual void on_close(ClientId /*client*/) {}
+    // Whether the client would connect again if we closed it to free a descriptor.
+    virtual bool may_drop(ClientId /*client*/) const { return false; }
+    // Runs before each wait, and returns how long that may last.
+    virtual Millis before_wait(Millis longest) { return longest; }
+
+   protected:
+    ~Handler() = default;
+  };
+
+  // Beyond this many clients that have not shown the token, the oldest is dropped. A real client
+  // that is dropped connects again.
+  static constexpr size_t kMostStrangers = 64;
+
+  Listener(Handler& handler, std::string token, size_t max_value_bytes)
+      : handler_(handler), token_(std::move(token)), max_value_bytes_(max_value_bytes) {}
+
+  // Takes clients from a listening socket, besides any that it has already.
+  void listen(Fd socket) { sockets_.push_back(std::move(socket)); }
+  // Closes the listening sockets, and keeps the clients.
+  void stop_listening() { sockets_.clear(); }
+
+  // Waits up to `longest` for something to do, and does it. Returns false, at once, if `stop` is
+  // readable. Throws if the process is out of descriptors.
+  bool poll(Millis longest, const Fd& stop = {});
+
+  // Both ignore a client that has gone.
+  void send(ClientId client, const Frame& frame);
+  void close(ClientId client);
+
+ private:
+  struct Client {
+    FrameStream stream;
+    bool is_trusted = false;
+    bool has_asked = false;
+    bool is_closed = false;
+  };
+
+  void accept_from(const Fd& socket);
+  void serve(ClientId id, Client& client);
+
+  Handler& handler_;
+  std::string token_;
+  size_t max_value_bytes_;
+  std::vector<Fd> sockets_;
+  std::map<ClientId, Client> clients_;
+  ClientId next_id_ = 0;
+};
+
+// Polls a Listener on a thread of its own, for as long as it lives.
+class ListenerThread {
+ public:
+  explicit ListenerThread(Listener& listener);
+  ListenerThread(const ListenerThread&) = delete;
+  ListenerThread& operator=(const ListenerThread&) = delete;
+  ~ListenerThread();
+
+ private:
+  Fd stop_;
+  std::thread thread_;
+};
+
+// A listener with its thread, for a protocol in which each message gets one reply at once.
+class ReplyServer final : private Listener::Handler {
+ public:
+  using Answer = std::function<std::string(std::string_view request)>;
+
+  ReplyServer(Fd socket, std::string token, size_t max_value_bytes, Answer answer);
+
+ private:
+  void on_frame(ClientId client, Frame frame) override;
+  bool may_drop(ClientId /*client*/) const override { return true; }
+
+  Answer answer_;
+  Listener listener_;
+  std::optional<ListenerThread> thread_;
+};
+
+}  // namespace unisono::internal
