@@ -13,6 +13,7 @@
 #include "base/backoff.hpp"
 #include "base/deadline.hpp"
 #include "base/errors.hpp"
+#include "support/usage.hpp"
 
 // Null unless LeakSanitizer is linked in.
 extern "C" __attribute__((weak, visibility("default"))) int
@@ -42,9 +43,13 @@ class FailureRecorder final : public testing::EmptyTestEventListener {
   }
 };
 
+// A fork drops the parent's other threads, and what only they pointed to would look leaked.
+bool can_check_child_for_leaks() {
+  return __lsan_do_recoverable_leak_check != nullptr && Usage::now().threads == 1;
+}
+
 // _exit skips the check that LeakSanitizer makes at exit.
 void expect_no_leaks() {
-  if (__lsan_do_recoverable_leak_check == nullptr) return;
   // The check traces this process, which a change of user forbids.
   prctl(PR_SET_DUMPABLE, 1);
   EXPECT_EQ(__lsan_do_recoverable_leak_check(), 0) << "a child leaked memory";
@@ -59,13 +64,15 @@ pid_t flush_and_fork() {
 
 }  // namespace
 
-Child::Child(const std::function<void()>& body) : pid_(flush_and_fork()) {
+Child::Child(const std::function<void()>& body) {
+  const bool checks_leaks = can_check_child_for_leaks();
+  pid_ = flush_and_fork();
   if (pid_ != 0) return;
   prctl(PR_SET_PDEATHSIG, SIGKILL);
   testing::UnitTest::GetInstance()->listeners().Append(new FailureRecorder);
   if (const auto error = internal::caught(body))
     ADD_FAILURE() << "a child threw: " << error->what();
-  expect_no_leaks();
+  if (checks_leaks) expect_no_leaks();
   std::fflush(nullptr);
   _exit(testing::Test::HasFailure() ? 1 : 0);
 }

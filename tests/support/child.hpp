@@ -13,7 +13,8 @@
 namespace unisono::test {
 
 // A forked process. Its failed expectations fail the test when it is joined, even if it was killed.
-// Under AddressSanitizer, so does memory that it has leaked when `body` returns.
+// Under AddressSanitizer, so does memory that it has leaked when `body` returns, unless its parent
+// had several threads.
 class Child {
  public:
   explicit Child(const std::function<void()>& body);
