@@ -9,6 +9,7 @@ import os
 import statistics
 import time
 from collections.abc import Callable
+from dataclasses import dataclass
 from typing import Any
 
 SIZES = [4, 1 << 10, 16 << 10, 1 << 20, 16 << 20]
@@ -17,31 +18,46 @@ BURSTS = 21
 Burst = Callable[[], float]
 """Gives the seconds that a call took."""
 
-
-def race(size: int, theirs: Burst, ours: Burst, reports: bool = True) -> None:
-    theirs(), ours()
-    pairs = [(theirs(), ours()) for _ in range(BURSTS)]
-    micros = [statistics.median(times) * 1e6 for times in zip(*pairs, strict=True)]
-    ratio = statistics.median(a / b for a, b in pairs)
-    if reports:
-        print(f"{size:9} B {micros[0]:10.1f} us {micros[1]:10.1f} us {ratio:7.1f}x", flush=True)
+Contest = Callable[[int], tuple[Burst, Burst]]
+"""Gives the peer's burst and ours, for a size in bytes."""
 
 
-def calls_for(size: int, most: int) -> int:
-    return max(4, min(most, (32 << 20) // size))
+@dataclass
+class Race:
+    framework: str
+    records: bool
+    quick: bool
+
+    def calls_for(self, size: int, most: int) -> int:
+        return 4 if self.quick else max(4, min(most, (32 << 20) // size))
+
+    def run(self, peer: str, version: str, contest: Contest, reports: bool = True) -> None:
+        if reports and not self.records:
+            print(f"{'':11} {peer:>13} {'Unisono':>13}")
+        for size in SIZES[:2] if self.quick else SIZES:
+            theirs, ours = contest(size)
+            theirs(), ours()
+            pairs = [(theirs(), ours()) for _ in range(1 if self.quick else BURSTS)]
+            micros = [statistics.median(times) * 1e6 for times in zip(*pairs, strict=True)]
+            ratio = statistics.median(a / b for a, b in pairs)
+            if self.records:
+                figures = f"{self.framework} {size} {micros[0]:.3f} {micros[1]:.3f} {ratio:.3f}"
+                line = f"{self.framework};{peer} ({version});{figures}"
+            else:
+                line = f"{size:9} B {micros[0]:10.1f} us {micros[1]:10.1f} us {ratio:7.1f}x"
+            if reports:
+                print(line, flush=True)
 
 
-def race_torch() -> None:
+def race_torch(race: Race) -> None:
     import torch
     import torch.distributed as dist
 
     dist.init_process_group("unisono")
     gloo = dist.new_group(backend="gloo")
-    if dist.get_rank() == 0:
-        print(f"{'':11} {'Gloo':>13} {'Unisono':>13}")
 
     def burst_of(size: int, group: Any) -> Burst:
-        calls, values = calls_for(size, 100), torch.empty(size // 4)
+        calls, values = race.calls_for(size, 100), torch.empty(size // 4)
 
         def burst() -> float:
             values.fill_(2.0**-60)
@@ -55,12 +71,14 @@ def race_torch() -> None:
 
         return burst
 
-    for size in SIZES:
-        race(size, burst_of(size, gloo), burst_of(size, None), dist.get_rank() == 0)
+    def contest(size: int) -> tuple[Burst, Burst]:
+        return burst_of(size, gloo), burst_of(size, None)
+
+    race.run("Gloo", f"PyTorch {torch.__version__}", contest, reports=dist.get_rank() == 0)
     dist.destroy_process_group()
 
 
-def race_jax() -> None:
+def race_jax(race: Race) -> None:
     """The calls are in a compiled loop, as in a model: a dispatch costs more than a call."""
     import jax
     import jax.numpy as jnp
@@ -69,10 +87,9 @@ def race_jax() -> None:
 
     jax.config.update("jax_num_cpu_devices", 2)
     mesh, spec = jax.make_mesh((2,), ("x",)), jax.P("x")
-    print(f"{'':11} {'XLA':>13} {'Unisono':>13}")
 
     def burst_of(size: int) -> Burst:
-        calls = calls_for(size, 2000) // 2 * 2
+        calls = race.calls_for(size, 2000) // 2 * 2
 
         def loop(x: Any) -> Any:
             # Two at a time, so that the loop's state needs no copy.
@@ -94,11 +111,13 @@ def race_jax() -> None:
 
         return burst
 
-    for size in SIZES:
+    def contest(size: int) -> tuple[Burst, Burst]:
         unisono.jax.disable()
         theirs = burst_of(size)
         unisono.jax.enable()
-        race(size, theirs, burst_of(size))
+        return theirs, burst_of(size)
+
+    race.run("XLA", f"JAX {jax.__version__}", contest)
     assert not unisono.jax.skipped()
 
 
@@ -106,4 +125,7 @@ if __name__ == "__main__":
     os.environ.update(GLOO_SOCKET_IFNAME="lo", JAX_PLATFORMS="cpu")
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("framework", choices=["torch", "jax"])
-    race_torch() if parser.parse_args().framework == "torch" else race_jax()
+    parser.add_argument("--records", action="store_true", help="print the input of report.py")
+    parser.add_argument("--quick", action="store_true", help="only try it, with a few calls")
+    chosen = Race(**vars(parser.parse_args()))
+    race_torch(chosen) if chosen.framework == "torch" else race_jax(chosen)

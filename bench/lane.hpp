@@ -17,6 +17,7 @@ enum class Collective { all_reduce, all_gather, reduce_scatter, all_to_all, broa
 struct Work {
   size_t bytes;  // of the longer buffer
   bool fresh;    // each call's input is rewritten first, and its output read afterwards
+  bool quick;    // too few calls to measure anything, for trying the scripts
   Collective collective = Collective::all_reduce;
   unisono::DType dtype = unisono::DType::f32;
   bool symmetric = false;
@@ -84,7 +85,8 @@ class Lane {
   double burst(const Call& call) {
     constexpr size_t kBytesInBurst = 32 << 20;
     const size_t most_calls = comm_.size() > 2 ? 200 : 2000;
-    const size_t calls = std::clamp<size_t>(kBytesInBurst / work_.bytes, 2, most_calls);
+    const size_t calls =
+        work_.quick ? 2 : std::clamp<size_t>(kBytesInBurst / work_.bytes, 2, most_calls);
     for_samples([&](size_t i) { write(out_, i, work_.in_place ? input(comm_.rank(), i) : -1); });
     const auto next = [&] {
       if (is(Collective::broadcast)) root_ = (root_ + 1) % comm_.size();
