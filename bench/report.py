@@ -1,14 +1,40 @@
-"""Turns the lines that bench/race has collected into tables, and into the README's chart."""
+"""Turns the races' records into tables, the README's chart and docs/performance.md.
+
+A record is a line of `TABLE;LABEL;TEXT`. In a race's record, the label names the peer, and the
+text is a line of race.cc's output.
+"""
 
 import argparse
+import re
 import statistics
 from collections import defaultdict
+from collections.abc import Iterable
 from pathlib import Path
+from string import Template
 from typing import NamedTuple
+
+HEADLINE = "with fresh inputs"
+
+ROW_NAMES = {
+    "ordinary": "All-reduce",
+    "symmetric": "All-reduce on symmetric memory",
+    "threads": "All-reduce among threads",
+    "bare-loop": "A bare loop, for reference",
+    "all-gather": "All-gather",
+    "reduce-scatter": "Reduce-scatter",
+    "all-to-all": "All-to-all",
+    "broadcast": "Broadcast, from each root in turn",
+    "bf16": "`bf16`",
+    "f16": "`f16`",
+    "unaligned": "Buffers misaligned by 5 to 20 bytes",
+    "odd-count": "An odd count",
+    "in-place": "In place",
+    "torch": "`dist.all_reduce`, against Gloo",
+    "jax": "`lax.psum`, against XLA in one process",
+}
 
 
 class Result(NamedTuple):
-    table: str
     peer: str
     row: str
     size: int
@@ -16,10 +42,40 @@ class Result(NamedTuple):
     ratio: float
 
     @classmethod
-    def parse(cls, line: str) -> "Result":
-        table, peer, rest = line.split(";")
-        row, size, _, micros, ratio = rest.split()
-        return cls(table, peer, row, int(size), float(micros), float(ratio))
+    def parse(cls, peer: str, text: str) -> "Result":
+        try:
+            row, size, _, micros, ratio = text.split()
+            return cls(peer, row, int(size), float(micros), float(ratio))
+        except ValueError:
+            raise SystemExit(f"The race against {peer} printed no result, but: {text}") from None
+
+    def loses(self) -> bool:
+        return round(self.ratio, 2) < 1
+
+
+class Run:
+    """The records of one run, by table."""
+
+    def __init__(self, path: Path) -> None:
+        self.tables: dict[str, list[tuple[str, str]]] = {}
+        for line in path.read_text().splitlines():
+            if line.count(";") < 2:
+                raise SystemExit(f"{path}: this line is not a record: {line}")
+            table, label, text = line.split(";", 2)
+            self.tables.setdefault(table, []).append((label, text))
+        self.missing = dict(self.tables.get("missing", []))
+
+    def records(self, table: str) -> list[tuple[str, str]]:
+        if table not in self.tables:
+            raise SystemExit(f"There are no records of '{table}'. Run bench/all to its end.")
+        return self.tables[table]
+
+    def texts(self, table: str) -> list[str]:
+        return [text for _, text in self.records(table)]
+
+    def results(self, table: str) -> list[Result]:
+        """Is empty only for a part that the run names as missing."""
+        return [] if table in self.missing else [Result.parse(*r) for r in self.records(table)]
 
 
 def name_size(size: int) -> str:
@@ -27,22 +83,121 @@ def name_size(size: int) -> str:
     return f"{size / 1024**power:g} {('B', 'KiB', 'MiB', 'GiB')[power]}"
 
 
-def print_table(title: str, results: list[Result]) -> None:
-    """Each ratio is against the closest peer."""
-    rows: dict[str, dict[int, Result]] = defaultdict(dict)
-    for result in sorted(results, key=lambda result: -result.ratio):
-        rows[result.row][result.size] = result
-    sizes = sorted({result.size for result in results})
-    print(f"\n| {title} | {' | '.join(map(name_size, sizes))} | Geometric mean |")
-    print("|---" * (len(sizes) + 2) + "|")
-    for row in dict.fromkeys(result.row for result in results):
-        ratios = [rows[row][size].ratio for size in sizes]
-        cells = [f"{ratio:.2f}" for ratio in [*ratios, statistics.geometric_mean(ratios)]]
-        print(f"| {row} | {' | '.join(cells)} |")
+def name_peers(results: list[Result]) -> str:
+    *others, last = sorted({result.peer for result in results})
+    return f"{', '.join(others)} and {last}" if others else last
+
+
+def markdown_table(heading: list[str], rows: Iterable[list[str]]) -> str:
+    lines = [f"| {' | '.join(cells)} |" for cells in [heading, *rows]]
+    return "\n".join([lines[0], "|---" * len(heading) + "|", *lines[1:]])
+
+
+def bullets(lines: Iterable[str]) -> str:
+    return "\n".join(f"- {line}" for line in lines)
+
+
+def against_fastest(results: list[Result]) -> dict[str, list[Result]]:
+    """For each row, by size, the result against the peer that was fastest there."""
+    rivals: dict[str, dict[int, list[Result]]] = defaultdict(lambda: defaultdict(list))
+    for result in results:
+        rivals[result.row][result.size].append(result)
+    return {
+        row: [min(sizes[size], key=lambda result: result.ratio) for size in sorted(sizes)]
+        for row, sizes in rivals.items()
+    }
+
+
+def plain_ratio(ratio: float) -> str:
+    return f"{ratio:.2f}"
+
+
+def page_ratio(ratio: float) -> str:
+    """Three digits are more than the noise allows already. A loss is bold."""
+    text = f"{ratio:.{2 if ratio < 10 else 1 if ratio < 100 else 0}f}"
+    return f"**{text}**" if float(text) < 1 else text
+
+
+def ratio_table(title: str, results: list[Result], for_page: bool) -> str:
+    show = page_ratio if for_page else plain_ratio
+    rows = []
+    for row, best in against_fastest(results).items():
+        ratios = [result.ratio for result in best]
+        cells = map(show, [*ratios, statistics.geometric_mean(ratios)])
+        rows.append([ROW_NAMES[row] if for_page else row, *cells])
         if title == "sweep":
-            print(
-                f"| its microseconds | {' | '.join(f'{rows[row][s].micros:g}' for s in sizes)} | |"
-            )
+            rows.append(["its microseconds", *(f"{result.micros:g}" for result in best), ""])
+    sizes = sorted({result.size for result in results})
+    return markdown_table([title, *map(name_size, sizes), "Geometric mean"], rows)
+
+
+def sweep_table(results: list[Result]) -> str:
+    rows = []
+    for row, best in against_fastest(results).items():
+        ranked = sorted(best, key=lambda result: result.ratio)
+        ends = [f"{page_ratio(r.ratio)} at {name_size(r.size)}" for r in (ranked[0], ranked[-1])]
+        rows.append([ROW_NAMES[row], *ends])
+    return markdown_table(["", "Worst", "Best"], rows)
+
+
+def list_losses(run: Run) -> str:
+    places = {
+        HEADLINE: "",
+        "4 ranks": " on 4 ranks",
+        "8 ranks": " on 8 ranks",
+        "hosts": " across hosts",
+        "torch": "",
+        "jax": "",
+    }
+    losses = []
+    for table, place in places.items():
+        for row, best in against_fastest(run.results(table)).items():
+            sizes = [name_size(result.size) for result in best if result.loses()]
+            if sizes and row != "bare-loop":
+                losses.append(f"{ROW_NAMES[row]}{place}: {', '.join(sizes)}")
+    return bullets(losses or ["None."])
+
+
+def example_ratio(run: Run, name: str) -> str:
+    """Our speed over Gloo's, from what a program of examples/python/ printed."""
+    if name in run.missing:
+        return "Not measured"
+    output = "\n".join(run.texts(name))
+    # decode.py fails by itself if its backends disagree.
+    if name == "ddp" and not re.search(r"differ by at most 0$", output, re.MULTILINE):
+        raise SystemExit(f"ddp.py trained other weights on Unisono than on Gloo:\n{output}")
+    speeds = dict(re.findall(r"^(\w+): ([\d.]+) \w+ a second$", output, re.MULTILINE))
+    return page_ratio(float(speeds["unisono"]) / float(speeds["gloo"]))
+
+
+def write_page(run: Run, path: Path) -> None:
+    def table(*names: str) -> str:
+        results = [result for name in names for result in run.results(name)]
+        return ratio_table("", results, for_page=True) if results else "Not measured."
+
+    peers = [result for name in (HEADLINE, "hosts", "torch", "jax") for result in run.results(name)]
+    facts = [*run.records("machine"), ("Peers", name_peers(peers))]
+    facts += [(f"Missing: {part}", why[0].upper() + why[1:]) for part, why in run.missing.items()]
+    sweep = run.results("sweep")
+    has_hosts = "hosts" not in run.missing
+    page = Template(Path(__file__).with_name("performance.md.in").read_text()).substitute(
+        machine=markdown_table(["This run", ""], map(list, facts)),
+        mpis=name_peers(run.results(HEADLINE)),
+        headline=table(HEADLINE),
+        losses=list_losses(run),
+        sweep=sweep_table(sweep),
+        sweep_sizes=f"{name_size(sweep[0].size)} to {name_size(sweep[-1].size)}",
+        four_ranks=page_ratio(run.results("4 ranks")[0].ratio),
+        eight_ranks=page_ratio(run.results("8 ranks")[0].ratio),
+        types=table("against our own f32"),
+        frameworks=table("torch", "jax"),
+        ddp=example_ratio(run, "ddp"),
+        decode=example_ratio(run, "decode"),
+        hosts=table("hosts"),
+        footprint=bullets(run.texts("footprint")) if has_hosts else "Not measured.",
+        recovery=bullets(run.texts("recovery")),
+    )
+    path.write_text(page)
 
 
 def draw(results: list[Result], path: Path) -> None:
@@ -90,7 +245,7 @@ def draw(results: list[Result], path: Path) -> None:
         axes.spines[["top", "right"]].set_visible(False)
     relative.set_yticks([0.25, 0.5, 1, 2, 4, 8])
     times.legend(frameon=False)
-    figure.suptitle("f32 all-reduce on 2 cores: lower is faster")
+    figure.suptitle("f32 all-reduce of fresh data on 2 ranks: lower is faster")
     figure.savefig(path, metadata={"Date": None})
 
 
@@ -98,14 +253,16 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("results", type=Path)
     parser.add_argument("--chart", type=Path)
+    parser.add_argument("--page", type=Path, help="write this from the records of bench/all")
     arguments = parser.parse_args()
-    tables = defaultdict(list)
-    for result in map(Result.parse, arguments.results.read_text().splitlines()):
-        tables[result.table].append(result)
-    for title, results in tables.items():
-        print_table(title, results)
+    run = Run(arguments.results)
+    if arguments.page:
+        write_page(run, arguments.page)
+    else:
+        for title in run.tables:
+            print(f"\n{ratio_table(title, run.results(title), for_page=False)}")
     if arguments.chart:
-        draw(tables["against MPI"], arguments.chart)
+        draw(run.results(HEADLINE), arguments.chart)
 
 
 if __name__ == "__main__":
