@@ -6,13 +6,14 @@ mpi_packages=(libopenmpi-dev openmpi-bin libmpich-dev mpich iproute2)
 test_packages=(ninja-build ccache spin libgtest-dev libgmock-dev librapidcheck-dev nftables "${mpi_packages[@]}")
 lint_packages=(clang-format-19 clang-tidy-22 shellcheck)
 
-# Installs those of the packages named that are missing. Without apt, it lists them and carries on.
+# Installs those of the packages named that are missing. Without apt, it lists them and carries on. It also
+# passes over a package that this release lacks: CMake finds a way without it, or the step that needs it fails.
 require_packages() {
   if ! command -v apt-get >/dev/null || ! command -v dpkg-query >/dev/null; then
     echo "This is not Debian or Ubuntu. Please install your system's equivalents of: $*" >&2
     return
   fi
-  local package missing=() as_root=()
+  local package missing=() offered=() as_root=()
   for package in "$@"; do
     [[ $(dpkg-query -W -f '${db:Status-Status}' "$package" 2>/dev/null) == installed ]] ||
       missing+=("$package")
@@ -28,8 +29,16 @@ require_packages() {
   fi
   echo "Installing with ${as_root[*]:+sudo }apt-get: ${missing[*]}" >&2
   "${as_root[@]}" apt-get update -qq >&2 || echo "Carrying on with the package lists at hand" >&2
+  for package in "${missing[@]}"; do
+    if [[ $(LC_ALL=C apt-cache policy "$package") =~ Candidate:\ [0-9] ]]; then
+      offered+=("$package")
+    else
+      echo "apt has no $package for this release. Carrying on without it" >&2
+    fi
+  done
+  ((${#offered[@]} > 0)) || return 0
   "${as_root[@]}" env DEBIAN_FRONTEND=noninteractive \
-    apt-get install -y -qq --no-install-recommends "${missing[@]}" >&2
+    apt-get install -y -qq --no-install-recommends "${offered[@]}" >&2
 }
 
 # The cache tells compilers apart by name, and pip would choose another name than CMake.
