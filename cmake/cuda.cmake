@@ -1,12 +1,33 @@
 # nvcc builds only device code, which the library embeds and hands to the driver. Nothing links CUDA.
+# Without a usable nvcc, UNISONO_WHY_NO_CUDA gives the reason and the remedy, which the library repeats to
+# a program that asks for a GPU.
 set(UNISONO_HAS_CUDA OFF)
+set(oldest_cuda 12.8)
 if(UNISONO_CUDA)
-  find_package(CUDAToolkit 12.8 QUIET)
-  if(CUDAToolkit_FOUND AND CUDAToolkit_NVCC_EXECUTABLE)
-    set(UNISONO_HAS_CUDA ON)
-  else()
-    message(STATUS "No nvcc 12.8 or later: building without GPU kernels")
+  find_package(CUDAToolkit QUIET)
+endif()
+if(NOT UNISONO_CUDA)
+  set(UNISONO_WHY_NO_CUDA "UNISONO_CUDA was OFF. Build again with -DUNISONO_CUDA=ON")
+elseif(NOT CUDAToolkit_FOUND OR NOT CUDAToolkit_NVCC_EXECUTABLE)
+  set(UNISONO_WHY_NO_CUDA
+      "the CUDA toolkit was not found. Build again with nvcc ${oldest_cuda} or later on the PATH")
+  message(STATUS "Building without the GPU backends: ${UNISONO_WHY_NO_CUDA}")
+elseif(CUDAToolkit_VERSION VERSION_LESS oldest_cuda)
+  set(UNISONO_WHY_NO_CUDA "nvcc ${CUDAToolkit_VERSION} was too old. Build again in an empty folder, \
+with nvcc ${oldest_cuda} or later on the PATH")
+  message(WARNING "Building without the GPU backends: ${UNISONO_WHY_NO_CUDA}")
+else()
+  # nvcc refuses a host compiler that is newer than it knows.
+  execute_process(
+    COMMAND ${CUDAToolkit_NVCC_EXECUTABLE} -ccbin ${CMAKE_CXX_COMPILER} -std=c++20 -E -x cu /dev/null
+    RESULT_VARIABLE nvcc_status OUTPUT_QUIET ERROR_VARIABLE nvcc_errors)
+  if(NOT nvcc_status EQUAL 0)
+    message(FATAL_ERROR
+      "nvcc ${CUDAToolkit_VERSION} does not work with ${CMAKE_CXX_COMPILER}. Set CXX to a compiler that it "
+      "supports and configure in an empty folder, or pass -DUNISONO_CUDA=OFF. It said:\n${nvcc_errors}")
   endif()
+  message(STATUS "Building the GPU backends, with nvcc ${CUDAToolkit_VERSION}")
+  set(UNISONO_HAS_CUDA ON)
 endif()
 
 # Each architecture's PTX goes into the fatbin as text, beside the code that is assembled from it. The

@@ -14,7 +14,8 @@ set(CMAKE_LIBRARY_OUTPUT_DIRECTORY ${PROJECT_BINARY_DIR}/lib)
 function(unisono_configure target)
   # A fused multiply-add rounds once, not twice, and would change the bits.
   target_compile_options(${target} PRIVATE
-    -Wall -Wextra -Wpedantic -Wshadow -ffp-contract=off $<$<BOOL:${UNISONO_WERROR}>:-Werror>)
+    -Wall -Wextra -Wpedantic -Wshadow -ffp-contract=off $<$<BOOL:${UNISONO_WERROR}>:-Werror>
+    ${UNISONO_COMPILER_WORKAROUNDS})
   if(UNISONO_SANITIZE)
     # The only fences that TSan cannot follow order a doorbell, which guards no data.
     target_compile_options(${target} PRIVATE

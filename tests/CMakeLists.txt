@@ -1,5 +1,3 @@
-find_package(GTest REQUIRED CONFIG)
-find_package(rapidcheck REQUIRED CONFIG)
 include(GoogleTest)
 # GoogleTest takes longer to parse than most tests.
 set(CMAKE_UNITY_BUILD ON)
@@ -43,6 +41,7 @@ unisono_add_script(bench)
 # A sanitizer allocates and makes system calls of its own, and must be linked into the program.
 if(NOT UNISONO_SANITIZE)
   unisono_add_tests(unisono_quiet_tests quiet_test.cc)
+  unisono_add_script(configure)
   unisono_add_script(install)
   unisono_add_script(mpi)
   unisono_add_script(hosts)

@@ -7,8 +7,7 @@ namespace unisono {
 namespace {
 
 [[noreturn]] void lack_cuda() {
-  throw Error(Code::unsupported,
-              "this Unisono was built without CUDA. Build it with nvcc on the PATH");
+  throw Error(Code::unsupported, "this Unisono was built without CUDA: " UNISONO_WHY_NO_CUDA);
 }
 
 }  // namespace

@@ -5,8 +5,7 @@ namespace unisono::internal {
 
 std::string Link::engine() {
   throw Error(Code::unsupported,
-              "this Unisono was built without UCX, which joins hosts. Install libucx-dev, or "
-              "conda-forge's ucx, and build again");
+              "this Unisono was built without UCX, which joins hosts: " UNISONO_WHY_NO_UCX);
 }
 
 std::unique_ptr<Link> Link::open(const Interface& /*interface*/, int /*rank*/) {
