@@ -1,11 +1,23 @@
-# What the library and the command need: the system's copy, or else a download.
+# What the library and the command need: the system's copy if it is new enough, or else a download.
 include(FetchContent)
 find_package(Threads REQUIRED)
 
+# Sets <package>_FOUND, and says what it found.
+macro(unisono_find package oldest)
+  find_package(${package} ${oldest} CONFIG QUIET)
+  if(${package}_FOUND)
+    message(STATUS "Using the installed ${package} ${${package}_VERSION}")
+  else()
+    message(STATUS "No ${package} ${oldest} or later is installed")
+  endif()
+endmacro()
+
 function(unisono_download name repository tag)
-  message(STATUS "${name} is not installed: downloading ${tag}")
+  string(TOUPPER ${name} variable)
+  message(STATUS "Downloading ${repository} ${tag}, unless FETCHCONTENT_SOURCE_DIR_${variable} names a copy")
   set(BUILD_SHARED_LIBS OFF)
   set(BUILD_TESTING OFF)
+  set(CMAKE_UNITY_BUILD OFF)  # Highway's sources include themselves, and cannot share a batch.
   set(CMAKE_POLICY_DEFAULT_CMP0077 NEW)
   foreach(setting IN LISTS ARGN)
     set(${setting} OFF CACHE BOOL "" FORCE)
@@ -22,7 +34,7 @@ function(unisono_treat_as_system target)
   set_target_properties(${target} PROPERTIES INTERFACE_SYSTEM_INCLUDE_DIRECTORIES "${folders}")
 endfunction()
 
-find_package(hwy 1.0.3 CONFIG QUIET)
+unisono_find(hwy 1.0.3)
 if(NOT hwy_FOUND)
   unisono_download(hwy google/highway 1.2.0
     HWY_ENABLE_CONTRIB HWY_ENABLE_EXAMPLES HWY_ENABLE_INSTALL HWY_ENABLE_TESTS)
@@ -30,19 +42,19 @@ if(NOT hwy_FOUND)
   add_library(hwy::hwy ALIAS hwy)
 endif()
 
-find_package(fmt 8 CONFIG QUIET)
+unisono_find(fmt 8.1)
 if(NOT fmt_FOUND)
   unisono_download(fmt fmtlib/fmt 10.2.1 FMT_INSTALL)
   unisono_treat_as_system(fmt)
 endif()
 
-find_package(CLI11 2.1 CONFIG QUIET)
+unisono_find(CLI11 2.1)
 if(NOT CLI11_FOUND)
   unisono_download(cli11 CLIUtils/CLI11 v2.4.2)
   unisono_treat_as_system(CLI11)
 endif()
 
-find_package(nlohmann_json 3.10 CONFIG QUIET)
+unisono_find(nlohmann_json 3.10)
 if(NOT nlohmann_json_FOUND)
   unisono_download(json nlohmann/json v3.11.3)
   unisono_treat_as_system(nlohmann_json)
