@@ -4,6 +4,9 @@
 # These run only in scripts/test-long.
 long_tests='^Long/|^scripts\.(models|mpi)$'
 
+# What another compiler is most likely to change: arithmetic, atomics, exceptions and exported symbols.
+clang_tests='^(Kernels|Results|Disagreement|Async|C|Property)\.|^Conformance\..*_3( |$)|^cuda\.GpuSmoke$|^scripts\.(install|run)$'
+
 # step COMMAND...: runs it, and prints its time then and again when the script ends.
 step_times=()
 step() {
