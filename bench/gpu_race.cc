@@ -8,7 +8,7 @@
 #include <future>
 #include <span>
 
-#include <fmt/core.h>
+#include <fmt/format.h>
 
 #include "base/errors.hpp"
 #include "base/library.hpp"

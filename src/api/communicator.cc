@@ -1,5 +1,5 @@
 // Each method describes its call and hands it to the Engine.
-#include <fmt/core.h>
+#include <fmt/format.h>
 
 #include <unisono/communicator.hpp>
 

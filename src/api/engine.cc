@@ -2,7 +2,7 @@
 
 #include <exception>
 
-#include <fmt/core.h>
+#include <fmt/format.h>
 
 #include "api/access.hpp"
 #include "base/errors.hpp"

@@ -7,7 +7,7 @@
 #include <initializer_list>
 
 #include <climits>
-#include <fmt/core.h>
+#include <fmt/format.h>
 
 #include <unisono/error.hpp>
 

@@ -1,6 +1,6 @@
 #include "base/call.hpp"
 
-#include <fmt/core.h>
+#include <fmt/format.h>
 
 namespace unisono::internal {
 

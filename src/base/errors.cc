@@ -5,7 +5,7 @@
 #include <system_error>
 #include <vector>
 
-#include <fmt/core.h>
+#include <fmt/format.h>
 
 #include <unisono/transfer.hpp>
 

@@ -1,6 +1,6 @@
 #include "base/limits.hpp"
 
-#include <fmt/core.h>
+#include <fmt/format.h>
 
 #include <unisono/error.hpp>
 

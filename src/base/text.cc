@@ -6,7 +6,7 @@
 #include <cstdlib>
 #include <initializer_list>
 
-#include <fmt/core.h>
+#include <fmt/format.h>
 
 #include <unisono/error.hpp>
 

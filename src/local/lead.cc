@@ -3,7 +3,7 @@
 #include <list>
 #include <vector>
 
-#include <fmt/core.h>
+#include <fmt/format.h>
 
 #include "base/socket.hpp"
 #include "local/backend.hpp"

@@ -3,7 +3,7 @@
 #include <map>
 #include <mutex>
 
-#include <fmt/core.h>
+#include <fmt/format.h>
 
 #include <unisono/error.hpp>
 #include <unisono/store.hpp>

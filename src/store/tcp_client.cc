@@ -1,7 +1,7 @@
 #include <mutex>
 #include <vector>
 
-#include <fmt/core.h>
+#include <fmt/format.h>
 
 #include <unisono/error.hpp>
 #include <unisono/store.hpp>

@@ -1,7 +1,7 @@
 // The PTX interpreter itself: its memory model by message passing, and its arithmetic.
 #include <cstring>
 
-#include <fmt/core.h>
+#include <fmt/format.h>
 
 #include "gpu.hpp"
 

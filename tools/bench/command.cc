@@ -3,7 +3,7 @@
 #include <future>
 #include <sstream>
 
-#include <fmt/core.h>
+#include <fmt/format.h>
 
 #include "api/launcher.hpp"
 #include "base/cpu.hpp"

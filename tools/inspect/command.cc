@@ -3,7 +3,7 @@
 #include <memory>
 
 #include <climits>
-#include <fmt/core.h>
+#include <fmt/format.h>
 #include <nlohmann/json.hpp>
 
 #include "base/text.hpp"

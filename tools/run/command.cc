@@ -1,7 +1,7 @@
 // unisono run
 #include <memory>
 
-#include <fmt/core.h>
+#include <fmt/format.h>
 
 #include <unisono/error.hpp>
 

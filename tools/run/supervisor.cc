@@ -9,7 +9,7 @@
 #include <map>
 #include <system_error>
 
-#include <fmt/core.h>
+#include <fmt/format.h>
 
 #include <unisono/store.hpp>
 
