@@ -106,7 +106,7 @@ class Player {
     // A blocking call that threw has no result, but all that came before may have one.
     if (failure) queued.pop_back();
     for (const auto& [trial, future] : queued) {
-      const auto error = internal::caught([&future = future] { future.wait(); });
+      const auto error = internal::caught([&] { future.wait(); });
       if (error) failure = error;
       if (!error) trial.verify(), ++board_.calls;
     }

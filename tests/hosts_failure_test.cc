@@ -86,7 +86,7 @@ TEST_F(FarFailure, AFrozenRankIsNamedOnEveryOther) {
   for (const auto& [victim, work] : {std::pair{2, 0}, {3, 1}, {4, 1}, {2, 2}}) {
     const Shared<std::atomic<pid_t>> frozen;
     const StartingLine noticed;
-    hosts.run({0, 0, 1, 1, 2}, [&, victim = victim, work = work](Communicator& comm) {
+    hosts.run({0, 0, 1, 1, 2}, [&](Communicator& comm) {
       const std::jthread freezer([&] {
         std::this_thread::sleep_for(50ms);
         if (comm.rank() == victim) kill(*frozen = getpid(), SIGSTOP);

@@ -48,7 +48,7 @@ void Relay::run() {
 // False at the end of either side. If our reader has gone, the rank then finds its pipe broken too.
 bool Relay::pass_on(Stream& stream) {
   std::array<char, 1 << 16> buffer;
-  const ssize_t got = read(stream.source.get(), buffer.data(), buffer.size());
+  const ssize_t got = read(stream.source.get(), buffer.data(), sizeof(buffer));
   std::string& text = stream.partial;
   if (got > 0) text.append(buffer.data(), got);
   if (!text.empty() && !text.ends_with('\n') && (got <= 0 || text.size() > kLongestLine))
