@@ -1,4 +1,6 @@
 // The instructions that compute one register from others.
+#include <cuda_fp16.h>
+
 #include <algorithm>
 #include <bit>
 #include <cmath>
@@ -16,15 +18,14 @@ double to_double(uint64_t bits, Type type) {
   if (type.bits == 64) return std::bit_cast<double>(bits);
   if (type.bits == 32) return std::bit_cast<float>(static_cast<uint32_t>(bits));
   if (type.kind == Type::brain_float) return to_double(bits << 16, kF32);
-  return std::bit_cast<_Float16>(static_cast<uint16_t>(bits));
+  return __half2float(__half_raw{static_cast<uint16_t>(bits)});
 }
 
 // Rounds to nearest. As on a GPU, any NaN below 64 bits comes out as the canonical one.
 uint64_t from_double(double value, Type type) {
   if (type.bits == 64) return std::bit_cast<uint64_t>(value);
   if (std::isnan(value)) return (uint64_t{1} << (type.bits - 1)) - 1;
-  if (type.kind == Type::ieee_float && type.bits == 16)
-    return std::bit_cast<uint16_t>(static_cast<_Float16>(value));
+  if (type.kind == Type::ieee_float && type.bits == 16) return __half_raw(__double2half(value)).x;
   const auto bits = std::bit_cast<uint32_t>(static_cast<float>(value));
   return type.bits == 32 ? bits : (bits + 0x7fff + ((bits >> 16) & 1)) >> 16;
 }
