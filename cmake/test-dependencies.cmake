@@ -1,15 +1,12 @@
-# What the tests need. These are never downloaded, since the library builds without them.
-find_package(GTest 1.11 CONFIG QUIET)
-find_package(rapidcheck CONFIG QUIET)  # It has no version numbers.
+# What the tests need. GoogleMock 1.12 is the first whose matchers take a std::span.
+unisono_find(GTest 1.12)
+if(NOT GTest_FOUND)
+  unisono_download(googletest google/googletest v1.14.0 INSTALL_GTEST)
+elseif(NOT TARGET GTest::gmock_main)
+  message(FATAL_ERROR "The tests need GoogleMock. Install libgmock-dev, or pass -DBUILD_TESTING=OFF")
+endif()
 
-set(missing)
-if(NOT GTest_FOUND OR NOT TARGET GTest::gmock_main)
-  list(APPEND missing "GoogleTest and GoogleMock 1.11 or later (libgtest-dev, libgmock-dev)")
-endif()
+find_package(rapidcheck CONFIG QUIET)  # It has no version numbers.
 if(NOT rapidcheck_FOUND)
-  list(APPEND missing "RapidCheck (librapidcheck-dev)")
-endif()
-if(missing)
-  list(JOIN missing " and " missing)
-  message(FATAL_ERROR "The tests need ${missing}. Install that, or pass -DBUILD_TESTING=OFF")
+  message(FATAL_ERROR "The tests need RapidCheck. Install librapidcheck-dev, or pass -DBUILD_TESTING=OFF")
 endif()
