@@ -8,7 +8,7 @@
 #include <future>
 #include <span>
 
-#include <fmt/core.h>
+#include <fmt/format.h>
 
 #include "bench/measure.hpp"
 #include "bench/threads.hpp"

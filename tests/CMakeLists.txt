@@ -1,5 +1,3 @@
-find_package(GTest REQUIRED CONFIG)
-find_package(rapidcheck REQUIRED CONFIG)
 include(GoogleTest)
 # GoogleTest takes longer to parse than most tests.
 set(CMAKE_UNITY_BUILD ON)
@@ -7,6 +5,7 @@ set(CMAKE_UNITY_BUILD_BATCH_SIZE 16)
 
 
 file(GLOB support_sources CONFIGURE_DEPENDS support/*.cc)
+list(FILTER support_sources EXCLUDE REGEX _test.cc)
 add_library(unisono_test_support OBJECT ${support_sources})
 unisono_configure(unisono_test_support)
 target_compile_options(unisono_test_support PRIVATE -O1)
@@ -43,6 +42,7 @@ unisono_add_script(bench)
 # A sanitizer allocates and makes system calls of its own, and must be linked into the program.
 if(NOT UNISONO_SANITIZE)
   unisono_add_tests(unisono_quiet_tests shm/quiet_test.cc)
+  unisono_add_script(configure)
   unisono_add_script(install)
   unisono_add_script(mpi)
   unisono_add_script(hosts)

@@ -2,7 +2,7 @@
 
 #include <exception>
 
-#include <fmt/core.h>
+#include <fmt/format.h>
 
 #include "api/access.hpp"
 #include "core/errors.hpp"

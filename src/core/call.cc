@@ -1,6 +1,6 @@
 #include "core/call.hpp"
 
-#include <fmt/core.h>
+#include <fmt/format.h>
 
 namespace unisono::internal {
 

@@ -5,7 +5,7 @@
 #include <system_error>
 #include <vector>
 
-#include <fmt/core.h>
+#include <fmt/format.h>
 
 #include <unisono/transfer.hpp>
 
@@ -71,7 +71,7 @@ std::string name_source(int source) {
   return source == any_source ? "any rank" : fmt::format("rank {}", source);
 }
 
-std::vector<int> ranks_behind(int source, int rank, int size) {
+std::vector<int> awaited_ranks(int source, int rank, int size) {
   if (source != any_source) return {source};
   std::vector<int> others;
   for (int other = 0; other < size; ++other) {

@@ -9,7 +9,7 @@
 #include <string>
 #include <string_view>
 
-#include <fmt/core.h>
+#include <fmt/format.h>
 
 #include <unisono/error.hpp>
 
@@ -51,7 +51,7 @@ std::string name_ranks(std::span<const int> ranks);
 std::string name_source(int source);
 
 // The ranks that `source`, which may be any_source, stands for when `rank` waits.
-std::vector<int> ranks_behind(int source, int rank, int size);
+std::vector<int> awaited_ranks(int source, int rank, int size);
 
 // "1 element" or "2 elements".
 std::string name_elements(uint64_t count);

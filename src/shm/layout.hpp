@@ -43,8 +43,8 @@ struct SegmentSpec {
 struct Header {
   // For a reader that has only the file. The version stays first, and is written last.
   std::atomic<uint32_t> version;
-  std::atomic<int32_t> seats;
-  std::atomic<int32_t> ranks;          // of the communicator, which may span hosts
+  std::atomic<int32_t> local_size;
+  std::atomic<int32_t> size;           // of the communicator, which may span hosts
   std::atomic<uint64_t> successor_at;  // where in the file a shrink has put the next segment
 
   std::atomic<uint32_t> first_to_decide;  // the seat whose RankState::survivors count, plus 1

@@ -2,7 +2,7 @@
 
 #include <set>
 
-#include <fmt/core.h>
+#include <fmt/format.h>
 
 namespace unisono::internal {
 namespace {
@@ -161,7 +161,7 @@ std::optional<Error> Mailbox::find_loss() {
   for (const Operation& operation : matcher_.operations()) {
     if (peer_check_.is_hopeless(operation.peer)) {
       return member_.loss(name_transfer(member_, operation.transfer),
-                          member_.ranks_behind(operation.peer));
+                          member_.awaited_ranks(operation.peer));
     }
   }
   return std::nullopt;
@@ -173,7 +173,7 @@ Absence Mailbox::absence_of(const Batch& batch) {
   for (const Operation& operation : matcher_.operations()) {
     if (operation.batch != &batch) continue;
     if (call.empty()) call = name_transfer(member_, operation.transfer);
-    for (const int rank : member_.ranks_behind(operation.peer)) ranks.insert(rank);
+    for (const int rank : member_.awaited_ranks(operation.peer)) ranks.insert(rank);
   }
   std::vector<int> culprits =
       batch.is_collective ? member_.remote()->find_stragglers() : std::vector<int>();

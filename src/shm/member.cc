@@ -5,7 +5,7 @@
 #include <algorithm>
 #include <bit>
 
-#include <fmt/core.h>
+#include <fmt/format.h>
 
 #include "core/scope_exit.hpp"
 #include "os/cpu.hpp"
@@ -22,7 +22,7 @@ Member::Member(std::shared_ptr<Segment> segment, GroupPosition position, Options
       state_(segment_->state_of(local_rank_)),
       options_(std::move(options)) {
   // For `unisono inspect`, which also shows the ranks that never join.
-  if (!ranks_.empty()) header_.ranks = size_;
+  if (!ranks_.empty()) header_.size = size_;
   for (int local = 0; local < std::ssize(ranks_); ++local)
     segment_->state_of(local).rank = ranks_[local];
   for (const int cpu : allowed_cpus()) header_.cpus.at(cpu / 64) |= uint64_t{1} << (cpu % 64);

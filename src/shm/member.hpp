@@ -105,8 +105,8 @@ class Member {
 
   std::vector<int> ranks_that_are(Presence presence) const;
 
-  std::vector<int> ranks_behind(int source) const {
-    return internal::ranks_behind(source, rank(), size_);
+  std::vector<int> awaited_ranks(int source) const {
+    return internal::awaited_ranks(source, rank(), size_);
   }
 
   // `peer_lost`, for the ranks among `needed` that are gone. The dead take the blame if there are

@@ -51,7 +51,7 @@ Segment::Segment(const SegmentSpec& spec, Sharing sharing, Fd memory, size_t sta
       memory_(std::move(memory)),
       start_(start),
       mapping_(memory_, offsets_.end, start) {
-  header().seats = size();
+  header().local_size = size();
   header().version = kProtocolVersion;
 }
 

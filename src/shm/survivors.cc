@@ -5,7 +5,7 @@
 
 #include <algorithm>
 
-#include <fmt/core.h>
+#include <fmt/format.h>
 
 namespace unisono::internal {
 namespace {

@@ -312,7 +312,7 @@ TEST(Cache, DropsAFailedClique) {
 }
 
 TEST(Cache, ReplacesACliqueThatFailedWhileConnecting) {
-  // The first rank to look for its leader may stall, for long enough to find the next one.
+  // The first rank to look for its root may stall, for long enough to find the next one.
   struct Stalling final : Store {
     void set(std::string_view key, std::string_view value,
              std::chrono::milliseconds allowed) override {
@@ -320,7 +320,7 @@ TEST(Cache, ReplacesACliqueThatFailedWhileConnecting) {
     }
     std::optional<std::string> get(std::string_view key,
                                    std::chrono::milliseconds allowed) override {
-      if (key.ends_with("leader") && will_stall.exchange(false)) std::this_thread::sleep_for(500ms);
+      if (key.ends_with("/root") && will_stall.exchange(false)) std::this_thread::sleep_for(500ms);
       return inner->get(key, allowed);
     }
     std::shared_ptr<Store> inner;

@@ -81,39 +81,40 @@ std::unique_ptr<T> read_at(const Fd& file, uint64_t offset) {
   return std::cmp_equal(length, sizeof(T)) ? std::move(value) : nullptr;
 }
 
-RankReport::Life life_in(const RankState& seat, const ProcessStatus* holder) {
+RankReport::Life life_in(const RankState& state, const ProcessStatus* holder) {
   using enum RankReport::Life;
-  if (seat.presence == Presence::absent) return absent;
-  if (seat.presence == Presence::left) return left;
-  if (seat.presence == Presence::dead || (seat.lifeline.__data.__lock & FUTEX_OWNER_DIED) != 0)
+  if (state.presence == Presence::absent) return absent;
+  if (state.presence == Presence::left) return left;
+  if (state.presence == Presence::dead || (state.lifeline.__data.__lock & FUTEX_OWNER_DIED) != 0)
     return dead;
   return holder != nullptr && holder->is_stopped ? stopped : running;
 }
 
-RankReport report_on(const RankState& seat, int index, const Header& header,
+RankReport report_on(const RankState& state, int index, const Header& header,
                      const SegmentFile& file) {
   using enum RankReport::Doing;
-  const auto found = file.holders.find(seat.pid);
+  const auto found = file.holders.find(state.pid);
   const ProcessStatus* holder = found != file.holders.end() ? &found->second : nullptr;
-  RankReport report{header.ranks != 0 ? seat.rank.load() : index};
-  report.life = life_in(seat, holder);
-  if (seat.pid != 0) report.pid = holder != nullptr ? holder->pid : seat.pid;
-  report.sequence = number_of_call(seat.last_call);
-  if (const size_t kind = seat.last_call & 0xff; report.sequence != 0 && kind < kShapes.size())
+  RankReport report{header.size != 0 ? state.rank.load() : index};
+  report.life = life_in(state, holder);
+  if (state.pid != 0) report.pid = holder != nullptr ? holder->pid : state.pid;
+  report.sequence = number_of_call(state.last_call);
+  if (const size_t kind = state.last_call & 0xff; report.sequence != 0 && kind < kShapes.size())
     report.call = kShapes[kind].name;
   if (!report.is_alive()) return report;
 
   if (header.is_formed == 0) {
     report.doing = connect;
-  } else if (seat.shrinking == Shrinking::called) {
+  } else if (state.shrinking == Shrinking::called) {
     report.doing = shrink;
-  } else if (report.sequence != seat.returned) {
+  } else if (report.sequence != state.returned) {
     report.doing = collective;
-    if (seat.delayed_call == seat.last_call) report.waited = Millis(ticks() - seat.delayed_since);
-  } else if (seat.is_blocked()) {
+    if (state.delayed_call == state.last_call)
+      report.waited = Millis(ticks() - state.delayed_since);
+  } else if (state.is_blocked()) {
     report.doing = transfer;
-    report.waited = Millis(ticks() - seat.blocked_since);
-    report.source = seat.blocked_by;
+    report.waited = Millis(ticks() - state.blocked_since);
+    report.source = state.blocked_by;
   }
   return report;
 }
@@ -125,15 +126,15 @@ void read_groups(const SegmentFile& file, Survey& found) {
     const auto header = read_at<Header>(memory, start);
     if (!header || header->version == 0) return;
     if (header->version != kProtocolVersion) return void(++found.other_versions);
-    const int seats = std::min<int>(header->seats, kMaxRanksPerHost);
-    GroupReport group{std::max<int>(header->ranks, seats)};
-    for (int index = 0; index < seats; ++index) {
-      const auto seat =
-          read_at<RankState>(memory, start + states_offset(seats) + (index * sizeof(RankState)));
-      if (!seat) return;
-      group.ranks.push_back(report_on(*seat, index, *header, file));
+    const int local_size = std::min<int>(header->local_size, kMaxRanksPerHost);
+    GroupReport group{std::max<int>(header->size, local_size)};
+    for (int index = 0; index < local_size; ++index) {
+      const auto state = read_at<RankState>(
+          memory, start + states_offset(local_size) + (index * sizeof(RankState)));
+      if (!state) return;
+      group.ranks.push_back(report_on(*state, index, *header, file));
       if (std::cmp_equal(header->first_to_fail.load(), index + 1))
-        group.failure = seat->failure.unpack().what();
+        group.failure = state->failure.unpack().what();
     }
     if (std::ranges::any_of(group.ranks, &RankReport::is_alive))
       found.groups.push_back(std::move(group));

@@ -1,6 +1,6 @@
 #include "api/cliques/placement.hpp"
 
-#include <fmt/core.h>
+#include <fmt/format.h>
 
 #include "core/errors.hpp"
 

@@ -256,7 +256,7 @@ Absence Watchdog::absence_of(const Pending& call) const {
     if (tally && tally->enqueued < call.number) behind.push_back(rank);
   }
   if (behind.empty())
-    return {std::move(name), ranks_behind(any_source, control.rank(), control.size()),
+    return {std::move(name), awaited_ranks(any_source, control.rank(), control.size()),
             "none is known to have skipped the call, so a stream is stuck or the calls differ"};
   const uint64_t made = control.health().progress_of(behind[0]).value_or(StreamProgress()).enqueued;
   return {std::move(name), behind,

@@ -58,7 +58,7 @@ class HeapWindow final : public OneSided {
     require_own_gpus();
     require_symmetric("wait_signal", "signal", {wait.word, 1});
     launch("wait_signal", wait.when,
-           ranks_behind(wait.source, context_.control.rank(), context_.control.size()),
+           awaited_ranks(wait.source, context_.control.rank(), context_.control.size()),
            [&](CUstream stream) {
              library().nvshmemx_signal_wait_until_on_stream(
                  const_cast<uint64_t*>(wait.word), kTests.at(static_cast<size_t>(wait.compare)),

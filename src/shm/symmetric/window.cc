@@ -2,7 +2,7 @@
 
 #include <cstring>
 
-#include <fmt/core.h>
+#include <fmt/format.h>
 
 #include "shm/peer_check.hpp"
 #include "shm/symmetric/allocate.hpp"
@@ -78,12 +78,12 @@ uint64_t Window::wait_signal(const SignalWait& wait) {
     member_.note_block(member_.state().blocked_on_signals, wait.source);
     // A rank may signal and then leave, so the signal is read after its absence.
     if (peers->look(member_) && peers->is_hopeless(wait.source) && !holds())
-      throw member_.loss(name(), member_.ranks_behind(wait.source));
+      throw member_.loss(name(), member_.awaited_ranks(wait.source));
   };
   bool arrived = false;
   member_.wait(
       member_.state().mail_bell, wait.when.timeout, [&] { return arrived = holds(); }, check_peers,
-      [&] { return member_.absence(name(), member_.ranks_behind(wait.source)); });
+      [&] { return member_.absence(name(), member_.awaited_ranks(wait.source)); });
   if (peers) member_.state().blocked_on_signals = 0;
   if (!arrived && !holds()) throw member_.failure();
   return seen;
