@@ -8,6 +8,8 @@
 
 #include <unisono/transfer.hpp>
 
+#include <unisono/options.hpp>
+
 #include "core/call.hpp"
 
 namespace unisono::internal {

@@ -13,7 +13,7 @@ configure_with_ucx() {
 
 expect 0 'one host only: UCX 1\.12 was too old' configure_with_ucx 12
 grep -q 'UNISONO_WHY_NO_UCX=.*UCX 1\.12 was too old' out/compile_commands.json || fail 'the library is not told why'
-! grep -q '"file": .*/ucx/' out/compile_commands.json || fail 'it would compile against the old UCX'
+! grep -q '"file": .*/ucx_' out/compile_commands.json || fail 'it would compile against the old UCX'
 
 expect 0 'several hosts, with UCX 1\.13' configure_with_ucx 13
-grep -q '"file": .*/ucx/' out/compile_commands.json || fail 'it would not use the new UCX'
+grep -q '"file": .*/ucx_' out/compile_commands.json || fail 'it would not use the new UCX'
