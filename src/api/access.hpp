@@ -1,4 +1,4 @@
-// The library's way into the private parts of public types.
+// Gives the library's own code access to the private members of public types.
 #pragma once
 
 #include <unisono/collectives.hpp>
@@ -30,7 +30,7 @@ struct Access {
     return future;
   }
 
-  // Empty for a null backend.
+  // Returns an empty Communicator if `backend` is null.
   static Communicator communicator(std::unique_ptr<Backend> backend, const Options& options) {
     Communicator communicator;
     if (backend) communicator.engine_ = std::make_unique<Engine>(std::move(backend), options);

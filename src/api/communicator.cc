@@ -1,4 +1,4 @@
-// Each method describes its call and hands it to the Engine.
+// The public methods of Communicator. Each describes its call and hands it to the Engine.
 #include <fmt/format.h>
 
 #include <unisono/communicator.hpp>

@@ -1,3 +1,4 @@
+// The public connect() and in_process() functions, built on Collectives.
 #include <numeric>
 
 #include <unisono/collectives.hpp>
@@ -14,7 +15,8 @@ namespace {
 
 using namespace internal;
 
-// A rank whose backend is missing still turns up, so that the others hear why it cannot stay.
+// A rank whose backend is unavailable still joins the set-up, with the host backend, so that the
+// other ranks get its error instead of a time-out.
 Collectives collectives_for(const Options& options) {
   try {
     return Collectives(options.backend);
@@ -29,8 +31,8 @@ CliqueKey first_devices(int count) {
   return CliqueKey(std::move(devices));
 }
 
-// The store that UNISONO_STORE names. Rank 0 serves a TCP one for as long as set-up needs it,
-// unless somebody else has the port.
+// The store at a Launch's URL. For a TCP store, rank 0 also runs the server for as long as set-up
+// needs it, unless the port is already taken.
 struct NamedStore {
   explicit NamedStore(const Launch& launch) {
     const std::string_view url = launch.store;
@@ -43,24 +45,25 @@ struct NamedStore {
     const std::string_view address = url.substr(6, url.find_last_not_of('/') - 5);
     client = tcp_store(address, launch.token);
     if (launch.rank == 0 && launch.size > 1)
-      unserved = caught([&] { server.emplace(address, launch.token); });
+      server_error = caught([&] { server.emplace(address, launch.token); });
   }
 
   std::shared_ptr<Store> client;
   std::optional<TcpStoreServer> server;
-  std::optional<Error> unserved;
+  std::optional<Error> server_error;
 };
 
 Communicator connect_through_url(const Launch& launch, const Options& options) {
-  // Set-ups that overlap share one, and so queue behind each other.
+  // Concurrent set-ups share one store object, which makes them queue behind each other (see
+  // SetUpTurn).
   const auto store = shared_by_id<NamedStore>(digest(launch.store + '\n' + launch.token),
                                               [&] { return std::make_shared<NamedStore>(launch); });
   try {
     return connect({store, store->client.get()}, launch.rank, launch.size, options);
   } catch (const Error& error) {
-    if (!store->unserved || error.code() != Code::timeout || !error.ranks().empty()) throw;
+    if (!store->server_error || error.code() != Code::timeout || !error.ranks().empty()) throw;
     throw Error(Code::timeout,
-                fmt::format("{} (rank 0 {})", error.what(), store->unserved->what()));
+                fmt::format("{} (rank 0 {})", error.what(), store->server_error->what()));
   }
 }
 

@@ -1,3 +1,4 @@
+// Connects this process's ranks of a group, on the caller's thread or on one thread each.
 #include "api/creation.hpp"
 
 #include <algorithm>
@@ -75,8 +76,9 @@ std::vector<Communicator> create_ranks(const Registration& backend, int size,
   std::optional<Error> refusal = resolve_options(on_device(options, ranks[0].device), resolved);
   const bool waits = creation == Creation::blocking || refusal;
   std::vector<std::unique_ptr<Backend>> backends;
-  // In a joint creation, a rank that fails keeps its turn until its siblings have ended. Its
-  // successor could otherwise meet one of them, which is about to give up.
+  // In a joint creation, a rank whose set-up fails keeps its SetUpTurn until the set-ups of the
+  // other local ranks have ended too. The rank's next set-up could otherwise be matched with one of
+  // those, which is about to give up.
   const auto kept = std::make_shared<std::vector<std::shared_ptr<std::optional<SetUpTurn>>>>();
   const auto connector_for = [&](const DeviceRank& local) -> Connector {
     const auto turn =
@@ -97,7 +99,8 @@ std::vector<Communicator> create_ranks(const Registration& backend, int size,
       pending.push_back(std::make_unique<DeferredBackend>(
           local.rank, size, on_device(options, local.device), connect(local)));
     }
-    // Each must end before any error is thrown, since it may still be telling that to late ranks.
+    // Wait for every rank before throwing, since a failed rank may still be reporting its error to
+    // ranks that arrive late.
     std::optional<Error> first;
     for (auto& one : pending) {
       const auto error = caught([&] { backends.push_back(takes ? one->take() : std::move(one)); });

@@ -1,4 +1,4 @@
-// Making the communicators of one group that live in this process.
+// Creates the communicators for those ranks of a group that live in this process.
 #pragma once
 
 #include <cstdint>
@@ -14,23 +14,25 @@ namespace unisono::internal {
 
 // How ranks find those of other processes.
 struct Rendezvous {
-  // Names the store or id at which they meet.
+  // Identifies the store or clique id. A rank's set-ups with the same name run in order.
   std::string name;
 
-  // Connects one rank, waiting as the options say.
+  // Connects one rank, with the time-out and interrupt check of the options.
   std::function<std::unique_ptr<Backend>(int rank, const Options&)> connect;
 };
 
-// Meets by the id that `find_id` gives. The first rank to need it asks, for all. With a `store`,
-// the ranks may be on several hosts.
+// A rendezvous through the clique id that `find_id` returns. The first local rank that needs the id
+// calls `find_id`, and the others share the result. With a `store`, the ranks may be on several
+// hosts.
 Rendezvous rendezvous_by_id(std::string name, std::function<CliqueId(const Options&)> find_id,
                             int size, std::shared_ptr<Store> store);
 
-// Whether creation waits for the other processes. `joint` does not, and is for a caller that ends
-// all of these ranks before it creates any of them again.
+// `blocking` waits for the other processes, and `deferred` connects in the background. `joint` is
+// like `deferred`, for a caller that ends all of these ranks before it creates any of them again.
 enum class Creation : uint8_t { blocking, deferred, joint };
 
-// If `ranks` are the whole group, there is no rendezvous.
+// Returns one communicator for each of `ranks`. If they are the whole group, `rendezvous` is not
+// used.
 std::vector<Communicator> create_ranks(const Registration& backend, int size,
                                        std::span<const DeviceRank> ranks,
                                        const Rendezvous& rendezvous, const Options& options,

@@ -1,3 +1,4 @@
+// The public cuda::AllReducePlan, which runs the all-reduce kernels on the devices of a clique.
 #include <map>
 
 #include <unisono/cuda.hpp>
@@ -16,7 +17,7 @@ using namespace internal;
 struct AllReducePlan::State {
   struct Local {
     Engine* engine = nullptr;
-    std::unique_ptr<KernelRank> rank;  // set in the engine's turn
+    std::unique_ptr<KernelRank> rank;  // written inside Engine::in_turn()
     std::atomic<bool> ready{false};
   };
 
@@ -25,11 +26,13 @@ struct AllReducePlan::State {
     if (!clique) reject("this plan has no clique yet. Call prepare first");
   }
 
-  // Empty if the GPUs cannot run our kernels.
+  // Finds how the clique's GPUs are connected, once. Returns nothing if they cannot run Unisono's
+  // kernels.
   std::optional<GpuTopology> survey() {
     const std::scoped_lock lock(survey_mutex);
     if (surveyed) return topology;
-    // Within one process, a group of its own keeps this apart from the clique's calls.
+    // If all ranks are in this process, the query runs on a temporary group, so that it does not
+    // interleave with the clique's own calls.
     std::vector<std::unique_ptr<Backend>> apart;
     if (std::ssize(locals) == key.size()) {
       apart = make_thread_group(SegmentSpec::for_ranks(key.size()),
@@ -77,7 +80,7 @@ struct AllReducePlan::State {
   std::shared_ptr<Clique> clique = {};
   std::map<DeviceId, Local> locals = {};
   std::mutex survey_mutex = {};
-  std::atomic<int> initializing{0};  // raised under that mutex
+  std::atomic<int> initializing{0};  // incremented under `survey_mutex`
   bool surveyed = false;
   std::optional<GpuTopology> topology = {};
 };

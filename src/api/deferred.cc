@@ -1,3 +1,4 @@
+// Connects a backend in the background, and queues the transfers that are posted meanwhile.
 #include "api/deferred.hpp"
 
 #include "api/options.hpp"
@@ -9,13 +10,14 @@ namespace unisono::internal {
 DeferredBackend::DeferredBackend(int rank, int size, const Options& options, Connector connector)
     : Backend(rank, size) {
   resolve_options(options, options_);
-  Options watchful = options;
-  watchful.interrupted = [giving_up = giving_up_, options] {
+  Options cancellable = options;
+  cancellable.interrupted = [giving_up = giving_up_, options] {
     return *giving_up || is_interrupted(options);
   };
-  // The options move out of the task as it starts, so that its thread is what destroys them.
-  task_.emplace([this, watchful, connector = std::move(connector)]() mutable {
-    connect(std::exchange(watchful, {}), std::exchange(connector, nullptr));
+  // The options and the connector are moved out of the task as it starts, so that the connecting
+  // thread is the one that destroys them.
+  task_.emplace([this, cancellable, connector = std::move(connector)]() mutable {
+    connect(std::exchange(cancellable, {}), std::exchange(connector, nullptr));
   });
 }
 
@@ -27,25 +29,28 @@ DeferredBackend::~DeferredBackend() {
 void DeferredBackend::connect(const Options& options, Connector connector) {
   std::unique_ptr<Backend> backend;
   std::optional<Error> error = caught([&] { backend = connector(options); });
-  connector = nullptr;  // it holds the turn, and maybe the port, that the next set-up needs
+  // The connector holds the SetUpTurn, and maybe the TCP port, that the next set-up needs.
+  connector = nullptr;
 
-  conclude(std::move(backend), std::move(error));
+  finish(std::move(backend), std::move(error));
 }
 
-// By the connecting thread, or by a waiter that has given up on it.
-void DeferredBackend::conclude(std::unique_ptr<Backend> backend, std::optional<Error> error) {
+// Publishes the result of connecting. Called by the connecting thread, or by a waiter that has
+// given up on that thread. The first caller's result stands.
+void DeferredBackend::finish(std::unique_ptr<Backend> backend, std::optional<Error> error) {
   std::unique_lock lock(mutex_);
   if (backend && error_) backend->health().fail(*error_);
-  if (std::exchange(concluding_, true)) return;
+  if (std::exchange(finishing_, true)) return;
   if (!error_) error_ = std::move(error);
   backend_ = std::move(backend);
-  // Transfers go out in the order posted. A completion may call fail(), so the lock is let go.
+  // Queued transfers are passed on in the order posted. A completion may call fail(), so the lock
+  // is released meanwhile.
   while (!posted_.empty()) {
     const std::vector<Posted> batches = std::exchange(posted_, {});
-    const std::optional<Error> verdict = error_;
+    const std::optional<Error> failure = error_;
     lock.unlock();
     for (const Posted& batch : batches) {
-      auto refusal = verdict ? verdict : caught([&] {
+      auto refusal = failure ? failure : caught([&] {
         backend_->transfers().post(batch.transfers, batch.timeout, *batch.completion);
       });
       if (refusal) batch.completion->complete(std::move(refusal));
@@ -58,13 +63,14 @@ void DeferredBackend::conclude(std::unique_ptr<Backend> backend, std::optional<E
 
 void DeferredBackend::await_outcome() {
   if (finished_) return;
-  // Set-up times out by itself, and names the absent. This is for a callback that does not return.
+  // Set-up has its own time-out, whose error names the missing ranks. The longer time-out here is
+  // for a user's callback that never returns.
   constexpr Millis kSlack{3000};
   Options quiet = options_;
   quiet.warn_after = Millis::max();
   SupervisedWait wait(rank(), std::min(options_.timeout, Millis::max() - kSlack) + kSlack, quiet);
   const auto give_up_if_failed = [&] {
-    if (*giving_up_) conclude(nullptr, std::nullopt);
+    if (*giving_up_) finish(nullptr, std::nullopt);
   };
   const auto awaited = [] {
     return Absence{"connect", {}, "", "a clique id, or an earlier set-up"};

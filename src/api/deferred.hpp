@@ -1,4 +1,5 @@
-// A backend that connects on a thread of its own. Calls wait for that, and fail if it does.
+// A backend that connects on a thread of its own. Calls wait for the connection, and fail if
+// connecting fails.
 #pragma once
 
 #include <atomic>
@@ -13,17 +14,18 @@
 
 namespace unisono::internal {
 
-// Connects one rank, waiting as the options say.
+// Connects one rank, with the time-out and interrupt check of the options.
 using Connector = std::function<std::unique_ptr<Backend>(const Options&)>;
 
 class DeferredBackend final : public Backend, private GroupHealth, private Transfers {
  public:
   DeferredBackend(int rank, int size, const Options& options, Connector connector);
 
-  // Gives up if it is still connecting.
+  // Cancels the connection attempt if it is still running.
   ~DeferredBackend() override;
 
-  // Waits, and hands over the real backend or throws. Nothing else may be called afterwards.
+  // Waits for the connection, and returns the real backend or throws. No other method may be called
+  // afterwards.
   std::unique_ptr<Backend> take();
 
   Algorithm run(const Call& call) override { return connected().run(call); }
@@ -40,7 +42,7 @@ class DeferredBackend final : public Backend, private GroupHealth, private Trans
   std::string describe() const override;
 
  private:
-  // These never wait for the connection, bar progress().
+  // Of these six methods, only progress() waits for the connection.
   void post(std::span<const Transfer> transfers, Millis timeout, Completion& completion) override;
   void progress(FunctionRef<bool()> done) override;
   void fail(const Error& error) override;
@@ -55,7 +57,7 @@ class DeferredBackend final : public Backend, private GroupHealth, private Trans
   };
 
   void connect(const Options& options, Connector connector);
-  void conclude(std::unique_ptr<Backend> backend, std::optional<Error> error);
+  void finish(std::unique_ptr<Backend> backend, std::optional<Error> error);
   void await_outcome();
   Backend& connected();
 
@@ -64,8 +66,9 @@ class DeferredBackend final : public Backend, private GroupHealth, private Trans
 
   std::mutex mutex_;
   std::vector<Posted> posted_;
-  bool concluding_ = false;
-  std::unique_ptr<Backend> backend_;  // these two never change once `finished_` is set
+  bool finishing_ = false;
+  // `backend_` and `error_` never change once `finished_` is set.
+  std::unique_ptr<Backend> backend_;
   std::optional<Error> error_;
   std::atomic<bool> finished_{false};
   Doorbell bell_;

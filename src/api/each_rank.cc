@@ -1,3 +1,4 @@
+// Runs a call on several local ranks, with one thread for each.
 #include "api/each_rank.hpp"
 
 #include "core/errors.hpp"
@@ -16,7 +17,7 @@ void on_each_rank(std::string_view name, std::span<Backend* const> ranks,
     errors[i] = blame(name, ranks[i]->rank(), *cause);
     ranks[i]->health().fail(*errors[i]);
   }
-  // This thread runs a rank too, since it may be the only one that can see an interrupt.
+  // The calling thread runs a rank too, since it may be the only thread that can see an interrupt.
   if (!ranks.empty()) run(0);
   for (std::optional<Task>& task : tasks) {
     if (task) task->join();

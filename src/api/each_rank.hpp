@@ -1,4 +1,4 @@
-// Making one blocking collective on all the ranks that a caller holds.
+// Makes one blocking collective call on all the ranks that a caller holds.
 #pragma once
 
 #include <span>
@@ -7,8 +7,8 @@
 
 namespace unisono::internal {
 
-// Runs `call(i)` for each of `ranks` at once, and throws the first error. If a thread cannot be
-// started, that rank's group is failed so that the others do not wait for it.
+// Runs `call(i)` for all of `ranks` concurrently, and throws the first error in their order. If a
+// rank's thread cannot be started, its group is failed so that the other ranks do not wait for it.
 void on_each_rank(std::string_view name, std::span<Backend* const> ranks,
                   FunctionRef<void(size_t)> call);
 

@@ -1,3 +1,4 @@
+// Checks each call, and runs it on the caller's thread, on a library thread or on a GPU stream.
 #include "api/engine.hpp"
 
 #include <exception>
@@ -25,7 +26,8 @@ struct AsyncCall {
   uint64_t ticket = 0;
 };
 
-// The task that drives it keeps it alive until it is done.
+// Resolves a Future when a batch of async transfers completes. The task that drives the batch keeps
+// this object alive until then.
 class AsyncTransfers final : public Completion {
  public:
   explicit AsyncTransfers(std::shared_ptr<FutureState> state) : state_(std::move(state)) {}
@@ -124,10 +126,10 @@ Future Engine::submit_async(const Call& call, const Lists& lists) {
     pending->call.targets = pending->targets;
   });
   const auto state = std::make_shared<FutureState>(context_);
-  Future future = Access::future(handle_on(state));
+  Future future = Access::future(future_handle(state));
 
-  // The thread takes its tasks in the order of their tickets. The ticket is taken last, because one
-  // that no task would use stops every later call.
+  // The lock makes the thread's tasks queue in the order of their tickets. The ticket is taken
+  // after post(), which may throw, because an unused ticket would block every later call.
   const std::scoped_lock lock(async_mutex_);
   collectives_.post([this, pending, state] {
     const uint64_t ticket = (std::scoped_lock(async_mutex_), pending->ticket);
@@ -172,9 +174,10 @@ Future Engine::submit(std::span<const Transfer> transfers, const Executor& execu
   }
 
   const auto state = std::make_shared<FutureState>(context_);
-  Future future = Access::future(handle_on(state));
+  Future future = Access::future(future_handle(state));
   const auto batch = std::make_shared<AsyncTransfers>(state);
-  // Waiting for one batch drives them all, so a queue of waits holds none back.
+  // progress() drives all batches while it waits for one, so queueing these waits on one thread
+  // delays no batch.
   transfers_.post(
       [this, batch] { backend_->transfers().progress([&] { return batch->done.load(); }); });
   if (auto error = caught([&] { start(*batch, batch->source); })) batch->complete(std::move(error));
@@ -184,7 +187,7 @@ Future Engine::submit(std::span<const Transfer> transfers, const Executor& execu
 Future Engine::enqueue(const Executor& executor, int source,
                        FunctionRef<void(Streams*, Streams::Done)> body) {
   const auto state = std::make_shared<FutureState>(context_, /*on_stream=*/true);
-  Future future = Access::future(handle_on(state));
+  Future future = Access::future(future_handle(state));
   auto error = caught([&] {
     body(used_streams_ = backend_->streams(), [state, source](std::optional<Error> result) {
       state->resolve(std::move(result), source);
@@ -273,7 +276,8 @@ void Engine::drain() {
   if (std::uncaught_exceptions() > 0 && context_->unresolved > 0) {
     abort("met an exception while it had async calls pending");
   }
-  // A callback may start more calls, and those may have callbacks.
+  // A callback may start more calls, which may have callbacks too, so repeat until nothing new has
+  // run.
   const auto drain_all = [&] {
     const uint64_t calls = collectives_.drain() + transfers_.drain();
     if (Streams* streams = used_streams_) streams->drain();

@@ -1,4 +1,5 @@
-// What a Communicator holds: a backend, and the order and threads on which its calls run.
+// The implementation behind a Communicator: its backend, the order of its calls, and the threads
+// that run its async calls.
 #pragma once
 
 #include <atomic>
@@ -16,13 +17,13 @@
 
 namespace unisono::internal {
 
-// A call's lists as the user gave them.
+// The per-rank buffer lists of an uneven collective, as the user passed them.
 struct Lists {
   const ConstBufferList* in = nullptr;
   const BufferList* out = nullptr;
 };
 
-// A copy of them, for a Call to point into.
+// Owns a copy of a call's Lists, for the Call to point into.
 class ListStorage {
  public:
   void reserve(size_t ranks);
@@ -48,10 +49,11 @@ class Engine {
 
   Future submit(Call& call, const Executor& executor, const Lists& lists = {});
 
-  // Takes the turn of a collective whose arguments are too bad to describe.
+  // Submits a collective whose arguments are too malformed to build a Call from. The rank still
+  // takes part, so that all ranks get the error `why`.
   Future refuse(Collective collective, const std::string& why, const Executor& executor = {});
 
-  // `reports_source` makes the Future hold the sender of the only transfer, a receive.
+  // With `reports_source`, `transfers` must be a single receive, and the Future reports its sender.
   Future submit(std::span<const Transfer> transfers, const Executor& executor,
                 bool reports_source = false);
 
@@ -61,13 +63,15 @@ class Engine {
   // Throws unless `executor` suits the backend's symmetric memory.
   OneSided& one_sided(std::string_view call, const Executor& executor) const;
 
-  // Runs `body` as a blocking collective.
+  // Runs `body` in the order of collectives: after all that were issued before it, and before any
+  // later one.
   template <class Body>
   auto in_turn(const Body& body) {
     return with_ticket(turns_.take_ticket(), body);
   }
 
-  // Calls `body` with the Checker, for a call that concerns no other rank until it has passed.
+  // Validates a point-to-point or one-sided call by running `body` with the Checker. An error is
+  // thrown on this rank only, since no other rank is involved yet.
   template <class Body>
   void check(std::string_view call, const Body& body) {
     if (const auto cause = caught([&] { body(checker_); }))
@@ -89,7 +93,7 @@ class Engine {
     return body();
   }
 
-  // Relaxed: other threads only report it.
+  // Relaxed: the value is only reported by last_algorithm(), and orders nothing.
   void record_algorithm(Algorithm ran) { last_algorithm_.store(ran, std::memory_order_relaxed); }
 
   template <class Prepare, class Run>
@@ -111,7 +115,7 @@ class Engine {
   Checker checker_;
   Turns turns_;
   std::atomic<Algorithm> last_algorithm_ = Algorithm::automatic;
-  ListStorage lists_;  // for whichever blocking call has the turn
+  ListStorage lists_;  // used by the blocking call that holds the Turn
   std::shared_ptr<FutureContext> context_;
   std::atomic<Streams*> used_streams_{nullptr};
   std::mutex async_mutex_;

@@ -1,3 +1,4 @@
+// Completion, waiting and callbacks of futures, and the public methods of Future.
 #include "api/future_state.hpp"
 
 #include <thread>
@@ -84,8 +85,8 @@ bool FutureState::ready() const {
 }
 
 int FutureState::wait() {
-  // A GPU gives no sign when a stream passes a call. So we ask it, as cudaStreamSynchronize does,
-  // until the call has taken so long that a nap of the watching thread adds next to nothing.
+  // A GPU does not signal that a stream has passed a call, so poll, as cudaStreamSynchronize does.
+  // After this long, the delay of waiting for the watchdog thread's next poll is negligible.
   constexpr Millis kTimeToPoll{20};
   if (on_stream_) {
     for (const Deadline polling(kTimeToPoll); !ready() && !polling.expired();)
@@ -110,7 +111,7 @@ void FutureState::on_done(Callback callback) {
   observed_ = true;
 }
 
-std::shared_ptr<FutureState> handle_on(std::shared_ptr<FutureState> state) {
+std::shared_ptr<FutureState> future_handle(std::shared_ptr<FutureState> state) {
   FutureState* const pointer = state.get();
   return {pointer,
           [state = std::move(state)](FutureState* /*same*/) { state->on_last_future_dropped(); }};
@@ -127,7 +128,8 @@ int Future::source() const { return state_ ? state_->wait() : source_; }
 void Future::on_done(std::function<void(const Error*)> callback) const {
   if (!callback) throw Error(Code::invalid_argument, "on_done: the callback is empty");
   if (state_) return state_->on_done(std::move(callback));
-  // A blocking call's Future knows no communicator, which keeps that call from allocating.
+  // A blocking call's Future has no state, so that the call need not allocate. Its callbacks
+  // therefore run on one thread that the whole process shares.
   struct Shared {
     std::shared_ptr<internal::FutureContext> context =
         std::make_shared<internal::FutureContext>(nullptr, Options());

@@ -1,4 +1,4 @@
-// The state behind a Future.
+// The shared state behind a Future, and its link to the communicator.
 #pragma once
 
 #include <atomic>
@@ -17,7 +17,8 @@ namespace unisono::internal {
 
 using Callback = std::function<void(const Error*)>;
 
-// What futures need of their communicator, which they may outlive. Thread-safe.
+// The part of a communicator that its futures use. Futures may outlive the communicator, so they
+// share ownership of this. Thread-safe.
 class FutureContext : public std::enable_shared_from_this<FutureContext> {
  public:
   FutureContext(Backend* backend, Options options)
@@ -26,12 +27,12 @@ class FutureContext : public std::enable_shared_from_this<FutureContext> {
   const ForkGuard& guard() const { return guard_; }
   SerialThread& callbacks() { return callbacks_; }
 
-  // These three do nothing without a backend.
+  // These three do nothing if the backend is null, as it is after close().
   void fail(const Error& error);
   void poll_interrupt();
   void poll_streams();
 
-  // The backend is about to go.
+  // Detaches from the backend, which is about to be destroyed.
   void close();
 
   // Queues `callback` for a library thread.
@@ -44,7 +45,8 @@ class FutureContext : public std::enable_shared_from_this<FutureContext> {
   void abort_for(const Error& thrown);
 
   ForkGuard guard_;
-  // `backend_` changes under both. Completing a call may fail the backend, so polling has its own.
+  // `backend_` is written with both mutexes held. Polling has a mutex of its own because it may
+  // complete a call, which may call fail(), which takes `mutex_`.
   std::mutex polling_mutex_;
   std::mutex mutex_;
   Backend* backend_;
@@ -62,12 +64,13 @@ class FutureState {
 
   void resolve(std::optional<Error> error, int source = -1);
 
-  // No Future is left.
+  // If the call fails and no one has seen the error, there is now no Future to report it, so the
+  // error fails the communicator.
   void on_last_future_dropped() noexcept;
 
   bool ready() const;
 
-  // Returns the source, or throws the error.
+  // Waits for the call. Returns the sender of a receive, or throws the call's error.
   int wait();
 
   void on_done(Callback callback);
@@ -81,13 +84,14 @@ class FutureState {
   std::vector<Callback> callbacks_;
   bool observed_ = false;
   bool is_dropped_ = false;
-  std::optional<Error> error_;  // these two never change once `done_` is set
+  std::optional<Error> error_;  // `error_` and `source_` never change once `done_` is set
   int source_ = -1;
   std::atomic<bool> done_{false};
   Doorbell bell_;
 };
 
-// The pointer for a Future to hold: when its last copy goes, it forsakes the state.
-std::shared_ptr<FutureState> handle_on(std::shared_ptr<FutureState> state);
+// Returns the pointer for a Future to hold. Destroying its last copy calls
+// on_last_future_dropped().
+std::shared_ptr<FutureState> future_handle(std::shared_ptr<FutureState> state);
 
 }  // namespace unisono::internal

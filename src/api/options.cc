@@ -1,3 +1,4 @@
+// The rules that Options must satisfy, and UNISONO_TIMEOUT.
 #include "api/options.hpp"
 
 #include "api/registry.hpp"
@@ -12,10 +13,11 @@ void check_device(int device) {
 }
 
 std::optional<Error> resolve_options(const Options& given, Options& resolved) {
-  // A rank with a bad time-out must not keep its user waiting long for the error.
-  constexpr Millis kTimeToTell{2000};
+  // Stands in for an invalid time-out. It is short, so that the user does not wait long for the
+  // error.
+  constexpr Millis kFallbackTimeout{2000};
   resolved = given;
-  resolved.timeout = kTimeToTell;
+  resolved.timeout = kFallbackTimeout;
   return caught([&] {
     const auto variable = environment_variable("UNISONO_TIMEOUT");
     const bool replaced = variable && given.timeout == Options().timeout;

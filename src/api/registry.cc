@@ -1,3 +1,4 @@
+// Lists the backends, and finds an available one by name or by platform.
 #include "api/registry.hpp"
 
 #include <array>
@@ -29,7 +30,7 @@ constexpr std::array kRegistry = {
                                                   text, fmt::join(known, ", ")));
 }
 
-// Empty if it is available.
+// Returns why `backend` cannot run here, or an empty string if it can.
 std::string obstacle_to(const Registration& backend) {
   const auto error = caught(backend.probe);
   return error ? fmt::format("the backend {} is not available: {}", backend.name, error->what())

@@ -1,4 +1,4 @@
-// The backends that this build has.
+// The table of the backends in this build.
 #pragma once
 
 #include <memory>
@@ -15,22 +15,24 @@ struct Registration {
   std::string_view platform;
   int priority;
 
-  // Returns what it offers on this machine, or throws why it cannot run.
+  // Describes what the backend offers on this machine, or throws the reason that it cannot run.
   std::string (*probe)();
 
-  // A collective that makes it from a connected host backend, its control plane. Null for that one.
+  // Builds the backend on top of a connected host backend, which serves as its control plane. All
+  // ranks must call it. Null for the host backend itself.
   std::unique_ptr<Backend> (*build_on)(std::unique_ptr<Backend> host, const Options& options);
 
   std::shared_ptr<void> (*allocate)(size_t bytes, int device);
 
-  // These are null if it keeps nothing for the whole process. See Collectives.
+  // These three implement the Collectives methods for process-wide state, and are null for a
+  // backend that keeps none.
   std::unique_ptr<Allocation> (*allocate_symmetric)(Backend& host, const Options& options,
                                                     size_t bytes) = nullptr;
   bool (*has_started)() = nullptr;
   void (*finalize)(Millis timeout) = nullptr;
 };
 
-// By platform, and then by falling priority.
+// All backends, sorted by platform and then by falling priority.
 std::span<const Registration> registry();
 
 // Both throw `invalid_argument` for an unknown name, and `unsupported` if nothing is available.

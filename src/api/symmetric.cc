@@ -1,3 +1,4 @@
+// The public methods of SymmetricBuffer.
 #include <unisono/symmetric.hpp>
 
 #include "core/errors.hpp"

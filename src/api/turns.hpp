@@ -1,4 +1,5 @@
-// Keeps a communicator's collectives in the order issued, whichever threads issue and run them.
+// A ticket lock that runs a communicator's collectives in the order issued, whichever threads issue
+// and run them.
 #pragma once
 
 #include <atomic>
@@ -22,9 +23,11 @@ class alignas(kApart) Turns {
   Doorbell bell_;
 };
 
+// Holds the lock for one collective.
 class Turn {
  public:
-  // Waits for the calls before, each of which has its own deadline. `before_sleep` must not throw.
+  // Waits for the calls with earlier tickets. This needs no time-out, since each of those calls has
+  // its own. `before_sleep` must not throw.
   template <class BeforeSleep>
   Turn(Turns& turns, uint64_t ticket, const BeforeSleep& before_sleep)
       : turns_(turns), ticket_(ticket) {
@@ -33,10 +36,11 @@ class Turn {
   Turn(const Turn&) = delete;
   Turn& operator=(const Turn&) = delete;
   ~Turn() {
-    // Release: pairs with the next Turn's load.
+    // Release: pairs with the load of `finished_` in the next Turn's constructor.
     turns_.finished_.store(ticket_ + 1, std::memory_order_release);
-    // Relaxed: ringing costs a fence. A thread that takes a ticket unseen yields for far longer
-    // than the store above can be delayed, and then sleeps only in short naps.
+    // Ringing costs a fence, so it is skipped if no later ticket is seen. Relaxed is enough: a
+    // thread whose ticket this load misses yields for far longer than the store above can be
+    // delayed, and after that sleeps only in short naps.
     if (turns_.issued_.load(std::memory_order_relaxed) != ticket_ + 1) turns_.bell_.ring();
   }
 

@@ -1,3 +1,4 @@
+// The byte layout of a CliqueId, and its public methods.
 #include "bootstrap/clique_id.hpp"
 
 #include <bit>
@@ -14,7 +15,7 @@ constexpr std::array<char, 8> kMagic{'u', 'n', 'i', 's', 'o', 'n', 'o', 1};
 
 using IdBytes = std::array<unsigned char, sizeof(CliqueId)>;
 
-// The rest of an id is zeros.
+// The first bytes of a CliqueId. The remaining bytes are zero.
 struct Contents {
   std::array<char, 8> magic;
   internal::JoinToken token;

@@ -1,4 +1,5 @@
-// What is inside a CliqueId.
+// Builds a CliqueId, and reads its parts: a join token and, optionally, the bootstrap root's
+// address.
 #pragma once
 
 #include <unisono/clique.hpp>
@@ -10,11 +11,12 @@ namespace unisono::internal {
 
 // Throws `invalid_argument` unless the bytes came from CliqueId::create().
 JoinToken token_in(const CliqueId& id);
-// Where its ranks meet, if they may be on several hosts.
+// The address of the bootstrap root, if the id was made for ranks on several hosts.
 std::optional<Address> root_address_in(const CliqueId& id);
 CliqueId id_of(const JoinToken& token, const std::optional<Address>& root_address = std::nullopt);
 
-// The id that all who know `job` and `secret` arrive at. Its public name tells nothing of `secret`.
+// Derives an id, which is the same in every process that knows `job` and `secret`. The token's
+// socket name, which anyone on the host can list, reveals nothing about `secret`.
 CliqueId derive_id(const std::string& job, const std::string& secret);
 
 }  // namespace unisono::internal

@@ -1,9 +1,9 @@
+// Recognises the variables of `unisono run`, torchrun, Open MPI, MPICH and Slurm.
 #include "bootstrap/launcher.hpp"
 
 #include <sys/socket.h>
 #include <sys/stat.h>
 
-#include <array>
 #include <initializer_list>
 
 #include <climits>
@@ -28,14 +28,15 @@ const char* first_set(Names names) {
   return nullptr;
 }
 
-// Reads one launcher's variables. Once any of its `signs` is set, a missing one is an error.
+// Reads one launcher's variables. The launcher counts as present once any of `signs` is set, and a
+// missing variable is then an error.
 class Variables {
  public:
   Variables(const char* launcher, Names signs) : launcher_(launcher), sign_(first_set(signs)) {}
 
   explicit operator bool() const { return sign_ != nullptr; }
 
-  // The first of `names` that is set.
+  // Returns the first of `names` that is set, and throws if none is.
   const char* require(Names names) const {
     if (const char* name = first_set(names)) return name;
     throw Error(Code::invalid_argument,
@@ -76,13 +77,14 @@ void use_store(Launch& launch) {
   if (launch.store.starts_with("tcp://")) launch.token = variables.text({"UNISONO_TOKEN"});
 }
 
-// Rank 0 serves it, while the group connects.
+// Points `launch` at a TCP store, which rank 0 serves while the group connects.
 void serve_store_at(Launch& launch, const std::string& host, int port) {
   launch.store = "tcp://" + Address{host, static_cast<uint16_t>(port)}.to_string();
   launch.token = to_hex(digest(launch.job + environment_variable("UNISONO_TOKEN").value_or("")));
 }
 
-// MPI's launchers tell a rank nothing of where rank 0 is.
+// MPI launchers do not tell a rank where rank 0 runs, so a job on several hosts needs
+// UNISONO_STORE.
 void require_store(const Variables& variables, const char* local_size, int size) {
   if (!variables.spans_hosts(local_size, size) || environment_variable("UNISONO_STORE")) return;
   reject(
@@ -91,7 +93,7 @@ void require_store(const Variables& variables, const char* local_size, int size)
       local_size);
 }
 
-// "gpu07" for "gpu[07-12,15],login".
+// The first host of a Slurm node list: "gpu07" for "gpu[07-12,15],login".
 std::string first_node(std::string_view list) {
   std::string name;
   for (size_t at = 0; at < list.size() && list[at] != ','; ++at) {
@@ -121,14 +123,16 @@ std::optional<Launch> from_torchrun() {
   if (launch.size > 1) variables.require({"MASTER_PORT"});
   launch.job =
       join({"MASTER_ADDR", "MASTER_PORT", "TORCHELASTIC_RUN_ID", "TORCHELASTIC_RESTART_COUNT"});
-  // Variables that were set by hand seldom have the local size.
+  // A user who sets these variables by hand seldom sets LOCAL_WORLD_SIZE. MASTER_ADDR then shows
+  // whether the job spans hosts.
   const bool spans =
       environment_variable("LOCAL_WORLD_SIZE")
           ? variables.spans_hosts("LOCAL_WORLD_SIZE", launch.size)
           : launch.size > 1 &&
                 !is_loopback(environment_variable("MASTER_ADDR").value_or("localhost"));
   if (spans) {
-    // PyTorch's own store has MASTER_PORT, and its agents count restarts each by itself.
+    // PyTorch's own store occupies MASTER_PORT, so Unisono takes the next port. Each host's agent
+    // counts restarts separately, so the restart count cannot be part of the job's identity.
     launch.job = join({"MASTER_ADDR", "MASTER_PORT", "TORCHELASTIC_RUN_ID"});
     serve_store_at(launch, variables.text({"MASTER_ADDR"}),
                    variables.number({"MASTER_PORT"}, 1, UINT16_MAX - 1) + 1);
@@ -146,7 +150,8 @@ std::optional<Launch> from_open_mpi() {
   return launch;
 }
 
-// Hydra gives no job id, but the ranks of one host all hold a socket to the same process.
+// Hydra, MPICH's launcher, gives no job id. The ranks of one host all hold a socket to the same
+// proxy process, so that process identifies the job.
 std::string identify_hydra(int socket) {
   ucred proxy{};
   socklen_t length = sizeof(proxy);
@@ -162,7 +167,7 @@ std::string identify_hydra(int socket) {
 }
 
 std::optional<Launch> from_mpich() {
-  // Slurm sets these too, when it serves PMI, and then knows more.
+  // Slurm also sets the PMI variables when it serves PMI, and its own variables then say more.
   if (environment_variable("SLURM_STEP_NUM_NODES") && !environment_variable("MPI_LOCALNRANKS"))
     return std::nullopt;
   const Variables variables("MPICH", {"PMI_RANK", "PMI_SIZE"});
@@ -180,7 +185,7 @@ std::optional<Launch> from_mpich() {
 std::optional<Launch> from_slurm() {
   const Variables variables("Slurm", {"SLURM_PROCID", "SLURM_STEP_NUM_TASKS"});
   if (!variables) return std::nullopt;
-  // A batch script or an interactive shell has a task's variables, but is no task of a step.
+  // A batch script or an interactive shell has a task's variables, but is not a task of a job step.
   constexpr std::string_view kInteractiveStep = "4294967290";
   const char* step = first_set({"SLURM_STEP_ID", "SLURM_STEPID", "SLURM_STEP_NUM_TASKS"});
   if ((step == nullptr || variables.text({step}) == kInteractiveStep) &&
@@ -192,7 +197,7 @@ std::optional<Launch> from_slurm() {
   launch.job = variables.text({"SLURM_JOB_ID", "SLURM_JOBID"}) + '.' +
                variables.text({"SLURM_STEP_ID", "SLURM_STEPID"});
   if (variables.spans_hosts("SLURM_STEP_NUM_NODES", 1)) {
-    // Below the ports that Linux hands out by itself.
+    // The port is derived from the job, and lies below Linux's range of ephemeral ports.
     const Token hash = digest(launch.job);
     serve_store_at(launch, first_node(variables.text({"SLURM_STEP_NODELIST"})),
                    20000 + (((hash[0] << 8) + hash[1]) % 9000));
@@ -203,7 +208,7 @@ std::optional<Launch> from_slurm() {
 }  // namespace
 
 std::optional<Launch> detect_launch() {
-  // A launcher that another can start comes before it.
+  // Launchers can be nested, as when Slurm starts torchrun. The inner one must be tried first.
   for (const auto detect : {from_unisono, from_torchrun, from_open_mpi, from_mpich, from_slurm}) {
     std::optional<Launch> launch = detect();
     if (launch && environment_variable("UNISONO_STORE")) use_store(*launch);

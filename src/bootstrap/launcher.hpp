@@ -1,4 +1,4 @@
-// What the launcher's environment says about this process.
+// Reads this process's rank, size and job from the environment variables of its launcher.
 #pragma once
 
 #include <optional>
@@ -11,15 +11,16 @@ struct Launch {
   int rank = 0;
   int size = 1;
 
-  // Ranks meet through the store, if there is one. Otherwise by `job`, which is text that all ranks
-  // of this job see, and no rank of another.
+  // If `store` holds a URL, the ranks find each other through that store, with `token` as its
+  // secret. Otherwise they use `job`, a text that is the same on all ranks of this job and differs
+  // between jobs.
   std::string store = {};
   std::string token = {};
   std::string job = {};
 };
 
-// Nothing if no launcher started us. Throws `invalid_argument` if its variables are bad or half
-// set.
+// Returns nothing if no launcher started this process. Throws `invalid_argument` if a launcher's
+// variables are malformed or only partly set.
 std::optional<Launch> detect_launch();
 
 }  // namespace unisono::internal

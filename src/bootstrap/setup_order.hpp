@@ -1,5 +1,8 @@
-// Set-ups that use the same store or id pair up in the order of arrival. So a rank that has started
-// several, without waiting for each, must run them in the order that it started them.
+// Runs a rank's set-ups in the order in which the rank started them.
+//
+// When several groups are set up through the same store or clique id, ranks are matched in order of
+// arrival. So a rank that starts several set-ups without waiting for each must not let a later one
+// overtake an earlier one.
 #pragma once
 
 #include <list>
@@ -12,7 +15,8 @@
 
 namespace unisono::internal {
 
-// One set-up's position in the queue of a rank and a rendezvous.
+// One set-up's place in a queue. The process has one queue for each pair of a rank and a rendezvous
+// name, which identifies a store or a clique id.
 class SetUpTurn {
  public:
   SetUpTurn(const std::string& rendezvous, int rank)
@@ -29,7 +33,7 @@ class SetUpTurn {
     queue_->turns.remove(this);
   }
 
-  // Returns once all of this rank's earlier set-ups at the rendezvous have ended.
+  // Returns once this rank's earlier set-ups with the same rendezvous name have all ended.
   void wait(const Options& options, Millis timeout) const {
     SupervisedWait(rank_, timeout, options)
         .poll_until([&] { return is_first(); },

@@ -1,3 +1,4 @@
+// Groups ranks by host, and cuts the reduction tree into pieces that each lie on one host.
 #include "multihost/host_map.hpp"
 
 #include <map>

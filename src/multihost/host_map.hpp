@@ -1,3 +1,4 @@
+// The assignment of a communicator's ranks to hosts.
 #pragma once
 
 #include <span>
@@ -7,7 +8,7 @@
 
 namespace unisono::internal {
 
-// Which ranks each host has. Hosts are in the order of their first ranks, which lead them.
+// A host's lowest rank is its leader, and hosts are numbered in the order of their leaders.
 // Immutable.
 class HostMap {
  public:
@@ -22,10 +23,10 @@ class HostMap {
   int leader_of(int host) const { return ranks_[host][0]; }
   int fewest_ranks() const { return fewest_ranks_; }
 
-  // The largest parts of the reduction tree that lie on one host each, in rank order. A host
-  // contributes one partial result for each of its own.
+  // A piece is a largest subtree of the reduction tree whose ranks are all on one host. A host
+  // contributes one partial result for each of its pieces. The list is in rank order.
   const std::vector<Subtree>& pieces() const { return pieces_; }
-  // Indices into that.
+  // The pieces of `host`, as indices into pieces().
   const std::vector<int>& pieces_on(int host) const { return pieces_on_[host]; }
 
  private:

@@ -1,22 +1,21 @@
-// The memory that the ranks of one host share for the network's sake. UCX touches nothing else, so
-// after a failure no user's buffer is in its hands.
+// The shared memory in which the ranks of one host stage network traffic and record what they know
+// of other ranks. UCX is given no user buffer, so it cannot touch one after a call has failed.
 #pragma once
 
 #include <atomic>
-#include <memory>
 
 #include "multihost/host_map.hpp"
 #include "shm/team.hpp"
 
 namespace unisono::internal {
 
-// What this host has heard of one rank. Times are from ticks(), and 0 is never.
+// What this host knows of one rank. Times are from ticks(), and 0 means never.
 struct KnownState {
   std::atomic<uint64_t> last_call;
   std::atomic<int64_t> asked_at;
-  std::atomic<int64_t> heard_at;  // for a rank of this host, its own heartbeat
+  std::atomic<int64_t> heard_at;  // time of the last status reply, or of a local rank's heartbeat
   std::atomic<int64_t> gone_at;
-  std::atomic<Presence> fate;  // `left` or `dead`, once it is gone
+  std::atomic<Presence> presence;  // `left` or `dead` once the rank is gone, `absent` before
   std::atomic<bool> blocked;
   std::atomic<bool> stalled;
   std::atomic<bool> in_call;
@@ -31,7 +30,7 @@ struct alignas(kCacheLine) AgreedFailure {
   PackedError error;
 };
 
-// The most that a step of a call's opening carries.
+// The largest call summary, and so the most that one step of recursive doubling carries.
 inline constexpr size_t kSummaryBytes = 33 << 10;
 
 // Pages are allocated when first touched. Thread-safe.
@@ -46,28 +45,29 @@ class NetStaging {
     return reinterpret_cast<KnownState*>(&agreed_failure() + 1)[rank];
   }
 
-  // All that follows.
+  // The range that holds all the buffers below, for registering with the transport.
   Bytes buffers() const { return {memory_, (chunks_ * chunk_bytes_) + (3 * kSummaryBytes)}; }
   std::byte* summary_buffer(size_t which) const { return chunk(chunks_) + (which * kSummaryBytes); }
 
-  // Each of these holds a chunk. They take turns, since several chunks are under way at once.
+  // result(), input() and partial() each hold one chunk of the pipeline. Several chunks are in
+  // flight at once, so each has several buffers, which `sequence` selects in rotation.
   size_t chunk_bytes() const { return chunk_bytes_; }
-  std::byte* result(size_t turn) const { return chunk(turn % 3); }
-  std::byte* input(int seat, size_t turn) const {
-    return chunk(3 + seats_ + (2 * seat) + (turn % 2));
+  std::byte* result(size_t sequence) const { return chunk(sequence % 3); }
+  std::byte* input(int local_rank, size_t sequence) const {
+    return chunk(3 + local_size_ + (2 * local_rank) + (sequence % 2));
   }
-  // Of the piece that starts at `seat`.
-  std::byte* partial(int seat, size_t turn) const {
-    return input(static_cast<int>(seats_) + seat, turn);
+  // The partial result of the piece (see HostMap) whose first rank is `local_rank`.
+  std::byte* partial(int local_rank, size_t sequence) const {
+    return input(static_cast<int>(local_size_) + local_rank, sequence);
   }
-  // For other hosts' partial results. It holds a chunk for each seat.
+  // Receives other hosts' partial results. Its size is one chunk for each rank of this host.
   std::byte* inbox() const { return chunk(3); }
 
  private:
   std::byte* chunk(size_t index) const { return memory_ + (index * chunk_bytes_); }
 
-  size_t seats_;
-  size_t chunks_ = 3 + (5 * seats_);
+  size_t local_size_;
+  size_t chunks_ = 3 + (5 * local_size_);
   size_t chunk_bytes_;
   std::byte* memory_;
 };

@@ -1,3 +1,4 @@
+// Opens a rank's endpoint, and assembles its Network from the contacts of all ranks.
 #include "multihost/network.hpp"
 
 #include <algorithm>

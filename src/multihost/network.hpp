@@ -1,4 +1,4 @@
-// All that a rank has, beyond its host's segment, when its group spans hosts.
+// Everything that a rank needs besides its host's segment when its group spans hosts.
 #pragma once
 
 #include <memory>
@@ -10,11 +10,12 @@
 
 namespace unisono::internal {
 
-// Where other hosts reach one rank. It is opened before the group forms.
+// The transport and sockets through which other hosts reach one rank. They are opened before the
+// group forms.
 struct Endpoint {
   Endpoint(Interface chosen, int rank);
 
-  // What the other ranks need to know of it, as bytes.
+  // The endpoint's addresses and secret, serialised for the other ranks.
   std::string contact() const;
   // The part of a contact that Transport::add_peer takes.
   static std::string transport_address(std::string_view contact);
@@ -23,7 +24,7 @@ struct Endpoint {
   std::unique_ptr<Transport> transport;
   std::unique_ptr<LivenessListener> liveness;
   // The Paxos acceptor's socket. It listens from the start, so that a refused connection proves a
-  // death, but nobody serves it until a shrink.
+  // death, but no connection is accepted until a shrink.
   Address acceptor_address;
   Fd acceptor_socket;
   Token acceptor_secret = random_token();
@@ -31,24 +32,26 @@ struct Endpoint {
 
 class Network {
  public:
-  // `contacts` are those of all ranks. It waits for nobody.
+  // `contacts` holds every rank's Endpoint::contact(). The constructor waits for no other rank.
   Network(Team& team, HostMap map, Endpoint endpoint, const std::vector<std::string>& contacts);
 
   const Interface& interface() const { return interface_; }
   std::string describe() const;
 
-  // The map of a new group whose ranks are, in order, these ranks of ours.
+  // The host map of a new group whose rank i is rank `parent_ranks[i]` of this group.
   HostMap map_of(std::span<const int> parent_ranks) const;
 
-  // One call at a time. Throws a Rejection, or else the failure of the group.
+  // Runs one collective, and only one at a time. Throws a Rejection, or else the group's failure.
   Algorithm run(const Call& call, Mailbox& mailbox) {
     return run_across_hosts(net_, doubling_, mailbox, call);
   }
 
-  // As in FailureDetector. It is called before any error reaches the user, who may then exit.
+  // See FailureDetector::spread_failure(). Call this before any error reaches the user, who may
+  // then exit.
   void spread_failure() noexcept { detector_.spread_failure(); }
 
-  // For a shrink. `contact` is where this rank will be in the new group.
+  // Starts this rank's Paxos acceptor, for a shrink. `contact` is the rank's contact in the new
+  // group.
   std::shared_ptr<Acceptor> start_acceptor(std::string contact);
   std::span<const AcceptorAddress> acceptors() const { return acceptors_; }
 

@@ -1,13 +1,14 @@
-/* The agreement across hosts, as in src/network/election. Two ranks propose at once, any motion or
- * reply may be lost, as across a cut, and two other ranks may die. The two proposers never hold
- * different decrees. docs/failures.md says what more deaths, among more ranks, can do.
+/* The Paxos agreement on the survivors of a shrink, as in src/multihost/fault/election.cc. Two
+ * ranks propose at once, any request or reply may be lost, as in a network partition, and the two
+ * other ranks may die. The two proposers never decide on different values. docs/failures.md says
+ * what more deaths, among more ranks, can do.
  *
  * Key steps: MAJORITY ADOPT_ACCEPTED KEEP_PROMISE PROOF_OF_DEATH EARLIER_DEATHS_ONLY */
 #define RANKS 4
 
 bool dead[RANKS];
 byte promised[RANKS], accepted[RANKS], value[RANKS];
-byte decree;
+byte decided;
 
 #ifdef NO_PROOF_OF_DEATH
 #define KNOWN_LIVING 1
@@ -24,24 +25,24 @@ inline count_the_living() {
   fi
 }
 
-inline close_step() {
+inline end_phase() {
 #ifdef NO_EARLIER_DEATHS_ONLY
   count_the_living();
 #endif
 #ifdef NO_MAJORITY
   living = 0;
 #endif
-  has_quorum = 2 * ayes > living;
+  has_quorum = 2 * votes > living;
   peer = 0;
-  ayes = 0;
+  votes = 0;
   latest = 0;
   count_the_living()
 }
 
-/* Ranks 0 and 1. A proposer's ballot, and its own list of survivors, are both its rank plus 1. */
+/* Ranks 0 and 1 propose. Each uses its rank plus 1 as its ballot and as its initial value. */
 active [2] proctype proposer() {
-  byte ballot = _pid + 1, draft = _pid + 1;
-  byte peer, ayes, latest, living;
+  byte ballot = _pid + 1, proposal = _pid + 1;
+  byte peer, votes, latest, living;
   bool has_quorum;
   atomic { count_the_living() }
   do
@@ -51,9 +52,9 @@ active [2] proctype proposer() {
       :: !dead[peer] && ballot >= promised[peer] ->
         promised[peer] = ballot;
         if
-        :: ayes++;
+        :: votes++;
 #ifndef NO_ADOPT_ACCEPTED
-          draft = (accepted[peer] > latest -> value[peer] : draft);
+          proposal = (accepted[peer] > latest -> value[peer] : proposal);
           latest = (accepted[peer] > latest -> accepted[peer] : latest)
 #endif
         :: skip
@@ -62,7 +63,7 @@ active [2] proctype proposer() {
       fi;
       peer++
     }
-  :: atomic { peer == RANKS -> close_step(); break }
+  :: atomic { peer == RANKS -> end_phase(); break }
   od;
 end_without_quorum:
   has_quorum;
@@ -77,9 +78,9 @@ end_without_quorum:
 #endif
         promised[peer] = ballot;
         accepted[peer] = ballot;
-        value[peer] = draft;
+        value[peer] = proposal;
         if
-        :: ayes++
+        :: votes++
         :: skip
         fi
       :: skip
@@ -87,9 +88,9 @@ end_without_quorum:
       peer++
     }
   :: atomic {
-      peer == RANKS -> close_step();
-      assert(!has_quorum || decree == 0 || decree == draft);
-      decree = (has_quorum -> draft : decree);
+      peer == RANKS -> end_phase();
+      assert(!has_quorum || decided == 0 || decided == proposal);
+      decided = (has_quorum -> proposal : decided);
       living = 0;
       break
     }

@@ -20,14 +20,15 @@ unisono_status submit(unisono_comm* comm, const unisono_executor* executor, unis
                 [&] { return call(comm_of(comm), executor_of(executor, async)); });
 }
 
-// A count that would overflow stays too large, for the Checker to refuse.
+// A buffer of `count` elements per rank. If the total would overflow, `count` alone is used, which
+// is still too large and which the Checker refuses.
 template <class Void>
 BasicBuffer<Void> blocks(const Communicator& comm, Void* data, size_t count, unisono_dtype dtype) {
   size_t total = 0;
   return block(data, __builtin_mul_overflow(count, comm.size(), &total) ? count : total, dtype);
 }
 
-// A list for the length of one call. Only a very long one reaches the heap.
+// A list that lives for one call. It is kept on the stack unless it is very long.
 template <class T>
 class ShortList {
  public:

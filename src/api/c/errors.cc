@@ -7,7 +7,8 @@
 namespace unisono::internal {
 namespace {
 
-// Enumerators are converted by value. Both sides count up without gaps, so the ends suffice.
+// Enumerators are converted by value. The C and C++ enums both count up without gaps, so checking
+// the last value of each is enough.
 static_assert(UNISONO_SYSTEM == static_cast<int>(Code::system) + 1);
 static_assert(UNISONO_C128 == static_cast<int>(DType::c128));
 static_assert(UNISONO_BIT_XOR == static_cast<int>(Op::bit_xor));
@@ -16,13 +17,14 @@ static_assert(UNISONO_SIGNAL_ADD == static_cast<int>(SignalOp::add));
 static_assert(UNISONO_LE == static_cast<int>(Compare::le));
 static_assert(UNISONO_ANY_SOURCE == any_source && UNISONO_NO_COLOR == no_color);
 
-// Plain bytes, because a thread's destructors run before atexit handlers, which may call us.
-struct Latest {
+// A thread's latest error. It has no destructor, because thread-local destructors run before atexit
+// handlers, which may still call the library.
+struct LatestError {
   std::array<char, 2048> message;
   std::array<int, kMaxRanksPerHost> ranks;
   size_t rank_count;
 };
-thread_local Latest latest;
+thread_local LatestError latest;
 
 unisono_status record_parts(Code code, std::string_view message, std::span<const int> ranks) {
   latest.message.at(message.copy(latest.message.data(), latest.message.size() - 1)) = '\0';
@@ -50,7 +52,7 @@ unisono_status record_current_error() noexcept {
 using namespace unisono;
 using namespace unisono::internal;
 
-// These views are of string literals, so they end in a zero.
+// These views are of string literals, so they are null-terminated.
 // NOLINTBEGIN(bugprone-suspicious-stringview-data-usage)
 const char* unisono_version() { return version().data(); }
 

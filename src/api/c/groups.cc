@@ -1,4 +1,4 @@
-// The C interface: options, and the life of a communicator.
+// The C interface: options, and creating, inspecting and destroying communicators.
 #include <bit>
 
 #include "api/access.hpp"

@@ -1,4 +1,4 @@
-// What the C handles hold, and the one way that a C function runs C++.
+// The structs behind the C handles, and the helpers that turn C++ exceptions into status codes.
 #pragma once
 
 #include <memory>
@@ -24,10 +24,10 @@ struct unisono_array { unisono::SymmetricBuffer value; };
 
 namespace unisono::internal {
 
-// Makes `error` this thread's latest.
+// Stores `error` for unisono_last_error() on this thread, and returns its status code.
 unisono_status record(const Error& error) noexcept;
 
-// The same, for the exception being handled.
+// Like record(), for the exception being handled.
 unisono_status record_current_error() noexcept;
 
 template <class Body>
@@ -46,7 +46,7 @@ T* required(T* pointer, const char* name) {
   return pointer;
 }
 
-// Sets `*result` to a new handle on what `make` returns.
+// Sets `*result` to a new handle that owns what `make` returns.
 template <class Handle, class Make>
 unisono_status create(Handle** result, const char* name, const Make& make) {
   return guarded([&] {

@@ -13,7 +13,7 @@ class CustomStore final : public Store {
   CustomStore(unisono_store_set_fn setter, unisono_store_get_fn getter, void* user)
       : set_(setter), get_(getter), user_(user) {}
 
-  // Keys and values are handed over with a zero after them, for stores that want C strings.
+  // Keys and values are passed null-terminated, for stores that want C strings.
   void set(std::string_view key, std::string_view value, Millis timeout) override {
     check("set", set_(user_, std::string(key).c_str(), key.size(), std::string(value).c_str(),
                       value.size(), timeout.count()));

@@ -1,3 +1,5 @@
+// The public Clique and CliqueCache. The cache creates a clique at first use, and replaces one that
+// has failed.
 #include <map>
 #include <mutex>
 
@@ -59,14 +61,16 @@ CliqueCache::~CliqueCache() = default;
 
 std::shared_ptr<Clique> CliqueCache::acquire(const CliqueKey& key) {
   state_->guard.throw_if_inherited();
-  // Destroyed after the lock is let go, since it waits for callbacks, and those may acquire.
+  // Declared before the lock, so that it is destroyed after the lock is released. Destroying a
+  // clique waits for its callbacks, and those may call acquire().
   std::shared_ptr<Clique> failed;
   const std::scoped_lock lock(state_->mutex);
   if (const auto found = state_->cliques.find(key); found != state_->cliques.end()) {
     const Health health = found->second->health();
     if (health) return found->second;
     failed = std::move(state_->cliques.extract(found).mapped());
-    // A death alone ends nothing that is pending, and a set-up would stay in the new one's way.
+    // A peer's death does not by itself end pending calls, and a pending set-up would block the new
+    // clique's. So fail every local rank.
     for (const Communicator& comm : failed->communicators()) {
       if (comm) Access::engine(comm).backend().health().fail(*health.error);
     }

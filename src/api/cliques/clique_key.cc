@@ -1,3 +1,4 @@
+// The public methods of CliqueKey.
 #include <algorithm>
 
 #include <fmt/format.h>

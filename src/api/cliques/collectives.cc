@@ -1,6 +1,6 @@
+// The public methods of Collectives: choosing a backend, and creating communicators and memory with
+// it.
 #include "api/cliques/collectives.hpp"
-
-#include <thread>
 
 #include <climits>
 
@@ -32,7 +32,7 @@ Creation creation_of(const Options& options) {
   return options.blocking_creation ? Creation::blocking : Creation::deferred;
 }
 
-// A communicator of the backend `with`, that has one rank for each node.
+// Creates a communicator of the backend `with` that has one rank for each node of the topology.
 Communicator connect_nodes(std::string_view call, const std::shared_ptr<const Placement>& known,
                            const Registration& with, const Options& options, Creation creation) {
   if (!known) reject("{}: call initialize_topology first", call);
@@ -48,7 +48,7 @@ Communicator connect_nodes(std::string_view call, const std::shared_ptr<const Pl
       create_ranks(with, job.node_count, {&node, 1}, rendezvous, options, creation)[0]);
 }
 
-// Throws if one is empty.
+// Throws if any of `comms` is empty.
 std::vector<Backend*> backends_of(std::span<Communicator> comms) {
   std::vector<Backend*> backends;
   backends.reserve(comms.size());
@@ -75,7 +75,8 @@ std::string Collectives::State::rendezvous_name(const CliqueKey& key) const {
 CliqueId Collectives::State::default_id(const CliqueKey& key, const Options& options) const {
   const std::vector<DeviceRank> local = local_ranks(key);
   if (local.empty()) reject("no member of the clique of {} lives in this process", key.to_string());
-  // The same each time, so that threads may ask for their ranks one by one.
+  // If all ranks are local, the id depends only on the key and the seed. Threads can then create
+  // their ranks separately and still get the same id.
   if (std::ssize(local) == key.size()) return derive_id(rendezvous_name(key), to_hex(seed.secret));
   Attempt attempt = start_attempt(local[0].rank, key.size(), options);
   return look_up_id(*placement()->topology().store, key, attempt);

@@ -1,4 +1,4 @@
-// What the copies of a Collectives share.
+// The state that all copies of a Collectives share.
 #pragma once
 
 #include <memory>
@@ -21,7 +21,7 @@ struct Collectives::State {
     return known_placement;
   }
 
-  // The topology's, if any.
+  // The topology's store, or null.
   std::shared_ptr<Store> store() const {
     const auto known = placement();
     return known ? known->topology().store : nullptr;
@@ -32,7 +32,8 @@ struct Collectives::State {
   CliqueId default_id(const CliqueKey& key, const Options& options) const;
 
   const internal::Registration& backend;
-  const internal::JoinToken seed = internal::JoinToken::create();  // of the ids of local cliques
+  // The source of the ids of cliques whose ranks are all in this process.
+  const internal::JoinToken seed = internal::JoinToken::create();
   mutable std::mutex mutex;
   std::shared_ptr<const internal::Placement> known_placement;
 };

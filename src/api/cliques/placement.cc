@@ -1,6 +1,5 @@
+// Validates a Topology, and finds this node's ranks in a clique.
 #include "api/cliques/placement.hpp"
-
-#include <fmt/format.h>
 
 #include "core/errors.hpp"
 

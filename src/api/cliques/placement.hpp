@@ -1,4 +1,4 @@
-// Which node each device of a job is on.
+// Maps each device of a job to its node.
 #pragma once
 
 #include <map>
@@ -16,12 +16,13 @@ class Placement {
 
   const Topology& topology() const { return topology_; }
 
-  // Throws `invalid_argument` if a member is no device of the job.
+  // The members of `key` that are on this node. Throws `invalid_argument` if `key` names a device
+  // that the job does not have.
   std::vector<DeviceRank> local_ranks(const CliqueKey& key) const;
 
  private:
   Topology topology_;
-  std::map<DeviceId, int> ordinals_;  // of our own devices, if the topology lists them
+  std::map<DeviceId, int> ordinals_;  // of this node's devices, if the topology lists them
 };
 
 }  // namespace unisono::internal

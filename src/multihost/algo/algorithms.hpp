@@ -1,4 +1,4 @@
-// The ways to run a call across hosts.
+// The algorithms that run a collective across hosts.
 #pragma once
 
 #include "multihost/algo/recursive_doubling.hpp"
@@ -6,23 +6,26 @@
 
 namespace unisono::internal {
 
-// Chooses one and runs it. Throws a Rejection, or else the failure of the group.
+// Chooses an algorithm and runs it. Throws a Rejection, or else the group's failure.
 Algorithm run_across_hosts(NetContext& net, RecursiveDoubling& doubling, Mailbox& mailbox,
                            const Call& call);
 
-// Whether each block is for one rank, so that a host has nothing to combine or to share.
-inline bool is_personal(const Call& call) {
+// Whether each block goes from one rank to one rank, so that a host has nothing to reduce or to
+// share among its ranks.
+inline bool is_pairwise(const Call& call) {
   return !call.shape().reduces && call.collective != Collective::broadcast &&
          (call.shape().in.per_rank || call.shape().out.root_only ||
           call.collective == Collective::permute);
 }
 
-// These two are for a call that is too large for recursive doubling. The ranks have found that they
-// agree on it, and `longest` is the longest block of any, in bytes. The first takes the calls that
-// is_personal() picks.
+// run_pairwise() and run_pipeline() take the calls that are too large for recursive doubling, after
+// the ranks have checked that their calls match. `longest` is the longest block of any rank, in
+// bytes.
+//
+// run_pairwise() is for the calls for which is_pairwise() holds.
 void run_pairwise(const NetContext& net, Mailbox& mailbox, const Call& call, size_t longest);
 
-// Any other call.
+// run_pipeline() is for all other calls.
 void run_pipeline(NetContext& net, const Call& call, size_t longest);
 
 }  // namespace unisono::internal

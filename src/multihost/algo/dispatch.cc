@@ -1,10 +1,12 @@
-// Runs a call across hosts: recursive doubling, and then whatever that leaves to do.
+// Runs a collective across hosts. Recursive doubling checks the call and completes a small one. A
+// large call then goes on to the pairwise or the pipelined algorithm.
 #include "multihost/algo/algorithms.hpp"
 
 namespace unisono::internal {
 namespace {
 
-// After an opening that found a difference, all ranks share the details.
+// Gives every rank the details of all ranks' calls, once recursive doubling has found that they
+// differ.
 class NetPeerCalls final : public PeerCalls {
  public:
   NetPeerCalls(NetContext& net, const Call& call)
@@ -59,7 +61,7 @@ Algorithm run_phases(NetContext& net, RecursiveDoubling& doubling, Mailbox& mail
     net.confirm_delivery();
     return Algorithm::one_shot;
   }
-  if (is_personal(call)) {
+  if (is_pairwise(call)) {
     net.confirm_delivery();
     run_pairwise(net, mailbox, call, longest);
     return Algorithm::direct;

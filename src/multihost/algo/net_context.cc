@@ -1,3 +1,4 @@
+// The waits, transfers and delivery acknowledgements of collectives across hosts.
 #include "multihost/algo/net_context.hpp"
 
 #include "net/wire.hpp"
@@ -13,27 +14,29 @@ NetContext::NetContext(Team& team, const HostMap& map, const NetStaging& staging
       engine_(engine),
       detector_(detector),
       host_(map.host_of(rank())),
-      accounts_(leads() ? map.hosts() : 0) {}
+      acks_(leads() ? map.hosts() : 0) {}
 
-// Returns once `ready()`, or the group has failed.
+// Returns once `ready()` holds or the group has failed. `awaited()` lists the ranks that the wait
+// still depends on, in ascending order.
 void NetContext::wait(Doorbell& bell, FunctionRef<bool()> ready,
                       FunctionRef<std::vector<int>()> awaited) {
   constexpr Millis kAskAfter{20};
   std::optional<Deadline> ask_from;
   const auto check_peers = [&] {
-    // A rank may do its part and then go, so we look for that part after seeing it gone.
+    // A rank may do its part and then exit. So a rank counts as lost only if it is still awaited
+    // after it was seen to be gone.
     std::vector<int> gone = awaited();
     std::erase_if(gone, [&](int other) { return !member_.is_gone(other); });
     const std::vector<int> ranks = awaited();
     std::erase_if(gone, [&](int other) { return !std::ranges::binary_search(ranks, other); });
     if (!gone.empty()) {
-      // Some may have left because others died.
+      // Blame the dead ranks if there are any, since the others may have left because of them.
       const std::vector<int> dead = member_.ranks_that_are(Presence::dead);
       throw member_.loss(team_.call_name(), dead.empty() ? gone : dead);
     }
     if (!ask_from) ask_from.emplace(kAskAfter);
     if (!ask_from->expired()) return;
-    detector_.judge(member_.state().last_call);
+    detector_.fail_if_call_cannot_end(member_.state().last_call);
     for (const int other : ranks) detector_.refresh_in_call(other);
   };
   member_.wait(bell, timeout_, ready, check_peers, [&] {
@@ -52,19 +55,19 @@ void NetContext::meet(const Round& round) {
   if (!round.meet(local_rank(), local_size(), bell, wait_for_all)) throw member_.failure();
 }
 
-NetContext::Account& NetContext::account_with(int host) {
-  Account& account = accounts_[host];
-  if (!account.owes && !account.is_owed) open_accounts_.push_back(host);
-  return account;
+NetContext::AckState& NetContext::begin_transfer_with(int host) {
+  AckState& acks = acks_[host];
+  if (!acks.expects_ack && !acks.must_send_ack) unconfirmed_hosts_.push_back(host);
+  return acks;
 }
 
 void NetContext::send(int host, ConstBytes data) {
-  account_with(host).owes = true;
+  begin_transfer_with(host).expects_ack = true;
   engine_.with_transport([&](Transport& transport) { transport.send(map_.leader_of(host), data); });
 }
 
 void NetContext::receive(int host, Bytes data) {
-  account_with(host).is_owed = true;
+  begin_transfer_with(host).must_send_ack = true;
   engine_.with_transport(
       [&](Transport& transport) { transport.receive(map_.leader_of(host), data); });
 }
@@ -80,36 +83,38 @@ void NetContext::complete() {
 }
 
 void NetContext::confirm_delivery() {
-  if (open_accounts_.empty()) return;
+  if (unconfirmed_hosts_.empty()) return;
   engine_.with_transport([&](Transport& transport) {
-    for (const int host : open_accounts_) {
-      Account& account = accounts_[host];
-      if (std::exchange(account.is_owed, false))
-        transport.tell(map_.leader_of(host), as_wire(ControlHeader{ControlKind::delivered}));
-      if (std::exchange(account.owes, false)) ++account.deliveries;
+    for (const int host : unconfirmed_hosts_) {
+      AckState& acks = acks_[host];
+      if (std::exchange(acks.must_send_ack, false))
+        transport.send_control(map_.leader_of(host),
+                               as_wire(ControlHeader{ControlKind::delivered}));
+      if (std::exchange(acks.expects_ack, false)) ++acks.acks_expected;
     }
   });
-  // A host that has gone needs nothing more, and its note may have gone with it.
+  // A host that is gone needs no more data, and its acknowledgement may have been lost with it.
   const auto all_confirmed = [&] {
     return engine_.with_transport([&](Transport& /*transport*/) {
-      std::erase_if(open_accounts_, [&](int host) {
+      std::erase_if(unconfirmed_hosts_, [&](int host) {
         const int leader = map_.leader_of(host);
-        return engine_.deliveries_to(leader) >= accounts_[host].deliveries ||
+        return engine_.acks_from(leader) >= acks_[host].acks_expected ||
                staging_.known_state(leader).gone_at != 0;
       });
 
-      return open_accounts_.empty();
+      return unconfirmed_hosts_.empty();
     });
   };
   wait(member_.state().mail_bell, all_confirmed, [&] {
     all_confirmed();
     std::vector<int> leaders;
-    leaders.reserve(open_accounts_.size());
-    for (const int host : open_accounts_) leaders.push_back(map_.leader_of(host));
+    leaders.reserve(unconfirmed_hosts_.size());
+    for (const int host : unconfirmed_hosts_) leaders.push_back(map_.leader_of(host));
     std::ranges::sort(leaders);
     return leaders;
   });
-  // A faster host may have finished this call and then failed the group. Our result stands.
+  // A faster host may have finished this call and then failed the group. This rank's result is
+  // still valid, so only a time-out is thrown.
   if (!all_confirmed() && member_.failure().code() == Code::timeout) throw member_.failure();
 }
 

@@ -1,6 +1,6 @@
-// One rank's means to take part in a collective across hosts: rounds with the ranks of its own host
-// and, if it leads that, exchanges with the other leaders. Every wait here keeps the failure
-// contract.
+// The primitives on which collectives across hosts are built: rounds with the ranks of the same
+// host and, for a host's leader, transfers with the other leaders. Every wait here ends on a
+// time-out, a lost peer or a failure of the group.
 #pragma once
 
 #include <vector>
@@ -26,27 +26,29 @@ class NetContext {
 
   void set_timeout(Millis timeout) { timeout_ = timeout; }
 
-  // As Team::synchronise.
+  // Waits for all ranks of this host to reach `round`, like Team::synchronise().
   void meet(const Round& round);
 
-  // For the leader: these start transfers, and complete() waits for all of them.
+  // For the host's leader only. send() and receive() start a transfer with the leader of `host`,
+  // and complete() waits for all transfers.
   void send(int host, ConstBytes data);
   void receive(int host, Bytes data);
   void complete();
 
-  // Once a call has received all its data: says so to the senders, and waits to hear the same of
-  // what it sent. The process may then end without taking any of that with it.
+  // Acknowledges the data received so far to its senders, and waits for the acknowledgements of the
+  // data sent. Call this after complete(). The process may then exit without losing data that a
+  // peer still needs.
   void confirm_delivery();
 
  private:
-  // Our dealings with another host.
-  struct Account {
-    bool is_owed = false;  // a `delivered` note, for this call
-    bool owes = false;
-    uint64_t deliveries = 0;
+  // The state of the `delivered` acknowledgements between this host and another.
+  struct AckState {
+    bool must_send_ack = false;  // data has come from the host since the last confirm_delivery()
+    bool expects_ack = false;    // data has gone to the host since the last confirm_delivery()
+    uint64_t acks_expected = 0;  // over the life of the group
   };
 
-  Account& account_with(int host);
+  AckState& begin_transfer_with(int host);
   void wait(Doorbell& bell, FunctionRef<bool()> ready, FunctionRef<std::vector<int>()> awaited);
 
   Team& team_;
@@ -57,8 +59,8 @@ class NetContext {
   FailureDetector& detector_;
   int host_;
   Millis timeout_{};
-  std::vector<Account> accounts_;
-  std::vector<int> open_accounts_;
+  std::vector<AckState> acks_;
+  std::vector<int> unconfirmed_hosts_;
 };
 
 }  // namespace unisono::internal

@@ -1,12 +1,12 @@
-// all_to_all, gather, scatter and permute, as sends and receives: each block crosses the network
-// once, from its sender straight to its receiver. In step s, rank r deals with rank s - r, who in
-// that step deals with r.
+// Runs all_to_all, gather, scatter and permute as sends and receives. Each block crosses the
+// network once, from its sender straight to its receiver. In step s, rank r exchanges with rank s -
+// r (modulo the size), whose partner in that step is r.
 #include "multihost/algo/algorithms.hpp"
 
 namespace unisono::internal {
 
 void run_pairwise(const NetContext& net, Mailbox& mailbox, const Call& call, size_t longest) {
-  // An input that is received over is set aside first, this much at a time.
+  // Input that a receive would overwrite is first copied aside, at most this many bytes at a time.
   constexpr size_t kAsideBytes = 1 << 20;
   const int me = net.rank();
   const int ranks = net.map().ranks();

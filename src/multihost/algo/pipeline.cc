@@ -1,9 +1,12 @@
-// The reductions, all_gather and broadcast, a chunk at a time. Each host owns a slice of a chunk:
-// it gets that slice of every partial result, finishes it, and hands it to the hosts that want it.
-// That sends the least that any algorithm can, and keeps the tree's order on any number of hosts.
+// Runs large reductions, all_gather and broadcast across hosts, a chunk at a time.
 //
-// A chunk goes through four stages, with a round of the host between them, and four chunks are
-// under way at once. So while the leader has one on the network, the other ranks reduce the next.
+// Each host owns one slice of a chunk. The owner receives that slice of every partial result,
+// reduces it, and sends the result to the hosts that need it. That sends the least data that any
+// algorithm can, and keeps the order of the reduction tree on any number of hosts.
+//
+// A chunk goes through four steps: stage_input, combine, exchange and collect. The ranks of a host
+// meet between steps, and four chunks are in flight at once. So while the leader has one chunk on
+// the network, the other ranks reduce the next.
 #include "multihost/algo/algorithms.hpp"
 #include "multihost/algo/schedule.hpp"
 
@@ -29,7 +32,8 @@ class Pipeline {
   }
 
   void run() {
-    // A host's only rank has nothing to overlap, and keeps each chunk in its cache instead.
+    // A rank that is alone on its host has nothing to overlap. It takes each chunk through all four
+    // steps at once, which keeps the chunk in its cache.
     const size_t lag = net_.local_size() > 1 ? 1 : 0;
     for (size_t time = 0; time < chunks_ + (3 * lag); ++time) {
       net_.meet(net_.team().next_round());
@@ -47,7 +51,8 @@ class Pipeline {
  private:
   bool has_blocks() const { return shape_.in.per_rank || shape_.out.per_rank; }
 
-  // How much of each block a chunk holds. Every host's inbox must hold its slice of all pieces.
+  // The window is the part of each block that one chunk holds. It is limited so that every host's
+  // inbox can hold the host's slice of all pieces.
   size_t elements_in_window() const {
     const size_t room =
         staging_.chunk_bytes() / (shape_.reduces ? size_of(accumulator_of(call_.dtype)) : 1);
@@ -57,8 +62,9 @@ class Pipeline {
            std::min(room / map_.hosts(), room * map_.fewest_ranks() / map_.pieces().size());
   }
 
-  // Lays out the chunk at `offset`: the window of the one block, or those of each host's ranks in
-  // turn. It calls `visit(rank, at)` with each window's place in bytes, and returns the slices.
+  // Lays out the chunk that starts at `offset` in each block. The chunk holds the window of the
+  // call's only block, or else one window per rank, grouped by host. Calls `visit(rank, at)` with
+  // each window's byte offset in the chunk, and returns the slice that each host owns.
   template <class Visit>
   Slices lay_out(size_t offset, const Visit& visit) const {
     if (!has_blocks()) {
@@ -92,7 +98,7 @@ class Pipeline {
     });
   }
 
-  // A leader reads its own slice where it is.
+  // Whether the leader reduces its own slice straight from the user's input, without staging it.
   bool reads_in_place() const { return is_alone_ && net_.leads() && !has_blocks(); }
 
   void pack_partial(size_t offset, std::byte* to) const {
@@ -106,35 +112,38 @@ class Pipeline {
 
   int local_rank_of(int rank) const { return net_.team().member().local_rank_of(rank).value(); }
 
-  void stage_input(size_t offset, size_t turn) {
-    if (shape_.reduces && !is_alone_) pack(offset, staging_.input(net_.local_rank(), turn));
+  void stage_input(size_t offset, size_t sequence) {
+    if (shape_.reduces && !is_alone_) pack(offset, staging_.input(net_.local_rank(), sequence));
   }
 
-  // The leader has the network to see to, so the other ranks share the work.
-  void combine(size_t offset, size_t turn) {
-    if (!shape_.reduces) return pack(offset, staging_.result(turn));
-    if (is_alone_) pack_partial(offset, staging_.partial(net_.local_rank(), turn));
+  // Computes this host's partial results. The leader is busy with the network, so the other ranks
+  // share the reduction.
+  void combine(size_t offset, size_t sequence) {
+    if (!shape_.reduces) return pack(offset, staging_.result(sequence));
+    if (is_alone_) pack_partial(offset, staging_.partial(net_.local_rank(), sequence));
     if (net_.leads()) return;
     const Slices shares = Slices::even(slices_at(offset).bounds.back(), net_.local_size(), 0);
     const size_t first = shares.first(net_.local_rank());
     for (const int piece : map_.pieces_on(net_.host())) {
       const Subtree ranks = map_.pieces()[piece];
       if (ranks.count == 1) continue;
-      const int seat = local_rank_of(ranks.first);
+      const int first_local = local_rank_of(ranks.first);
       parts_.clear();
       data_.clear();
       for (int i = 0; i < ranks.count; ++i) {
         parts_.push_back({ranks.first + i, 1});
-        data_.push_back(staging_.input(seat + i, turn));
+        data_.push_back(staging_.input(first_local + i, sequence));
       }
-      reducer_.fold(parts_, data_, first, shares.count(net_.local_rank()),
-                    staging_.partial(seat, turn) + (first * size_of(reducer_.type_of(ranks))));
+      reducer_.fold(
+          parts_, data_, first, shares.count(net_.local_rank()),
+          staging_.partial(first_local, sequence) + (first * size_of(reducer_.type_of(ranks))));
     }
   }
 
-  void exchange(size_t offset, size_t turn) {
+  void exchange(size_t offset, size_t sequence) {
     const int host = net_.host();
-    // In all but an all-reduce, a host that only sends could get ever further ahead of the others.
+    // Except in an all-reduce, a host may only send, and could run ever further ahead of the
+    // others. Waiting for acknowledgements bounds its lead.
     constexpr size_t kMostChunksAhead = 2;
     if (call_.collective != Collective::all_reduce && offset / window_ % kMostChunksAhead == 0 &&
         offset != 0)
@@ -142,7 +151,7 @@ class Pipeline {
     const int root = map_.host_of(call_.root);
     const Slices slices = slices_at(offset);
     const auto result_of = [&](int owner) {
-      return Bytes(staging_.result(turn) + (slices.first(owner) * element_),
+      return Bytes(staging_.result(sequence) + (slices.first(owner) * element_),
                    slices.count(owner) * element_);
     };
     const auto post_result = [&](const Message& message) {
@@ -150,7 +159,7 @@ class Pipeline {
     };
 
     if (shape_.reduces) {
-      finish_own_slice(slices, offset, turn, result_of(host).data());
+      finish_own_slice(slices, offset, sequence, result_of(host).data());
     } else if (shape_.in.root_only) {
       from_root(host, root, slices, post_result);
       net_.complete();
@@ -163,16 +172,16 @@ class Pipeline {
     net_.complete();
   }
 
-  void finish_own_slice(const Slices& slices, size_t offset, size_t turn, std::byte* result) {
+  void finish_own_slice(const Slices& slices, size_t offset, size_t sequence, std::byte* result) {
     const int host = net_.host();
     const size_t stride = slices.count(host) * size_of(accumulator_of(call_.dtype));
     const auto slice_of = [&](int piece, int owner) {
       const Subtree ranks = map_.pieces()[piece];
       const size_t element = size_of(reducer_.type_of(ranks));
-      std::byte* start =
-          map_.host_of(ranks.first) == host
-              ? staging_.partial(local_rank_of(ranks.first), turn) + (slices.first(owner) * element)
-              : staging_.inbox() + (piece * stride);
+      std::byte* start = map_.host_of(ranks.first) == host
+                             ? staging_.partial(local_rank_of(ranks.first), sequence) +
+                                   (slices.first(owner) * element)
+                             : staging_.inbox() + (piece * stride);
       return Bytes(start, slices.count(owner) * element);
     };
     to_owners(map_, host, slices, [&](const Message& message) {
@@ -192,12 +201,12 @@ class Pipeline {
     message.is_send ? net_.send(message.peer, data) : net_.receive(message.peer, data);
   }
 
-  void collect(size_t offset, size_t turn) {
+  void collect(size_t offset, size_t sequence) {
     const Caching caching = net_.team().caching_for(call_);
     lay_out(offset, [&](int rank, size_t at) {
       if (!shape_.out.per_rank && rank != net_.rank()) return;
       const Bytes out = window(call_.out.block(rank), offset, window_);
-      copy({staging_.result(turn) + at, out.size()}, out.data(), caching);
+      copy({staging_.result(sequence) + at, out.size()}, out.data(), caching);
     });
   }
 
@@ -210,7 +219,7 @@ class Pipeline {
   size_t element_;
   size_t window_;
   size_t chunks_;
-  bool is_alone_ = false;  // this rank is a piece by itself
+  bool is_alone_ = false;  // whether this rank forms a piece (see HostMap) by itself
   std::vector<Subtree> parts_;
   std::vector<const std::byte*> data_;
 };

@@ -1,3 +1,5 @@
+// Writes, merges and exchanges call summaries, and copies a small call's result out of the last
+// one.
 #include "multihost/algo/recursive_doubling.hpp"
 
 namespace unisono::internal {
@@ -10,18 +12,18 @@ struct RecordHead {
 
 size_t padded(size_t bytes) { return (bytes + 15) / 16 * 16; }
 
-SummaryHeader& summary_at(std::byte* bulletin) {
-  return *reinterpret_cast<SummaryHeader*>(bulletin);
+SummaryHeader& summary_header(std::byte* summary) {
+  return *reinterpret_cast<SummaryHeader*>(summary);
 }
-const SummaryHeader& summary_at(const std::byte* bulletin) {
-  return *reinterpret_cast<const SummaryHeader*>(bulletin);
+const SummaryHeader& summary_header(const std::byte* summary) {
+  return *reinterpret_cast<const SummaryHeader*>(summary);
 }
 
-// Returns the place for its data.
-std::byte* add_record(std::byte* bulletin, Subtree ranks, size_t bytes) {
-  SummaryHeader& summary = summary_at(bulletin);
-  auto* head = new (bulletin + summary.bytes) RecordHead{ranks, bytes};
-  summary.bytes += sizeof(RecordHead) + padded(bytes);
+// Appends a record to `summary`, and returns where the record's data goes.
+std::byte* add_record(std::byte* summary, Subtree ranks, size_t bytes) {
+  SummaryHeader& header = summary_header(summary);
+  auto* head = new (summary + header.bytes) RecordHead{ranks, bytes};
+  header.bytes += sizeof(RecordHead) + padded(bytes);
   return reinterpret_cast<std::byte*>(head + 1);
 }
 
@@ -43,20 +45,21 @@ SummaryHeader RecursiveDoubling::run(const Call& call) {
   write_own(call, round.stage(net_.local_rank()));
   net_.meet(round);
 
-  const std::byte* bulletin = net_.leads() ? exchange_with_hosts(call, round) : round.stage(0);
+  const std::byte* summary = net_.leads() ? exchange_with_hosts(call, round) : round.stage(0);
   if (net_.local_size() > 1) {
     const Round result = team.next_round();
-    if (net_.leads()) copy({bulletin, summary_at(bulletin).bytes}, result.stage(0));
+    if (net_.leads()) copy({summary, summary_header(summary).bytes}, result.stage(0));
     net_.meet(result);
-    bulletin = result.stage(0);
+    summary = result.stage(0);
   }
-  SummaryHeader summary = summary_at(bulletin);
-  if (summary.descriptor.checksum != 0) summary.agrees = 0;
-  if (summary.agrees != 0 && summary.has_inputs != 0) deliver(call, bulletin);
-  return summary;
+  SummaryHeader header = summary_header(summary);
+  if (header.descriptor.checksum != 0) header.agrees = 0;
+  if (header.agrees != 0 && header.has_inputs != 0) deliver(call, summary);
+  return header;
 }
 
-// Whether no bulletin overflows if no rank's record is longer than this.
+// Whether every merged summary fits its buffer, provided that no rank's record is longer than
+// `record_bytes`.
 bool RecursiveDoubling::fits(const Call& call, size_t record_bytes) const {
   const Shape& shape = call.shape();
   if (shape.reduces)
@@ -68,14 +71,16 @@ bool RecursiveDoubling::fits(const Call& call, size_t record_bytes) const {
                                   (kSummaryBytes - sizeof(SummaryHeader)) / records;
 }
 
-// Uneven blocks are padded to this rank's longest.
+// Writes this rank's summary, with its input if that fits. Uneven blocks are padded to this rank's
+// longest.
 void RecursiveDoubling::write_own(const Call& call, std::byte* to) const {
   const size_t stride = call.block_bytes();
   const int blocks = call.shape().in.per_rank ? net_.map().ranks() : 1;
-  const bool rides = stride <= kSummaryBytes && fits(call, stride * blocks);
-  new (to)
-      SummaryHeader{descriptor_of(call), sizeof(SummaryHeader), call.refusal == nullptr, rides};
-  if (!rides || stride == 0 || (call.shape().in.root_only && call.root != net_.rank())) return;
+  const bool carries_input = stride <= kSummaryBytes && fits(call, stride * blocks);
+  new (to) SummaryHeader{descriptor_of(call), sizeof(SummaryHeader), call.refusal == nullptr,
+                         carries_input};
+  if (!carries_input || stride == 0 || (call.shape().in.root_only && call.root != net_.rank()))
+    return;
 
   std::byte* data = add_record(to, {net_.rank(), 1}, stride * blocks);
   for (int block = 0; block < blocks; ++block, data += stride) {
@@ -88,19 +93,19 @@ void RecursiveDoubling::write_own(const Call& call, std::byte* to) const {
 const std::byte* RecursiveDoubling::exchange_with_hosts(const Call& call, const Round& round) {
   const NetStaging& staging = net_.staging();
   std::byte* theirs = staging.summary_buffer(2);
-  size_t turn = 0;
+  size_t merges = 0;
   const std::byte* ours = round.stage(0);
-  const auto merge_into_ours = [&](std::span<const std::byte* const> bulletins) {
-    merge(call, bulletins, staging.summary_buffer(turn % 2));
-    ours = staging.summary_buffer(turn++ % 2);
+  const auto merge_into_ours = [&](std::span<const std::byte* const> summaries) {
+    merge(call, summaries, staging.summary_buffer(merges % 2));
+    ours = staging.summary_buffer(merges++ % 2);
   };
   if (net_.local_size() > 1) {
-    for (int seat = 0; seat < net_.local_size(); ++seat)
-      net_.team().sources()[seat] = round.stage(seat);
+    for (int local_rank = 0; local_rank < net_.local_size(); ++local_rank)
+      net_.team().sources()[local_rank] = round.stage(local_rank);
     merge_into_ours(net_.team().sources());
   }
   for (const Step& step : steps_) {
-    if (step.sends) net_.send(step.peer, {ours, summary_at(ours).bytes});
+    if (step.sends) net_.send(step.peer, {ours, summary_header(ours).bytes});
     if (step.receives) net_.receive(step.peer, {theirs, kSummaryBytes});
     net_.complete();
     if (step.is_final) return theirs;
@@ -109,21 +114,22 @@ const std::byte* RecursiveDoubling::exchange_with_hosts(const Call& call, const 
   return ours;
 }
 
-void RecursiveDoubling::read_records(const std::byte* bulletin) {
-  for (size_t at = sizeof(SummaryHeader); at < summary_at(bulletin).bytes;) {
-    const auto* head = reinterpret_cast<const RecordHead*>(bulletin + at);
+void RecursiveDoubling::read_records(const std::byte* summary) {
+  for (size_t at = sizeof(SummaryHeader); at < summary_header(summary).bytes;) {
+    const auto* head = reinterpret_cast<const RecordHead*>(summary + at);
     records_.push_back({head->ranks, {reinterpret_cast<const std::byte*>(head + 1), head->bytes}});
     at += sizeof(RecordHead) + padded(head->bytes);
   }
 }
 
-// Bulletins that agree hold this rank's own, so `call` then describes them all.
-void RecursiveDoubling::merge(const Call& call, std::span<const std::byte* const> bulletins,
+// One of `summaries` includes this rank's own. So if they all agree, `call` describes every one of
+// them.
+void RecursiveDoubling::merge(const Call& call, std::span<const std::byte* const> summaries,
                               std::byte* to) {
   const Shape& shape = call.shape();
-  SummaryHeader all = summary_at(bulletins[0]);
-  for (const std::byte* bulletin : bulletins.subspan(1)) {
-    const SummaryHeader& next = summary_at(bulletin);
+  SummaryHeader all = summary_header(summaries[0]);
+  for (const std::byte* summary : summaries.subspan(1)) {
+    const SummaryHeader& next = summary_header(summary);
     const bool is_as_long = next.descriptor.block_bytes == all.descriptor.block_bytes;
     if (next.agrees == 0 || next.descriptor.signature != all.descriptor.signature ||
         !(is_as_long || shape.uneven()))
@@ -137,7 +143,7 @@ void RecursiveDoubling::merge(const Call& call, std::span<const std::byte* const
   if (all.agrees == 0 || all.has_inputs == 0) return;
 
   records_.clear();
-  for (const std::byte* bulletin : bulletins) read_records(bulletin);
+  for (const std::byte* summary : summaries) read_records(summary);
   std::ranges::sort(records_, {}, [](const Record& record) { return record.ranks.first; });
   if (!shape.reduces) {
     for (const Record& record : records_)
@@ -165,10 +171,10 @@ void RecursiveDoubling::merge(const Call& call, std::span<const std::byte* const
   }
 }
 
-void RecursiveDoubling::deliver(const Call& call, const std::byte* bulletin) {
+void RecursiveDoubling::deliver(const Call& call, const std::byte* summary) {
   const int me = net_.rank();
   records_.clear();
-  read_records(bulletin);
+  read_records(summary);
   for (const auto& [ranks, data] : records_) {
     const Bytes out = call.shape().reduces ? call.out.block(me) : call.destination(ranks.first);
     const size_t offset = call.shape().in.per_rank ? data.size() / net_.map().ranks() * me : 0;

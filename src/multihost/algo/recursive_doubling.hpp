@@ -1,6 +1,8 @@
-// The start of every call, which is all there is to a small one. Each rank describes its call in a
-// bulletin, and bulletins are merged, within each host and then between them, until all ranks have
-// the same one. Small inputs ride along, and are reduced on the way.
+// Recursive doubling, which starts every collective across hosts and completes a small one.
+//
+// Each rank describes its call in a call summary. Summaries are merged, first within each host and
+// then between hosts, until all ranks hold the same one. Small inputs travel in the summaries, and
+// are reduced on the way.
 #pragma once
 
 #include <vector>
@@ -11,10 +13,10 @@
 
 namespace unisono::internal {
 
-// The head of a bulletin. Its records follow.
+// The header of a call summary. Records with the inputs follow it.
 struct SummaryHeader {
   CallDescriptor descriptor;  // with the longest block, and the sum of the checksums
-  uint32_t bytes;             // of the whole bulletin
+  uint32_t bytes;             // of the whole summary, records included
   uint16_t agrees;
   uint16_t has_inputs;
 };
@@ -25,7 +27,8 @@ class RecursiveDoubling {
  public:
   explicit RecursiveDoubling(NetContext& net);
 
-  // If the result both agrees and has the inputs, the call is done.
+  // Returns the header of the merged summary. If both `agrees` and `has_inputs` are set, the output
+  // has been written and the call is complete.
   SummaryHeader run(const Call& call);
 
  private:
@@ -38,9 +41,9 @@ class RecursiveDoubling {
   bool fits(const Call& call, size_t record_bytes) const;
   void write_own(const Call& call, std::byte* to) const;
   const std::byte* exchange_with_hosts(const Call& call, const Round& round);
-  void merge(const Call& call, std::span<const std::byte* const> bulletins, std::byte* to);
-  void read_records(const std::byte* bulletin);
-  void deliver(const Call& call, const std::byte* bulletin);
+  void merge(const Call& call, std::span<const std::byte* const> summaries, std::byte* to);
+  void read_records(const std::byte* summary);
+  void deliver(const Call& call, const std::byte* summary);
 
   NetContext& net_;
   std::vector<Step> steps_;

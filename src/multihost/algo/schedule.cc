@@ -1,3 +1,4 @@
+// The peer arithmetic of recursive doubling and of the pipeline's exchanges.
 #include "multihost/algo/schedule.hpp"
 
 namespace unisono::internal {
@@ -5,7 +6,8 @@ namespace {
 
 int count_hosts(const Slices& slices) { return static_cast<int>(slices.bounds.size()) - 1; }
 
-// Each host starts with its neighbours, so that no host is everyone's first.
+// Each host starts with its nearest neighbours, so that the hosts do not all send to the same one
+// first.
 void for_each_pair(int host, int hosts, FunctionRef<void(int to, int from)> visit) {
   for (int distance = 1; distance < hosts; ++distance)
     visit((host + distance) % hosts, (host + hosts - distance) % hosts);

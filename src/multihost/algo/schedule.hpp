@@ -1,4 +1,4 @@
-// Which host sends what to which. These are pure functions.
+// The communication patterns between hosts, as pure functions: which host sends what to which.
 #pragma once
 
 #include <optional>
@@ -9,27 +9,27 @@
 
 namespace unisono::internal {
 
-// ---- The opening of every call, in which each host comes to know what all hosts know.
+// ---- Recursive doubling, after which every host holds the merged call summary.
 
 struct Step {
   int peer;
-  bool sends;  // all that it knows so far
+  bool sends;  // this host's summary, as merged so far
   bool receives;
-  bool is_final;  // what it receives is everything, its own part included
+  bool is_final;  // the received summary is complete, this host's part included
 };
 
-// Recursive doubling. The hosts past a power of two hand their part to a neighbour first, and are
-// told the result last.
+// The steps that `host` takes. If the number of hosts is not a power of two, each surplus host
+// first hands its part to a neighbour, and receives the result from that neighbour at the end.
 std::vector<Step> doubling_steps(int host, int hosts);
 
-// The most partial results of a reduction that one of those steps carries.
+// The most partial results of a reduction that any one of doubling_steps() carries.
 size_t most_partials_in_a_step(const HostMap& map);
 
 // ---- Large calls, a chunk at a time. Each host owns a slice of the chunk.
 
 // Host h owns the elements from bounds[h] up to bounds[h + 1].
 struct Slices {
-  // As equal as can be. `idle` gets none.
+  // Splits `count` elements as evenly as possible. The host `idle` gets none.
   static Slices even(size_t count, int hosts, std::optional<int> idle = std::nullopt);
 
   size_t first(int host) const { return bounds[host]; }
@@ -38,24 +38,24 @@ struct Slices {
   std::vector<size_t> bounds;
 };
 
-// The slice of `owner`, which is never empty.
+// One send or receive of the slice that the host `owner` owns. The slice is never empty.
 struct Message {
   int peer;
   bool is_send;
   int owner;
-  int piece = 0;  // whose partial result it is of, in to_owners()
+  int piece = 0;  // in to_owners(), the piece whose partial result the slice belongs to
 };
 
 using Post = FunctionRef<void(const Message&)>;
 
-// Each of these is one step, whose messages travel at once. Two hosts list theirs in the same
-// order.
+// Each function below posts the messages of one step, which are all in flight together. Any two
+// hosts post the messages between them in the same order, so sends match receives.
 
 // Every owner gets its slice of every partial result.
 void to_owners(const HostMap& map, int host, const Slices& slices, Post post);
 // Every owner gets its slice from `root`.
 void from_root(int host, int root, const Slices& slices, Post post);
-// Every host that `wants` them gets the slices of all owners.
+// Every host for which `wants` holds gets the slices of all owners.
 void from_owners(int host, const Slices& slices, FunctionRef<bool(int)> wants, Post post);
 
 }  // namespace unisono::internal

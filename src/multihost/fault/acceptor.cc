@@ -1,3 +1,4 @@
+// The acceptor's side of Paxos: promises, accepted values and the decision.
 #include "multihost/fault/acceptor.hpp"
 
 #include "core/text.hpp"
@@ -6,7 +7,7 @@ namespace unisono::internal {
 namespace {
 
 // After this long without a request, the proposer counts as lost.
-constexpr Millis kLeadLasts{1000};
+constexpr Millis kProposerLease{1000};
 
 }  // namespace
 
@@ -21,8 +22,8 @@ PaxosReply Acceptor::answer(PaxosRequest request) {
   if (request.kind == PaxosRequest::Kind::decide) learn(request.text);
   const std::scoped_lock lock(mutex_);
   PaxosReply::State& state = record_.state;
-  if (request.from < rank_) led_.emplace(kLeadLasts);
-  if (request.kind == PaxosRequest::Kind::roll_call && request.from < rank_) {
+  if (request.from < rank_) proposer_lease_.emplace(kProposerLease);
+  if (request.kind == PaxosRequest::Kind::ping && request.from < rank_) {
     missing_.clear();
     for (const std::string& rank : unbundle(request.text)) missing_.push_back(decode<int>(rank));
   }
@@ -33,10 +34,10 @@ PaxosReply Acceptor::answer(PaxosRequest request) {
       record_.value = std::move(request.text);
     }
   }
-  // A value is long, so it goes only to those who lack it.
-  const bool is_news = state.decided != 0 ? request.kind != PaxosRequest::Kind::decide
-                                          : request.kind == PaxosRequest::Kind::prepare;
-  return {state, record_.contact, is_news ? record_.value : ""};
+  // A value is long, so a reply carries it only to a proposer that may lack it.
+  const bool sends_value = state.decided != 0 ? request.kind != PaxosRequest::Kind::decide
+                                              : request.kind == PaxosRequest::Kind::prepare;
+  return {state, record_.contact, sends_value ? record_.value : ""};
 }
 
 std::optional<std::string> Acceptor::value(Millis longest) {
@@ -53,9 +54,9 @@ void Acceptor::learn(std::string value) {
   decided_.notify_all();
 }
 
-bool Acceptor::is_led() {
+bool Acceptor::has_lower_proposer() {
   const std::scoped_lock lock(mutex_);
-  return led_ && !led_->expired();
+  return proposer_lease_ && !proposer_lease_->expired();
 }
 
 std::vector<int> Acceptor::missing() {

@@ -1,8 +1,8 @@
-// One rank's acceptor. It answers on a thread of its own, also after the shrink has returned.
+// One rank's Paxos acceptor. It replies on a thread of its own, and keeps doing so after the rank's
+// shrink() has returned.
 #pragma once
 
 #include <condition_variable>
-#include <memory>
 #include <mutex>
 #include <optional>
 
@@ -14,19 +14,21 @@ namespace unisono::internal {
 // Thread-safe.
 class Acceptor {
  public:
-  // `contact` is where the rank will be in the new group.
+  // `contact` is the Endpoint::contact() that the rank will have in the new group.
   Acceptor(Fd socket, const Token& secret, int rank, std::string contact);
 
-  // Waits up to `longest` for one.
+  // Returns the decided value, waiting up to `longest` for a decision.
   std::optional<std::string> value(Millis longest = {});
   void learn(std::string value);
 
-  // Whether a rank before ours is at work as the proposer, and whom that one last missed.
-  bool is_led();
+  // Whether a lower rank has recently sent a request, and so is acting as the proposer.
+  bool has_lower_proposer();
+  // The ranks that the lower proposer was still waiting for, at its last ping.
   std::vector<int> missing();
 
+  // Reports in later replies that this rank's time-out has passed.
   void set_overdue();
-  // The rank will join no group. It still votes.
+  // Reports in later replies that this rank will join no new group. The acceptor still votes.
   void withdraw();
 
  private:
@@ -37,7 +39,7 @@ class Acceptor {
   std::mutex mutex_;
   std::condition_variable decided_;
   PaxosReply record_;
-  std::optional<Deadline> led_;
+  std::optional<Deadline> proposer_lease_;
   std::vector<int> missing_;
 
   ReplyServer server_;

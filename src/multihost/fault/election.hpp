@@ -1,4 +1,5 @@
-// One rank's wait for the value, in which it is the proposer whenever no rank before it is.
+// Runs Paxos on one rank during a shrink. The rank waits for the decided list of survivors, and
+// acts as the proposer whenever no lower rank does.
 #pragma once
 
 #include <map>
@@ -10,9 +11,10 @@
 
 namespace unisono::internal {
 
-// The new contact of each survivor, by its old rank. It throws unless this rank is one of them.
+// Returns each survivor's new contact, keyed by its old rank. Throws unless this rank is a
+// survivor.
 std::map<int, std::string> elect_survivors(const Member& member, Acceptor& acceptor,
-                                           std::span<const AcceptorAddress> boxes,
+                                           std::span<const AcceptorAddress> addresses,
                                            const Options& options);
 
 }  // namespace unisono::internal

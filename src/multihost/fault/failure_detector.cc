@@ -1,3 +1,4 @@
+// The failure detector's protocol: status requests, liveness probes, and forwarding of failures.
 #include "multihost/fault/failure_detector.hpp"
 
 #include "core/backoff.hpp"
@@ -6,28 +7,31 @@
 namespace unisono::internal {
 namespace {
 
-// In milliseconds.
+// These four are in milliseconds.
 constexpr int64_t kAskEvery = 100;
-// A rank may have gone because of a failure, the news of which must come first.
+// A rank may have gone because the group failed. Its loss is reported only after this delay, so
+// that the message with the real cause can arrive first.
 constexpr int64_t kLossCountsAfter = 100;
 constexpr int64_t kStalledAfter = 500;
-// When a job ends, its ranks leave one after another, and need no watching meanwhile.
-constexpr int64_t kPauseInWatch = 300;
+// When a job ends, its ranks leave one after another. This pause before the next probe avoids
+// connecting to each of them in turn.
+constexpr int64_t kPauseBetweenProbes = 300;
 
 constexpr Millis kTimeToSpread{400};
 
 }  // namespace
 
 FailureDetector::FailureDetector(Member& member, const HostMap& map, const NetStaging& staging,
-                                 ProgressEngine& engine, std::vector<std::string> tripwires)
+                                 ProgressEngine& engine,
+                                 std::vector<std::string> liveness_addresses)
     : member_(member),
       map_(map),
       staging_(staging),
       engine_(engine),
       host_(map.host_of(member.rank())),
-      tripwires_(std::move(tripwires)) {
+      liveness_addresses_(std::move(liveness_addresses)) {
   staging_.known_state(member.rank()).heard_at = ticks();
-  if (member.local_rank() == 0) keep_watch();
+  if (member.local_rank() == 0) monitor_next_host();
   member_.set_remote(this);
   engine_.start(*this);
 }
@@ -37,23 +41,23 @@ FailureDetector::~FailureDetector() {
   engine_.stop();
   caught([&] {
     for (const int rank : engine_.locked_transport().known_peers()) {
-      if (member_.failed()) tell_of_failure(rank);
-      tell(rank, {ControlKind::goodbye});
+      if (member_.failed()) send_failure(rank);
+      send_control(rank, {ControlKind::leaving});
     }
     const Deadline deadline(kTimeToSpread);
-    for (Backoff backoff; !engine_.locked_transport().has_sent_notes() && !deadline.expired();
+    for (Backoff backoff; !engine_.locked_transport().control_sends_done() && !deadline.expired();
          backoff.pause())
       progress();
   });
   member_.set_remote(nullptr);
 }
 
-// ---- What is known.
+// ---- What this host knows of each rank.
 
-Presence FailureDetector::fate_of(int rank) const {
+Presence FailureDetector::presence_of(int rank) const {
   return map_.host_of(rank) == host_
              ? member_.peer_state(rank).presence
-             : std::max(staging_.known_state(rank).fate.load(), Presence::joined);
+             : std::max(staging_.known_state(rank).presence.load(), Presence::joined);
 }
 
 bool FailureDetector::is_stalled(int rank) const {
@@ -65,55 +69,58 @@ bool FailureDetector::is_stalled(int rank) const {
 PeerState FailureDetector::peer_state(int rank) const {
   const KnownState& known_state = staging_.known_state(rank);
   PeerState seen{.blocked = known_state.blocked};
-  if (const Presence fate = known_state.fate;
-      fate > Presence::joined && ticks() - known_state.gone_at >= kLossCountsAfter)
-    seen.presence = fate;
+  if (const Presence presence = known_state.presence;
+      presence > Presence::joined && ticks() - known_state.gone_at >= kLossCountsAfter)
+    seen.presence = presence;
   if (known_state.heard_at != 0) seen.last_call = known_state.last_call;
   return seen;
 }
 
-// A rank that has left also drops its connections, so word of the first outweighs the second.
-void FailureDetector::note_gone(int rank, Presence fate) const {
+// A rank that leaves in good order also drops its connections, which looks like a death. So `left`
+// overwrites `dead`, and never the reverse.
+void FailureDetector::mark_gone(int rank, Presence presence) const {
   KnownState& known_state = staging_.known_state(rank);
   int64_t never = 0;
   known_state.gone_at.compare_exchange_strong(never, ticks());
   Presence unknown = Presence::absent;
-  if (!known_state.fate.compare_exchange_strong(unknown, fate) && fate == Presence::left)
-    known_state.fate = fate;
+  if (!known_state.presence.compare_exchange_strong(unknown, presence) &&
+      presence == Presence::left)
+    known_state.presence = presence;
 }
 
 std::optional<int> FailureDetector::monitor_of(int host) const {
   for (const int rank : map_.ranks_on(host)) {
-    if (fate_of(rank) == Presence::joined) return rank;
+    if (presence_of(rank) == Presence::joined) return rank;
   }
   return std::nullopt;
 }
 
-// ---- Asking and answering.
+// ---- Status requests and replies.
 
-void FailureDetector::tell(int rank, ControlHeader head, ConstBytes body) {
-  if (fate_of(rank) == Presence::joined) engine_.locked_transport().tell(rank, as_wire(head), body);
+void FailureDetector::send_control(int rank, ControlHeader head, ConstBytes body) {
+  if (presence_of(rank) == Presence::joined)
+    engine_.locked_transport().send_control(rank, as_wire(head), body);
 }
 
-void FailureDetector::ask(int rank, uint64_t call) {
+void FailureDetector::request_status(int rank, uint64_t call) {
   std::atomic<int64_t>& asked_at = staging_.known_state(rank).asked_at;
   if (map_.host_of(rank) == host_ || ticks() - asked_at < kAskEvery) return;
   asked_at = ticks();
   engine_.with_transport([&](Transport& /*transport*/) {
-    tell(rank, {.kind = ControlKind::question, .value = call});
+    send_control(rank, {.kind = ControlKind::status_request, .value = call});
   });
 }
 
-void FailureDetector::refresh_in_call(int rank) { ask(rank, member_.state().last_call); }
+void FailureDetector::refresh_in_call(int rank) { request_status(rank, member_.state().last_call); }
 
 void FailureDetector::refresh(int rank) {
-  if (rank != any_source) return ask(rank, 0);
+  if (rank != any_source) return request_status(rank, 0);
   for (int host = 0; host < map_.hosts(); ++host) {
-    if (const std::optional<int> monitor = monitor_of(host)) ask(*monitor, 0);
+    if (const std::optional<int> monitor = monitor_of(host)) request_status(*monitor, 0);
   }
 }
 
-void FailureDetector::judge(uint64_t call) {
+void FailureDetector::fail_if_call_cannot_end(uint64_t call) {
   std::vector<int> gone;
   for (int rank = 0; rank < map_.ranks(); ++rank) {
     if (member_.is_gone(rank)) gone.push_back(rank);
@@ -125,20 +132,20 @@ void FailureDetector::judge(uint64_t call) {
     member_.fail(member_.loss(name_last_call(call), gone));
 }
 
-void FailureDetector::answer(int rank, uint64_t call) {
+void FailureDetector::send_status(int rank, uint64_t call) {
   member_.check_lifelines();
-  if (call != 0) judge(call);
+  if (call != 0) fail_if_call_cannot_end(call);
   std::vector<RankSnapshot> states;
   for (const int own : map_.ranks_on(host_)) {
     const PeerState seen = member_.peer_state(own);
     states.push_back({seen.last_call.value_or(0), seen.presence, seen.blocked,
                       staging_.known_state(own).in_call, is_stalled(own)});
   }
-  if (member_.failed()) tell_of_failure(rank);
-  tell(rank, {ControlKind::answer}, std::as_bytes(std::span(states)));
+  if (member_.failed()) send_failure(rank);
+  send_control(rank, {ControlKind::status_reply}, std::as_bytes(std::span(states)));
 }
 
-void FailureDetector::take_answer(int host, ConstBytes states) {
+void FailureDetector::on_status_reply(int host, ConstBytes states) {
   for (const int rank : map_.ranks_on(host)) {
     const auto state = take<RankSnapshot>(states);
     KnownState& known_state = staging_.known_state(rank);
@@ -147,25 +154,26 @@ void FailureDetector::take_answer(int host, ConstBytes states) {
     known_state.in_call = state.in_call;
     known_state.stalled = state.stalled;
     known_state.heard_at = ticks();
-    if (state.presence > Presence::joined) note_gone(rank, state.presence);
+    if (state.presence > Presence::joined) mark_gone(rank, state.presence);
   }
 }
 
-void FailureDetector::hear(int from, ConstBytes note) {
-  const auto head = take<ControlHeader>(note);
-  if (head.kind == ControlKind::question) answer(from, head.value);
-  if (head.kind == ControlKind::answer) take_answer(map_.host_of(from), note);
+void FailureDetector::on_control_message(int from, ConstBytes message) {
+  const auto head = take<ControlHeader>(message);
+  if (head.kind == ControlKind::status_request) send_status(from, head.value);
+  if (head.kind == ControlKind::status_reply) on_status_reply(map_.host_of(from), message);
   if (head.kind == ControlKind::death && std::cmp_less(head.value, map_.ranks()))
-    note_gone(static_cast<int>(head.value), Presence::dead);
-  if (head.kind == ControlKind::goodbye) note_gone(from, Presence::left);
-  if (head.kind == ControlKind::failure || head.kind == ControlKind::heard)
-    hear_of_failure(from, take<PackedError>(note).unpack());
-  if (head.kind == ControlKind::failure) tell_of_failure(from, ControlKind::heard);
+    mark_gone(static_cast<int>(head.value), Presence::dead);
+  if (head.kind == ControlKind::leaving) mark_gone(from, Presence::left);
+  if (head.kind == ControlKind::failure || head.kind == ControlKind::failure_ack)
+    on_failure_message(from, take<PackedError>(message).unpack());
+  if (head.kind == ControlKind::failure) send_failure(from, ControlKind::failure_ack);
 }
 
-// A monitor that does not answer may be frozen, so then the rest of its host is asked.
+// Asks the monitor of each host first. A monitor that does not reply may be frozen, so after a
+// while the other ranks of its host are asked too.
 std::vector<int> FailureDetector::find_stragglers() {
-  constexpr Millis kTimeForSpeakers{300};
+  constexpr Millis kTimeForMonitors{300};
   const int64_t start = ticks();
   const auto is_silent = [&](int host) {
     return host != host_ && staging_.known_state(map_.leader_of(host)).heard_at < start &&
@@ -178,7 +186,7 @@ std::vector<int> FailureDetector::find_stragglers() {
       if (!is_silent(host)) continue;
       all_heard = false;
       for (const int rank : map_.ranks_on(host)) {
-        if (deadline.elapsed() > kTimeForSpeakers || rank == monitor_of(host))
+        if (deadline.elapsed() > kTimeForMonitors || rank == monitor_of(host))
           refresh_in_call(rank);
       }
     }
@@ -191,7 +199,8 @@ std::vector<int> FailureDetector::find_stragglers() {
   for (int rank = 0; rank < map_.ranks(); ++rank) {
     const bool is_behind = number_of_call(member_.peer_state(rank).last_call.value_or(0)) <
                            number_of_call(member_.state().last_call);
-    // One that is stuck in an earlier call is held up like us.
+    // A rank that is still inside an earlier collective is itself being held up, so it is not
+    // blamed.
     if ((is_behind && !staging_.known_state(rank).in_call) || is_silent(map_.host_of(rank)))
       absent.push_back(rank);
     if (is_stalled(rank)) stalled.push_back(rank);
@@ -199,7 +208,7 @@ std::vector<int> FailureDetector::find_stragglers() {
   return absent.empty() ? stalled : absent;
 }
 
-// ---- Passing news on.
+// ---- Monitoring, and forwarding deaths and failures.
 
 std::set<int> FailureDetector::neighbours() const {
   std::set<int> hosts;
@@ -210,36 +219,37 @@ std::set<int> FailureDetector::neighbours() const {
   return hosts;
 }
 
-void FailureDetector::run_periodic_work(Transport& /*transport*/) {
+void FailureDetector::run_periodic_work() {
   staging_.known_state(member_.rank()).heard_at = ticks();
   member_.check_lifelines_in_turn();
   if (monitor_of(host_) != member_.rank()) return;
-  if (member_.failed()) return void(pass_on_failure());
-  keep_watch();
-  pass_on_deaths();
+  if (member_.failed()) return void(forward_failure());
+  monitor_next_host();
+  forward_deaths();
 }
 
-void FailureDetector::keep_watch() {
+void FailureDetector::monitor_next_host() {
   if (probe_) {
-    const Presence news = probe_->news();
-    if (news == Presence::joined) return;
-    if (news != Presence::absent) note_gone(watched_, last_fate_ = news);
+    const Presence presence = probe_->poll();
+    if (presence == Presence::joined) return;
+    if (presence != Presence::absent) mark_gone(monitored_rank_, last_departure_ = presence);
     probe_.reset();
-    watch_from_ = ticks() + (news == Presence::dead ? 0 : kPauseInWatch);
+    next_probe_at_ = ticks() + (presence == Presence::dead ? 0 : kPauseBetweenProbes);
   }
-  for (int distance = 1; distance < map_.hosts() && !probe_ && ticks() >= watch_from_; ++distance) {
+  for (int distance = 1; distance < map_.hosts() && !probe_ && ticks() >= next_probe_at_;
+       ++distance) {
     const std::optional<int> monitor = monitor_of((host_ + distance) % map_.hosts());
-    if (monitor) probe_.emplace(tripwires_[watched_ = *monitor], last_fate_);
+    if (monitor) probe_.emplace(liveness_addresses_[monitored_rank_ = *monitor], last_departure_);
   }
 }
 
-void FailureDetector::pass_on_deaths() {
+void FailureDetector::forward_deaths() {
   for (const int rank : member_.ranks_that_are(Presence::dead)) {
-    if (mourned_.contains(rank)) continue;
-    mourned_.insert(rank);
+    if (forwarded_deaths_.contains(rank)) continue;
+    forwarded_deaths_.insert(rank);
     for (const int host : neighbours()) {
       if (const std::optional<int> monitor = monitor_of(host))
-        tell(*monitor, {.kind = ControlKind::death, .value = static_cast<uint64_t>(rank)});
+        send_control(*monitor, {.kind = ControlKind::death, .value = static_cast<uint64_t>(rank)});
     }
   }
 }
@@ -259,18 +269,18 @@ void FailureDetector::adopt(const Error& error) const {
   agreed_failure.state = AgreedFailure::State::fixed;
 }
 
-void FailureDetector::tell_of_failure(int rank, ControlKind kind) {
+void FailureDetector::send_failure(int rank, ControlKind kind) {
   const AgreedFailure& agreed_failure = staging_.agreed_failure();
-  tell(rank, {kind},
-       as_wire(agreed_failure.state == AgreedFailure::State::fixed
-                   ? agreed_failure.error
-                   : PackedError(member_.first_failure_here())));
+  send_control(rank, {kind},
+               as_wire(agreed_failure.state == AgreedFailure::State::fixed
+                           ? agreed_failure.error
+                           : PackedError(member_.first_failure_here())));
 }
 
-void FailureDetector::hear_of_failure(int from, const Error& error) {
+void FailureDetector::on_failure_message(int from, const Error& error) {
   if (map_.host_of(from) <= arbiter()) adopt(error);
   member_.fail(error);
-  tellings_[map_.host_of(from)].heard = true;
+  notices_[map_.host_of(from)].is_informed = true;
 }
 
 Error FailureDetector::agreed_failure() {
@@ -284,22 +294,23 @@ Error FailureDetector::agreed_failure() {
   return fixed.error.unpack();
 }
 
-// Tries one rank of a host after another. Returns whether our neighbours and the arbiter know.
-bool FailureDetector::pass_on_failure() {
+// Sends the failure to the neighbouring hosts and to the arbiter. While a host has not acknowledged
+// it, that host's ranks are tried one after another. Returns whether all of those hosts know.
+bool FailureDetector::forward_failure() {
   bool all_know = true;
   std::set<int> hosts = neighbours();
   if (const int first = arbiter(); first != host_) hosts.insert(first);
   for (const int host : hosts) {
-    Telling& telling = tellings_[host];
-    if (telling.heard || !monitor_of(host)) continue;
+    FailureNotice& notice = notices_[host];
+    if (notice.is_informed || !monitor_of(host)) continue;
     all_know = false;
     const std::vector<int>& ranks = map_.ranks_on(host);
-    while (telling.next_seat < ranks.size() &&
-           fate_of(ranks[telling.next_seat]) != Presence::joined)
-      ++telling.next_seat;
-    if (telling.next_seat == ranks.size() || ticks() - telling.told_at < kAskEvery) continue;
-    telling.told_at = ticks();
-    tell_of_failure(ranks[telling.next_seat++]);
+    while (notice.next_local_rank < ranks.size() &&
+           presence_of(ranks[notice.next_local_rank]) != Presence::joined)
+      ++notice.next_local_rank;
+    if (notice.next_local_rank == ranks.size() || ticks() - notice.sent_at < kAskEvery) continue;
+    notice.sent_at = ticks();
+    send_failure(ranks[notice.next_local_rank++]);
   }
   return all_know;
 }
@@ -310,7 +321,7 @@ void FailureDetector::spread_failure() noexcept {
     const Deadline deadline(kTimeToSpread);
     for (Backoff backoff; !deadline.expired(); backoff.pause()) {
       progress();
-      if (engine_.with_transport([&](Transport& /*transport*/) { return pass_on_failure(); }))
+      if (engine_.with_transport([&](Transport& /*transport*/) { return forward_failure(); }))
         break;
     }
   });

@@ -1,3 +1,4 @@
+// The two ends of a liveness connection.
 #include "multihost/fault/liveness.hpp"
 
 #include <sys/socket.h>
@@ -10,14 +11,15 @@ LivenessListener::LivenessListener(const Interface& interface)
     : address_{interface.number, 0}, listener_(listen_on(address_)) {}
 
 LivenessListener::~LivenessListener() {
-  // A few hosts at most monitor one rank. The limit is against strangers.
+  // Only a few hosts monitor any one rank. The limit keeps a flood of unrelated connections from
+  // holding up the destructor.
   constexpr int kMostProbes = 64;
   caught([&] {
-    const char goodbye = 0;
-    for (int told = 0; told < kMostProbes; ++told) {
+    const char leaving = 0;
+    for (int sent = 0; sent < kMostProbes; ++sent) {
       const Fd probe = accept_client(listener_);
       if (!probe) break;
-      send(probe.get(), &goodbye, 1, MSG_NOSIGNAL | MSG_DONTWAIT);
+      send(probe.get(), &leaving, 1, MSG_NOSIGNAL | MSG_DONTWAIT);
     }
   });
 }
@@ -25,16 +27,16 @@ LivenessListener::~LivenessListener() {
 LivenessProbe::LivenessProbe(const std::string& address, Presence if_refused) {
   Connection connection = connect_to(Address::parse(address), Deadline(Millis(100)));
   socket_ = std::move(connection.socket);
-  if (!socket_) news_ = connection.is_refused ? if_refused : Presence::absent;
+  if (!socket_) presence_ = connection.is_refused ? if_refused : Presence::absent;
 }
 
-Presence LivenessProbe::news() {
-  if (news_ != Presence::joined) return news_;
-  char farewell = 0;
-  const ssize_t length = recv(socket_.get(), &farewell, 1, MSG_DONTWAIT);
-  if (length == 1) news_ = Presence::left;
-  if (length == 0 || (length < 0 && errno == ECONNRESET)) news_ = Presence::dead;
-  return news_;
+Presence LivenessProbe::poll() {
+  if (presence_ != Presence::joined) return presence_;
+  char leaving = 0;
+  const ssize_t length = recv(socket_.get(), &leaving, 1, MSG_DONTWAIT);
+  if (length == 1) presence_ = Presence::left;
+  if (length == 0 || (length < 0 && errno == ECONNRESET)) presence_ = Presence::dead;
+  return presence_;
 }
 
 }  // namespace unisono::internal

@@ -1,11 +1,11 @@
-// How one host learns that a rank on another has died, even if no call needs it just then.
+// Detects the death of a rank on another host, even while no call is waiting for that rank.
 //
-// Each rank listens on a port, and accepts nobody. A watcher's connection waits in the queue, and
-// the kernel resets it when the process ends. UCX's connections will not do: a forked child keeps
-// them open, and over RDMA they notice a death only after a time-out.
+// Each rank listens on a TCP port, and accepts no connection while it runs. A monitor's connection
+// waits in the listen queue, and the kernel resets it when the process ends. UCX's connections
+// cannot serve this purpose: a forked child keeps them open, and over RDMA they notice a death only
+// after a time-out.
 #pragma once
 
-#include <optional>
 #include <string>
 
 #include "core/health.hpp"
@@ -18,7 +18,8 @@ class LivenessListener {
   explicit LivenessListener(const Interface& interface);
   LivenessListener(const LivenessListener&) = delete;
   LivenessListener& operator=(const LivenessListener&) = delete;
-  // Tells its watchers that this is no death.
+  // Sends one byte on each queued connection, which tells the monitors that this rank left and did
+  // not die.
   ~LivenessListener();
 
   std::string address() const { return address_.to_string(); }
@@ -28,19 +29,19 @@ class LivenessListener {
   Fd listener_;
 };
 
-// The watcher's end.
+// A monitor's connection to another rank's LivenessListener.
 class LivenessProbe {
  public:
-  // Takes a moment at most. If it cannot connect, its news is `absent`, or `if_refused` if nobody
-  // listens.
+  // Tries to connect for up to 100 ms. If the connection is refused, poll() returns `if_refused`.
+  // After any other failure to connect, poll() returns `absent`.
   LivenessProbe(const std::string& address, Presence if_refused);
 
-  // `joined` while all is well.
-  Presence news();
+  // Returns `joined` while the connection is open, and then `left` or `dead`. Does not block.
+  Presence poll();
 
  private:
   Fd socket_;
-  Presence news_ = Presence::joined;
+  Presence presence_ = Presence::joined;
 };
 
 }  // namespace unisono::internal

@@ -1,12 +1,13 @@
-// How the survivors on several hosts agree on their new group: Paxos, for a single value.
+// The messages with which survivors on several hosts agree on their new group, by single-value
+// Paxos.
 //
-// A rank that calls shrink opens its ballot box, and its Acceptor is then an acceptor. The first
-// rank that has opened is the proposer. It calls the roll until every rank has answered or is dead,
-// or time is up, and then proposes those who answered. The value holds their new contacts, so
-// nothing else needs agreeing on.
+// A rank that calls shrink() starts its Acceptor. The lowest rank that has done so is the proposer.
+// The proposer pings all ranks until each has replied or is known to be dead, or until the
+// time-out, and then proposes the ranks that replied. The value holds their contacts in the new
+// group, so nothing else needs agreeing on.
 //
-// A quorum is a majority of the ranks that are not known to be dead, and the only proof of death is
-// that a rank's host refuses a connection to its box. Silence proves nothing.
+// A quorum is a majority of the ranks that are not known to be dead. The only proof of death is
+// that a rank's host refuses a connection to the rank's acceptor address. Silence proves nothing.
 #pragma once
 
 #include <cstdint>
@@ -17,7 +18,7 @@
 
 namespace unisono::internal {
 
-// Where a rank's ballot box is, and what its callers must show.
+// Where a rank's acceptor listens, and the secret that a proposer must present to it.
 struct AcceptorAddress {
   std::string address;
   Token secret;
@@ -27,7 +28,7 @@ struct AcceptorAddress {
 inline constexpr size_t kMaxPaxosBytes = 256 << 20;
 
 struct PaxosRequest {
-  enum class Kind : uint32_t { roll_call, prepare, accept, decide };
+  enum class Kind : uint32_t { ping, prepare, accept, decide };
 
   std::string to_wire() const { return encode(Head{kind, from, ballot}) + text; }
   static PaxosRequest from_wire(std::string_view wire) {
@@ -44,7 +45,8 @@ struct PaxosRequest {
   Kind kind;
   int from;
   uint64_t ballot = 0;
-  std::string text = {};  // a value, or in a roll call some of the ranks that are missing
+  // In `accept` and `decide`, the value. In `ping`, some of the ranks that are still missing.
+  std::string text = {};
 };
 
 struct PaxosReply {
@@ -56,16 +58,16 @@ struct PaxosReply {
     return {state, std::move(texts[0]), std::move(texts[1])};
   }
 
-  // The acceptor's, once it has dealt with the request.
+  // The acceptor's state after it has handled the request.
   struct State {
     uint64_t promised = 0;
     uint64_t accepted = 0;  // the ballot of `value`
     uint32_t decided = 0;
-    uint32_t is_overdue = 0;  // its rank's time-out has passed
+    uint32_t is_overdue = 0;  // whether the time-out of the acceptor's rank has passed
   };
 
   State state = {};
-  std::string contact = {};  // empty if the rank has given up
+  std::string contact = {};  // empty if the rank has withdrawn
   std::string value = {};
 };
 

@@ -1,3 +1,4 @@
+// The non-blocking connections and retries behind a RequestBroadcast.
 #include "multihost/fault/request_broadcast.hpp"
 
 #include <cerrno>
@@ -18,7 +19,8 @@ void RequestBroadcast::ask(int rank) {
   if (unanswered_.insert(rank).second) due_.emplace(ticks(), rank);
 }
 
-// Only a refusal proves a death. Any other error may be the network's, so the rank is tried again.
+// Only a refused connection proves a death. Any other error may be the network's fault, so the rank
+// is tried again.
 void RequestBroadcast::on_error(int rank, int error, OnReply on_reply) {
   if (error != ECONNREFUSED) return void(due_.emplace(ticks() + kRetryAfter.count(), rank));
   unanswered_.erase(rank);

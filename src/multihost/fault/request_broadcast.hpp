@@ -21,14 +21,14 @@ class RequestBroadcast {
   RequestBroadcast(std::span<const AcceptorAddress> acceptors, const PaxosRequest& request)
       : acceptors_(acceptors), request_(request.to_wire()) {}
 
-  // For the connections that start from now on.
+  // Replaces the request for the connections that start from now on.
   void set_request(const PaxosRequest& request) { request_ = request.to_wire(); }
 
   // Keeps trying `rank` until it replies or is found dead.
   void ask(int rank);
   bool is_done() const { return unanswered_.empty(); }
 
-  // Waits for at most 10 ms.
+  // Makes progress on all connections, and calls `on_reply` for each result. Waits at most 10 ms.
   void advance(OnReply on_reply);
 
  private:
@@ -40,7 +40,7 @@ class RequestBroadcast {
   };
 
   void start_connections(OnReply on_reply);
-  // Returns whether the connection is finished with.
+  // Returns whether the connection can be closed.
   bool advance(Pending& pending, OnReply on_reply);
   void on_error(int rank, int error, OnReply on_reply);
 

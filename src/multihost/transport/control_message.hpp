@@ -1,4 +1,5 @@
-// The small messages that ranks send each other, apart from the data of collectives.
+// The control messages: everything that ranks on different hosts exchange, except the bulk data of
+// collectives. Each is a ControlHeader and a body.
 #pragma once
 
 #include "shm/layout.hpp"
@@ -6,19 +7,19 @@
 namespace unisono::internal {
 
 enum class ControlKind : uint8_t {
-  // Of sends and receives, for a RemoteChannel.
-  envelope,  // a Cell, and an eager message's data
+  // Point-to-point traffic, handled by a RemoteChannel. These kinds must come first.
+  envelope,  // an Envelope, and an eager message's data
   slot,      // the data of the next slot of `fifo`
   receipt,   // a RemoteChannel::Receipt
-  report,    // two Envelopes
+  mismatch,  // two Envelopes: what was sent, and what the receive wanted
 
-  delivered,  // all of our data for one more collective has arrived
-  question,   // how is your host? `value` is our RankState::last_call if we wait in that call, or 0
-  answer,     // a RankSnapshot for each seat
-  death,      // of the rank `value`
-  failure,    // a PackedError
-  heard,      // of the failure, and ours as a PackedError
-  goodbye,
+  delivered,       // acknowledges the collective data received since the last `delivered`
+  status_request,  // `value` is the RankState::last_call that the sender waits in, or 0
+  status_reply,    // a RankSnapshot for each rank of the sender's host
+  death,           // rank `value` has died
+  failure,         // the group has failed; the body is a PackedError
+  failure_ack,     // acknowledges `failure`; the body is the sender's own PackedError
+  leaving,         // the sender is closing its communicator, and has not died
 };
 
 struct ControlHeader {
@@ -33,7 +34,7 @@ struct RankSnapshot {
   Presence presence;
   bool blocked;
   bool in_call;
-  bool stalled;  // its process has not run for a while
+  bool stalled;  // the rank's process has not run for a while
   uint8_t padding = 0;
 };
 

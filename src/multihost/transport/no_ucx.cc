@@ -1,4 +1,4 @@
-// In place of ucx/, in a build without UCX's headers.
+// Replaces the UCX transport in a build without UCX. Opening a transport throws `unsupported`.
 #include "multihost/transport/transport.hpp"
 
 namespace unisono::internal {

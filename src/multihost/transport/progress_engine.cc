@@ -1,3 +1,4 @@
+// Dispatches control messages, and runs the background thread that drives the transport.
 #include "multihost/transport/progress_engine.hpp"
 
 #include <sys/eventfd.h>
@@ -11,8 +12,8 @@ namespace unisono::internal {
 ProgressEngine::ProgressEngine(Member& member, std::unique_ptr<Transport> transport)
     : member_(member),
       transport_(std::move(transport)),
-      alarm_(eventfd(0, EFD_CLOEXEC | EFD_NONBLOCK)) {
-  if (!alarm_) throw os_error("cannot make an eventfd");
+      wake_fd_(eventfd(0, EFD_CLOEXEC | EFD_NONBLOCK)) {
+  if (!wake_fd_) throw os_error("cannot make an eventfd");
 }
 
 void ProgressEngine::start(Handler& handler) {
@@ -26,7 +27,7 @@ void ProgressEngine::stop() {
   if (thread_.joinable()) thread_.join();
 }
 
-void ProgressEngine::wake() const { eventfd_write(alarm_.get(), 1); }
+void ProgressEngine::wake() const { eventfd_write(wake_fd_.get(), 1); }
 
 RemoteChannel& ProgressEngine::locked_channel(int rank) {
   return channels_.try_emplace(rank, member_, *transport_, mutex_, rank).first->second;
@@ -37,14 +38,15 @@ Channel& ProgressEngine::channel_to(int rank) {
   return locked_channel(rank);
 }
 
-void ProgressEngine::hear(int from, ConstBytes note) {
+void ProgressEngine::on_control_message(int from, ConstBytes message) {
   if (from < 0 || from >= member_.size()) return;
   const auto cause = caught([&] {
-    ConstBytes body = note;
+    ConstBytes body = message;
     const auto head = take<ControlHeader>(body);
-    if (head.kind <= ControlKind::report) return locked_channel(from).hear(head, body);
-    if (head.kind != ControlKind::delivered) return handler_->hear(from, note);
-    ++deliveries_[from];
+    if (head.kind <= ControlKind::mismatch)
+      return locked_channel(from).on_control_message(head, body);
+    if (head.kind != ControlKind::delivered) return handler_->on_control_message(from, message);
+    ++acks_received_[from];
   });
   if (cause) member_.fail(blame("the network", member_.rank(), *cause));
 }
@@ -67,29 +69,29 @@ void ProgressEngine::add_sleepers(int count) {
   if (sleepers_.fetch_add(count) == 0) wake();
 }
 
-// While a waiting thread drives the transport, this one keeps out of its way: to wake for each
-// message would take the core that the message is for.
+// The background thread's loop. While a waiting thread drives the transport, this thread only naps:
+// waking for each message would take the core from the thread that the message is for.
 void ProgressEngine::serve() {
   constexpr Millis kNapWhileDriven{2};
-  constexpr Millis kChoresEvery{10};
-  Deadline next_chores(kChoresEvery);
+  constexpr Millis kPeriodicWorkEvery{10};
+  Deadline next_periodic_work(kPeriodicWorkEvery);
   while (!closing_) {
     std::unique_lock lock(mutex_);
-    if (next_chores.expired()) {
-      next_chores.restart();
-      caught([&] { handler_->run_periodic_work(*transport_); });
+    if (next_periodic_work.expired()) {
+      next_periodic_work.restart();
+      caught([&] { handler_->run_periodic_work(); });
     }
-    const bool stands_back = std::exchange(was_driven_, false) && sleepers_ == 0;
-    const int events = stands_back || advance() ? -1 : transport_->arm();
+    const bool is_driven_elsewhere = std::exchange(was_driven_, false) && sleepers_ == 0;
+    const int events = is_driven_elsewhere || advance() ? -1 : transport_->arm();
     lock.unlock();
-    if (events < 0 && !stands_back) {
+    if (events < 0 && !is_driven_elsewhere) {
       std::this_thread::yield();
       continue;
     }
-    std::array<pollfd, 2> watched{{{alarm_.get(), POLLIN, 0}, {events, POLLIN, 0}}};
-    caught([&] { poll_for(watched, stands_back ? kNapWhileDriven : kChoresEvery); });
+    std::array<pollfd, 2> watched{{{wake_fd_.get(), POLLIN, 0}, {events, POLLIN, 0}}};
+    caught([&] { poll_for(watched, is_driven_elsewhere ? kNapWhileDriven : kPeriodicWorkEvery); });
     eventfd_t count = 0;
-    if (watched[0].revents != 0) eventfd_read(alarm_.get(), &count);
+    if (watched[0].revents != 0) eventfd_read(wake_fd_.get(), &count);
   }
 }
 

@@ -1,9 +1,8 @@
-// One rank's Transport, shared by the threads that wait on it, with a thread that answers for the
-// rank while it is elsewhere.
+// Shares one rank's Transport among the threads that wait on it. A background thread drives the
+// transport, and so replies to peers, while the rank is outside the library.
 #pragma once
 
 #include <atomic>
-#include <functional>
 #include <map>
 #include <mutex>
 #include <thread>
@@ -15,11 +14,11 @@ namespace unisono::internal {
 // Thread-safe.
 class ProgressEngine : private Transport::Listener {
  public:
-  // It is called with the transport locked.
+  // All methods of a Handler are called with the transport locked.
   class Handler : public Transport::Listener {
    public:
-    // About every 10 ms.
-    virtual void run_periodic_work(Transport& transport) = 0;
+    // Called about every 10 ms.
+    virtual void run_periodic_work() = 0;
 
    protected:
     ~Handler() = default;
@@ -30,7 +29,8 @@ class ProgressEngine : private Transport::Listener {
   ProgressEngine& operator=(const ProgressEngine&) = delete;
   ~ProgressEngine() { stop(); }
 
-  // The handler gets all notes but those of routes and of delivery.
+  // Starts the background thread. `handler` gets every control message except `delivered` and those
+  // of a RemoteChannel.
   void start(Handler& handler);
   void stop();
 
@@ -39,19 +39,19 @@ class ProgressEngine : private Transport::Listener {
     const std::scoped_lock lock(mutex_);
     return body(*transport_);
   }
-  // For the handler.
+  // For callers that already hold the transport's lock, such as the handler.
   Transport& locked_transport() { return *transport_; }
-  // How many `delivered` notes `rank` has sent. With the transport locked.
-  uint64_t deliveries_to(int rank) { return deliveries_[rank]; }
+  // How many `delivered` messages have come from `rank`. The caller must hold the transport's lock.
+  uint64_t acks_from(int rank) { return acks_received_[rank]; }
 
-  // As in RemoteRanks.
+  // These three implement the RemoteRanks methods of the same names.
   Channel& channel_to(int rank);
   void progress();
   void add_sleepers(int count);
 
  private:
-  void hear(int from, ConstBytes note) override;
-  void lose(int rank) override { handler_->lose(rank); }
+  void on_control_message(int from, ConstBytes message) override;
+  void on_peer_lost(int rank) override { handler_->on_peer_lost(rank); }
   RemoteChannel& locked_channel(int rank);
   bool advance();
   void serve();
@@ -62,11 +62,12 @@ class ProgressEngine : private Transport::Listener {
   std::mutex mutex_;
   std::unique_ptr<Transport> transport_;
   std::map<int, RemoteChannel> channels_;
-  std::map<int, uint64_t> deliveries_;
-  bool was_driven_ = false;  // by a waiting thread, since ours last looked
+  std::map<int, uint64_t> acks_received_;
+  // Whether a waiting thread has called progress() since the background thread last checked.
+  bool was_driven_ = false;
   std::atomic<int> sleepers_{0};
   std::atomic<bool> closing_{false};
-  Fd alarm_;
+  Fd wake_fd_;
   std::thread thread_;
 };
 

@@ -1,3 +1,4 @@
+// Point-to-point traffic and its flow control, over control messages.
 #include "multihost/transport/remote_channel.hpp"
 
 #include "net/wire.hpp"
@@ -5,7 +6,7 @@
 
 namespace unisono::internal {
 
-void RemoteChannel::hear(const ControlHeader& head, ConstBytes body) {
+void RemoteChannel::on_control_message(const ControlHeader& head, ConstBytes body) {
   if (head.kind == ControlKind::envelope) {
     std::vector<std::byte>& cell = cells_.emplace_back(offsetof(Cell, envelope));
     cell.insert(cell.end(), body.begin(), body.end());
@@ -29,10 +30,12 @@ void RemoteChannel::hear(const ControlHeader& head, ConstBytes body) {
 }
 
 void RemoteChannel::send_receipt(uint8_t fifo) {
-  transport_.tell(peer_, as_wire(ControlHeader{ControlKind::receipt, fifo}), as_wire(ours_));
+  transport_.send_control(peer_, as_wire(ControlHeader{ControlKind::receipt, fifo}),
+                          as_wire(ours_));
 }
 
-// The peer reports its matches in batches, so it is allowed a batch more than a ring holds.
+// The peer reports its matches in batches of kRingCells, so the limit is one batch more than a
+// shared-memory ring holds.
 bool RemoteChannel::may_send_eagerly(size_t bytes) {
   constexpr size_t kEagerBytes = 4096;
   const std::scoped_lock lock(mutex_);
@@ -47,7 +50,7 @@ void RemoteChannel::note_eager_matched() {
 bool RemoteChannel::push(const Envelope& envelope, ConstBytes data) {
   const std::pair head(ControlHeader{ControlKind::envelope}, envelope);
   const std::scoped_lock lock(mutex_);
-  transport_.tell(peer_, std::as_bytes(std::span(&head, 1)), data);
+  transport_.send_control(peer_, std::as_bytes(std::span(&head, 1)), data);
   if (envelope.kind == Envelope::Kind::eager) ++eager_sent_, ++data_sent_;
   return true;
 }
@@ -66,7 +69,7 @@ bool RemoteChannel::write_slot(uint8_t fifo, uint64_t slot, ConstBytes piece) {
   const std::scoped_lock lock(mutex_);
   if (slot == 0) slots_read_.at(fifo) = 0;
   if (slot - slots_read_.at(fifo) == Fifo::kSlots) return false;
-  transport_.tell(peer_, as_wire(ControlHeader{ControlKind::slot, fifo}), piece);
+  transport_.send_control(peer_, as_wire(ControlHeader{ControlKind::slot, fifo}), piece);
   ++data_sent_;
   return true;
 }
@@ -83,8 +86,8 @@ bool RemoteChannel::has_delivered(uint64_t mark) {
 
 void RemoteChannel::report_mismatch(const MismatchReport& report) {
   const std::scoped_lock lock(mutex_);
-  transport_.tell(peer_, as_wire(ControlHeader{ControlKind::report}),
-                  as_wire(std::array{report.first, report.second}));
+  transport_.send_control(peer_, as_wire(ControlHeader{ControlKind::mismatch}),
+                          as_wire(std::array{report.first, report.second}));
 }
 
 std::optional<Channel::MismatchReport> RemoteChannel::take_mismatch() {

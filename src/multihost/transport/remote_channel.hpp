@@ -1,4 +1,5 @@
-// The Channel to a rank on another host: each of its steps is a note.
+// The point-to-point Channel to a rank on another host. Envelopes, data and receipts all travel as
+// control messages.
 #pragma once
 
 #include <array>
@@ -13,12 +14,12 @@ namespace unisono::internal {
 
 class RemoteChannel final : public Channel {
  public:
-  // `mutex` guards the transport, and all in here.
+  // `mutex` guards the transport and this channel's state.
   RemoteChannel(const Member& member, Transport& transport, std::mutex& mutex, int peer)
       : member_(member), transport_(transport), mutex_(mutex), peer_(peer) {}
 
-  // By whichever thread holds that mutex.
-  void hear(const ControlHeader& head, ConstBytes body);
+  // Handles a message from the peer. The caller must hold the mutex.
+  void on_control_message(const ControlHeader& head, ConstBytes body);
 
   bool may_send_eagerly(size_t bytes) override;
   bool push(const Envelope& envelope, ConstBytes data) override;
@@ -33,13 +34,14 @@ class RemoteChannel final : public Channel {
   std::optional<MismatchReport> take_mismatch() override;
 
  private:
-  // Counts since the start.
+  // What a receiver reports back, for flow control. Both counts are totals since the channel
+  // opened.
   struct Receipt {
     uint64_t arrived = 0;  // eager messages and slots
     uint64_t eager_matched = 0;
   };
 
-  // With a fifo, it also says that one more of its slots is free.
+  // A receipt that names a `fifo` also tells the peer that one more slot of that fifo is free.
   void send_receipt(uint8_t fifo = kFifos);
 
   const Member& member_;
@@ -52,7 +54,8 @@ class RemoteChannel final : public Channel {
   Receipt theirs_;
   uint64_t data_sent_ = 0;
   uint64_t eager_sent_ = 0;
-  std::array<uint64_t, kFifos> slots_read_{};  // by the peer, of the message in each fifo
+  // For each fifo, how many slots of its current message the peer has read.
+  std::array<uint64_t, kFifos> slots_read_{};
 };
 
 }  // namespace unisono::internal

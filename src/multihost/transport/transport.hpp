@@ -1,4 +1,4 @@
-// One rank's way to the ranks of other hosts. Nothing here waits.
+// The interface through which one rank reaches the ranks of other hosts. No transfer blocks.
 #pragma once
 
 #include <memory>
@@ -10,22 +10,22 @@
 
 namespace unisono::internal {
 
-// It connects to a rank at first use. For one thread at a time.
+// Connects to each peer at first use. For one thread at a time.
 class Transport {
  public:
   class Listener {
    public:
-    virtual void hear(int from, ConstBytes note) = 0;
-    // The connection has broken, for good.
-    virtual void lose(int rank) = 0;
+    virtual void on_control_message(int from, ConstBytes message) = 0;
+    // The connection to `rank` has broken, and will not be restored.
+    virtual void on_peer_lost(int rank) = 0;
 
    protected:
     ~Listener() = default;
   };
 
-  // Loads UCX at first use. Throws `unsupported` if that is missing.
+  // Loads UCX at first use. Throws `unsupported` if UCX is missing.
   static std::unique_ptr<Transport> open(const Interface& interface, int rank);
-  // Loads it too, and gives its name and version.
+  // Loads UCX like open(), and returns its name and version.
   static std::string engine();
 
   Transport() = default;
@@ -34,31 +34,37 @@ class Transport {
   virtual ~Transport() = default;
 
   virtual std::string address() const = 0;
-  // Before it has sent anything.
+  // Changes this transport's own rank. Allowed only before anything has been sent.
   virtual void renumber(int rank) = 0;
   virtual void add_peer(int rank, std::string address) = 0;
 
-  // Bulk data goes from a send to the oldest receive for that sender. The memory must outlive this,
-  // since after a failure nothing can be called back. It travels fastest from what is exposed.
+  // Bulk data: a send matches the oldest receive posted for that sender. The buffers must outlive
+  // the transport, since a transfer cannot be withdrawn after a failure. Transfers are fastest
+  // within the range given to register_memory().
   virtual void register_memory(Bytes memory) = 0;
   virtual void send(int to, ConstBytes data) = 0;
   virtual void receive(int from, Bytes data) = 0;
   virtual bool is_idle() = 0;
-  // The ranks with which bulk data is under way. A receive that has broken stays so.
+  // The ranks with which a bulk transfer is unfinished, in ascending order. A receive that has
+  // failed stays unfinished for good.
   virtual std::vector<int> awaited() = 0;
 
-  // The ranks that we have sent anything, or had a note from.
+  // The ranks, not lost, to which this rank has sent anything or from which it has had a control
+  // message.
   virtual std::vector<int> known_peers() const = 0;
-  // One of whose loss no listener has been told.
+  // A lost rank that has not yet been reported to a Listener, if there is one.
   virtual std::optional<int> any_lost() const = 0;
 
-  // A note is copied, needs no receive, and keeps its order among the notes to that rank.
-  virtual void tell(int to, ConstBytes head, ConstBytes body = {}) = 0;
-  virtual bool has_sent_notes() = 0;
+  // A control message is copied, and needs no posted receive. Control messages to one rank arrive
+  // in the order sent.
+  virtual void send_control(int to, ConstBytes head, ConstBytes body = {}) = 0;
+  virtual bool control_sends_done() = 0;
 
-  // Returns whether anything happened. Without a listener, the news waits.
+  // Returns whether anything happened. If `listener` is null, control messages and lost peers are
+  // kept for a later call.
   virtual bool progress(Listener* listener) = 0;
-  // A descriptor that becomes readable when there is more to do, or -1 if there is already.
+  // Returns a file descriptor that becomes readable when progress() has work, or -1 if it has work
+  // already.
   virtual int arm() = 0;
 };
 

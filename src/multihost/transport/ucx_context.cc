@@ -1,3 +1,4 @@
+// Loads and configures UCX.
 #include "multihost/transport/ucx_context.hpp"
 
 #include <filesystem>
@@ -12,8 +13,9 @@
 namespace unisono::internal {
 namespace {
 
-// As it loads, UCX would patch the memory calls, take signals, and log on the program's stdout, as
-// each lost peer that we report anyway. Only the environment stops that.
+// Sets UCX's environment variables while the library loads. By default UCX patches the memory
+// allocation calls, installs signal handlers, and logs to the program's stdout, for example on each
+// lost peer, which Unisono reports anyway. Only the environment can turn those off.
 class LoadingEnvironment {
  public:
   LoadingEnvironment() {
@@ -51,7 +53,8 @@ Ucx load_ucx() {
   return functions;
 }
 
-// UCX has a thread for as long as any context lives, and a forked child does not get it.
+// The number of live contexts, including those inherited through fork(). UCX runs a thread for as
+// long as any context lives, and a forked child does not inherit that thread.
 std::atomic<int> contexts_with_parents{0};
 
 std::atomic<int>& contexts_here() {
@@ -61,7 +64,7 @@ std::atomic<int>& contexts_here() {
   return per_process<Count>().value;
 }
 
-// Each after a comma.
+// Returns ",device:port" for each active RDMA port, for appending to UCX_NET_DEVICES.
 std::string active_rdma_ports() {
   namespace files = std::filesystem;
   std::string names;
@@ -78,7 +81,7 @@ std::string active_rdma_ports() {
   return names;
 }
 
-// The user's own variables win.
+// Applies Unisono's settings, except where the user has set the same UCX variable.
 void configure(ucp_config_t* config, const Interface& interface) {
   const auto set = [&](const std::string& group, const std::string& name,
                        const std::string& value) {
@@ -89,19 +92,22 @@ void configure(ucp_config_t* config, const Interface& interface) {
   };
   const std::string rdma = active_rdma_ports();
   set("", "NET_DEVICES", interface.name + rdma);
-  // Over TCP a rendezvous saves no copy, and costs a round trip.
+  // Over TCP, UCX's rendezvous protocol saves no copy, and costs a round trip.
   if (rdma.empty()) set("", "RNDV_THRESH", "inf");
-  // TCP has keep-alives of its own, and these need the handshake that link.cc avoids.
+  // TCP has keep-alives of its own, and UCX's need the endpoint handshake that ucx_transport.cc
+  // avoids.
   if (rdma.empty()) set("", "KEEPALIVE_INTERVAL", "inf");
   // Containers on one machine would otherwise be taken to share memory.
   set("", "TLS", "^sm");
   set("TCP_", "AF_PRIO", interface.is_ipv6() ? "inet6" : "inet");
-  // Later versions pass over bridges unless told. Earlier ones do not know the setting.
+  // Newer versions of UCX skip bridge interfaces unless told otherwise. Older versions do not know
+  // the setting, so an error is ignored.
   if (std::filesystem::exists("/sys/class/net/" + interface.name + "/bridge"))
     caught([&] { set("TCP_", "BRIDGE_ENABLE", "y"); });
   // A blocking connect to a host that is cut off would outlast every deadline.
   set("TCP_", "CONN_NB", "y");
-  // Half a chunk in one system call. The two sizes must suit each other.
+  // Segments of this size move half a pipeline chunk in one system call. The send and receive sizes
+  // must suit each other, so neither is set if the user has set one.
   if (environment_variable("UCX_TCP_TX_SEG_SIZE") || environment_variable("UCX_TCP_RX_SEG_SIZE"))
     return;
   set("TCP_", "TX_SEG_SIZE", "260K");

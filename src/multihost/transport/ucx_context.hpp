@@ -1,4 +1,4 @@
-// UCX, loaded at run time.
+// Loads UCX at run time, and shares its contexts within the process.
 #pragma once
 
 #include <ucp/api/ucp.h>
@@ -33,7 +33,7 @@ struct Ucx {
   unsigned minor;
 };
 
-// Throws `unsupported`, and tries again the next time.
+// Loads UCX at first use. Throws `unsupported` if that fails, and tries again at the next call.
 const Ucx& ucx();
 
 void check_ucx(ucs_status_t status, const char* function);

@@ -1,8 +1,9 @@
-// A Transport is a UCX worker. Bulk data is tagged with its sender, and notes share one tag.
+// The Transport over UCX: one worker per rank. Bulk data is tagged with the sender's rank, and all
+// control messages share one tag.
 //
-// Notes are not active messages because those start with a handshake between endpoints, and
-// UCX 1.13 ends the process if a peer dies in the middle of that. Eager tagged messages over TCP
-// need none.
+// Control messages are not UCX active messages, because those start with a handshake between
+// endpoints, and UCX 1.13 aborts the process if a peer dies during the handshake. Eager tagged
+// messages over TCP need no handshake.
 #include <algorithm>
 #include <cstring>
 #include <deque>
@@ -20,13 +21,14 @@ namespace {
 
 constexpr ucp_tag_t kControlTag = kMaxRanks;
 
-// A short note may be whole before a longer one that was sent first.
-struct Stamp {
+// Precedes each control message, so that the receiver can restore the order. A short message may
+// finish arriving before a longer one that was sent first.
+struct SequenceHeader {
   int32_t from;
   uint32_t number;
 };
 
-void keep_for_good(std::shared_ptr<void> worker, std::shared_ptr<void> context) {
+void leak_worker(std::shared_ptr<void> worker, std::shared_ptr<void> context) {
   struct Kept {
     std::mutex mutex;
     std::vector<std::shared_ptr<void>> objects;
@@ -49,24 +51,24 @@ class UcxTransport final : public Transport {
     UNISONO_UCX(ucp_worker_get_efd, worker, &events_);
   }
 
-  // UCX 1.13 ends the process if a worker is destroyed while it owes a peer the answer to a request
-  // to connect. So one that does not come to rest is left as it is, and never driven again.
+  // UCX 1.13 aborts the process if a worker is destroyed while a peer's connection request is still
+  // unanswered. So a worker that does not become idle is leaked, and never driven again.
   ~UcxTransport() override {
-    bool is_at_rest = false;
+    bool is_quiescent = false;
     caught([&] {
       for (const Request& request : bulk_) {
         if (request.is_receive && request.handle != nullptr)
           ucx().ucp_request_cancel(worker_.get(), request.handle);
       }
-      if (come_to_rest()) close_endpoints();
-      is_at_rest = come_to_rest();
+      if (quiesce()) close_endpoints();
+      is_quiescent = quiesce();
     });
     for (const std::deque<Request>* requests : {&bulk_, &others_, &arriving_}) {
       for (const Request& request : *requests) {
-        if (is_at_rest && request.handle != nullptr) ucx().ucp_request_free(request.handle);
+        if (is_quiescent && request.handle != nullptr) ucx().ucp_request_free(request.handle);
       }
     }
-    if (!is_at_rest) caught([&] { keep_for_good(worker_, context_); });
+    if (!is_quiescent) caught([&] { leak_worker(worker_, context_); });
     worker_.reset();
     if (registration_ != nullptr) ucx().ucp_mem_unmap(context_.get(), registration_);
   }
@@ -87,7 +89,7 @@ class UcxTransport final : public Transport {
     addresses_[rank] = std::move(address);
   }
 
-  // Without its memory hooks, UCX cannot cache registrations.
+  // UCX's memory hooks are turned off, so UCX cannot cache registrations by itself.
   void register_memory(Bytes memory) override {
     ucp_mem_map_params_t wanted{};
     wanted.field_mask = UCP_MEM_MAP_PARAM_FIELD_ADDRESS | UCP_MEM_MAP_PARAM_FIELD_LENGTH;
@@ -138,21 +140,21 @@ class UcxTransport final : public Transport {
     return lost_.empty() ? std::nullopt : std::optional(lost_[0]);
   }
 
-  void tell(int to, ConstBytes head, ConstBytes body) override {
+  void send_control(int to, ConstBytes head, ConstBytes body) override {
     ucp_ep_h endpoint = endpoint_of(to);
     if (endpoint == nullptr) return;
-    const Stamp stamp{rank_, peers_[to].notes_sent++};
+    const SequenceHeader sequence{rank_, peers_[to].next_to_send++};
     Request request{nullptr, to};
-    request.note.reserve(sizeof(stamp) + head.size() + body.size());
-    for (const ConstBytes part : {ConstBytes(std::as_bytes(std::span(&stamp, 1))), head, body})
-      request.note.insert(request.note.end(), part.begin(), part.end());
+    request.message.reserve(sizeof(sequence) + head.size() + body.size());
+    for (const ConstBytes part : {ConstBytes(std::as_bytes(std::span(&sequence, 1))), head, body})
+      request.message.insert(request.message.end(), part.begin(), part.end());
     const ucp_request_param_t how = parameters_for({});
-    request.handle = ucx().ucp_tag_send_nbx(endpoint, request.note.data(), request.note.size(),
-                                            kControlTag, &how);
+    request.handle = ucx().ucp_tag_send_nbx(endpoint, request.message.data(),
+                                            request.message.size(), kControlTag, &how);
     track(others_, std::move(request));
   }
 
-  bool has_sent_notes() override {
+  bool control_sends_done() override {
     for (Request& request : others_) has_ended(request);
     std::erase_if(others_, [](const Request& request) { return request.handle == nullptr; });
     return others_.empty();
@@ -160,47 +162,47 @@ class UcxTransport final : public Transport {
 
   bool progress(Listener* listener) override {
     bool moved = ucx().ucp_worker_progress(worker_.get()) != 0;
-    if (!others_.empty()) has_sent_notes();
+    if (!others_.empty()) control_sends_done();
     if (listener == nullptr) return moved;
-    receive_notes();
+    receive_control_messages();
     if (out_of_memory_) throw Error(Code::out_of_memory, "no memory to note the loss of a rank");
-    moved |= !notes_.empty() || !lost_.empty();
-    for (; !notes_.empty(); notes_.pop_front())
-      listener->hear(notes_.front().first, notes_.front().second);
-    for (const int rank : std::exchange(lost_, {})) listener->lose(rank);
+    moved |= !received_.empty() || !lost_.empty();
+    for (; !received_.empty(); received_.pop_front())
+      listener->on_control_message(received_.front().first, received_.front().second);
+    for (const int rank : std::exchange(lost_, {})) listener->on_peer_lost(rank);
     return moved;
   }
 
   int arm() override { return ucx().ucp_worker_arm(worker_.get()) == UCS_OK ? events_ : -1; }
 
  private:
-  using Note = std::vector<std::byte>;
+  using ControlBytes = std::vector<std::byte>;
 
   struct Peer {
     UcxTransport* transport = nullptr;
     int rank = 0;
     ucp_ep_h endpoint = nullptr;
     bool is_lost = false;
-    // They wrap after a few notes, so that every test sees that happen.
-    uint32_t notes_sent = UINT32_MAX - 3;
-    uint32_t notes_heard = notes_sent;
-    std::map<uint32_t, Note> early_notes;
+    // The sequence numbers start just below the wrap-around, so that every test exercises it.
+    uint32_t next_to_send = UINT32_MAX - 3;
+    uint32_t next_to_deliver = next_to_send;
+    std::map<uint32_t, ControlBytes> out_of_order;
   };
 
   struct Request {
-    void* handle;  // null once it has ended
+    void* handle;  // null once the request has ended
     int peer;
     bool is_receive = false;
     bool is_broken = false;
-    Note note = {};
+    ControlBytes message = {};
   };
 
-  // Whether a flush finds nothing to do, within a moment.
-  bool come_to_rest() {
+  // Drives the worker until a flush finds nothing to do. Returns false if that takes over 200 ms.
+  bool quiesce() {
     const ucp_request_param_t plain{};
     for (const Deadline deadline(Millis(200)); !deadline.expired();) {
       void* flush = ucx().ucp_worker_flush_nbx(worker_.get(), &plain);
-      if (flush == nullptr && has_sent_notes()) return true;
+      if (flush == nullptr && control_sends_done()) return true;
       for (Backoff backoff; !deadline.expired();) {
         const bool moved = ucx().ucp_worker_progress(worker_.get()) != 0;
         if (!UCS_PTR_IS_PTR(flush) || ucx().ucp_request_check_status(flush) != UCS_INPROGRESS)
@@ -212,7 +214,7 @@ class UcxTransport final : public Transport {
     return false;
   }
 
-  // By force, because a graceful close would wait for the peer.
+  // The close is forced, because a graceful close would wait for the peer.
   void close_endpoints() {
     ucp_request_param_t forced{};
     forced.op_attr_mask = UCP_OP_ATTR_FIELD_FLAGS;
@@ -223,15 +225,15 @@ class UcxTransport final : public Transport {
     }
   }
 
-  void receive_notes() {
+  void receive_control_messages() {
     const ucp_request_param_t how = parameters_for({});
     ucp_tag_recv_info_t found{};
-    while (ucp_tag_message_h message =
+    while (ucp_tag_message_h probed =
                ucx().ucp_tag_probe_nb(worker_.get(), kControlTag, ~ucp_tag_t{0}, 1, &found)) {
       Request& request = arriving_.emplace_back(
-          Request{.handle = nullptr, .peer = -1, .note = Note(found.length)});
-      request.handle = ucx().ucp_tag_msg_recv_nbx(worker_.get(), request.note.data(), found.length,
-                                                  message, &how);
+          Request{.handle = nullptr, .peer = -1, .message = ControlBytes(found.length)});
+      request.handle = ucx().ucp_tag_msg_recv_nbx(worker_.get(), request.message.data(),
+                                                  found.length, probed, &how);
     }
     std::erase_if(arriving_, [&](const Request& request) {
       const bool is_request = UCS_PTR_IS_PTR(request.handle);
@@ -239,33 +241,35 @@ class UcxTransport final : public Transport {
                                              : UCS_PTR_RAW_STATUS(request.handle);
       if (status == UCS_INPROGRESS) return false;
       if (is_request) ucx().ucp_request_free(request.handle);
-      if (status == UCS_OK && request.note.size() > sizeof(Stamp)) take_note(request.note);
+      if (status == UCS_OK && request.message.size() > sizeof(SequenceHeader))
+        enqueue_in_order(request.message);
       return true;
     });
   }
 
-  void take_note(ConstBytes bytes) {
-    Stamp stamp{};
-    std::memcpy(&stamp, bytes.data(), sizeof(stamp));
-    Peer& peer = peers_[stamp.from];
-    peer.early_notes.emplace(stamp.number, Note(bytes.begin() + sizeof(stamp), bytes.end()));
-    while (auto next = peer.early_notes.extract(peer.notes_heard)) {
-      notes_.emplace_back(stamp.from, std::move(next.mapped()));
-      ++peer.notes_heard;
+  void enqueue_in_order(ConstBytes bytes) {
+    SequenceHeader sequence{};
+    std::memcpy(&sequence, bytes.data(), sizeof(sequence));
+    Peer& peer = peers_[sequence.from];
+    peer.out_of_order.emplace(sequence.number,
+                              ControlBytes(bytes.begin() + sizeof(sequence), bytes.end()));
+    while (auto next = peer.out_of_order.extract(peer.next_to_deliver)) {
+      received_.emplace_back(sequence.from, std::move(next.mapped()));
+      ++peer.next_to_deliver;
     }
   }
 
   static void on_error(void* peer, ucp_ep_h /*endpoint*/, ucs_status_t /*status*/) {
     UcxTransport& transport = *static_cast<Peer*>(peer)->transport;
     transport.out_of_memory_ |=
-        caught([&] { transport.give_up_on(static_cast<Peer*>(peer)->rank); }).has_value();
+        caught([&] { transport.mark_lost(static_cast<Peer*>(peer)->rank); }).has_value();
   }
 
-  void give_up_on(int rank) {
+  void mark_lost(int rank) {
     if (!std::exchange(peers_[rank].is_lost, true)) lost_.push_back(rank);
   }
 
-  // Null if it is lost.
+  // Creates the endpoint at first use. Returns null if `rank` is lost.
   ucp_ep_h endpoint_of(int rank) {
     Peer& peer = peers_[rank];
     if (peer.endpoint == nullptr && !peer.is_lost) {
@@ -277,7 +281,7 @@ class UcxTransport final : public Transport {
       wanted.address = reinterpret_cast<const ucp_address_t*>(addresses_.at(rank).data());
       wanted.err_mode = UCP_ERR_HANDLING_MODE_PEER;
       wanted.err_handler = {on_error, &peer};
-      if (ucx().ucp_ep_create(worker_.get(), &wanted, &peer.endpoint) != UCS_OK) give_up_on(rank);
+      if (ucx().ucp_ep_create(worker_.get(), &wanted, &peer.endpoint) != UCS_OK) mark_lost(rank);
     }
     return peer.is_lost ? nullptr : peer.endpoint;
   }
@@ -295,14 +299,14 @@ class UcxTransport final : public Transport {
   }
 
   void track(std::deque<Request>& requests, Request request) {
-    if (UCS_PTR_IS_ERR(request.handle)) note_broken(request);
+    if (UCS_PTR_IS_ERR(request.handle)) mark_broken(request);
     if (request.handle != nullptr || request.is_broken) requests.push_back(std::move(request));
   }
 
-  void note_broken(Request& request) {
+  void mark_broken(Request& request) {
     request.handle = nullptr;
     request.is_broken = request.is_receive;
-    give_up_on(request.peer);
+    mark_lost(request.peer);
   }
 
   bool has_ended(Request& request) {
@@ -310,7 +314,7 @@ class UcxTransport final : public Transport {
     const ucs_status_t status = ucx().ucp_request_check_status(request.handle);
     if (status == UCS_INPROGRESS) return false;
     ucx().ucp_request_free(std::exchange(request.handle, nullptr));
-    if (status != UCS_OK) note_broken(request);
+    if (status != UCS_OK) mark_broken(request);
     return !request.is_broken;
   }
 
@@ -325,7 +329,7 @@ class UcxTransport final : public Transport {
   std::deque<Request> bulk_;
   std::deque<Request> others_;
   std::deque<Request> arriving_;
-  std::deque<std::pair<int, Note>> notes_;
+  std::deque<std::pair<int, ControlBytes>> received_;
   std::vector<int> lost_;
   bool out_of_memory_ = false;
 };
