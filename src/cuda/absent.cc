@@ -1,4 +1,4 @@
-// In place of the folders beside it, in a build without nvcc.
+// Replaces the GPU code in a build without nvcc: every entry point throws `unsupported`.
 #include "cuda/gpu_stream.hpp"
 #include "cuda/platform.hpp"
 #include "cuda/rank.hpp"

@@ -1,5 +1,4 @@
-// The thresholds are those that XLA, vLLM and MSCCL++ have found. None has been measured for our
-// kernels.
+// The size thresholds here come from XLA, vLLM and MSCCL++. None has been measured for our kernels.
 #include "cuda/choice.hpp"
 
 #include "cuda/kernels/arguments.hpp"
@@ -11,13 +10,15 @@ namespace {
 using cuda::kernels::kPackBytes;
 using cuda::kernels::kPacketsPerSlot;
 
-// Packets double the bytes, which costs less than a fence until a rank sends about this much.
+// The packet kernel sends twice the bytes, but needs no fence. That pays until a rank sends about
+// this much.
 constexpr size_t kMostPacketBytes = 256 << 10;
 
-// Past this, NCCL's pipelines over many blocks make up for their start.
+// Above this size, NCCL's pipelining over many blocks makes up for its start-up cost.
 constexpr size_t kMostStagedBytes = 4 << 20;
 
-// With all blocks, two-shot takes kMostStagedBytes in one chunk, and so meets twice.
+// With all blocks in use, this lets two-shot take kMostStagedBytes as one chunk, and so synchronise
+// only twice.
 constexpr unsigned kStageBytes = 192 << 10;
 static_assert(size_t{kStageBytes} * cuda::max_blocks >= kMostStagedBytes);
 
@@ -27,7 +28,8 @@ bool is_all_reduce(const Call& call) { return call.collective == Collective::all
 
 KernelChoice choice_for(int ranks, GpuTopology topology, const cuda::PlanOptions& plan,
                         Algorithm preferred) {
-  // A caller's kernel may count on the size that it asked for.
+  // Keep the plan's stage size if the caller has set it, or has a custom kernel that may rely on
+  // it.
   const bool keeps_stages = plan.kernel || plan.stage_bytes != cuda::PlanOptions().stage_bytes;
   return {ranks,
           topology.nvlink,
@@ -70,7 +72,7 @@ Algorithm KernelChoice::choose(const Call& call, bool symmetric) const {
   return std::ranges::find_if(table, [](Row each) { return each.can && each.suits; })->algorithm;
 }
 
-// Over PCIe, all pairs share the same few links, which suits NCCL's rings.
+// Over PCIe, all pairs of GPUs share the same few links, which favours NCCL's rings.
 bool KernelChoice::beats_nccl(const Call& call, bool symmetric) const {
   if (preferred == Algorithm::vendor) return false;
   const Algorithm algorithm = choose(call, symmetric);

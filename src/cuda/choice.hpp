@@ -1,5 +1,5 @@
-// Which kernel runs a call, and whether NCCL should instead. These are pure functions of what all
-// ranks agree on.
+// Chooses the kernel for a call, and whether NCCL should run the call instead. The choice depends
+// only on values that all ranks share, so all ranks choose alike.
 #pragma once
 
 #include <unisono/cuda.hpp>
@@ -9,15 +9,16 @@
 namespace unisono::internal {
 
 struct GpuTopology {
-  bool nvlink;  // between each two GPUs of the group. Otherwise some pair has only PCIe
-  unsigned multiprocessors;  // the fewest that a rank has to itself
+  bool nvlink;  // whether NVLink joins every pair of GPUs; if not, some pair has only PCIe
+  unsigned multiprocessors;  // the smallest share of a GPU's multiprocessors that any rank has
 };
 
 struct KernelChoice {
   // Whether any of our kernels runs the call.
   static bool has_kernel(int ranks, const Call& call);
 
-  // For a call that has a kernel. `symmetric` is whether it can skip the staging.
+  // The call must satisfy has_kernel(). `symmetric` says that its buffers are in symmetric memory,
+  // so that the direct kernel can run it without staging.
   Algorithm choose(const Call& call, bool symmetric) const;
   bool beats_nccl(const Call& call, bool symmetric) const;
   cuda::LaunchDimensions dimensions(const Call& call, Algorithm algorithm) const;
@@ -27,10 +28,10 @@ struct KernelChoice {
   unsigned blocks;  // the most that can be resident, and that the caller allows
   unsigned stage_bytes;
   bool multimem;
-  Algorithm preferred;  // for every call that it can run
+  Algorithm preferred;  // overrides the automatic choice for every call that it can run
 };
 
-// With Algorithm::automatic, the plan's strategy is the preferred algorithm.
+// If the plan names a strategy, that takes the place of `preferred`.
 KernelChoice choice_for(int ranks, GpuTopology topology, const cuda::PlanOptions& plan,
                         Algorithm preferred = Algorithm::automatic);
 

@@ -1,4 +1,4 @@
-// From what a kernel reported to an Error.
+// Turns a kernel's fault report into an Error.
 #include <atomic>
 
 #include <unisono/cuda.hpp>
@@ -15,9 +15,9 @@ constexpr const char* kKernelPrefix = "a collective on the GPU: ";
 Error describe_mismatch(const cuda::Report& report, int ranks) {
   using namespace internal;
   std::optional<Error> error;
-  const auto compare = [&](ValueOfRank ballots, FunctionRef<std::string(uint64_t)> says) {
-    if (!error && values_differ(ballots, ranks))
-      error = mismatch_with_majority(ballots, ranks, kKernelPrefix, says);
+  const auto compare = [&](ValueOfRank values, FunctionRef<std::string(uint64_t)> says) {
+    if (!error && values_differ(values, ranks))
+      error = mismatch_with_majority(values, ranks, kKernelPrefix, says);
   };
   const auto byte = [&](int index) {
     return [&, index](int rank) { return (report.seen[rank].signature >> (8 * index)) & 0xff; };

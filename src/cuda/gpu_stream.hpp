@@ -1,4 +1,4 @@
-// What the command needs of a GPU, to fill its buffers and to time its calls.
+// What the `unisono` command needs of a GPU, to fill its buffers and to time its calls.
 #pragma once
 
 #include <memory>
@@ -7,7 +7,7 @@
 
 namespace unisono::internal {
 
-// Throws `unsupported` if there is none.
+// Throws `unsupported` if this process sees no GPU.
 int count_gpus();
 
 class GpuStream {
@@ -20,10 +20,11 @@ class GpuStream {
   virtual ~GpuStream() = default;
 
   virtual Stream handle() const = 0;
-  // Both wait for the stream. Either side of a copy may be host memory.
+  // copy() and synchronize() both wait for the stream. Either side of a copy may be host memory.
   virtual void copy(ConstBytes from, void* to) const = 0;
   virtual void synchronize() const = 0;
-  // Captures what `enqueue` puts on the stream. The result replays it, and must not outlive this.
+  // Captures what `enqueue` puts on the stream as a graph. The returned function replays the graph,
+  // and must not outlive this object.
   virtual std::function<void()> capture(const std::function<void()>& enqueue) = 0;
 };
 

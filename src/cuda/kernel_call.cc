@@ -1,3 +1,4 @@
+// Builds a kernel's arguments, including the signature by which ranks compare their calls.
 #include "cuda/kernel_call.hpp"
 
 #include "core/token.hpp"
@@ -13,7 +14,8 @@ cuda::kernels::Span span_of(ConstBytes bytes) {
           aligned ? bytes.size() / kPackBytes : 0};
 }
 
-// What else the ranks must agree on: the counts of uneven blocks, and the symmetric places.
+// Hashes what the ranks must agree on and the signature has no field for: the sizes of uneven
+// blocks, and where the buffers lie in symmetric memory.
 uint64_t digest_of(const Call& call, int ranks, const SymmetricBuffers& symmetric) {
   uint64_t digest = 0;
   const auto add = [&](uint64_t value) { digest = scramble(digest + value); };
@@ -30,9 +32,10 @@ uint64_t digest_of(const Call& call, int ranks, const SymmetricBuffers& symmetri
   return digest;
 }
 
-// A rank works on its share: a slice of an all-reduce, or else its own block.
-void aim_at_peers(cuda::kernels::Arguments& arguments, const Call& call,
-                  const SymmetricBuffers& symmetric) {
+// Points the direct kernel's spans at this rank's share of every rank's buffers. The share is a
+// slice of an all-reduce, or this rank's block of a reduce-scatter or an all-gather.
+void set_direct_spans(cuda::kernels::Arguments& arguments, const Call& call,
+                      const SymmetricBuffers& symmetric) {
   constexpr size_t kLineBytes = 128;
   const size_t ranks = arguments.group.ranks;
   const int own = static_cast<int>(arguments.group.rank);
@@ -74,12 +77,14 @@ cuda::kernels::Arguments kernel_arguments(const cuda::AllReduceArguments& group,
   arguments.group.count = call.count;
   arguments.bytes = call.block_bytes();
   arguments.reduces = call.shape().reduces;
-  // The bytes past the fourth are zero for a staged all-reduce, as version 1 of the protocol says.
+  // For a staged all-reduce the upper four bytes are zero, as version 1 of the kernel protocol
+  // requires.
   arguments.signature = static_cast<uint64_t>(call.dtype) | (static_cast<uint64_t>(call.op) << 8) |
                         (index_of_kernel(algorithm) << 16) | (uint64_t{blocks} << 24) |
                         (static_cast<uint64_t>(call.collective) << 32) |
                         (digest_of(call, ranks, symmetric) << 40);
-  if (algorithm == Algorithm::direct) return aim_at_peers(arguments, call, symmetric), arguments;
+  if (algorithm == Algorithm::direct)
+    return set_direct_spans(arguments, call, symmetric), arguments;
   for (int rank = 0; rank < ranks; ++rank) {
     arguments.in[rank] = span_of(call.in.block(rank));
     arguments.out[rank] = span_of(call.out.block(rank));

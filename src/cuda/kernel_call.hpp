@@ -1,7 +1,5 @@
-// From a call to the arguments of one of our kernels.
+// Translates a Call into the arguments of one of our kernels.
 #pragma once
-
-#include <span>
 
 #include <unisono/cuda.hpp>
 
@@ -10,7 +8,7 @@
 
 namespace unisono::internal {
 
-// A kernel's place here is the strategy byte of its signature.
+// A kernel's index in this list is the strategy byte of its signature.
 inline constexpr std::array kKernels = {Algorithm::one_shot, Algorithm::two_shot,
                                         Algorithm::multimem, Algorithm::inlined, Algorithm::direct};
 
@@ -20,22 +18,22 @@ inline size_t index_of_kernel(Algorithm algorithm) {
 
 // Where a buffer lies in symmetric memory.
 struct SymmetricPlace {
-  uint64_t array;  // the same number on all ranks
+  uint64_t array;  // the array's sequence number, which is the same on all ranks
   size_t offset;
-  std::array<std::byte*, cuda::max_ranks> copies;  // of the buffer, by rank
+  std::array<std::byte*, cuda::max_ranks> copies;  // the buffer's address in each rank's copy
 };
 
-// Those buffers of a direct call that peers read or write.
+// The buffers of a direct call that peers read or write. A buffer that no peer touches is nullopt.
 struct SymmetricBuffers {
   std::optional<SymmetricPlace> in;
   std::optional<SymmetricPlace> out;
 };
 
-// A checked all-reduce.
+// Builds the Call of an all-reduce whose arguments have already been checked.
 Call all_reduce_call(ConstBuffer in, Buffer out, Op op, Millis timeout);
 
-// `group` has its ranks, workspaces, status and time-out. `symmetric` is for Algorithm::direct.
-// The result has no packet areas.
+// `group` supplies the ranks, workspaces, status and time-out. `symmetric` is used only by
+// Algorithm::direct. The result's `packets` are null, for the caller to fill in.
 cuda::kernels::Arguments kernel_arguments(const cuda::AllReduceArguments& group, const Call& call,
                                           Algorithm algorithm, unsigned blocks,
                                           const SymmetricBuffers& symmetric = {});

@@ -1,4 +1,4 @@
-// The GPU backends, as the registry sees them.
+// The entry points of the GPU backends, for the backend registry.
 #pragma once
 
 #include <memory>
@@ -19,7 +19,7 @@ std::unique_ptr<Backend> build_nvshmem(std::unique_ptr<Backend> host, const Opti
 std::shared_ptr<void> allocate_on_gpu(size_t bytes, int device);
 std::shared_ptr<void> allocate_for_nccl(size_t bytes, int device);
 
-// A collective on `host`, which has all of the job's processes. It starts NVSHMEM if need be.
+// A collective on `host`, which must span all of the job's processes. Starts NVSHMEM if necessary.
 std::unique_ptr<Allocation> allocate_on_nvshmem(Backend& host, const Options& options,
                                                 size_t bytes);
 bool has_nvshmem_started();

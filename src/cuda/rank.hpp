@@ -1,4 +1,5 @@
-// One rank's part in the kernels of a group. This is all that other layers see of CUDA.
+// KernelRank runs our kernels for one rank of a group. This header needs no CUDA headers, so other
+// layers can include it.
 #pragma once
 
 #include <memory>
@@ -10,7 +11,7 @@
 
 namespace unisono::internal {
 
-// Thread-safe. Destroying it waits for its own calls, and for no other work on its device.
+// Thread-safe. The destructor waits for this rank's own calls, and for no other work on its device.
 class KernelRank {
  public:
   KernelRank() = default;
@@ -18,28 +19,31 @@ class KernelRank {
   KernelRank& operator=(const KernelRank&) = delete;
   virtual ~KernelRank() = default;
 
-  // For a checked call that has a kernel. run() enqueues it, and returns what it chose.
+  // Both take a checked call that satisfies KernelChoice::has_kernel(). run() enqueues the call,
+  // and returns the algorithm of the kernel that it launched: `automatic` for a caller's kernel.
   virtual bool beats_nccl(const Call& call) const = 0;
   virtual Algorithm run(const Call& call, cuda::Stream stream) = 0;
-  // As in AllReducePlan.
+  // See AllReducePlan::join().
   virtual void join(cuda::Stream stream) = 0;
 
-  // A collective. Calls on the result skip the staging.
+  // A collective that allocates a symmetric array. Calls on that array can skip the staging.
   virtual std::unique_ptr<Allocation> allocate(const Steps& steps, size_t bytes) = 0;
 
-  // Fails the group if the device has crashed. The thread below does this too.
+  // Fails the group if the device has crashed. A background thread calls this every few
+  // milliseconds.
   virtual void check_device() = 0;
 
-  // Passes the kernels' faults to the control plane, and its news to the kernels. A thread does so
-  // every few milliseconds. Returns the group's failure, if any.
+  // Passes the kernels' faults to the control plane, and the control plane's failure and lost ranks
+  // to the kernels. The background thread calls this too. Returns the group's failure, if any.
   virtual std::optional<Error> poll() = 0;
-  // The first half of that, which is cheap.
+  // The cheap half of poll(): passes the kernels' faults to the control plane, and returns the
+  // group's failure.
   virtual std::optional<Error> failure() = 0;
 };
 
-// These are collectives on `control`, whose turn the caller holds.
+// Both functions below are collectives on `control`. No other thread may be making one meanwhile.
 
-// Allocates nothing on any GPU. Throws `unsupported` if our kernels cannot run on them.
+// Allocates nothing on any GPU. Throws `unsupported` if our kernels cannot run on the group's GPUs.
 GpuTopology survey_gpus(Backend& control, const Options& options, bool needs_multicast);
 
 // `control` must outlive the result. `preferred` is as in choice_for().

@@ -1,3 +1,4 @@
+// Says which calls our kernels support, sizes their launches, and checks a caller's arguments.
 #include "cuda/support.hpp"
 
 #include <algorithm>

@@ -1,4 +1,5 @@
-// What the kernels can do, and how to launch them. None of this needs CUDA.
+// What our kernels support, their launch dimensions, and checks of their arguments. None of this
+// needs CUDA.
 #pragma once
 
 #include <unisono/cuda.hpp>
@@ -6,10 +7,11 @@
 
 namespace unisono::internal {
 
-// One pack of each of `slices` for each thread, as far as the blocks go.
+// Launch dimensions that give each thread one pack of each of `slices` equal slices, up to the
+// limits on threads and blocks.
 cuda::LaunchDimensions spread(size_t count, DType dtype, int slices, unsigned most_threads);
 
-// All of these throw `invalid_argument` or `unsupported`.
+// On bad input, these functions throw `invalid_argument` or `unsupported`.
 Algorithm algorithm_of(cuda::Strategy strategy);
 void require_kernel(int ranks, DType dtype, Op op, cuda::Strategy strategy);
 void check_stage_bytes(unsigned stage_bytes);

@@ -1,5 +1,5 @@
-# The tests link a simulated libcuda.so.1, and find it through LD_LIBRARY_PATH alone. So
-# scripts/gpu-check runs the same program on the real driver.
+# The GPU tests. They link a simulated libcuda.so.1, and find it only through LD_LIBRARY_PATH, so
+# scripts/gpu-check can run the same program on the real driver.
 set(simulator_folder ${CMAKE_CURRENT_BINARY_DIR}/simulator)
 add_subdirectory(../doubles doubles)
 
@@ -45,7 +45,7 @@ if(doubles)
                        FAIL_REGULAR_EXPRESSION "RUN" PASS_REGULAR_EXPRESSION "Running 0 tests")
 endif()
 
-# What scripts/gpu-check packs.
+# The files that scripts/gpu-check packs for a machine with GPUs.
 set(packed COMPONENT gpu-check EXCLUDE_FROM_ALL)
 install(TARGETS unisono_cuda_tests unisono_command DESTINATION . ${packed})
 install(TARGETS unisono_simulator ${doubles} LIBRARY DESTINATION simulator ${packed})
@@ -58,8 +58,8 @@ foreach(library fmt::fmt hwy::hwy)
   endif()
 endforeach()
 
-# The command loads the simulator at run time, and TSan takes the freeing of such a library's
-# thread-local storage for a race.
+# Not under a sanitizer: the `unisono` command loads the simulator at run time, and TSan mistakes
+# the freeing of such a library's thread-local storage for a race.
 if(doubles AND NOT UNISONO_SANITIZE)
   unisono_add_script(gpu_bench ${simulator_folder})
   unisono_add_script(gpu_check)

@@ -1,3 +1,4 @@
+// Starts the ranks of a GPU group for a test, and checks scenarios in device memory.
 #include "backends.hpp"
 
 #include <numeric>
@@ -38,8 +39,8 @@ void GpuRank::check(const Scenario& scenario) const {
   trial.verify();
 }
 
-// In a child, since a process that has started the driver cannot fork.
-std::string obstacle_to(const GpuGroup& group) {
+// Asks in a child process, because a process that has started the driver cannot fork.
+std::string reason_to_skip(const GpuGroup& group) {
   if (is_simulated()) return "";
   const Shared<std::array<char, 512>> why;
   Child([&] {
@@ -69,7 +70,7 @@ void run_on_gpus(const GpuGroup& group, const std::function<void(const GpuRank&)
   for (int first = 0; first < group.ranks; first += each) {
     children.emplace_back([&] {
       setenv("SIMULATOR_DEFECT", group.defect, 1);
-      // That gives the real NCCL the same defect.
+      // This makes the real NCCL find no network interface either.
       if (group.defect == std::string_view("nccl_no_id")) setenv("NCCL_SOCKET_IFNAME", "=none", 1);
       // NCCL lets processes share a GPU if it takes them for different hosts.
       if (internal::count_gpus() < group.ranks)

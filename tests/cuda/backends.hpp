@@ -25,28 +25,28 @@ struct GpuGroup {
   int ranks = 3;
   Placement placement = Placement::processes;
   Options options = test_options();
-  const char* defect = "";  // of every simulated device
-  int devices = 0;          // that the ranks share, if not all there are
+  const char* defect = "";  // SIMULATOR_DEFECT, for every simulated device
+  int devices = 0;          // how many GPUs the ranks share; 0 for all that exist
 };
 
 void PrintTo(const GpuGroup& group, std::ostream* out);
 
-// Why this machine cannot run it, if it cannot.
-std::string obstacle_to(const GpuGroup& group);
+// Returns why this machine cannot run `group`, or an empty string if it can.
+std::string reason_to_skip(const GpuGroup& group);
 
 #define REQUIRE_MACHINE_FOR(...) \
-  if (const std::string why = obstacle_to(__VA_ARGS__); !why.empty()) GTEST_SKIP() << why
+  if (const std::string why = reason_to_skip(__VA_ARGS__); !why.empty()) GTEST_SKIP() << why
 
 void run_on_gpus(const GpuGroup& group, const std::function<void(const GpuRank&)>& body);
 
-// A function of a double, which the library must have loaded.
+// Looks up a test hook in the double of a vendor library, which Unisono must already have loaded.
 template <class Function>
-Function* probe_of(const char* library, const char* name) {
+Function* test_hook(const char* library, const char* name) {
   return reinterpret_cast<Function*>(dlsym(dlopen(library, RTLD_NOW | RTLD_NOLOAD), name));
 }
 
 inline int ask_nccl_double(const std::string& count) {
-  return probe_of<int()>("libnccl.so.2", ("nccl_double_" + count).c_str())();
+  return test_hook<int()>("libnccl.so.2", ("nccl_double_" + count).c_str())();
 }
 
 }  // namespace unisono::test

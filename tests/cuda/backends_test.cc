@@ -19,7 +19,8 @@ class GpuBackends : public testing::TestWithParam<std::string> {
     run_on_gpus({.backend = GetParam(), .options = options}, body);
   }
 
-  // NVSHMEM's kernels cannot be ended, so its streams stay blocked after a fault.
+  // Runs a body that ends in a failure. NVSHMEM's kernels cannot be ended, so its streams stay
+  // blocked after a fault, and the process exits without waiting for them.
   static void run_to_failure(const std::function<void(const GpuRank&)>& body,
                              const Options& options = test_options()) {
     run(
@@ -71,13 +72,13 @@ TEST_P(GpuBackends, KeepTheOrderOfCollectivesAcrossStreams) {
     reference::Data one(4);
     one[0] = std::byte{1};
     own.gpu.upload(one, 0);
-    std::atomic<int> told = 0;
+    std::atomic<int> completed = 0;
     for (int i = 0; i < 4; ++i) {
       own.comm.all_reduce(own.gpu.at(0, 1, DType::i32), on(i % 2 == 0 ? other : own.gpu.stream))
-          .on_done([&](const Error* error) { told += error == nullptr ? 1 : 0; });
+          .on_done([&](const Error* error) { completed += error == nullptr ? 1 : 0; });
     }
     own.comm = {};
-    EXPECT_EQ(told, 4);
+    EXPECT_EQ(completed, 4);
     EXPECT_EQ(own.gpu.download(0, 4)[0], std::byte{81});
     EXPECT_CUDA(cuStreamDestroy(other));
   });

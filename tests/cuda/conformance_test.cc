@@ -7,7 +7,7 @@
 namespace unisono::test {
 namespace {
 
-// The table in docs/gpu.md.
+// Whether the backend supports the scenario, according to the table in docs/gpu.md.
 bool offers(const std::string& backend, const Scenario& scenario) {
   using enum DType;
   const DType dtype = scenario.dtype;
@@ -39,9 +39,10 @@ class GpuConformance : public testing::TestWithParam<GpuGroup> {
         if (!is_simulated() && !suits_kernels &&
             own.comm.to_string().find("without NCCL") != std::string::npos)
           return;
-        // The vendors take a boolean for the byte that it is, which must be 0 or 1.
+        // NCCL and NVSHMEM reduce booleans as plain bytes, which must therefore be 0 or 1.
         scenario.hostile &= scenario.dtype != DType::boolean;
-        // Of the vendors' reductions, only those of NCCL's double have the reference's order.
+        // Of the vendors' reductions, only NCCL's double adds in the reference's order. The others
+        // need values that give the same result in any order.
         scenario.exact = !is_simulated() || GetParam().backend == "nvshmem";
         if (scenario.exact && shape_of(scenario.collective).reduces &&
             (scenario.op == Op::avg ||

@@ -1,4 +1,4 @@
-// Each fault ends the kernels, and names the rank.
+// Faults in the kernels and in their set-up: each must end the kernels, and name the rank at fault.
 #include "gpu.hpp"
 
 namespace unisono::test {
@@ -19,7 +19,7 @@ TEST(GpuFaults, AMismatchedCall) {
          "rank 1 passed 0 elements, ranks 0 and 2 passed 100");
   expect([](const PlannedRank& own) { own.execute(5000); }, "5000 elements");
   expect([](const PlannedRank& own) { own.execute(100, DType::i32); }, "dtype i32");
-  // The others send packets, and this one stages.
+  // The other ranks run the packet kernel, while this count takes a staged kernel.
   expect([](const PlannedRank& own) { own.execute(40'000); }, "40000 elements");
   expect([](const PlannedRank& own) { own.execute(100, DType::f32, Op::max); }, "op max");
 }

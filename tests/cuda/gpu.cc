@@ -1,8 +1,7 @@
+// The tests' access to a GPU, and the ranks of a test of AllReducePlan.
 #include "gpu.hpp"
 
 #include <dlfcn.h>
-
-#include <cstring>
 
 #include "core/errors.hpp"
 #include "core/token.hpp"
@@ -13,7 +12,7 @@ using reference::Data;
 
 bool is_simulated() { return dlsym(RTLD_DEFAULT, "simulator_take_traffic") != nullptr; }
 
-// In a child, since a process that has started the driver cannot fork.
+// Asks in a child process, because a process that has started the driver cannot fork.
 bool has_switch_for(int ranks) {
   const Shared<bool> found;
   Child([&] {
@@ -66,7 +65,8 @@ void Gpu::upload(const Data& data, size_t offset) const {
   synchronize();
 }
 
-// A copy to ordinary memory blocks inside the driver, where it could keep a peer from launching.
+// A copy to pageable memory blocks inside the driver, where it could keep a peer from launching. So
+// wait for the stream's earlier work first.
 Data Gpu::download(size_t offset, size_t bytes) const {
   Data data(bytes);
   synchronize();

@@ -12,16 +12,18 @@
 
 namespace unisono::test {
 
-// Tests of defects, and those that need a device for each rank, run only there.
+// Whether the driver is the simulator. Tests of defects, and tests that need a device for each
+// rank, run only on the simulator.
 bool is_simulated();
 
 #define REQUIRE_SIMULATOR() \
   if (!is_simulated()) GTEST_SKIP() << "it needs the simulator"
 
-// Whether `ranks` can each have a GPU, on one NVLink switch.
+// Whether this machine has a GPU for each of `ranks` ranks, and supports multicast between them.
 bool has_switch_for(int ranks);
 
-// One rank's device, with a stream and some memory. Using it makes its context current.
+// One rank's device, with a stream and some memory. Uploading, downloading and synchronising make
+// its CUDA context current.
 class Gpu {
  public:
   static constexpr size_t kArenaBytes = 8 << 20;
@@ -47,7 +49,7 @@ class Gpu {
   CUdeviceptr arena_ = 0;
 };
 
-// What `enqueue` puts on a GPU's stream, captured.
+// A CUDA graph, captured from what `enqueue` puts on the GPU's stream.
 class Graph {
  public:
   Graph(const Gpu& gpu, const std::function<void()>& enqueue,
@@ -67,7 +69,7 @@ struct Case {
   size_t count;
   DType dtype = DType::f32;
   Op op = Op::sum;
-  uint64_t seed = 0;  // also picks the alignments, and whether it is in place
+  uint64_t seed = 0;  // also picks the alignments, and whether the call is in place
   bool hostile = false;
   bool exact = false;  // only values whose sum is the same in any order
 };
@@ -97,10 +99,12 @@ struct Setting {
   bool initializes = true;
 };
 
-// The calling process never starts the driver, so it can still fork. Threads share one plan.
+// Runs `body` on every rank, with an AllReducePlan that the threads of a process share. The ranks
+// run in child processes, so the calling process never starts the driver and can still fork.
 void run_planned(const Setting& setting, const std::function<void(const PlannedRank&)>& body);
 
-// For a child process: ranks share the GPUs if there are too few.
+// The GPU for `rank`. Ranks share GPUs if there are too few. Starts the driver, so call it only in
+// a child process.
 int ordinal_for(int rank);
 
 }  // namespace unisono::test

@@ -14,13 +14,13 @@ constexpr std::array kCollectives{Collective::all_reduce, Collective::reduce_sca
 GpuGroup group_for(Algorithm algorithm, int ranks, Placement placement = Placement::threads) {
   GpuGroup group{"cuda", ranks, placement};
   group.options.algorithm = algorithm;
-  // NCCL would only take time to start.
+  // Keep NCCL from starting: these tests do not use it, and its start takes time.
   group.defect = "nccl_no_id";
   return group;
 }
 
-// Makes a call three times with no wait between, on symmetric memory and at the same places on all
-// ranks. It expects the reference's bits, and all other bytes as they were.
+// Makes a call three times with no wait between, at the same offsets of a symmetric array on all
+// ranks. Expects the reference's bits in the output, and all other bytes unchanged.
 void check_in(const SymmetricBuffer& array, const GpuRank& own, const Scenario& scenario) {
   const internal::Shape& shape = shape_of(scenario.collective);
   const int rank = own.gpu.rank;
@@ -83,7 +83,8 @@ void check_kernel(Algorithm algorithm, const GpuRank& own, size_t count) {
           algorithm == multimem ? cuda::Strategy::multimem : cuda::Strategy::one_shot;
       if (!cuda::is_supported(own.gpu.size, dtype, op, strategy)) continue;
       const uint64_t word = internal::scramble(++seed);
-      // Each op as a reduction, and now and then a gather.
+      // Each op runs as an all-reduce or a reduce-scatter, and each type also as an all-gather.
+      // Two-shot and multimem run only all-reduce.
       const bool has_halves = algorithm != two_shot && algorithm != multimem;
       for (const size_t which : {word % 2, size_t{2}}) {
         if (which == 2 && (!has_halves || op != Op::sum)) continue;
@@ -99,7 +100,7 @@ void check_kernel(Algorithm algorithm, const GpuRank& own, size_t count) {
       }
     }
   }
-  // Freeing can wait for a peer's kernel, if they share a GPU.
+  // Freeing the array can wait for a peer's kernel, if the two ranks share a GPU.
   own.comm.barrier();
 }
 
@@ -127,7 +128,7 @@ TEST_P(GpuShipped, EveryKernelTypeAndOp) {
   unsetenv("SIMULATOR_ARCHITECTURE");
 }
 
-// One call of each kernel. The mutants run this, and on hardware compute-sanitizer does.
+// A short run of each kernel, for tests/scripts/mutants.sh and, on hardware, for compute-sanitizer.
 class GpuEachKernel : public testing::TestWithParam<std::tuple<Placement, Algorithm>> {};
 
 INSTANTIATE_TEST_SUITE_P(, GpuEachKernel,
@@ -157,7 +158,7 @@ TEST(GpuHalves, RunAloneInEveryFormAndPlacement) {
     GpuGroup group = group_for(automatic, 3, placement);
     group.options.max_channels = 1;
     run_on_gpus(group, [](const GpuRank& own) {
-      // Packets, one round of stages, and two.
+      // These counts take the packet kernel, one round of staging, and two rounds.
       for (const size_t count : {0, 67, 1500, 17'000}) {
         for (uint64_t form = count < 17'000 ? 0 : 6; form < 8; ++form) {
           own.check({kCollectives.at(1 + (form % 2)), count, DType::f32, Op::sum, (form & 2) != 0,

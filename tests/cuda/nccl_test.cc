@@ -1,4 +1,4 @@
-// The nccl backend, and how the cuda backend shares its work with it.
+// The nccl backend, and how the cuda backend divides calls between its kernels and NCCL.
 #include "backends.hpp"
 
 namespace unisono::test {
@@ -53,7 +53,7 @@ TEST(GpuNccl, PassesOnItsOptionsAndSharesFailuresWithParts) {
   run_on_gpus(group, [](const GpuRank& own) {
     int blocks = 0;
     int shares = 0;
-    probe_of<void(int*, int*)>("libnccl.so.2", "nccl_double_last_config")(&blocks, &shares);
+    test_hook<void(int*, int*)>("libnccl.so.2", "nccl_double_last_config")(&blocks, &shares);
     EXPECT_EQ(std::pair(blocks, shares), std::pair(5, 1));
     own.comm.split(0);
     own.check({.count = 10});
@@ -97,7 +97,8 @@ TEST(GpuNccl, OneRanksFailureToStartReachesAllAndTheyMayTryAgain) {
   });
 }
 
-// Every call below is the first of its algorithm or pair, at which NCCL would connect.
+// Every call below is the first of its algorithm or pair of ranks, at which NCCL would block to
+// connect.
 TEST(GpuNccl, OneThreadDrivesAllTheGpusOfAProcess) {
   REQUIRE_MACHINE_FOR({"nccl", 3, Placement::threads});
   const auto drive = [](std::span<Communicator> comms) {
@@ -193,7 +194,7 @@ TEST(GpuNccl, RegistersItsOwnMemoryAndFreesItAfterwards) {
     EXPECT_EQ(calls_after_one_on(array), 2);
     EXPECT_EQ(ask_nccl_double("live_allocations"), 1);
     EXPECT_FAILS(array.peer(1 - own.gpu.rank), Code::unsupported, {}, {"cannot address"});
-    // What was let go is freed before more is asked for.
+    // Dropped arrays are freed before the next allocation is tried.
     own.comm.allocate_on_device(100, DType::i32);
     EXPECT_THROW(own.comm.allocate_on_device(size_t{1} << 40, DType::u8), Error);
     EXPECT_EQ(ask_nccl_double("live_allocations"), 1);

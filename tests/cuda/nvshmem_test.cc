@@ -1,4 +1,4 @@
-// The nvshmem backend: its one start, its heap, and its one-sided calls.
+// The nvshmem backend: starting and finalizing the job, the heap, and the one-sided calls.
 #include <cstring>
 
 #include "backends.hpp"
@@ -9,7 +9,7 @@ namespace {
 
 template <class Result>
 Result ask_double(const char* name) {
-  return probe_of<Result()>("libnvshmem_host.so.3", name)();
+  return test_hook<Result()>("libnvshmem_host.so.3", name)();
 }
 
 uint64_t word_at(const Gpu& gpu, const uint64_t* word) {
@@ -77,7 +77,8 @@ TEST(GpuNvshmem, ReclaimsArraysAndTeams) {
                   own.comm.split(0);
                 }
                 EXPECT_EQ(ask_double<size_t>("nvshmem_double_heap_in_use"), before);
-                // Ours, and the last part's, which goes when the next team forms.
+                // The communicator's team, and the last split's, which is destroyed when the next
+                // team forms.
                 EXPECT_EQ(ask_double<int>("nvshmem_double_live_teams"), 2);
                 EXPECT_THROW(own.comm.allocate<char>(size_t{1} << 40), Error);
                 own.check({.count = 10});

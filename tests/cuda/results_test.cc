@@ -1,4 +1,4 @@
-// The kernels' results, through the plan and without it.
+// The kernels' results, through AllReducePlan and through direct launches.
 #include <cstring>
 #include <fstream>
 #include <sstream>
@@ -34,7 +34,7 @@ class GpuResults : public testing::TestWithParam<Choice> {
       GTEST_SKIP() << "multimem needs 8 GPUs on a switch";
   }
 
-  // Only multimem may add in an order of its own.
+  // Only multimem may add in a different order from the reference, so it gets exact values.
   static Case case_of(size_t count, uint64_t seed, DType dtype = DType::f32, Op op = Op::sum) {
     const bool exact = GetParam() == Strategy::multimem;
     return {count, dtype, op, seed, (!exact || dtype == DType::boolean) && seed % 2 == 0, exact};
@@ -74,7 +74,7 @@ TEST_P(GpuResults, AnyCountAndAlignmentInAnyPlacement) {
   }
 }
 
-// Launches of one to three blocks follow each other, so the blocks' counts of rounds drift apart.
+// Launches of one to three blocks follow each other, so the blocks' round counters drift apart.
 TEST_P(GpuResults, ManyCallsOfRandomSizes) {
   run_planned({.plan = cramped(GetParam())}, [](const PlannedRank& own) {
     for (uint64_t seed = 1; seed < 40 && !HasFailure(); ++seed) {
@@ -113,7 +113,7 @@ TEST_P(GpuResults, GraphReplaysBetweenEagerCalls) {
   }
 }
 
-// The first thing to run on hardware.
+// The first test to run on real hardware.
 TEST(GpuSmoke, TwoRanksAdd) {
   run_planned({.ranks = 2, .timeout = 20s}, [](const PlannedRank& own) {
     own.check({.count = 1000});
@@ -187,7 +187,8 @@ TEST(GpuPlan, SaysWhatSuitsItsDevicesBeforeItAllocates) {
   const auto expect = [](const Setting& setting, const std::string& defect, bool small,
                          bool large) {
     run_planned(setting, [&](const PlannedRank& own) {
-      // One process's defect is enough, and no allocation could succeed.
+      // A defect in one process must decide for all ranks. `out_of_memory` makes any allocation
+      // fail.
       const bool has_defect = setting.placement == Placement::threads || own.gpu.rank == 1;
       own.comm.barrier();
       if (own.gpu.rank == 1 || setting.placement != Placement::threads)
@@ -224,7 +225,8 @@ TEST(GpuPlan, AnswersWhileAnotherDeviceInitializes) {
   });
 }
 
-// The simulator starts blocks in any order, so ranks with too many would wait for each other's.
+// The simulator starts blocks in any order. If ranks launched more blocks than can be resident, the
+// resident ones would wait for peers' blocks that cannot start.
 TEST(GpuPlan, LaunchesOnlyWhatCanBeResident) {
   REQUIRE_SIMULATOR();
   const Child child([] {
@@ -241,8 +243,8 @@ TEST(GpuPlan, LaunchesOnlyWhatCanBeResident) {
   });
 }
 
-// Two ranks on one device, whose counts of rounds start just below a power of two. The kernel of
-// 0.1.0 takes turns with ours on the same workspaces.
+// Two ranks on one device, whose round counters start just below a power of two. A caller's kernel,
+// written for 0.1.0, alternates with our kernels on the same workspaces.
 TEST(GpuKernels, RunOnTheCallersWorkspaces) {
   for (const int bits : {16, 31, 32}) {
     const Child child([&] {

@@ -1,4 +1,5 @@
-// The PTX interpreter itself: its memory model by message passing, and its arithmetic.
+// Tests of the PTX interpreter itself: its memory model, with message-passing litmus tests, and its
+// arithmetic.
 #include <cstring>
 
 #include <fmt/format.h>
@@ -42,12 +43,12 @@ struct Machine {
   void* memory = nullptr;
 };
 
-enum class Apart { threads, blocks, gpus };
+enum class Between { threads, blocks, gpus };
 
 struct Litmus {
-  Apart apart;
+  Between between;
   std::string publish;  // sets the flag at %rd1 + 16
-  std::string poll;     // loads it into %r1
+  std::string poll;     // loads the flag into %r1
   std::string then;
   bool races;
 };
@@ -60,11 +61,11 @@ struct Litmus {
                              "ld.u32 %r2, [%rd1]; ret;";
   {
     Machine machine;
-    if (litmus.apart == Apart::gpus) {
+    if (litmus.between == Between::gpus) {
       machine.launch(machine.second, reader);
       machine.launch(machine.first, writer);
     } else {
-      const bool blocks = litmus.apart == Apart::blocks;
+      const bool blocks = litmus.between == Between::blocks;
       machine.launch(machine.first,
                      fmt::format("mov.u32 %r3, {}; setp.eq.u32 %p2, %r3, 0; @%p2 bra poll; {} {}",
                                  blocks ? "%ctaid.x" : "%tid.x", writer, reader),
@@ -76,7 +77,7 @@ struct Litmus {
 
 TEST(Simulator, FindsTheRacesOfPtxsMemoryModelAndNoOthers) {
   REQUIRE_SIMULATOR();
-  using enum Apart;
+  using enum Between;
   const std::vector<Litmus> table{
       {gpus, "st.release.sys.u32", "ld.acquire.sys.u32", "", false},
       {gpus, "st.relaxed.sys.u32", "ld.acquire.sys.u32", "", true},

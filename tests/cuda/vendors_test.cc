@@ -1,4 +1,4 @@
-// What we assume of NCCL and NVSHMEM, against their own headers and their real libraries.
+// Checks what we assume of NCCL and NVSHMEM against their own headers and their real libraries.
 #include <nccl.h>
 #include <nvshmem_host.h>
 
@@ -20,7 +20,7 @@ constexpr bool counts_up_as(Ours last, Theirs... values) {
                             std::views::iota(0, static_cast<int>(last) + 1));
 }
 
-// Values that the calling convention passes alike.
+// Whether the calling convention passes values of the two types in the same way.
 template <class A, class B>
 constexpr bool alike() {
   if constexpr (std::is_void_v<A> || std::is_void_v<B>) {
@@ -72,7 +72,7 @@ static_assert(static_cast<int>(nccl::Result::in_progress) == ncclInProgress &&
               static_cast<int>(nccl::Result::invalid_usage) == ncclInvalidUsage &&
               nccl::kNoColor == NCCL_SPLIT_NOCOLOR);
 SAME_PLACE(nccl::Config, blocking, ncclConfig_t, blocking);
-SAME_PLACE(nccl::Config, fewest_blocks, ncclConfig_t, minCTAs);
+SAME_PLACE(nccl::Config, min_blocks, ncclConfig_t, minCTAs);
 SAME_PLACE(nccl::Config, max_blocks, ncclConfig_t, maxCTAs);
 SAME_PLACE(nccl::Config, split_share, ncclConfig_t, splitShare);
 

@@ -4,7 +4,7 @@ set(site_packages ${PROJECT_SOURCE_DIR}/build/site-packages)
 file(GLOB_RECURSE simulator_sources CONFIGURE_DEPENDS simulator/*.cc)
 add_library(unisono_simulator SHARED ${simulator_sources})
 unisono_configure(unisono_simulator)
-# Under AddressSanitizer, GCC 12 gives that warning inside <regex>.
+# Under AddressSanitizer, GCC 12 gives a maybe-uninitialized warning inside <regex>.
 target_compile_options(unisono_simulator PRIVATE -O2 $<$<CXX_COMPILER_ID:GNU>:-Wno-maybe-uninitialized>)
 list(TRANSFORM CUDAToolkit_INCLUDE_DIRS APPEND /cccl OUTPUT_VARIABLE cccl_folders)
 target_include_directories(unisono_simulator SYSTEM PUBLIC ${CUDAToolkit_INCLUDE_DIRS} ${cccl_folders})

@@ -1,5 +1,4 @@
-// A stand-in for libnvidia-ml.so.1. Its GPUs are all joined by NVLink, but for the defect
-// no_nvlink.
+// A stand-in for libnvidia-ml.so.1. NVLink joins all its GPUs, unless the defect no_nvlink is set.
 #pragma GCC visibility push(default)
 #include <nvml.h>
 #pragma GCC visibility pop

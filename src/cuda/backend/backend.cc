@@ -1,6 +1,6 @@
-// A GPU backend: calls on a stream go to its DeviceTransport, and all others to its control plane.
+// The GPU backends. A call on a stream goes to a DeviceTransport. Every other call goes to the
+// control plane: the host backend over the same ranks, which also carries set-up and failures.
 #include <algorithm>
-#include <atomic>
 
 #include "cuda/backend/watchdog.hpp"
 #include "cuda/driver/device_array.hpp"
@@ -14,7 +14,7 @@ namespace {
 
 struct TransportKind {
   std::string_view name;
-  std::unique_ptr<DeviceTransport> (*start)(const GpuContext&);
+  std::unique_ptr<DeviceTransport> (*start)(const GpuRankInfo&);
 };
 
 constexpr std::array kKinds{TransportKind{"cuda", &start_kernel_transport},
@@ -30,47 +30,47 @@ class GpuBackend final : public Backend, private Streams {
       : Backend(control->rank(), control->size()),
         name_(name),
         control_(std::move(control)),
-        context_{*control_, options, {}} {}
+        info_{*control_, options, {}} {}
 
-  // A collective, as is adopt().
+  // open() and adopt() are both collectives on the control plane.
   void open() {
-    const Steps steps = context_.steps();
-    steps.together([&] { context_.device = Device::open(context_.options.device); });
-    steps.require_equal(context_.options.reproducible ? 1 : 0, [](uint64_t wanted) {
+    const Steps steps = info_.steps();
+    steps.together([&] { info_.device = Device::open(info_.options.device); });
+    steps.require_equal(info_.options.reproducible ? 1 : 0, [](uint64_t wanted) {
       return fmt::format("passed reproducible = {}", wanted != 0);
     });
-    steps.require_equal(context_.options.multimem ? 1 : 0, [](uint64_t wanted) {
+    steps.require_equal(info_.options.multimem ? 1 : 0, [](uint64_t wanted) {
       return fmt::format("passed multimem = {}", wanted != 0);
     });
-    steps.require_equal(static_cast<uint64_t>(context_.options.algorithm), [](uint64_t value) {
+    steps.require_equal(static_cast<uint64_t>(info_.options.algorithm), [](uint64_t value) {
       return fmt::format("passed the algorithm {}", to_string(static_cast<Algorithm>(value)));
     });
   }
 
   void adopt(std::unique_ptr<DeviceTransport> transport) {
     transport_ = std::move(transport);
-    context_.steps().together(
-        [&] { window_ = transport_->open_window(watchdog_.emplace(context_, *transport_)); });
+    info_.steps().together(
+        [&] { window_ = transport_->open_window(watchdog_.emplace(info_, *transport_)); });
   }
 
-  const GpuContext& context() const { return context_; }
+  const GpuRankInfo& info() const { return info_; }
 
   Algorithm run(const Call& call) override { return control_->run(call); }
 
   std::unique_ptr<Backend> split(int color, int key, const Options& options,
                                  const Error* refusal) override {
     Options own = options;
-    own.device = context_.options.device;
+    own.device = info_.options.device;
     std::unique_ptr<GpuBackend> part;
     if (auto control = control_->split(color, key, own, refusal))
       part = std::make_unique<GpuBackend>(name_, std::move(control), own);
-    const Steps steps(*control_, context_.options.timeout, Collective::split);
+    const Steps steps(*control_, info_.options.timeout, Collective::split);
     steps.together([&] {
       if (part) part->open();
     });
     steps.together([&] { watchdog_->drain(); });
     std::unique_ptr<DeviceTransport> transport =
-        transport_->split(color, part ? &part->context_ : nullptr);
+        transport_->split(color, part ? &part->info_ : nullptr);
     steps.together([&] {
       if (part) part->adopt(std::move(transport));
     });
@@ -81,7 +81,7 @@ class GpuBackend final : public Backend, private Streams {
     if (name_ == "nvshmem")
       throw Error(Code::unsupported, "shrink: NVSHMEM cannot go on without one of its ranks");
     Options own = options;
-    own.device = context_.options.device;
+    own.device = info_.options.device;
     ShrinkResult next = control_->shrink(own);
     next.backend = build_with(name_, std::move(next.backend), own);
     return next;
@@ -92,14 +92,14 @@ class GpuBackend final : public Backend, private Streams {
 
   Transfers& transfers() override { return control_->transfers(); }
 
-  // A fault on the device counts as soon as anyone asks.
+  // Checks the device first, so that the caller sees a fault without waiting for the watchdog.
   GroupHealth& health() override {
     transport_->report_faults();
     return control_->health();
   }
 
   std::string describe() const override {
-    return fmt::format("{} on GPU {}; {}", transport_->describe(), context_.options.device,
+    return fmt::format("{} on GPU {}; {}", transport_->describe(), info_.options.device,
                        control_->describe());
   }
 
@@ -129,7 +129,7 @@ class GpuBackend final : public Backend, private Streams {
   void drain() override { watchdog_->drain(); }
 
   std::unique_ptr<Allocation> allocate(size_t count, DType dtype, const Error* refusal) override {
-    const Steps steps(*control_, context_.options.timeout, Collective::allocate);
+    const Steps steps(*control_, info_.options.timeout, Collective::allocate);
     steps.require_same_array(count, dtype, refusal);
     return transport_->allocate(steps, count * size_of(dtype));
   }
@@ -140,7 +140,7 @@ class GpuBackend final : public Backend, private Streams {
 
   std::string_view name_;
   std::unique_ptr<Backend> control_;
-  GpuContext context_;
+  GpuRankInfo info_;
   std::unique_ptr<DeviceTransport> transport_;
   std::optional<Watchdog> watchdog_;
   std::unique_ptr<OneSided> window_;
@@ -150,11 +150,11 @@ std::unique_ptr<Backend> build_with(std::string_view name, std::unique_ptr<Backe
                                     const Options& options) {
   const auto* kind = std::ranges::find(kKinds, name, &TransportKind::name);
   auto backend = std::make_unique<GpuBackend>(kind->name, std::move(host), options);
-  backend->context().steps().require_equal(kind - kKinds.begin(), [](uint64_t index) {
+  backend->info().steps().require_equal(kind - kKinds.begin(), [](uint64_t index) {
     return fmt::format("chose the backend {}", kKinds.at(index).name);
   });
   backend->open();
-  backend->adopt(kind->start(backend->context()));
+  backend->adopt(kind->start(backend->info()));
   return backend;
 }
 
@@ -165,8 +165,9 @@ std::string name_gpus() {
 
 }  // namespace
 
-std::unique_ptr<Allocation> allocate_apart(const Steps& steps, const Device& device, size_t bytes,
-                                           FunctionRef<std::shared_ptr<void>(size_t)> allocate) {
+std::unique_ptr<Allocation> allocate_without_peer_access(
+    const Steps& steps, const Device& device, size_t bytes,
+    FunctionRef<std::shared_ptr<void>(size_t)> allocate) {
   std::unique_ptr<Allocation> array;
   steps.together([&] {
     const std::shared_ptr<void> memory = allocate(std::max<size_t>(bytes, 1));
@@ -180,8 +181,8 @@ std::unique_ptr<Allocation> allocate_apart(const Steps& steps, const Device& dev
 
 std::string probe_cuda() {
   std::string text = name_gpus() + ", our kernels and ";
-  if (const auto obstacle = caught([&] { text += nccl::library().title; }))
-    text += fmt::format("nothing else: {}", obstacle->what());
+  if (const auto cause = caught([&] { text += nccl::library().title; }))
+    text += fmt::format("nothing else: {}", cause->what());
   return text;
 }
 

@@ -1,8 +1,7 @@
-// What moves a GPU backend's data: our kernels, NCCL or NVSHMEM.
+// DeviceTransport, the interface to what moves a GPU backend's data: our kernels, NCCL or NVSHMEM.
 #pragma once
 
 #include <memory>
-#include <optional>
 
 #include "core/backend.hpp"
 #include "core/steps.hpp"
@@ -12,8 +11,10 @@ namespace unisono::internal {
 
 class Watchdog;
 
-// One rank of one group. `control` outlives the transport that is given it.
-struct GpuContext {
+// What one rank of a GPU group is set up with. `control` is the control plane: a host backend over
+// the same ranks, for set-up and for reporting failures. It must outlive every transport that is
+// given this struct.
+struct GpuRankInfo {
   Backend& control;
   Options options;
   Device device;
@@ -28,37 +29,41 @@ class DeviceTransport {
   DeviceTransport& operator=(const DeviceTransport&) = delete;
   virtual ~DeviceTransport() = default;
 
-  // These two only enqueue. They are called one at a time, in the device's context.
+  // Both overloads only enqueue. They are called one at a time, with the device's CUDA context
+  // current.
   virtual Algorithm run(const Call& call, CUstream stream) = 0;
   virtual void run(std::span<const Transfer> transfers, CUstream stream) = 0;
 
-  // A collective of the parent. `part` is null on a rank that joins no group, and so is the result.
-  // The ranks of one `color` take their places from `part->control`.
-  virtual std::unique_ptr<DeviceTransport> split(int color, const GpuContext* part) = 0;
+  // A collective of the parent group. `part` describes this rank in its new group, and
+  // `part->control` gives its rank there. A rank that joins no group passes null and gets null.
+  virtual std::unique_ptr<DeviceTransport> split(int color, const GpuRankInfo* part) = 0;
 
-  // A collective whose ranks agree on `bytes`: Communicator::allocate_on_device.
+  // Implements Communicator::allocate_on_device. A collective; the ranks have agreed on `bytes`.
   virtual std::unique_ptr<Allocation> allocate(const Steps& steps, size_t bytes) = 0;
-  // Communicator::register_memory. It may be called from any thread.
+  // Implements Communicator::register_memory. It may be called from any thread.
   virtual void register_memory(const std::shared_ptr<void>& /*memory*/, size_t /*bytes*/) {}
 
-  // Null if it has no one-sided calls.
-  virtual std::unique_ptr<OneSided> open_window(Watchdog& /*watch*/) { return nullptr; }
+  // Returns the transport's one-sided calls, or null if it has none.
+  virtual std::unique_ptr<OneSided> open_window(Watchdog& /*watchdog*/) { return nullptr; }
 
-  // The rest are thread-safe, and wait for no peer.
-  // Fails the control plane if something has gone wrong on the device.
+  // The methods from here on are thread-safe, and wait for no peer.
+  //
+  // Fails the group, through the control plane, if something has gone wrong on the device.
   virtual void report_faults() = 0;
   // Ends the work on the device, as far as that can be done. Called once.
   virtual void abort() = 0;
   virtual std::string describe() const = 0;
 };
 
-// An array whose copies only their own ranks can address. `allocate` gives this rank's.
-std::unique_ptr<Allocation> allocate_apart(const Steps& steps, const Device& device, size_t bytes,
-                                           FunctionRef<std::shared_ptr<void>(size_t)> allocate);
+// Allocates a zeroed array on every rank, without peer access: each rank can address only its own
+// copy, which `allocate` returns. A collective.
+std::unique_ptr<Allocation> allocate_without_peer_access(
+    const Steps& steps, const Device& device, size_t bytes,
+    FunctionRef<std::shared_ptr<void>(size_t)> allocate);
 
-// Collectives on the context's control plane.
-std::unique_ptr<DeviceTransport> start_kernel_transport(const GpuContext& context);
-std::unique_ptr<DeviceTransport> start_nccl_transport(const GpuContext& context);
-std::unique_ptr<DeviceTransport> start_nvshmem_transport(const GpuContext& context);
+// Each of these starts a transport, and is a collective on `info.control`.
+std::unique_ptr<DeviceTransport> start_kernel_transport(const GpuRankInfo& info);
+std::unique_ptr<DeviceTransport> start_nccl_transport(const GpuRankInfo& info);
+std::unique_ptr<DeviceTransport> start_nvshmem_transport(const GpuRankInfo& info);
 
 }  // namespace unisono::internal

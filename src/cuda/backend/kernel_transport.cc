@@ -1,47 +1,48 @@
 // The transport of the `cuda` backend: our kernels for the calls that they suit, and NCCL for the
-// rest. It makes do with either if the other is not to be had.
+// rest. If only one of the two can start, the transport runs with that one alone.
 #include "cuda/backend/device_transport.hpp"
 #include "cuda/rank.hpp"
 
 namespace unisono::internal {
 namespace {
 
-// Returns why `start` has turned this machine down, if it has. Its steps give all ranks the same
-// answer.
+// Runs `start`. Returns its error if that means "cannot run on this machine", and throws any other
+// error. `start` is made of Steps, so all ranks get the same answer.
 template <class Start>
-std::optional<Error> obstacle_in(const GpuContext& context, const Start& start) {
+std::optional<Error> try_start_transport(const GpuRankInfo& info, const Start& start) {
   std::optional<Error> cause = caught(start);
-  // NCCL has no one code for that: a missing interface or too small a /dev/shm is a system error,
-  // and a topology that it cannot use an internal one.
+  // NCCL has no single code for an unsuitable machine. A missing network interface or too small a
+  // /dev/shm is ncclSystemError, and an unusable topology ncclInternalError. Both arrive here as
+  // Code::system.
   const bool declined =
       cause && (cause->code() == Code::unsupported ||
-                (cause->code() == Code::system && !context.control.health().failure()));
+                (cause->code() == Code::system && !info.control.health().failure()));
   if (cause && !declined) throw Error(*cause);
   return cause;
 }
 
 class KernelTransport final : public DeviceTransport {
  public:
-  KernelTransport(const GpuContext& context, std::unique_ptr<DeviceTransport> nccl,
+  KernelTransport(const GpuRankInfo& info, std::unique_ptr<DeviceTransport> nccl,
                   std::optional<Error> no_nccl)
-      : context_(context), nccl_(std::move(nccl)), no_nccl_(std::move(no_nccl)) {
-    const Options& options = context.options;
+      : info_(info), nccl_(std::move(nccl)), no_nccl_(std::move(no_nccl)) {
+    const Options& options = info.options;
     cuda::PlanOptions plan;
-    // Ranks must launch alike, so the lowest limit holds for all.
-    for (const int limit : context.steps().gather([&] { return options.max_channels; })) {
+    // All ranks must launch the same number of blocks, so the lowest limit holds for all.
+    for (const int limit : info.steps().gather([&] { return options.max_channels; })) {
       if (limit > 0) plan.max_blocks = std::min<unsigned>(plan.max_blocks, limit);
     }
-    const int ranks = context.control.size();
+    const int ranks = info.control.size();
     if (ranks == 1) return;
     const auto start = [&] {
       if (ranks > cuda::max_ranks)
         throw Error(Code::unsupported, "our kernels are for up to 8 ranks");
-      kernels_ = start_kernel_rank(context.control, options, plan, options.algorithm);
+      kernels_ = start_kernel_rank(info.control, options, plan, options.algorithm);
     };
     plan.multimem = options.multimem || options.algorithm == Algorithm::multimem;
-    if (plan.multimem) no_multimem_ = obstacle_in(context, start);
+    if (plan.multimem) no_multimem_ = try_start_transport(info, start);
     plan.multimem = false;
-    if (!kernels_) no_kernels_ = obstacle_in(context, start);
+    if (!kernels_) no_kernels_ = try_start_transport(info, start);
     if (no_kernels_ && no_nccl_) {
       throw Error(Code::unsupported,
                   fmt::format("{}; and {}", no_kernels_->what(), no_nccl_->what()),
@@ -50,7 +51,7 @@ class KernelTransport final : public DeviceTransport {
   }
 
   Algorithm run(const Call& call, CUstream stream) override {
-    if (context_.control.size() == 1) return run_alone(call, stream);
+    if (info_.control.size() == 1) return run_alone(call, stream);
     return suits_kernels(call) ? kernels_->run(call, stream) : nccl().run(call, stream);
   }
 
@@ -58,10 +59,10 @@ class KernelTransport final : public DeviceTransport {
     nccl().run(transfers, stream);
   }
 
-  std::unique_ptr<DeviceTransport> split(int color, const GpuContext* part) override {
+  std::unique_ptr<DeviceTransport> split(int color, const GpuRankInfo* part) override {
     std::unique_ptr<DeviceTransport> nccl = nccl_ ? nccl_->split(color, part) : nullptr;
     std::unique_ptr<DeviceTransport> transport;
-    context_.steps().together([&] {
+    info_.steps().together([&] {
       if (part != nullptr)
         transport = std::make_unique<KernelTransport>(*part, std::move(nccl), no_nccl_);
     });
@@ -71,8 +72,9 @@ class KernelTransport final : public DeviceTransport {
   std::unique_ptr<Allocation> allocate(const Steps& steps, size_t bytes) override {
     if (kernels_) return kernels_->allocate(steps, bytes);
     if (nccl_) return nccl_->allocate(steps, bytes);
-    return allocate_apart(steps, context_.device, bytes,
-                          [&](size_t size) { return allocate_plainly(size, context_.device); });
+    return allocate_without_peer_access(steps, info_.device, bytes, [&](size_t size) {
+      return allocate_device_memory(size, info_.device);
+    });
   }
 
   void register_memory(const std::shared_ptr<void>& memory, size_t bytes) override {
@@ -99,8 +101,8 @@ class KernelTransport final : public DeviceTransport {
 
  private:
   bool suits_kernels(const Call& call) const {
-    if (!kernels_ || !KernelChoice::has_kernel(context_.control.size(), call)) return false;
-    return !nccl_ || (context_.options.reproducible && call.shape().reduces) ||
+    if (!kernels_ || !KernelChoice::has_kernel(info_.control.size(), call)) return false;
+    return !nccl_ || (info_.options.reproducible && call.shape().reduces) ||
            kernels_->beats_nccl(call);
   }
 
@@ -120,7 +122,7 @@ class KernelTransport final : public DeviceTransport {
                 fmt::format("this call needs NCCL: {}", no_nccl_.value().what()));
   }
 
-  GpuContext context_;
+  GpuRankInfo info_;
   std::unique_ptr<KernelRank> kernels_;
   std::optional<Error> no_kernels_;
   std::optional<Error> no_multimem_;
@@ -130,11 +132,11 @@ class KernelTransport final : public DeviceTransport {
 
 }  // namespace
 
-std::unique_ptr<DeviceTransport> start_kernel_transport(const GpuContext& context) {
+std::unique_ptr<DeviceTransport> start_kernel_transport(const GpuRankInfo& info) {
   std::unique_ptr<DeviceTransport> nccl;
   std::optional<Error> no_nccl =
-      obstacle_in(context, [&] { nccl = start_nccl_transport(context); });
-  return std::make_unique<KernelTransport>(context, std::move(nccl), std::move(no_nccl));
+      try_start_transport(info, [&] { nccl = start_nccl_transport(info); });
+  return std::make_unique<KernelTransport>(info, std::move(nccl), std::move(no_nccl));
 }
 
 }  // namespace unisono::internal

@@ -1,4 +1,4 @@
-// A reduction in the terms of NCCL and NVSHMEM, which have no booleans and no complex numbers.
+// Restates a reduction for NCCL and NVSHMEM, which have no booleans and no complex numbers.
 #pragma once
 
 #include <unisono/options.hpp>
@@ -25,7 +25,8 @@ struct Reduction {
   Op op;
 };
 
-// Throws `unsupported` unless the library `has_it`, and may be trusted with it. Integers give the
+// Throws `unsupported` if the library lacks the reduction (`has_it` is false), or if
+// Options::reproducible rules it out. That option allows only integers and booleans, which give the
 // same bits in any order.
 inline void require_reduction(std::string_view library, bool has_it, const Call& call,
                               const Options& options) {

@@ -1,3 +1,4 @@
+// The watchdog's tracking of enqueued calls, and its thread's checks for time-outs and lost peers.
 #include "cuda/backend/watchdog.hpp"
 
 #include "os/process.hpp"
@@ -5,12 +6,13 @@
 namespace unisono::internal {
 namespace {
 
-constexpr std::chrono::microseconds kBusyNap{200};
-constexpr Millis kCheckEvery{5};
-// A rank that has gone may have done its part a moment ago, and not have said so.
-constexpr Millis kLossCountsLater{50};
-// How long an aborted kernel gets to end, before its Future fails without it.
-constexpr Millis kTimeToEnd{1000};
+constexpr std::chrono::microseconds kPendingPollInterval{200};
+constexpr Millis kPendingCheckInterval{5};
+// How long to wait before blaming a rank that has exited. It may have finished its part of the call
+// a moment ago, without having published that.
+constexpr Millis kPeerLossGrace{50};
+// How long an aborted kernel gets to end. After that its Future fails, though it may still run.
+constexpr Millis kAbortGrace{1000};
 
 bool is_captured(CUstream stream) {
   CUstreamCaptureStatus status{};
@@ -25,10 +27,10 @@ std::string name_work(std::string_view name, uint64_t number) {
 
 }  // namespace
 
-Watchdog::Watchdog(const GpuContext& context, DeviceTransport& transport)
-    : context_(context),
+Watchdog::Watchdog(const GpuRankInfo& info, DeviceTransport& transport)
+    : info_(info),
       transport_(transport),
-      events_(context.device),
+      events_(info.device),
       thread_(start_thread("unisono-watch", [this] { serve(); })) {}
 
 Watchdog::~Watchdog() {
@@ -43,28 +45,29 @@ Watchdog::~Watchdog() {
 
 void Watchdog::drain() {
   std::unique_lock lock(mutex_);
-  changed_.wait(lock, [&] { return untold_ == 0; });
+  changed_.wait(lock, [&] { return pending_count_ == 0; });
 }
 
-// The call is listed first, because enqueuing may itself wait for a peer.
+// The call is listed as pending before `enqueue` runs, because enqueuing may itself wait for a
+// peer, and that wait needs a deadline too.
 void Watchdog::launch(Work work, FunctionRef<void(CUstream)> enqueue) {
   auto* const stream = static_cast<CUstream>(work.when.stream);
   const std::scoped_lock one_at_a_time(launch_mutex_);
   transport_.report_faults();
-  if (const auto failure = context_.control.health().failure()) throw Error(*failure);
+  if (const auto failure = info_.control.health().failure()) throw Error(*failure);
 
   std::unique_lock lock(mutex_);
-  Pending& call = lanes_[stream].emplace_back(std::move(work));
+  Pending& call = queues_[stream].emplace_back(std::move(work));
   const bool is_collective = !call.work.peers;
   if (is_collective) {
     call.number = ++progress_.enqueued;
-    context_.control.health().publish(progress_);
+    info_.control.health().publish(progress_);
   }
-  if (untold_++ == 0) changed_.notify_all();
+  if (pending_count_++ == 0) changed_.notify_all();
   lock.unlock();
 
   const auto cause = caught([&] {
-    const InContext in_context(context_.device);
+    const InContext in_context(info_.device);
     const bool captured = is_captured(stream);
     if (!captured && is_collective) order_after_last_collective(stream);
     CUevent begun = captured || is_collective ? nullptr : record(stream);
@@ -83,14 +86,14 @@ void Watchdog::launch(Work work, FunctionRef<void(CUstream)> enqueue) {
   if (cause) lock.lock();
   const std::string name = name_work(call.work.name, call.number);
   const Streams::Done done = std::move(call.work.done);
-  lanes_[stream].pop_back();
+  queues_[stream].pop_back();
 
-  --untold_;
+  --pending_count_;
   changed_.notify_all();
   lock.unlock();
   if (cause) {
-    context_.control.health().fail(blame(name, context_.control.rank(), *cause));
-    throw context_.control.health().failure().value_or(*cause);
+    info_.control.health().fail(blame(name, info_.control.rank(), *cause));
+    throw info_.control.health().failure().value_or(*cause);
   }
   if (done) done(std::nullopt);
 }
@@ -108,33 +111,33 @@ CUevent Watchdog::record(CUstream stream) {
 
 void Watchdog::order_after_last_collective(CUstream stream) {
   const std::scoped_lock lock(mutex_);
-  // The handle of the per-thread stream means another stream on each thread.
+  // CU_STREAM_PER_THREAD names a different stream on each thread, so equal handles prove nothing.
   if (last_ended_ != nullptr && (stream != last_stream_ || stream == CU_STREAM_PER_THREAD))
     UNISONO_CUDA(cuStreamWaitEvent, stream, last_ended_, 0);
 }
 
-void Watchdog::guarded(FunctionRef<void()> body) {
+void Watchdog::run_or_fail_group(FunctionRef<void()> body) {
   const auto cause = caught([&] {
-    const InContext in_context(context_.device);
+    const InContext in_context(info_.device);
     body();
   });
-  if (cause)
-    context_.control.health().fail(blame("a call on the GPU", context_.control.rank(), *cause));
+  if (cause) info_.control.health().fail(blame("a call on the GPU", info_.control.rank(), *cause));
 }
 
 void Watchdog::poll() {
   const std::unique_lock in_order(completion_mutex_, std::try_to_lock);
   if (!in_order) return;
-  Lane finished;
-  guarded([&] { take_finished(finished); });
+  CallQueue finished;
+  run_or_fail_group([&] { take_finished(finished); });
   complete(finished);
 }
 
-void Watchdog::complete(Lane& calls) {
+void Watchdog::complete(CallQueue& calls) {
   if (calls.empty()) return;
-  // Only now, because a kernel that gives up also ends.
-  guarded([&] { transport_.report_faults(); });
-  const std::optional<Error> failure = context_.control.health().failure();
+  // Look for faults only after seeing the calls end: a kernel that gives up also ends, and must not
+  // pass for a success.
+  run_or_fail_group([&] { transport_.report_faults(); });
+  const std::optional<Error> failure = info_.control.health().failure();
   for (const Pending& call : calls) {
     if (call.work.done) caught([&] { call.work.done(failure); });
   }
@@ -143,82 +146,84 @@ void Watchdog::complete(Lane& calls) {
 }
 
 void Watchdog::serve() {
-  Deadline next_check(kCheckEvery);
+  Deadline next_check(kPendingCheckInterval);
   std::optional<Deadline> aborted;
   for (bool closing = false; !closing;) {
     poll();
-    guarded([&] {
+    run_or_fail_group([&] {
       transport_.report_faults();
       if (aborted || !next_check.expired()) return;
       next_check.restart();
       check_pending();
     });
-    if (!aborted && context_.control.health().failure()) {
-      aborted.emplace(kTimeToEnd);
+    if (!aborted && info_.control.health().failure()) {
+      aborted.emplace(kAbortGrace);
       caught([&] { transport_.abort(); });
     }
-    if (aborted && aborted->expired()) give_up_on_all();
+    if (aborted && aborted->expired()) fail_stuck_calls();
 
     std::unique_lock lock(mutex_);
-    std::erase_if(lanes_, [](const auto& entry) { return entry.second.empty(); });
+    std::erase_if(queues_, [](const auto& entry) { return entry.second.empty(); });
     closing = closing_;
-    if (!closing) changed_.wait_for(lock, untold_ != 0 ? kBusyNap : kCheckEvery);
+    if (!closing)
+      changed_.wait_for(lock, pending_count_ != 0 ? kPendingPollInterval : kPendingCheckInterval);
   }
 }
 
-void Watchdog::give_up_on_all() {
+void Watchdog::fail_stuck_calls() {
   const std::scoped_lock in_order(completion_mutex_);
-  Lane stuck;
+  CallQueue stuck;
   {
     const std::scoped_lock lock(mutex_);
-    for (auto& [stream, lane] : lanes_) {
-      while (!lane.empty() && lane.front().ended != nullptr)
-        stuck.splice(stuck.end(), lane, lane.begin());
+    for (auto& [stream, queue] : queues_) {
+      while (!queue.empty() && queue.front().ended != nullptr)
+        stuck.splice(stuck.end(), queue, queue.begin());
     }
   }
   complete(stuck);
 }
 
-void Watchdog::take_finished(Lane& finished) {
+void Watchdog::take_finished(CallQueue& finished) {
   const std::scoped_lock lock(mutex_);
-  for (auto& [stream, lane] : lanes_) {
-    while (!lane.empty() && lane.front().ended != nullptr && has_passed(lane.front().ended)) {
-      progress_.finished = std::max(progress_.finished, lane.front().number);
-      finished.splice(finished.end(), lane, lane.begin());
+  for (auto& [stream, queue] : queues_) {
+    while (!queue.empty() && queue.front().ended != nullptr && has_passed(queue.front().ended)) {
+      progress_.finished = std::max(progress_.finished, queue.front().number);
+      finished.splice(finished.end(), queue, queue.begin());
     }
   }
-  if (!finished.empty()) context_.control.health().publish(progress_);
+  if (!finished.empty()) info_.control.health().publish(progress_);
 }
 
-void Watchdog::recycle(Lane& calls) {
+void Watchdog::recycle(CallQueue& calls) {
   for (const Pending& call : calls) {
     if (call.ended == last_ended_) last_ended_ = nullptr;
     if (call.begun != nullptr) spare_events_.push_back(call.begun);
     spare_events_.push_back(call.ended);
   }
-  untold_ -= calls.size();
-  if (untold_ == 0) changed_.notify_all();
+  pending_count_ -= calls.size();
+  if (pending_count_ == 0) changed_.notify_all();
 }
 
 void Watchdog::check_pending() {
-  Backend& control = context_.control;
+  Backend& control = info_.control;
   std::unique_lock lock(mutex_);
-  // Nothing tells us of a graph's replays, so any death counts.
+  // A graph's replays are invisible to the watchdog. So once a call has been captured, the death of
+  // any rank fails the group.
   if (const auto death = has_captured_ ? control.health().check() : std::nullopt)
     control.health().fail(*death);
-  if (lanes_.empty()) return;
+  if (queues_.empty()) return;
 
   const std::vector<int> gone = control.health().status().gone;
-  for (auto& [stream, lane] : lanes_) {
-    if (lane.empty()) continue;
-    Pending& call = lane.front();
-    if (!call.wait) call.wait.emplace(control.rank(), call.work.when.timeout, context_.options);
+  for (auto& [stream, queue] : queues_) {
+    if (queue.empty()) continue;
+    Pending& call = queue.front();
+    if (!call.wait) call.wait.emplace(control.rank(), call.work.when.timeout, info_.options);
     if (const auto loss = find_loss(call, gone)) control.health().fail(*loss);
     if (const auto late = call.wait->check_deadline([&] { return absence_of(call); }))
       control.health().fail(*late);
   }
   lock.unlock();
-  if (is_interrupted(context_.options)) control.health().fail(interruption(control.rank()));
+  if (is_interrupted(info_.options)) control.health().fail(interruption(control.rank()));
 }
 
 std::optional<Error> Watchdog::find_loss(Pending& call, const std::vector<int>& gone) {
@@ -227,17 +232,18 @@ std::optional<Error> Watchdog::find_loss(Pending& call, const std::vector<int>& 
   for (const int rank : gone) {
     const bool needed =
         peers ? std::ranges::binary_search(*peers, rank)
-              : context_.control.health().progress_of(rank).value_or(StreamProgress()).finished <
+              : info_.control.health().progress_of(rank).value_or(StreamProgress()).finished <
                     call.number;
     if (needed) lost.push_back(rank);
   }
   if (lost.empty()) return std::nullopt;
-  // A peer may have sent and left, while we still wait for our stream or for another peer.
+  // A peer may have sent its data and left in good order, while the call still waits for its own
+  // stream or for another peer. That is no loss unless the control plane reports a death.
   const bool waits_for_others =
       peers && (lost.size() < peers->size() || (call.begun != nullptr && !has_passed(call.begun)));
-  if (waits_for_others && !context_.control.health().check()) return std::nullopt;
+  if (waits_for_others && !info_.control.health().check()) return std::nullopt;
 
-  if (!call.grace) call.grace.emplace(kLossCountsLater);
+  if (!call.grace) call.grace.emplace(kPeerLossGrace);
   if (!call.grace->expired()) return std::nullopt;
   return Error(Code::peer_lost,
                fmt::format("{}: {} died, exited or left", name_work(call.work.name, call.number),
@@ -246,14 +252,14 @@ std::optional<Error> Watchdog::find_loss(Pending& call, const std::vector<int>& 
 }
 
 Absence Watchdog::absence_of(const Pending& call) const {
-  Backend& control = context_.control;
+  Backend& control = info_.control;
   std::string name = name_work(call.work.name, call.number);
   if (call.work.peers) return {std::move(name), *call.work.peers};
 
   std::vector<int> behind;
   for (int rank = 0; rank < control.size(); ++rank) {
-    const std::optional<StreamProgress> tally = control.health().progress_of(rank);
-    if (tally && tally->enqueued < call.number) behind.push_back(rank);
+    const std::optional<StreamProgress> progress = control.health().progress_of(rank);
+    if (progress && progress->enqueued < call.number) behind.push_back(rank);
   }
   if (behind.empty())
     return {std::move(name), awaited_ranks(any_source, control.rank(), control.size()),

@@ -1,5 +1,5 @@
-// Follows the calls that one rank has put on streams, and gives them the failure contract: a thread
-// completes those that their stream has passed, and fails the group over those that it never will.
+// The watchdog tracks the calls that one rank has enqueued on streams. Its thread completes each
+// call once the stream has passed it, and fails the group when a call times out or loses a peer.
 #pragma once
 
 #include <condition_variable>
@@ -20,50 +20,52 @@ class Watchdog {
   struct Work {
     std::string_view name;
     When when;
-    // Those that it waits for. A collective, which is numbered and ordered, has no list.
+    // The ranks that a point-to-point or one-sided call waits for, sorted. A collective has
+    // nullopt: it needs all ranks, gets a sequence number, and runs after the previous collective.
     std::optional<std::vector<int>> peers;
     Streams::Done done = nullptr;
   };
 
-  Watchdog(const GpuContext& context, DeviceTransport& transport);
+  Watchdog(const GpuRankInfo& info, DeviceTransport& transport);
   Watchdog(const Watchdog&) = delete;
   Watchdog& operator=(const Watchdog&) = delete;
   ~Watchdog();
 
-  // Calls `enqueue`, under a lock and in the device's context. If that throws, the peers would wait
-  // in vain, so the group fails. Throws the group's failure.
+  // Calls `enqueue` under a lock, with the device's CUDA context current, and tracks the work. If
+  // `enqueue` throws, the peers would wait in vain, so the group fails. Throws if the group has
+  // failed.
   void launch(Work work, FunctionRef<void(CUstream)> enqueue);
 
-  // Completes the work that its stream has passed, without waiting for the thread to get to it.
+  // Completes the calls that their streams have passed, without waiting for the watchdog's thread.
   void poll();
 
-  // Returns once all work is done, and has been told so.
+  // Returns once every call has ended and its `done` callback has returned.
   void drain();
 
  private:
   struct Pending {
     Work work;
-    uint64_t number = 0;                      // of a collective
-    CUevent begun = nullptr;                  // only of work with peers
-    CUevent ended = nullptr;                  // null until it has been enqueued
-    std::optional<SupervisedWait> wait = {};  // from when it is the first of its stream
-    std::optional<Deadline> grace = {};       // from when a rank that it needs had gone
+    uint64_t number = 0;      // a collective's sequence number, from 1; otherwise 0
+    CUevent begun = nullptr;  // recorded before the call; null for a collective
+    CUevent ended = nullptr;  // recorded after the call; null until that is enqueued
+    std::optional<SupervisedWait> wait = {};  // starts when the call is the oldest of its stream
+    std::optional<Deadline> grace = {};  // starts when a rank that the call needs is found gone
   };
-  using Lane = std::list<Pending>;
+  using CallQueue = std::list<Pending>;
 
   CUevent record(CUstream stream);
   void order_after_last_collective(CUstream stream);
   void serve();
-  void guarded(FunctionRef<void()> body);
-  void complete(Lane& calls);
-  void give_up_on_all();
-  void take_finished(Lane& finished);
+  void run_or_fail_group(FunctionRef<void()> body);
+  void complete(CallQueue& calls);
+  void fail_stuck_calls();
+  void take_finished(CallQueue& finished);
   void check_pending();
   std::optional<Error> find_loss(Pending& call, const std::vector<int>& gone);
   Absence absence_of(const Pending& call) const;
-  void recycle(Lane& calls);
+  void recycle(CallQueue& calls);
 
-  GpuContext context_;
+  GpuRankInfo info_;
   DeviceTransport& transport_;
   Resources events_;
   std::mutex launch_mutex_;
@@ -71,12 +73,14 @@ class Watchdog {
 
   std::mutex mutex_;
   std::condition_variable changed_;
-  std::map<CUstream, Lane> lanes_;
+  std::map<CUstream, CallQueue> queues_;
   std::vector<CUevent> spare_events_;
   StreamProgress progress_;
-  CUstream last_stream_ = nullptr;  // these two are of the latest collective, while it is pending
+  // The stream and the end event of the latest collective. The event is null once that has
+  // completed.
+  CUstream last_stream_ = nullptr;
   CUevent last_ended_ = nullptr;
-  size_t untold_ = 0;
+  size_t pending_count_ = 0;
   bool has_captured_ = false;
   bool closing_ = false;
   std::thread thread_;

@@ -1,4 +1,4 @@
-// One rank's hold on a symmetric array in device memory, of any GPU backend.
+// One rank's handle to a symmetric array in device memory. All GPU backends use it.
 #pragma once
 
 #include <memory>
@@ -12,7 +12,7 @@ namespace unisono::internal {
 
 class DeviceArray final : public Allocation {
  public:
-  // `copies` is by rank, and null for those that this GPU cannot address.
+  // `copies` has each rank's address of the array, or null where this GPU cannot address that copy.
   DeviceArray(std::shared_ptr<const void> owner, std::vector<void*> copies)
       : owner_(std::move(owner)), copies_(std::move(copies)) {}
 

@@ -1,3 +1,4 @@
+// Loads the CUDA driver, and wraps its errors, streams and events.
 #include "cuda/driver/driver.hpp"
 
 #include "core/errors.hpp"
@@ -90,7 +91,8 @@ Device Device::open(int ordinal) {
   return device;
 }
 
-// It fails only if the driver has shut down, and has then released everything itself.
+// Errors are ignored: they occur only after the driver has shut down and released everything
+// itself.
 void Resources::release() noexcept {
   if (releases_.empty()) return;
   caught([&] {

@@ -1,11 +1,10 @@
-// The CUDA driver, loaded at run time.
+// The CUDA driver API, loaded at run time, and RAII helpers for its contexts and resources.
 #pragma once
 
 #include <cuda.h>
 
 #include <functional>
 #include <memory>
-#include <utility>
 #include <vector>
 
 #include "core/call.hpp"
@@ -46,28 +45,30 @@ struct Driver {
 #undef UNISONO_MEMBER
 };
 
-// Loads and starts it at first use. Throws `unsupported`, and tries again the next time.
+// Loads and initialises the driver at first use. On failure it throws `unsupported`, and the next
+// call tries again.
 const Driver& driver();
 
 void check_cuda(CUresult result, const char* function);
 
-// These two are enqueued in the current context, and do nothing where there is nothing to do.
+// Both enqueue in the current CUDA context. They skip empty ranges, and a copy onto itself.
 void copy_on(CUstream stream, ConstBytes from, void* to);
 void clear_on(CUstream stream, Bytes bytes);
 
-// A device and its primary context, which is the one that the CUDA runtime uses too. As the runtime
-// does, we keep that context for the life of the process.
+// A device and its primary context, which the CUDA runtime uses too. Like the runtime, we retain
+// that context for the life of the process.
 struct Device {
   static Device open(int ordinal);
-  // Makes no context.
+  // Looks up the device without creating a CUDA context.
   static CUdevice find(int ordinal);
 
   CUdevice handle;
   CUcontext context;
 };
 
-// Makes a context current while it lives. It also relaxes this thread's capture mode: in any other,
-// to allocate, free, wait or ask would invalidate a capture that another thread has open.
+// Makes a device's CUDA context current for a scope. It also sets this thread's capture mode to
+// relaxed. In any other mode, an allocation, a free, a synchronisation or a query could invalidate
+// a stream capture that another thread has open.
 class InContext {
  public:
   explicit InContext(const Device& device) {
@@ -86,7 +87,7 @@ class InContext {
   CUstreamCaptureMode mode_ = CU_STREAM_CAPTURE_MODE_RELAXED;
 };
 
-// Owns what was made on one device, and releases it in reverse order, in that device's context.
+// Owns driver objects of one device, and releases them in reverse order, in that device's context.
 class Resources {
  public:
   explicit Resources(const Device& device) : device_(device) {}
@@ -94,15 +95,15 @@ class Resources {
   Resources& operator=(const Resources&) = delete;
   ~Resources() { release(); }
 
-  // Calls `function(arguments...)` at the end.
+  // Arranges for release() to call `function(arguments...)`.
   template <class Function, class... Arguments>
   void release_with(Function function, Arguments... arguments) {
     releases_.emplace_back([=] { function(arguments...); });
   }
 
   void release() noexcept;
-  // Leaves all so far to the end of the process.
-  void keep_for_good() { releases_.clear(); }
+  // Forgets everything owned so far, which then lives until the process ends.
+  void leak() { releases_.clear(); }
 
  private:
   Device device_;
@@ -111,21 +112,21 @@ class Resources {
 
 // A non-blocking stream in the current context.
 CUstream create_stream(Resources& owner);
-// An event that keeps no time, likewise.
+// An event without timing, in the current context.
 CUevent create_event(Resources& owner);
 
-// Whether its stream has passed an event. Throws if the GPU has failed.
+// Whether the event's stream has reached it. Throws if the GPU has failed.
 bool has_passed(CUevent event);
 
-// Returns when the memory is clear.
+// Zeroes device memory, and waits until that is done.
 void clear_now(const Device& device, Bytes bytes);
 
-// With cuMemAlloc.
-std::shared_ptr<void> allocate_plainly(size_t bytes, const Device& device);
-// As check_cuda, but a lack of memory says how much was wanted where.
+// Allocates with cuMemAlloc, and frees with the last copy of the pointer.
+std::shared_ptr<void> allocate_device_memory(size_t bytes, const Device& device);
+// Like check_cuda(), but an out-of-memory error names the size and the GPU.
 void check_allocation(CUresult result, const char* function, size_t bytes, const Device& device);
 
-// The `unsupported` of a rank whose GPU cannot use the memory of `rank`.
+// The `unsupported` error for a rank whose GPU cannot access the memory of `rank`.
 Error unreachable(int rank, std::string_view why);
 
 }  // namespace unisono::internal

@@ -1,4 +1,4 @@
-// The compiled kernels, as the hidden symbol unisono_fatbin.
+// Embeds the compiled kernels in the library, as the hidden symbol unisono_fatbin.
 asm(".pushsection .rodata\n"
     ".balign 16\n"
     ".globl unisono_fatbin\n"

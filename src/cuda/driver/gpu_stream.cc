@@ -1,3 +1,4 @@
+// Implements GpuStream with the CUDA driver.
 #include "cuda/gpu_stream.hpp"
 
 #include "cuda/driver/driver.hpp"
@@ -14,7 +15,8 @@ class DriverStream final : public GpuStream {
 
   Stream handle() const override { return stream_; }
 
-  // A copy to ordinary memory blocks inside the driver, where it could keep a peer from launching.
+  // A copy to pageable memory blocks inside the driver, where it could keep a peer from launching.
+  // So wait for the stream's earlier work first.
   void copy(ConstBytes from, void* to) const override {
     const InContext in_context(device_);
     synchronize();

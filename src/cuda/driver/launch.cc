@@ -1,8 +1,9 @@
-// Loading kernels, and launching them.
+// Loads our kernels and a caller's, and launches them.
 #include "cuda/driver/launch.hpp"
 
 #include <map>
 #include <mutex>
+#include <utility>
 
 #include "core/errors.hpp"
 #include "cuda/support.hpp"
@@ -15,18 +16,23 @@ namespace unisono {
 namespace internal {
 namespace {
 
-// Asking for a function loads it, so that no launch has to. The module goes with its context.
+// cuModuleGetFunction forces each kernel to load now, so that no launch has to load one. The module
+// is never unloaded: it is freed with its CUDA context.
 KernelTable load_table() {
   CUmodule module = nullptr;
   const CUresult loaded = driver().cuModuleLoadData(&module, unisono_fatbin);
   if (loaded == CUDA_ERROR_NO_BINARY_FOR_GPU)
     throw Error(Code::unsupported, "this build has no kernels for so old a GPU");
   check_cuda(loaded, "cuModuleLoadData");
-  constexpr std::array kNames{"unisono_one_shot", "unisono_two_shot", "unisono_multimem",
-                              "unisono_packets", "unisono_direct"};
+  constexpr std::array kNames{std::pair(Algorithm::one_shot, "unisono_one_shot"),
+                              std::pair(Algorithm::two_shot, "unisono_two_shot"),
+                              std::pair(Algorithm::multimem, "unisono_multimem"),
+                              std::pair(Algorithm::inlined, "unisono_packets"),
+                              std::pair(Algorithm::direct, "unisono_direct")};
+  static_assert(kNames.size() == kKernels.size());
   KernelTable table;
-  for (size_t i = 0; i < table.size(); ++i)
-    UNISONO_CUDA(cuModuleGetFunction, &table[i], module, kNames.at(i));
+  for (const auto& [algorithm, name] : kNames)
+    UNISONO_CUDA(cuModuleGetFunction, &table.at(index_of_kernel(algorithm)), module, name);
   return table;
 }
 
@@ -47,7 +53,8 @@ const KernelTable& load_kernel_table() {
   std::unique_lock lock(loaded.mutex);
   if (const auto table = loaded.by_context.find(context); table != loaded.by_context.end())
     return table->second;
-  // Loading may wait for this device's kernels, and those for another device's launch.
+  // Load without the lock. Loading may wait for this device's running kernels, which may wait for a
+  // launch on another device, which needs the lock.
   lock.unlock();
   const KernelTable table = load_table();
   lock.lock();
@@ -69,7 +76,7 @@ CUfunction load_custom_kernel(const cuda::CustomKernel& kernel, unsigned multipr
     UNISONO_CUDA(cuModuleLoadData, &module, kernel.ptx.c_str());
     owner.release_with(driver().cuModuleUnload, module);
     UNISONO_CUDA(cuModuleGetFunction, &function, module, kernel.name.c_str());
-    // More than 48 KiB must be asked for.
+    // A kernel must opt in to more than 48 KiB of dynamic shared memory.
     UNISONO_CUDA(cuFuncSetAttribute, function, CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES,
                  static_cast<int>(kernel.shared_bytes));
   });

@@ -1,3 +1,4 @@
+// Loading and launching kernels through the CUDA driver.
 #pragma once
 
 #include <unisono/cuda.hpp>
@@ -7,13 +8,13 @@
 
 namespace unisono::internal {
 
-// Our kernels in the current context, in the order of kKernels. Only the first call there loads
-// them.
+// Our kernels in the current CUDA context, in the order of kKernels. The first call in each context
+// loads them.
 using KernelTable = std::array<CUfunction, kKernels.size()>;
 const KernelTable& load_kernel_table();
 
-// JIT-compiles a caller's PTX in the current context. Throws `unsupported` unless all its blocks
-// can be resident on that many multiprocessors.
+// JIT-compiles a caller's PTX in the current CUDA context. Throws `unsupported` unless all the
+// kernel's blocks can be resident at once on `multiprocessors` multiprocessors.
 CUfunction load_custom_kernel(const cuda::CustomKernel& kernel, unsigned multiprocessors,
                               Resources& owner);
 

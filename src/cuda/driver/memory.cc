@@ -1,3 +1,4 @@
+// Allocates and zeroes ordinary device memory.
 #include "core/errors.hpp"
 #include "core/text.hpp"
 #include "cuda/driver/driver.hpp"
@@ -13,7 +14,7 @@ void check_allocation(CUresult result, const char* function, size_t bytes, const
   check_cuda(result, function);
 }
 
-std::shared_ptr<void> allocate_plainly(size_t bytes, const Device& device) {
+std::shared_ptr<void> allocate_device_memory(size_t bytes, const Device& device) {
   const InContext in_context(device);
   const auto owner = std::make_shared<Resources>(device);
   CUdeviceptr address = 0;
@@ -23,7 +24,7 @@ std::shared_ptr<void> allocate_plainly(size_t bytes, const Device& device) {
 }
 
 std::shared_ptr<void> allocate_on_gpu(size_t bytes, int device) {
-  return allocate_plainly(bytes, Device::open(device));
+  return allocate_device_memory(bytes, Device::open(device));
 }
 
 void clear_now(const Device& device, Bytes bytes) {

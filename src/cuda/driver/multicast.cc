@@ -1,5 +1,6 @@
-// Binding and mapping would block until every device has been added, with no deadline. The steps
-// make sure that they have been.
+// Sets up a multicast object across the ranks. The driver blocks a bind or a map, with no deadline,
+// until every device has been added. So adding the devices is a step of its own, which all ranks
+// finish first.
 #include "cuda/driver/multicast.hpp"
 
 #include "cuda/driver/virtual_memory.hpp"
@@ -7,7 +8,8 @@
 namespace unisono::internal {
 
 Multicast::Multicast(const Steps& steps, const Device& device, size_t bytes) : resources_(device) {
-  // A driver can offer multicast on a machine whose switch is not set up for it.
+  // A driver can advertise multicast on a machine whose NVSwitch is not set up for it. So any error
+  // but a lack of memory is reported as `unsupported`.
   const auto on_the_switch = [&](const auto& body) {
     steps.together([&] {
       const auto cause = caught(body);
@@ -41,7 +43,7 @@ Multicast::Multicast(const Steps& steps, const Device& device, size_t bytes) : r
     return address;
   };
   on_the_switch([&] {
-    // A shared object binds only shareable memory.
+    // A multicast object that is shared between processes binds only shareable memory.
     const MemoryHandle memory = create_memory(device, bytes, true, resources_);
     UNISONO_CUDA(cuMulticastBindMem, object, 0, memory, 0, bytes, 0);
     resources_.release_with(driver().cuMulticastUnbind, object, device.handle, size_t{0}, bytes);

@@ -11,12 +11,12 @@ class Multicast {
   // A collective. Each rank needs a device of its own.
   Multicast(const Steps& steps, const Device& device, size_t bytes);
 
-  // This rank's memory, and the address that stands for everyone's.
+  // own() is this rank's memory. all() is the multicast address, which stands for every rank's.
   void* own() const { return own_; }
   void* all() const { return all_; }
 
-  // After a failure, a late peer may still use our memory.
-  void keep_for_good() { resources_.keep_for_good(); }
+  // Keeps the memory until the process ends. After a failure, a late peer may still use it.
+  void leak() { resources_.leak(); }
 
  private:
   Resources resources_;

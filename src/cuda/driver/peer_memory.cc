@@ -1,3 +1,4 @@
+// Allocates each rank's copy of a PeerMemory, and maps it on every rank's GPU.
 #include "cuda/driver/peer_memory.hpp"
 
 #include <algorithm>
@@ -7,7 +8,7 @@
 
 namespace unisono::internal {
 
-// The ranks of one process share one mapping.
+// One rank's allocation and its mapping. All ranks of the owner's process use that one mapping.
 struct PeerMemory::Copy {
   Copy(const Device& device, size_t bytes, bool shareable)
       : resources(device),
@@ -27,7 +28,7 @@ PeerMemory::PeerMemory(const Steps& steps, const Device& device, size_t bytes) :
 
   const std::vector<Token> ids = steps.gather([&] {
     const Token id = random_token();
-    // RemoteRanks shared_by_id, whose lock would make the devices take turns.
+    // Allocate before calling shared_by_id, whose lock would serialise the devices' allocations.
     auto own = copies_.emplace_back(std::make_shared<Copy>(device, bytes, spans_processes));
     shared_by_id<Copy>(id, [&] { return own; });
     allow_access(device, {own->data, bytes});
@@ -39,8 +40,10 @@ PeerMemory::PeerMemory(const Steps& steps, const Device& device, size_t bytes) :
   if (spans_processes) {
     const HandleExchange exchange(steps);
     for (int owner = 0; owner < steps.size(); ++owner) {
-      const auto is_far = [&](int rank) { return processes[rank] != processes[owner]; };
-      imported[owner] = exchange.share(owner, copies_[0]->handle, is_far, imports_);
+      const auto is_in_other_process = [&](int rank) {
+        return processes[rank] != processes[owner];
+      };
+      imported[owner] = exchange.share(owner, copies_[0]->handle, is_in_other_process, imports_);
     }
   }
 

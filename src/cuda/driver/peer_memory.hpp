@@ -1,4 +1,4 @@
-// Device memory of which every rank has a copy, and can address all the others.
+// Device memory of which every rank has a copy, and can address every other rank's copy.
 #pragma once
 
 #include <memory>
@@ -9,10 +9,11 @@
 
 namespace unisono::internal {
 
-// Destroying it waits for no rank. A peer that may still write to our copy keeps that alive.
+// The destructor waits for no rank. A peer that may still write to this rank's copy holds a
+// mapping, which keeps that copy alive.
 class PeerMemory {
  public:
-  // A collective, in the device's context. The copies start as zeros.
+  // A collective. The device's CUDA context must be current. The copies start as zeros.
   PeerMemory(const Steps& steps, const Device& device, size_t bytes);
 
   std::byte* of(int rank) const { return addresses_[rank]; }
@@ -21,7 +22,7 @@ class PeerMemory {
  private:
   struct Copy;
 
-  std::vector<std::shared_ptr<Copy>> copies_;  // of the ranks in this process, ours first
+  std::vector<std::shared_ptr<Copy>> copies_;  // of the ranks in this process, this rank's first
   Resources imports_;
   std::vector<std::byte*> addresses_;
 };

@@ -1,8 +1,11 @@
+// Implements KernelRank: sets up one rank's workspace, launches its kernels and reports their
+// faults.
 #include "cuda/rank.hpp"
 
 #include <algorithm>
 #include <atomic>
 #include <mutex>
+#include <utility>
 
 #include "cuda/driver/launch.hpp"
 #include "cuda/driver/multicast.hpp"
@@ -14,14 +17,15 @@
 
 namespace unisono::internal {
 
-// Host memory that kernels read and write. With unified addressing it has one address for both.
+// Host memory that kernels read and write. With unified addressing, the host and the GPU use the
+// same address for it.
 struct MappedPage {
   cuda::Status status;
   alignas(16) std::array<int32_t, 4> probe;
 };
 
-// All that a running kernel uses. A graph that has captured one shares this, since nothing tells us
-// when its replays end.
+// Everything that a running kernel uses. A graph that has captured a kernel shares ownership of
+// this, because the library cannot tell when the graph's replays end.
 struct KernelMemory {
   explicit KernelMemory(const Device& device) : resources(device) {}
 
@@ -61,7 +65,8 @@ class GpuRank final : public KernelRank {
 
     constexpr Millis kLongestProbe{10'000};
     constexpr Millis kPollEvery{5};
-    // A rank whose probe fails must say so before the others tire of waiting for it.
+    // The probe gets at most half the time-out, so that a rank whose probe fails can report that
+    // before the other ranks time out on it.
     steps.together([&] { probe(std::clamp(options.timeout / 2, Millis(1), kLongestProbe)); });
     steps.together([&] {
       watchdog_.emplace("unisono-gpu", kPollEvery, [this] {
@@ -71,15 +76,16 @@ class GpuRank final : public KernelRank {
     });
   }
 
-  // The watchdog still runs meanwhile, so a kernel that waits in vain is ended. To wait for the
-  // whole context instead would invalidate any capture that is open in it.
+  // Waits for this rank's last call. The watchdog still runs meanwhile, so it ends a kernel that
+  // waits for a lost peer. Synchronising the whole CUDA context instead would invalidate any
+  // capture that is open in it.
   ~GpuRank() override {
     caught([&] {
       const InContext in_context(device_);
       UNISONO_CUDA(cuEventSynchronize, last_call_);
     });
     caught([&] {
-      if (poll() && memory_->multicast) memory_->multicast->keep_for_good();
+      if (poll() && memory_->multicast) memory_->multicast->leak();
     });
   }
 
@@ -87,26 +93,23 @@ class GpuRank final : public KernelRank {
     return choice_.beats_nccl(call, arrays_.find(call).has_value());
   }
 
-  Algorithm run(const Call& call, cuda::Stream callers) override {
+  Algorithm run(const Call& call, cuda::Stream caller_stream) override {
     const InContext in_context(device_);
     const std::scoped_lock lock(launch_mutex_);
-    auto* stream = static_cast<CUstream>(callers);
+    auto* stream = static_cast<CUstream>(caller_stream);
     const bool captured = share_memory_with_capture(stream);
     if (plan_.async) {
       UNISONO_CUDA(cuEventRecord, started_, stream);
       UNISONO_CUDA(cuStreamWaitEvent, stream = stream_, started_, 0);
     }
-    const std::optional<SymmetricBuffers> symmetric = arrays_.find(call);
-    const Algorithm algorithm = choice_.choose(call, symmetric.has_value());
-    plan_.kernel ? launch_custom(call, stream)
-                 : launch(call, algorithm, stream,
-                          algorithm == Algorithm::direct ? *symmetric : SymmetricBuffers());
+    const Algorithm launched =
+        plan_.kernel ? launch_custom(call, stream) : launch_best(call, stream);
     if (!captured) UNISONO_CUDA(cuEventRecord, last_call_, stream);
     if (plan_.async) {
       UNISONO_CUDA(cuEventRecord, ended_, stream);
       unjoined_ = true;
     }
-    return algorithm;
+    return launched;
   }
 
   std::unique_ptr<Allocation> allocate(const Steps& steps, size_t bytes) override {
@@ -114,14 +117,15 @@ class GpuRank final : public KernelRank {
   }
 
   void join(cuda::Stream stream) override {
-    // An event that was recorded remote a capture cannot be awaited inside it, nor the reverse.
+    // Wait only once for each call: an event that was recorded outside a capture cannot be awaited
+    // inside one, nor the reverse.
     const std::scoped_lock lock(launch_mutex_);
     if (!std::exchange(unjoined_, false)) return;
     const InContext in_context(device_);
     UNISONO_CUDA(cuStreamWaitEvent, static_cast<CUstream>(stream), ended_, 0);
   }
 
-  // A kernel that crashes reports nothing, but from then on every call in its context fails.
+  // A kernel that crashes reports nothing, but from then on every driver call in its context fails.
   void check_device() override {
     const auto cause = caught([&] {
       const InContext in_context(device_);
@@ -176,7 +180,8 @@ class GpuRank final : public KernelRank {
     for (CUevent* event : {&started_, &ended_, &last_call_}) *event = create_event(owner);
   }
 
-  // A driver can claim peer access that drops writes, so one real call goes first.
+  // Runs one small all-reduce and checks the sum, because a driver can report peer access on a
+  // machine that drops peer writes.
   void probe(Millis timeout) {
     const int ranks = control_.size();
     page_->probe.fill(1 << control_.rank());
@@ -192,7 +197,8 @@ class GpuRank final : public KernelRank {
     }
   }
 
-  // Returns whether the stream is capturing.
+  // If the stream is capturing, gives its graph a share of `memory_`. Returns whether it is
+  // capturing.
   bool share_memory_with_capture(CUstream stream) {
     CUstreamCaptureStatus status{};
     cuuint64_t capture = 0;
@@ -203,7 +209,8 @@ class GpuRank final : public KernelRank {
       return status != CU_STREAM_CAPTURE_STATUS_NONE;
 
     using Share = std::shared_ptr<KernelMemory>;
-    // The driver calls this, and forbids it to call the driver.
+    // The driver calls `drop` when the graph is gone, and forbids driver calls inside it. So
+    // another thread frees the memory.
     const CUhostFn drop = [](void* share) {
       caught([&] { Task([share] { delete static_cast<Share*>(share); }); });
     };
@@ -224,16 +231,26 @@ class GpuRank final : public KernelRank {
     return group;
   }
 
-  void launch(const Call& call, Algorithm algorithm, CUstream stream,
-              const SymmetricBuffers& symmetric) const {
+  Algorithm launch_best(const Call& call, CUstream stream) const {
+    const std::optional<SymmetricBuffers> symmetric = arrays_.find(call);
+    const Algorithm algorithm = choice_.choose(call, symmetric.has_value());
+    return launch(call, algorithm, stream,
+                  algorithm == Algorithm::direct ? *symmetric : SymmetricBuffers());
+  }
+
+  // Returns the algorithm of the table entry that it has launched, which last_algorithm() reports.
+  Algorithm launch(const Call& call, Algorithm algorithm, CUstream stream,
+                   const SymmetricBuffers& symmetric) const {
     const cuda::LaunchDimensions dimensions = choice_.dimensions(call, algorithm);
     cuda::kernels::Arguments arguments =
         kernel_arguments(group_for(call), call, algorithm, dimensions.blocks, symmetric);
     std::ranges::copy(packets_, arguments.packets);
-    launch_kernel(kernels_[index_of_kernel(algorithm)], dimensions, 0, stream, &arguments);
+    const size_t index = index_of_kernel(algorithm);
+    launch_kernel(kernels_[index], dimensions, 0, stream, &arguments);
+    return kKernels[index];
   }
 
-  void launch_custom(const Call& call, CUstream stream) const {
+  Algorithm launch_custom(const Call& call, CUstream stream) const {
     cuda::AllReduceArguments arguments = group_for(call);
     arguments.dtype = call.dtype;
     arguments.op = call.op;
@@ -242,6 +259,7 @@ class GpuRank final : public KernelRank {
     arguments.count = call.count;
     launch_kernel(custom_, plan_.kernel->dimensions, plan_.kernel->shared_bytes, stream,
                   &arguments);
+    return Algorithm::automatic;
   }
 
   Backend& control_;
@@ -256,7 +274,7 @@ class GpuRank final : public KernelRank {
   CUstream idle_stream_ = nullptr;
   CUevent started_ = nullptr;
   CUevent ended_ = nullptr;
-  CUevent last_call_ = nullptr;  // that was not captured
+  CUevent last_call_ = nullptr;  // recorded after the latest call that was not captured
   cuda::AllReduceArguments group_;
   std::array<cuda::kernels::PacketArea*, cuda::max_ranks> packets_{};
   SymmetricArrays arrays_;

@@ -1,3 +1,4 @@
+// Allocates symmetric arrays as PeerMemory, and looks buffers up in them.
 #include "cuda/driver/symmetric_arrays.hpp"
 
 #include "cuda/driver/device_array.hpp"
@@ -40,7 +41,8 @@ std::optional<SymmetricPlace> SymmetricArrays::find(ConstBuffer buffer) const {
   return std::nullopt;
 }
 
-// A reduction reads its peers' inputs. All but reduce-scatter write their peers' outputs.
+// Only the buffers that peers touch must be symmetric. A reduction reads its peers' inputs, and
+// every collective but reduce-scatter writes its peers' outputs.
 std::optional<SymmetricBuffers> SymmetricArrays::find(const Call& call) const {
   if (call.in.list || call.out.list || call.count == 0) return std::nullopt;
   const bool reads = call.shape().reduces;

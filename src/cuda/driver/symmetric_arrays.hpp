@@ -1,4 +1,5 @@
-// One rank's symmetric arrays in device memory.
+// Allocates one rank's symmetric arrays in device memory, and finds the array that a buffer lies
+// in.
 #pragma once
 
 #include <memory>
@@ -17,7 +18,8 @@ class SymmetricArrays {
   // A collective.
   std::unique_ptr<Allocation> allocate(const Steps& steps, const Device& device, size_t bytes);
 
-  // Empty unless the call can run on the direct kernel.
+  // Locates the call's buffers in the arrays. Returns nullopt if the direct kernel cannot run the
+  // call.
   std::optional<SymmetricBuffers> find(const Call& call) const;
 
  private:

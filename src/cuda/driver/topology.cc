@@ -1,4 +1,4 @@
-// How the GPUs of a group are joined, and how much of each a rank has.
+// Finds out how a group's GPUs are connected, and how many multiprocessors each rank gets.
 #include <algorithm>
 #include <cstring>
 
@@ -38,8 +38,9 @@ Gpu describe(CUdevice device) {
 // The values of nvmlGpuP2PCapsIndex_t.
 enum class Capability : int { write = 1, nvlink = 2 };
 
-// NVML comes with the driver, and also knows the GPUs that CUDA_VISIBLE_DEVICES hides. Empty if it
-// cannot say. Its results and statuses are 0 for success.
+// Asks NVML whether a pair of GPUs has a capability, and returns nullopt if NVML cannot say. NVML
+// comes with the driver, and also knows the GPUs that CUDA_VISIBLE_DEVICES hides. Its return codes
+// and P2P statuses are both 0 for success.
 std::optional<bool> ask_nvml(const Gpu& from, const Gpu& to, Capability capability) {
   int (*init)() = nullptr;
   int (*find)(const char* bus, void** device) = nullptr;
@@ -61,7 +62,8 @@ std::optional<bool> ask_nvml(const Gpu& from, const Gpu& to, Capability capabili
   return status == 0;
 }
 
-// Where nobody can say, the trial sum at set-up decides.
+// Asks CUDA if this process sees the peer's GPU, and otherwise NVML. If neither can say, assumes
+// peer access, and leaves the decision to the trial all-reduce at set-up.
 bool can_reach(CUdevice device, const Gpu& own, const Gpu& peer) {
   for (int ordinal = 0; ordinal < count_gpus(); ++ordinal) {
     CUdevice other = 0;
@@ -90,7 +92,7 @@ void require_kernels_for(CUdevice device) {
 
 GpuTopology survey_gpus(Backend& control, const Options& options, bool needs_multicast) {
   const Steps steps(control, options.timeout);
-  // A step comes first, as it waits for a group that is still connecting.
+  // An empty step waits for a group that is still connecting, whose status is not yet known.
   steps.together([] {});
   if (control.health().status().spans_hosts)
     throw Error(Code::unsupported, "our kernels are for the GPUs of one host");

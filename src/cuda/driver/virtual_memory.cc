@@ -1,3 +1,4 @@
+// Creates and maps virtual memory allocations, and passes them between processes as descriptors.
 #include "cuda/driver/virtual_memory.hpp"
 
 namespace unisono::internal {

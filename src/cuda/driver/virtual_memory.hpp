@@ -1,5 +1,6 @@
-// The driver's virtual memory calls. Unlike memory shared by an IPC handle, an allocation made here
-// lives until its last mapping in any process is gone, so each rank may let go when it likes.
+// Wrappers for the driver's virtual memory management. Unlike memory shared by an IPC handle, such
+// an allocation lives until its last mapping in any process is gone, so each rank may free its own
+// at any time.
 #pragma once
 
 #include "core/steps.hpp"
@@ -13,7 +14,7 @@ using MemoryHandle = CUmemGenericAllocationHandle;
 // What the size and the address of an allocation on `device` must be a multiple of.
 size_t granularity_of(const Device& device);
 
-// `shareable` lets other processes import it.
+// With `shareable`, other processes can import the allocation.
 MemoryHandle create_memory(const Device& device, size_t bytes, bool shareable, Resources& owner);
 
 // No device can use the result until allow_access().
@@ -25,7 +26,8 @@ class HandleExchange {
  public:
   explicit HandleExchange(const Steps& steps);
 
-  // A collective. Each rank that `is_receiver` gets the handle of `root`, and the others get 0.
+  // A collective. Each rank for which `is_receiver` holds imports the `handle` of rank `root`, and
+  // returns the import. The other ranks return 0.
   MemoryHandle share(int root, MemoryHandle handle, FunctionRef<bool(int rank)> is_receiver,
                      Resources& owner) const;
 

@@ -64,7 +64,8 @@ struct Window {
   unsigned packs;
 };
 
-// A part of a stage. It acts as a Window that is aligned and long enough.
+// A range of a stage (a staging buffer in a workspace). It has the interface of a Window, but is
+// always aligned and long enough.
 struct Slot {
   UNISONO_DEVICE explicit Slot(Pack* first) : packs(first) { __builtin_assume(__isGlobal(packs)); }
 
@@ -115,7 +116,7 @@ struct Batch {
       ragged |= !window.is_whole(i);
       if (window.is_whole(i)) pack = window.load_whole(i);
     });
-    // Apart from the loop above, so that nothing comes between its loads.
+    // Partial packs get a second loop, so that nothing comes between the loads of the first.
     if (!ragged) return;
     for_each([&](Pack& pack, unsigned source, unsigned i) {
       if (!from(source).is_whole(i)) pack = from(source).load_bytes(i);
@@ -123,7 +124,7 @@ struct Batch {
   }
 
   // Call this between loading and unpacking. Without it, the compiler unpacks each pack right after
-  // its load, where that waits for the data and holds up the next load.
+  // its load, which stalls for the data and delays the next load.
   UNISONO_DEVICE void pin() {
 #pragma unroll
     for (Pack& pack : packs)

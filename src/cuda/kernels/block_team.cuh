@@ -1,15 +1,16 @@
-// The blocks with one index, across the ranks. They go through rounds as the CPU's Team does, and
-// share nothing with the blocks of other indices.
+// BlockTeam synchronises the thread blocks that have the same blockIdx on all ranks. They go
+// through rounds as the CPU's Team does, and share nothing with the blocks of other indices.
 //
-// In a round, a block writes to its peers' stages, raises its flag in their workspaces, and waits
-// for theirs in its own. Rounds alternate between two stages and two sets of flags: nobody starts
-// round r + 2 before all have raised their flags for r + 1, and so are done with r.
+// In a round, a block writes to its peers' stages (staging buffers), raises its flag in their
+// workspaces, and waits for their flags in its own. That exchange of flags is a meeting. Rounds
+// alternate between two stages and two sets of flags. Two are enough: no rank starts round r + 2
+// before all have raised their flags for r + 1, and so are done with r.
 //
-// On a private workspace, each call also starts with a header, sent as a packet. All kernels send
-// one, so ranks that chose different kernels still learn that their calls differ. Headers alternate
-// between two places, for the same reason as stages.
+// On the library's own workspaces, each call also starts with a header: its count and signature,
+// sent as a packet. Every kernel sends one, so ranks that chose different kernels still learn that
+// their calls differ. Headers alternate between two places, for the same reason as stages.
 //
-// Rounds and calls are counted in device memory, so a replayed graph goes on from where the last
+// Rounds and calls are counted in device memory, so a replayed graph continues from where the last
 // call ended.
 #pragma once
 
@@ -30,13 +31,15 @@ struct Wait {
   enum End { agrees, differs, late, lost, given_up };
 
   End end = agrees;
-  uint32_t ranks = 0;  // a bit for each that is absent or lost
-  uint64_t count = 0;  // these two are the call of the thread's peer, if it has compared that
+  uint32_t ranks = 0;  // a bit for each rank that is absent or lost
+  // The count and the signature of the peer's call, if this thread has compared them.
+  uint64_t count = 0;
   uint64_t signature = 0;
 };
 
-// Every thread of the block makes the same calls, but for await(). Thread r deals with rank r. A
-// method that returns false has failed the call, and the kernel must end.
+// All threads of the block must call the same methods, except await(), which is for one thread.
+// Thread r handles rank r. A method that returns false has failed the call, and the kernel must
+// then end.
 class BlockTeam {
  public:
   UNISONO_DEVICE explicit BlockTeam(const Arguments& call)
@@ -55,23 +58,25 @@ class BlockTeam {
   UNISONO_DEVICE PacketArea& own_packets() const { return *call_.packets[group_.rank]; }
   UNISONO_DEVICE unsigned stage_packs() const { return group_.stage_bytes / kPackBytes; }
 
-  // Where our stage for the coming round starts, among the stages of all blocks.
+  // Where this block's stage for the coming round starts among the stages of all blocks, in packs.
   UNISONO_DEVICE uint64_t stage_offset() const {
     return ((blockIdx.x * uint64_t{2}) + (round_ % 2)) * stage_packs();
   }
 
-  // The stage of `rank` for the coming round. Ours may be read from its meeting until the next.
+  // The stage of `rank` for the coming round. A rank may read its own stage from the end of that
+  // round's meet() until its next meet().
   UNISONO_DEVICE Pack* stage(unsigned rank) const {
     return reinterpret_cast<Pack*>(group_.workspaces[rank] + 1) + stage_offset();
   }
 
   UNISONO_DEVICE void send_headers() const { send_headers(header_flag_); }
 
-  // Waits until all ranks have started the same call. It orders no memory.
+  // Waits until all ranks have started the same call. This orders no memory accesses.
   UNISONO_DEVICE bool check_headers() { return conclude(has_peer() ? await_header() : Wait()); }
 
-  // Exchanges headers such that what each rank wrote before its kernel is visible to all. Nothing
-  // is in flight yet, so unlike in meet() the fence has no writes to wait for.
+  // Exchanges headers, and makes what each rank wrote before its kernel visible to all ranks. No
+  // write is in flight yet, so the fence here has nothing to wait for, unlike the release in
+  // meet().
   UNISONO_DEVICE bool enter() {
     Wait wait;
     if (has_peer()) {
@@ -79,12 +84,13 @@ class BlockTeam {
       ::cuda::atomic_thread_fence(::cuda::std::memory_order_acq_rel, ::cuda::thread_scope_system);
       send_headers();
       wait = await_header();
-      // A second fence would wait until our own header is known to have arrived.
+      // Acquire: pairs with the peer's fence above. This is a load and not a second fence, which
+      // would wait until this rank's own header is known to have arrived.
       atomically(header_of(threadIdx.x, group_.rank)->words[0])
           .load(::cuda::std::memory_order_acquire);
     }
     if (conclude(wait)) return true;
-    // A late rank would take our header for leave to write to our buffers, so we withdraw it.
+    // Withdraw the header. A late rank would take it as permission to write to this rank's buffers.
     send_headers(~header_flag_);
     return false;
   }
@@ -111,34 +117,36 @@ class BlockTeam {
     return meet([] {});
   }
 
-  // One thread waits until `absent()`, a bit for each rank that it still needs, is 0.
+  // One thread spins until `absent()` returns 0. `absent()` has a bit for each rank still awaited.
   template <class Absent>
   UNISONO_DEVICE Wait await(const Absent& absent) const {
-    // On a GPU this clock is the global timer. The status is across the bus, so we look seldom.
+    // On a GPU this clock is the global timer. The Status is in host memory, across the bus, so it
+    // is checked only once in many spins.
     using Clock = ::cuda::std::chrono::system_clock;
-    constexpr unsigned kSpinsPerLook = 128;
+    constexpr unsigned kSpinsPerCheck = 128;
     Clock::time_point start;
     Wait verdict;
     for (uint64_t spins = 1;; ++spins) {
       const uint32_t ranks = absent();
       if (ranks == 0) return {};
-      // A rank sends before it goes, so a verdict holds only if the rank is still absent after it.
+      // A rank may send and then exit, so a verdict holds only for ranks that are still absent
+      // after it.
       verdict.ranks &= ranks;
       if (verdict.ranks != 0) {
-        // Relaxed: it guards no data. The other threads and blocks need not wait out their own
-        // time.
+        // Relaxed: `failed` guards no data. It stops the other threads and blocks before their own
+        // time-outs.
         atomically(own().failed).store(1, ::cuda::std::memory_order_relaxed);
         return verdict;
       }
-      if (spins > kSpinsPerLook) __nanosleep(20);
-      if (spins % kSpinsPerLook != 0) continue;
-      if (spins == kSpinsPerLook) start = Clock::now();
+      if (spins > kSpinsPerCheck) __nanosleep(20);
+      if (spins % kSpinsPerCheck != 0) continue;
+      if (spins == kSpinsPerCheck) start = Clock::now();
       verdict = judge(ranks, ::cuda::std::chrono::nanoseconds(Clock::now() - start).count());
     }
   }
 
-  // A barrier that fails unless every thread's wait has ended well. It also passes on to the whole
-  // block what those threads acquired.
+  // A block-wide barrier that fails the call unless every thread's wait has succeeded. It also
+  // makes what those threads acquired visible to the whole block.
   UNISONO_DEVICE bool conclude(const Wait& wait) {
     if (__syncthreads_or(wait.end != Wait::agrees) != 0) {
       report(wait);
@@ -155,7 +163,7 @@ class BlockTeam {
   UNISONO_DEVICE bool has_peer() const { return threadIdx.x < group_.ranks; }
 
   UNISONO_DEVICE bool is_given_up() const {
-    // Relaxed: it guards no data.
+    // Relaxed: `failed` guards no data.
     return atomically(own().failed).load(::cuda::std::memory_order_relaxed) != 0;
   }
 
@@ -208,10 +216,12 @@ class BlockTeam {
     return {same ? Wait::agrees : Wait::differs, 0, count, signature};
   }
 
-  // Whether to stop waiting for the ranks `absent`. A verdict with no ranks means to go on.
+  // Decides whether to stop waiting for the ranks in `absent`. A result with no ranks means to go
+  // on.
   UNISONO_DEVICE Wait judge(uint32_t absent, int64_t waited_ns) const {
     Status& status = *group_.status;
-    // Acquire: pairs with the host's store, and comes before our last look for the rank.
+    // Acquire: pairs with the host's store to `gone`, and so precedes await()'s last check of the
+    // rank.
     const uint32_t lost = absent & atomically(status.gone).load(::cuda::std::memory_order_acquire);
     if (lost != 0) return {Wait::lost, lost};
     if (is_given_up() || atomically(status.abort).load(::cuda::std::memory_order_relaxed) != 0)
@@ -220,7 +230,7 @@ class BlockTeam {
     return {Wait::late, late ? absent : 0};
   }
 
-  // A bit for each rank over which some thread's wait has ended so.
+  // Returns a bit for each rank on which some thread's wait has ended with `end`.
   UNISONO_DEVICE uint32_t ranks_with(Wait::End end, const Wait& wait) const {
     uint32_t ranks = 0;
 #pragma unroll 1
@@ -235,7 +245,7 @@ class BlockTeam {
     const uint32_t lost = ranks_with(Wait::lost, wait);
     const uint32_t late = ranks_with(Wait::late, wait);
     const uint32_t unfinished = ranks_with(Wait::given_up, wait);
-    // A block that only heard of a failure has nothing to report.
+    // A block that only learnt of a failure elsewhere has nothing to report.
     if (unfinished != 0 && (lost | late) == 0) return;
 
     Report& report = group_.status->reports[blockIdx.x];

@@ -1,11 +1,13 @@
-// The kernels. Each block takes every gridDim.x-th chunk of the message, and the host finds each
-// kernel by its name. Packets, one-shot and direct also run reduce-scatter and all-gather.
+// The collective kernels, which the host finds by name. Each block takes every gridDim.x-th chunk
+// of the message. All run all-reduce; packets, one-shot and direct also run reduce-scatter and
+// all-gather.
 #include "cuda/kernels/block_team.cuh"
 #include "cuda/kernels/multimem.cuh"
 
 namespace unisono::cuda::kernels {
 
-// Chunks and slices start on lines of 128 bytes, where the stages leave room for that.
+// Divides `packs` into `parts`, rounded up to 128 bytes. Chunks and slices then start on cache
+// lines, unless the stages are too small for that.
 template <class T>
 UNISONO_DEVICE T share_of(T packs, unsigned parts) {
   constexpr unsigned kLinePacks = 128 / kPackBytes;
@@ -16,7 +18,7 @@ UNISONO_DEVICE T share_of(T packs, unsigned parts) {
 struct Chunk {
   UNISONO_DEVICE Window of(const Span& span) const { return {span, first, packs}; }
 
-  // The part that `owner` reduces, if each takes up to `each` packs.
+  // The part that rank `owner` reduces, if every rank takes up to `each` packs.
   UNISONO_DEVICE Chunk slice(unsigned owner, unsigned each) const {
     const unsigned start = least(owner * each, packs);
     return {first + start, least(each, packs - start)};
@@ -26,8 +28,8 @@ struct Chunk {
   unsigned packs;
 };
 
-// Calls `body` for this block's chunks while it returns true. There is always one, if only an empty
-// one, so that even an empty call meets.
+// Calls `body` for this block's chunks while it returns true. Every block gets at least one chunk,
+// which may be empty, so that the ranks synchronise even in an empty call.
 template <class Body>
 UNISONO_DEVICE void for_each_chunk(const Arguments& call, unsigned longest, const Body& body) {
   const uint64_t packs = (call.bytes + kPackBytes - 1) / kPackBytes;
@@ -42,8 +44,9 @@ UNISONO_DEVICE void for_each_chunk(const Arguments& call, unsigned longest, cons
   }
 }
 
-// Packets: one-shot, with the flags inside the data. It takes one one-way trip and no fence, but
-// sends twice the bytes, so it suits small calls. The host sees to it that one chunk is enough.
+// Packets: one-shot, with the flags inside the data. It takes a single one-way trip and no fence,
+// but sends twice the bytes, so it suits small calls. The host picks it only if each block's part
+// fits in one chunk.
 UNISONO_DEVICE void packets(const Arguments& call, BlockTeam& team) {
   const AllReduceArguments& group = call.group;
   uint32_t& counter = team.own_packets().packet_calls[blockIdx.x];
@@ -53,8 +56,9 @@ UNISONO_DEVICE void packets(const Arguments& call, BlockTeam& team) {
   };
   team.send_headers();
   for_each_chunk(call, kPacketsPerSlot, [&](Chunk chunk) {
-    // Flags wrap, and a packet that was last written 2^32 calls ago would pass for a new one. So
-    // now and then, two calls in a row fill their slots to the end.
+    // Flags wrap, so a packet that was last written 2^32 calls ago would pass for a new one. To
+    // prevent that, two consecutive calls in every 65536 overwrite their whole slots: one call for
+    // each parity.
     const unsigned packs = flag % 65536 >= 65534 ? kPacketsPerSlot : chunk.packs;
     const auto in = [&](unsigned rank) { return chunk.of(call.in[rank]); };
     const auto out = [&](unsigned rank) { return chunk.of(call.out[rank]); };
@@ -86,8 +90,8 @@ UNISONO_DEVICE void packets(const Arguments& call, BlockTeam& team) {
   });
 }
 
-// One-shot: each rank pushes to its slot in every rank's stage, and after one meeting reduces or
-// gathers its own stage. Reduce-scatter and all-gather, the halves of two-shot, run alone this way.
+// One-shot: each rank pushes its input to its slot in every rank's stage, and after one meeting
+// reduces or gathers its own stage. Reduce-scatter and all-gather are staged in this way too.
 UNISONO_DEVICE void one_shot(const Arguments& call, BlockTeam& team) {
   const AllReduceArguments& group = call.group;
   const unsigned slot = team.stage_packs() / group.ranks;
@@ -107,7 +111,8 @@ UNISONO_DEVICE void one_shot(const Arguments& call, BlockTeam& team) {
   });
 }
 
-// Two-shot: each rank pushes every owner its slice, reduces its own, and pushes that to all.
+// Two-shot: a reduce-scatter, then an all-gather. Each rank pushes every slice to the rank that
+// owns it, reduces the slice that it owns, and pushes the result to all ranks.
 UNISONO_DEVICE void two_shot(const Arguments& call, BlockTeam& team) {
   const AllReduceArguments& group = call.group;
   const unsigned slot = team.stage_packs() / group.ranks;
@@ -133,8 +138,9 @@ UNISONO_DEVICE void two_shot(const Arguments& call, BlockTeam& team) {
   });
 }
 
-// Multimem: two-shot, with the switch doing the work. One load reduces all ranks' stages, and one
-// store fills all. A rank reads its peers' stages only while they wait for it.
+// Multimem: two-shot, with the NVSwitch doing the work. One load reduces all ranks' stages, and one
+// store fills them all. A rank reads its peers' stages only while those peers wait for it in a
+// meeting.
 UNISONO_DEVICE void multimem(const Arguments& call, BlockTeam& team) {
   const AllReduceArguments& group = call.group;
   auto* const own = static_cast<Pack*>(group.bound_stages);
@@ -172,9 +178,10 @@ UNISONO_DEVICE void multimem(const Arguments& call, BlockTeam& team) {
   });
 }
 
-// Direct, on symmetric memory: no stages, and two meetings at any size. Between them, a rank
-// reduces its share of every rank's input, or takes its own input to gather, and writes that to the
-// outputs that need it. No other rank touches that share, so it also works in place.
+// Direct, on symmetric memory: no stages, and two synchronisations at any size. Between the two, a
+// rank reduces its share of every rank's input (or, in an all-gather, reads its own input), and
+// writes the result to the outputs that need it. No other rank touches that share, so the kernel
+// also works in place.
 UNISONO_DEVICE void direct(const Arguments& call, BlockTeam& team) {
   constexpr unsigned kLongestChunk = 1 << 24;
   const AllReduceArguments& group = call.group;

@@ -1,4 +1,4 @@
-// The instructions on multicast addresses, of sm_90 and later.
+// The multimem instructions, which work on multicast addresses and need sm_90 or later.
 #pragma once
 
 #include "cuda/kernels/reduce.cuh"
@@ -7,14 +7,15 @@ namespace unisono::cuda::kernels {
 
 #if __CUDA_ARCH__ < 900
 
-// No such device can set up multicast, so nothing gets here.
+// A GPU before sm_90 cannot set up multicast, so these are never called.
 UNISONO_DEVICE void multimem_load_reduce(DType, Op, const Pack*, Batch&) { __trap(); }
 UNISONO_DEVICE void multimem_store(Pack*, Pack) { __trap(); }
 UNISONO_DEVICE void fence_aliases() {}
 
 #else
 
-// One instruction covers a pack of floats up to 32 bits. Other types take one for each element.
+// For floats of up to 32 bits, one instruction loads a whole pack. Other types take one instruction
+// for each element.
 #define UNISONO_LOAD_4(FORM, CONSTRAINT, T)                                                   \
   return batch.for_each([&](Pack& pack, unsigned, unsigned i) {                               \
     Lanes<T> parts;                                                                           \
@@ -80,8 +81,8 @@ UNISONO_DEVICE void multimem_store(Pack* address, Pack value) {
                : "memory");
 }
 
-// Orders accesses to one memory through its own address and through the multicast one. One such
-// fence anywhere on the chain of synchronisation between the two is enough.
+// Orders accesses to the same memory through its unicast address and through its multicast address.
+// One such fence anywhere on the chain of synchronisation between the two accesses is enough.
 UNISONO_DEVICE void fence_aliases() { asm volatile("fence.proxy.alias;" ::: "memory"); }
 
 #endif

@@ -1,11 +1,11 @@
-// Sending a pack together with its flags. See HalfPacket.
+// Sends and receives packets: packs that carry their own flags. See HalfPacket in arguments.hpp.
 #pragma once
 
 #include "cuda/kernels/batch.cuh"
 
 namespace unisono::cuda::kernels {
 
-// Relaxed, here and below: each word vouches for itself alone.
+// The stores and loads in this file are relaxed: each word's flag covers only that word's data.
 UNISONO_DEVICE void store_half(HalfPacket& to, uint32_t a, uint32_t b, uint32_t flag) {
   const uint64_t high = uint64_t{flag} << 32;
   asm volatile("st.relaxed.sys.global.v2.b64 [%0], {%1, %2};"
@@ -20,7 +20,7 @@ UNISONO_DEVICE void send_packet(HalfPacket* to, unsigned stride, Pack pack, uint
   store_half(to[stride], pack.z, pack.w, flag);
 }
 
-// Its data is in x and z, and its flags in y and w.
+// Returns the data in x and z, and the flags in y and w.
 UNISONO_DEVICE Pack load_half(const HalfPacket& from) {
   uint64_t first = 0;
   uint64_t second = 0;
@@ -32,7 +32,7 @@ UNISONO_DEVICE Pack load_half(const HalfPacket& from) {
           static_cast<uint32_t>(second), static_cast<uint32_t>(second >> 32)};
 }
 
-// Fills `pack` from two loaded halves, and returns whether all of it had arrived.
+// Fills `pack` from two loaded halves, and returns whether all four words had the expected flag.
 UNISONO_DEVICE bool join_halves(Pack low, Pack high, uint32_t flag, Pack& pack) {
   pack = {low.x, low.z, high.x, high.z};
   return ((low.y ^ flag) | (low.w ^ flag) | (high.y ^ flag) | (high.w ^ flag)) == 0;

@@ -1,4 +1,5 @@
-// The arithmetic on packs. It follows the CPU's tree, and so gives the CPU's bits.
+// Reduction arithmetic on packs. It combines the ranks in the same tree order as the CPU backends,
+// and so gives the same bits.
 #pragma once
 
 #include <cuda_bf16.h>
@@ -46,8 +47,8 @@ UNISONO_DEVICE void narrow(float value, __half& to) { to = __float2half_rn(value
 UNISONO_DEVICE void narrow(float value, __nv_bfloat16& to) { to = __float2bfloat16_rn(value); }
 // clang-format on
 
-// As on the CPU: unordered or equal floats are merged bit by bit, which keeps a NaN and orders
-// zeros.
+// As on the CPU, min and max merge unordered or equal floats bit by bit. That propagates a NaN, and
+// orders -0 below +0.
 template <class T>
 UNISONO_DEVICE T combine(Op op, T a, T b) {
   using Bits = std::conditional_t<sizeof(T) == 8, uint64_t, uint32_t>;
@@ -125,7 +126,8 @@ UNISONO_DEVICE Results reduce_rows(Op op, Batch batch) {
   return results;
 }
 
-// The batch has two sources or more. Only this step depends on the type, so one kernel serves all.
+// The batch must have two sources or more. Only this step depends on the data type, so one kernel
+// serves all types.
 UNISONO_DEVICE Results reduce_rows(DType dtype, Op op, const Batch& batch) {
   if (dtype == DType::f32) return reduce_rows<float>(op, batch);
   if (dtype == DType::bf16) return reduce_rows<__nv_bfloat16>(op, batch);

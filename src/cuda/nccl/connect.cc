@@ -1,6 +1,9 @@
-// NCCL connects each algorithm, and each pair of ranks, at its first use, and that call blocks
-// until the peers make theirs. A thread that drives several ranks would never get to the second. So
-// at set-up, while each rank has a thread, we make calls that use them all.
+// Makes NCCL open its connections at set-up.
+//
+// NCCL connects each algorithm, and each pair of ranks, at first use, and that call blocks until
+// the peers make theirs. A thread that drives several ranks would block in the first rank's call
+// and never reach the second's. So at set-up, while each rank still has a thread of its own, we
+// make calls that use every connection.
 //
 // NCCL_RUNTIME_CONNECT=0 would do part of this. But NCCL reads it once for the whole process, and
 // hangs if processes differ in it, so a library cannot set it.
@@ -9,7 +12,7 @@
 namespace unisono::internal::nccl {
 namespace {
 
-// Each pair costs megabytes of buffers.
+// Larger groups do not connect their pairs in advance: each pair costs megabytes of buffers.
 constexpr int kMostRanksToPair = 64;
 
 }  // namespace
@@ -18,7 +21,7 @@ void connect_all(Core& core, int rank, int size, Bytes scratch) {
   const auto call = [&](GroupBody body) { core.group(core.side_stream, body, [] {}); };
   std::byte* const data = scratch.data();
 
-  // NCCL picks an algorithm by collective and size, and the switch can add but not multiply.
+  // NCCL picks an algorithm by collective, size and op: the NVSwitch can add, but not multiply.
   for (size_t count = 1; count * size * sizeof(float) <= scratch.size(); count *= 2) {
     std::byte* const own = data + (rank * count * sizeof(float));
     for (const Operator op : {Operator::sum, Operator::prod}) {

@@ -1,3 +1,4 @@
+// Creates, splits and releases NCCL communicators, and registers memory with them.
 #include "cuda/nccl/handle.hpp"
 
 #include <set>
@@ -9,7 +10,8 @@
 namespace unisono::internal::nccl {
 namespace {
 
-// Releasing may wait for other processes and for captured graphs. It then goes on without us.
+// Releasing a communicator may wait for other processes and for captured graphs. After this long
+// the caller returns, and the release continues on a thread of its own.
 constexpr Millis kTimeToRelease{1000};
 
 Config config_for(const Options& options) {
@@ -17,7 +19,7 @@ Config config_for(const Options& options) {
   config.blocking = options.blocking_communicators ? 1 : 0;
   config.split_share = options.share_on_split ? 1 : 0;
   if (options.max_channels > 0) {
-    config.fewest_blocks = 1;
+    config.min_blocks = 1;
     config.max_blocks = options.max_channels;
   }
   return config;
@@ -47,7 +49,7 @@ void Core::exclusively(FunctionRef<void()> body) {
 
 bool Core::is_idle() {
   const std::unique_lock lock(mutex, std::try_to_lock);
-  if (released || *family_aborted)
+  if (released || *shared_abort_flag)
     throw Error(Code::aborted, "NCCL was aborted, for a communicator that shares its resources");
   return lock && is_ready(comm);
 }
@@ -61,11 +63,12 @@ void Core::group(CUstream stream, GroupBody body, FunctionRef<void()> waiting) {
     if (cause) throw Error(*cause);
     ordered = check(result, "ncclGroupEnd");
   });
-  // That takes microseconds, unless it first connects to a peer. Whoever keeps the deadline ends
-  // this wait by releasing the communicator.
-  const Deadline eagerness(Millis(2));
+  // Wait until NCCL has enqueued the group. That takes microseconds, unless NCCL must first connect
+  // to a peer. There is no time-out here: the Watchdog, or the set-up step, keeps the deadline, and
+  // ends this wait by releasing the communicator.
+  const Deadline spin_time(Millis(2));
   for (Backoff backoff; !ordered && !is_idle();) {
-    if (!eagerness.expired()) {
+    if (!spin_time.expired()) {
       std::this_thread::yield();
       continue;
     }
@@ -74,18 +77,18 @@ void Core::group(CUstream stream, GroupBody body, FunctionRef<void()> waiting) {
   }
 }
 
-std::unique_ptr<Handle> Handle::create(const GpuContext& context) {
-  const Steps steps = context.steps();
+std::unique_ptr<Handle> Handle::create(const GpuRankInfo& info) {
+  const Steps steps = info.steps();
   const UniqueId id = steps.gather([&] {
     UniqueId made{};
-    require_version_for(context.options);
+    require_version_for(info.options);
     if (steps.rank() == 0) UNISONO_NCCL(ncclGetUniqueId, &made);
     return made;
   })[0];
   std::unique_ptr<Handle> handle;
-  steps.together([&] { handle = std::make_unique<Handle>(context); });
+  steps.together([&] { handle = std::make_unique<Handle>(info); });
   handle->set_up("starting NCCL", [id, rank = steps.rank(), size = steps.size(),
-                                   config = config_for(context.options)](Core& core) mutable {
+                                   config = config_for(info.options)](Core& core) mutable {
     core.exclusively(
         [&] { UNISONO_NCCL(ncclCommInitRankConfig, &core.comm, size, id, rank, &config); });
   });
@@ -94,8 +97,8 @@ std::unique_ptr<Handle> Handle::create(const GpuContext& context) {
   return handle;
 }
 
-std::unique_ptr<Handle> Handle::split(int color, const GpuContext* part) {
-  const Steps steps = context_.steps();
+std::unique_ptr<Handle> Handle::split(int color, const GpuRankInfo* part) {
+  const Steps steps = info_.steps();
   std::unique_ptr<Handle> handle;
   steps.together([&] {
     if (part == nullptr) return;
@@ -106,35 +109,34 @@ std::unique_ptr<Handle> Handle::split(int color, const GpuContext* part) {
     set_up("splitting NCCL",
            [color = part != nullptr ? color : kNoColor,
             key = part != nullptr ? part->control.rank() : 0,
-            config = config_for((part != nullptr ? *part : context_).options)](Core& core) mutable {
+            config = config_for((part != nullptr ? *part : info_).options)](Core& core) mutable {
              core.exclusively([&] {
-               UNISONO_NCCL(ncclCommSplit, core.comm, color, key, &core.unfinished_part, &config);
+               UNISONO_NCCL(ncclCommSplit, core.comm, color, key, &core.split_result, &config);
              });
            });
     steps.until("splitting NCCL", [&] {
-      bool settled = part == nullptr;
-      core_->exclusively([&] {
-        settled |= core_->unfinished_part != nullptr && is_ready(core_->unfinished_part);
-      });
-      return settled;
+      bool finished = part == nullptr;
+      core_->exclusively(
+          [&] { finished |= core_->split_result != nullptr && is_ready(core_->split_result); });
+      return finished;
     });
     steps.together([&] {
       if (part == nullptr) return;
-      core_->exclusively([&] { std::swap(handle->core_->comm, core_->unfinished_part); });
-      if (context_.options.share_on_split) handle->core_->family_aborted = core_->family_aborted;
+      core_->exclusively([&] { std::swap(handle->core_->comm, core_->split_result); });
+      if (info_.options.share_on_split) handle->core_->shared_abort_flag = core_->shared_abort_flag;
       handle->connect_if_shared();
       handle->ready_ = true;
     });
   });
   if (!cause) return handle;
-  // Only an abort gets the parent's communicator out of a split that has failed.
-  context_.control.health().fail(*cause);
-  throw context_.control.health().failure().value_or(*cause);
+  // After a failed split, only an abort frees the parent's communicator, so the parent group fails.
+  info_.control.health().fail(*cause);
+  throw info_.control.health().failure().value_or(*cause);
 }
 
-Handle::Handle(GpuContext context)
-    : context_(std::move(context)), core_(std::make_shared<Core>(context_.device)) {
-  const InContext in_context(context_.device);
+Handle::Handle(GpuRankInfo info)
+    : info_(std::move(info)), core_(std::make_shared<Core>(info_.device)) {
+  const InContext in_context(info_.device);
   CUdeviceptr address = 0;
   UNISONO_CUDA(cuMemAlloc, &address, 1);
   core_->resources.release_with(driver().cuMemFree, address);
@@ -144,11 +146,11 @@ Handle::Handle(GpuContext context)
 }
 
 Handle::~Handle() {
-  caught([&] { release(!ready_ || context_.control.health().failure()); });
+  caught([&] { release(!ready_ || info_.control.health().failure()); });
 }
 
 void Handle::set_up(std::string_view name, std::function<void(Core&)> work) {
-  const Steps steps = context_.steps();
+  const Steps steps = info_.steps();
   std::optional<Task> task;
   steps.together([&] {
     task.emplace([core = core_, work = std::move(work)] {
@@ -162,7 +164,7 @@ void Handle::set_up(std::string_view name, std::function<void(Core&)> work) {
 void Handle::connect_if_shared() {
   constexpr size_t kLargestCall = 256 << 20;
   constexpr size_t kSmallestScratch = 1 << 20;
-  const Steps steps = context_.steps();
+  const Steps steps = info_.steps();
   const std::vector<Token> processes = steps.gather(process_identity);
   shares_processes_ = std::set(processes.begin(), processes.end()).size() != processes.size();
   if (!shares_processes_) return;
@@ -170,13 +172,14 @@ void Handle::connect_if_shared() {
   std::shared_ptr<void> scratch;
   const size_t bytes = std::ranges::min(steps.gather([&] {
     size_t size = 0;
-    UNISONO_CUDA(cuDeviceTotalMem, &size, context_.device.handle);
+    UNISONO_CUDA(cuDeviceTotalMem, &size, info_.device.handle);
     size = std::min(kLargestCall, size / 256);
-    // A GPU that is nearly full gets by with smaller calls.
+    // On a GPU that is nearly full, retry with less scratch memory, and so with smaller calls.
     for (; size > kSmallestScratch && !scratch; size /= scratch ? 1 : 4)
-      caught([&] { scratch = allocate_plainly(size, context_.device); });
-    if (!scratch) scratch = allocate_plainly(size, context_.device);
-    // It counts as registered memory, so that it outlives NCCL's kernels even if this fails.
+      caught([&] { scratch = allocate_device_memory(size, info_.device); });
+    if (!scratch) scratch = allocate_device_memory(size, info_.device);
+    // Listed as a registration, so that the scratch memory outlives NCCL's kernels even if set-up
+    // fails.
     core_->exclusively([&] { core_->registrations.push_back({{}, scratch, nullptr}); });
     return size;
   }));
@@ -186,25 +189,26 @@ void Handle::connect_if_shared() {
   core_->exclusively([&] { core_->registrations.clear(); });
 }
 
-// NCCL launches from a thread of its own, where the per-thread stream's handle means another
-// stream.
+// NCCL launches from a thread of its own, on which CU_STREAM_PER_THREAD names a different stream.
+// Calls on that stream therefore run on the side stream, ordered by an event before and after.
 void Handle::group(CUstream stream, GroupBody body) {
   const auto poll_interrupt = [&] {
-    if (is_interrupted(context_.options))
-      context_.control.health().fail(interruption(context_.control.rank()));
+    if (is_interrupted(info_.options))
+      info_.control.health().fail(interruption(info_.control.rank()));
   };
   if (stream != CU_STREAM_PER_THREAD) return core_->group(stream, body, poll_interrupt);
-  const auto cross = [&](CUstream from, CUstream to) {
+  const auto order_streams = [&](CUstream from, CUstream to) {
     UNISONO_CUDA(cuEventRecord, core_->event, from);
     UNISONO_CUDA(cuStreamWaitEvent, to, core_->event, 0);
   };
-  cross(stream, core_->side_stream);
+  order_streams(stream, core_->side_stream);
   core_->group(core_->side_stream, body, poll_interrupt);
-  cross(core_->side_stream, stream);
+  order_streams(core_->side_stream, stream);
 }
 
-// With the switch, each call on registered memory waits on the host for the other ranks' calls. One
-// thread could then not drive several ranks.
+// Nothing is registered if some process has several ranks. With an NVSwitch, each call on
+// registered memory waits on the host for the other ranks' calls, so one thread could not drive
+// several ranks.
 void Handle::register_memory(const std::shared_ptr<void>& memory, size_t bytes) {
   std::shared_ptr<void> allocation = allocation_behind(memory);
   if (!allocation || shares_processes_) return;
@@ -224,9 +228,10 @@ void Handle::free_unused_memory() {
   });
 }
 
-// Another thread's send may be under way, and the Watchdog keeps its deadline.
+// Runs `body` once NCCL has no call in progress, such as another thread's send. The Watchdog keeps
+// that call's deadline, so this loop needs none.
 void Handle::when_idle(FunctionRef<void()> body) {
-  const InContext in_context(context_.device);
+  const InContext in_context(info_.device);
   for (Backoff backoff;; backoff.pause()) {
     bool is_idle = false;
     core_->exclusively([&] {
@@ -239,16 +244,17 @@ void Handle::when_idle(FunctionRef<void()> body) {
 
 void Handle::report_faults() {
   if (const auto cause = caught([&] { core_->is_idle(); }))
-    context_.control.health().fail(blame("a call on the GPU", context_.control.rank(), *cause));
+    info_.control.health().fail(blame("a call on the GPU", info_.control.rank(), *cause));
 }
 
 void Handle::abort() { release(true); }
 
-// NCCL may not be aborted while a thread is inside, which in blocking mode can be for ever.
+// NCCL must not be aborted while a thread is inside it, which in blocking mode can be for ever. So
+// the release waits for the lock on a thread that can be left behind.
 void Handle::release(bool aborts) {
   if (core_->released.exchange(true)) return;
-  if (aborts) *core_->family_aborted = true;
-  const Task task([core = core_, aborts, timeout = context_.options.timeout] {
+  if (aborts) *core_->shared_abort_flag = true;
+  const Task task([core = core_, aborts, timeout = info_.options.timeout] {
     const std::scoped_lock lock(core->mutex);
     if (core->comm == nullptr) return;
     const InContext in_context(core->device);
@@ -261,10 +267,11 @@ void Handle::release(bool aborts) {
     };
     aborts || caught(finalize) ? library().ncclCommAbort(core->comm)
                                : library().ncclCommDestroy(core->comm);
-    if (core->unfinished_part != nullptr) library().ncclCommAbort(core->unfinished_part);
+    if (core->split_result != nullptr) library().ncclCommAbort(core->split_result);
     core->registrations.clear();
-    // A call that met the abort may still be recording its event, so a failure keeps these.
-    aborts ? core->resources.keep_for_good() : core->resources.release();
+    // A call that raced with the abort may still be recording its event, so an abort leaks the
+    // stream and the event.
+    aborts ? core->resources.leak() : core->resources.release();
   });
   task.ends_within(kTimeToRelease);
 }

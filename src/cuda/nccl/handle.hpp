@@ -1,5 +1,6 @@
-// Owns an NCCL communicator. It is a non-blocking one unless Options::blocking_communicators is
-// set: only those can be given up while a call waits for a peer.
+// Owns an NCCL communicator. The communicator is non-blocking unless
+// Options::blocking_communicators is set, because only a non-blocking one can be aborted while a
+// call waits for a peer.
 #pragma once
 
 #include <atomic>
@@ -13,85 +14,91 @@ namespace unisono::internal::nccl {
 
 using GroupBody = FunctionRef<void(Comm, CUstream)>;
 
-// The communicator itself. Work that may block for ever runs on threads that can be left behind,
-// and those share this. Thread-safe.
+// The NCCL communicator and its resources. Work that may block for ever runs on threads that can be
+// left behind, so those threads share ownership of the Core with the Handle. Thread-safe.
 class Core {
  public:
   explicit Core(const Device& on) : device(on), resources(on) {}
 
-  // Runs `body` as the only thread inside NCCL. Throws `aborted` once it is being released.
+  // Runs `body` as the only thread inside this communicator. Throws `aborted` once its release has
+  // begun.
   void exclusively(FunctionRef<void()> body);
-  // False while NCCL works in the background, or a thread is inside. Throws its error.
+  // False while NCCL works in the background, or another thread is inside. Throws NCCL's
+  // asynchronous error, if any.
   bool is_idle();
-  // Makes the calls of `body` as one group, and returns once they are ordered on `stream`. It calls
-  // `waiting` now and then if that takes long.
+  // Makes the calls of `body` as one NCCL group, and returns once they are enqueued on `stream`. If
+  // that takes long, calls `waiting` now and then.
   void group(CUstream stream, GroupBody body, FunctionRef<void()> waiting);
 
   const Device device;
-  Resources resources;  // freeing can wait for the device, so they go with the communicator
+  // Released with the communicator, because freeing can wait for the device.
+  Resources resources;
   CUstream side_stream = nullptr;
   CUevent event = nullptr;
 
   struct Registration {
-    std::weak_ptr<void> user;  // expires when the caller has let go of the memory
+    std::weak_ptr<void> user;  // expires when the caller drops the memory
     std::shared_ptr<void> memory;
     void* handle;
   };
 
-  std::mutex mutex;  // for these three
+  std::mutex mutex;  // guards the next three members
   Comm comm = nullptr;
-  Comm unfinished_part = nullptr;  // NCCL writes a split's result late
+  Comm split_result = nullptr;  // NCCL writes a split's result here, after the call returns
   std::vector<Registration> registrations;
 
   std::atomic<bool> released{false};
-  // Communicators that share resources share NCCL's abort flag, and then end calls with no error.
-  std::shared_ptr<std::atomic<bool>> family_aborted = std::make_shared<std::atomic<bool>>(false);
+  // Shared by the communicators that share resources after a split. NCCL gives them one abort flag,
+  // so an abort of one ends the others' calls without any error. This flag makes that an error.
+  std::shared_ptr<std::atomic<bool>> shared_abort_flag = std::make_shared<std::atomic<bool>>(false);
 };
 
 // Thread-safe.
 class Handle {
  public:
-  // Collectives: a new group, and DeviceTransport::split.
-  static std::unique_ptr<Handle> create(const GpuContext& context);
-  std::unique_ptr<Handle> split(int color, const GpuContext* part);
+  // Both are collectives. create() starts a new communicator, and split() is as in DeviceTransport.
+  static std::unique_ptr<Handle> create(const GpuRankInfo& info);
+  std::unique_ptr<Handle> split(int color, const GpuRankInfo* part);
 
-  explicit Handle(GpuContext context);
+  explicit Handle(GpuRankInfo info);
   Handle(const Handle&) = delete;
   Handle& operator=(const Handle&) = delete;
   ~Handle();
 
-  const GpuContext& context() const { return context_; }
+  const GpuRankInfo& info() const { return info_; }
   // A byte of device memory, for a barrier to reduce.
   void* token() const { return token_; }
 
-  // As in Core.
+  // See Core::group().
   void group(CUstream stream, GroupBody body);
 
-  // Deregisters and frees what the caller has let go of.
+  // Deregisters and frees the memory that the caller has dropped.
   void free_unused_memory();
 
-  // As in DeviceTransport.
+  // These three are as in DeviceTransport.
   void register_memory(const std::shared_ptr<void>& memory, size_t bytes);
   void report_faults();
   void abort();
 
  private:
-  // A collective that runs `work` under the deadline, and waits until NCCL is idle.
+  // A collective that runs `work` on another thread, and waits, up to the time-out, until NCCL is
+  // idle on all ranks.
   void set_up(std::string_view name, std::function<void(Core&)> work);
   void connect_if_shared();
   void when_idle(FunctionRef<void()> body);
   void release(bool aborts);
 
-  GpuContext context_;
+  GpuRankInfo info_;
   std::shared_ptr<Core> core_;
   void* token_ = nullptr;
-  bool shares_processes_ = false;  // some process has several ranks, which one thread may drive
+  // Whether some process has several ranks, which one thread may then drive.
+  bool shares_processes_ = false;
   bool ready_ = false;
 };
 
-// From ncclMemAlloc, which makes memory that NCCL can register.
+// Allocates memory that NCCL can register, with ncclMemAlloc. Before NCCL 2.19, uses cuMemAlloc.
 std::shared_ptr<void> allocate_memory(size_t bytes, const Device& device);
-// The allocation behind a result of that, or null for any other memory.
+// Returns the owner of the allocation if `memory` came from ncclMemAlloc, and otherwise null.
 std::shared_ptr<void> allocation_behind(const std::shared_ptr<void>& memory);
 
 // Makes NCCL open every connection that later calls could need. `scratch` is device memory.

@@ -1,3 +1,4 @@
+// Loads NCCL, checks its version, and turns its results into errors.
 #include "cuda/nccl/library.hpp"
 
 #include "core/errors.hpp"
@@ -57,7 +58,7 @@ const Functions& library() {
 
 bool check(Result result, const char* function) {
   if (result == Result::success || result == Result::in_progress) return result == Result::success;
-  // Invalid usage is one way in which NCCL turns down a machine, as when two ranks share a GPU.
+  // ncclInvalidUsage is one way in which NCCL rejects a machine, as when two ranks share a GPU.
   throw Error(result == Result::invalid_usage ? Code::unsupported : Code::system,
               fmt::format("{}: {} ({})", function, library().ncclGetErrorString(result),
                           library().ncclGetLastError(nullptr)));

@@ -1,5 +1,5 @@
 // NCCL 2.18 or later, loaded at run time. Its binary interface is stable, and is restated here so
-// that the build needs no NCCL. tests/cuda/vendors_test.cc holds it against nccl.h.
+// that the build needs no NCCL. tests/cuda/vendors_test.cc checks this file against nccl.h.
 #pragma once
 
 #include <cuda.h>
@@ -12,8 +12,8 @@
 namespace unisono::internal::nccl {
 
 inline constexpr int kOldestVersion = 21800;
-// Before it, a non-blocking call's state lives in the calling thread, which other threads then race
-// with when they poll or abort.
+// Before this version, NCCL keeps a non-blocking call's state in the calling thread. Other threads
+// race with that thread when they poll or abort.
 inline constexpr int kOldestNonBlocking = 22700;
 inline constexpr int kNoColor = -1;
 
@@ -27,14 +27,14 @@ enum class Result : int { success = 0, invalid_usage = 5, in_progress = 7 };
 enum class Operator : int { sum, prod, max, min, avg };
 enum class Type : int { i8, u8, i32, u32, i64, u64, f16, f32, f64, bf16, f8e4m3fn, f8e5m2 };
 
-// Later versions only add fields, and give them defaults.
+// ncclConfig_t as of NCCL 2.18. Later versions only add fields, and give them defaults.
 struct Config {
   size_t size = sizeof(Config);
   unsigned magic = 0xcafebeef;
   unsigned version = kOldestVersion;
   int blocking = 0;
-  int cluster_size = INT_MIN;  // which leaves it to NCCL
-  int fewest_blocks = INT_MIN;
+  int cluster_size = INT_MIN;  // INT_MIN leaves a setting to NCCL
+  int min_blocks = INT_MIN;
   int max_blocks = INT_MIN;
   const char* network = nullptr;
   int split_share = INT_MIN;
@@ -70,10 +70,10 @@ struct Functions {
   Result (*ncclCommDeregister)(Comm, void* handle);
 };
 
-// Throws `unsupported`, and tries again the next time.
+// Loads NCCL at first use. On failure it throws `unsupported`, and the next call tries again.
 const Functions& library();
 
-// False for `in_progress`. Throws any error.
+// Returns true for `success` and false for `in_progress`. Throws for any other result.
 bool check(Result result, const char* function);
 
 }  // namespace unisono::internal::nccl

@@ -1,5 +1,5 @@
-// Memory that NCCL can register. It must stay allocated until it is deregistered, which only its
-// communicator can do. So the caller's pointer and each registration share the allocation.
+// Memory that NCCL can register. The memory must stay allocated until it is deregistered, which
+// only its communicator can do. So the caller's pointer and each registration share the allocation.
 #include "cuda/nccl/handle.hpp"
 #include "cuda/platform.hpp"
 
@@ -7,7 +7,7 @@ namespace unisono::internal {
 namespace nccl {
 namespace {
 
-struct LetGo {
+struct SharedAllocationDeleter {
   void operator()(void* /*data*/) { allocation.reset(); }
 
   std::shared_ptr<void> allocation;
@@ -16,21 +16,21 @@ struct LetGo {
 }  // namespace
 
 std::shared_ptr<void> allocate_memory(size_t bytes, const Device& device) {
-  if (library().ncclMemAlloc == nullptr) return allocate_plainly(bytes, device);
+  if (library().ncclMemAlloc == nullptr) return allocate_device_memory(bytes, device);
   const InContext in_context(device);
   const auto owner = std::make_shared<Resources>(device);
   void* data = nullptr;
-  // It has no code for a lack of memory.
+  // NCCL has no result code for a lack of memory, so any failure here counts as one.
   if (const auto cause = caught([&] { UNISONO_NCCL(ncclMemAlloc, &data, bytes); })) {
     throw Error(Code::out_of_memory, fmt::format("cannot allocate {} on GPU {}: {}",
                                                  format_size(bytes), device.handle, cause->what()));
   }
   owner->release_with(library().ncclMemFree, data);
-  return {data, LetGo{owner}};
+  return {data, SharedAllocationDeleter{owner}};
 }
 
 std::shared_ptr<void> allocation_behind(const std::shared_ptr<void>& memory) {
-  const LetGo* deleter = std::get_deleter<LetGo>(memory);
+  const SharedAllocationDeleter* deleter = std::get_deleter<SharedAllocationDeleter>(memory);
   return deleter != nullptr ? deleter->allocation : nullptr;
 }
 

@@ -1,5 +1,5 @@
-// Each collective in NCCL's terms. What it has no call for is a group of broadcasts, of reductions,
-// or of sends and receives.
+// The NCCL transport: maps each collective to NCCL calls. A collective that NCCL lacks becomes a
+// group of broadcasts, of reductions, or of sends and receives.
 #include <exception>
 #include <map>
 
@@ -11,16 +11,16 @@ namespace unisono::internal {
 namespace nccl {
 namespace {
 
-// Stand-ins, in stream order, for buffers that NCCL cannot take: it needs elements aligned, and
-// receives apart from sends.
-class Detours {
+// Temporary buffers, allocated and freed in stream order. They replace buffers that NCCL cannot
+// take: it needs aligned elements, and receive buffers that overlap no send buffer.
+class ScratchBuffers {
  public:
-  explicit Detours(CUstream stream) : stream_(stream) {}
-  Detours(const Detours&) = delete;
-  Detours& operator=(const Detours&) = delete;
+  explicit ScratchBuffers(CUstream stream) : stream_(stream) {}
+  ScratchBuffers(const ScratchBuffers&) = delete;
+  ScratchBuffers& operator=(const ScratchBuffers&) = delete;
 
-  // After an error, NCCL may yet enqueue work on them.
-  ~Detours() {
+  // After an error the buffers are leaked, because NCCL may still enqueue work on them.
+  ~ScratchBuffers() {
     if (std::uncaught_exceptions() > exceptions_) return;
     for (const CUdeviceptr address : addresses_) driver().cuMemFreeAsync(address, stream_);
   }
@@ -67,8 +67,8 @@ class NcclTransport final : public DeviceTransport {
  public:
   explicit NcclTransport(std::unique_ptr<Handle> handle)
       : handle_(std::move(handle)),
-        rank_(handle_->context().control.rank()),
-        size_(handle_->context().control.size()) {}
+        rank_(handle_->info().control.rank()),
+        size_(handle_->info().control.size()) {}
 
   Algorithm run(const Call& call, CUstream stream) override {
     if (call.collective == Collective::barrier) {
@@ -109,14 +109,14 @@ class NcclTransport final : public DeviceTransport {
     });
   }
 
-  std::unique_ptr<DeviceTransport> split(int color, const GpuContext* part) override {
+  std::unique_ptr<DeviceTransport> split(int color, const GpuRankInfo* part) override {
     std::unique_ptr<Handle> handle = handle_->split(color, part);
     return handle ? std::make_unique<NcclTransport>(std::move(handle)) : nullptr;
   }
 
   std::unique_ptr<Allocation> allocate(const Steps& steps, size_t bytes) override {
-    const Device& device = handle_->context().device;
-    return allocate_apart(steps, device, bytes, [&](size_t size) {
+    const Device& device = handle_->info().device;
+    return allocate_without_peer_access(steps, device, bytes, [&](size_t size) {
       handle_->free_unused_memory();
       std::shared_ptr<void> memory = allocate_memory(size, device);
       register_memory(memory, size);
@@ -136,23 +136,23 @@ class NcclTransport final : public DeviceTransport {
   void reduce(const Call& call, CUstream stream) {
     const Reduction reduction = Reduction::of(call);
     require_reduction("NCCL", kTypes.contains(reduction.dtype) && kOperators.contains(reduction.op),
-                      call, handle_->context().options);
+                      call, handle_->info().options);
     const Type type = kTypes.at(reduction.dtype);
     const Operator op = kOperators.at(reduction.op);
     const size_t element = size_of(reduction.dtype);
-    const auto is_skewed = [&](ConstBytes bytes) {
+    const auto is_misaligned = [&](ConstBytes bytes) {
       return !bytes.empty() && reinterpret_cast<uintptr_t>(bytes.data()) % element != 0;
     };
 
-    Detours detours(stream);
+    ScratchBuffers scratch(stream);
     const Bytes wanted = call.out.block(rank_);
-    std::byte* out = is_skewed(wanted) ? detours.allocate(wanted.size()) : wanted.data();
+    std::byte* out = is_misaligned(wanted) ? scratch.allocate(wanted.size()) : wanted.data();
     std::vector<ConstBytes> inputs;
     for (int block = 0; block < (call.in.list ? size_ : 1); ++block) {
       const ConstBytes in = call.in.list
                                 ? call.in.block(block)
                                 : ConstBytes(call.in.block(0).data(), call.in.whole.bytes());
-      inputs.push_back(detours.copy_if(is_skewed(in), in));
+      inputs.push_back(scratch.copy_if(is_misaligned(in), in));
     }
 
     handle_->group(stream, [&](Comm comm, CUstream on) {
@@ -192,10 +192,10 @@ class NcclTransport final : public DeviceTransport {
   }
 
   void exchange(const Call& call, CUstream stream) {
-    Detours detours(stream);
+    ScratchBuffers scratch(stream);
     std::vector<ConstBytes> sent(size_);
     for (int peer = 0; peer < size_; ++peer) {
-      if (peer != rank_) sent[peer] = detours.copy_if(call.overwrites_sent, call.outgoing(peer));
+      if (peer != rank_) sent[peer] = scratch.copy_if(call.overwrites_sent, call.outgoing(peer));
     }
     handle_->group(stream, [&](Comm comm, CUstream on) {
       for (int peer = 0; peer < size_; ++peer) {
@@ -219,8 +219,8 @@ class NcclTransport final : public DeviceTransport {
 }  // namespace
 }  // namespace nccl
 
-std::unique_ptr<DeviceTransport> start_nccl_transport(const GpuContext& context) {
-  return std::make_unique<nccl::NcclTransport>(nccl::Handle::create(context));
+std::unique_ptr<DeviceTransport> start_nccl_transport(const GpuRankInfo& info) {
+  return std::make_unique<nccl::NcclTransport>(nccl::Handle::create(info));
 }
 
 }  // namespace unisono::internal

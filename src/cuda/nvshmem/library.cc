@@ -1,3 +1,4 @@
+// Loads NVSHMEM, and turns its statuses into errors.
 #include "cuda/nvshmem/library.hpp"
 
 #include "core/errors.hpp"

@@ -1,6 +1,6 @@
 // NVSHMEM 3.4 or later, loaded at run time. The part of its binary interface that we use is
-// restated here, so that the build needs none of it. tests/cuda/vendors_test.cc holds it against
-// the headers.
+// restated here, so that the build needs no NVSHMEM. tests/cuda/vendors_test.cc checks this file
+// against NVSHMEM's headers.
 #pragma once
 
 #include <cuda.h>
@@ -23,7 +23,7 @@ enum class Status : int { not_started, bootstrapped, started, gpus_shared, gpus_
 enum class Change : int { set = 9, add = 10 };
 enum class Test : int { eq, ne, gt, le, lt, ge };
 
-// Each struct starts with its version and its size.
+// Each of these structs starts with a word that holds its version and its size.
 struct UniqueId {
   int version = (1 << 16) + sizeof(UniqueId);
   std::array<char, 124> bytes{};
@@ -84,7 +84,7 @@ struct Functions {
   void (*nvshmemx_quiet_on_stream)(CUstream);
 };
 
-// Throws `unsupported`, and tries again the next time.
+// Loads NVSHMEM at first use. On failure it throws `unsupported`, and the next call tries again.
 const Functions& library();
 
 // Throws `system` unless `status` is 0.

@@ -1,3 +1,4 @@
+// Starts and finalizes the process's NVSHMEM job, and manages its heap.
 #include "cuda/nvshmem/runtime.hpp"
 
 #include <algorithm>
@@ -40,17 +41,18 @@ void Runtime::together(const Steps& steps, std::string_view name, std::function<
   const auto cause =
       caught([&] { steps.until(name, [&] { return task->ends_within(Millis(1)); }); });
   if (!cause) return;
-  // Our own part is most likely about to fail too, and a second try must not overtake it.
+  // This rank's `work` is most likely about to fail too. Wait for it, so that a retry does not
+  // overtake it.
   caught([&] { task->ends_within(Millis(1000)); });
   throw Error(*cause);
 }
 
-std::vector<int> Runtime::join(const GpuContext& context) {
-  struct Card {
+std::vector<int> Runtime::join(const GpuRankInfo& info) {
+  struct Membership {
     Token job;
     int pe;
   };
-  const Steps steps = context.steps();
+  const Steps steps = info.steps();
   if (std::cmp_greater(steps.size(), kStageBytes / 16))
     throw Error(Code::unsupported,
                 fmt::format("the nvshmem backend is for up to {} ranks", kStageBytes / 16));
@@ -59,15 +61,16 @@ std::vector<int> Runtime::join(const GpuContext& context) {
     throw Error(Code::unsupported, "NVSHMEM needs a process for each rank");
 
   std::unique_lock<std::mutex> setting_up;
-  const std::vector<Card> cards = steps.gather([&] {
+  const std::vector<Membership> memberships = steps.gather([&] {
     library();
     setting_up = lock_within(set_up_, steps.timeout());
-    if (job_ != Token() && device_.handle != context.device.handle)
+    if (job_ != Token() && device_.handle != info.device.handle)
       reject("NVSHMEM runs on another GPU in this process, and can have only one");
-    device_ = context.device;
-    return Card{job_, pe_};
+    device_ = info.device;
+    return Membership{job_, pe_};
   });
-  if (std::ranges::any_of(cards, [&](const Card& card) { return card.job != job_; })) {
+  if (std::ranges::any_of(memberships,
+                          [&](const Membership& membership) { return membership.job != job_; })) {
     throw Error(
         Code::unsupported,
         "these ranks are not of one NVSHMEM job. Its first communicator must have every process");
@@ -77,7 +80,7 @@ std::vector<int> Runtime::join(const GpuContext& context) {
 }
 
 void Runtime::start(const Steps& steps) {
-  // NVSHMEM keeps a pointer to the id.
+  // NVSHMEM keeps a pointer to the id, so the id lives on the heap with the attributes.
   struct Start {
     UniqueId id;
     Attributes attributes = {};
@@ -90,7 +93,8 @@ void Runtime::start(const Steps& steps) {
       if (pe_ != steps.rank() || pes_ != steps.size())
         reject("NVSHMEM is half started, so a second try needs the ranks of the first");
     }
-    // Otherwise it hands collectives to a blocking NCCL, and exits on that one's errors.
+    // Otherwise NVSHMEM hands collectives to a blocking NCCL communicator, and exits the process on
+    // an NCCL error.
     setenv("NVSHMEM_DISABLE_NCCL", "1", /*replace=*/0);
     UniqueId id;
     if (steps.rank() == 0) UNISONO_NVSHMEM(nvshmemx_get_uniqueid, &id);
@@ -118,7 +122,7 @@ void Runtime::start(const Steps& steps) {
 void Runtime::finalize(Millis timeout) {
   const auto setting_up = lock_within(set_up_, timeout);
   if (job_ == Token()) return;
-  if (const std::scoped_lock books(books_);
+  if (const std::scoped_lock state_lock(state_mutex_);
       claimed_.any() ||
       std::ranges::any_of(arrays_, [](const auto& array) { return array->held.load(); })) {
     reject(
@@ -140,7 +144,7 @@ void Runtime::finalize(Millis timeout) {
 std::shared_ptr<std::byte> Runtime::claim_stages(const Steps& steps) {
   std::bitset<kSlots> taken;
   for (const auto& theirs :
-       steps.gather([&] { return (std::scoped_lock(books_), std::bitset(claimed_)); }))
+       steps.gather([&] { return (std::scoped_lock(state_mutex_), std::bitset(claimed_)); }))
     taken |= theirs;
   std::shared_ptr<std::byte> stages;
   steps.together([&] {
@@ -149,31 +153,31 @@ std::shared_ptr<std::byte> Runtime::claim_stages(const Steps& steps) {
     if (slot == kSlots)
       throw Error(Code::out_of_memory,
                   fmt::format("there can be {} NVSHMEM communicators at a time", kSlots));
-    if (const std::scoped_lock books(books_); std::as_const(claimed_)[slot]) {
+    if (const std::scoped_lock state_lock(state_mutex_); std::as_const(claimed_)[slot]) {
       reject("NVSHMEM communicators must be made one at a time");
     } else {
       claimed_.set(slot);
     }
     stages.reset(slots_ + (slot * 2 * kStageBytes), [this, slot](std::byte* /*stages*/) {
-      const std::scoped_lock books(books_);
+      const std::scoped_lock state_lock(state_mutex_);
       claimed_.reset(slot);
     });
   });
   return stages;
 }
 
-void Runtime::keep_for_good(std::shared_ptr<std::byte> stages) {
-  const std::scoped_lock books(books_);
-  kept_.push_back(std::move(stages));
+void Runtime::leak(std::shared_ptr<std::byte> stages) {
+  const std::scoped_lock state_lock(state_mutex_);
+  leaked_.push_back(std::move(stages));
 }
 
 void Runtime::retire(Team team) {
-  const std::scoped_lock books(books_);
+  const std::scoped_lock state_lock(state_mutex_);
   retired_.push_back(team);
 }
 
 void Runtime::destroy_retired_teams() {
-  const std::vector<Team> teams = (std::scoped_lock(books_), std::exchange(retired_, {}));
+  const std::vector<Team> teams = (std::scoped_lock(state_mutex_), std::exchange(retired_, {}));
   for (const Team team : teams) library().nvshmem_team_destroy(team);
 }
 
@@ -182,7 +186,8 @@ std::byte* Runtime::allocate_together(const Steps& steps, size_t bytes) {
   const auto data = std::make_shared<void*>();
   together(steps, "nvshmem_align",
            [data, bytes] { *data = library().nvshmem_align(kPage, bytes); });
-  // In a step of its own, so that the error names every rank without room, not just the quickest.
+  // Checked in a step of its own, so that the error names every rank without room, not just the
+  // first.
   steps.together([&] {
     if (*data == nullptr)
       throw Error(Code::out_of_memory,
@@ -193,7 +198,7 @@ std::byte* Runtime::allocate_together(const Steps& steps, size_t bytes) {
 
 void Runtime::reclaim(const Steps& steps) {
   constexpr size_t kBatch = 1024;
-  const auto arrays = (std::scoped_lock(books_), std::vector(arrays_));
+  const auto arrays = (std::scoped_lock(state_mutex_), std::vector(arrays_));
   for (size_t first = 0; first < arrays.size(); first += kBatch) {
     const auto batch = window(std::span(arrays), first, kBatch);
     std::bitset<kBatch> held;
@@ -202,7 +207,7 @@ void Runtime::reclaim(const Steps& steps) {
     for (size_t i = 0; i < batch.size(); ++i) {
       if (held[i]) continue;
       together(steps, "nvshmem_free", [data = batch[i]->data] { library().nvshmem_free(data); });
-      const std::scoped_lock books(books_);
+      const std::scoped_lock state_lock(state_mutex_);
       std::erase(arrays_, batch[i]);
     }
   }
@@ -213,12 +218,12 @@ std::shared_ptr<Array> Runtime::allocate(const Steps& steps, size_t bytes) {
   steps.together([&] { setting_up = lock_within(set_up_, steps.timeout()); });
   reclaim(steps);
   auto array = std::make_shared<Array>(allocate_together(steps, std::max<size_t>(bytes, 1)), bytes);
-  const std::scoped_lock books(books_);
+  const std::scoped_lock state_lock(state_mutex_);
   return arrays_.emplace_back(std::move(array));
 }
 
 bool Runtime::is_symmetric(ConstBuffer buffer) {
-  const std::scoped_lock books(books_);
+  const std::scoped_lock state_lock(state_mutex_);
   return std::ranges::any_of(arrays_, [&](const auto& array) {
     return array->held && lies_within(buffer, {array->data, array->bytes});
   });
@@ -235,15 +240,14 @@ void require_own_gpus() {
 
 std::unique_ptr<Allocation> allocate_on_nvshmem(Backend& host, const Options& options,
                                                 size_t bytes) {
-  GpuContext context{host, options, {}};
+  GpuRankInfo info{host, options, {}};
   const Steps steps(host, options.timeout, Collective::allocate);
   const auto refusal = caught([&] {
     check_array(bytes, DType::u8);
-    context.device = Device::open(options.device);
+    info.device = Device::open(options.device);
   });
   steps.require_same_array(bytes, DType::u8, refusal ? &*refusal : nullptr);
-  return nvshmem::allocate_array(steps, context.device, nvshmem::Runtime::get().join(context),
-                                 bytes);
+  return nvshmem::allocate_array(steps, info.device, nvshmem::Runtime::get().join(info), bytes);
 }
 
 bool has_nvshmem_started() { return nvshmem::Runtime::get().has_started(); }

@@ -1,4 +1,4 @@
-// Symmetric arrays on NVSHMEM's heap, and its one-sided calls.
+// Symmetric arrays on NVSHMEM's heap, and the one-sided calls on them.
 #include "cuda/backend/watchdog.hpp"
 #include "cuda/driver/device_array.hpp"
 #include "cuda/nvshmem/runtime.hpp"
@@ -8,21 +8,21 @@ namespace {
 
 class HeapWindow final : public OneSided {
  public:
-  HeapWindow(GpuContext context, std::vector<int> pes, Watchdog& watch)
-      : context_(std::move(context)), pes_(std::move(pes)), watchdog_(watch) {}
+  HeapWindow(GpuRankInfo info, std::vector<int> pes, Watchdog& watchdog)
+      : info_(std::move(info)), pes_(std::move(pes)), watchdog_(watchdog) {}
 
   bool is_on_device() const override { return true; }
 
   std::unique_ptr<Allocation> allocate(size_t count, DType dtype, const Error* refusal) override {
-    const Steps steps(context_.control, context_.options.timeout, Collective::allocate);
+    const Steps steps(info_.control, info_.options.timeout, Collective::allocate);
     steps.require_same_array(count, dtype, refusal);
-    return allocate_array(steps, context_.device, pes_, count * size_of(dtype));
+    return allocate_array(steps, info_.device, pes_, count * size_of(dtype));
   }
 
   void put(Buffer remote, ConstBuffer local, const Signal* signal, int target, When when) override {
     const char* call = signal != nullptr ? "put_signal" : "put";
     require_symmetric(call, "destination", remote);
-    if (is_distant(remote, target, when))
+    if (is_across_network(remote, target, when))
       require_symmetric(call, "source of a put to a distant GPU", local);
     if (signal != nullptr) require_symmetric(call, "signal", {signal->word, 1});
     launch(call, when, {target}, [&](CUstream stream) {
@@ -44,7 +44,7 @@ class HeapWindow final : public OneSided {
 
   void get(Buffer local, ConstBuffer remote, int source, When when) override {
     require_symmetric("get", "source", remote);
-    if (is_distant(remote, source, when))
+    if (is_across_network(remote, source, when))
       require_symmetric("get", "destination of a get from a distant GPU", local);
     launch("get", when, {source}, [&](CUstream stream) {
       if (local.count() != 0)
@@ -58,7 +58,7 @@ class HeapWindow final : public OneSided {
     require_own_gpus();
     require_symmetric("wait_signal", "signal", {wait.word, 1});
     launch("wait_signal", wait.when,
-           awaited_ranks(wait.source, context_.control.rank(), context_.control.size()),
+           awaited_ranks(wait.source, info_.control.rank(), info_.control.size()),
            [&](CUstream stream) {
              library().nvshmemx_signal_wait_until_on_stream(
                  const_cast<uint64_t*>(wait.word), kTests.at(static_cast<size_t>(wait.compare)),
@@ -68,22 +68,23 @@ class HeapWindow final : public OneSided {
   }
 
   void quiet(When when) override {
-    launch("quiet", when, {context_.control.rank()},
+    launch("quiet", when, {info_.control.rank()},
            [](CUstream stream) { library().nvshmemx_quiet_on_stream(stream); });
   }
 
  private:
-  // The network reaches only registered memory, and NVSHMEM ends the process over any other.
-  bool is_distant(ConstBuffer remote, int rank, When when) {
-    if (remote.count() == 0 || rank == context_.control.rank()) return false;
-    const InContext in_context(context_.device);
+  // Whether `rank` is reached over the network. The network needs the local buffer to be registered
+  // memory, and NVSHMEM ends the process if it is not.
+  bool is_across_network(ConstBuffer remote, int rank, When when) {
+    if (remote.count() == 0 || rank == info_.control.rank()) return false;
+    const InContext in_context(info_.device);
     const auto held = runtime_.lock(when.timeout);
     return library().nvshmem_ptr(remote.data(), pes_[rank]) == nullptr;
   }
 
   void require_symmetric(const char* call, const char* role, ConstBuffer buffer) const {
     if (buffer.count() == 0 || runtime_.is_symmetric(buffer)) return;
-    throw blame(call, context_.control.rank(),
+    throw blame(call, info_.control.rank(),
                 {Code::invalid_argument,
                  fmt::format("the {} does not lie within a symmetric array", role)});
   }
@@ -97,7 +98,7 @@ class HeapWindow final : public OneSided {
   }
 
   Runtime& runtime_ = Runtime::get();
-  GpuContext context_;
+  GpuRankInfo info_;
   std::vector<int> pes_;
   Watchdog& watchdog_;
 };
@@ -126,9 +127,9 @@ std::unique_ptr<Allocation> allocate_array(const Steps& steps, const Device& dev
   return std::make_unique<DeviceArray>(hold, std::move(copies));
 }
 
-std::unique_ptr<OneSided> open_window(const GpuContext& context, std::vector<int> pes,
-                                      Watchdog& watch) {
-  return std::make_unique<HeapWindow>(context, std::move(pes), watch);
+std::unique_ptr<OneSided> open_window(const GpuRankInfo& info, std::vector<int> pes,
+                                      Watchdog& watchdog) {
+  return std::make_unique<HeapWindow>(info, std::move(pes), watchdog);
 }
 
 }  // namespace unisono::internal::nvshmem

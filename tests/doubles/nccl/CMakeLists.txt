@@ -8,7 +8,8 @@ endif()
 add_library(unisono_nccl_double SHARED area.cc communicators.cc connections.cc operations.cc transfers.cc
             ${PROJECT_SOURCE_DIR}/tools/reference/reference.cc)
 unisono_configure(unisono_nccl_double)
-# Otherwise the loader frees a thread's variables from another thread, in an order that TSan misses.
+# Without initial-exec, the loader frees a thread's thread-local variables from another thread, with
+# synchronisation that TSan does not see.
 target_compile_options(unisono_nccl_double PRIVATE -O1 -ftls-model=initial-exec)
 target_include_directories(unisono_nccl_double PRIVATE ${PROJECT_SOURCE_DIR}/include
                            ${PROJECT_SOURCE_DIR}/src ${PROJECT_SOURCE_DIR}/tools)

@@ -1,3 +1,4 @@
+// Creates and maps the memory that the ranks of an NCCL double's communicator share.
 #include "area.hpp"
 
 #include <fcntl.h>
@@ -56,7 +57,8 @@ std::shared_ptr<Area> Area::open(const Id& id) {
   std::shared_ptr<Area> area = areas[{id.nonce, 0}].lock();
   unclaimed.erase(id.nonce);
   if (area) return area;
-  // The maker may reuse the descriptor at any time, so the name is checked before and after.
+  // The process that created the id may reuse the descriptor at any time, so the file's name is
+  // checked before and after opening it.
   const auto path = [](pid_t pid, int fd) {
     return "/proc/" + std::to_string(pid) + "/fd/" + std::to_string(fd);
   };

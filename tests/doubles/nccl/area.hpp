@@ -14,18 +14,19 @@ namespace nccl_double {
 
 inline constexpr int kMostRanks = 16;
 
-// The sender owns it while it is empty, and the receiver while it is full.
+// One sender's channel to one receiver. The sender owns the mailbox while it is empty, and the
+// receiver while it is full.
 struct Mailbox {
   std::atomic<bool> full;
   std::array<size_t, 5> label;  // what both ends must agree on
   std::array<std::byte, 128 << 10> data;
 };
 
-// A rank's arguments to a set-up. They are valid once `round` is that set-up's number.
+// A rank's arguments to an init or a split. They are valid once `round` is that set-up's number.
 struct Entry {
   std::atomic<unsigned> round;
   int size, device, color, key;
-  unsigned area;  // an unused one, for a new communicator that this rank leads
+  unsigned area;  // an unused area, for a new communicator that this rank leads
 };
 
 template <class T>
@@ -33,7 +34,8 @@ using ByRank = std::array<T, kMostRanks>;
 
 struct Shared {
   std::atomic<unsigned> last_area;  // in the first area only
-  // By the round's parity: a rank ends a round only after all others have ended the one before.
+  // Indexed by the round's parity. Two sets are enough: a rank ends a round only after all other
+  // ranks have ended the one before.
   std::array<ByRank<Entry>, 2> entries;
   // What each rank has asked to connect: a bit for each algorithm, and for each peer.
   ByRank<std::atomic<unsigned>> algorithms, targets, sources;
@@ -47,12 +49,13 @@ struct Id {
   uint64_t nonce;
 };
 
-// A process maps each area once, so that ThreadSanitizer sees that it is one memory.
+// A process maps each area only once, so that ThreadSanitizer sees all its ranks use the same
+// memory.
 class Area {
  public:
-  // The process keeps the file at least until one of its own ranks opens it.
+  // Creates the memfd. This process keeps it open at least until one of its own ranks opens the id.
   static Id create();
-  // Null if the id's maker has let go of the file.
+  // Null if the process that created the id has closed the file.
   static std::shared_ptr<Area> open(const Id& id);
   static std::shared_ptr<Area> open(const std::shared_ptr<Area>& relative, unsigned index);
 

@@ -1,4 +1,4 @@
-// The life of a communicator, and errors.
+// The NCCL double's communicators: init, split, finalize, destroy and abort, and error reporting.
 #include <cstring>
 #include <list>
 #include <mutex>
@@ -18,7 +18,8 @@ std::atomic<int> last_max_ctas{NCCL_CONFIG_UNDEF_INT};
 std::atomic<int> last_split_share{NCCL_CONFIG_UNDEF_INT};
 std::atomic<const char*> last_error{""};  // as in NCCL, one for the whole process
 
-// Leaves `config` alone if none is given. An older caller's struct is shorter.
+// Validates `given` and copies it to `config`, unless it is null. An older caller's struct is
+// shorter.
 ncclResult_t parse(const ncclConfig_t* given, ncclConfig_t& config) {
   if (given == nullptr) return ncclSuccess;
   size_t size = 0;
@@ -63,7 +64,8 @@ void end(ncclComm& comm) {
   --live;
 }
 
-// Starts a round of set-up. Once all ranks have, `then` gets their entries.
+// Enters a round of set-up, and returns a function that polls it. Once all ranks have entered, that
+// function calls `then` with their entries.
 std::function<ncclResult_t()> meet(ncclComm& comm, int color, int key,
                                    std::function<ncclResult_t(std::span<const Entry>)> then) {
   for (const auto& [defect, result] :
@@ -208,7 +210,7 @@ ncclResult_t ncclCommSplit(ncclComm_t comm, int color, int key, ncclComm_t* newc
 
 ncclResult_t ncclCommGetAsyncError(ncclComm_t comm, ncclResult_t* asyncError) {
   if (comm == nullptr || asyncError == nullptr) return fail(ncclInvalidArgument, "a null argument");
-  const Inside inside(*comm);
+  const CallGuard guard(*comm);
   if (std::exchange(comm->polled, true)) advance(*comm);
   return *asyncError = state_of(*comm), ncclSuccess;
 }
@@ -225,7 +227,7 @@ ncclResult_t ncclCommFinalize(ncclComm_t comm) {
 
 ncclResult_t ncclCommDestroy(ncclComm_t comm) {
   if (comm == nullptr) return ncclSuccess;
-  const Inside inside(*comm);
+  const CallGuard guard(*comm);
   if (const ncclResult_t result = *comm->aborted ? ncclSuccess : check_ready(*comm)) return result;
   for (Pause pause; comm->finished != comm->issued;) pause();
   comm->destroyed = true;
@@ -234,7 +236,7 @@ ncclResult_t ncclCommDestroy(ncclComm_t comm) {
 
 ncclResult_t ncclCommAbort(ncclComm_t comm) {
   if (comm == nullptr) return ncclSuccess;
-  const Inside inside(*comm);
+  const CallGuard guard(*comm);
   *comm->aborted = true;
   if (comm->pending) std::exchange(comm->pending, nullptr)();
   return end(*comm), ncclSuccess;

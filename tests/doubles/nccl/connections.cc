@@ -1,4 +1,5 @@
-// What makes a call wait on the host for its peers' calls: lazy connections, and registered memory.
+// Models what makes an NCCL call wait on the host for its peers' calls: lazy connections, and
+// registered memory.
 #include <map>
 #include <mutex>
 
@@ -14,8 +15,8 @@ std::mutex allocations_mutex;
 auto& allocations = *new std::map<const void*, int>();  // how many registrations each has
 std::atomic<int> registered_calls{0};
 
-// The real choice is by a model of the machine. This one has its shape: it turns on the collective,
-// the op and the size, and the smallest calls do not use all algorithms.
+// The real NCCL chooses by a model of the machine. This imitation keeps what matters: the choice
+// depends on the collective, the op and the size, and the smallest calls do not use all algorithms.
 Algorithm choose(const Operation& operation) {
   if (operation.kind == Kind::broadcast || operation.kind == Kind::reduce) return kRing;
   const size_t bytes = std::max(operation.in.size(), operation.out.size());
@@ -88,14 +89,14 @@ ncclResult_t ncclMemFree(void* ptr) {
 }
 
 ncclResult_t ncclCommRegister(ncclComm_t comm, void* buff, size_t size, void** handle) {
-  const Inside inside(*comm);
+  const CallGuard guard(*comm);
   require(!comm->pending, "a registration races with a call in progress");
   count_registration(buff, 1);
   return *handle = &comm->registered.emplace_back(static_cast<std::byte*>(buff), size), ncclSuccess;
 }
 
 ncclResult_t ncclCommDeregister(ncclComm_t comm, void* handle) {
-  const Inside inside(*comm);
+  const CallGuard guard(*comm);
   const auto range =
       std::ranges::find_if(comm->registered, [&](auto& one) { return &one == handle; });
   if (range == comm->registered.end()) return fail(ncclInvalidUsage, "no such registration");

@@ -20,13 +20,15 @@
 #pragma GCC visibility push(default)
 #include <nccl.h>
 
-// From the latest configuration that this process passed. NCCL_CONFIG_UNDEF_INT if left unset.
+// The values in the latest configuration that this process passed, or NCCL_CONFIG_UNDEF_INT if
+// unset.
 extern "C" void nccl_double_last_config(int* max_ctas, int* split_share);
 // How many of this process's communicators are neither destroyed nor aborted.
 extern "C" int nccl_double_live_communicators();
 // How many threads NCCL would have started for this process's calls.
 extern "C" int nccl_double_threads();
-// How many of its calls had registered buffers, and how many results of ncclMemAlloc are not freed.
+// How many of this process's calls had registered buffers, and how many results of ncclMemAlloc are
+// not freed.
 extern "C" int nccl_double_registered_calls();
 extern "C" int nccl_double_live_allocations();
 #pragma GCC visibility pop
@@ -51,7 +53,7 @@ struct Operation {
   Kind kind;
   std::span<const std::byte> in;  // empty where this rank's argument does not matter
   std::span<std::byte> out;       // likewise
-  size_t bytes;                   // of the count passed
+  size_t bytes;                   // the count passed, in bytes
   unisono::DType dtype;
   unisono::Op op;
   int peer;  // or root
@@ -68,20 +70,21 @@ struct ncclComm {
   std::shared_ptr<nccl_double::Area> area;
   std::shared_ptr<std::atomic<bool>> aborted = std::make_shared<std::atomic<bool>>();
 
-  // For the one thread that is inside.
+  // This group of members is for the one thread that is inside a call on the communicator.
   std::atomic<bool> entered{false};
   bool ended = false;
   bool finalized = false;
   unsigned rounds = 0;
   ncclResult_t state = ncclSuccess;
-  std::function<ncclResult_t()> pending;  // ncclInProgress until it is done
+  std::function<ncclResult_t()> pending;  // polls the call in progress; ncclInProgress until done
   bool polled = false;
   std::thread::id grouped_by;
   std::vector<nccl_double::Operation> grouped;
   CUstream grouped_stream = nullptr;
   std::list<std::span<const std::byte>> registered;
 
-  // For the streams. Work outside graphs runs in the order issued, whatever its stream.
+  // Shared with the streams' threads. Work outside graphs runs in the order issued, whatever its
+  // stream.
   std::atomic<bool> running{false};
   std::atomic<bool> destroyed{false};
   std::atomic<uint64_t> issued{0};
@@ -106,34 +109,37 @@ struct Pause {
   int microseconds = 20;
 };
 
-// Held for the length of a call.
-class Inside {
+// Held for the length of a call. Aborts if another thread is inside the communicator, or if the
+// communicator has ended.
+class CallGuard {
  public:
-  explicit Inside(ncclComm& comm) : comm_(comm) {
+  explicit CallGuard(ncclComm& comm) : comm_(comm) {
     require(!comm.entered.exchange(true), "two threads are inside one communicator");
     require(!comm.ended, "a communicator was used after it was aborted or destroyed");
   }
-  Inside(const Inside&) = delete;
-  ~Inside() { comm_.entered = false; }
+  CallGuard(const CallGuard&) = delete;
+  ~CallGuard() { comm_.entered = false; }
 
  private:
   ncclComm& comm_;
 };
 
-// Sets the text of ncclGetLastError.
+// Sets the text of ncclGetLastError, and returns `result`.
 ncclResult_t fail(ncclResult_t result, const char* text);
 
-// Whether the communicator may start another call.
+// Returns ncclSuccess if the communicator may start another call, and otherwise the error.
 ncclResult_t check_ready(const ncclComm& comm);
 
 // Runs `body` inside the communicator, as a group of its own unless this thread has one open. The
 // body leaves what remains to be done in `pending` or `grouped`.
 ncclResult_t call(ncclComm* comm, const std::function<ncclResult_t()>& body);
 
-// Tries once to complete what is pending, and returns the state. The caller is inside.
+// Tries once to complete the pending call, and returns the communicator's state. The caller holds a
+// CallGuard.
 ncclResult_t advance(ncclComm& comm);
 
-// Starts what a group needs of its peers' hosts. The result says whether they have done their part.
+// Requests the connections that a group needs. The returned function says whether the peers have
+// made the matching calls.
 std::function<bool()> connect(ncclComm& comm, std::span<const Operation> operations);
 
 // Ends a communicator's registrations.

@@ -1,4 +1,4 @@
-// Groups, and the checks on what goes into them.
+// The NCCL double's operations and groups, and the checks of their arguments.
 #include <utility>
 
 #include "double.hpp"
@@ -35,8 +35,9 @@ ncclResult_t check_group(const ncclComm& comm) {
                         : fail(ncclInvalidUsage, "a send to self and its receive need one group");
 }
 
-// Ending a communicator sets a flag and then waits for `running` to clear. This does the two in
-// the opposite order, so it never touches an area that is gone.
+// Runs a group when its turn comes. Ending a communicator sets a flag and then waits for `running`
+// to clear. This function sets `running` and then reads the flag, so it never touches an area that
+// is gone.
 void take_turn(ncclComm& comm, std::span<const Operation> operations, uint64_t ticket) {
   for (Pause pause; !*comm.aborted; pause()) {
     if ((ticket != 0 && comm.finished != ticket - 1) || comm.running.exchange(true)) continue;
@@ -64,11 +65,12 @@ ncclResult_t launch(ncclComm& comm, const std::vector<Operation>& operations) {
   return ncclSuccess;
 }
 
-// A blocking communicator returns an error once. A non-blocking one keeps it for good.
+// Waits for the blocking communicators among `comms`. A blocking communicator returns an error
+// once, and a non-blocking one keeps returning it.
 ncclResult_t await(std::span<ncclComm* const> comms) {
   ncclResult_t result = ncclSuccess;
   for (ncclComm* comm : comms) {
-    const Inside inside(*comm);
+    const CallGuard guard(*comm);
     if (!comm->pending) continue;
     if (comm->config.blocking == 0) {
       if (result == ncclSuccess) result = ncclInProgress;
@@ -131,7 +133,7 @@ ncclResult_t nccl_double::call(ncclComm* comm, const std::function<ncclResult_t(
   if (comm == nullptr) {
     result = fail(ncclInvalidArgument, "the communicator is null");
   } else {
-    const Inside inside(*comm);
+    const CallGuard guard(*comm);
     const std::thread::id self = std::this_thread::get_id();
     const std::thread::id before = std::exchange(comm->grouped_by, self);
     require(before == self || before == std::thread::id(),
@@ -153,7 +155,7 @@ ncclResult_t ncclGroupEnd() {
   if (--group.depth > 0) return ncclSuccess;
   const OpenGroup closed = std::exchange(group, {});
   for (ncclComm* comm : closed.comms) {
-    const Inside inside(*comm);
+    const CallGuard guard(*comm);
     comm->grouped_by = {};
     comm->polled = false;
     if (closed.error != ncclSuccess) {

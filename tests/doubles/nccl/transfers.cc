@@ -1,5 +1,5 @@
-// Every operation is made of transfers between two ranks. A group's collectives take their steps in
-// order, and its sends and receives move alongside.
+// The NCCL double's data movement. Every operation is made of transfers between two ranks. A
+// group's collectives take their steps in order, and its sends and receives move alongside.
 #include <list>
 
 #include "double.hpp"
@@ -98,7 +98,7 @@ class Group {
     return moved;
   }
 
-  // False if the communicator was aborted.
+  // Moves data until all of `transfers` are done. Returns false if the communicator was aborted.
   bool complete(const std::list<Transfer>& transfers) {
     for (Pause pause; !transfers.empty() && !*comm_.aborted;) {
       const bool moved = progress(step_);
@@ -111,7 +111,7 @@ class Group {
     return !*comm_.aborted;
   }
 
-  // Ends a step in which every rank sends this one a term.
+  // Receives an operand from every rank, completes the step, and reduces the operands into `out`.
   void reduce_into(const Operation& operation, std::span<std::byte> out) {
     std::vector<Data> terms(comm_.size, Data(out.size()));
     for (int rank = 0; rank < comm_.size; ++rank) receive(operation, rank, terms[rank]);
@@ -120,7 +120,7 @@ class Group {
                       out.begin());
   }
 
-  // One of as many nearly equal parts as there are ranks.
+  // The part of `whole` that belongs to `rank`, when it is split evenly among the ranks.
   template <class Byte>
   std::span<Byte> part(const Operation& operation, std::span<Byte> whole, int rank) const {
     const size_t element = size_of(operation.dtype);

@@ -1,7 +1,9 @@
-// Each member writes to the others' dest as soon as it arrives: the specification has the caller
-// see to it that every dest is ready before any member calls.
+// The NVSHMEM double's collectives. Each member writes to the other members' `dest` as soon as it
+// arrives, because the specification makes the caller ensure that every `dest` is ready before any
+// member calls.
 #include <algorithm>
 #include <cstring>
+#include <vector>
 
 #include "double.hpp"
 #include "reference/reference.hpp"
@@ -19,7 +21,8 @@ int submit_to(const std::shared_ptr<Team>& team, CUstream stream,
     work();
     require(!team->destroyed, "a team is destroyed before its work ends");
   });
-  // NVSHMEM would hand it to a blocking NCCL, whose call can wait on the host for all members.
+  // Unless NCCL is disabled, NVSHMEM hands a collective to a blocking NCCL communicator, whose call
+  // can wait on the host for all members.
   CUstreamCaptureStatus capture{};
   cuStreamIsCapturing(stream, &capture);
   if (job.uses_nccl && capture == CU_STREAM_CAPTURE_STATUS_NONE) {
@@ -29,7 +32,7 @@ int submit_to(const std::shared_ptr<Team>& team, CUstream stream,
   return 0;
 }
 
-void require_apart(const Symmetric& a, const Symmetric& b, bool may_be_same) {
+void require_disjoint(const Symmetric& a, const Symmetric& b, bool may_be_same) {
   require(a.offset + a.bytes <= b.offset || b.offset + b.bytes <= a.offset ||
               (may_be_same && a.offset == b.offset && a.bytes == b.bytes),
           "source and dest overlap");
@@ -46,10 +49,10 @@ int exchange_on_stream(Kind kind, nvshmem_team_t handle, void* dest, const void*
   const size_t stride = kind == Kind::alltoall ? bytes : 0;
   const Symmetric to(dest, bytes * team->size);
   const Symmetric from(src, bytes + (stride * (team->size - 1)));
-  require_apart(to, from, team->size == 1);
+  require_disjoint(to, from, team->size == 1);
   return submit_to(team, stream, [=] {
     for (int i = 0; i < team->size; ++i) {
-      std::memmove(to.on(team->seats[i].pe) + (team->rank * bytes), from.on(job.pe) + (i * stride),
+      std::memmove(to.on(team->states[i].pe) + (team->rank * bytes), from.on(job.pe) + (i * stride),
                    bytes);
     }
     team->meet({kind, {to.offset, from.offset, bytes}});
@@ -64,24 +67,24 @@ int reduce_on_stream(Kind kind, DType dtype, Op op, size_t width, nvshmem_team_t
   const size_t total = scatters ? count * team->size : count;
   const Symmetric to(dest, count * width, width);
   const Symmetric from(src, total * width, width);
-  require_apart(to, from, true);
+  require_disjoint(to, from, true);
   const size_t begin = total * team->rank / team->size * width;
   const size_t end = total * (team->rank + 1) / team->size * width;
   const Signature signature{
       kind, {to.offset, from.offset, count, static_cast<size_t>(dtype), static_cast<size_t>(op)}};
   return submit_to(team, stream, [=] {
     for (int i = 0; i < team->size && to.offset != from.offset; ++i)
-      std::memset(to.on(team->seats[i].pe), kJunk, to.bytes);
+      std::memset(to.on(team->states[i].pe), kJunk, to.bytes);
     team->meet(signature);
     std::vector<unisono::reference::Data> slices;
     for (int i = 0; i < team->size; ++i) {
-      const std::byte* source = from.on(team->seats[i].pe);
+      const std::byte* source = from.on(team->states[i].pe);
       slices.emplace_back(source + begin, source + end);
     }
     const unisono::reference::Data result = unisono::reference::reduce(dtype, op, slices);
     if (scatters) std::ranges::copy(result, to.on(job.pe));
     for (int i = 0; i < team->size && !scatters; ++i)
-      std::ranges::copy(result, to.on(team->seats[i].pe) + begin);
+      std::ranges::copy(result, to.on(team->states[i].pe) + begin);
     team->meet(signature);
   });
 }
@@ -106,10 +109,10 @@ int nvshmemx_broadcastmem_on_stream(nvshmem_team_t team, void* dest, const void*
   require(PE_root >= 0 && PE_root < members->size, "the root is not in the team");
   const Symmetric to(dest, nelem);
   const Symmetric from(src, nelem);
-  require_apart(to, from, true);
+  require_disjoint(to, from, true);
   return submit_to(members, stream, [=] {
     for (int i = 0; i < members->size && members->rank == PE_root; ++i)
-      std::memmove(to.on(members->seats[i].pe), from.on(job.pe), nelem);
+      std::memmove(to.on(members->states[i].pe), from.on(job.pe), nelem);
     members->meet({Kind::broadcast, {to.offset, from.offset, nelem, static_cast<size_t>(PE_root)}},
                   PE_root);
   });

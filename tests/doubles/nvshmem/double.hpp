@@ -26,7 +26,6 @@ extern "C" int nvshmem_double_starts();      // how often this process has becom
 #include <memory>
 #include <mutex>
 #include <source_location>
-#include <vector>
 
 namespace nvshmem_double {
 
@@ -42,7 +41,7 @@ enum class Kind : size_t {
   // clang-format on
 };
 
-// What all members must agree on.
+// The kind and the arguments of a collective, on which all members must agree.
 struct Signature {
   bool operator==(const Signature&) const = default;
 
@@ -50,8 +49,8 @@ struct Signature {
   std::array<size_t, 5> arguments = {};
 };
 
-// One member's place in a team, which only that member writes.
-struct Seat {
+// One team member's state in shared memory. Only that member writes it.
+struct MemberState {
   std::atomic<bool> taken;
   std::atomic<size_t> meetings;
   std::array<Signature, 4> recent;
@@ -60,32 +59,34 @@ struct Seat {
   uint32_t handles_in_use;
 };
 
-using Seats = std::array<Seat, kMostPes>;
+using MemberStates = std::array<MemberState, kMostPes>;
 
-// The start of the job's memfd, which the heaps follow. A team's unique id indexes `teams` and is
-// never used again, so a member may leave while others still read its seat. The world has id 0.
+// The start of the job's memfd; the heaps come after it. A team's unique id indexes `teams` and is
+// never reused, so a member may leave while others still read its state. The world has id 0.
 struct alignas(2 << 20) Shared {
   std::atomic<size_t> last_team_id;
-  std::array<Seats, 16384> teams;
+  std::array<MemberStates, 16384> teams;
 };
 
 struct Team {
   static constexpr int kEveryone = -1;
 
-  // Takes a seat, and waits for the other members.
-  Team(Seats& all_seats, int my_rank, int members, Kind purpose);
+  // Joins as member `my_rank`, and waits for the other members.
+  Team(MemberStates& all_states, int my_rank, int members, Kind purpose);
 
-  // Announces this member's arrival, and waits for that of `awaited`.
+  // Announces this member's arrival at a collective, and waits for the member `awaited`, or for
+  // all.
   void meet(const Signature& signature, int awaited = kEveryone);
 
-  Seats& seats;
+  MemberStates& states;
   const int rank;
   const int size;
   std::atomic<bool> destroyed = false;
   std::atomic<bool> busy = false;
 };
 
-// Streams use only `allocations` under `mutex`, and what stays fixed until the last finalize.
+// This process's view of the job. The streams' threads use only `allocations`, under `mutex`, and
+// the members that stay fixed until the last finalize.
 struct Job {
   std::byte* heap(int of) const {
     return reinterpret_cast<std::byte*>(shared + 1) + (of * kHeapBytes);
@@ -96,7 +97,7 @@ struct Job {
   int pe = 0;
   int pes = 0;
   int device = 0;
-  bool uses_nccl = false;  // unless NVSHMEM_DISABLE_NCCL was set when it started
+  bool uses_nccl = false;  // true unless NVSHMEM_DISABLE_NCCL was set at the start
   void* mapping = nullptr;
   Shared* shared = nullptr;
   std::map<nvshmem_team_t, std::shared_ptr<Team>> teams;
@@ -107,10 +108,11 @@ struct Job {
 // Never destroyed, since streams may still run while the process exits.
 inline Job& job = *new Job;
 
-void require(bool condition, const char* complaint,
+void require(bool condition, const char* message,
              std::source_location where = std::source_location::current());
 
-// Held for the length of each call. A call has the needs listed before its own, too.
+// Held for the length of each API call, and checks the call's preconditions. Each level of Needs
+// includes the levels before it.
 struct Entry {
   enum Needs { nothing, initialised, same_device, own_device };
 
@@ -119,7 +121,8 @@ struct Entry {
   ~Entry();
 };
 
-// A range that lies in one live allocation, both when it is made and whenever it is used.
+// A range of the symmetric heap. It must lie in one live allocation, which is checked when the
+// range is made and at each use.
 struct Symmetric {
   Symmetric(const void* address, size_t size, size_t alignment = 1);
   std::byte* on(int pe) const;
@@ -134,9 +137,9 @@ inline Team& world() { return *job.teams.at(NVSHMEM_TEAM_WORLD); }
 void submit(CUstream stream, std::function<void()> work);
 void synchronize_device();
 
-// ThreadSanitizer cannot follow an order that passes through another process. So a thread calls
-// this before it tells a peer anything, and wait_until calls it after hearing from one.
-void relay_order();
+// ThreadSanitizer cannot follow synchronisation that passes through another process. So a thread
+// calls this before it signals a peer, and wait_until() calls it after seeing a peer's signal.
+void order_for_tsan();
 void wait_until(const std::function<bool()>& ready);
 
 }  // namespace nvshmem_double

@@ -1,4 +1,5 @@
-// The symmetric heap. All PEs make the same requests, so first fit gives them the same offsets.
+// The NVSHMEM double's symmetric heap. All PEs make the same requests, so first fit gives them the
+// same offsets.
 #include <algorithm>
 #include <bit>
 #include <cstring>
@@ -54,7 +55,7 @@ void* nvshmem_align(size_t alignment, size_t size) {
       "the alignment is not a power of two from 8 bytes to 2 MiB");
   std::byte* memory = allocate(alignment, size);
   if (memory != nullptr) {
-    // Only at both ends, so that a huge allocation stays sparse.
+    // Fill only the two ends with junk, so that a huge allocation stays sparse.
     const size_t junk = std::min<size_t>(size, 1 << 20);
     std::memset(memory, kJunk, junk);
     std::memset(memory + size - junk, kJunk, junk);

@@ -1,5 +1,5 @@
-// Start, finish, and the checks that all calls share. A job is one memfd, which its unique id
-// names.
+// The NVSHMEM double's initialisation and finalize, and the checks that all calls share. A job is
+// one memfd, which its unique id names.
 #include <fcntl.h>
 #include <sys/mman.h>
 #include <sys/stat.h>
@@ -31,7 +31,7 @@ struct Id {
 };
 
 std::atomic<bool> entered;
-std::atomic<unsigned> relay;
+std::atomic<unsigned> tsan_order;
 std::atomic<int> starts;
 
 template <class T>
@@ -79,10 +79,10 @@ void bootstrap(unsigned flags, const nvshmemx_init_attr_t* attr) {
 
 void set_up_device() {
   synchronize_device();
-  world().seats[job.pe].device = job.device = current_context()->device;
+  world().states[job.pe].device = job.device = current_context()->device;
   world().meet({Kind::init});
   std::set<int> devices;
-  for (int pe = 0; pe < job.pes; ++pe) devices.insert(world().seats[pe].device);
+  for (int pe = 0; pe < job.pes; ++pe) devices.insert(world().states[pe].device);
   job.status =
       std::ssize(devices) == job.pes ? NVSHMEM_STATUS_IS_INITIALIZED : NVSHMEM_STATUS_LIMITED_MPG;
   ++starts;
@@ -94,9 +94,9 @@ bool is_on_its_device() {
 
 }  // namespace
 
-void nvshmem_double::require(bool condition, const char* complaint, std::source_location where) {
+void nvshmem_double::require(bool condition, const char* message, std::source_location where) {
   if (condition) return;
-  std::fprintf(stderr, "NVSHMEM misused on PE %d: %s, in %s\n", job.pe, complaint,
+  std::fprintf(stderr, "NVSHMEM misused on PE %d: %s, in %s\n", job.pe, message,
                where.function_name());
   std::abort();
 }
@@ -121,12 +121,12 @@ void nvshmem_double::synchronize_device() {
   require(cuCtxSynchronize() == CUDA_SUCCESS, "there is no context, or a stream is capturing");
 }
 
-void nvshmem_double::relay_order() { ++relay; }
+void nvshmem_double::order_for_tsan() { ++tsan_order; }
 
 void nvshmem_double::wait_until(const std::function<bool()>& ready) {
   for (int pause = 20; !ready(); pause = std::min(2 * pause, 1000))
     std::this_thread::sleep_for(std::chrono::microseconds(pause));
-  relay_order();
+  order_for_tsan();
 }
 
 void nvshmemx_vendor_get_version_info(int* major, int* minor, int* patch) {
@@ -155,7 +155,8 @@ int nvshmemx_set_attr_uniqueid_args(const int myrank, const int nranks,
   return 0;
 }
 
-// A failed try takes a reference too. Once the PEs have met, the arguments are ignored.
+// A failed initialisation takes a reference too. Once the bootstrap is done, the arguments are
+// ignored.
 int nvshmemx_hostlib_init_attr(unsigned int flags, nvshmemx_init_attr_t* attr) {
   const Entry entry(Entry::nothing);
   require(current_context() != nullptr, "no context is current");

@@ -1,36 +1,37 @@
-// Teams, and how their members meet. Of the predefined teams, only the world exists.
+// The NVSHMEM double's teams, and how their members synchronise. Of the predefined teams, only the
+// world exists.
 #include <bit>
 
 #include "double.hpp"
 
 using namespace nvshmem_double;
 
-Team::Team(Seats& all_seats, int my_rank, int members, Kind purpose)
-    : seats(all_seats), rank(my_rank), size(members) {
+Team::Team(MemberStates& all_states, int my_rank, int members, Kind purpose)
+    : states(all_states), rank(my_rank), size(members) {
   require(rank >= 0 && rank < size && size <= kMostPes, "the rank or the size is out of range");
-  Seat& seat = seats[rank];
-  require(!seat.taken.exchange(true), "a rank joins twice with one unique id");
-  seat.pe = job.pe;
-  seat.handles_in_use = (1U << NVSHMEM_TEAMS_MIN) - 1;
-  for (const auto& [handle, team] : job.teams) seat.handles_in_use |= 1U << handle;
+  MemberState& state = states[rank];
+  require(!state.taken.exchange(true), "a rank joins twice with one unique id");
+  state.pe = job.pe;
+  state.handles_in_use = (1U << NVSHMEM_TEAMS_MIN) - 1;
+  for (const auto& [handle, team] : job.teams) state.handles_in_use |= 1U << handle;
   meet({purpose, {static_cast<size_t>(size)}});
 }
 
-// A signature is overwritten only when all members are past its meeting. Of any two members, the
-// later to arrive sees the other's signature, whether or not it waits for it.
+// A signature is overwritten only when all members are past its collective. Of any two members, the
+// later to arrive sees the other's signature, whether or not it waits for that member.
 void Team::meet(const Signature& signature, int awaited) {
   require(!busy.exchange(true), "two collectives of one team run at once");
-  Seat& mine = seats[rank];
+  MemberState& mine = states[rank];
   const size_t number = mine.meetings + 1;
   const size_t depth = mine.recent.size();
-  for (int i = 0; i < size; ++i) wait_until([&] { return seats[i].meetings + depth > number; });
+  for (int i = 0; i < size; ++i) wait_until([&] { return states[i].meetings + depth > number; });
   mine.recent[number % depth] = signature;
-  relay_order();
+  order_for_tsan();
   mine.meetings = number;
   for (int i = 0; i < size; ++i) {
     if (awaited == kEveryone || awaited == i)
-      wait_until([&] { return seats[i].meetings >= number; });
-    require(seats[i].meetings < number || seats[i].recent[number % depth] == signature,
+      wait_until([&] { return states[i].meetings >= number; });
+    require(states[i].meetings < number || states[i].recent[number % depth] == signature,
             "the members differ in their collective, its arguments or its offsets");
   }
   busy = false;
@@ -64,16 +65,18 @@ int nvshmemx_team_init(nvshmem_team_t* team, nvshmem_team_config_t* config, long
   synchronize_device();
   const auto created = std::make_shared<Team>(job.shared->teams.at(config->uniqueid),
                                               pe_idx_in_team, npes, Kind::team_init);
-  // The real one leaves the start of such a team's stride unset, and then signals the wrong PEs.
-  require(npes < 2 || created->seats[0].pe > created->seats[1].pe, "the team's PEs rise");
+  // If a team's PEs rise, the real NVSHMEM leaves the start of the team's stride unset, and then
+  // signals the wrong PEs.
+  require(npes < 2 || created->states[0].pe > created->states[1].pe, "the team's PEs rise");
   uint32_t in_use = 0;
-  for (int i = 0; i < npes; ++i) in_use |= created->seats[i].handles_in_use;
+  for (int i = 0; i < npes; ++i) in_use |= created->states[i].handles_in_use;
   if (std::countr_one(in_use) >= kMostTeams) return NVSHMEMX_ERROR_OUT_OF_MEMORY;
   *team = std::countr_one(in_use);
   return job.teams[*team] = created, 0;
 }
 
-// It wipes the team's state before it waits for the device, and waits for no peer.
+// Like NVSHMEM, this wipes the team's state before it synchronises the device, and waits for no
+// peer.
 void nvshmem_team_destroy(nvshmem_team_t team) {
   const Entry entry(Entry::same_device);
   if (team == NVSHMEM_TEAM_INVALID) return;

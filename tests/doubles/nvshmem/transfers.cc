@@ -1,4 +1,5 @@
-// Puts, gets and signals. Each is complete at its target when its turn in the stream ends.
+// The NVSHMEM double's puts, gets and signals. Each is complete at its target when its stream moves
+// on.
 #include <cstring>
 
 #include "double.hpp"
@@ -29,7 +30,7 @@ void send_signal(uint64_t* address, uint64_t value, int op, int pe, CUstream str
   const Symmetric place(address, sizeof(uint64_t), sizeof(uint64_t));
   submit(stream, [=] {
     const std::atomic_ref<uint64_t> word = signal_at(place, pe);
-    relay_order();
+    order_for_tsan();
     op == NVSHMEM_SIGNAL_SET ? word.exchange(value) : word.fetch_add(value);
   });
 }

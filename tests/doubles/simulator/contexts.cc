@@ -1,4 +1,4 @@
-// Devices and contexts.
+// The simulated driver's devices and contexts.
 #include <array>
 #include <cstdio>
 #include <string>
@@ -57,7 +57,7 @@ CUresult cuDeviceGetPCIBusId(char* pciBusId, int len, CUdevice dev) {
   return std::snprintf(pciBusId, len, "0000:%02X:00.0", dev), CUDA_SUCCESS;
 }
 
-// Little, since the library sizes some scratch memory by it.
+// Reports little memory, because the library sizes some scratch memory by this value.
 CUresult cuDeviceTotalMem(size_t* bytes, CUdevice /*dev*/) {
   return *bytes = 256 << 20, CUDA_SUCCESS;
 }

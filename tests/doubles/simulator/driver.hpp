@@ -14,8 +14,8 @@
 #pragma GCC visibility push(default)
 #include <cuda.h>
 
-// What this process's kernels have done since the last call: the longest sequence of one-way trips
-// between GPUs, and the bytes that GPUs have sent.
+// Returns what this process's kernels have done since the last call of this function: the longest
+// sequence of one-way trips between GPUs, and the bytes that GPUs have sent.
 extern "C" void simulator_take_traffic(unsigned* trips, unsigned long long* bytes);
 #pragma GCC visibility pop
 
@@ -39,11 +39,11 @@ unsigned setting(const char* variable, unsigned otherwise);
 inline unsigned architecture() { return setting("SIMULATOR_ARCHITECTURE", 90); }
 inline unsigned multiprocessors() { return setting("SIMULATOR_MULTIPROCESSORS", 132); }
 
-// Null if the thread has none.
+// Null if the thread has no current context.
 [[gnu::visibility("default")]] CUcontext current_context();
 
-// For a call that allocates, frees, waits or asks. Unless this thread's capture mode allows that,
-// it fails, and invalidates the captures in its way.
+// The check for a call that allocates, frees, synchronises or queries. If this thread's capture
+// mode forbids such a call during an open capture, invalidates that capture and returns an error.
 CUresult check_unsafe_call();
 
 // Adds work to a stream of the current context, or to the graph that the stream is capturing.

@@ -1,3 +1,4 @@
+// The simulated driver's allocations, copies, virtual memory and multicast objects.
 #include "memory.hpp"
 
 #include <fcntl.h>
@@ -17,8 +18,8 @@ namespace {
 
 constexpr size_t kGranularity = 2 << 20;
 
-// A file's length is its memory's, times this, plus a code for its device. So a descriptor alone
-// says all about it. The files are sparse.
+// A memfd's length is the allocation's size times this constant, plus a code for its device. So a
+// descriptor alone tells an importer both. The files are sparse.
 constexpr size_t kDeviceCodes = 32;
 constexpr int kMulticastObject = -2;
 
@@ -34,7 +35,7 @@ struct Object {
   std::array<Member, kDevices> bound;
 };
 
-// Streams may still run during exit.
+// Never destroyed, because streams may still run while the process exits.
 auto& mappings = *new std::map<uintptr_t, Mapping>();
 auto& bound_memory = *new std::map<int, std::weak_ptr<Memory>>();  // by descriptor
 
@@ -52,7 +53,8 @@ Object& object_of(CUmemGenericAllocationHandle handle) {
   return *reinterpret_cast<Object*>(handle_of(handle)->data);
 }
 
-// The real driver would block, perhaps for ever.
+// Whether all devices have been added. Until then the real driver blocks a bind or a map, perhaps
+// for ever, where the simulator returns an error.
 bool is_complete(const Object& object) {
   return std::cmp_equal(std::popcount(object.added.load()), object.devices);
 }
@@ -81,7 +83,7 @@ CUresult unmap(CUdeviceptr address) {
   return mappings.erase(address) == 1 ? CUDA_SUCCESS : CUDA_ERROR_INVALID_VALUE;
 }
 
-// A copy within device memory counts as one thread of its stream.
+// Race-checks a copy within device memory, as the accesses of one thread of its stream.
 void check_copy(CUdeviceptr to, CUdeviceptr from, size_t bytes, int device) {
   static const ptx::Instruction kCopy = [] {
     ptx::Instruction copy;
@@ -150,7 +152,8 @@ CUresult cuMemFree(CUdeviceptr dptr) {
   return unmap(dptr);
 }
 
-// A graph's memory lasts as long as any copy of its work, and is junk again at each launch.
+// Memory that a graph allocates lasts as long as any copy of the graph's work, and is filled with
+// junk at each launch.
 CUresult cuMemAllocAsync(CUdeviceptr* dptr, size_t bytesize, CUstream hStream) {
   CUstreamCaptureStatus status{};
   if (const CUresult result = cuStreamIsCapturing(hStream, &status)) return result;
@@ -262,7 +265,7 @@ CUresult cuMemMap(CUdeviceptr ptr, size_t size, size_t /*offset*/,
   return mappings[ptr] = std::move(mapping), CUDA_SUCCESS;
 }
 
-// It waits for no kernel, so one that still uses the range crashes.
+// Unmapping waits for no kernel, so a kernel that still uses the range crashes.
 CUresult cuMemUnmap(CUdeviceptr ptr, size_t size) {
   REQUIRE_NO_CAPTURE();
   const CUresult result = unmap(ptr);

@@ -9,7 +9,7 @@
 
 namespace simulator {
 
-// In place of a device.
+// The device number of host memory.
 inline constexpr int kHost = -1;
 
 // One physical allocation: a memfd, which another process can map.
@@ -29,13 +29,14 @@ struct Memory {
 struct Mapping {
   uintptr_t start;
   size_t bytes;
-  unsigned devices;                                   // a bit for each that may use it
-  std::shared_ptr<Memory> memory;                     // null at a multicast address
-  std::vector<std::shared_ptr<Memory>> members = {};  // of a multicast address
+  unsigned devices;                // a bit for each device that may use the range
+  std::shared_ptr<Memory> memory;  // null at a multicast address
+  std::vector<std::shared_ptr<Memory>> members = {};  // the memory bound to a multicast address
   bool owned_by_graph = false;
 };
 
-// Guards the mappings. Kernels hold it while they run, so one thread is interpreted at a time.
+// Guards the mappings. Kernels hold this mutex while they run, so one GPU thread is interpreted at
+// a time.
 std::mutex& machine_mutex();
 
 // Null unless `device` may use all of the range.

@@ -1,4 +1,5 @@
-// Modules and launches. Of a fatbin, it runs the PTX that the GPU's own code was assembled from.
+// The simulated driver's modules and launches. From a fatbin, the simulator runs the PTX that the
+// machine code for the simulated GPU was assembled from.
 #include <cstdio>
 #include <cstring>
 #include <list>
@@ -27,7 +28,7 @@ namespace {
 
 std::mutex modules_mutex;
 std::list<CUmod_st> modules;
-// By their text. Never freed, since the race check's records point into them.
+// Parsed modules, by their PTX text. Never freed, because the race check's records point into them.
 auto& programs = *new std::map<std::string, std::map<std::string, ptx::Kernel>, std::less<>>();
 
 // The newest PTX in an image that this GPU can run, or nothing. A fatbin must not be compressed.
@@ -135,6 +136,6 @@ void simulator_take_traffic(unsigned* trips, unsigned long long* bytes) {
   ptx::Traffic& traffic = ptx::traffic;
   *trips = traffic.end - traffic.start;
   *bytes = traffic.bytes;
-  // Past any store that nobody has read yet.
+  // Restart the clock after the arrival of any store that no thread has read yet.
   traffic = {traffic.end + 1, traffic.end + 1, 0};
 }

@@ -1,8 +1,9 @@
-// Streams are threads. A graph is the captured work, in the order issued. The null stream is one
-// more stream of its context: unlike the real one, it does not wait for the others.
+// The simulated driver's streams, events and graphs. Each stream is a thread, and a graph is the
+// captured work in the order issued. The null stream is one more stream of its context: unlike the
+// real one, it does not wait for the others.
 //
-// For the race check, work comes after all that its stream or the host has waited for. The host's
-// threads count as one.
+// For the race check, work is ordered after everything that its stream or the host has waited for.
+// All host threads count as one.
 #include <pthread.h>
 
 #include <array>
@@ -116,7 +117,7 @@ struct Streams {
   std::list<CUstream_st> all;
   std::array<CUstream, kDevices> defaults{};
   std::list<CUgraph> captures = {};
-  Streams* inherited = nullptr;  // so that it does not look leaked
+  Streams* inherited = nullptr;  // the parent process's, kept so that they do not look leaked
 };
 
 // Never destroyed, because a stream's thread may be blocked for ever. A forked child has none of
@@ -127,7 +128,8 @@ Streams* streams = [] {
 }();
 thread_local CUstreamCaptureMode capture_mode = CU_STREAM_CAPTURE_MODE_GLOBAL;
 
-// Null if it means the default stream, and the thread has no context.
+// Maps the default streams' handles to the current context's default stream, or to null if the
+// thread has no context.
 CUstream resolve(CUstream stream) {
   if (stream != nullptr && stream != CU_STREAM_LEGACY && stream != CU_STREAM_PER_THREAD)
     return stream;
@@ -167,7 +169,8 @@ CUresult simulator::check_unsafe_call() {
   });
 }
 
-// It would wait for a stream that is capturing, so no capture mode allows it.
+// Synchronising the context would wait for any stream that is capturing, so no capture mode allows
+// it.
 CUresult cuCtxSynchronize() {
   CUcontext context = current_context();
   if (context == nullptr) return CUDA_ERROR_INVALID_CONTEXT;

@@ -35,7 +35,8 @@ uint8_t relate(T a, T b) {
   return a < b ? kLess : a == b ? kEqual : a > b ? kGreater : kUnordered;
 }
 
-// A double has enough digits that rounding its sum, product or quotient again gives a float's.
+// Computes in double, which has enough digits that rounding a sum, product or quotient a second
+// time gives the correctly rounded float.
 double on_floats(Opcode opcode, Type type, double a, double b, double c = 0) {
   switch (opcode) {
       // clang-format off
@@ -181,7 +182,8 @@ uint64_t evaluate(const Instruction& instruction, const std::array<uint64_t, 4>&
   }
 }
 
-// The switch promises no order, so this takes one that is not the CPU's.
+// The NVSwitch promises no order of reduction, so this deliberately uses another order than the
+// CPU.
 uint64_t reduce(const Instruction& instruction, const std::vector<uint64_t>& elements) {
   Instruction step = instruction;
   step.opcode = instruction.combiner;

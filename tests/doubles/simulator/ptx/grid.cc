@@ -1,3 +1,4 @@
+// Schedules a kernel's blocks and threads at random, and implements block barriers.
 #include "grid.hpp"
 
 #include <cstdio>
@@ -29,7 +30,7 @@ struct Block {
   size_t exited = 0;
 };
 
-// All of it but run() holds machine_mutex().
+// One running kernel. run() takes machine_mutex(), and the private methods run under it.
 class Grid {
  public:
   Grid(const Launch& launch, std::mt19937& random)
@@ -40,12 +41,12 @@ class Grid {
   }
 
   bool run() {
-    constexpr unsigned kLongestNap = 100;
-    for (unsigned nap = 0; !blocks_.empty() || !unstarted_.empty();) {
+    constexpr unsigned kLongestSleep = 100;
+    for (unsigned backoff = 0; !blocks_.empty() || !unstarted_.empty();) {
       {
         const std::scoped_lock lock(machine_mutex());
         try {
-          nap = advance() ? 0 : std::min((2 * nap) + 1, kLongestNap);
+          backoff = advance() ? 0 : std::min((2 * backoff) + 1, kLongestSleep);
         } catch (const Crash& crash) {
           std::fprintf(stderr, "Simulator: %s\n", crash.why.c_str());
           resident_blocks[launch_.device] -= blocks_.size();
@@ -53,7 +54,7 @@ class Grid {
         }
       }
       // Now and then the whole device falls behind its peers.
-      const unsigned pause = nap == 0 && random_() % 32 == 0 ? random_() % 400 : nap;
+      const unsigned pause = backoff == 0 && random_() % 32 == 0 ? random_() % 400 : backoff;
       if (pause != 0) std::this_thread::sleep_for(std::chrono::microseconds(pause));
     }
     stream_.end_work(ended_);
@@ -61,7 +62,7 @@ class Grid {
   }
 
  private:
-  // Runs threads for a while. False if all only poll.
+  // Runs threads for a while. Returns false if they did nothing but poll.
   bool advance() {
     constexpr uint64_t kStepsAtOnce = 20'000;
     while (!unstarted_.empty() && resident_blocks[launch_.device] < launch_.multiprocessors) {
@@ -152,7 +153,7 @@ class Grid {
     blocks_.remove_if([&](const Block& other) { return &other == &block; });
   }
 
-  // Fresh pages would cost more than most kernels.
+  // Register files are reused, because faulting in fresh pages would cost more than most kernels.
   static inline auto& spare_registers_ = *new std::vector<std::vector<uint64_t>>();
 
   const Launch& launch_;

@@ -18,7 +18,7 @@ struct Launch {
   bool drops_remote_writes;
 };
 
-// On the thread of the launch's stream. False if the kernel has crashed.
+// Runs a kernel to its end, on the thread of the launch's stream. Returns false if it has crashed.
 bool run_grid(const Launch& launch, std::mt19937& random);
 
 }  // namespace simulator::ptx

@@ -1,3 +1,4 @@
+// Vector clocks, and how releases, acquires and fences pass them between threads.
 #include "ordering.hpp"
 
 #include <algorithm>

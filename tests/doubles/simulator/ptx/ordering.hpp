@@ -10,13 +10,13 @@
 
 namespace simulator::ptx {
 
-// One thread of a GPU. The threads with one index in a stream's successive kernels count as one.
+// One thread of a GPU. Threads with the same indices in a stream's successive kernels count as one.
 struct ThreadId {
   static constexpr uint16_t kAll = 0xffff;
 
   bool operator==(const ThreadId&) const = default;
 
-  // The narrowest scope that holds both.
+  // The narrowest scope that includes both threads.
   Scope distance_to(const ThreadId& other) const {
     if (device != other.device) return Scope::system;
     return stream == other.stream && block == other.block ? Scope::block : Scope::device;
@@ -32,10 +32,11 @@ struct ThreadId {
 // a whole stream, so a clock stays small however many threads there are. Copies are cheap.
 class Clock {
  public:
-  // With `across_aliases`, a proxy fence must lie on the way.
+  // Whether the access of `who` at `time` comes before this point. With `across_aliases`, a proxy
+  // fence must also lie between the two.
   bool covers(ThreadId who, uint32_t time, bool across_aliases) const;
 
-  // Whether it is a copy of `other`.
+  // Whether this clock is an unchanged copy of `other`.
   bool is(const Clock& other) const { return entries_ == other.entries_; }
 
   void join(const Clock& other);
@@ -55,15 +56,16 @@ class Clock {
   std::shared_ptr<const Entries> entries_;
 };
 
-// What a strong write passes on to a reader, by the distance between the two.
+// The clock that a strong write passes on to a reader, indexed by the narrowest scope that includes
+// both threads.
 using ByScope = std::array<Clock, 3>;
 
-// What a stream has passed. Its kernels stamp their accesses with `now`.
+// A stream's position in causality order. Its kernels stamp their accesses with `now`.
 struct StreamOrder {
   static StreamOrder& of_this_thread();
 
-  // Orders a kernel or a copy, and all that it has `acquired`, before the stream's later work,
-  // through any alias.
+  // Orders a finished kernel or copy, and everything that it has `acquired`, before the stream's
+  // later work, through any alias.
   void end_work(const Clock& acquired);
 
   uint16_t id;
@@ -71,16 +73,18 @@ struct StreamOrder {
   Clock clock = {};
 };
 
-// One thread's place in the order.
+// One thread's position in causality order.
 class ThreadOrder {
  public:
   ThreadOrder(ThreadId own, StreamOrder& stream) : id(own), clock(stream.clock), stream_(&stream) {}
 
   uint32_t now() const { return stream_->now; }
 
-  // For a strong write, which releases by itself or after an earlier fence.
+  // Returns what a strong write publishes. The write releases by itself, or through an earlier
+  // fence.
   ByScope publish(Semantics semantics);
-  // For a strong read of what `writer` published, which acquires by itself or at a later fence.
+  // Records a strong read of what `writer` published. The read acquires by itself, or at a later
+  // fence.
   void observe(ThreadId writer, const ByScope& published, Semantics semantics);
   void fence(Semantics semantics);
   void fence_aliases();

@@ -1,4 +1,4 @@
-// From PTX text to Kernels. It trusts that ptxas would accept the text.
+// Parses PTX text into Kernels. The parser assumes that ptxas would accept the text.
 #include <algorithm>
 #include <cctype>
 #include <cstdlib>
@@ -58,7 +58,7 @@ const Table<Operand> kSpecialRegisters = {
     {"%ctaid.y", {}}, {"%ctaid.z", {}}, {"%ntid.y", {kOne}}, {"%ntid.z", {kOne}},
     {"%nctaid.y", {kOne}}, {"%nctaid.z", {kOne}}};
 
-// These change nothing that the interpreter models.
+// Modifiers that change nothing that the interpreter models.
 const Table<bool> kIgnored = {
     {"global", true}, {"weak", true}, {"nc", true}, {"uni", true}, {"sync", true}, {"rn", true},
     {"aligned", true}, {"lo", true}, {"l", true}, {"wrap", true}, {"proxy", true}, {"red", true}};
@@ -123,8 +123,8 @@ uint64_t number(string_view text) {
   return std::strtoull(copy.c_str() + (is_float ? 2 : 0), nullptr, is_float ? 16 : 0);
 }
 
-// Registers that live within one run of straight code share places. That leaves a tenth as many,
-// which matters with thousands of threads.
+// Registers that live only within one run of straight-line code share storage. That leaves a tenth
+// as many, which matters with thousands of threads.
 void share_registers(Kernel& kernel, const std::set<size_t>& labels) {
   constexpr int kUnseen = -1;
   constexpr int kShared = -2;
@@ -191,7 +191,7 @@ class Parser {
            c == '$' || c == '-';
   }
 
-  // A word, or one character of punctuation. Empty at the end.
+  // Returns the next token: a word, or one character of punctuation. Empty at the end of the text.
   string_view next() {
     while (!rest_.empty() && (rest_[0] <= ' ' || rest_.starts_with("//")))
       rest_.remove_prefix(rest_[0] <= ' ' ? 1 : std::min(rest_.find('\n'), rest_.size()));
@@ -287,7 +287,8 @@ class Parser {
     instruction(word);
   }
 
-  // A name such as %r<9> declares a family, whose members get their places when first used.
+  // A name such as %r<9> declares a family of registers, each of which gets its storage at first
+  // use.
   void registers() {
     required();
     do {

@@ -15,7 +15,8 @@ enum class Opcode : uint8_t {
   // These compute one register from others. `exch` and `cas` occur only inside atom and red.
   mov, add, sub, mul, mad, div, rem, min, max, neg, abs, bit_and, bit_or, bit_xor, bit_not,
   shl, shr, shf, bfe, bfi, prmt, popc, clz, setp, selp, cvt, cvta, exch, cas,
-  // These need the machine. `pack` and `unpack` are mov with a vector operand.
+  // The rest are run by Thread, not by evaluate(). `pack` and `unpack` are mov with a vector
+  // operand.
   pack, unpack, timer, ld, st, atom, multimem_ld, multimem_st, fence, bar, bra, exit, trap, nanosleep
   // clang-format on
 };
@@ -54,7 +55,7 @@ enum Register : uint32_t {
 // Where a block's shared memory appears among generic addresses.
 inline constexpr uint64_t kSharedWindow = uint64_t{1} << 60;
 
-// Its value is the register's plus the constant.
+// An operand's value is the register's value plus the constant.
 struct Operand {
   uint32_t reg = kZero;
   uint64_t constant = 0;
@@ -77,7 +78,7 @@ struct Instruction {
   bool alias = false;      // fence.proxy.alias
   bool guard_negated = false;
   uint32_t guard = kOne;
-  uint8_t outputs = 0;  // how many of the operands, from the first, it writes
+  uint8_t outputs = 0;  // how many leading operands the instruction writes
   uint8_t operand_count = 0;
   std::array<Operand, 6> operands;
   std::string_view text;
@@ -98,7 +99,7 @@ std::map<std::string, Kernel> parse(std::string_view text);
 // The result of an opcode up to `cas`, on the operands after the first.
 uint64_t evaluate(const Instruction& instruction, const std::array<uint64_t, 4>& inputs);
 
-// The result of a multimem.ld_reduce, from one element of each member.
+// The result of a multimem.ld_reduce, given one element from each device of the multicast object.
 uint64_t reduce(const Instruction& instruction, const std::vector<uint64_t>& elements);
 
 // The low bits of `value`, extended as their type says.

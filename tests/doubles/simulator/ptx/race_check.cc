@@ -1,3 +1,4 @@
+// Checks each access against the recorded accesses to the same 16-byte line.
 #include "race_check.hpp"
 
 #include <algorithm>
@@ -41,7 +42,7 @@ void RaceCheck::check(const Access& access, ThreadOrder& thread) {
       std::abort();
     }
   };
-  // Whatever would race with such a record also races with this access.
+  // An old record can be dropped if every access that would race with it also races with this one.
   const auto is_superseded = [&](const Record& old) {
     return (old.bytes & ~own.bytes) == 0 && old.multicast == own.multicast &&
            (!semantics.strong || old.instruction->semantics.strong) && is_before(old);
@@ -54,7 +55,7 @@ void RaceCheck::check(const Access& access, ThreadOrder& thread) {
   }
   require_no_race(line.writes);
   if (!access.writes) {
-    // Only when the list is full, since all of a grid's threads may read one place.
+    // Prune only when the list is full, because all of a grid's threads may read one address.
     if (line.reads.size() == line.reads.capacity()) {
       std::erase_if(line.reads, is_superseded);
       line.reads.reserve(2 * line.reads.size());
@@ -67,7 +68,7 @@ void RaceCheck::check(const Access& access, ThreadOrder& thread) {
   std::erase_if(line.reads, is_superseded);
   std::erase_if(line.writes, is_superseded);
   line.writes.push_back(own);
-  // An atomic update carries on the releases before it.
+  // An atomic read-modify-write continues the release sequence, so it keeps the earlier releases.
   std::erase_if(line.releases, [&](const Release& release) {
     return (release.bytes & own.bytes) != 0 && !access.reads;
   });

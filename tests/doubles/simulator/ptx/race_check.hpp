@@ -1,8 +1,9 @@
 // Finds data races in one piece of memory. Two accesses race if they overlap, one of them writes,
-// causality does not order them, and they are not morally strong: that is, both strong, of the same
-// bytes, through the same alias, and each within the other's scope.
+// causality does not order them, and they are not morally strong. Morally strong, in PTX's terms,
+// means both strong, of the same bytes, through the same alias, and each within the other's scope.
 //
-// It sees one process's kernels, and its copies within device memory. It does not see the host.
+// The check sees one process's kernels, and its copies within device memory. It does not see the
+// host's accesses.
 #pragma once
 
 #include <unordered_map>
@@ -14,7 +15,7 @@ namespace simulator::ptx {
 struct Access {
   const Instruction* instruction;
   size_t offset;
-  unsigned bytes;  // within one aligned 16
+  unsigned bytes;  // the access lies within one aligned 16-byte line
   bool reads;
   bool writes;
   bool multicast = false;
@@ -22,7 +23,7 @@ struct Access {
 
 class RaceCheck {
  public:
-  // Notes the access, and what it acquires or releases. A race ends the process with a report.
+  // Records the access, and what it acquires or releases. A race ends the process with a report.
   void check(const Access& access, ThreadOrder& thread);
 
   // For counting trips: when the latest write from another GPU reached these 16 bytes.
@@ -33,7 +34,7 @@ class RaceCheck {
     const Instruction* instruction;
     ThreadId who;
     uint32_t time;
-    uint16_t bytes;  // a bit for each of the line's
+    uint16_t bytes;  // a bit for each byte of the line that was accessed
     bool multicast;
   };
 
@@ -60,7 +61,7 @@ class RaceCheck {
   std::unordered_map<size_t, std::array<Line, kPageLines>> pages_;
 };
 
-// "thread 3 of block 0 on GPU 1".
+// Returns a text such as "thread 3 of block 0 on GPU 1".
 std::string name_thread(ThreadId who);
 
 }  // namespace simulator::ptx

@@ -1,3 +1,4 @@
+// Interprets one thread's memory accesses, fences and control flow.
 #include "thread.hpp"
 
 #include <atomic>
@@ -61,7 +62,7 @@ Thread::Target Thread::locate(const Instruction& instruction, uint64_t address,
           memory.device != kHost && memory.device != order.id.device};
 }
 
-// Even this GPU's own member is reached through the switch.
+// Every device's memory counts as remote: even this GPU's own is reached through the NVSwitch.
 std::vector<Thread::Target> Thread::locate_members(const Instruction& instruction,
                                                    uint64_t address) const {
   const Mapping* mapping = find_mapping(address, total_bytes(instruction), order.id.device);
@@ -75,7 +76,8 @@ std::vector<Thread::Target> Thread::locate_members(const Instruction& instructio
   return targets;
 }
 
-// The elements of a strong vector are separate accesses. Those of a weak one may as well be one.
+// Race-checks an access, and counts its trips. The elements of a strong vector are separate
+// accesses, while a weak vector is checked as one.
 void Thread::check(const Instruction& instruction, const Target& target, int index, bool writes) {
   if (!instruction.semantics.strong && index != 0) return;
   const unsigned bytes =
@@ -227,7 +229,7 @@ Thread::State Thread::run(unsigned accesses) {
         instruction.alias ? order.fence_aliases() : order.fence(instruction.semantics);
         break;
       case bra: {
-        // A loop around a strong load is most likely a wait, so the others go first.
+        // A loop around a strong load is most likely a spin-wait, so yield to the other threads.
         const bool loops = operands[0].constant < next_;
         next_ = operands[0].constant;
         if (loops && std::exchange(has_polled_, false)) return State::polling;

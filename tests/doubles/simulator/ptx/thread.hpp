@@ -17,9 +17,9 @@ struct BlockContext {
   RaceCheck shared_check = {};
 };
 
-// Time, counted in one-way trips between GPUs. A remote load takes two, and those between two
-// points of synchronisation overlap. A remote store takes one, and a release that must wait for it
-// one more.
+// Latency, counted in one-way trips between GPUs. A remote load takes two trips, and the loads
+// between two points of synchronisation overlap. A remote store takes one trip, and a release that
+// must wait for the store's acknowledgement takes one more.
 struct Trips {
   void join(const Trips& other) {
     ready = loaded = std::max(loaded, other.loaded);
@@ -31,7 +31,7 @@ struct Trips {
   uint32_t acknowledged = 0;  // when all stores so far are known to have arrived
 };
 
-// What this process's kernels have done since it was last reset.
+// What this process's kernels have done since the last simulator_take_traffic().
 struct Traffic {
   uint32_t start = 0;
   uint32_t end = 0;
@@ -48,20 +48,21 @@ class Thread {
  public:
   enum class State { ready, polling, at_barrier, exited };
 
-  // `registers` need not be initialised, but for those of the grid's shape.
+  // Of `registers`, only kThreads and kBlocks need to be initialised.
   Thread(BlockContext& block, ThreadOrder own, uint64_t* registers);
 
   // Runs for at most `accesses` accesses to memory. Throws Crash.
   State run(unsigned accesses);
 
-  // At a barrier: this thread's vote, and then its result.
+  // For a thread at a barrier: vote() is its predicate, and leave_barrier() gives it the block's
+  // result.
   bool vote() const;
   void leave_barrier(bool any, bool all);
 
   ThreadOrder order;
   Trips trips{traffic.start, traffic.start, traffic.start};
   uint64_t steps = 0;
-  bool has_written = false;  // since the scheduler last cleared this
+  bool has_written = false;  // since the scheduler last cleared this flag
 
  private:
   struct Target {
