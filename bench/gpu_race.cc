@@ -52,7 +52,7 @@ void on_each_rank(int ranks, const std::function<void(int)>& body) {
 class EmptyKernels {
  public:
   explicit EmptyKernels(int gpu) : device_(Device::open(gpu)), module_(device_) {
-    const InContext in_context(device_);
+    const ScopedCudaContext in_context(device_);
     const cuda::CustomKernel empty{
         ".version 7.0\n.target sm_80\n.address_size 64\n"
         ".visible .entry empty(.param .u32 unused) { ret; }\n",

@@ -23,7 +23,7 @@ int show_info(bool as_json) {
   const std::vector<BackendInfo> backends = Collectives::backends();
   const size_t cores = allowed_cpus().size();
   std::string network;
-  if (const auto obstacle = caught([&] { network = Transport::engine(); }))
+  if (const auto obstacle = caught([&] { network = Transport::library_version(); }))
     network = obstacle->what();
   if (as_json) {
     nlohmann::ordered_json info{{"version", version()},

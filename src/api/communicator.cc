@@ -235,7 +235,7 @@ void Communicator::abort() { engine().abort("called abort()"); }
 
 Health Communicator::health() const { return {engine().backend().health().check()}; }
 
-Algorithm Communicator::last_algorithm() const { return engine().last_algorithm(); }
+Algorithm Communicator::last_algorithm() const { return engine().backend().last_algorithm(); }
 
 std::string Communicator::to_string() const {
   if (!engine_) return "empty communicator";

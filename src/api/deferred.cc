@@ -130,6 +130,10 @@ std::optional<Error> DeferredBackend::failure() {
   return backend_ ? backend_->health().failure() : error_;
 }
 
+Algorithm DeferredBackend::last_algorithm() const {
+  return finished_ && backend_ ? backend_->last_algorithm() : Algorithm::automatic;
+}
+
 std::string DeferredBackend::describe() const {
   if (!finished_) return "connecting";
   return backend_ ? backend_->describe() : "not connected";

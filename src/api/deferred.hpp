@@ -28,7 +28,7 @@ class DeferredBackend final : public Backend, private GroupHealth, private Trans
   // afterwards.
   std::unique_ptr<Backend> take();
 
-  Algorithm run(const Call& call) override { return connected().run(call); }
+  void run(const Call& call) override { connected().run(call); }
   std::unique_ptr<Backend> split(int color, int key, const Options& options,
                                  const Error* refusal) override {
     return connected().split(color, key, options, refusal);
@@ -39,6 +39,7 @@ class DeferredBackend final : public Backend, private GroupHealth, private Trans
   Streams* streams() override { return connected().streams(); }
   GroupHealth& health() override { return *this; }
   Transfers& transfers() override { return *this; }
+  Algorithm last_algorithm() const override;
   std::string describe() const override;
 
  private:

@@ -105,7 +105,7 @@ Future Engine::submit(Call& call, const Executor& executor, const Lists& lists) 
         [&] {
           if (lists.in != nullptr || lists.out != nullptr) lists_.adopt(call, lists);
         },
-        [&](const Call& checked) { record_algorithm(backend_->run(checked)); });
+        [&](const Call& checked) { backend_->run(checked); });
   });
   return {};
 }
@@ -140,7 +140,7 @@ Future Engine::submit_async(const Call& call, const Lists& lists) {
             [&] {
               if (pending->refusal) throw Error(*pending->refusal);
             },
-            [&](const Call& checked) { record_algorithm(backend_->run(checked)); });
+            [&](const Call& checked) { backend_->run(checked); });
       }));
     });
   });
@@ -207,9 +207,8 @@ Future Engine::submit_on_stream(Call& call, const Executor& executor, const List
       lists_.adopt(call, lists);
     };
     const auto run = [&](const Call& checked) {
-      record_algorithm(streams != nullptr
-                           ? streams->enqueue(checked, Access::stream(executor), std::move(done))
-                           : backend_->run(checked));
+      if (streams == nullptr) return backend_->run(checked);
+      streams->enqueue(checked, Access::stream(executor), std::move(done));
     };
     in_turn([&] { check_and_run(call, prepare, run); });
   });

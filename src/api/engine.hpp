@@ -45,7 +45,6 @@ class Engine {
   const ForkGuard& guard() const { return guard_; }
   const Options& options() const { return options_; }
   Backend& backend() const { return *backend_; }
-  Algorithm last_algorithm() const { return last_algorithm_; }
 
   Future submit(Call& call, const Executor& executor, const Lists& lists = {});
 
@@ -93,9 +92,6 @@ class Engine {
     return body();
   }
 
-  // Relaxed: the value is only reported by last_algorithm(), and orders nothing.
-  void record_algorithm(Algorithm ran) { last_algorithm_.store(ran, std::memory_order_relaxed); }
-
   template <class Prepare, class Run>
   void check_and_run(Call& call, const Prepare& prepare, const Run& run);
   Future submit_on_stream(Call& call, const Executor& executor, const Lists& lists);
@@ -114,7 +110,6 @@ class Engine {
   Options options_;
   Checker checker_;
   Turns turns_;
-  std::atomic<Algorithm> last_algorithm_ = Algorithm::automatic;
   ListStorage lists_;  // used by the blocking call that holds the Turn
   std::shared_ptr<FutureContext> context_;
   std::atomic<Streams*> used_streams_{nullptr};

@@ -180,8 +180,8 @@ class GroupForming {
 
   void wait_for(Transport& transport) {
     Deadline next_check(kBootstrapNap);
-    for (Backoff backoff; !transport.is_idle() || transport.any_lost();) {
-      if (const std::optional<int> lost = transport.any_lost()) {
+    for (Backoff backoff; !transport.is_idle() || transport.unreported_lost_peer();) {
+      if (const std::optional<int> lost = transport.unreported_lost_peer()) {
         throw Error(Code::peer_lost,
                     fmt::format("connect: rank {} has died, or UCX cannot reach it over {}. "
                                 "UCX_LOG_LEVEL=diag shows which",

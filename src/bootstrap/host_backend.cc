@@ -29,20 +29,16 @@ GroupPosition HostBackend::position_among(std::span<const int> parent_ranks) con
   return position;
 }
 
-Algorithm HostBackend::run(const Call& call) {
+void HostBackend::run(const Call& call) {
   const Team::InCall in_call(team_, call.collective);
-  const Algorithm algorithm = run_step(call);
+  run_step(call);
   if (!is_step(call.collective)) mailbox_.throw_late_mismatch();
-  return algorithm;
 }
 
-Algorithm HostBackend::run_step(const Call& call) {
-  if (!network_) {
-    run_call(team_, call);
-    return team_.last_algorithm();
-  }
+void HostBackend::run_step(const Call& call) {
+  if (!network_) return run_call(team_, call);
   const ScopeExit afterwards([&] { spread_failure(); });
-  return network_->run(call, mailbox_);
+  network_->run(call, mailbox_);
 }
 
 void HostBackend::spread_failure() noexcept {

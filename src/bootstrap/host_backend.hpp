@@ -27,7 +27,7 @@ class HostBackend final : public Backend, private GroupHealth, private Transfers
 
   Team& team() { return team_; }
 
-  Algorithm run(const Call& call) override;
+  void run(const Call& call) override;
   // In split.cc and shrink.cc.
   std::unique_ptr<Backend> split(int color, int key, const Options& options,
                                  const Error* refusal) override;
@@ -36,6 +36,7 @@ class HostBackend final : public Backend, private GroupHealth, private Transfers
   GroupHealth& health() override { return *this; }
   Transfers& transfers() override { return *this; }
   OneSided& one_sided() override { return window_; }
+  Algorithm last_algorithm() const override { return team_.last_algorithm(); }
   std::string describe() const override;
 
  private:
@@ -50,7 +51,7 @@ class HostBackend final : public Backend, private GroupHealth, private Transfers
   std::optional<StreamProgress> progress_of(int rank) override;
 
   // Runs a call without counting it, as one step of a split or an allocation.
-  Algorithm run_step(const Call& call);
+  void run_step(const Call& call);
   void spread_failure() noexcept;
 
   // This rank's position in a new group whose ranks are, in order, `parent_ranks` of ours.

@@ -39,7 +39,7 @@ ShrinkResult HostBackend::shrink(const Options& options) {
   }
   std::unique_ptr<HostBackend> next = join_survivors(survivors, options);
   if (HostMap map = network_->map_of(survivors); map.hosts() > 1) {
-    endpoint.transport->renumber(next->rank());
+    endpoint.transport->set_rank(next->rank());
     next->connect_hosts(std::move(map), std::move(endpoint), contacts);
   }
   return {std::move(next), std::move(survivors)};

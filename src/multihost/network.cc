@@ -65,7 +65,8 @@ Network::Network(Team& team, HostMap map, Endpoint endpoint,
 }
 
 std::string Network::describe() const {
-  return fmt::format("{} hosts, {} on {}", map_.hosts(), Transport::engine(), interface_.name);
+  return fmt::format("{} hosts, {} on {}", map_.hosts(), Transport::library_version(),
+                     interface_.name);
 }
 
 HostMap Network::map_of(std::span<const int> parent_ranks) const {

@@ -42,9 +42,7 @@ class Network {
   HostMap map_of(std::span<const int> parent_ranks) const;
 
   // Runs one collective, and only one at a time. Throws a Rejection, or else the group's failure.
-  Algorithm run(const Call& call, Mailbox& mailbox) {
-    return run_across_hosts(net_, doubling_, mailbox, call);
-  }
+  void run(const Call& call, Mailbox& mailbox) { run_across_hosts(net_, doubling_, mailbox, call); }
 
   // See FailureDetector::spread_failure(). Call this before any error reaches the user, who may
   // then exit.

@@ -70,6 +70,20 @@ TEST_P(AcrossHosts, SplitIntoPartsOnOneHostOrSeveral) {
   });
 }
 
+TEST(Traffic, SizeAndCollectiveChooseTheAlgorithm) {
+  REQUIRE_HOSTS();
+  Hosts(2).run({0, 0, 1}, [](Communicator& comm) {
+    const auto algorithm_of = [&](const Scenario& scenario) {
+      check(comm, scenario);
+      return comm.last_algorithm();
+    };
+    EXPECT_EQ(algorithm_of({.count = 1 << 20}), Algorithm::two_shot);
+    EXPECT_EQ(algorithm_of({.count = 1}), Algorithm::one_shot);
+    EXPECT_EQ(algorithm_of({.collective = Collective::all_to_all, .count = 100'000}),
+              Algorithm::direct);
+  });
+}
+
 TEST(Traffic, ConsecutiveRanksSendWhatOneRankAHostWould) {
   REQUIRE_HOSTS();
   for (const Layout& layout :

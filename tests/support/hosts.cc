@@ -49,7 +49,7 @@ bool Hosts::are_possible() {
   const Shared<bool> possible;
   Child([&] {
     *possible = unshare(CLONE_NEWNET) == 0 && mount_own_sysfs() &&
-                !internal::caught(internal::Transport::engine);
+                !internal::caught(internal::Transport::library_version);
   }).join();
   return *possible;
 }

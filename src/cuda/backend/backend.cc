@@ -55,7 +55,10 @@ class GpuBackend final : public Backend, private Streams {
 
   const GpuRankInfo& info() const { return info_; }
 
-  Algorithm run(const Call& call) override { return control_->run(call); }
+  void run(const Call& call) override {
+    on_stream_ = Algorithm::automatic;
+    control_->run(call);
+  }
 
   std::unique_ptr<Backend> split(int color, int key, const Options& options,
                                  const Error* refusal) override {
@@ -98,20 +101,23 @@ class GpuBackend final : public Backend, private Streams {
     return control_->health();
   }
 
+  Algorithm last_algorithm() const override {
+    const Algorithm algorithm = on_stream_;
+    return algorithm != Algorithm::automatic ? algorithm : control_->last_algorithm();
+  }
+
   std::string describe() const override {
     return fmt::format("{} on GPU {}; {}", transport_->describe(), info_.options.device,
                        control_->describe());
   }
 
  private:
-  Algorithm enqueue(const Call& call, Stream stream, Done done) override {
-    Algorithm algorithm{};
+  void enqueue(const Call& call, Stream stream, Done done) override {
     watchdog_->launch({call.shape().name, {stream, call.timeout}, std::nullopt, std::move(done)},
                       [&](CUstream on) {
                         if (call.refusal != nullptr) throw Error(*call.refusal);
-                        algorithm = transport_->run(call, on);
+                        on_stream_ = transport_->run(call, on);
                       });
-    return algorithm;
   }
 
   void enqueue(std::span<const Transfer> transfers, When when, Done done) override {
@@ -144,6 +150,7 @@ class GpuBackend final : public Backend, private Streams {
   std::unique_ptr<DeviceTransport> transport_;
   std::optional<Watchdog> watchdog_;
   std::unique_ptr<OneSided> window_;
+  std::atomic<Algorithm> on_stream_ = Algorithm::automatic;  // if the last collective was on one
 };
 
 std::unique_ptr<Backend> build_with(std::string_view name, std::unique_ptr<Backend> host,

@@ -67,7 +67,7 @@ void Watchdog::launch(Work work, FunctionRef<void(CUstream)> enqueue) {
   lock.unlock();
 
   const auto cause = caught([&] {
-    const InContext in_context(info_.device);
+    const ScopedCudaContext in_context(info_.device);
     const bool captured = is_captured(stream);
     if (!captured && is_collective) order_after_last_collective(stream);
     CUevent begun = captured || is_collective ? nullptr : record(stream);
@@ -118,7 +118,7 @@ void Watchdog::order_after_last_collective(CUstream stream) {
 
 void Watchdog::run_or_fail_group(FunctionRef<void()> body) {
   const auto cause = caught([&] {
-    const InContext in_context(info_.device);
+    const ScopedCudaContext in_context(info_.device);
     body();
   });
   if (cause) info_.control.health().fail(blame("a call on the GPU", info_.control.rank(), *cause));

@@ -96,7 +96,7 @@ Device Device::open(int ordinal) {
 void Resources::release() noexcept {
   if (releases_.empty()) return;
   caught([&] {
-    const InContext in_context(device_);
+    const ScopedCudaContext in_context(device_);
     for (; !releases_.empty(); releases_.pop_back()) releases_.back()();
   });
 }

@@ -69,15 +69,15 @@ struct Device {
 // Makes a device's CUDA context current for a scope. It also sets this thread's capture mode to
 // relaxed. In any other mode, an allocation, a free, a synchronisation or a query could invalidate
 // a stream capture that another thread has open.
-class InContext {
+class ScopedCudaContext {
  public:
-  explicit InContext(const Device& device) {
+  explicit ScopedCudaContext(const Device& device) {
     UNISONO_CUDA(cuCtxPushCurrent, device.context);
     driver().cuThreadExchangeStreamCaptureMode(&mode_);
   }
-  InContext(const InContext&) = delete;
-  InContext& operator=(const InContext&) = delete;
-  ~InContext() {
+  ScopedCudaContext(const ScopedCudaContext&) = delete;
+  ScopedCudaContext& operator=(const ScopedCudaContext&) = delete;
+  ~ScopedCudaContext() {
     CUcontext ours = nullptr;
     driver().cuThreadExchangeStreamCaptureMode(&mode_);
     driver().cuCtxPopCurrent(&ours);

@@ -9,7 +9,7 @@ namespace {
 class DriverStream final : public GpuStream {
  public:
   explicit DriverStream(int ordinal) : device_(Device::open(ordinal)), resources_(device_) {
-    const InContext in_context(device_);
+    const ScopedCudaContext in_context(device_);
     stream_ = create_stream(resources_);
   }
 
@@ -18,19 +18,19 @@ class DriverStream final : public GpuStream {
   // A copy to pageable memory blocks inside the driver, where it could keep a peer from launching.
   // So wait for the stream's earlier work first.
   void copy(ConstBytes from, void* to) const override {
-    const InContext in_context(device_);
+    const ScopedCudaContext in_context(device_);
     synchronize();
     copy_on(stream_, from, to);
     synchronize();
   }
 
   void synchronize() const override {
-    const InContext in_context(device_);
+    const ScopedCudaContext in_context(device_);
     UNISONO_CUDA(cuStreamSynchronize, stream_);
   }
 
   std::function<void()> capture(const std::function<void()>& enqueue) override {
-    const InContext in_context(device_);
+    const ScopedCudaContext in_context(device_);
     CUgraph graph = nullptr;
     CUgraphExec replay = nullptr;
     UNISONO_CUDA(cuStreamBeginCapture, stream_, CU_STREAM_CAPTURE_MODE_THREAD_LOCAL);
@@ -40,7 +40,7 @@ class DriverStream final : public GpuStream {
     UNISONO_CUDA(cuGraphInstantiate, &replay, graph, 0);
     resources_.release_with(driver().cuGraphExecDestroy, replay);
     return [this, replay] {
-      const InContext launching(device_);
+      const ScopedCudaContext launching(device_);
       UNISONO_CUDA(cuGraphLaunch, replay, stream_);
     };
   }

@@ -15,7 +15,7 @@ void check_allocation(CUresult result, const char* function, size_t bytes, const
 }
 
 std::shared_ptr<void> allocate_device_memory(size_t bytes, const Device& device) {
-  const InContext in_context(device);
+  const ScopedCudaContext in_context(device);
   const auto owner = std::make_shared<Resources>(device);
   CUdeviceptr address = 0;
   check_allocation(driver().cuMemAlloc(&address, bytes), "cuMemAlloc", bytes, device);
@@ -28,7 +28,7 @@ std::shared_ptr<void> allocate_on_gpu(size_t bytes, int device) {
 }
 
 void clear_now(const Device& device, Bytes bytes) {
-  const InContext in_context(device);
+  const ScopedCudaContext in_context(device);
   Resources owner(device);
   CUstream stream = create_stream(owner);
   clear_on(stream, bytes);

@@ -44,7 +44,7 @@ class GpuRank final : public KernelRank {
     choice_ = choice_for(control.size(), topology, plan_, preferred);
     steps.together([&] { open(options.device, topology); });
 
-    const InContext in_context(device_);
+    const ScopedCudaContext in_context(device_);
     const size_t public_bytes = cuda::workspace_bytes(choice_.stage_bytes);
     const PeerMemory& workspaces = memory_->workspaces.emplace(
         steps, device_, public_bytes + sizeof(cuda::kernels::PacketArea));
@@ -69,7 +69,7 @@ class GpuRank final : public KernelRank {
     // before the other ranks time out on it.
     steps.together([&] { probe(std::clamp(options.timeout / 2, Millis(1), kLongestProbe)); });
     steps.together([&] {
-      watchdog_.emplace("unisono-gpu", kPollEvery, [this] {
+      watchdog_.emplace("unisono-watch", kPollEvery, [this] {
         check_device();
         poll();
       });
@@ -81,7 +81,7 @@ class GpuRank final : public KernelRank {
   // capture that is open in it.
   ~GpuRank() override {
     caught([&] {
-      const InContext in_context(device_);
+      const ScopedCudaContext in_context(device_);
       UNISONO_CUDA(cuEventSynchronize, last_call_);
     });
     caught([&] {
@@ -94,7 +94,7 @@ class GpuRank final : public KernelRank {
   }
 
   Algorithm run(const Call& call, cuda::Stream caller_stream) override {
-    const InContext in_context(device_);
+    const ScopedCudaContext in_context(device_);
     const std::scoped_lock lock(launch_mutex_);
     auto* stream = static_cast<CUstream>(caller_stream);
     const bool captured = share_memory_with_capture(stream);
@@ -121,14 +121,14 @@ class GpuRank final : public KernelRank {
     // inside one, nor the reverse.
     const std::scoped_lock lock(launch_mutex_);
     if (!std::exchange(unjoined_, false)) return;
-    const InContext in_context(device_);
+    const ScopedCudaContext in_context(device_);
     UNISONO_CUDA(cuStreamWaitEvent, static_cast<CUstream>(stream), ended_, 0);
   }
 
   // A kernel that crashes reports nothing, but from then on every driver call in its context fails.
   void check_device() override {
     const auto cause = caught([&] {
-      const InContext in_context(device_);
+      const ScopedCudaContext in_context(device_);
       check_cuda(driver().cuStreamQuery(idle_stream_), "its GPU has failed: cuStreamQuery");
     });
     if (cause) control_.health().fail(blame("a collective on the GPU", control_.rank(), *cause));
@@ -163,7 +163,7 @@ class GpuRank final : public KernelRank {
 
   void open(int ordinal, GpuTopology topology) {
     device_ = Device::open(ordinal);
-    const InContext in_context(device_);
+    const ScopedCudaContext in_context(device_);
     memory_ = std::make_shared<KernelMemory>(device_);
     Resources& owner = memory_->resources;
     kernels_ = load_kernel_table();

@@ -17,7 +17,7 @@ struct SymmetricArrays::Array {
 
 std::unique_ptr<Allocation> SymmetricArrays::allocate(const Steps& steps, const Device& device,
                                                       size_t bytes) {
-  const InContext in_context(device);
+  const ScopedCudaContext in_context(device);
   const auto array = std::make_shared<const Array>(steps, device, bytes, made_++);
   std::vector<void*> copies(steps.size());
   for (int rank = 0; rank < steps.size(); ++rank) copies[rank] = array->memory.of(rank);

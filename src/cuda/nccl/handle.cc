@@ -136,7 +136,7 @@ std::unique_ptr<Handle> Handle::split(int color, const GpuRankInfo* part) {
 
 Handle::Handle(GpuRankInfo info)
     : info_(std::move(info)), core_(std::make_shared<Core>(info_.device)) {
-  const InContext in_context(info_.device);
+  const ScopedCudaContext in_context(info_.device);
   CUdeviceptr address = 0;
   UNISONO_CUDA(cuMemAlloc, &address, 1);
   core_->resources.release_with(driver().cuMemFree, address);
@@ -154,7 +154,7 @@ void Handle::set_up(std::string_view name, std::function<void(Core&)> work) {
   std::optional<Task> task;
   steps.together([&] {
     task.emplace([core = core_, work = std::move(work)] {
-      const InContext in_context(core->device);
+      const ScopedCudaContext in_context(core->device);
       work(*core);
     });
   });
@@ -231,7 +231,7 @@ void Handle::free_unused_memory() {
 // Runs `body` once NCCL has no call in progress, such as another thread's send. The Watchdog keeps
 // that call's deadline, so this loop needs none.
 void Handle::when_idle(FunctionRef<void()> body) {
-  const InContext in_context(info_.device);
+  const ScopedCudaContext in_context(info_.device);
   for (Backoff backoff;; backoff.pause()) {
     bool is_idle = false;
     core_->exclusively([&] {
@@ -257,7 +257,7 @@ void Handle::release(bool aborts) {
   const Task task([core = core_, aborts, timeout = info_.options.timeout] {
     const std::scoped_lock lock(core->mutex);
     if (core->comm == nullptr) return;
-    const InContext in_context(core->device);
+    const ScopedCudaContext in_context(core->device);
     const auto finalize = [&] {
       UNISONO_NCCL(ncclCommFinalize, core->comm);
       const Deadline deadline(timeout);

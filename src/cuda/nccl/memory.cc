@@ -17,7 +17,7 @@ struct SharedAllocationDeleter {
 
 std::shared_ptr<void> allocate_memory(size_t bytes, const Device& device) {
   if (library().ncclMemAlloc == nullptr) return allocate_device_memory(bytes, device);
-  const InContext in_context(device);
+  const ScopedCudaContext in_context(device);
   const auto owner = std::make_shared<Resources>(device);
   void* data = nullptr;
   // NCCL has no result code for a lack of memory, so any failure here counts as one.

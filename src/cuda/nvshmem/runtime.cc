@@ -34,7 +34,7 @@ void Runtime::together(const Steps& steps, std::string_view name, std::function<
   steps.together([&] {
     task.emplace([this, device = device_, timeout = steps.timeout(), work = std::move(work)] {
       const auto held = lock(timeout);
-      const InContext in_context(device);
+      const ScopedCudaContext in_context(device);
       work();
     });
   });
@@ -134,7 +134,7 @@ void Runtime::finalize(Millis timeout) {
   retired_.clear();
   const Task task([this, timeout, device = device_] {
     const auto held = lock(timeout);
-    const InContext in_context(device);
+    const ScopedCudaContext in_context(device);
     for (; tries_ > 0; --tries_) library().nvshmemx_hostlib_finalize();
   });
   if (!task.ends_within(std::min<Millis>(timeout, std::chrono::years(1))))

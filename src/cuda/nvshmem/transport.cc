@@ -85,7 +85,7 @@ class NvshmemTransport final : public DeviceTransport {
     const Steps steps = info_.steps();
     const uint64_t id = steps.gather([&] {
       const auto held = runtime_.lock(steps.timeout());
-      const InContext in_context(info_.device);
+      const ScopedCudaContext in_context(info_.device);
       uint64_t made = 0;
       if (steps.rank() == 0) UNISONO_NVSHMEM(nvshmemx_team_get_uniqueid, &made);
       return made;

@@ -77,7 +77,7 @@ class HeapWindow final : public OneSided {
   // memory, and NVSHMEM ends the process if it is not.
   bool is_across_network(ConstBuffer remote, int rank, When when) {
     if (remote.count() == 0 || rank == info_.control.rank()) return false;
-    const InContext in_context(info_.device);
+    const ScopedCudaContext in_context(info_.device);
     const auto held = runtime_.lock(when.timeout);
     return library().nvshmem_ptr(remote.data(), pes_[rank]) == nullptr;
   }
@@ -119,7 +119,7 @@ std::unique_ptr<Allocation> allocate_array(const Steps& steps, const Device& dev
                    [array, device] { clear_now(device, {array->data, array->bytes}); });
   std::vector<void*> copies;
   steps.together([&] {
-    const InContext in_context(device);
+    const ScopedCudaContext in_context(device);
     const auto held = runtime.lock(steps.timeout());
     for (const int pe : pes) copies.push_back(library().nvshmem_ptr(array->data, pe));
   });

@@ -7,8 +7,8 @@
 namespace unisono::internal {
 
 // Chooses an algorithm and runs it. Throws a Rejection, or else the group's failure.
-Algorithm run_across_hosts(NetContext& net, RecursiveDoubling& doubling, Mailbox& mailbox,
-                           const Call& call);
+void run_across_hosts(NetContext& net, RecursiveDoubling& doubling, Mailbox& mailbox,
+                      const Call& call);
 
 // Whether each block goes from one rank to one rank, so that a host has nothing to reduce or to
 // share among its ranks.

@@ -49,41 +49,31 @@ class NetPeerCalls final : public PeerCalls {
   std::vector<Traffic> traffic_;
 };
 
-Algorithm run_phases(NetContext& net, RecursiveDoubling& doubling, Mailbox& mailbox,
-                     const Call& call) {
+void run_phases(NetContext& net, RecursiveDoubling& doubling, Mailbox& mailbox, const Call& call) {
   const SummaryHeader summary = doubling.run(call);
   const size_t longest = summary.descriptor.block_bytes;
   if (summary.agrees == 0) {
     NetPeerCalls peers(net, call);
     check_calls_match(net.team(), peers, call);
   }
-  if (longest == 0 || (summary.agrees != 0 && summary.has_inputs != 0)) {
-    net.confirm_delivery();
-    return Algorithm::one_shot;
-  }
-  if (is_pairwise(call)) {
-    net.confirm_delivery();
-    run_pairwise(net, mailbox, call, longest);
-    return Algorithm::direct;
-  }
-  run_pipeline(net, call, longest);
+  const bool is_done = longest == 0 || (summary.agrees != 0 && summary.has_inputs != 0);
+  if (!is_done && !is_pairwise(call)) run_pipeline(net, call, longest);
   net.confirm_delivery();
-  return Algorithm::two_shot;
+  if (!is_done && is_pairwise(call)) run_pairwise(net, mailbox, call, longest);
 }
 
 }  // namespace
 
-Algorithm run_across_hosts(NetContext& net, RecursiveDoubling& doubling, Mailbox& mailbox,
-                           const Call& call) {
+void run_across_hosts(NetContext& net, RecursiveDoubling& doubling, Mailbox& mailbox,
+                      const Call& call) {
   Member& member = net.team().member();
   member.throw_if_failed();
   net.set_timeout(call.timeout);
   std::atomic<bool>& in_call = net.staging().known_state(member.rank()).in_call;
   in_call = true;
   try {
-    const Algorithm algorithm = run_phases(net, doubling, mailbox, call);
+    run_phases(net, doubling, mailbox, call);
     in_call = false;
-    return algorithm;
   } catch (const Rejection&) {
     in_call = false;
     throw;

@@ -8,6 +8,7 @@ namespace unisono::internal {
 void run_pairwise(const NetContext& net, Mailbox& mailbox, const Call& call, size_t longest) {
   // Input that a receive would overwrite is first copied aside, at most this many bytes at a time.
   constexpr size_t kAsideBytes = 1 << 20;
+  net.team().set_last_algorithm(Algorithm::direct);
   const int me = net.rank();
   const int ranks = net.map().ranks();
   const bool has_one_input = !call.shape().in.per_rank;

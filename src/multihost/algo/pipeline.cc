@@ -227,6 +227,7 @@ class Pipeline {
 }  // namespace
 
 void run_pipeline(NetContext& net, const Call& call, size_t longest) {
+  net.team().set_last_algorithm(Algorithm::two_shot);
   Pipeline(net, call, longest).run();
 }
 

@@ -41,6 +41,7 @@ RecursiveDoubling::RecursiveDoubling(NetContext& net)
 
 SummaryHeader RecursiveDoubling::run(const Call& call) {
   Team& team = net_.team();
+  team.set_last_algorithm(Algorithm::one_shot);
   const Round round = team.next_round();
   write_own(call, round.stage(net_.local_rank()));
   net_.meet(round);

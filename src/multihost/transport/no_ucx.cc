@@ -3,13 +3,13 @@
 
 namespace unisono::internal {
 
-std::string Transport::engine() {
+std::string Transport::library_version() {
   throw Error(Code::unsupported,
               "this Unisono was built without UCX, which joins hosts: " UNISONO_WHY_NO_UCX);
 }
 
 std::unique_ptr<Transport> Transport::open(const Interface& /*interface*/, int /*rank*/) {
-  engine();
+  library_version();
   return nullptr;
 }
 

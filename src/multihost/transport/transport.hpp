@@ -26,7 +26,7 @@ class Transport {
   // Loads UCX at first use. Throws `unsupported` if UCX is missing.
   static std::unique_ptr<Transport> open(const Interface& interface, int rank);
   // Loads UCX like open(), and returns its name and version.
-  static std::string engine();
+  static std::string library_version();
 
   Transport() = default;
   Transport(const Transport&) = delete;
@@ -35,7 +35,7 @@ class Transport {
 
   virtual std::string address() const = 0;
   // Changes this transport's own rank. Allowed only before anything has been sent.
-  virtual void renumber(int rank) = 0;
+  virtual void set_rank(int rank) = 0;
   virtual void add_peer(int rank, std::string address) = 0;
 
   // Bulk data: a send matches the oldest receive posted for that sender. The buffers must outlive
@@ -53,7 +53,7 @@ class Transport {
   // message.
   virtual std::vector<int> known_peers() const = 0;
   // A lost rank that has not yet been reported to a Listener, if there is one.
-  virtual std::optional<int> any_lost() const = 0;
+  virtual std::optional<int> unreported_lost_peer() const = 0;
 
   // A control message is copied, and needs no posted receive. Control messages to one rank arrive
   // in the order sent.

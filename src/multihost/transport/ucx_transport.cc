@@ -82,7 +82,7 @@ class UcxTransport final : public Transport {
     return text;
   }
 
-  void renumber(int rank) override { rank_ = rank; }
+  void set_rank(int rank) override { rank_ = rank; }
 
   void add_peer(int rank, std::string address) override {
     addresses_.resize(std::max<size_t>(addresses_.size(), rank + 1));
@@ -136,7 +136,7 @@ class UcxTransport final : public Transport {
     return ranks;
   }
 
-  std::optional<int> any_lost() const override {
+  std::optional<int> unreported_lost_peer() const override {
     return lost_.empty() ? std::nullopt : std::optional(lost_[0]);
   }
 
@@ -336,7 +336,9 @@ class UcxTransport final : public Transport {
 
 }  // namespace
 
-std::string Transport::engine() { return fmt::format("UCX {}.{}", ucx().major, ucx().minor); }
+std::string Transport::library_version() {
+  return fmt::format("UCX {}.{}", ucx().major, ucx().minor);
+}
 
 std::unique_ptr<Transport> Transport::open(const Interface& interface, int rank) {
   return std::make_unique<UcxTransport>(interface, rank);
