@@ -1,4 +1,5 @@
-// What runs a communicator's calls. Ordering, threads and futures are the API layer's.
+// The interface that runs a communicator's calls. The API layer above it owns call ordering,
+// threads and futures.
 #pragma once
 
 #include <memory>
@@ -31,17 +32,18 @@ class Backend {
   int rank() const { return rank_; }
   int size() const { return size_; }
 
-  // The next three are collectives, and come one at a time.
+  // run(), split() and shrink() are collectives. The caller makes one such call at a time.
 
-  // Runs a checked or refused call to its end, and returns the algorithm that ran it.
+  // Runs a call to completion, and returns the algorithm used. The call has either passed the
+  // Checker or carries a `refusal`.
   virtual Algorithm run(const Call& call) = 0;
-  // Null for no_color. `refusal` is as in Call.
+  // Returns null for no_color. `refusal` is this rank's argument error, if any: see Call::refusal.
   virtual std::unique_ptr<Backend> split(int color, int key, const Options& options,
                                          const Error* refusal) = 0;
   // Called once, after the communicator has failed.
   virtual ShrinkResult shrink(const Options& options) = 0;
 
-  // The rest may be called from any thread.
+  // The methods below may be called from any thread.
 
   virtual GroupHealth& health() = 0;
   virtual Transfers& transfers() = 0;

@@ -1,3 +1,4 @@
+// Exponential back-off for polling loops.
 #pragma once
 
 #include <algorithm>
@@ -6,7 +7,7 @@
 
 namespace unisono::internal {
 
-// Pauses between tries at something that gives no sign when it is ready.
+// Sleeps between tries, for a condition that offers nothing to block on.
 class Backoff {
  public:
   void pause() {

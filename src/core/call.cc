@@ -1,3 +1,4 @@
+// The name of a call in error messages.
 #include "core/call.hpp"
 
 #include <fmt/format.h>

@@ -37,7 +37,8 @@ enum class Collective : uint8_t {
   refused,
 };
 
-// All that tells the collectives apart. Checks and algorithms read this, not the enumerator.
+// The properties that tell the collectives apart. Checks and algorithms branch on these rather than
+// on the Collective enumerator.
 struct Shape {
   struct Side {
     bool per_rank = false;   // a block for each rank, not one for all
@@ -51,7 +52,7 @@ struct Shape {
 
   constexpr bool rooted() const { return in.root_only || out.root_only; }
 
-  // Whether blocks may differ in count.
+  // Whether the blocks of different ranks may differ in count, as in MPI's "v" collectives.
   constexpr bool uneven() const { return (in.per_rank || out.per_rank) && !rooted(); }
 };
 
@@ -76,8 +77,8 @@ constexpr const Shape& shape_of(Collective collective) {
   return kShapes[static_cast<size_t>(collective)];
 }
 
-// Whether it is a step of the library's own. If one rank alone left such a step with an error, the
-// ranks would be out of step.
+// Whether the library issues this collective itself, as one step of a larger operation (see Steps).
+// Such a step must not fail on one rank alone, or the ranks would be out of step.
 constexpr bool is_step(Collective collective) {
   return collective >= Collective::split && collective <= Collective::set_up;
 }
@@ -110,11 +111,11 @@ struct Operand {
   B whole;
   std::optional<std::span<const B>> list;
 
-  // Set by the Checker. One block that serves every rank has a stride of 0.
+  // Set by the Checker. The stride is 0 if a single block serves every rank.
   size_t block_bytes = 0;
   size_t stride = 0;
 
-  // What goes to, or comes from, `rank`.
+  // The block that is sent to, or received from, `rank`.
   std::span<Byte> block(int rank) const {
     if (list) return {static_cast<Byte*>((*list)[rank].data()), (*list)[rank].bytes()};
     return {static_cast<Byte*>(whole.data()) + (rank * stride), block_bytes};
@@ -125,7 +126,8 @@ using Input = Operand<ConstBuffer, const std::byte>;
 using Output = Operand<Buffer, std::byte>;
 
 struct Call {
-  // Not an aggregate: GCC would clear all of one first, with an instruction that takes 10 ns.
+  // A constructor rather than aggregate initialisation, for which GCC would first zero the whole
+  // struct with an instruction that takes 10 ns.
   explicit Call(Collective kind, const ConstBuffer& input = {}, const Buffer& output = {},
                 Op reduction = Op::sum, int root_rank = 0)
       : collective(kind), in(input), out(output), op(reduction), root(root_rank) {}
@@ -135,23 +137,26 @@ struct Call {
   Output out;
   Op op;
   int root;
-  std::optional<int> source;  // of a permute; the Checker also sets it to a sending root
+  // The rank that a permute receives from. For a broadcast or scatter, the Checker sets it to the
+  // root.
+  std::optional<int> source;
   std::span<const int> targets;
   Millis timeout = {};
 
-  // Set by the Checker, which also empties an operand that this rank ignores.
+  // The Checker sets these four fields, and also empties an operand that this rank ignores.
   DType dtype = DType::u8;
-  size_t count = 0;              // of the longest block
+  size_t count = 0;              // elements in this rank's longest block
   uint64_t checksum = 0;         // sums to 0 over the ranks if they agree on who sends how much
   bool overwrites_sent = false;  // an output is an input that another rank needs
 
-  // Set if this rank's arguments are bad. The call still takes its turn, to tell the others.
+  // The error in this rank's arguments, if they are invalid. The rank still takes part in such a
+  // "refused" call, so that the other ranks get the error instead of waiting.
   const Error* refusal = nullptr;
 
   const Shape& shape() const { return shape_of(collective); }
   size_t block_bytes() const { return count * size_of(dtype); }
 
-  // What this rank has for `rank`, if anything.
+  // The data that this rank sends to `rank`. Empty if there is none.
   ConstBytes outgoing(int rank) const {
     const bool wanted = collective == Collective::permute
                             ? std::ranges::find(targets, rank) != targets.end()
@@ -159,13 +164,14 @@ struct Call {
     return wanted ? in.block(rank) : ConstBytes();
   }
 
-  // For a collective that does not reduce: where the data from `rank` goes, if anywhere.
+  // For a collective that does not reduce: where the data from `rank` goes. Empty if this rank
+  // receives nothing from `rank`.
   Bytes destination(int rank) const {
     return shape().out.per_rank || source == rank ? out.block(rank) : Bytes();
   }
 };
 
-// An all-gather of bytes that the library makes for itself, and that needs no checking.
+// Builds an all-gather of raw bytes for the library's own use. The call needs no Checker.
 inline Call gathering(Collective collective, ConstBytes own, Bytes all, Millis timeout) {
   Call call(collective, {own.data(), own.size()}, {all.data(), all.size()});
   call.count = call.in.block_bytes = call.out.block_bytes = call.out.stride = own.size();
@@ -173,7 +179,7 @@ inline Call gathering(Collective collective, ConstBytes own, Bytes all, Millis t
   return call;
 }
 
-// The same, for a broadcast in place.
+// Builds an in-place broadcast of raw bytes for the library's own use. The call needs no Checker.
 inline Call broadcasting(Bytes data, int root, int rank, Millis timeout) {
   const Buffer buffer(data.data(), data.size());
   Call call(Collective::broadcast, rank == root ? buffer : Buffer(), buffer, Op::sum, root);
@@ -184,7 +190,7 @@ inline Call broadcasting(Bytes data, int root, int rank, Millis timeout) {
   return call;
 }
 
-// "all_reduce #41".
+// The name of a call in messages, such as "all_reduce #41".
 std::string name_call(Collective collective, uint64_t number);
 
 inline std::string_view name_batch(std::span<const Transfer> transfers) {

@@ -1,3 +1,4 @@
+// The checks of one rank's arguments: buffers, dtypes, ranks and overlaps.
 #include "core/checker.hpp"
 
 #include <algorithm>
@@ -29,8 +30,8 @@ void check_buffer(const char* role, ConstBuffer buffer) {
   }
 }
 
-// The one dtype of a call's buffers. An empty buffer has a say only if all are empty, and then the
-// u8 of a default-constructed one counts least.
+// Finds the dtype that all of a call's buffers share. Empty buffers count only if every buffer is
+// empty. Among empty buffers any other dtype wins over u8, which a default-constructed buffer has.
 class CommonDType {
  public:
   void add(ConstBuffer buffer) {
@@ -92,7 +93,8 @@ void check_op(DType dtype, Op op, bool has_dtype) {
   }
 }
 
-// The sender adds this and the receiver subtracts it, so the terms cancel if the two agree.
+// One term of Call::checksum. The sender adds the term and the receiver subtracts it, so the two
+// cancel if both ranks agree on the size.
 uint64_t checksum_term(int from, int to, size_t bytes) {
   const auto pair = (static_cast<uint64_t>(from) << 32) + static_cast<uint64_t>(to) + 1;
   return scramble(scramble(pair) + bytes);
@@ -144,7 +146,8 @@ Checker::Checker(int rank, int size) : rank_(rank), size_(size) {
   transfer_extents_.reserve((2 * ranks) + kSpareTransfers);
 }
 
-// All-reduce gets a copy of the checks from which the compiler has dropped all that cannot apply.
+// All-reduce gets its own inlined copy of the checks. The collective is a constant there, so the
+// compiler drops the branches that cannot apply.
 [[gnu::flatten]] void Checker::check(Call& call) {
   if (call.collective == Collective::all_reduce && !call.in.list && !call.out.list)
     return check_as(Collective::all_reduce, call);

@@ -1,4 +1,4 @@
-// Checks one rank's arguments. Whether the ranks agree is the backend's to find out.
+// Checks one rank's arguments. The backend checks that the ranks agree with each other.
 #pragma once
 
 #include <cstdint>
@@ -13,13 +13,13 @@
 
 namespace unisono::internal {
 
-// `role` says what the rank is to the call.
+// Throws `invalid_argument` if `rank` is out of range. `role` names the argument, such as "root".
 void check_rank(const char* role, int rank, int size);
 
-// For an all-reduce that is no Call.
+// Checks the buffers of an all-reduce that does not go through a Call, such as a CUDA plan's.
 void check_in_and_out(ConstBuffer in, ConstBuffer out);
 
-// For a symmetric allocation.
+// Checks the count and dtype of a symmetric allocation.
 void check_array(size_t count, DType dtype);
 
 // All checks throw `invalid_argument` or `unsupported`, and allocate nothing for good arguments.
@@ -30,7 +30,7 @@ class Checker {
   // Also fills in the call's derived fields. For one thread at a time.
   void check(Call& call);
 
-  // The rest are thread-safe.
+  // The checks below are thread-safe.
   void check(std::span<const Transfer> transfers, Millis timeout);
   void check_copy(ConstBuffer to, ConstBuffer from, const char* role, int peer) const;
   static void check(const Signal& signal);

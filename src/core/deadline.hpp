@@ -1,3 +1,4 @@
+// The library's clock, and deadlines on it.
 #pragma once
 
 #include <algorithm>
@@ -9,7 +10,7 @@ namespace unisono::internal {
 using Clock = std::chrono::steady_clock;
 using Millis = std::chrono::milliseconds;
 
-// Milliseconds, on a clock that a host's processes share. Never 0.
+// The time in milliseconds, on a clock that all processes of a host share. Never 0.
 inline int64_t ticks() {
   return std::chrono::duration_cast<Millis>(Clock::now().time_since_epoch()).count() + 1;
 }
@@ -22,7 +23,7 @@ class Deadline {
   Millis elapsed() const { return std::chrono::duration_cast<Millis>(Clock::now() - start_); }
   bool expired() const { return elapsed() >= length_; }
 
-  // What is left, but no more than `most`.
+  // The time left, capped at `most`.
   Millis left(Millis most) const { return std::clamp(length_ - elapsed(), Millis(0), most); }
 
   void restart() { start_ = Clock::now(); }

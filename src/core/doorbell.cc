@@ -1,3 +1,4 @@
+// The futex calls behind Doorbell, and the slow path of a wait.
 #include "core/doorbell.hpp"
 
 #include <linux/futex.h>
@@ -28,7 +29,8 @@ void Doorbell::sleep(uint32_t token, std::chrono::nanoseconds longest) {
 }
 
 void Doorbell::wake(uint32_t word) {
-  // Adding one disarms and counts at once. Of several wakers, only the first makes the call.
+  // Adding one both clears kArmed and counts the ring. Of several concurrent wakers, only the one
+  // whose compare-and-swap succeeds makes the system call.
   if (word_.compare_exchange_strong(word, word + 1)) {
     syscall(SYS_futex, &word_, FUTEX_WAKE, INT_MAX, nullptr, nullptr, 0);
   }
@@ -40,7 +42,8 @@ void await_slowly(Doorbell& bell, Spin spin, FunctionRef<bool()> ready,
   constexpr auto kSpinFor = 100us;
   constexpr auto kYieldFor = 500us;
   constexpr std::chrono::nanoseconds kFirstNap = 1ms;
-  // Past this, an idle core matters more than a few milliseconds.
+  // Once a wait has lasted this long, keeping the core idle matters more than noticing a death or a
+  // deadline a few milliseconds sooner.
   constexpr auto kLongWait = 500ms;
 
   const auto start = Clock::now();

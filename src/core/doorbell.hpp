@@ -9,11 +9,12 @@
 
 namespace unisono::internal {
 
-// Wakes sleepers, and costs no system call when there are none. It may live in shared memory, where
-// zero bytes are a valid state.
+// A futex that wakes sleeping waiters, and costs no system call when none sleeps. A Doorbell may
+// live in shared memory, where all-zero bytes are a valid initial state.
 //
-// A sleeper arms, rechecks its condition and sleeps. A waker makes the condition true and rings.
-// Both put a seq_cst fence between their two steps, so at least one sees what the other did.
+// A sleeper arms the bell, rechecks its condition and sleeps. A waker makes the condition true and
+// then rings the bell. Both put a seq_cst fence between their first two steps, so either the
+// sleeper sees the condition or the waker sees that the bell is armed.
 class Doorbell {
  public:
   void ring() {
@@ -27,11 +28,12 @@ class Doorbell {
 
   uint32_t arm();
 
-  // Returns when rung since arm() gave `token`, after `longest`, or for no reason.
+  // Returns once the bell has been rung since arm() returned `token`, or after `longest`. It may
+  // also return spuriously.
   void sleep(uint32_t token, std::chrono::nanoseconds longest);
 
  private:
-  static constexpr uint32_t kArmed = 1;  // the other bits count the rings that found it set
+  static constexpr uint32_t kArmed = 1;  // the other bits count the rings that found this bit set
 
   void wake(uint32_t word);
 
@@ -49,11 +51,13 @@ inline void cpu_pause() {
 #endif
 }
 
-// Nobody rings for a death or a deadline, so the longest nap bounds how late those are noticed. It
-// triples once a wait has lasted half a second.
+// The longest single sleep of a wait. Nobody rings the bell when a peer dies or a deadline passes,
+// so this bounds how late a waiter notices either. The bound triples after half a second of
+// waiting.
 inline constexpr std::chrono::milliseconds kLongestNap{7};
 
-// The start of a wait, inlined and with no look at the clock. Returns whether `ready()` came true.
+// The fast path of a wait: inlined, and without reading the clock. Returns whether `ready()` became
+// true.
 template <class Ready>
 bool spin_briefly(Spin spin, const Ready& ready) {
   constexpr int kSpins = 128;
@@ -64,13 +68,14 @@ bool spin_briefly(Spin spin, const Ready& ready) {
   return true;
 }
 
-// The rest of a wait: returns once `ready()`. Whoever makes that true must ring `bell`. It has no
-// deadline of its own, so a wait for another rank uses it through a SupervisedWait.
+// The slow path of a wait: returns once `ready()` is true. Whoever makes the condition true must
+// ring `bell`. This function has no deadline, so waits for another rank use it through a
+// SupervisedWait.
 void await_slowly(Doorbell& bell, Spin spin, FunctionRef<bool()> ready,
                   FunctionRef<void()> before_sleep,
                   std::chrono::nanoseconds longest_nap = kLongestNap);
 
-// For a wait on another thread of this rank, which has a deadline of its own.
+// Waits for another thread of this rank. No deadline is needed, because that thread has its own.
 template <class Ready, class BeforeSleep>
 void await(Doorbell& bell, const Ready& ready, const BeforeSleep& before_sleep) {
   if (!ready()) await_slowly(bell, Spin::no, ready, before_sleep);

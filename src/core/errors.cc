@@ -1,3 +1,4 @@
+// The public Error class, the wording of rank lists, and the packing of errors into bytes.
 #include "core/errors.hpp"
 
 #include <algorithm>
@@ -101,7 +102,7 @@ Error PackedError::unpack() const {
   std::vector<int> ranks;
   for (const auto& [first, last] :
        std::span(runs_).first(std::min<size_t>(run_count_, runs_.size()))) {
-    // These bytes may come from the network. Runs that ascend cannot make a long list.
+    // These bytes may come from the network. Requiring the runs to ascend bounds the list's length.
     if (!ranks.empty() && first <= ranks.back()) break;
     for (int rank = first; rank <= last; ++rank) ranks.push_back(rank);
   }

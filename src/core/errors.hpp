@@ -17,7 +17,8 @@
 
 namespace unisono::internal {
 
-// `out_of_memory` or `system`, as "<action>: <what errno says>".
+// The Error for a failed system call: `out_of_memory` or `system`, with the text "<action>: <what
+// errno says>".
 Error os_error(std::string_view action, int number = errno);
 
 // Throws `invalid_argument`.
@@ -30,7 +31,7 @@ template <class... Args>
 // The exception being handled, as an Error.
 Error current_error();
 
-// Runs `body`, and returns what it threw.
+// Runs `body`, and returns its exception as an Error, if it threw one.
 template <class Body>
 std::optional<Error> caught(Body&& body) {
   try {
@@ -41,7 +42,7 @@ std::optional<Error> caught(Body&& body) {
   }
 }
 
-// `cause`, as the other ranks should read it: "<call>: rank 2: <cause>".
+// Attributes `cause` to `rank`, for the other ranks to read: "<call>: rank 2: <cause>".
 Error blame(std::string_view call, int rank, const Error& cause);
 
 // "rank 2", "ranks 0, 1 and 3" or "ranks 0 to 199", from ascending ranks.
@@ -50,14 +51,14 @@ std::string name_ranks(std::span<const int> ranks);
 // "rank 2", or "any rank" for any_source.
 std::string name_source(int source);
 
-// The ranks that `source`, which may be any_source, stands for when `rank` waits.
+// The ranks that `rank` waits for when it waits on `source`, which may be any_source.
 std::vector<int> awaited_ranks(int source, int rank, int size);
 
 // "1 element" or "2 elements".
 std::string name_elements(uint64_t count);
 
-// An Error as plain bytes, for shared memory or a socket. A long message is cut, and so is a list
-// of more than 512 runs of ranks.
+// An Error as plain bytes, for shared memory or a socket. A long message is truncated. The ranks
+// are stored as runs of consecutive ranks, of which the first 512 are kept.
 class PackedError {
  public:
   PackedError() = default;
@@ -69,7 +70,8 @@ class PackedError {
   Code code_ = Code::system;
   std::array<char, 1020> message_{};
   uint32_t run_count_ = 0;
-  std::array<std::array<uint16_t, 2>, kMaxRanksPerHost / 2> runs_{};  // first and last
+  // The first and last rank of each run.
+  std::array<std::array<uint16_t, 2>, kMaxRanksPerHost / 2> runs_{};
 };
 
 }  // namespace unisono::internal

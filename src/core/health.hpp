@@ -9,35 +9,38 @@
 
 namespace unisono::internal {
 
-// A rank moves through these in order, and ends in one of the last two.
+// A rank goes from `absent` to `joined`, and then to either `left` or `dead`.
 enum class Presence : uint32_t { absent, joined, left, dead };
 
-// What is known of a group, without asking anyone.
+// What this rank knows of its group without communicating.
 struct GroupStatus {
-  std::optional<Error> failure = {};  // the one that has been published
-  std::vector<int> gone = {};         // they may well have finished their work
+  std::optional<Error> failure = {};  // the group's failure, if a rank has published one
+  std::vector<int> gone = {};         // ranks that left or died, perhaps with their work done
   bool spans_hosts = false;
 };
 
-// How many collectives a rank has put on GPU streams, and the last that a stream has passed.
+// How many collectives a rank has enqueued on GPU streams, and the number of the last one that has
+// finished.
 struct StreamProgress {
   uint64_t enqueued = 0;
   uint64_t finished = 0;
 };
 
-// Thread-safe.
+// A backend's view of its group's failure state. Thread-safe.
 class GroupHealth {
  public:
   // Fails the communicator on all ranks, unless it has failed already.
   virtual void fail(const Error& error) = 0;
 
-  // The published failure, at next to no cost.
+  // The group's failure, if a rank has published one. Very cheap to call.
   virtual std::optional<Error> failure() = 0;
-  // Communicator::health: that failure, or else the death of a rank that no call has needed yet.
+  // Implements Communicator::health. Returns the published failure, or else an error for a rank
+  // that has died but that no call has needed yet.
   virtual std::optional<Error> check() = 0;
   virtual GroupStatus status() = 0;
 
-  // How a GPU backend finds the rank that holds up a stream. A rank on another host is unknown.
+  // Ranks share their StreamProgress so that a GPU backend can tell which rank holds up a stream.
+  // progress_of() returns nothing for a rank on another host.
   virtual void publish(StreamProgress /*own*/) {}
   virtual std::optional<StreamProgress> progress_of(int /*rank*/) { return std::nullopt; }
 

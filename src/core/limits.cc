@@ -1,3 +1,4 @@
+// Checks of a group's size against the limits.
 #include "core/limits.hpp"
 
 #include <fmt/format.h>

@@ -1,4 +1,5 @@
-// A backend's symmetric memory. A remote place is named by the same place in this rank's own copy.
+// A backend's interface to symmetric memory. As in SHMEM, the caller names a location in a peer's
+// copy of an array by passing the same location in its own copy.
 #pragma once
 
 #include <cstdint>
@@ -10,7 +11,7 @@
 
 namespace unisono::internal {
 
-// One rank's hold on a symmetric array. It may outlive the backend.
+// One rank's handle to a symmetric array. The handle may outlive the backend.
 class Allocation {
  public:
   Allocation() = default;
@@ -50,7 +51,8 @@ struct SignalWait {
   When when;
 };
 
-// Arguments have passed the Checker. Whether memory is symmetric is for these to check.
+// The one-sided calls. Their arguments have passed the Checker, but the implementation must check
+// that the memory is symmetric.
 class OneSided {
  public:
   OneSided() = default;
@@ -61,10 +63,10 @@ class OneSided {
   // Whether arrays are device memory, and calls go on a stream.
   virtual bool is_on_device() const = 0;
 
-  // A collective. `refusal` is as in Call.
+  // A collective. `refusal` is this rank's argument error, if any: see Call::refusal.
   virtual std::unique_ptr<Allocation> allocate(size_t count, DType dtype, const Error* refusal) = 0;
 
-  // The rest may be called from any thread.
+  // The methods below may be called from any thread.
   virtual void put(Buffer remote, ConstBuffer local, const Signal* signal, int target,
                    When when) = 0;
   virtual void get(Buffer local, ConstBuffer remote, int source, When when) = 0;

@@ -1,3 +1,4 @@
+// Finding a duplicate in a list.
 #pragma once
 
 #include <algorithm>
@@ -6,7 +7,7 @@
 
 namespace unisono::internal {
 
-// The least value that occurs twice. It leaves `values` sorted.
+// Returns the least value that occurs more than once, if any. Sorts `values`.
 template <class T>
 std::optional<T> find_repeat(std::vector<T>& values) {
   std::ranges::sort(values);

@@ -1,4 +1,4 @@
-// Collectives that the library makes for itself, as the steps of one call of the user's.
+// The internal collectives that make up one larger operation, such as a set-up or an allocation.
 #pragma once
 
 #include <functional>
@@ -13,10 +13,11 @@
 
 namespace unisono::internal {
 
-// If a step's body throws on any rank, every rank throws that cause, and the group stays usable.
+// A step runs a function on every rank and all-gathers the results. If the function throws on any
+// rank, every rank throws that error, and the group stays usable.
 class Steps {
  public:
-  // For the set-up of another backend, over `control`.
+  // Runs the steps on the backend `control`, for example to set up a GPU backend on top of it.
   Steps(Backend& control, Millis timeout, Collective collective = Collective::set_up)
       : Steps(collective, control.rank(), control.size(), timeout,
               [&control](const Call& call) { control.run(call); }) {}
@@ -33,7 +34,7 @@ class Steps {
   int size() const { return size_; }
   Millis timeout() const { return timeout_; }
 
-  // Runs `body` on this rank, and gathers what it returns from all.
+  // Runs `body` on this rank, and returns the results of all ranks, in rank order.
   template <class Body>
   auto gather(const Body& body) const {
     using Entry = std::decay_t<decltype(body())>;
@@ -52,7 +53,7 @@ class Steps {
     return entries;
   }
 
-  // The same, for texts of any length.
+  // Like gather(), for strings of any length.
   std::vector<std::string> gather_texts(FunctionRef<std::string()> body) const {
     std::string own;
     const std::vector<size_t> lengths = gather([&] { return (own = body()).size(); });
@@ -68,7 +69,7 @@ class Steps {
     return texts;
   }
 
-  // The same, with nothing to gather.
+  // Like gather(), for a `body` that returns nothing.
   template <class Body>
   void together(const Body& body) const {
     gather([&] {
@@ -77,8 +78,9 @@ class Steps {
     });
   }
 
-  // Asks `is_done` on all ranks until it holds on all. So work that hangs when a peer's part of it
-  // fails still ends in that peer's cause.
+  // Polls `is_done` on all ranks until it is true on all. Each poll is a step, so if one rank's
+  // part of the work fails and leaves the other parts hanging, every rank still gets that rank's
+  // error.
   void until(std::string_view work, FunctionRef<bool()> is_done) const {
     const Deadline deadline(timeout_);
     const auto ask = [&] {
@@ -93,11 +95,13 @@ class Steps {
   // Throws `mismatch` on all ranks unless all give the same value.
   void require_equal(uint64_t value, FunctionRef<std::string(uint64_t)> says) const {
     const std::vector<uint64_t> values = gather([&] { return value; });
-    const auto ballots = [&](int rank) { return values[rank]; };
-    if (values_differ(ballots, size_)) throw mismatch_with_majority(ballots, size_, prefix(), says);
+    const auto value_of = [&](int rank) { return values[rank]; };
+    if (values_differ(value_of, size_))
+      throw mismatch_with_majority(value_of, size_, prefix(), says);
   }
 
-  // The start of a symmetric allocation.
+  // The first step of a symmetric allocation: throws on all ranks if any rank has a `refusal`, or
+  // if the ranks ask for different arrays.
   void require_same_array(size_t count, DType dtype, const Error* refusal) const {
     const std::vector<ArrayRequest> requests = gather([&] {
       if (refusal != nullptr) throw Error(*refusal);

@@ -1,4 +1,4 @@
-// A GPU backend's way to put calls on the caller's streams.
+// The interface through which a GPU backend enqueues calls on the caller's streams.
 #pragma once
 
 #include <functional>
@@ -16,7 +16,7 @@ class Allocation;
 
 using Stream = void*;
 
-// What an Executor says about a call. Only a GPU backend reads the stream.
+// The stream and time-out that an Executor gives a call. Only a GPU backend reads the stream.
 struct When {
   Stream stream;
   Millis timeout;
@@ -24,19 +24,22 @@ struct When {
 
 class Streams {
  public:
-  // Told once that the stream has passed a call, or never will. Not told if enqueuing throws.
+  // Called once, when the call has finished on its stream or never will. Not called if enqueue()
+  // throws.
   using Done = std::function<void(std::optional<Error>)>;
 
-  // Collectives come one at a time, checked or refused. They return their algorithm. Transfers come
-  // from any thread, checked.
+  // Collectives are enqueued one at a time, have passed the Checker or carry a `refusal`, and
+  // return their algorithm. Transfers have passed the Checker, and may be enqueued from any thread.
   virtual Algorithm enqueue(const Call& call, Stream stream, Done done) = 0;
   virtual void enqueue(std::span<const Transfer> transfers, When when, Done done) = 0;
-  // Tells the Done of each call that its stream has passed, now. A thread does so too, but naps.
+  // Runs the Done callback of each finished call now. A background thread does the same, but sleeps
+  // between its polls.
   virtual void poll() = 0;
-  // Returns once every Done has.
+  // Waits until every Done callback has returned.
   virtual void drain() = 0;
 
-  // Communicator::allocate_on_device, a collective, and register_memory. `refusal` is as in Call.
+  // These implement Communicator::allocate_on_device, which is a collective, and
+  // Communicator::register_memory. For `refusal`, see Call::refusal.
   virtual std::unique_ptr<Allocation> allocate(size_t count, DType dtype, const Error* refusal) = 0;
   virtual void register_memory(const std::shared_ptr<void>& memory, size_t bytes) = 0;
 

@@ -1,3 +1,4 @@
+// Parsers and formatters of sizes, durations, integers and hex.
 #include "core/text.hpp"
 
 #include <algorithm>
@@ -18,7 +19,8 @@ struct Unit {
   uint64_t factor;
 };
 
-// A decimal number and a unit, as a whole number that is 0 only if the text says 0.
+// Parses a decimal number and a unit. The result is rounded to a whole number, but a positive value
+// never rounds to 0.
 std::optional<uint64_t> parse_quantity(std::string_view text, std::initializer_list<Unit> units) {
   constexpr double kLargestExact = 0x1p53;
   text = trim(text);

@@ -1,4 +1,4 @@
-// Values as people type and read them.
+// Parsing and formatting of sizes, durations and other values that people type and read.
 #pragma once
 
 #include <chrono>
@@ -10,7 +10,8 @@
 
 namespace unisono::internal {
 
-// Each parser throws `invalid_argument` with `name`, the text and the accepted forms.
+// On bad text, each parser throws `invalid_argument`. The message gives the setting's `name`, the
+// text and the accepted forms.
 
 // "4096", "64M", "64MiB", "64mb", "1.5 G". All suffixes are powers of 1024.
 uint64_t parse_size(std::string_view name, std::string_view text);

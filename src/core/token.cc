@@ -1,3 +1,4 @@
+// Making, hashing and comparing tokens.
 #include "core/token.hpp"
 
 #include <sys/random.h>

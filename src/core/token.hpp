@@ -1,3 +1,4 @@
+// 128-bit identifiers and secrets.
 #pragma once
 
 #include <array>
@@ -7,16 +8,16 @@
 
 namespace unisono::internal {
 
-// 128 bits that name something, or guard it.
+// A unique id, or a secret that a client must present.
 using Token = std::array<unsigned char, 16>;
 
 // From the kernel's random source.
 Token random_token();
 
-// A hash that is the same everywhere. It resists accidents, not attacks.
+// A hash that gives the same result on every host. It is not cryptographic.
 Token digest(std::string_view text);
 
-// Takes the same time wherever the two differ.
+// Compares two secrets in constant time, so the timing does not reveal where they differ.
 bool same_secret(std::span<const unsigned char> a, std::span<const unsigned char> b);
 
 // A bijection that scatters its input over all 64 bits (SplitMix64's finaliser).

@@ -13,12 +13,13 @@
 
 namespace unisono::internal {
 
-// Told once, by whichever thread notices, that a batch of transfers has ended. It may not post.
+// The callback for a batch of transfers. complete() is called once, by whichever thread notices
+// that the batch has ended, and must not post transfers.
 class Completion {
  public:
   virtual void complete(std::optional<Error> error) = 0;
 
-  // Whether one of the user's threads does nothing until then.
+  // Whether one of the user's threads is blocked until the batch ends.
   virtual bool blocks() const { return false; }
 
  protected:
@@ -44,11 +45,11 @@ class BlockingTransfers final : public Completion {
 // Thread-safe.
 class Transfers {
  public:
-  // Starts a batch of checked transfers. If it throws, it has started none.
+  // Starts a batch of transfers that have passed the Checker. If post() throws, none has started.
   virtual void post(std::span<const Transfer> transfers, Millis timeout,
                     Completion& completion) = 0;
 
-  // Drives every posted transfer until `done()`, which must become true through a completion.
+  // Drives every posted transfer until `done()` is true. A Completion must be what makes it true.
   virtual void progress(FunctionRef<bool()> done) = 0;
 
  protected:

@@ -1,3 +1,4 @@
+// Finds the majority value among the ranks, and words the `mismatch` error.
 #include "core/vote.hpp"
 
 #include <algorithm>
@@ -10,45 +11,45 @@
 
 namespace unisono::internal {
 
-bool values_differ(ValueOfRank ballots, int size) {
+bool values_differ(ValueOfRank value_of, int size) {
   std::optional<uint64_t> first;
   for (int rank = 0; rank < size; ++rank) {
-    const std::optional<uint64_t> value = ballots(rank);
+    const std::optional<uint64_t> value = value_of(rank);
     if (!first) first = value;
     if (value && value != first) return true;
   }
   return false;
 }
 
-Error mismatch_with_majority(ValueOfRank ballots, int size, const std::string& prefix,
+Error mismatch_with_majority(ValueOfRank value_of, int size, const std::string& prefix,
                              FunctionRef<std::string(uint64_t)> says) {
   constexpr size_t kMostShown = 4;
-  std::map<uint64_t, std::vector<int>> voters;
+  std::map<uint64_t, std::vector<int>> ranks_by_value;
   for (int rank = 0; rank < size; ++rank) {
-    if (const auto value = ballots(rank)) voters[*value].push_back(rank);
+    if (const auto value = value_of(rank)) ranks_by_value[*value].push_back(rank);
   }
-  const auto majority = std::ranges::max_element(voters, {}, [](const auto& party) {
-    return std::pair(party.second.size(), -party.second.front());
+  const auto majority = std::ranges::max_element(ranks_by_value, {}, [](const auto& entry) {
+    return std::pair(entry.second.size(), -entry.second.front());
   });
   std::string text = prefix;
-  std::vector<int> dissenters;
+  std::vector<int> minority;
   size_t shown = 0;
-  for (const auto& [value, ranks] : voters) {
+  for (const auto& [value, ranks] : ranks_by_value) {
     if (value == majority->first) continue;
-    dissenters.insert(dissenters.end(), ranks.begin(), ranks.end());
+    minority.insert(minority.end(), ranks.begin(), ranks.end());
     if (++shown <= kMostShown) text += fmt::format("{} {}, ", name_ranks(ranks), says(value));
   }
   if (shown > kMostShown) text += "others differ too, ";
   text += fmt::format("{} {}", name_ranks(majority->second), says(majority->first));
-  return {Code::mismatch, text, dissenters};
+  return {Code::mismatch, text, minority};
 }
 
 void require_same_array(FunctionRef<ArrayRequest(int rank)> requests, int size,
                         const std::string& prefix) {
   const auto require = [&](uint64_t ArrayRequest::* field,
                            FunctionRef<std::string(uint64_t)> says) {
-    const auto ballots = [&](int rank) { return requests(rank).*field; };
-    if (values_differ(ballots, size)) throw mismatch_with_majority(ballots, size, prefix, says);
+    const auto value_of = [&](int rank) { return requests(rank).*field; };
+    if (values_differ(value_of, size)) throw mismatch_with_majority(value_of, size, prefix, says);
   };
   require(&ArrayRequest::dtype, [](uint64_t dtype) {
     return fmt::format("passed dtype {}", to_string(static_cast<DType>(dtype)));

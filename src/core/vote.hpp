@@ -1,4 +1,4 @@
-// Who is in the wrong when ranks disagree on a value.
+// Decides which ranks to blame when the ranks disagree on a value.
 #pragma once
 
 #include <cstdint>
@@ -12,23 +12,23 @@
 
 namespace unisono::internal {
 
-// A rank's value, or nothing if it has no say.
+// Returns a rank's value, or nothing if that rank is left out of the comparison.
 using ValueOfRank = FunctionRef<std::optional<uint64_t>(int rank)>;
 
-bool values_differ(ValueOfRank ballots, int size);
+bool values_differ(ValueOfRank value_of, int size);
 
-// A `mismatch` that names those who differ from the largest party, or in a tie from the party of
-// the lowest rank: "<prefix>rank 2 <says(a)>, ranks 0 and 1 <says(b)>".
-Error mismatch_with_majority(ValueOfRank ballots, int size, const std::string& prefix,
+// A `mismatch` that blames the ranks whose value is not the most common one. In a tie, the value of
+// the lowest rank wins. The text is "<prefix>rank 2 <says(a)>, ranks 0 and 1 <says(b)>".
+Error mismatch_with_majority(ValueOfRank value_of, int size, const std::string& prefix,
                              FunctionRef<std::string(uint64_t)> says);
 
-// What a rank asks of a symmetric allocation.
+// One rank's arguments to a symmetric allocation.
 struct ArrayRequest {
   uint64_t count;
   uint64_t dtype;
 };
 
-// Throws such a `mismatch` unless all ask for the same.
+// Throws a mismatch_with_majority() unless all ranks ask for the same dtype and count.
 void require_same_array(FunctionRef<ArrayRequest(int rank)> requests, int size,
                         const std::string& prefix);
 

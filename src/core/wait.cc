@@ -1,3 +1,4 @@
+// The interrupt check, the warning and the time-out of a supervised wait.
 #include "core/wait.hpp"
 
 #include <cstdio>
@@ -47,7 +48,7 @@ std::optional<Error> SupervisedWait::check_deadline(Describe describe) {
 
   const Absence absence = describe();
   if (absence.ranks.empty() && absence.other.empty())
-    return std::nullopt;  // they have just arrived
+    return std::nullopt;  // the awaited ranks have just arrived
   const std::string text =
       fmt::format("{}: rank {} waited {} for {}{}{}", absence.call, rank_, format_duration(waited),
                   absence.other.empty() ? name_ranks(absence.ranks) : std::string(absence.other),

@@ -1,6 +1,6 @@
-// The supervised wait, which every wait for another rank goes through. It ends when its condition
-// holds, or else throws: because a peer is lost, the user has interrupted, or time is up. A slow
-// wait prints one warning on the way.
+// The supervised wait, which every wait for another rank goes through. The wait returns when its
+// condition holds, and throws if a peer is lost, the user interrupts, or the time-out expires. A
+// slow wait also prints one warning.
 #pragma once
 
 #include <optional>
@@ -16,7 +16,8 @@
 
 namespace unisono::internal {
 
-// What a wait is still waiting for. With neither `ranks` nor `other`, it has just arrived.
+// What a wait is still waiting for, to word a warning or a time-out. If `ranks` and `other` are
+// both empty, everything awaited has just arrived.
 struct Absence {
   std::string call;
   std::vector<int> ranks;
@@ -27,10 +28,10 @@ struct Absence {
 // Polls Options::interrupted.
 bool is_interrupted(const Options& options) noexcept;
 
-// The `aborted` error of a rank whose Options::interrupted said so.
+// The `aborted` error of a rank whose Options::interrupted returned true.
 Error interruption(int rank);
 
-// One wait of one rank. Its clock starts at construction, and `options` must outlive it.
+// One wait by one rank. The time-out runs from construction, and `options` must outlive the wait.
 class SupervisedWait {
  public:
   // Called only to word a warning or a time-out, so it may be slow.
@@ -41,20 +42,20 @@ class SupervisedWait {
 
   const Deadline& deadline() const { return deadline_; }
 
-  // Waits for a condition in memory, whose writer rings `bell`. Before each sleep it calls
-  // `check_peers`, which throws if the condition can never hold, and then check().
+  // Waits for a condition in memory, whose writer rings `bell`. Each sleep is preceded by check(),
+  // and before that by `check_peers`, which must throw if the condition can no longer become true.
   void until(Doorbell& bell, Spin spin, FunctionRef<bool()> ready, FunctionRef<void()> check_peers,
              Describe describe, Millis longest_nap = kLongestNap);
 
-  // Waits for a condition that signals nothing, by trying it with a back-off.
+  // Polls `ready` with a back-off, for a condition that has no Doorbell.
   void poll_until(FunctionRef<bool()> ready, Describe describe);
 
-  // One step of supervision, for a caller that sleeps in its own way, such as on a socket. Throws
-  // `aborted` on an interrupt, and `timeout` once time is up.
+  // Checks once for an interrupt or a time-out, for a caller that sleeps in its own way, such as on
+  // a socket. Throws `aborted` or `timeout`.
   void check(Describe describe);
 
-  // The part of check() that calls none of the user's code, and so may run under a lock. It prints
-  // the warning when that is due, and returns the `timeout`.
+  // The part of check() that calls no user code, and so may run under a lock. Prints the warning
+  // when it is due, and returns the `timeout` error once time is up.
   std::optional<Error> check_deadline(Describe describe);
 
  private:

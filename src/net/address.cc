@@ -1,3 +1,4 @@
+// Parsing and resolving TCP addresses, and listening on or connecting to them.
 #include "net/address.hpp"
 
 #include <netdb.h>
@@ -20,7 +21,8 @@ namespace {
 
 using Candidates = std::unique_ptr<addrinfo, decltype([](addrinfo* list) { freeaddrinfo(list); })>;
 
-// A name may come to exist later, as a container's does, so failure is no error here.
+// On failure, returns null and sets `why`. Failure is not an error here, because a host name, such
+// as a container's, may start to resolve later.
 Candidates resolve(const Address& address, std::string& why) {
   addrinfo hints{};
   hints.ai_socktype = SOCK_STREAM;
@@ -32,7 +34,8 @@ Candidates resolve(const Address& address, std::string& why) {
   return Candidates(list);
 }
 
-// Large enough for IPv4 too, whose port is at the same offset.
+// The local or peer address of `socket`. A sockaddr_in6 also holds an IPv4 address, whose port is
+// at the same offset.
 sockaddr_in6 name_of(const Fd& socket, decltype(getsockname) query) {
   sockaddr_in6 name{};
   socklen_t length = sizeof(name);
@@ -40,14 +43,14 @@ sockaddr_in6 name_of(const Fd& socket, decltype(getsockname) query) {
   return name;
 }
 
-std::string number_of(const void* address, socklen_t length) {
+std::string numeric_host_of(const void* address, socklen_t length) {
   std::array<char, NI_MAXHOST> text{};
   getnameinfo(static_cast<const sockaddr*>(address), length, text.data(), text.size(), nullptr, 0,
               NI_NUMERICHOST);
   return text.data();
 }
 
-// Each gives 0, or why not.
+// dial() and finish_connecting() return 0 on success, or else an errno value.
 int dial(const Fd& socket, const addrinfo& candidate) {
   const bool started = connect(socket.get(), candidate.ai_addr, candidate.ai_addrlen) == 0;
   return started || errno == EINPROGRESS ? 0 : errno;
@@ -72,7 +75,8 @@ int connection_error(const Fd& socket) {
   int error = 0;
   socklen_t length = sizeof(error);
   getsockopt(socket.get(), SOL_SOCKET, SO_ERROR, &error, &length);
-  // With no listener, a client that is given the very port it calls ends up connected to itself.
+  // If nobody listens on a local port, the kernel may pick that same port as the client's source
+  // port, and the socket then connects to itself. Treat that as a refusal.
   const sockaddr_in6 ours = name_of(socket, getsockname);
   const sockaddr_in6 theirs = name_of(socket, getpeername);
   return error == 0 && std::memcmp(&ours, &theirs, sizeof(ours)) == 0 ? ECONNREFUSED : error;
@@ -113,7 +117,7 @@ std::optional<std::string> source_towards(const Address& address) {
     const Fd probe = open_socket(next->ai_family, SOCK_DGRAM);
     if (!probe || connect(probe.get(), next->ai_addr, next->ai_addrlen) != 0) continue;
     const sockaddr_in6 own = name_of(probe, getsockname);
-    return number_of(&own, next->ai_addrlen);
+    return numeric_host_of(&own, next->ai_addrlen);
   }
   return std::nullopt;
 }
@@ -121,10 +125,10 @@ std::optional<std::string> source_towards(const Address& address) {
 Fd listen_on(Address& address) {
   std::string why;
   Candidates candidates = resolve(address, why);
-  // Many machines know their own name as a loopback address, but whoever gives the name means the
-  // address by which other hosts know it.
+  // Many machines resolve their own host name to a loopback address. A user who gives that name
+  // wants other hosts to connect, so listen on all interfaces.
   if (candidates && !is_loopback(address.host) &&
-      is_loopback(number_of(candidates->ai_addr, candidates->ai_addrlen))) {
+      is_loopback(numeric_host_of(candidates->ai_addr, candidates->ai_addrlen))) {
     const bool has_ipv6 = static_cast<bool>(open_socket(AF_INET6, SOCK_STREAM));
     candidates = resolve({has_ipv6 ? "::" : "0.0.0.0", address.port}, why);
   }
@@ -139,7 +143,7 @@ Fd listen_on(Address& address) {
     }
     const int number = errno;
     why = std::generic_category().message(number);
-    if (number == EADDRINUSE) break;  // clients would reach that one first
+    if (number == EADDRINUSE) break;  // clients would try the address in use before the others
   }
   throw Error(Code::system, fmt::format("cannot listen on {}: {}", address.to_string(), why));
 }

@@ -19,21 +19,22 @@ struct Address {
   uint16_t port = 0;
 };
 
-// If the port is 0, it becomes the one that the system chose. Throws `system`.
+// If `address.port` is 0, sets it to the port that the system chose. Throws `system`.
 Fd listen_on(Address& address);
 
-// Tries once, with each IP address that the name has.
+// Makes one attempt at each IP address that the host name resolves to.
 Connection connect_to(const Address& address, const Deadline& deadline);
 
-// connect_to() in two steps that do not wait, for a numeric address. `error` is 0 or the errno of
-// the first. The second is for a socket that has become writable, and gives 0 or its errno.
+// A non-blocking connect_to() for a numeric address. start_connecting() sets `error` to 0 or an
+// errno value. Once the socket is writable, connection_error() gives the outcome in the same form.
 Fd start_connecting(const Address& address, int& error);
 int connection_error(const Fd& socket);
 
-// The IP address from which this host would reach `address`, if it has a route. It sends nothing.
+// The local IP address from which this host would reach `address`, if there is a route. Sends no
+// packet.
 std::optional<std::string> source_towards(const Address& address);
 
-// Whether `host` is a loopback address or "localhost". It resolves nothing.
+// Whether `host` is a loopback address or "localhost". Makes no name lookup.
 bool is_loopback(std::string_view host);
 
 }  // namespace unisono::internal

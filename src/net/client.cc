@@ -1,3 +1,4 @@
+// The hello handshake and the receive loop of a Client.
 #include "net/client.hpp"
 
 #include <utility>

@@ -1,4 +1,4 @@
-// The client side of a Listener: shows the token, then sends requests and receives replies.
+// The client side of a Listener: presents the token, then sends requests and receives replies.
 #pragma once
 
 #include <optional>
@@ -15,8 +15,8 @@ class Client {
   enum class State : uint8_t {
     greeting,  // the listener has not answered our hello yet
     open,
-    denied,  // it did not accept the token
-    closed,  // it has gone, or is no Listener
+    denied,  // the listener rejected the token
+    closed,  // the peer has gone, or does not speak this protocol
   };
 
   // `socket` is connected, or will be by the first receive().
@@ -25,11 +25,11 @@ class Client {
   State state() const { return state_; }
   bool has_ended() const { return state_ > State::open; }
 
-  // Never waits. Nothing is sent before the listener has accepted the token.
+  // Never blocks. Frames are held back until the listener has accepted the token.
   void send(Frame frame);
 
-  // Drives the connection, and returns the next frame. It returns nothing if the connection has
-  // ended, or has been idle for `longest`.
+  // Drives the connection, and returns the next frame. Returns nothing if the connection has ended,
+  // or has been idle for `longest`.
   std::optional<Frame> receive(Millis longest = {});
 
   // For a caller that waits on many clients at once.

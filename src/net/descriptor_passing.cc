@@ -1,3 +1,4 @@
+// Sends and receives a descriptor over a Unix socket, with SCM_RIGHTS.
 #include "net/descriptor_passing.hpp"
 
 #include <sys/socket.h>
@@ -10,7 +11,7 @@
 namespace unisono::internal {
 namespace {
 
-// The inbox's secret, with room for one descriptor beside it.
+// A sendmsg() or recvmsg() message that holds the inbox's secret and one descriptor.
 struct DescriptorMessage {
   explicit DescriptorMessage(const Token& text = {}) : secret(text) {
     header.msg_iov = &data;

@@ -1,7 +1,8 @@
 // Passing a descriptor, such as that of shared memory, to other processes of this host.
 //
-// Nothing here waits. Each receiver opens an Inbox and publishes its token, the sender calls
-// deliver(), and the receivers collect. The ranks synchronise between those steps by other means.
+// Nothing here blocks. Each receiver opens an Inbox and publishes the inbox's token, the sender
+// calls deliver(), and each receiver calls collect(). The ranks must synchronise between these
+// steps by other means.
 #pragma once
 
 #include "net/unix_socket.hpp"
@@ -22,11 +23,11 @@ class Inbox {
   Fd listener_;
 };
 
-// Does nothing if the inbox's process has died, which the next synchronisation will show.
+// Does nothing if the inbox's process has died. The ranks' next synchronisation reports that death.
 void deliver(const JoinToken& inbox, const Fd& descriptor);
 
-// Throws `system` if `descriptor` is empty. The kernel drops one for which the receiver has no
-// room.
+// Throws `system` if `descriptor` is empty. The kernel drops a passed descriptor if the receiver is
+// at its limit of open files.
 void require_delivered(const Fd& descriptor);
 
 }  // namespace unisono::internal

@@ -1,3 +1,4 @@
+// Encoding frames, and reading and writing them without blocking.
 #include "net/frame.hpp"
 
 #include <sys/socket.h>

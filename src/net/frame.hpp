@@ -1,14 +1,14 @@
-// The framing of everything that ranks and stores say over sockets. UCX has its own.
+// The framing of every socket message between ranks, or between a rank and a store. Traffic over
+// UCX does not use it.
 //
 // On the wire: five little-endian 32-bit words (magic, kind, argument, key length, value length),
-// the key, and the value. The layout and the kinds' numbers stay as they are, so that a TCP store
-// serves the clients of any release.
+// the key, and the value. The layout and the numbers of the kinds must never change, so that a TCP
+// store can serve the clients of any release.
 #pragma once
 
 #include <cstdint>
 #include <optional>
 #include <string>
-#include <string_view>
 
 #include "net/socket.hpp"
 
@@ -22,7 +22,7 @@ struct Frame {
     reply,    // to any request, and to a hello with the right token
     missing,  // the reply to a get that found no value
     denied,   // the reply to a hello with a wrong token
-    message,  // of any other protocol, which gives the argument and the value their meaning
+    message,  // for any other protocol, which defines the argument and the value
   };
 
   static constexpr size_t kMaxKeyBytes = 1 << 10;
@@ -35,7 +35,7 @@ struct Frame {
   uint32_t argument = 0;
 };
 
-// The frames of one non-blocking socket.
+// Reads and writes frames on one non-blocking socket.
 class FrameStream {
  public:
   explicit FrameStream(Fd socket) : socket_(std::move(socket)) { disable_nagle(socket_); }
@@ -47,18 +47,18 @@ class FrameStream {
     return {socket_.get(), has_queued() ? short{POLLOUT} : short{POLLIN}, 0};
   }
 
-  // The peer has gone, or has sent something that is no frame or is past a limit.
+  // Whether the peer has gone, or has sent a malformed or oversized frame.
   bool broken() const { return broken_; }
 
-  // Reads what has come, and returns a frame once it is whole. A header that promises a value of
-  // more than `longest_value` breaks the stream before any memory is set aside.
+  // Reads the bytes that have arrived, and returns a frame once it is complete. A header that
+  // announces a value longer than `longest_value` breaks the stream before any memory is allocated.
   std::optional<Frame> receive(size_t longest_value);
 
   void queue(const Frame& frame) { outgoing_ += frame.encode(); }
   bool has_queued() const { return !outgoing_.empty(); }
 
-  // Sends as much as the socket takes. If the peer has gone it drops the rest, and receive() still
-  // gives the frames that the peer sent first.
+  // Sends as much of the queue as the socket takes. If the peer has gone, the rest is dropped, but
+  // receive() still returns the frames that the peer sent before it went.
   void flush();
 
  private:

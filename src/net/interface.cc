@@ -1,3 +1,4 @@
+// Lists this host's network interfaces, and chooses one.
 #include "net/interface.hpp"
 
 #include <arpa/inet.h>
@@ -19,7 +20,8 @@ namespace {
 
 constexpr const char* kInterfaceVariable = "UNISONO_INTERFACE";
 
-// Those that are up, once for each address that other hosts could use. IPv4 comes first.
+// The interfaces that are up, with one entry for each address that is not link-local. IPv4 entries
+// come first.
 std::vector<Interface> list_interfaces() {
   ifaddrs* first = nullptr;
   if (getifaddrs(&first) != 0) throw os_error("cannot list the network interfaces");
@@ -34,7 +36,7 @@ std::vector<Interface> list_interfaces() {
       bytes = &reinterpret_cast<const sockaddr_in6*>(next->ifa_addr)->sin6_addr;
     std::array<char, INET6_ADDRSTRLEN> text{};
     if (bytes == nullptr || inet_ntop(family, bytes, text.data(), text.size()) == nullptr) continue;
-    const std::string name = next->ifa_name;  // which may end in a label, as in eth0:1
+    const std::string name = next->ifa_name;  // may end in an alias label, as in eth0:1
     if (!std::string_view(text.data()).starts_with("fe80:"))
       found.push_back({name.substr(0, name.find(':')), text.data()});
   }

@@ -1,7 +1,6 @@
 // Which network interface a job uses.
 #pragma once
 
-#include <optional>
 #include <span>
 #include <string>
 
@@ -10,15 +9,17 @@
 namespace unisono::internal {
 
 struct Interface {
-  // The one that UNISONO_INTERFACE names. Or else the one that leads to the first of `targets` that
-  // is not this host itself, or else that of the default route. Throws if there is none.
+  // Chooses, in order of preference: the interface that UNISONO_INTERFACE names, if
+  // `heeds_variable`; the one that leads to the first of `targets` that is on another host; the one
+  // with the default route; any other but loopback. Throws if there is none.
   static Interface choose(std::span<const Address> targets = {}, bool heeds_variable = true);
+  // Whether UNISONO_INTERFACE is set.
   static bool is_named();
 
   bool is_ipv6() const { return number.find(':') != std::string::npos; }
 
   std::string name;
-  std::string number;  // its address
+  std::string number;  // the interface's numeric IP address
 };
 
 }  // namespace unisono::internal

@@ -1,3 +1,4 @@
+// The poll loop of a Listener: accepting, authenticating and serving clients.
 #include "net/listener.hpp"
 
 #include <sys/eventfd.h>
@@ -49,9 +50,9 @@ void Listener::accept_from(const Fd& socket) {
     clients_.erase(idle);
   }
   if (!accepted) return;
-  const auto is_stranger = [](const auto& entry) { return !entry.second.is_trusted; };
-  if (std::cmp_greater_equal(std::ranges::count_if(clients_, is_stranger), kMostStrangers))
-    clients_.erase(std::ranges::find_if(clients_, is_stranger));
+  const auto is_untrusted = [](const auto& entry) { return !entry.second.is_trusted; };
+  if (std::cmp_greater_equal(std::ranges::count_if(clients_, is_untrusted), kMostStrangers))
+    clients_.erase(std::ranges::find_if(clients_, is_untrusted));
   clients_.emplace(next_id_++, Client{FrameStream(std::move(accepted))});
 }
 
@@ -90,7 +91,8 @@ ListenerThread::ListenerThread(Listener& listener) : stop_(eventfd(0, EFD_CLOEXE
   thread_ = start_thread("unisono-listen", [this, &listener] {
     Backoff backoff;
     for (bool running = true; running;) {
-      // Out of descriptors or memory: clients retry, and some may have left by then.
+      // poll() throws if the process is out of descriptors or memory. Pause and carry on: new
+      // clients retry, and some of the old ones may have left by then.
       if (caught([&] { running = listener.poll(std::chrono::minutes(1), stop_); })) backoff.pause();
     }
   });

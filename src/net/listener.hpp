@@ -1,8 +1,9 @@
 // The server side of every protocol over sockets: the TCP store, the bootstrap root and the Paxos
-// acceptor. One thread serves all clients, and waits for none of them.
+// acceptor. One thread serves all clients, and never blocks on any of them.
 //
-// A client's first frame must be a hello with the token. Until then the handler does not see it, it
-// can make us allocate next to nothing, and a flood of such clients cannot crowd out the real ones.
+// A client's first frame must be a hello with the token. Until then the client is invisible to the
+// handler and can make the server allocate almost nothing. A flood of such unauthenticated clients
+// cannot crowd out the real ones.
 #pragma once
 
 #include <cstdint>
@@ -16,43 +17,43 @@
 
 namespace unisono::internal {
 
-// Names one connection. Numbers are not reused.
+// Identifies one connection. Ids are never reused.
 using ClientId = uint64_t;
 
 // For one thread at a time.
 class Listener {
  public:
-  // Its methods may call send() and close().
+  // The protocol on top of a Listener. A handler may call the Listener's send() and close().
   class Handler {
    public:
     virtual void on_frame(ClientId client, Frame frame) = 0;
     virtual void on_close(ClientId /*client*/) {}
     // Whether the client would connect again if we closed it to free a descriptor.
     virtual bool may_drop(ClientId /*client*/) const { return false; }
-    // Runs before each wait, and returns how long that may last.
+    // Runs before each wait for events, and returns how long the wait may last.
     virtual Millis before_wait(Millis longest) { return longest; }
 
    protected:
     ~Handler() = default;
   };
 
-  // Beyond this many clients that have not shown the token, the oldest is dropped. A real client
-  // that is dropped connects again.
+  // The most clients that may be connected without having presented the token. Beyond this, the
+  // oldest of them is dropped. A real client that is dropped connects again.
   static constexpr size_t kMostStrangers = 64;
 
   Listener(Handler& handler, std::string token, size_t max_value_bytes)
       : handler_(handler), token_(std::move(token)), max_value_bytes_(max_value_bytes) {}
 
-  // Takes clients from a listening socket, besides any that it has already.
+  // Adds a listening socket to accept clients from. A Listener may have several.
   void listen(Fd socket) { sockets_.push_back(std::move(socket)); }
   // Closes the listening sockets, and keeps the clients.
   void stop_listening() { sockets_.clear(); }
 
-  // Waits up to `longest` for something to do, and does it. Returns false, at once, if `stop` is
+  // Waits up to `longest` for socket events, and handles them. Returns false at once if `stop` is
   // readable. Throws if the process is out of descriptors.
   bool poll(Millis longest, const Fd& stop = {});
 
-  // Both ignore a client that has gone.
+  // send() and close() do nothing if the client has gone.
   void send(ClientId client, const Frame& frame);
   void close(ClientId client);
 
@@ -75,7 +76,7 @@ class Listener {
   ClientId next_id_ = 0;
 };
 
-// Polls a Listener on a thread of its own, for as long as it lives.
+// Polls a Listener on a background thread, until the ListenerThread is destroyed.
 class ListenerThread {
  public:
   explicit ListenerThread(Listener& listener);

@@ -1,3 +1,4 @@
+// Opening, accepting and polling non-blocking sockets.
 #include "net/socket.hpp"
 
 #include <netinet/in.h>
@@ -28,7 +29,7 @@ Fd open_socket(int family, int type) {
 }
 
 Fd accept_client(const Fd& listener) {
-  // So that another user's flood of connections cannot keep the caller here.
+  // Bounded, so that a flood of connections from another user cannot keep the caller in this loop.
   constexpr int kMostTries = 64;
   for (int tries = 0; tries < kMostTries; ++tries) {
     Fd client = Fd::close_on_fork(

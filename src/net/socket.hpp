@@ -18,20 +18,21 @@ struct Connection {
   std::string why = {};     // the failure, for a message
 };
 
-// Empty, with errno set, if the system refuses.
+// Returns an empty Fd, with errno set, on failure.
 Fd open_socket(int family, int type);
 
 // Whether any descriptor became ready within `longest`. A signal ends the wait early.
 bool poll_for(std::span<pollfd> watched, Millis longest);
 
-// Waits until `fd` has `events`, an error or an end. False if the deadline passed first.
+// Waits until `fd` has `events`, an error or a hang-up. Returns false if the deadline passes first.
 bool await_socket(const Fd& fd, short events, const Deadline& deadline);
 
-// The next client, or nothing if none waits. Throws if the process is out of descriptors. Clients
-// of a Unix socket that run as another user are dropped.
+// Accepts the next client, or returns an empty Fd if none is waiting. Throws if the process is out
+// of descriptors. On a Unix socket, clients that run as another user are dropped.
 Fd accept_client(const Fd& listener);
 
-// Whether the peer of a Unix socket runs as another user. False for TCP, which does not tell.
+// Whether the peer of a Unix socket runs as another user. Always false for TCP, which has no peer
+// credentials.
 bool is_other_user(const Fd& socket);
 
 // Makes TCP send small frames at once. It has no effect on a Unix socket.

@@ -1,3 +1,4 @@
+// Listening on, and connecting to, Unix sockets in the abstract namespace.
 #include "net/unix_socket.hpp"
 
 #include <sys/socket.h>

@@ -1,5 +1,5 @@
-// Sockets between the processes of one host. Their names are abstract, so they leave no files, and
-// both ends check that the other runs as the same user.
+// Unix sockets between the processes of one host. The names are in Linux's abstract namespace, so
+// they leave no files. Each end checks that the other runs as the same user.
 #pragma once
 
 #include "core/token.hpp"
@@ -7,8 +7,8 @@
 
 namespace unisono::internal {
 
-// The name of a Unix socket, which anyone on the host can list, and the secret that its clients
-// must show.
+// What a client needs to join a Unix socket: the socket's name, which anyone on the host can list,
+// and a secret that the client must present.
 struct JoinToken {
   static JoinToken create() { return {random_token(), random_token()}; }
 
@@ -16,10 +16,10 @@ struct JoinToken {
   Token secret = {};
 };
 
-// Empty if another socket has the name.
+// Returns an empty Fd if another socket has the name.
 Fd listen_at(const Token& name);
 
-// Tries once, and does not wait. Throws `system` if the socket is another user's.
+// Makes one attempt, without blocking. Throws `system` if the socket belongs to another user.
 Connection connect_to(const Token& name);
 
 }  // namespace unisono::internal

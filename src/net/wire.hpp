@@ -1,4 +1,4 @@
-// Plain values as bytes, between hosts of one byte order.
+// Serialises trivially copyable values as raw bytes. All hosts must have the same byte order.
 #pragma once
 
 #include <cstring>
@@ -54,7 +54,7 @@ std::vector<T> decode_all(std::string_view text) {
   return values;
 }
 
-// A list of strings as one.
+// Packs a list of strings into one string, each prefixed with its length.
 inline std::string bundle(const std::vector<std::string>& items) {
   std::string text;
   for (const std::string& item : items) text += encode(static_cast<uint32_t>(item.size())) + item;

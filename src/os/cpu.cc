@@ -1,3 +1,4 @@
+// Reads the CPU affinity, the cache sizes and the processor family.
 #include "os/cpu.hpp"
 
 #include <sched.h>

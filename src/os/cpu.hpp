@@ -1,4 +1,4 @@
-// What this machine's processors offer.
+// The CPUs and caches of this machine, and the processor quirks that affect speed.
 #pragma once
 
 #include <cstddef>
@@ -8,7 +8,8 @@ namespace unisono::internal {
 
 inline constexpr size_t kCacheLine = 64;
 
-// What different ranks write lies this far apart, because cores fetch lines in pairs.
+// The least distance between data that different ranks write. It is two cache lines, because cores
+// fetch lines in pairs.
 inline constexpr size_t kApart = 128;
 
 // The CPUs that the calling thread may run on, ascending.
@@ -20,23 +21,25 @@ struct Caches {
   size_t last_level_cpus = 8;  // how many CPUs share one last-level cache
 };
 
-// From sysfs. Where that is silent, the typical values above.
+// Read from sysfs. A value that sysfs lacks keeps the typical default in Caches.
 const Caches& caches();
 
-// What was measured on one family of processors. These change only the speed.
+// Behaviour measured on particular processor families. Quirks affect only speed, never results.
 struct Quirks {
-  // On AMD's, a core is up to ten times as slow to rewrite lines that another has read, as it is to
-  // stream to them, or to rewrite lines that the other has also written.
+  // On AMD processors, rewriting cache lines that another core has only read is up to ten times as
+  // slow as writing them with streaming stores, or as rewriting lines that the other core has also
+  // written.
   bool slow_to_regain_lines = false;
 
   // On Skylake servers, a plain copy to memory is up to a sixth slower with streaming stores.
   bool slow_to_stream_copies = false;
 };
 
-// This processor's. Tests set them, to run another's paths.
+// The quirks of this processor. Tests overwrite them to run the code paths of other processors.
 extern Quirks quirks;
 
-// Only a hint. GCC's builtin would fetch for reading, unless told to assume a newer processor.
+// Prefetches a cache line for writing. On x86, GCC's builtin would prefetch for reading unless the
+// build targets a newer processor.
 inline void prefetch_to_write(const void* address) {
 #if defined(__x86_64__)
   asm volatile("prefetchw (%0)" : : "r"(address));

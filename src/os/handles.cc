@@ -1,3 +1,4 @@
+// The system calls behind descriptors, shared-memory files and mappings.
 #include "os/handles.hpp"
 
 #include <fcntl.h>
@@ -97,7 +98,7 @@ void grow_memfd(const Fd& fd, size_t bytes) {
         Code::out_of_memory,
         fmt::format("{} bytes of shared memory are past the file size limit (ulimit -f)", bytes));
   }
-  // The seal answers EPERM if it is longer already.
+  // EPERM comes from F_SEAL_SHRINK, and means that the file is already longer.
   while (ftruncate(fd.get(), static_cast<off_t>(bytes)) != 0 && errno != EPERM) {
     if (errno != EINTR) throw os_error("cannot size shared memory");
   }

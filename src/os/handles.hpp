@@ -1,4 +1,4 @@
-// Owners of descriptors and mappings.
+// RAII owners of file descriptors and memory mappings.
 #pragma once
 
 #include <cstddef>
@@ -22,8 +22,9 @@ class Fd {
   }
   ~Fd();
 
-  // Owns the result of `open`, and has fork() close it in the child. Peers take an open socket to
-  // mean that its process is alive, so a child must not keep one open. `open` must not block.
+  // Owns the descriptor that `open` returns, and closes it in the child of any fork(). Peers take
+  // an open socket to mean that its process is alive, so a child must not keep one open. `open`
+  // must not block.
   static Fd close_on_fork(FunctionRef<int()> open);
 
   int get() const { return fd_; }
@@ -36,24 +37,25 @@ class Fd {
 
 Fd duplicate(const Fd& fd);
 
-// Raises the soft `ulimit -n`, as far as the hard limit allows, if it leaves no room for `count`
-// descriptors of ours beside the program's own. Only groups of hundreds of ranks get there.
+// Raises the soft `ulimit -n`, as far as the hard limit allows, if the library's `count`
+// descriptors would leave too few for the program. Only groups of hundreds of ranks need that many.
 void allow_descriptors(size_t count);
 
-// A file of `bytes` zero bytes that is in no file system and cannot shrink. /proc shows its label.
+// Creates an anonymous file of `bytes` zero bytes, sealed against shrinking. /proc shows `label`.
 Fd create_memfd(size_t bytes, const char* label = "unisono");
 
-// Makes it at least this long.
+// Makes the file at least `bytes` long.
 void grow_memfd(const Fd& fd, size_t bytes);
 
-// Gives back the pages of a range, which then reads as zeros.
+// Frees the pages of a range of the file, which then reads as zeros.
 void discard_pages(const Fd& fd, size_t offset, size_t bytes);
 
 class Mapping {
  public:
   Mapping() = default;
 
-  // Maps `fd` shared, or zeroed private memory if it is empty. Pages are allocated at first touch.
+  // Maps `fd` as shared memory. An empty `fd` gives zeroed private memory. Pages are allocated at
+  // first touch.
   Mapping(const Fd& fd, size_t bytes, size_t offset = 0);
 
   Mapping(Mapping&& other) noexcept

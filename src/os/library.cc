@@ -1,3 +1,4 @@
+// Finds a shared library on the linker's path or in pip's folders, and loads it.
 #include "os/library.hpp"
 
 #include <dlfcn.h>
@@ -19,13 +20,14 @@ std::vector<path> folders_in(const char* variable) {
   std::vector<path> folders;
   std::istringstream list(environment_variable(variable).value_or(""));
   for (std::string item; std::getline(list, item, ':');) {
-    // Code is never loaded from wherever the program happens to run.
+    // Skip relative paths, so that code is never loaded from the working directory.
     if (path(item).is_absolute()) folders.emplace_back(item);
   }
   return folders;
 }
 
-// Where pip puts packages, with the likeliest first. Running Python to ask would not be safe here.
+// The folders where pip puts packages, likeliest first. They are guessed from the environment,
+// because running Python to ask would not be safe here.
 std::vector<path> package_folders() {
   std::vector<path> folders = folders_in("PYTHONPATH");
   std::vector<path> prefixes;

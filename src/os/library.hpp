@@ -8,8 +8,8 @@ namespace unisono::internal {
 
 class Library {
  public:
-  // Looks where the dynamic linker does, and then in `pip_folder` of the Python installations at
-  // hand. Throws `unsupported`, with `title` and `advice`.
+  // Searches where the dynamic linker does, and then under `pip_folder` in the Python installations
+  // that the environment points to. Throws `unsupported`, with `title` and `advice` in the message.
   Library(std::string title, const char* file, std::string_view advice,
           std::string_view pip_folder = {});
 

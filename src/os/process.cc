@@ -1,3 +1,4 @@
+// Fork detection, the identity of the process, and starting threads with signals blocked.
 #include "os/process.hpp"
 
 #include <pthread.h>

@@ -1,4 +1,4 @@
-// Living in someone else's process: its forks and its signals.
+// Coping with the forks and signals of the program that the library runs in.
 #pragma once
 
 #include <atomic>
@@ -10,8 +10,9 @@
 
 namespace unisono::internal {
 
-// Tells an object that it is a forked child's copy. Such a copy has no threads, may hold locked
-// mutexes and shares memory with the parent's, so it must be neither used nor destroyed.
+// Lets an object detect that it is a copy in a forked child. Such a copy has lost its threads, may
+// hold locked mutexes and shares memory with the original, so it must be neither used nor
+// destroyed.
 class ForkGuard {
  public:
   ForkGuard();
@@ -38,7 +39,7 @@ T& per_process() {
   struct Instance {
     ForkGuard guard;
     T value;
-    Instance* parents = nullptr;  // keeps the parent's reachable, for leak checkers
+    Instance* parents = nullptr;  // keeps the parent's instance reachable for leak checkers
   };
   static std::atomic<Instance*> current{nullptr};
   Instance* seen = current.load();
@@ -50,17 +51,20 @@ T& per_process() {
   return seen->value;
 }
 
-// Lets go of a forked child's copy without destroying it.
+// Deliberately leaks an object that a forked child has inherited, so that its destructor never
+// runs.
 template <class T>
 void abandon(std::unique_ptr<T>& inherited) noexcept {
   static std::atomic<const void*> last{nullptr};
   last = inherited.release();
 }
 
-// Equal for two threads exactly if they share an address space. Pids repeat across namespaces.
+// A token that is equal for two threads exactly if they share an address space. A pid would not do,
+// because pids repeat across namespaces.
 const Token& process_identity();
 
-// Starts a thread with all signals blocked, so that it never takes one meant for the program.
+// Starts a thread that blocks all signals except faults, so that it never takes a signal meant for
+// the program.
 std::thread start_thread(const char* name, std::function<void()> body);
 
 }  // namespace unisono::internal

@@ -1,3 +1,4 @@
+// The task queue and the worker loop of SerialThread.
 #include "os/serial_thread.hpp"
 
 #include "os/process.hpp"
@@ -21,7 +22,7 @@ void SerialThread::start() {
 
 void SerialThread::post(std::function<void()> task) {
   start();
-  const std::shared_ptr<Queue> queue = queue_;  // the task may destroy us before we return
+  const std::shared_ptr<Queue> queue = queue_;  // the task may destroy *this before post() returns
   {
     const std::scoped_lock lock(queue->mutex);
     queue->tasks.push_back(std::move(task));

@@ -1,3 +1,4 @@
+// A worker thread with a queue of tasks.
 #pragma once
 
 #include <condition_variable>
@@ -18,15 +19,16 @@ class SerialThread {
   SerialThread(const SerialThread&) = delete;
   SerialThread& operator=(const SerialThread&) = delete;
 
-  // Lets the tasks finish. One of them may be what destroys it.
+  // Lets the posted tasks finish. A task may itself destroy the SerialThread.
   ~SerialThread();
 
-  // Starts the thread, which is the step that can fail.
+  // Starts the thread ahead of the first post(). Starting the thread is the step that can fail.
   void start();
 
   void post(std::function<void()> task);
 
-  // Waits until no task is left, unless a task is asking. Returns how many were ever posted.
+  // Waits until no task is left, or returns at once if called from a task. Returns the number of
+  // tasks ever posted.
   uint64_t drain();
 
  private:

@@ -1,3 +1,4 @@
+// A per-process registry of shared objects, keyed by id.
 #pragma once
 
 #include <map>
@@ -15,8 +16,8 @@ struct LiveObjects {
   std::map<Token, std::weak_ptr<T>> by_id;
 };
 
-// The process's live T with this id, or else what `make` returns. That is how ranks in one process
-// come to share one mapping of the same memory.
+// Returns this process's live T with this id, or else registers and returns what `make` creates.
+// Ranks in one process use it to share a single mapping of the same memory.
 template <class T, class Make>
 std::shared_ptr<T> shared_by_id(const Token& id, const Make& make) {
   auto& live = per_process<LiveObjects<T>>();

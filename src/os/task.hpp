@@ -11,8 +11,9 @@
 
 namespace unisono::internal {
 
-// A task that nobody has joined is left running, so that a call which hangs inside a vendor's
-// library cannot hang us. Such work must own all that it touches.
+// A Task that is destroyed without join() leaves its thread running, so that a call which hangs
+// inside a vendor's library cannot hang the caller too. Such work must own everything that it
+// touches.
 class Task {
  public:
   explicit Task(std::function<void()> work) {
@@ -26,14 +27,14 @@ class Task {
     if (thread_.joinable()) thread_.detach();
   }
 
-  // Whether the work ends within `longest`. Throws what it threw.
+  // Returns whether the work ends within `longest`. Rethrows the work's exception, if any.
   bool ends_within(Millis longest) const {
     if (result_.wait_for(longest) != std::future_status::ready) return false;
     result_.get();
     return true;
   }
 
-  // For work that has a deadline of its own. Throws what it threw.
+  // Waits without a limit, so the work needs its own deadline. Rethrows the work's exception.
   void join() {
     thread_.join();
     result_.get();

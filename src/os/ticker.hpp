@@ -1,3 +1,4 @@
+// A thread that calls a function periodically.
 #pragma once
 
 #include <functional>
@@ -10,8 +11,8 @@
 
 namespace unisono::internal {
 
-// Calls `tick` on a thread of its own, once a `period`, while it lives. A tick that throws is
-// skipped.
+// Calls `tick` once per `period`, on a thread of its own, until the Ticker is destroyed. Exceptions
+// from `tick` are ignored.
 class Ticker {
  public:
   Ticker(const char* name, Millis period, std::function<void()> tick)

@@ -1,3 +1,4 @@
+// The state machine that takes each send and receive from posted to done.
 #include "p2p/matcher.hpp"
 
 #include <algorithm>
@@ -21,7 +22,7 @@ Envelope envelope_of(Kind kind, const Operation& operation) {
 }
 
 Bytes bytes_of(const Operation& operation) {
-  // A receive was given a writable buffer, and a send does not write.
+  // The cast is safe: a receive was given a writable buffer, and a send never writes.
   const ConstBuffer buffer = operation.transfer.buffer();
   return {static_cast<std::byte*>(const_cast<void*>(buffer.data())), buffer.bytes()};
 }
@@ -31,7 +32,7 @@ bool accepts(const Operation& receive, int source, const Envelope& envelope) {
          (receive.peer == source || receive.peer == any_source);
 }
 
-Error misfit(int sender, const Envelope& sent, int receiver, const Envelope& wanted) {
+Error message_mismatch(int sender, const Envelope& sent, int receiver, const Envelope& wanted) {
   const auto contents = [](const Envelope& envelope) {
     return fmt::format("{} of {}", name_elements(envelope.count),
                        to_string(static_cast<DType>(envelope.dtype)));
@@ -58,12 +59,13 @@ Channel& Matcher::channel_to(int rank) {
 bool Matcher::advance() {
   ++pass_;
   moved_ = false;
-  // Messages that came early are older than any in the rings, so they are matched first. A receive
-  // that found none never will: from then on, each message is shown to it before being put by.
-  for (auto fresh = first_fresh(); fresh != operations_.end(); ++fresh) match_early(*fresh);
+  // Unexpected messages are older than any still in the rings, so new receives look at them first.
+  // A receive needs to look only once, because every later message is tried against the posted
+  // receives before it joins the unexpected ones.
+  for (auto fresh = first_fresh(); fresh != operations_.end(); ++fresh) match_unexpected(*fresh);
   for (Operation& operation : operations_) {
     if (operation.peer == any_source) {
-      // Start with another rank each time, so that a busy one starves nobody.
+      // Start at a different rank in each pass, so that a busy sender cannot starve the others.
       const auto size = static_cast<uint64_t>(size_);
       for (uint64_t i = 0; i < size && operation.state == State::posted; ++i) {
         drain(static_cast<int>((pass_ + i) % size));
@@ -82,13 +84,14 @@ std::pmr::list<Operation>::iterator Matcher::first_fresh() {
   return first;
 }
 
-void Matcher::match_early(Operation& receive) {
+void Matcher::match_unexpected(Operation& receive) {
   if (receive.state != State::posted) return;
-  const auto found = std::ranges::find_if(
-      early_, [&](const Early& early) { return accepts(receive, early.source, early.envelope); });
-  if (found == early_.end()) return;
+  const auto found = std::ranges::find_if(unexpected_, [&](const Unexpected& message) {
+    return accepts(receive, message.source, message.envelope);
+  });
+  if (found == unexpected_.end()) return;
   match(receive, found->source, found->envelope, found->data.data());
-  early_.erase(found);
+  unexpected_.erase(found);
 }
 
 void Matcher::drain(int source) {
@@ -116,7 +119,7 @@ void Matcher::take_message(int source, Cell& cell) {
   const size_t bytes = envelope.kind == Kind::eager
                            ? envelope.count * size_of(static_cast<DType>(envelope.dtype))
                            : 0;
-  early_.push_back({source, envelope, {data, data + bytes, early_.get_allocator()}});
+  unexpected_.push_back({source, envelope, {data, data + bytes, unexpected_.get_allocator()}});
 }
 
 void Matcher::take_answer(const Envelope& answer, int source) {
@@ -128,7 +131,7 @@ void Matcher::take_answer(const Envelope& answer, int source) {
   send->fifo = answer.fifo;
   send->state = answer.kind == Kind::grant ? State::writing : State::done;
   if (answer.kind == Kind::refusal) {
-    send->error = misfit(rank_, envelope_of(Kind::offer, *send), source, answer);
+    send->error = message_mismatch(rank_, envelope_of(Kind::offer, *send), source, answer);
   }
 }
 
@@ -141,7 +144,7 @@ void Matcher::match(Operation& receive, int source, const Envelope& envelope,
 
   const Envelope wanted = envelope_of(Kind::refusal, receive);
   const bool fits = envelope.count == wanted.count && envelope.dtype == wanted.dtype;
-  if (!fits) receive.error = misfit(source, envelope, rank_, wanted);
+  if (!fits) receive.error = message_mismatch(source, envelope, rank_, wanted);
   if (envelope.kind == Kind::offer) {
     receive.state = fits ? State::granting : State::refusing;
     return;
@@ -177,13 +180,13 @@ bool Matcher::step(Operation& operation) {
 
 bool Matcher::send_envelope(Operation& send) {
   Peer& peer = peers_[send.peer];
-  if (peer.blocked_in == pass_) return false;  // it must not overtake an earlier send
+  if (peer.blocked_in == pass_) return false;  // a send must not overtake an earlier one
   const ConstBytes data = bytes_of(send);
   const bool eager = channel_to(send.peer).may_send_eagerly(data.size());
   send.id = ++offers_;
   if (!channel_to(send.peer).push(envelope_of(eager ? Kind::eager : Kind::offer, send),
                                   eager ? data : ConstBytes())) {
-    // The peer may be stuck in the same way, so make room for it.
+    // The ring is full. The peer may be stuck sending to this rank too, so drain its messages.
     peer.blocked_in = pass_;
     drain(send.peer);
     return false;
@@ -200,18 +203,19 @@ bool Matcher::answer(Operation& receive) {
     receive.state = State::done;
     return true;
   }
-  if (lent_.all()) return false;
-  for (receive.fifo = 0; lent_[receive.fifo];) ++receive.fifo;
+  if (granted_.all()) return false;
+  for (receive.fifo = 0; granted_[receive.fifo];) ++receive.fifo;
   Fifo& fifo = fifos_[receive.fifo];
   fifo.slots_written = 0;
   fifo.slots_read = 0;
   if (!channel.push(envelope_of(Kind::grant, receive), {})) return false;
-  lent_.set(receive.fifo);
+  granted_.set(receive.fifo);
   receive.state = State::reading;
   return true;
 }
 
-// Even an empty message fills one slot. After its last, the sender leaves the fifo alone.
+// Even an empty message fills one slot. After writing the last slot the sender must not touch the
+// FIFO again, because the receiver may grant it to another sender.
 bool Matcher::write(Operation& send) {
   if (!channel_to(send.peer).write_slot(send.fifo, send.slots, next_piece(send))) return false;
   ++send.slots;
@@ -219,8 +223,9 @@ bool Matcher::write(Operation& send) {
   return true;
 }
 
-// A peer may take the data and go, and its receipt be lost. A rank that has left wants nothing
-// more, and in a collective neither does a dead one.
+// A peer may take the data and then leave or die, and its acknowledgement may be lost. So a send
+// also counts as delivered if the peer has left, or if the send is part of a collective and the
+// peer is dead.
 bool Matcher::is_delivered(const Operation& send) {
   if (channel_to(send.peer).has_delivered(send.mark)) return true;
   const Presence presence = group_.presence_of(send.peer);
@@ -242,7 +247,7 @@ bool Matcher::read(Operation& receive) {
   fifo.slots_read = ++receive.slots;
   channel_to(receive.peer).note_slot_read(receive.fifo);
   if (next_piece(receive).empty()) {
-    lent_.reset(receive.fifo);
+    granted_.reset(receive.fifo);
     receive.state = State::done;
   }
   return true;
@@ -251,7 +256,7 @@ bool Matcher::read(Operation& receive) {
 std::optional<Error> Matcher::take_mismatch() {
   for (int peer = 0; group_.has_mismatch_report() && peer < size_; ++peer) {
     if (const auto report = channel_to(peer).take_mismatch()) {
-      const Error error = misfit(rank_, report->first, peer, report->second);
+      const Error error = message_mismatch(rank_, report->first, peer, report->second);
       return Error(error.code(), fmt::format("an earlier {}", error.what()), {rank_, peer});
     }
   }

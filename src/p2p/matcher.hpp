@@ -1,9 +1,10 @@
-// The protocol of sends and receives. It never waits: the Mailbox does that.
+// Matches sends with receives, over any transport. The Matcher never blocks: the Mailbox does the
+// waiting.
 //
-// A small message is eager: it travels with its envelope, and the send is then done. A large one is
-// only offered. Once a receive matches the offer, it grants the sender one of its rank's fifos,
-// and the data flows through that. Nothing unmatched holds a fifo, so no order of posting can
-// deadlock.
+// A small message is eager: the data travels with its envelope, and the send is then done. A large
+// message uses a rendezvous: the sender first sends only an envelope, the offer. Once a receive
+// matches the offer, the receiver grants the sender one of its FIFOs, and the data flows through
+// that FIFO. No unmatched message holds a FIFO, so no order of posting can deadlock.
 #pragma once
 
 #include <bitset>
@@ -19,7 +20,7 @@
 
 namespace unisono::internal {
 
-// Of the transfers that make up a collective across hosts. No user's tag is negative.
+// The tag of the transfers that make up a collective across hosts. Users' tags are never negative.
 inline constexpr int kCollectiveTag = -1;
 
 struct Batch;
@@ -27,13 +28,13 @@ struct Batch;
 struct Operation {
   enum class State : uint8_t {
     unsent,    // a send, before its envelope is in the ring
-    offered,   // a send that awaits its answer
-    writing,   // a send with a fifo
+    offered,   // a send that waits for a grant or a refusal
+    writing,   // a send that is writing to a granted FIFO
     sent,      // a send whose data is on its way to another host
     posted,    // a receive with no message yet
-    granting,  // a receive that needs a fifo, and room to say so
-    refusing,  // a receive that needs room to turn down an offer
-    reading,   // a receive with a fifo
+    granting,  // a receive that waits for a free FIFO, and for ring space to send the grant
+    refusing,  // a receive that waits for ring space to refuse a mismatched offer
+    reading,   // a receive that is reading from its FIFO
     done,
   };
 
@@ -48,11 +49,11 @@ struct Operation {
   int peer;  // any_source until a message is matched
   State state;
   bool fresh = true;
-  bool moved = false;  // since the Mailbox last cleared this
+  bool moved = false;  // has made progress since the Mailbox last cleared this flag
   uint8_t fifo = 0;
   uint64_t id = 0;
   uint64_t slots = 0;  // written or read so far
-  uint64_t mark = 0;   // of its channel, once it is `sent`
+  uint64_t mark = 0;   // Channel::mark() after the last data, in state `sent`
   std::optional<Error> error;
 };
 
@@ -65,14 +66,14 @@ class Matcher {
     // Called once for each rank, at first use.
     virtual Channel& open_channel(int rank) = 0;
     virtual Presence presence_of(int rank) const = 0;
-    // Whether any channel has a MismatchReport for us.
+    // Whether any channel has a MismatchReport for this rank.
     virtual bool has_mismatch_report() const = 0;
 
    protected:
     ~Peers() = default;
   };
 
-  // `fifos` are this rank's own, which its peers' channels write to.
+  // `fifos` are this rank's own FIFOs, to which its peers write large messages.
   Matcher(int rank, int size, Peers& peers, std::span<Fifo, kFifos> fifos,
           std::pmr::memory_resource& memory)
       : rank_(rank),
@@ -81,34 +82,35 @@ class Matcher {
         fifos_(fifos),
         peers_(size),
         operations_(&memory),
-        early_(&memory) {}
+        unexpected_(&memory) {}
 
-  // In the order posted. The caller adds them, and removes those that are done.
+  // The pending operations, in the order posted. The caller appends new ones, and removes those
+  // that are done.
   std::pmr::list<Operation>& operations() { return operations_; }
 
-  // Does all that can be done now. False if that is nothing.
+  // Makes all the progress that is possible without blocking. Returns false if there was none.
   bool advance();
 
   // The `mismatch` of an eager send that has already completed, if there is one.
   std::optional<Error> take_mismatch();
 
  private:
-  // A message that came before its receive.
-  struct Early {
+  // An unexpected message, in MPI's sense: one that arrived before a matching receive was posted.
+  struct Unexpected {
     int source;
     Envelope envelope;
     std::pmr::vector<std::byte> data;
   };
 
   struct Peer {
-    Channel* channel = nullptr;  // from its first use
-    uint64_t drained_in = 0;     // these two are passes of advance()
-    uint64_t blocked_in = 0;
+    Channel* channel = nullptr;  // opened at first use
+    uint64_t drained_in = 0;     // the last pass of advance() that drained this peer's messages
+    uint64_t blocked_in = 0;     // the last pass that found the ring to this peer full
   };
 
   Channel& channel_to(int rank);
   std::pmr::list<Operation>::iterator first_fresh();
-  void match_early(Operation& receive);
+  void match_unexpected(Operation& receive);
   void drain(int source);
   void take_message(int source, Cell& cell);
   void take_answer(const Envelope& answer, int source);
@@ -128,8 +130,8 @@ class Matcher {
   std::span<Fifo, kFifos> fifos_;
   std::vector<Peer> peers_;
   std::pmr::list<Operation> operations_;
-  std::pmr::list<Early> early_;
-  std::bitset<kFifos> lent_;
+  std::pmr::list<Unexpected> unexpected_;
+  std::bitset<kFifos> granted_;
   uint64_t pass_ = 0;
   uint64_t offers_ = 0;
   bool moved_ = false;

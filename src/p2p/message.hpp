@@ -1,5 +1,5 @@
-// What sends and receives put in shared memory or on the network. Zero bytes are a valid state of
-// each type here. Raise kProtocolVersion with any change.
+// The structures that sends and receives put in shared memory or on the network. All-zero bytes are
+// a valid state of each. Raise kProtocolVersion with any change to this file.
 #pragma once
 
 #include <array>
@@ -11,24 +11,25 @@
 
 namespace unisono::internal {
 
-// The start of each cell in a ring. An eager message's data follows it.
+// The header of a message in a ring. An eager message's data follows the envelope.
 struct Envelope {
   enum class Kind : uint8_t { eager, offer, grant, refusal };
 
   Kind kind;
   uint8_t dtype;
-  uint8_t fifo;  // of a grant
+  uint8_t fifo;  // in a grant: the FIFO to write to
   int32_t tag;
   uint64_t count;
-  uint64_t id;  // of an offer, and of the answer to it
+  uint64_t id;  // pairs an offer with its grant or refusal
 };
 
 struct Cell {
-  std::atomic<uint64_t> stamp;  // 1 more than the number of envelopes before it in this ring
+  std::atomic<uint64_t> stamp;  // set last, to the envelope's number in the ring, counted from 1
   Envelope envelope;
 };
 
-// A pipe for one large message. Its receiver lends it to the sender.
+// A pipeline for the data of one large message. The receiver owns the FIFO, and grants it to one
+// sender at a time.
 struct Fifo {
   static constexpr size_t kSlots = 4;
   static constexpr size_t kSlotBytes = 32 << 10;

@@ -41,7 +41,7 @@ struct Boolean : Plain<uint8_t> {
   }
 };
 
-// For products: x86 cannot multiply bytes.
+// Widens bytes to 16 bits for products, because x86 has no vector multiply for bytes.
 struct WidenedByte {
   using Lane = uint16_t;
   using Stored = uint8_t;
@@ -56,7 +56,7 @@ struct WidenedByte {
   }
 };
 
-// Adds what makes a right shift by kDropped round to nearest even.
+// Adds the bias that makes a later right shift by kDropped round to nearest even.
 template <int kDropped, class D, class V>
 HWY_INLINE V add_rounding(D d, V bits) {
   const V odd = hn::And(hn::ShiftRight<kDropped>(bits), hn::Set(d, 1));
@@ -83,8 +83,9 @@ struct BFloat16 {
   }
 };
 
-// The even or the odd bf16 of each 32-bit word, which takes no shuffle to widen or to put back. A
-// NaN that comes of such values has no low bits either, so rounding cannot carry into its sign.
+// Handles the even or the odd bf16 of each 32-bit word, which needs no shuffle to widen or to
+// narrow. A NaN computed from bf16 values has its low 16 bits clear, so rounding cannot carry into
+// its sign.
 template <bool kOdd>
 struct BFloat16Half {
   using Stored = uint32_t;
@@ -103,7 +104,8 @@ struct BFloat16Half {
   }
 };
 
-// The floats with fewer exponent bits than f32, by integer arithmetic on the magnitude.
+// Converts the float formats that have fewer exponent bits than f32, by integer arithmetic on the
+// magnitude.
 template <int kExponentBits, int kMantissaBits, bool kHasInfinity>
 struct SmallFloat {
   using Lane = float;
@@ -116,7 +118,8 @@ struct SmallFloat {
   static constexpr int32_t kOverflow = kHasInfinity ? kNan + 1 - (1 << kMantissaBits) : kNan;
   static constexpr int32_t kWideInfinity = 0x7f800000;
   static constexpr int32_t kWideLeastNormal = kRebias + (1 << 23);
-  // An f32 whose last place is worth the least subnormal: adding it lets the FPU do the rounding.
+  // An f32 whose last mantissa bit equals the format's least subnormal. Adding it to a value makes
+  // the FPU round that value to a subnormal.
   static constexpr int32_t kMagic = kWideLeastNormal + (kDropped << 23);
 
   template <class D, class V>
@@ -157,7 +160,8 @@ struct SmallFloat {
 using Float8E4M3 = SmallFloat<4, 3, false>;
 using Float8E5M2 = SmallFloat<5, 2, true>;
 
-// Where Highway has no instruction for f16, its stand-in truncates and knows no infinity.
+// Use Highway's f16 conversions only where they are hardware instructions. Its software fallback
+// truncates, and does not handle infinity.
 #if (HWY_ARCH_X86 && HWY_TARGET <= HWY_AVX2 && !defined(HWY_DISABLE_F16C)) || \
     (HWY_ARCH_ARM_A64 && HWY_TARGET != HWY_SCALAR && HWY_TARGET != HWY_EMU128)
 struct Float16 {

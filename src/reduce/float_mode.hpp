@@ -1,3 +1,4 @@
+// Keeps reductions independent of the caller's floating-point mode.
 #pragma once
 
 #include <cstdint>
@@ -8,8 +9,9 @@
 
 namespace unisono::internal {
 
-// While it lives: round to nearest even, keep subnormals, trap on nothing. A library built with
-// -ffast-math, for one, switches subnormals off for the whole process.
+// Sets the default floating-point mode for a scope: round to nearest even, keep subnormals, and
+// trap on nothing. The caller's mode may differ. For example, loading a library built with
+// -ffast-math switches subnormals off for the whole process.
 class DefaultFloatMode {
  public:
   DefaultFloatMode() : callers_(read()) {

@@ -1,6 +1,5 @@
 // The SIMD loops. Highway compiles this file once per instruction set and picks one at run time.
 #include <algorithm>
-#include <array>
 #include <cstdint>
 #include <cstring>
 #include <utility>
@@ -23,7 +22,8 @@ HWY_BEFORE_NAMESPACE();
 namespace unisono::internal::HWY_NAMESPACE {
 namespace {
 
-// Heads and tails go one lane at a time, through memcpy: data need not be aligned to an element.
+// The elements before and after the full vectors go one lane at a time. They use memcpy, because
+// the data need not be aligned to the element size.
 template <class D>
 constexpr bool kOneLane = hn::MaxLanes(D()) == 1;
 
@@ -40,7 +40,7 @@ HWY_INLINE auto load(D d, const std::byte* from) {
 
 template <class D, class V>
 HWY_INLINE void store(D d, V value, std::byte* to, bool streamed) {
-  // Highway streams 16 bytes at least, whatever the vector holds.
+  // Highway's Stream() writes at least 16 bytes, even for a shorter vector.
   constexpr bool kCanStream = hn::MaxLanes(D()) * sizeof(hn::TFromD<D>) >= 16;
   if constexpr (kOneLane<D>) {
     const hn::TFromD<D> lane = hn::GetLane(value);
@@ -56,7 +56,8 @@ size_t bytes_to_boundary(const std::byte* pointer, size_t boundary) {
   return -reinterpret_cast<uintptr_t>(pointer) & (boundary - 1);
 }
 
-// A pass, copied to where stores through byte pointers cannot alias it, so it stays in registers.
+// A local copy of a Pass. Stores through byte pointers cannot alias the copy, so the compiler keeps
+// it in registers.
 struct Operands {
   HWY_INLINE explicit Operands(const Pass& pass)
       : inputs(pass.in.size()),
@@ -80,7 +81,8 @@ struct Operands {
   bool stream_second = false;
 };
 
-// Reduces elements that `In` loads and `Out` stores. Each element is kParts lanes.
+// The reduction loop. Loads with the codec `In` and stores with the codec `Out`. Each element is
+// kParts lanes: two for a complex number.
 template <class In, class Out, Op kOp, size_t kParts = 1>
 class Sweep {
  public:
@@ -91,7 +93,8 @@ class Sweep {
     const size_t count = pass.count * kParts;
     Operands on(pass);
 
-    // Long passes first align an output, since streaming needs that and split stores are slow.
+    // A long pass first aligns its first output to a cache line. Streaming stores need the
+    // alignment, and stores that straddle two lines are slow.
     constexpr size_t kAlignFromBytes = 4096;
     size_t at = 0;
     if (count * kOutBytes >= kAlignFromBytes) {
@@ -128,7 +131,8 @@ class Sweep {
     return Codec::widen(d, load(hn::Rebind<typename Codec::Stored, D>(), from));
   }
 
-  // Of the vectors at this byte of each input. With kIsPair, there are two and no divisor.
+  // Reduces one vector from each input, at byte `offset`. kIsPair promises exactly two inputs and
+  // no divisor.
   template <class Codec, bool kIsPair, class D>
   static HWY_INLINE auto tree(D d, const Operands& on, size_t offset) {
     auto value = read<Codec>(d, on.a + offset);
@@ -153,7 +157,8 @@ class Sweep {
                   Odd::narrow(d, tree<Odd, kIsPair>(d, on, offset)));
   }
 
-  // Returns how far it has come.
+  // The bf16 loop, which reduces even and odd elements separately. Returns the index of the first
+  // element that it has left undone.
   template <bool kIsPair, class D>
   static HWY_INLINE size_t by_halves(D d, const Operands& on, size_t at, size_t count) {
     const size_t elements = 2 * hn::Lanes(d);
@@ -165,7 +170,8 @@ class Sweep {
     return at;
   }
 
-  // Writes consecutive vectors to one output and then to the other, so that lines fill up whole.
+  // Writes consecutive vectors to one output and then to the other, so that each cache line is
+  // filled in one go.
   template <class D, class... V>
   static HWY_INLINE void write(D d, const Operands& on, size_t at, V... vectors) {
     write_narrowed(hn::Rebind<typename Out::Stored, D>(), on, at * kOutBytes,
@@ -188,7 +194,7 @@ class Sweep {
   }
 };
 
-// The one reduction in which lanes depend on their neighbours.
+// The product of complex numbers: the only reduction in which a lane depends on its neighbour.
 template <class T>
 class ComplexProduct {
  public:
@@ -221,7 +227,7 @@ class ComplexProduct {
     }
   }
 
-  // `right` may be null.
+  // Multiplies the numbers at `left` by those at `right`, or only loads them if `right` is null.
   template <class D, class V>
   static HWY_INLINE void pair(D d, const std::byte* left, const std::byte* right, size_t offset,
                               V& re, V& im) {

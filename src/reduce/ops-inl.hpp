@@ -18,8 +18,8 @@ namespace unisono::internal::HWY_NAMESPACE {
 
 namespace hn = hwy::HWY_NAMESPACE;
 
-// Unordered or equal operands are merged bit by bit. OR keeps a NaN a NaN and picks -0 over +0;
-// AND picks +0.
+// The float minimum or maximum. Operands that are equal or unordered (NaN) are merged bit by bit:
+// OR keeps a NaN a NaN and picks -0 over +0, and AND picks +0.
 template <Op kOp, class V>
 HWY_INLINE V float_extreme(V a, V b) {
   const V either = hn::Or(a, b);

@@ -1,14 +1,13 @@
-// One sweep of a SIMD kernel over a few arrays. The tree in reduce.cc is built from these.
+// A pass: one sweep of a SIMD kernel over a few arrays. reduce.cc builds its tree from passes.
 #pragma once
 
-#include <array>
 #include <cstddef>
 
 #include "reduce/reduce.hpp"
 
 namespace unisono::internal {
 
-// out = ((in[0] op in[1]) op (in[2] op in[3])) / divisor, less the inputs that are absent.
+// Computes out = ((in[0] op in[1]) op (in[2] op in[3])) / divisor. Absent inputs are left out.
 struct Pass {
   static constexpr size_t kMaxInputs = 4;
   static constexpr size_t kMaxOutputs = 2;
@@ -21,8 +20,8 @@ struct Pass {
 
 using Kernel = void (*)(const Pass&);
 
-// The two dtypes are equal, or one is a narrow float and the other f32. For `avg` it gives the
-// kernel of `sum`, which divides.
+// `in` and `out` must be equal, or else one is f32 and the other a narrower float. For `avg`,
+// returns the kernel of `sum`, which divides by Pass::divisor.
 Kernel find_kernel(DType in, DType out, Op op);
 
 }  // namespace unisono::internal

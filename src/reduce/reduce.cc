@@ -1,5 +1,6 @@
-// The pairwise tree, from passes of up to four inputs. Splitting n sources at the largest power of
-// two below n gives the same tree as reducing aligned groups of four, and then their results.
+// Reduces any number of sources as a pairwise tree, built from passes of up to four inputs. The
+// tree splits n sources at the largest power of two below n. Reducing aligned groups of four, and
+// then their results, gives that same tree.
 #include "reduce/reduce.hpp"
 
 #include <algorithm>
@@ -25,7 +26,8 @@ class Tree {
 
   size_t tile_count() const { return kTileBytes / size_of(accumulator_); }
 
-  // Reduces a tile's worth of `sources`, from byte `offset`, into `pass.out` as `result`.
+  // Reduces at most one tile of each source, from byte `offset`, and writes to `pass.out` in the
+  // dtype `result`.
   void run(std::span<const std::byte* const> sources, size_t offset, DType result,
            Pass pass) const {
     std::array<const std::byte*, Pass::kMaxInputs> inputs;
@@ -66,7 +68,8 @@ class Tree {
   for (size_t done = 0; done < count; done += tree.tile_count()) {
     const size_t now = std::min(tree.tile_count(), count - done);
     const size_t offset = done * element;
-    // One destination is written by the last pass itself; several are copies of a tile.
+    // The last pass writes a single destination directly. Several destinations are copied from a
+    // tile.
     const bool alone = destinations.size() == 1;
     const Destination result =
         alone ? Destination{destinations[0].data + offset, destinations[0].caching}
@@ -80,7 +83,8 @@ class Tree {
   }
 }
 
-// Parts of one size are the leaves of an ordinary tree. The last may be short.
+// Whether the parts can be reduced like the leaves of an ordinary tree: all have the same dtype and
+// cover the same number of ranks, except that the last may cover fewer.
 bool is_level(const Reducer& reducer, std::span<const Subtree> parts) {
   const auto like_first = [&](Subtree part) { return part.count == parts[0].count; };
   return std::all_of(parts.begin(), parts.end() - 1, like_first) &&
@@ -88,7 +92,8 @@ bool is_level(const Reducer& reducer, std::span<const Subtree> parts) {
          reducer.type_of(parts.back()) == reducer.type_of(parts[0]);
 }
 
-// `pass` covers a tile at most, unless the parts are level and few.
+// Reduces `parts` to their common node. `pass` may cover more than one tile only if is_level()
+// holds and there are at most Pass::kMaxInputs parts.
 void fold_tile(const Reducer& reducer, std::span<const Subtree> parts,
                std::span<const std::byte* const> data, size_t first, DType result,
                const Pass& pass) {

@@ -1,4 +1,4 @@
-// The reduction that every algorithm uses, and the copy that goes with it.
+// The reduction and the memory copy that every host algorithm uses.
 #pragma once
 
 #include <cstddef>
@@ -11,7 +11,7 @@
 
 namespace unisono::internal {
 
-// Streaming stores bypass the cache. They pay only for data that would not stay in it.
+// Streaming stores bypass the cache. They pay only for data that would not stay cached anyway.
 enum class Caching : bool { cached, streamed };
 
 struct Destination {
@@ -23,20 +23,21 @@ constexpr DType accumulator_of(DType dtype) {
   return dtype >= DType::f8e4m3fn && dtype <= DType::bf16 ? DType::f32 : dtype;
 }
 
-// Reduces `count` elements of the sources, by the pairwise tree in their order, into every
-// destination. Pointers may have any alignment, and a destination may be one of the sources. The
-// pair of `dtype` and `op` must be supported.
+// Reduces `count` elements of the sources, as a pairwise tree in source order, and writes the
+// result to every destination. Pointers may have any alignment, and a destination may be one of the
+// sources. `op` must be supported for `dtype`.
 void reduce(DType dtype, Op op, std::span<const std::byte* const> sources,
             std::span<const Destination> destinations, size_t count);
 
 void vector_copy(const std::byte* from, std::byte* to, size_t bytes, Caching caching);
 
-// The two ranges are disjoint or the same. With no bytes, the pointers may be null.
+// The source and the destination must be disjoint or identical. If `from` is empty, the pointers
+// may be null.
 inline void copy(std::span<const std::byte> from, std::byte* to,
                  Caching caching = Caching::cached) {
   if (from.empty() || from.data() == to) return;
-  // From this size memcpy uses `rep movsb`, which crawls on some processors unless both sides are
-  // aligned alike.
+  // From this size memcpy uses `rep movsb`, which is very slow on some processors unless the source
+  // and the destination have the same alignment.
   constexpr size_t kLongBytes = 2048;
   const bool is_skewed =
       (reinterpret_cast<uintptr_t>(from.data()) ^ reinterpret_cast<uintptr_t>(to)) % 64 != 0;

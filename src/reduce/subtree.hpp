@@ -1,4 +1,4 @@
-// Parts of the pairwise tree, for reductions whose inputs are not all in one place.
+// Subtrees of the pairwise reduction tree, for reductions whose inputs are on several hosts.
 #pragma once
 
 #include <algorithm>
@@ -18,7 +18,8 @@ struct Subtree {
   int count;
 };
 
-// Adds `next`, which lies after all of `forest`, and joins it with whatever it completes.
+// Appends `next`, whose ranks come after all those in `forest`. While the last two subtrees are
+// siblings, replaces them with their parent.
 inline void grow(std::vector<Subtree>& forest, Subtree next, int ranks) {
   for (; !forest.empty(); forest.pop_back()) {
     const auto [first, count] = forest.back();
@@ -33,13 +34,15 @@ inline void grow(std::vector<Subtree>& forest, Subtree next, int ranks) {
 
 // One reduction over a whole communicator.
 struct Reducer {
-  // A rank's input and the result have the caller's type, and all between that of the accumulator.
+  // The dtype of a node's value. Leaves and the root have the caller's dtype, and the partial
+  // results between them have the accumulator's.
   DType type_of(Subtree node) const {
     return node.count == 1 || node.count == ranks ? dtype : accumulator_of(dtype);
   }
 
-  // Reduces `count` elements of the partial results `parts`, from element `first`, to that of the
-  // one node that they make up. `data` has a pointer for each.
+  // Combines the partial results of `parts`, which together make up one node, into that node's
+  // value. `data` has a pointer for each part. Covers `count` elements, starting at element
+  // `first`.
   void fold(std::span<const Subtree> parts, std::span<const std::byte* const> data, size_t first,
             size_t count, std::byte* out) const;
 

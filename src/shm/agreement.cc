@@ -1,3 +1,4 @@
+// Finds out how the ranks' calls differ, and words the error.
 #include "shm/agreement.hpp"
 
 #include <algorithm>
@@ -84,11 +85,11 @@ class MismatchSearch {
     require_all([&](int rank) { return field(peers_.descriptor(rank)); }, verb, name);
   }
 
-  void require_all(ValueOfRank ballots, std::string_view verb, Name name,
+  void require_all(ValueOfRank value_of, std::string_view verb, Name name,
                    std::optional<int> block = {}) const {
-    if (!values_differ(ballots, size_)) return;
+    if (!values_differ(value_of, size_)) return;
     const std::string topic = block ? fmt::format("for block {}, ", *block) : "";
-    throw Rejection(mismatch_with_majority(ballots, size_, prefix() + topic, [&](uint64_t value) {
+    throw Rejection(mismatch_with_majority(value_of, size_, prefix() + topic, [&](uint64_t value) {
       return fmt::format("{} {}", verb, name(value));
     }));
   }
@@ -111,16 +112,16 @@ class MismatchSearch {
     throw Rejection(Error(first.code(), text, refusers));
   }
 
-  // A rank that passes only default-constructed buffers has no opinion on the dtype.
+  // A rank that passes only default-constructed buffers is left out of the comparison of dtypes.
   void check_dtypes() {
-    const auto ballot = [&](int rank) -> std::optional<uint64_t> {
+    const auto dtype_of_rank = [&](int rank) -> std::optional<uint64_t> {
       const CallDescriptor descriptor = peers_.descriptor(rank);
       const auto dtype = static_cast<DType>(descriptor.signature.dtype);
       if (descriptor.block_bytes == 0 && dtype == Buffer().dtype()) return std::nullopt;
       element_bytes_ = size_of(dtype);
       return descriptor.signature.dtype;
     };
-    require_all(ballot, "passed dtype",
+    require_all(dtype_of_rank, "passed dtype",
                 [](uint64_t value) { return std::string(to_string(static_cast<DType>(value))); });
   }
 
@@ -132,10 +133,11 @@ class MismatchSearch {
         [&](uint64_t bytes) { return elements(bytes); });
   }
 
-  // The checksum says only that something is wrong. One more round brings the details.
+  // The checksum shows only that some send and its receive disagree. One more exchange, of every
+  // rank's traffic, finds out which.
   [[noreturn]] void reject_traffic() {
     const bool permutes = call_.collective == Collective::permute;
-    // Every rank reads the traffic of every pair.
+    // Every rank reads the traffic of every pair, which is too much work in a larger group.
     constexpr int kMostRanks = 2048;
     if (size_ > kMostRanks)
       throw Rejection(
@@ -147,14 +149,14 @@ class MismatchSearch {
                             : Traffic{call_.in.block(peer).size(), call_.out.block(peer).size()};
     }
     peers_.show(mine);
-    if (!permutes) vote_on_blocks();
+    if (!permutes) compare_block_counts();
     reject_pairs(permutes);
   }
 
   Traffic traffic(int rank, int peer) const { return peers_.traffic(rank, peer); }
 
-  // Where every rank states the same count, the majority decides.
-  void vote_on_blocks() const {
+  // Checks the counts that every rank passes, for which the ranks outside the majority are blamed.
+  void compare_block_counts() const {
     const Shape& shape = call_.shape();
     const auto name = [&](uint64_t bytes) { return elements(bytes); };
     const auto stated = [&](int rank, int block) {
@@ -174,7 +176,8 @@ class MismatchSearch {
     }
   }
 
-  // Where only two ranks know a count, both are named.
+  // Checks the counts that only a sender and its receiver pass. There is no majority, so both ranks
+  // are blamed.
   [[noreturn]] void reject_pairs(bool permutes) const {
     std::vector<int> ranks;
     std::string first;

@@ -1,8 +1,7 @@
-// What happens when the ranks' descriptions of a call are not all alike.
+// Checks that all ranks made the same call, and reports a mismatch on every rank if they did not.
 #pragma once
 
 #include <span>
-#include <string>
 
 #include "core/call.hpp"
 #include "shm/team.hpp"
@@ -16,20 +15,22 @@ struct CallDescriptor {
   uint64_t checksum;
 };
 
-// What one rank sends to another, and expects from it: bytes, or for a permute 1 or 0.
+// The bytes that one rank sends to another, and the bytes that it expects from that rank. For a
+// permute, each field is 1 or 0, for yes or no.
 struct Traffic {
   uint64_t sent;
   uint64_t expected;
 };
 
-// The ranks of a call. All make the same requests of it, so it may answer with a collective.
+// Access to what every rank passed to a call. All ranks call these methods in the same order, so an
+// implementation may use a collective to answer.
 class PeerCalls {
  public:
   virtual int size() const = 0;
   virtual int rank_of(int rank) const { return rank; }
   virtual CallDescriptor descriptor(int rank) const = 0;
   virtual Error refusal(int rank) = 0;
-  // Every rank shows its traffic with each peer, and can then read that of any.
+  // Publishes this rank's traffic with each peer. Afterwards traffic() can read any rank's.
   virtual void show(std::span<const Traffic> own) = 0;
   virtual Traffic traffic(int rank, int peer) const = 0;
 
@@ -37,13 +38,15 @@ class PeerCalls {
   ~PeerCalls() = default;
 };
 
-// Throws a Rejection that says who differs in what. If the calls match after all, it returns
-// whether the algorithms do too. All ranks read the same claims, so all come to the same end.
+// Throws a Rejection that says which ranks differ and how. If the calls match, returns whether the
+// ranks also proposed the same algorithm. All ranks read the same descriptors, so all reach the
+// same result.
 bool check_calls_match(const Team& team, PeerCalls& peers, const Call& call);
-// With the claims in the flags of a call's first round.
+// The same check on one host, where the descriptors are in the flags of the call's first `round`.
 bool check_calls_match(Team& team, const Round& round, const Call& call);
 
-// Takes the turn of a call that has a refusal, and throws the Rejection that the others do.
+// Takes part in the first round of a call whose arguments are invalid on this rank, to pass the
+// error on. Throws the same Rejection as the other ranks.
 [[noreturn]] void refuse(Team& team, const Call& call);
 
 }  // namespace unisono::internal

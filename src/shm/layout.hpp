@@ -1,5 +1,5 @@
-// What lies in a group's segment. It starts as zero bytes, which are a valid state of every type
-// here, and nothing in it is a pointer that another process follows.
+// The layout of a group's shared-memory segment. The segment starts as all-zero bytes, which are a
+// valid state of every type here. It holds no pointer that another process follows.
 #pragma once
 
 #include <pthread.h>
@@ -22,43 +22,46 @@
 
 namespace unisono::internal {
 
-// Raise it with any change to this file or to the set-up messages.
+// Raise the version with any change to this file or to the set-up messages.
 inline constexpr uint32_t kProtocolVersion = 2;
 
-// What /proc calls the file of a segment.
+// The name under which /proc shows a segment's file.
 inline constexpr const char* kSegmentLabel = "unisono-group";
 
-// All that a rank needs, beside the descriptor, to map a segment. The first rank chooses it, so
-// ranks on unlike cores still agree.
+// All that a rank needs, besides the file descriptor, to map a segment. One rank chooses the spec
+// for all, so ranks on cores with different cache sizes still agree on the layout.
 struct SegmentSpec {
-  // With a new id, and sizes that suit this machine's caches.
+  // A spec with a new id, and with sizes that suit this machine's caches.
   static SegmentSpec for_ranks(int size);
 
   Token id = {};
   int32_t size = 0;
   uint64_t stage_bytes = 0;
-  uint64_t first_sequence = 0;  // tests start near a power of two
+  uint64_t first_sequence = 0;  // the round counter's start; tests set it near a power of two
 };
 
 struct Header {
-  // For a reader that has only the file. The version stays first, and is written last.
+  // For a reader that has only the file, such as `unisono inspect`. `version` must stay the first
+  // field, and is written last.
   std::atomic<uint32_t> version;
   std::atomic<int32_t> local_size;
   std::atomic<int32_t> size;           // of the communicator, which may span hosts
-  std::atomic<uint64_t> successor_at;  // where in the file a shrink has put the next segment
+  std::atomic<uint64_t> successor_at;  // the file offset of the segment that a shrink has made
 
-  std::atomic<uint32_t> first_to_decide;  // the seat whose RankState::survivors count, plus 1
+  // In a shrink: 1 + the local rank whose RankState::survivors all ranks adopt, or 0 if undecided.
+  std::atomic<uint32_t> first_to_decide;
 
-  // Every call reads these, and only trouble or sleep writes them.
-  alignas(kApart) std::atomic<uint32_t> first_to_fail;  // that rank plus 1
+  // Every call reads this cache line. After set-up, only a failure or a sleeping waiter causes a
+  // write.
+  alignas(kApart) std::atomic<uint32_t> first_to_fail;  // 1 + that local rank, or 0 if none failed
   std::atomic<uint32_t> is_formed;                      // all ranks have joined
   Doorbell bell;
 
-  alignas(kApart) std::atomic<uint64_t> lifeline_checks;  // of the lifelines
-  std::array<std::atomic<uint64_t>, 128> cpus;            // a bit for each that any rank may run on
+  alignas(kApart) std::atomic<uint64_t> lifeline_checks;  // how often all lifelines were checked
+  std::array<std::atomic<uint64_t>, 128> cpus;  // a bit for each CPU that any rank may use
 };
 
-// All of a call that ranks must agree on, bar its counts.
+// Everything in a call that the ranks must agree on, except the counts.
 struct Signature {
   static Signature of(const Call& call, Algorithm algorithm) {
     return {static_cast<uint8_t>(call.collective), static_cast<uint8_t>(call.dtype),
@@ -73,8 +76,8 @@ struct Signature {
   int32_t root;
 };
 
-// How a rank says that it has reached a round. Only the first round of a call fills in more than
-// the sequence number.
+// A rank announces that it has reached a round by storing the round's number in `sequence`. Only
+// the first round of a call fills in the signature, the block size and the checksum.
 struct alignas(kApart) Flag {
   std::atomic<uint64_t> sequence;
   Signature signature;
@@ -86,34 +89,34 @@ static_assert(offsetof(Flag, payload) + sizeof(Flag::payload) == kCacheLine);
 
 enum class Shrinking : uint32_t { not_yet, called, withdrawn };
 
-// These two read a RankState::last_call.
+// These two functions decode a RankState::last_call.
 inline uint64_t number_of_call(uint64_t last_call) { return last_call >> 8; }
 inline std::string name_last_call(uint64_t last_call) {
   return name_call(static_cast<Collective>(last_call & 0xff), number_of_call(last_call));
 }
 
-// What others need to know about one rank.
+// The state that one rank publishes to the other ranks of its host.
 struct RankState {
   bool is_blocked() const { return blocked_on_mail != 0 || blocked_on_signals != 0; }
 
-  // Written in each call, and read only in trouble.
-  alignas(kApart) std::atomic<uint64_t> last_call;  // its number * 256 + its Collective
+  // Written in each call. Read only to diagnose or recover from a stall or a failure.
+  alignas(kApart) std::atomic<uint64_t> last_call;  // the call's number * 256 + its Collective
   std::atomic<uint64_t> returned;                   // the number of the last call that has ended
-  std::atomic<uint64_t> enqueued;                   // these two are its StreamProgress
+  std::atomic<uint64_t> enqueued;                   // with `finished`, the rank's StreamProgress
   std::atomic<uint64_t> finished;
   std::atomic<uint32_t> blocked_on_mail;
   std::atomic<uint32_t> blocked_on_signals;
-  std::atomic<uint32_t> inside;  // it may be touching its peers' buffers
+  std::atomic<uint32_t> inside;  // nonzero while the rank may access its peers' buffers
 
   // Written only once a wait has gone to sleep. Times are from ticks().
-  std::atomic<uint64_t> delayed_call;  // as last_call
+  std::atomic<uint64_t> delayed_call;  // encoded like last_call
   std::atomic<int64_t> delayed_since;
   std::atomic<int64_t> blocked_since;
   std::atomic<int32_t> blocked_by;  // a rank, or any_source
 
   // Read often, and seldom written.
   alignas(kApart) std::atomic<Presence> presence;
-  std::atomic<uint32_t> mismatch_reports;  // how many have been made about its eager sends
+  std::atomic<uint32_t> mismatch_reports;  // pending reports of its mismatched eager sends
   Doorbell mail_bell;
   Token process;
   int32_t pid;
@@ -122,19 +125,21 @@ struct RankState {
 
   alignas(kApart) pthread_mutex_t lifeline;
   PackedError failure;
-  std::bitset<kMaxRanksPerHost> survivors;  // by seat
+  std::bitset<kMaxRanksPerHost> survivors;  // by local rank
 };
 
-// The header comes first, then two flags for each seat, and then the seats.
-inline size_t states_offset(size_t seats) { return sizeof(Header) + (2 * seats * sizeof(Flag)); }
+// A segment starts with the Header, then two Flags for each rank, then a RankState for each rank.
+inline size_t states_offset(size_t local_size) {
+  return sizeof(Header) + (2 * local_size * sizeof(Flag));
+}
 
-// A receiver's news for one sender.
+// What a receiver reports back to one sender: flow-control credits, and mismatches.
 struct alignas(kApart) Receipt {
   std::atomic<uint64_t> cells_read;
   std::atomic<uint64_t> eager_matched;
 
-  // An eager message that did not fit its receive. The receiver sets the flag; the sender clears
-  // it.
+  // An eager message whose count or dtype differed from its receive. The receiver sets
+  // `has_report`, and the sender clears it.
   std::atomic<uint32_t> has_report;
   Envelope sent;
   Envelope wanted;

@@ -1,3 +1,4 @@
+// The thread that holds a Lifeline's robust mutex, and the test for that thread's death.
 #include "shm/lifeline.hpp"
 
 #include "core/errors.hpp"
@@ -20,7 +21,7 @@ int initialise_and_lock(pthread_mutex_t& mutex) {
 
 Lifeline::Lifeline(pthread_mutex_t& mutex) {
   auto held = held_.get_future();
-  keeper_ = start_thread("unisono-alive", [this, &mutex, release = release_.get_future().share()] {
+  holder_ = start_thread("unisono-alive", [this, &mutex, release = release_.get_future().share()] {
     const int status = initialise_and_lock(mutex);
     held_.set_value(status);
     if (status != 0) return;
@@ -28,14 +29,14 @@ Lifeline::Lifeline(pthread_mutex_t& mutex) {
     pthread_mutex_unlock(&mutex);
   });
   if (const int status = held.get(); status != 0) {
-    keeper_.join();
+    holder_.join();
     throw os_error("cannot use a robust mutex", status);
   }
 }
 
 Lifeline::~Lifeline() {
   release_.set_value();
-  keeper_.join();
+  holder_.join();
 }
 
 void Lifeline::check(pthread_mutex_t& mutex, FunctionRef<void()> on_death) {

@@ -1,3 +1,4 @@
+// Posts batches of transfers, drives the Matcher, and checks for lost peers and time-outs.
 #include "shm/mailbox.hpp"
 
 #include <set>
@@ -36,7 +37,8 @@ Channel& Mailbox::open_channel(int rank) {
   return member_.remote()->channel_to(rank);
 }
 
-// A waiting thread takes the lock over and over. One that slept for it would seldom find it free.
+// Spins before it blocks. A thread in progress() retakes the lock constantly, so a thread that
+// slept on the lock would seldom wake to find it free.
 std::unique_lock<std::mutex> Mailbox::lock() {
   constexpr int kTries = 256;
   for (int tries = 0; tries < kTries; ++tries) {
@@ -47,7 +49,7 @@ std::unique_lock<std::mutex> Mailbox::lock() {
 }
 
 void Mailbox::post(std::span<const Transfer> transfers, Millis timeout, Completion& completion) {
-  // An eager send would not notice by itself that nobody is there.
+  // An eager send completes without the receiver, so check here that the receiver has not gone.
   for (const Transfer& transfer : transfers) {
     const int peer = transfer.peer();
     if (!transfer.is_send()) continue;
@@ -71,9 +73,9 @@ void Mailbox::post(std::span<const Transfer> transfers, Millis timeout, Completi
 }
 
 void Mailbox::progress(FunctionRef<bool()> done) {
-  // Steady traffic keeps the wait from sleeping, and so from checking. Another batch may be stuck
-  // all the while, so we also check every so often.
-  constexpr unsigned kWakesPerLook = 32;
+  // The wait checks peers and deadlines only before it sleeps, and steady traffic keeps it awake.
+  // Another batch may be stuck all that time, so this loop also checks periodically.
+  constexpr unsigned kWakesPerClockRead = 32;
   constexpr Millis kCheckEvery{10};
   std::optional<Deadline> next_check;
   for (unsigned wakes = 1; !done(); ++wakes) {
@@ -81,7 +83,7 @@ void Mailbox::progress(FunctionRef<bool()> done) {
     member_.wait(
         member_.state().mail_bell, Millis::max(), [&] { return done() || advance(); },
         [&] { check_batches(); }, [] { return Absence(); });
-    if (wakes % kWakesPerLook != 0 || (next_check && !next_check->expired())) continue;
+    if (wakes % kWakesPerClockRead != 0 || (next_check && !next_check->expired())) continue;
     if (next_check) member_.supervise_now([&] { check_batches(); });
     next_check.emplace(kCheckEvery);
   }
@@ -94,7 +96,8 @@ void Mailbox::find_and_throw_mismatch() {
 
 bool Mailbox::advance() {
   const auto held = lock();
-  // What a peer sent before the failure still counts, so look for the failure first.
+  // Messages that a peer sent before the failure must still be received, so read the failure flag
+  // before draining the channels.
   const bool failed = member_.failed();
   bool moved = false;
   try {
@@ -130,17 +133,18 @@ bool Mailbox::end_batches() {
   });
   if (ended == 0) return false;
   peer_check_.note_progress();
-  // Relaxed: it guards no memory. The next check sets it again if need be.
+  // Relaxed: the flag guards no memory. check_batches() sets it again if a thread is still blocked.
   member_.state().blocked_on_mail.store(0, std::memory_order_relaxed);
-  member_.state().mail_bell.ring();  // another of our threads may be waiting for that batch
+  member_.state().mail_bell.ring();  // another thread may be waiting for an ended batch
   return true;
 }
 
 // Throws if a batch has lost its peer, or is out of time.
 void Mailbox::check_batches() {
   const auto held = lock();
-  // What a rank sent before it went is taken first. Whatever is still missing then never comes.
-  if (peer_check_.look(member_)) {
+  // First receive all that a rank sent before it left or died. Whatever is still missing from that
+  // rank will never arrive.
+  if (peer_check_.update(member_)) {
     while (matcher_.advance()) end_batches();
     if (auto loss = find_loss()) throw Error(*loss);
   }
@@ -159,7 +163,7 @@ void Mailbox::check_batches() {
 
 std::optional<Error> Mailbox::find_loss() {
   for (const Operation& operation : matcher_.operations()) {
-    if (peer_check_.is_hopeless(operation.peer)) {
+    if (peer_check_.is_lost(operation.peer)) {
       return member_.loss(name_transfer(member_, operation.transfer),
                           member_.awaited_ranks(operation.peer));
     }
@@ -175,10 +179,10 @@ Absence Mailbox::absence_of(const Batch& batch) {
     if (call.empty()) call = name_transfer(member_, operation.transfer);
     for (const int rank : member_.awaited_ranks(operation.peer)) ranks.insert(rank);
   }
-  std::vector<int> culprits =
+  std::vector<int> stragglers =
       batch.is_collective ? member_.remote()->find_stragglers() : std::vector<int>();
-  if (culprits.empty()) culprits.assign(ranks.begin(), ranks.end());
-  return member_.absence(call, culprits);
+  if (stragglers.empty()) stragglers.assign(ranks.begin(), ranks.end());
+  return member_.absence(call, stragglers);
 }
 
 }  // namespace unisono::internal

@@ -1,4 +1,4 @@
-// Batches of sends and receives: waiting for them, their deadlines, and how they end.
+// One rank's pending batches of sends and receives: their progress, deadlines and completion.
 #pragma once
 
 #include <list>
@@ -19,10 +19,11 @@ struct Batch {
   size_t unfinished;
   bool is_collective;
   std::optional<Error> error = {};
-  std::optional<SupervisedWait> wait = {};  // from the first check since any of it moved
+  // The batch's time-out. It starts at the first check after the batch last made progress.
+  std::optional<SupervisedWait> wait = {};
 };
 
-// Thread-safe. `post` and `progress` are as in Transfers.
+// Thread-safe. See Transfers for the contracts of post() and progress().
 class Mailbox final : private Matcher::Peers {
  public:
   explicit Mailbox(Member& member);
@@ -32,7 +33,7 @@ class Mailbox final : private Matcher::Peers {
 
   // Throws the `mismatch` of an eager send that had already completed, if there is one.
   void throw_late_mismatch() {
-    // Relaxed: a hint; take_mismatch() looks properly.
+    // Relaxed: only a hint. take_mismatch() reads the report itself with seq_cst loads.
     if (member_.state().mismatch_reports.load(std::memory_order_relaxed) != 0) [[unlikely]] {
       find_and_throw_mismatch();
     }
@@ -54,7 +55,8 @@ class Mailbox final : private Matcher::Peers {
   Member& member_;
   std::mutex mutex_;
 
-  // Calls take their bookkeeping from here, and reach the heap only with thousands pending.
+  // Batches and operations are allocated from this arena. Calls reach the heap only when thousands
+  // of transfers are pending.
   Mapping arena_;
   std::pmr::monotonic_buffer_resource arena_resource_;
   std::pmr::unsynchronized_pool_resource pool_;

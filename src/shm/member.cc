@@ -1,3 +1,4 @@
+// Joining and leaving a segment, detecting dead ranks, and publishing the group's failure.
 #include "shm/member.hpp"
 
 #include <unistd.h>
@@ -35,7 +36,8 @@ Member::Member(std::shared_ptr<Segment> segment, GroupPosition position, Options
 Member::~Member() {
   state().presence = Presence::left;
   ring_all();
-  // A successor keeps the file open, so the last one out frees our part of it.
+  // After a shrink, the new segment keeps the same file open. So the last rank to leave the old
+  // segment frees its pages.
   if (header_.successor_at == 0) return;
   check_lifelines();
   for (int other = 0; other < local_size(); ++other) {
@@ -52,18 +54,19 @@ std::optional<int> Member::local_rank_of(int rank) const {
 }
 
 PeerState Member::peer_state(int rank) const {
-  const std::optional<int> seat = local_rank_of(rank);
-  if (!seat) return remote_ != nullptr ? remote_->peer_state(rank) : PeerState();
-  const RankState& theirs = segment_->state_of(*seat);
+  const std::optional<int> local = local_rank_of(rank);
+  if (!local) return remote_ != nullptr ? remote_->peer_state(rank) : PeerState();
+  const RankState& theirs = segment_->state_of(*local);
   return {theirs.presence, theirs.is_blocked(), theirs.last_call};
 }
 
 void Member::wait_slowly(Doorbell& bell, Millis timeout, FunctionRef<bool()> is_over,
                          FunctionRef<void()> check_peers, SupervisedWait::Describe describe) {
-  // Across hosts each check costs more, and news is slower anyway.
+  // Sleep longer across hosts, last_calls each check costs more and failures take longer to show
+  // anyway.
   constexpr Millis kLongestNapAcrossHosts{20};
   if (is_over()) return;
-  const auto drive_and_look = [&] {
+  const auto progress_and_test = [&] {
     if (remote_ != nullptr) remote_->progress();
     return is_over();
   };
@@ -82,7 +85,7 @@ void Member::wait_slowly(Doorbell& bell, Millis timeout, FunctionRef<bool()> is_
   const std::optional<Error> error = caught([&] {
     SupervisedWait(rank(), timeout, options_)
         .until(
-            bell, spin_, drive_and_look, before_sleep, [&] { return absence = describe(); },
+            bell, spin_, progress_and_test, before_sleep, [&] { return absence = describe(); },
             remote_ != nullptr ? kLongestNapAcrossHosts : kLongestNap);
   });
   if (error) fail(error->code() == Code::timeout ? loss_if_dead(absence.call, *error) : *error);
@@ -94,7 +97,7 @@ void Member::supervise_now(FunctionRef<void()> check_peers) {
   if (is_interrupted(options_)) fail(interruption(rank()));
 }
 
-// Shows `unisono inspect` since when the current collective has waited.
+// Records when the current collective began to wait, for `unisono inspect`.
 void Member::note_delay() const {
   const uint64_t call = state_.last_call;
   if (state_.delayed_call == call) return;
@@ -110,14 +113,14 @@ void Member::note_block(std::atomic<uint32_t>& cause, int source) const {
 
 std::string Member::current_call() const { return name_last_call(state_.last_call); }
 
-bool Member::shares_process_with(int seat) const {
-  const RankState& theirs = segment_->state_of(seat);
+bool Member::shares_process_with(int local) const {
+  const RankState& theirs = segment_->state_of(local);
   return theirs.presence != Presence::absent && theirs.process == state_.process;
 }
 
 void Member::start() noexcept {
   header_.is_formed = 1;
-  for (int rank = 0; rank < local_size(); ++rank) in_one_process_ &= shares_process_with(rank);
+  for (int local = 0; local < local_size(); ++local) in_one_process_ &= shares_process_with(local);
   int cpus = 0;
   for (const auto& word : header_.cpus) cpus += std::popcount(word.load());
   spin_ = local_size() <= cpus ? Spin::yes : Spin::no;
@@ -127,7 +130,8 @@ Error Member::first_failure_here() const {
   return segment_->state_of(static_cast<int>(header_.first_to_fail.load()) - 1).failure.unpack();
 }
 
-// Each rank writes the text in its own seat first, so one that dies here leaves nothing half done.
+// A rank writes the error to its own RankState before it claims `first_to_fail`, so a rank that
+// dies here never leaves a half-written failure.
 void Member::fail(const Error& error) {
   const std::scoped_lock lock(failure_mutex_);
   if (failed()) return;
@@ -138,17 +142,17 @@ void Member::fail(const Error& error) {
 }
 
 void Member::check_lifelines() {
-  for (int seat = 0; seat < local_size(); ++seat) check_lifeline(seat);
+  for (int local = 0; local < local_size(); ++local) check_lifeline(local);
 }
 
 void Member::check_on(int rank) {
-  if (const std::optional<int> seat = local_rank_of(rank)) return check_lifeline(*seat);
+  if (const std::optional<int> local = local_rank_of(rank)) return check_lifeline(*local);
   remote_->refresh(rank);
 }
 
-void Member::check_lifeline(int seat) {
-  RankState& theirs = segment_->state_of(seat);
-  if (theirs.presence != Presence::joined || shares_process_with(seat)) return;
+void Member::check_lifeline(int local) {
+  RankState& theirs = segment_->state_of(local);
+  if (theirs.presence != Presence::joined || shares_process_with(local)) return;
   Lifeline::check(theirs.lifeline, [&] {
     Presence joined = Presence::joined;
     theirs.presence.compare_exchange_strong(joined, Presence::dead);
@@ -166,10 +170,11 @@ void Member::check_lifelines_in_turn() {
 
 bool Member::is_gone(int rank) const { return presence_of(rank) > Presence::joined; }
 
-// Not through peer_state(), which reads a line that its owner writes in each call.
+// Avoids peer_state() for a local rank: that would read a cache line which the rank writes in every
+// call.
 Presence Member::presence_of(int rank) const {
-  const std::optional<int> seat = local_rank_of(rank);
-  return seat ? segment_->state_of(*seat).presence.load() : peer_state(rank).presence;
+  const std::optional<int> local = local_rank_of(rank);
+  return local ? segment_->state_of(*local).presence.load() : peer_state(rank).presence;
 }
 
 std::vector<int> Member::ranks_that_are(Presence presence) const {
@@ -193,11 +198,11 @@ Error Member::loss(std::string_view call, std::span<const int> needed) const {
                                                                   : "died, exited or cannot be reached")
                      : left.size() == 1 ? "dropped its communicator"
                                         : "dropped their communicators";
-  const std::string where = whereabouts(lost);
-  return {
-      Code::peer_lost,
-      fmt::format("{}: {} {}{}{}", call, name_ranks(lost), fate, where.empty() ? "" : "; ", where),
-      lost};
+  const std::string last_calls = describe_last_calls(lost);
+  return {Code::peer_lost,
+          fmt::format("{}: {} {}{}{}", call, name_ranks(lost), fate, last_calls.empty() ? "" : "; ",
+                      last_calls),
+          lost};
 }
 
 Error Member::loss_if_dead(std::string_view call, const Error& timeout) const {
@@ -206,14 +211,14 @@ Error Member::loss_if_dead(std::string_view call, const Error& timeout) const {
 }
 
 Absence Member::absence(std::string call, std::vector<int> ranks) const {
-  std::string detail = whereabouts(ranks);
+  std::string detail = describe_last_calls(ranks);
   const std::vector<int> dead = ranks_that_are(Presence::dead);
   if (!dead.empty())
     detail += fmt::format("{}{} died or exited", detail.empty() ? "" : "; ", name_ranks(dead));
   return {std::move(call), std::move(ranks), std::move(detail)};
 }
 
-std::string Member::whereabouts(std::span<const int> ranks) const {
+std::string Member::describe_last_calls(std::span<const int> ranks) const {
   constexpr size_t kMostShown = 8;
   std::string text;
   for (const int rank : ranks.first(std::min(ranks.size(), kMostShown))) {
@@ -230,7 +235,7 @@ std::string Member::whereabouts(std::span<const int> ranks) const {
 
 void Member::ring_all() const {
   header_.bell.ring();
-  for (int rank = 0; rank < local_size(); ++rank) segment_->state_of(rank).mail_bell.ring();
+  for (int local = 0; local < local_size(); ++local) segment_->state_of(local).mail_bell.ring();
 }
 
 }  // namespace unisono::internal

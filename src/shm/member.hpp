@@ -1,4 +1,5 @@
-// One rank's place in a segment: who else is there, who has gone, and whether the group has failed.
+// One rank's membership of its group: which ranks are present or gone, and whether the group has
+// failed.
 #pragma once
 
 #include <memory>
@@ -8,7 +9,6 @@
 #include <vector>
 
 #include <unisono/options.hpp>
-#include <unisono/transfer.hpp>
 
 #include "core/call.hpp"
 #include "core/wait.hpp"
@@ -18,16 +18,16 @@
 
 namespace unisono::internal {
 
-// Where a rank stands in its communicator.
+// A rank's position in its communicator.
 struct GroupPosition {
   int rank = 0;
   int size = 1;
-  // The ranks on its host, ascending. It may be left empty if that is all of them.
+  // The ranks on the same host, ascending. May be left empty if all ranks are on that host.
   std::vector<int> host_ranks = {};
 };
 
-// A segment holds the ranks of one host, and a "local rank" is an index among those. Plain ranks
-// are the communicator's, and are what all errors name. Thread-safe.
+// A segment holds the ranks of one host, and a "local rank" is an index among them. A plain "rank"
+// is a rank of the communicator, and errors always name those. Thread-safe.
 class Member {
  public:
   // Marks the rank as joined, and on destruction as left.
@@ -42,20 +42,21 @@ class Member {
   const Options& options() const { return options_; }
   RankState& state() const { return state_; }
 
-  // Before other threads use this.
+  // Call this before other threads use the Member.
   void set_remote(RemoteRanks* remote) { remote_ = remote; }
   // Null if the communicator is all on this host.
   RemoteRanks* remote() const { return remote_; }
   int rank() const { return rank_of(local_rank_); }
   int size() const { return size_; }
   int rank_of(int local) const { return ranks_.empty() ? local : ranks_[local]; }
-  // Nothing for a rank on another host.
+  // Returns nothing for a rank on another host.
   std::optional<int> local_rank_of(int rank) const;
   PeerState peer_state(int rank) const;
   Presence presence_of(int rank) const;
 
-  // Returns once `ready()`, or once the group has failed. It is a SupervisedWait that also checks
-  // the lifelines and drives the network, and whose errors fail the group.
+  // Returns once `ready()` is true or the group has failed. This is a SupervisedWait that also
+  // checks the lifelines and drives the network. A time-out, an interrupt or an error from
+  // `check_peers` is not thrown: it fails the group.
   template <class Ready, class CheckPeers, class Describe>
   void wait(Doorbell& bell, Millis timeout, const Ready& ready, const CheckPeers& check_peers,
             const Describe& describe) {
@@ -64,21 +65,22 @@ class Member {
     wait_slowly(bell, timeout, is_over, check_peers, describe);
   }
 
-  // What wait() does before a sleep, bar its deadline, for a caller that is too busy to sleep.
+  // Runs the checks that wait() makes before a sleep, except the deadline's, for a caller that is
+  // too busy to sleep.
   void supervise_now(FunctionRef<void()> check_peers);
 
-  // "all_reduce #41": the last that this rank announced.
+  // The name of the last collective that this rank announced, such as "all_reduce #41".
   std::string current_call() const;
 
-  // Once all ranks of the host have joined, and before other threads use this.
+  // Call this once all ranks of the host have joined, and before other threads use the Member.
   void start() noexcept;
   bool in_one_process() const { return in_one_process_; }
 
-  bool shares_process_with(int seat) const;
+  bool shares_process_with(int local) const;
 
   bool failed() const { return header_.first_to_fail.load() != 0; }
 
-  // The first failure that any rank published. Only if failed().
+  // The first failure that any rank published. Requires failed().
   Error failure() const {
     return remote_ != nullptr ? remote_->agreed_failure() : first_failure_here();
   }
@@ -93,14 +95,15 @@ class Member {
   // Publishes `error` and wakes everyone, unless the group has failed already.
   void fail(const Error& error);
 
-  // Looks for ranks that have died.
+  // Look for deaths among the ranks of this host, or for the death of one rank of any host.
   void check_lifelines();
   void check_on(int rank);
 
-  // The same, unless another rank has done it since we last asked. Waiters share the work that way.
+  // Calls check_lifelines(), unless another rank has taken a turn since this rank's last call.
+  // Waiting ranks share the work that way.
   void check_lifelines_in_turn();
 
-  // Whether `rank` has left, or a check_lifelines has found it dead.
+  // Whether `rank` has left, or has been found dead by an earlier check.
   bool is_gone(int rank) const;
 
   std::vector<int> ranks_that_are(Presence presence) const;
@@ -109,31 +112,32 @@ class Member {
     return internal::awaited_ranks(source, rank(), size_);
   }
 
-  // `peer_lost`, for the ranks among `needed` that are gone. The dead take the blame if there are
-  // any, since others may have left because of them.
+  // The `peer_lost` error for the ranks among `needed` that are gone. If any are dead, only those
+  // are blamed, since the others may have left because of them.
   Error loss(std::string_view call, std::span<const int> needed) const;
 
-  // `timeout`, unless a rank that it names has died, which is then the likelier cause.
+  // Returns `timeout`, or a `peer_lost` error if a rank that `timeout` names has died. The death is
+  // then the likelier cause.
   Error loss_if_dead(std::string_view call, const Error& timeout) const;
 
-  // `ranks` are ascending.
+  // Describes the ranks that a wait is missing, for a warning or a time-out. `ranks` must ascend.
   Absence absence(std::string call, std::vector<int> ranks) const;
 
   void announce(Collective collective, uint64_t number) {
-    // Relaxed: it only ever feeds a message.
+    // Relaxed: the value guards no memory, and only goes into messages.
     state().last_call.store((number << 8) + static_cast<uint64_t>(collective),
                             std::memory_order_relaxed);
   }
 
-  // Shows `unisono inspect`, and the peers' PeerCheck, that one of the user's threads is blocked on
-  // a message or signal from `source`.
+  // Publishes that one of the user's threads is blocked on a message or signal from `source`.
+  // `unisono inspect` and the peers' PeerCheck read this.
   void note_block(std::atomic<uint32_t>& cause, int source) const;
 
  private:
   // "rank 2's last collective was barrier #40", for the first few of `ranks`.
-  std::string whereabouts(std::span<const int> ranks) const;
+  std::string describe_last_calls(std::span<const int> ranks) const;
 
-  void check_lifeline(int seat);
+  void check_lifeline(int local);
   void wait_slowly(Doorbell& bell, Millis timeout, FunctionRef<bool()> is_over,
                    FunctionRef<void()> check_peers, SupervisedWait::Describe describe);
   void note_delay() const;

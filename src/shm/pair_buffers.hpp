@@ -1,9 +1,10 @@
-// Staging for data that has one reader.
+// Staging buffers for data that has one reader.
 //
-// A core rewrites a cache line several times faster if it was the last to read it. So each pair of
-// ranks has two pair_buffers, and each of the two holds one. Both fill theirs, meet, read the
-// other's, and keep the tray that they have read. A rank writes only to a tray that it holds, so
-// this needs no second buffer and is safe whatever rounds come between.
+// A core rewrites a cache line several times faster if it was the last to read that line. So each
+// pair of ranks has two buffers, and each rank of the pair holds one. Both ranks fill the buffer
+// that they hold, meet, read the other buffer, and from then on hold the one that they have read. A
+// rank writes only to a buffer that it holds, so the scheme needs no double buffering, and is safe
+// whatever other rounds come in between.
 #pragma once
 
 #include <algorithm>
@@ -22,20 +23,22 @@ class PairBuffers {
         stride_(segment.area_bytes()),
         bytes_(segment.stage_bytes() / std::max(segment.size() - 1, 1) / kApart * kApart) {}
 
-  // Of each.
+  // The size of one buffer.
   size_t bytes() const { return bytes_; }
 
-  // The one that `holder` fills for `reader`, another rank. At first it is in the holder's memory.
+  // The buffer that `holder` fills for `reader`, another rank. Before the first swap(), it lies in
+  // the holder's area of the segment.
   std::byte* of(int holder, int reader) const {
     const int home = swapped_ ? reader : holder;
     const int other = swapped_ ? holder : reader;
     return first_ + (home * stride_) + ((other > home ? other - 1 : other) * bytes_);
   }
 
-  // All ranks call this after the same meeting, each once it has done its reading.
+  // Exchanges the two buffers of every pair. All ranks call this after the same meeting, each once
+  // it has finished reading.
   void swap() { swapped_ = !swapped_; }
 
-  // Only a hint: the rank that has just sent us much, and got nothing back.
+  // A performance hint: the rank that has just sent this rank a large block and received nothing.
   std::optional<int> last_sender;
 
  private:

@@ -1,4 +1,4 @@
-// Whether a wait for a message or a signal can still end well.
+// Decides whether a wait for a message or a signal can still succeed.
 #pragma once
 
 #include <bitset>
@@ -8,22 +8,24 @@
 
 namespace unisono::internal {
 
-// A rank that has gone may have finished its work, so that alone fails no wait for any_source. Such
-// a wait is hopeless once all others have gone, or once one has died and all the rest are blocked.
+// A wait for one rank fails once that rank has gone. A wait for any_source does not fail merely
+// because some rank has gone, since that rank may have finished its work. It fails once all other
+// ranks have gone, or once one has died and all the rest are blocked.
 class PeerCheck {
  public:
-  // Returns whether any rank has gone. What they sent before is to be taken after this.
-  bool look(const Member& member) {
+  // Takes a snapshot of the peers, and returns whether any has gone. The caller must then collect
+  // what those ranks sent before they went, and only afterwards ask is_lost().
+  bool update(const Member& member) {
     bool any_dead = false;
     bool all_idle = member.state().is_blocked();
     all_gone_ = member.size() > 1;
     for (int rank = 0; rank < member.size(); ++rank) {
       if (rank == member.rank()) continue;
-      const PeerState seat = member.peer_state(rank);
-      gone_[rank] = seat.presence > Presence::joined;
-      any_dead |= seat.presence == Presence::dead;
+      const PeerState peer = member.peer_state(rank);
+      gone_[rank] = peer.presence > Presence::joined;
+      any_dead |= peer.presence == Presence::dead;
       all_gone_ &= gone_[rank];
-      all_idle &= gone_[rank] || seat.blocked;
+      all_idle &= gone_[rank] || peer.blocked;
     }
     if (!any_dead || !all_idle) {
       stalemate_.reset();
@@ -33,16 +35,17 @@ class PeerCheck {
     return gone_.any();
   }
 
-  // Something has moved.
+  // Restarts the stalemate timer, because a batch of transfers has ended.
   void note_progress() { stalemate_.reset(); }
 
-  bool is_hopeless(int source) const {
+  bool is_lost(int source) const {
     return source == any_source ? all_gone_ || (stalemate_ && stalemate_->expired())
                                 : gone_[source];
   }
 
  private:
-  // A rank that is about to wake still looks as if it waits.
+  // How long all ranks must stay blocked to count as stuck. A rank that is about to wake still
+  // appears blocked.
   static constexpr Millis kStalemate{30};
   static constexpr Millis kStalemateAcrossHosts{400};
 

@@ -1,3 +1,4 @@
+// Probes for shared memory and Unix sockets, and allocates page-aligned host memory.
 #include "shm/platform.hpp"
 
 #include <unistd.h>
@@ -12,7 +13,8 @@
 
 namespace unisono::internal {
 
-// Threads always work. Processes need what a sandbox may deny.
+// Groups of threads always work. Groups of processes need a memfd and a Unix socket, which a
+// sandbox may deny.
 std::string probe_host() {
   const auto obstacle = caught([] {
     create_memfd(0);

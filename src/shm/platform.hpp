@@ -1,4 +1,5 @@
-// What the host offers without a group. Both are as in Registration.
+// The host backend's `probe` and `allocate` functions, which need no group. See Registration in
+// api/registry.hpp.
 #pragma once
 
 #include <memory>

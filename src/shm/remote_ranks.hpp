@@ -1,4 +1,4 @@
-// The ranks of a communicator that are on other hosts, as far as this layer must know of them.
+// The interface through which the shared-memory layer sees the ranks on other hosts.
 #pragma once
 
 #include <vector>
@@ -8,29 +8,31 @@
 
 namespace unisono::internal {
 
-// What is known of a rank.
+// What this rank knows about a peer.
 struct PeerState {
   Presence presence = Presence::joined;
   bool blocked = false;
-  std::optional<uint64_t> last_call = {};  // as in RankState
+  std::optional<uint64_t> last_call = {};  // encoded like RankState::last_call
 };
 
 // Thread-safe.
 class RemoteRanks {
  public:
   virtual PeerState peer_state(int rank) const = 0;
-  // Has that brought up to date, in the background. `rank` may be any_source.
+  // Updates peer_state(rank) in the background. `rank` may be any_source.
   virtual void refresh(int rank) = 0;
-  // Asks everyone, and waits a moment. Returns the ranks that hold up our current collective, if it
-  // can tell.
+  // Queries the other hosts, and waits briefly for their answers. Returns the ranks that hold up
+  // this rank's current collective, or none if it cannot tell.
   virtual std::vector<int> find_stragglers() = 0;
   virtual Channel& channel_to(int rank) = 0;
-  // Once this host has failed: the failure that all hosts report. It may wait a moment for that.
+  // Once this host has failed: the failure that all hosts report. May wait briefly for them to
+  // agree.
   virtual Error agreed_failure() = 0;
 
-  // A waiting thread calls this over and over.
+  // Drives the network. A waiting thread calls this repeatedly.
   virtual void progress() = 0;
-  // One that goes to sleep on its seat's mail bell adds itself, to have it rung for any news.
+  // Counts the threads that sleep on this rank's `mail_bell`. A thread adds 1 before it sleeps and
+  // -1 afterwards, so that network events ring the bell meanwhile.
   virtual void add_sleepers(int count) = 0;
 
  protected:

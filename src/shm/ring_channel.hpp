@@ -1,4 +1,5 @@
-// One rank's ends of the two rings between it and a peer. Each ring has one writer and one reader.
+// A Channel over shared memory: one rank's ends of the two rings between that rank and a peer. Each
+// ring has one writer and one reader.
 #pragma once
 
 #include <optional>
@@ -13,7 +14,7 @@ namespace unisono::internal {
 
 class RingChannel final : public Channel {
  public:
-  // Between two seats.
+  // `rank` and `peer` are local ranks.
   RingChannel(const Segment& segment, int rank, int peer)
       : segment_(&segment), rank_(rank), peer_(peer) {}
 
@@ -41,13 +42,13 @@ class RingChannel final : public Channel {
   }
 
   void pop() override {
-    // Release: pairs with the acquire in has_credit(), after which the cell is written again.
+    // Release: pairs with the acquire in has_credit(), after which the sender may reuse the cell.
     ours().cells_read.store(++cells_read_, std::memory_order_release);
     wake_peer();
   }
 
   void note_eager_matched() override {
-    // Relaxed: it guards no memory.
+    // Relaxed: the counter guards no memory.
     ours().eager_matched.store(++eager_matched_, std::memory_order_relaxed);
   }
 
@@ -81,7 +82,8 @@ class RingChannel final : public Channel {
  private:
   void wake_peer() const { segment_->state_of(peer_).mail_bell.ring(); }
 
-  // Reads the peer's line only when the last value seen is not enough.
+  // Whether fewer than kRingCells are outstanding. `seen` caches the peer's counter `returned`, so
+  // the peer's cache line is read only when the cached value gives no credit.
   static bool has_credit(uint64_t used, uint64_t& seen, const std::atomic<uint64_t>& returned) {
     // Acquire: pairs with the release in pop().
     if (used - seen >= kRingCells) seen = returned.load(std::memory_order_acquire);

@@ -1,3 +1,4 @@
+// Sizes, creates and maps a segment, and the later parts of its file.
 #include "shm/segment.hpp"
 
 #include <algorithm>
@@ -12,7 +13,7 @@ namespace unisono::internal {
 namespace {
 
 constexpr size_t kPage = 4096;
-// Mappings start on a page, which on AArch64 may be this long.
+// A mapping must start on a page boundary, and AArch64 pages may be this large.
 constexpr size_t kLargestPage = 64 << 10;
 
 constexpr size_t round_up(size_t bytes, size_t unit) { return (bytes + unit - 1) / unit * unit; }
@@ -21,9 +22,9 @@ constexpr size_t round_up(size_t bytes, size_t unit) { return (bytes + unit - 1)
 
 SegmentSpec SegmentSpec::for_ranks(int size) {
   check_fits_one_host(size);
-  // Both stages, or the pair_buffers, and the data that passes through them should fit the
-  // second-level cache. With many ranks, though, each one's share of a stage must stay long enough
-  // to pay for its round.
+  // Both stages (or the pair buffers), and the data that passes through them, should fit the L2
+  // cache. With many ranks, though, each rank's share of a stage must stay large enough to pay for
+  // the synchronisation of a round.
   constexpr size_t kLeastShare = 16 << 10;
   constexpr size_t kLeast = 64 << 10;
   constexpr size_t kMost = 768 << 10;
@@ -35,8 +36,8 @@ Segment::Offsets::Offsets(const SegmentSpec& spec) {
   constexpr size_t kRingsBytes = 1 << 20;
   const auto ranks = static_cast<size_t>(spec.size);
   cell_bytes = std::min(std::bit_floor(kRingsBytes / (ranks * kRingCells)), kPage);
-  seats = states_offset(ranks);
-  areas = round_up(seats + (ranks * sizeof(RankState)), kPage);
+  states = states_offset(ranks);
+  areas = round_up(states + (ranks * sizeof(RankState)), kPage);
   fifos = 3 * spec.stage_bytes;
   receipts = fifos + (kFifos * sizeof(Fifo));
   rings = round_up(receipts + (ranks * sizeof(Receipt)), kPage);

@@ -1,4 +1,4 @@
-// The memory that the ranks of one group share.
+// The shared memory of the ranks of one group on one host.
 #pragma once
 
 #include <memory>
@@ -11,10 +11,11 @@ namespace unisono::internal {
 
 enum class Sharing : bool { threads, processes };
 
-// Pages are allocated when first touched, which for a stage is by its owner. Thread-safe.
+// Pages are allocated at first touch, and a stage is first touched by the rank that owns it.
+// Thread-safe.
 //
-// The extension and the successor lie further on in the same file. So each rank reaches them by
-// itself, and needs nothing from another that may be dying.
+// The extension, and the successor segment after a shrink, lie further on in the same file. So each
+// rank can map them by itself, and needs nothing from another rank, which may be dying.
 class Segment {
  public:
   static std::shared_ptr<Segment> create(const SegmentSpec& spec, Sharing sharing);
@@ -24,13 +25,14 @@ class Segment {
 
   Segment(const SegmentSpec& spec, Sharing sharing, Fd memory, size_t start = 0);
 
-  // More memory, of the same size for all ranks. They ask for it before they ask for a successor.
+  // Maps extra shared memory. All ranks must pass the same size, and must call this before they
+  // call successor().
   std::byte* extension(size_t bytes);
 
   // The segment of the `size` ranks that a shrink keeps.
   std::shared_ptr<Segment> successor(int size);
 
-  // Once no rank will touch them again: frees the stages, the mailboxes and the extension.
+  // Frees the stages, the message buffers and the extension. No rank may touch them afterwards.
   void discard_bulk() const;
 
   const SegmentSpec& spec() const { return spec_; }
@@ -46,11 +48,11 @@ class Segment {
   Flag& flag(int rank, size_t parity) const {
     return at<Flag>(sizeof(Header))[(parity * size()) + rank];
   }
-  RankState& state_of(int rank) const { return at<RankState>(offsets_.seats)[rank]; }
+  RankState& state_of(int rank) const { return at<RankState>(offsets_.states)[rank]; }
   std::byte* stage(int rank, size_t parity) const {
     return at<std::byte>(area(rank) + (parity * stage_bytes()));
   }
-  // As long as a stage.
+  // The rank's pair buffers, which together are as large as one stage.
   std::byte* pair_buffers(int rank) const { return stage(rank, 2); }
   Fifo& fifo(int receiver, size_t index) const {
     return at<Fifo>(area(receiver) + offsets_.fifos)[index];
@@ -58,25 +60,25 @@ class Segment {
   Receipt& receipt(int sender, int receiver) const {
     return at<Receipt>(area(receiver) + offsets_.receipts)[sender];
   }
-  // Where the envelope with this number goes.
+  // The cell for envelope `number` in the ring from `sender` to `receiver`.
   Cell& cell(int sender, int receiver, uint64_t number) const {
     const size_t index = (sender * kRingCells) + (number % kRingCells);
     return *at<Cell>(area(receiver) + offsets_.rings + (index * cell_bytes()));
   }
 
-  // What the segment holds for each rank, at most.
+  // An upper bound on the segment's memory for each rank.
   size_t bytes_per_rank() const { return offsets_.end / size(); }
 
  private:
-  // The header, the flags and the seats, then an area for each rank that starts with its stages
-  // and pair_buffers.
+  // A segment holds the header, the flags and the rank states, and then an area for each rank. An
+  // area starts with the rank's two stages and its pair buffers.
   struct Offsets {
     explicit Offsets(const SegmentSpec& spec);
 
     size_t cell_bytes;
-    size_t seats;
+    size_t states;
     size_t areas;
-    size_t fifos;  // these three are within an area
+    size_t fifos;  // this and the next two are offsets within an area
     size_t receipts;
     size_t rings;
     size_t area_bytes;

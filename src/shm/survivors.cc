@@ -1,9 +1,8 @@
-// On one host, agreeing takes one compare-and-swap. A rank that has seen enough writes its list of
-// survivors in its own seat, and then claims the header. The first claim counts for all, and a
-// rank that dies on the way leaves nothing half done.
+// The agreement on a shrink's survivors on one host, which takes one compare-and-swap. A rank that
+// is ready to decide writes its list of survivors to its own RankState, and then tries to claim
+// Header::first_to_decide. All ranks adopt the list of the first claim, and a rank that dies on the
+// way never leaves a half-written decision.
 #include "shm/survivors.hpp"
-
-#include <algorithm>
 
 #include <fmt/format.h>
 
@@ -12,7 +11,7 @@ namespace {
 
 struct ShrinkCallers {
   std::bitset<kMaxRanksPerHost> callers = {};
-  std::vector<int> absent = {};  // neither gone nor calling
+  std::vector<int> absent = {};  // not gone, and not in shrink()
   bool more_may_call = false;
 };
 
@@ -50,7 +49,7 @@ Error no_majority(int rank, std::vector<int> absent) {
 
 std::vector<int> agree_on_survivors(Member& member, const Options& options) {
   Header& header = member.segment().header();
-  // A time-out is no error here: it is the moment to decide without the absent.
+  // A time-out is not an error here: it is the moment to decide without the absent ranks.
   SupervisedWait wait(member.rank(), options.timeout, options);
   const auto decide = [&] {
     if (is_interrupted(options)) throw interruption(member.rank());
@@ -66,7 +65,7 @@ std::vector<int> agree_on_survivors(Member& member, const Options& options) {
     }
     if (header.first_to_decide == 0) throw no_majority(member.rank(), count.absent);
   };
-  // The last to call finds everyone there.
+  // The last rank to call shrink() finds all the others there, and decides without waiting.
   if (header.first_to_decide == 0) decide();
   await_slowly(header.bell, Spin::no, [&] { return header.first_to_decide != 0; }, decide);
 

@@ -1,3 +1,4 @@
+// The first meeting of a call, which compares the ranks' arguments, and the check for lost peers.
 #include "shm/team.hpp"
 
 #include <algorithm>
@@ -58,7 +59,8 @@ std::vector<int> Team::absent_from(const Round& round) const {
   return ranks;
 }
 
-// If the round is still open after a rank has gone, that rank cannot have finished it.
+// Throws if a rank has gone and the round is incomplete. The departures are read first: if the
+// round is still incomplete after a rank has gone, that rank cannot have finished the round.
 void Team::check_peers(const Round& round) const {
   std::vector<int> gone;
   for (int local = 0; local < size_; ++local) {

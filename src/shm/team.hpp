@@ -1,9 +1,12 @@
-// The one primitive that all algorithms are built on: the round.
+// The round: the one primitive that all shared-memory algorithms are built on.
 //
-// In a round, each rank writes its stage, raises its flag, waits for all other flags, and may then
-// use any rank's stage. Rounds alternate between two stages and two flags. That is all the
-// protection they need: a rank cannot start round r + 2, which reuses the memory of round r, until
-// every rank has raised its flag for r + 1, and a rank does that only when it is done with r.
+// Each rank has a stage, which is a staging buffer in shared memory, and a flag. In a round, each
+// rank writes its stage and then meets the others: it raises its flag and waits for all other
+// flags. It may then use any rank's stage.
+//
+// Rounds alternate between two stages and two flags, and need no other protection. A rank cannot
+// start round r + 2, which reuses the memory of round r, until every rank has raised its flag for r
+// + 1, and a rank raises that flag only when it is done with r.
 #pragma once
 
 #include <algorithm>
@@ -20,7 +23,8 @@
 
 namespace unisono::internal {
 
-// Every rank throws this from the same round, so the group stays usable.
+// An error in a call's arguments. Every rank throws it from the same round, so the group stays
+// usable.
 class Rejection : public Error {
  public:
   explicit Rejection(const Error& error) : Error(error) {}
@@ -43,9 +47,10 @@ class Round {
     return flag(rank).sequence.load(std::memory_order_acquire) == sequence_;
   }
 
-  // Raises our flag, and calls `wait(all_arrived)`, which returns once that holds or the group has
-  // failed. False if some are missing then. A rank may finish this round and then fail the group,
-  // and the round is still whole.
+  // Raises this rank's flag and calls `wait(all_arrived)`, which must return once all ranks have
+  // arrived or the group has failed. Returns false if some ranks are then still missing. A failure
+  // alone does not make the result false, because a rank may finish this round and fail the group
+  // afterwards.
   template <class Wait>
   [[nodiscard]] bool meet(int rank, int size, Doorbell& bell, const Wait& wait) const {
     // Release: publishes the flag and the stage to has_arrived().
@@ -57,7 +62,7 @@ class Round {
     };
     wait(all_arrived);
     if (!all_arrived()) return false;
-    // The last to arrive gets here without waiting, so ringing now wakes sleepers soon enough.
+    // The last rank to arrive gets here without waiting, so it wakes the sleepers promptly.
     bell.ring();
     return true;
   }
@@ -69,7 +74,7 @@ class Round {
   uint64_t sequence_;
 };
 
-// One rank's view of the rounds. For one thread at a time.
+// One rank's view of the rounds on its host. Ranks here are local ranks. For one thread at a time.
 class alignas(kApart) Team {
  public:
   explicit Team(Member& member);
@@ -82,10 +87,11 @@ class alignas(kApart) Team {
   int size() const { return size_; }
   size_t stage_bytes() const { return segment_.stage_bytes(); }
 
-  // A stage, divided among the ranks in whole cache lines.
+  // The size of one rank's share, when a stage is divided among the ranks in whole cache lines.
   size_t share_bytes() const { return share_bytes_; }
 
-  // Counts a call that the user made, which lasts as long as this.
+  // The scope of one collective that the user called. Numbers the call, and publishes its start and
+  // end.
   class InCall {
    public:
     InCall(Team& team, Collective collective) : team_(team) {
@@ -94,17 +100,17 @@ class alignas(kApart) Team {
     }
     InCall(const InCall&) = delete;
     InCall& operator=(const InCall&) = delete;
-    // Relaxed: it only ever feeds a report.
+    // Relaxed: the value guards no memory, and only goes into reports.
     ~InCall() { team_.member_.state().returned.store(team_.calls_, std::memory_order_relaxed); }
 
    private:
     Team& team_;
   };
 
-  // "all_reduce #41".
+  // The current call's name in messages, such as "all_reduce #41".
   std::string call_name() const { return calls_ == 0 ? "set-up" : name_call(collective_, calls_); }
 
-  // Says what the next meeting is to check: that all ranks are running `call`, by `algorithm`.
+  // Makes the next meet() check that all ranks are running `call` with `algorithm`.
   void propose(const Call& call, Algorithm algorithm) {
     proposed_ = &call;
     algorithm_ = algorithm;
@@ -112,19 +118,19 @@ class alignas(kApart) Team {
 
   Algorithm last_algorithm() const { return algorithm_; }
 
-  // Ranks must meet in each round before they take the next.
+  // A rank must meet the others in each round before it starts the next.
   Round next_round() { return {segment_, ++sequence_}; }
 
-  // Waits for all ranks, and throws the group's failure if they do not come. The first meeting
-  // after propose() throws a Rejection if their calls differ, and is false if only their
-  // algorithms do. Nothing may touch an output before it.
+  // Waits for all ranks, and throws the group's failure if they do not arrive. The first meeting
+  // after propose() also compares the ranks' calls. It throws a Rejection if the calls differ, and
+  // returns false if only the algorithms differ. No output may be written before that meeting.
   [[nodiscard]] bool meet(const Round& round) {
     if (proposed_ != nullptr) return meet_first(round);
     synchronise(round);
     return true;
   }
 
-  // A meeting that checks nothing.
+  // Like meet(), but never compares the ranks' calls.
   void synchronise(const Round& round) {
     const auto wait = [&](const auto& all_arrived) {
       member_.wait(
@@ -134,11 +140,13 @@ class alignas(kApart) Team {
     if (!round.meet(rank_, size_, bell_, wait)) throw member_.failure();
   }
 
-  // The ranks that have not raised their flag in `round`, ascending.
+  // The ranks of this host that have not raised their flag in `round`. They are given as ranks of
+  // the communicator, ascending.
   std::vector<int> absent_from(const Round& round) const;
 
-  // After a meeting: starts to take back the lines that our next round will write, if it is like
-  // this one. Peers still cache them, and the wait for that would otherwise come before our flag.
+  // Call after a meeting. Prefetches for writing the cache lines that this rank will write in the
+  // next round, assuming that it stages as much again. Peers still cache those lines, and
+  // invalidating their copies would otherwise delay this rank's next flag.
   void prepare_next_round(size_t stage_bytes) const {
     constexpr size_t kMostBytes = 2048;
     const Round next(segment_, sequence_ + 1);
@@ -148,11 +156,11 @@ class alignas(kApart) Team {
     }
   }
 
-  // The longest block of any rank, once the first meeting has told us.
+  // The size of the longest block of any rank. Valid after the call's first meeting.
   size_t longest_block() const { return longest_block_; }
 
-  // Whether the output of `call` is too large to stay, beside its input, in our share of the
-  // last-level cache.
+  // Chooses streaming stores if the output of `call` is too large to stay, beside the input, in
+  // this rank's share of the last-level cache.
   Caching caching_for(const Call& call) const {
     const size_t blocks = call.shape().out.per_rank ? size_ : 1;
     if (call.block_bytes() * blocks < stream_from_) return Caching::cached;
@@ -186,7 +194,8 @@ class alignas(kApart) Team {
   size_t longest_block_ = 0;
 
   Heap heap_;
-  // Not on the heap, where they would share cache lines with those of other threads.
+  // Not allocated separately, because they could then share cache lines with another thread's
+  // lists.
   std::array<const std::byte*, kMaxRanksPerHost> sources_{};
   std::array<Destination, kMaxRanksPerHost> destinations_{};
 };

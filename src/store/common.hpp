@@ -1,4 +1,4 @@
-// What the stores share.
+// The argument checks and the server address lookup that the stores share.
 #pragma once
 
 #include <optional>
@@ -10,13 +10,13 @@
 
 namespace unisono::internal {
 
-// Throws `invalid_argument` if either is past its limit in Store.
+// Throws `invalid_argument` if the key or the value is longer than Store allows.
 void check_entry(std::string_view key, std::string_view value = {});
 
 // Throws `invalid_argument` unless the token of a TCP store has 1 byte to 1 KiB.
 void check_token(std::string_view token);
 
-// A store that is reached over TCP has this as a base.
+// A base class of the stores that may be reached over TCP.
 class Addressed {
  public:
   virtual std::optional<Address> address() const = 0;
@@ -25,7 +25,8 @@ class Addressed {
   ~Addressed() = default;
 };
 
-// Where a TCP store's server is. The bootstrap prefers the network interface that leads there.
+// The address of the server, if `store` is a TCP store. The bootstrap prefers the network interface
+// that leads to that address.
 inline std::optional<Address> server_address_of(const Store& store) {
   const auto* addressed = dynamic_cast<const Addressed*>(&store);
   return addressed != nullptr ? addressed->address() : std::nullopt;

@@ -1,5 +1,5 @@
-// One file for each key, named by the key's hash and holding the value alone. It is written under
-// another name and then renamed, so a reader sees all of a value or none.
+// The file store. Each key has one file, named by the key's hash and holding only the value. The
+// file is written under a temporary name and then renamed, so a reader sees all of a value or none.
 #include <fcntl.h>
 #include <sys/stat.h>
 #include <unistd.h>

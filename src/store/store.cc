@@ -1,4 +1,4 @@
-// The stores that need no input or output.
+// The memory store, the prefixed store, and the argument checks of all stores.
 #include <condition_variable>
 #include <map>
 #include <mutex>

@@ -1,3 +1,4 @@
+// The client of the TCP store, which tcp_store() returns.
 #include <mutex>
 #include <vector>
 
@@ -17,11 +18,12 @@ namespace unisono {
 namespace internal {
 namespace {
 
-// A live server may take this long over each step, even if the caller's time is up.
+// The time that the server is allowed for a connect or a reply, even after the caller's deadline.
 constexpr Millis kGrace{1000};
 constexpr Millis kLongestWait = std::chrono::hours(1);
 
-// Both requests can be repeated safely, so a lost connection is simply made again.
+// `set` and `get` are both idempotent, so after a lost connection the client reconnects and repeats
+// the request.
 class TcpStore final : public Store, public Addressed {
  public:
   TcpStore(Address address, std::string token)
@@ -65,7 +67,7 @@ class TcpStore final : public Store, public Addressed {
         }
         if (client->state() == Client::State::denied)
           reject("the store at {} refused our token", address_.to_string());
-        // The server may close an idle connection, so that says nothing about the server.
+        // The server may close an idle connection, so losing one does not mean that it is down.
         if (is_reused && client->has_ended()) continue;
         why = client->has_ended() ? "it closed the connection, or is no Unisono store"
                                   : "it does not answer";
@@ -77,8 +79,8 @@ class TcpStore final : public Store, public Addressed {
     }
   }
 
-  // Each request has a connection to itself, so that one thread's `get` holds up no other's `set`.
-  // A forked child leaves its parent's alone.
+  // Each request has a connection to itself, so that one thread's blocking `get` does not hold up
+  // another's `set`. A forked child does not use the connections of its parent.
   std::optional<Client> take_idle() {
     if (guard_.inherited()) return std::nullopt;
     const std::scoped_lock lock(mutex_);

@@ -1,5 +1,6 @@
-/* Sleeping and waking, as in src/core/doorbell.hpp, with no time-out to hide a lost wake. A waker's
- * store may wait in its core's buffer until a fence.
+/* Sleeping and waking, as in src/core/doorbell.hpp: no sleeper misses its wake-up. The model has no
+ * time-out, which would hide a lost wake-up. A waker's store may stay in its core's store buffer
+ * until a fence.
  *
  * Key steps: RECHECK FENCE COUNT_RINGS */
 #define WAKERS 2
@@ -41,7 +42,7 @@ active [WAKERS] proctype store_buffer() {
   buffered[_pid - WAKERS] -> condition[_pid - WAKERS] = true
 }
 
-/* Each waits for one waker, and they share the bell. */
+/* Each sleeper waits for a different waker, and all share one bell. */
 active [SLEEPERS] proctype sleeper() {
   byte token;
   byte own = _pid - 2 * WAKERS;

@@ -1,7 +1,7 @@
-/* Leaving a zero-copy call, as in src/shm/algo/direct.cc: once a rank's call has returned or thrown, no
- * other thread touches its buffers. The group may fail at any moment.
+/* Leaving a zero-copy call, as in src/shm/algo/direct.cc: once a rank's call has returned or
+ * thrown, no other thread touches that rank's buffers. The group may fail at any moment.
  *
- * Key steps: MARK_INSIDE RECHECK AWAIT_VISITORS CLOSING_ROUND */
+ * Key steps: MARK_INSIDE RECHECK AWAIT_PEER_ACCESS CLOSING_ROUND */
 #define RANKS 3
 
 bool failed;
@@ -9,14 +9,14 @@ bool inside[RANKS];
 bool has_returned[RANKS];
 byte arrived[2];
 
-#define WHOLE(round) (arrived[round] == RANKS)
+#define COMPLETE(round) (arrived[round] == RANKS)
 
 active [RANKS] proctype rank() {
   byte peer;
   arrived[0]++;
-  WHOLE(0) || failed;
+  COMPLETE(0) || failed;
   if
-  :: !WHOLE(0) -> goto give_up
+  :: !COMPLETE(0) -> goto give_up
   :: else
   fi;
 
@@ -34,9 +34,9 @@ active [RANKS] proctype rank() {
 
 #ifndef NO_CLOSING_ROUND
   arrived[1]++;
-  WHOLE(1) || failed;
+  COMPLETE(1) || failed;
   if
-  :: !WHOLE(1) -> goto give_up
+  :: !COMPLETE(1) -> goto give_up
   :: else
   fi;
 #endif
@@ -44,14 +44,14 @@ active [RANKS] proctype rank() {
 
 give_up:
   skip;
-#ifndef NO_AWAIT_VISITORS
+#ifndef NO_AWAIT_PEER_ACCESS
   for (peer : 0 .. RANKS - 1) { !inside[peer] }
 #endif
 leave:
   has_returned[_pid] = true
 }
 
-active proctype trouble() {
+active proctype failure() {
   if
   :: failed = true
   :: skip

@@ -29,7 +29,7 @@ active [RANKS] proctype rank() {
     STAGE(_pid) = round;
     FLAG(_pid) = round;
 #endif
-    /* In a broadcast from rank 0, which is the most tempting case for waiting less. */
+    /* A broadcast from rank 0, where it is most tempting to wait for the root alone. */
 #ifdef NO_WAIT_FOR_ALL
     FLAG(0) == round;
 #else

@@ -1,5 +1,6 @@
-/* The agreement on one host, as in src/bootstrap/shrink.cc. Any rank may die or run out of time at any
- * step. All who go on hold the same list, and a minority never leaves out the living.
+/* The agreement on a shrink's survivors on one host, as in src/shm/survivors.cc. Any rank may die
+ * or time out at any step. All ranks that continue hold the same list of survivors, and that list
+ * is always longer than the list of living ranks that it leaves out.
  *
  * Key steps: COMPARE_AND_SWAP LIST_BEFORE_CLAIM MAJORITY */
 #define RANKS 3
@@ -8,7 +9,7 @@ bool called[RANKS];
 bool dead[RANKS];
 byte lists[RANKS];
 byte first_to_decide; /* a rank plus 1 */
-byte group;           /* as the first to go on saw it */
+byte group;           /* the survivors, as seen by the first rank to continue */
 
 #define COUNT(set) (((set) & 1) + ((set) >> 1 & 1) + ((set) >> 2 & 1))
 #define LIVING (!dead[0] | !dead[1] << 1 | !dead[2] << 2)

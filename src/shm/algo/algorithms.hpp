@@ -1,4 +1,4 @@
-// The ways to run a call.
+// The algorithms that run a collective on one host, and the choice among them.
 #pragma once
 
 #include <algorithm>
@@ -8,35 +8,39 @@
 
 namespace unisono::internal {
 
-// Chooses one and runs it. Throws a Rejection, or else the failure of the group.
+// Chooses an algorithm and runs the call. Throws a Rejection if the arguments are bad or differ
+// between ranks, and the group's failure for any other error.
 void run_call(Team& team, const Call& call);
 
-// Each of the four proposes itself, so that last_algorithm() names the code that ran. It returns
-// false, having touched no output, if another rank proposed another.
+// Each of the four algorithms calls Team::propose() itself, so that last_algorithm() names the code
+// that really ran. Each returns false, without having written any output, if another rank proposed
+// a different algorithm.
 
-// Any call whose input fits a flag.
+// Runs any call whose input fits in Flag::payload.
 bool run_inline(Team& team, const Call& call);
 
-// Any call.
+// Runs any call.
 bool run_one_shot(Team& team, const Call& call);
 
-// all_reduce and reduce.
+// Runs all_reduce and reduce.
 bool run_two_shot(Team& team, const Call& call);
 
-// Any call whose buffers the peers can reach, and that overwrites nothing it sends.
+// Runs any call whose buffers the peers can access, unless an output overwrites an input that
+// another rank needs.
 bool run_direct(Team& team, const Call& call);
 
-// After a failure: returns once no thread of this process can touch the buffers of our call.
+// After a failure: waits until no other rank in this process can still access this rank's buffers.
 void await_peer_access(const Team& team);
 
-// What this rank proposes.
+// The algorithm that this rank proposes. Another rank may choose differently.
 Algorithm choose_algorithm(const Team& team, const Call& call);
 
-// What all ranks run if their proposals differ.
+// The algorithm that all ranks fall back to if their proposals differ.
 Algorithm common_algorithm(const Call& call);
 
-// What a rank does by itself, whatever the algorithm, to the bytes [offset, offset + length) of
-// each block of a collective that does not reduce.
+// The local part of a collective that does not reduce, which is the same in every algorithm. Copies
+// this rank's own block, or zeroes the output of a permute that has no source. Covers the bytes
+// [offset, offset + length) of the block.
 inline void copy_own(const Call& call, int rank, size_t offset, size_t length, Caching caching) {
   const Bytes own = window(call.destination(rank), offset, length);
   copy(window(call.in.block(rank), offset, own.size()), own.data(), caching);

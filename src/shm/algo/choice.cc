@@ -1,4 +1,5 @@
-// Which algorithm runs a call: the first row of the table that can, and suits it.
+// Chooses the algorithm for a call: the first row of a table that both can run the call and suits
+// its size.
 #include <array>
 
 #include "shm/algo/algorithms.hpp"
@@ -21,12 +22,13 @@ struct Row {
 
 constexpr auto kAlways = [](const Team&, const Call&) { return true; };
 
-// Direct and two-shot each spend a second meeting to move less than one-shot does.
+// Direct and two-shot each pay for a second meeting in order to move less data than one-shot.
 constexpr auto kPaysForAMeeting = [](const Team& team, const Call& call) {
   return call.block_bytes() * team.size() > 2 * kMeetingBytes;
 };
 
-// On two ranks two-shot moves as many lines as one-shot, and saves only half of the arithmetic.
+// On two ranks, two-shot moves as many cache lines as one-shot, and saves only half of the
+// arithmetic.
 constexpr auto kPaysForTwoShots = [](const Team& team, const Call& call) {
   return team.size() == 2 ? call.block_bytes() > 4 * kMeetingBytes : kPaysForAMeeting(team, call);
 };
@@ -49,7 +51,7 @@ constexpr std::array kTable = {
     Row{Algorithm::one_shot, kAlways, kAlways},
 };
 
-// By recursion, so that the rows are inlined.
+// Walks the table by template recursion, so that the rows' functions are inlined.
 template <size_t kIndex = 0>
 Algorithm first_that_suits(const Team& team, const Call& call) {
   constexpr Row kRow = kTable[kIndex];

@@ -1,5 +1,5 @@
-// Direct: ranks show each other their buffers, and data moves once, with no stage between. One
-// meeting opens the access and another ends it.
+// Direct (zero-copy): ranks publish the addresses of their buffers, and data moves once, with no
+// staging. One meeting opens the access to the peers' buffers, and a second closes it.
 #include <cstring>
 
 #include "core/backoff.hpp"
@@ -9,10 +9,11 @@
 namespace unisono::internal {
 namespace {
 
-// How much a visitor does between looks at whether the group has failed.
+// How many bytes a rank processes in its peers' buffers between checks for a failure of the group.
 constexpr size_t kStepBytes = 4 << 20;
 
-// Where the blocks of one operand are. Those of a list are named one by one, in the rank's stage.
+// Where the blocks of one operand are. If the operand is a list, the stride is kListed and the
+// address of each block is in the rank's stage.
 struct BlockLayout {
   static constexpr uint64_t kListed = UINT64_MAX;
 
@@ -22,15 +23,15 @@ struct BlockLayout {
 
 enum Side : size_t { kInput, kOutput };
 
-// The buffers of all ranks, as the opening round shows them: by pointer among threads, and
-// otherwise by symmetric address.
+// The buffers of all ranks, as published in the opening round. They are named by pointer if all
+// ranks share one process, and otherwise by symmetric address.
 class PeerBuffers {
  public:
   PeerBuffers(const Team& team, const Round& round)
       : team_(team), round_(round), by_pointer_(team.member().in_one_process()) {}
 
   template <class Operand>
-  void show(Side side, const Operand& operand) const {
+  void publish(Side side, const Operand& operand) const {
     const auto address = [&](int rank) {
       const void* pointer = operand.block(rank).data();
       return by_pointer_ ? reinterpret_cast<uint64_t>(pointer) : team_.heap().address_of(pointer);
@@ -42,7 +43,7 @@ class PeerBuffers {
     }
   }
 
-  // The block that `owner` keeps for `peer`.
+  // The block for `peer` in the input or output of `owner`.
   std::byte* block(int owner, Side side, int peer) const {
     BlockLayout layout{};
     std::memcpy(&layout, layout_of(owner, side), sizeof(layout));
@@ -65,11 +66,12 @@ class PeerBuffers {
   bool by_pointer_;
 };
 
-// While it lives, this thread may follow its peers' pointers.
+// The scope in which this rank may access its peers' buffers.
 //
-// A visitor sets `inside` and then looks for a failure. A rank that gives up publishes its failure
-// and then waits for `inside` to clear. All four steps are seq_cst, so one of the two sees the
-// other, and nobody touches a buffer whose call has ended.
+// The accessing rank sets RankState::inside and then checks for a failure. A rank that abandons the
+// call publishes its failure and then waits for `inside` to clear. All four steps are seq_cst, so
+// at least one of the two ranks sees the other's store, and no rank touches a buffer whose call has
+// returned.
 class PeerAccess {
  public:
   explicit PeerAccess(const Member& member) : member_(member) { member_.state().inside = 1; }
@@ -78,7 +80,8 @@ class PeerAccess {
   // Release: pairs with the load in await_peer_access().
   ~PeerAccess() { member_.state().inside.store(0, std::memory_order_release); }
 
-  // Calls `work(offset, length)` over a range of bytes.
+  // Calls `work(offset, length)` on successive pieces of a range, and checks for a failure before
+  // each.
   template <class Work>
   void cover(size_t begin, size_t bytes, const Work& work) const {
     for (size_t done = 0; done < bytes; done += kStepBytes) {
@@ -91,7 +94,8 @@ class PeerAccess {
   const Member& member_;
 };
 
-// Each rank reduces its own block, or else its slice of the one block, into every output for it.
+// In a reduce-scatter each rank reduces its own block, and otherwise its slice of the single block.
+// The rank writes the result to every output that needs it.
 void reduce_directly(Team& team, const Call& call, const PeerBuffers& buffers,
                      const PeerAccess& access) {
   const int me = team.rank();
@@ -116,7 +120,8 @@ void reduce_directly(Team& team, const Call& call, const PeerBuffers& buffers,
   });
 }
 
-// Each rank fetches its own output. In a gather that would leave all to the root, so they deliver.
+// Each rank pulls the data for its own output. In a gather the root would then do all the work, so
+// there each rank pushes its block to the root instead.
 void copy_directly(Team& team, const Call& call, const PeerBuffers& buffers,
                    const PeerAccess& access) {
   const int me = team.rank();
@@ -143,22 +148,23 @@ bool run_direct(Team& team, const Call& call) {
   team.propose(call, Algorithm::direct);
   const Round opening = team.next_round();
   const PeerBuffers buffers(team, opening);
-  buffers.show(kInput, call.in);
-  buffers.show(kOutput, call.out);
+  buffers.publish(kInput, call.in);
+  buffers.publish(kOutput, call.out);
   if (!team.meet(opening)) return false;
   {
     const PeerAccess access(team.member());
     (call.shape().reduces ? reduce_directly : copy_directly)(team, call, buffers, access);
   }
-  // A process does not wait for its visitors. One that has given up may have changed what we read.
-  std::atomic_thread_fence(std::memory_order_acquire);  // keeps those reads before this one
+  // A rank that abandons the call does not wait for ranks in other processes, and may have changed
+  // its buffers while this rank was reading them. So check for a failure after the reads.
+  std::atomic_thread_fence(std::memory_order_acquire);  // orders those reads before the check
   team.member().throw_if_failed();
   team.synchronise(team.next_round());
   return true;
 }
 
-// The one wait without a deadline: a visitor is at most one step from leaving, and to give up on it
-// would let it write to memory that the caller has freed.
+// The only wait without a deadline. A peer stops after at most one more piece of kStepBytes, and
+// giving up on the peer would let it write to memory that the caller has freed.
 void await_peer_access(const Team& team) {
   const Member& member = team.member();
   for (int rank = 0; rank < team.size(); ++rank) {

@@ -1,3 +1,4 @@
+// Runs a call on one host: tries the chosen algorithm, and turns errors into the group's failure.
 #include "shm/agreement.hpp"
 #include "shm/algo/algorithms.hpp"
 
@@ -29,7 +30,8 @@ void run_call(Team& team, const Call& call) {
   } catch (const Rejection&) {
     throw;
   } catch (...) {
-    // We have dropped out in the middle of a call, so the rounds are no longer in step.
+    // This rank has dropped out in the middle of a call, so the ranks' rounds are no longer in
+    // step.
     member.fail(current_error());
     await_peer_access(team);
     throw member.failure();

@@ -1,8 +1,8 @@
-// One-shot: every rank puts its input where its readers can see it, meets them, and reads what it
-// needs from the others. It is the least work for every collective but all_reduce and reduce, where
-// each rank reads size() times the data.
+// One-shot: every rank stages its input, meets the others, and reads what it needs from them. No
+// staged algorithm does less work, except for all_reduce and reduce, where each rank reads size()
+// times the data.
 //
-// Inline is the same, in the flag's spare bytes, so the data comes with the flag.
+// Inline is one-shot with the input in Flag::payload, so the data arrives in the flag's cache line.
 #include "shm/algo/algorithms.hpp"
 #include "shm/algo/staging.hpp"
 
@@ -43,7 +43,8 @@ template <class Staging>
   return true;
 }
 
-// All-reduce gets a copy from which the compiler has dropped all that cannot apply.
+// All-reduce gets its own inlined copy of the algorithm. The shape is a constant there, so the
+// compiler drops the branches that cannot apply.
 template <class Staging>
 bool one_shot(Team& team, const Call& call) {
   if (call.collective == Collective::all_reduce)

@@ -1,3 +1,4 @@
+// Dividing a range of bytes among the ranks.
 #pragma once
 
 #include <algorithm>
@@ -8,7 +9,8 @@
 
 namespace unisono::internal {
 
-// A range of bytes, dealt out to the ranks in whole cache lines. The last may get less, or nothing.
+// A range of bytes, cut into one slice for each rank in whole cache lines. The last ranks may get a
+// shorter slice, or an empty one.
 class Slicing {
  public:
   Slicing(size_t begin, size_t bytes, int ranks)

@@ -1,10 +1,10 @@
-// The three places where a one-shot call's input waits for its readers. Each has:
+// Where one-shot stages an input: in flags, stages or pair buffers. Each of the three classes has:
 //
 //   step()                         how much of a block goes in one round
 //   put(round, input)              before the meeting: stages input(reader) for all readers
-//   from(round, rank)              after it: what that rank has staged for us
-//   take(round, rank, to, caching) copies that
-//   advance(has_more)              ends the round, and returns its argument
+//   from(round, rank)              after the meeting: what `rank` has staged for this rank
+//   take(round, rank, to, caching) copies the data at from(round, rank) into `to`
+//   advance(has_more)              ends the round, and returns `has_more`
 #pragma once
 
 #include <algorithm>
@@ -17,7 +17,8 @@
 
 namespace unisono::internal {
 
-// Below this, a writer's few lines are all in flight at once, and special care only costs time.
+// Below this size, all of a writer's cache misses are in flight at once, and the workarounds for
+// Quirks::slow_to_regain_lines only cost time.
 inline constexpr size_t kManyLinesBytes = 4 << 10;
 
 class InFlags {
@@ -89,8 +90,8 @@ class InStages {
 
 // For an input with a block for each reader, and for any input on two ranks.
 //
-// From a root, data flows one way. It goes in pieces of a tray, so that the root writes one while
-// the reader reads the last.
+// In a collective with a root, data flows one way. Each round then uses only a piece of the pair
+// buffer, so that the sender writes one piece while the receiver reads the previous one.
 class InPairBuffers {
  public:
   InPairBuffers(Team& team, const Shape& shape, const Call& call)
@@ -116,7 +117,8 @@ class InPairBuffers {
     const Bytes staged(from(round, rank), to.size());
     copy(staged, to.data(), caching);
     if (staged.size() < kManyLinesBytes || !call_.outgoing(rank).empty()) return;
-    // While data keeps flowing one way, the sender is also the next to write these lines.
+    // While data keeps flowing one way, the sender is also the next to write these cache lines. On
+    // some processors it regains them faster if the reader has written to them too (see Quirks).
     pair_buffers_.last_sender = rank;
     if (quirks.slow_to_regain_lines &&
         (rank == last_sender_ || call_.block_bytes() > pair_buffers_.bytes())) {
@@ -134,7 +136,8 @@ class InPairBuffers {
   }
 
  private:
-  // The first piece overlaps with nothing, and each costs a meeting.
+  // The piece size is a compromise: writing the first piece overlaps with no reading, which favours
+  // small pieces, but each piece costs a meeting.
   size_t piece_of(size_t bytes) const {
     constexpr size_t kPieces = 8;
     constexpr size_t kLeastPiece = 8 << 10;
@@ -144,7 +147,7 @@ class InPairBuffers {
   Team& team_;
   PairBuffers& pair_buffers_;
   const Call& call_;
-  std::optional<int> last_sender_;  // in the call before
+  std::optional<int> last_sender_;  // PairBuffers::last_sender, as the previous call left it
   size_t step_;
   size_t used_ = 0;
 };

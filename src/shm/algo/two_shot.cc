@@ -1,9 +1,11 @@
-// Two-shot: each rank owns a slice of every chunk. It reduces that slice from all inputs, and the
-// others collect the result. A rank moves about twice the data, however many ranks there are.
+// Two-shot: a reduce-scatter and then an all-gather, chunk by chunk. Each rank owns one slice of
+// every chunk and reduces that slice from all inputs, and the other ranks collect the result. A
+// rank moves about twice the data, however many ranks there are.
 //
-// Slot r of a stage holds the input for owner r, who overwrites it with the result: having just
-// read those lines, it gets them for writing cheaply. A rank collects results only from its own
-// stage, so one meeting serves the second shot of one chunk and the first of the next.
+// Slot r of a stage holds the input for owner r, which overwrites the slot with the result. Having
+// just read those cache lines, the owner gets them for writing cheaply. A rank collects results
+// only from its own stage, so one meeting serves both the second shot of one chunk and the first
+// shot of the next.
 #include "shm/algo/algorithms.hpp"
 #include "shm/algo/slicing.hpp"
 

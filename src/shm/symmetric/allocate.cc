@@ -1,5 +1,5 @@
-// A symmetric allocation in three steps: compare the requests, create and deliver the memory, map
-// it.
+// A symmetric allocation takes three steps: compare the ranks' requests, create the memory and pass
+// it to the other processes, and map it.
 #include "shm/symmetric/allocate.hpp"
 
 #include "core/checker.hpp"
@@ -70,7 +70,8 @@ std::unique_ptr<Allocation> allocate_together(Team& team, const Steps& steps, si
   });
   require_same_array([&](int rank) { return requests[rank].array; }, member.size(),
                      team.call_name() + ": ");
-  // All ranks are here, so every array that any of them dropped before this call shows as dropped.
+  // All ranks have reached this call, so Region::holders() reflects every array that any rank
+  // destroyed before the call.
   team.heap().reclaim();
 
   std::shared_ptr<Region> region;

@@ -7,7 +7,7 @@
 
 namespace unisono::internal {
 
-// As OneSided::allocate. `steps` are of the whole communicator.
+// Implements OneSided::allocate. `steps` run on the whole communicator, not only on this host.
 std::unique_ptr<Allocation> allocate_together(Team& team, const Steps& steps, size_t count,
                                               DType dtype, const Error* refusal);
 

@@ -1,3 +1,4 @@
+// Maps symmetric arrays, and translates between pointers and symmetric addresses.
 #include "shm/symmetric/heap.hpp"
 
 #include <sys/mman.h>
@@ -18,7 +19,7 @@ constexpr int kPopulateWrite = 23;  // MADV_POPULATE_WRITE, which older headers 
 
 size_t page_bytes() { return static_cast<size_t>(getpagesize()); }
 
-// There is always room past the end, so that the end of one copy is not the start of the next.
+// Always leaves a gap after a copy, so that a pointer to its end is not the start of the next copy.
 size_t stride_of(size_t copy_bytes) { return ((copy_bytes / page_bytes()) + 1) * page_bytes(); }
 
 uintptr_t number_of(const void* pointer) { return reinterpret_cast<uintptr_t>(pointer); }
@@ -30,7 +31,8 @@ bool contains(ConstBytes outer, ConstBuffer inner) {
 
 }  // namespace
 
-// The kernel would grant any size, and kill somebody when it is touched.
+// Checks the size against the machine's memory. The kernel would grant any size, and then kill some
+// process for lack of memory once the pages were touched.
 size_t Region::bytes_needed(size_t copy_bytes, int ranks) {
   struct sysinfo machine{};
   sysinfo(&machine);
@@ -47,12 +49,11 @@ Region::Region(const Fd& memory, size_t copy_bytes, int ranks, uint64_t address)
     : page_(page_bytes()),
       copy_bytes_(copy_bytes),
       stride_(stride_of(copy_bytes)),
-      ranks_(ranks),
       address_(address),
       mapping_(memory, bytes_needed(copy_bytes, ranks)) {}
 
 void Region::populate(int rank) const {
-  // Before Linux 5.14 this is EINVAL, and pages come at first touch.
+  // Before Linux 5.14, madvise() fails with EINVAL, and the pages are allocated at first touch.
   const Bytes copy = copy_of(rank);
   if (madvise(copy.data(), copy.size(), kPopulateWrite) != 0 &&
       (errno == ENOMEM || errno == EFAULT)) {

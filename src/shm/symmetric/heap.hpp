@@ -1,14 +1,14 @@
 // The symmetric arrays that one rank has mapped.
 //
-// Each process maps an array where it likes, so ranks name a place by a symmetric address instead:
-// arrays are laid end to end, in the order allocated, in a space that is never reused.
+// Each process maps an array at a different virtual address, so ranks exchange symmetric addresses
+// instead of pointers. In the symmetric address space, arrays lie end to end in the order of
+// allocation, and no address is ever reused.
 #pragma once
 
 #include <atomic>
 #include <cstdint>
 #include <memory>
 #include <mutex>
-#include <optional>
 #include <vector>
 
 #include "core/call.hpp"
@@ -16,21 +16,21 @@
 
 namespace unisono::internal {
 
-// All ranks' copies of one array, after a page that counts its holders.
+// The memory of one symmetric array: a page that holds the holders() count, and then the copy of
+// each rank of this host.
 class Region {
  public:
-  // Throws `out_of_memory` if the machine could never hold it.
+  // Throws `out_of_memory` if the copies exceed the machine's RAM and swap.
   static size_t bytes_needed(size_t copy_bytes, int ranks);
 
   Region(const Fd& memory, size_t copy_bytes, int ranks, uint64_t address);
 
-  int ranks() const { return ranks_; }
   Bytes copy_of(int rank) const {
     return {mapping_.data() + ((rank * stride_) + page_), copy_bytes_};
   }
   Bytes whole() const { return {mapping_.data(), mapping_.bytes()}; }
 
-  // The symmetric address of its first byte.
+  // The symmetric address of the region's first byte.
   uint64_t address() const { return address_; }
 
   // How many ranks have not destroyed their array.
@@ -38,38 +38,40 @@ class Region {
     return *reinterpret_cast<std::atomic<uint32_t>*>(mapping_.data());
   }
 
-  // Gives the copy its pages now, near the calling thread's core.
+  // Allocates the pages of `rank`'s copy now, so that they lie near the calling thread's core.
   void populate(int rank) const;
 
  private:
   size_t page_;
   size_t copy_bytes_;
   size_t stride_;
-  int ranks_;
   uint64_t address_;
   Mapping mapping_;
 };
 
-// Only `locate` may be called while another thread has the turn for collectives.
+// Only the thread that is running a collective may use a Heap, except that any thread may call
+// locate().
 class Heap {
  public:
-  // Past every array so far.
+  // The first symmetric address past every array so far.
   uint64_t next_address() const { return next_address_; }
 
   void add(const std::shared_ptr<Region>& region);
 
-  // Unmaps the arrays that nobody holds. Until then, a peer may pass one to a collective.
+  // Unmaps the arrays that every rank has destroyed. An array stays mapped while any rank holds it,
+  // because that rank may still pass it to a collective.
   void reclaim();
 
   // Whether all buffers of `call` are symmetric.
   bool covers(const Call& call) const { return !by_pointer_.empty() && covers_slowly(call); }
 
-  // These two are for places that covers() has approved.
+  // Convert between pointers and symmetric addresses, for buffers that covers() has accepted.
   uint64_t address_of(const void* pointer) const;
   std::byte* pointer_to(uint64_t address) const;
 
-  // Where `own`, a range of the copy of `rank`, lies in the copy of `peer`. Throws
-  // `invalid_argument`, calling it `role`.
+  // Translates `own`, a range in the copy of local rank `rank`, to the same range in the copy of
+  // local rank `peer`. Throws `invalid_argument`, with `role` as the buffer's name, if `own` is no
+  // such range.
   std::byte* locate(const char* role, ConstBuffer own, int rank, int peer) const;
 
  private:

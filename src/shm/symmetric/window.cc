@@ -1,3 +1,4 @@
+// Put, get and signals between the ranks of one host.
 #include "shm/symmetric/window.hpp"
 
 #include <cstring>
@@ -17,15 +18,15 @@ std::unique_ptr<Allocation> Window::allocate(size_t count, DType dtype, const Er
 }
 
 int Window::require_local(int rank) const {
-  if (const std::optional<int> seat = member_.local_rank_of(rank)) return *seat;
+  if (const std::optional<int> local = member_.local_rank_of(rank)) return *local;
   throw out_of_reach(rank);
 }
 
 std::byte* Window::locate(const char* call, const char* role, ConstBuffer own, int peer) const {
   member_.throw_if_failed();
   try {
-    const int seat = require_local(peer);
-    return own.count() != 0 ? team_.heap().locate(role, own, member_.local_rank(), seat) : nullptr;
+    const int local = require_local(peer);
+    return own.count() != 0 ? team_.heap().locate(role, own, member_.local_rank(), local) : nullptr;
   } catch (const Error& error) {
     throw blame(call, member_.rank(), error);
   }
@@ -76,8 +77,9 @@ uint64_t Window::wait_signal(const SignalWait& wait) {
   const auto check_peers = [&] {
     if (!peers) peers.emplace();
     member_.note_block(member_.state().blocked_on_signals, wait.source);
-    // A rank may signal and then leave, so the signal is read after its absence.
-    if (peers->look(member_) && peers->is_hopeless(wait.source) && !holds())
+    // A rank may signal and then leave, so read the signal again after seeing that the rank has
+    // gone.
+    if (peers->update(member_) && peers->is_lost(wait.source) && !holds())
       throw member_.loss(name(), member_.awaited_ranks(wait.source));
   };
   bool arrived = false;

@@ -1,4 +1,5 @@
-// One-sided calls on one host, where a put or a get is a copy that is done when it returns.
+// One-sided calls on one host. A put or a get is a plain copy, and is complete when the call
+// returns.
 #pragma once
 
 #include "core/one_sided.hpp"
