@@ -1,4 +1,5 @@
-// A floor for the f32 all-reduce of two ranks: shared buffers, no checks, no deadline, no sleep.
+// A lower bound on the time of a two-rank f32 all-reduce: shared buffers, with no checks, no
+// deadline and no sleep.
 #pragma once
 
 #ifdef __SSE2__
@@ -39,7 +40,7 @@ class BareLoop {
     std::array<float, kMostStaged> values;
   };
 
-  // Returns the peer's slot for this turn.
+  // A barrier of the two ranks. Returns the peer's slot for this turn.
   const Slot& meet() {
     const Slot& theirs = posts_[1 - rank_][turn_ % 2];
     posts_[rank_][turn_ % 2].turn.store(turn_, std::memory_order_release);

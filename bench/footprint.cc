@@ -12,7 +12,7 @@
 
 namespace {
 
-// A page that several processes share counts as a part in each.
+// The proportional set size: a shared page is divided among the processes that map it.
 double mebibytes_in_use() {
   std::ifstream usage("/proc/self/smaps_rollup");
   double kibibytes = 0;
@@ -34,7 +34,7 @@ void measure(int hosts) {
   const double at_first = mebibytes_in_use();
   const auto start = std::chrono::steady_clock::now();
   auto comm = unisono::connect();
-  // The last rank to start has waited for nobody.
+  // Take the minimum time: the last rank to start has waited for no other rank.
   double millis =
       std::chrono::duration<double, std::milli>(std::chrono::steady_clock::now() - start).count();
   comm.all_reduce({&millis, 1}, Op::min);

@@ -31,7 +31,7 @@ double median(std::vector<double> values) {
   return values[values.size() / 2];
 }
 
-// Microseconds, on the slowest rank.
+// The time of `body` in microseconds, on the slowest rank.
 double time_together(Communicator& comm, const std::function<void()>& body) {
   comm.barrier();
   const auto start = Clock::now();
@@ -78,7 +78,7 @@ class EmptyKernels {
   std::function<void()> replay_;
 };
 
-// What waiting through the Future costs, over waiting for the stream.
+// Measures how much more it costs to wait through the Future than to wait for the stream.
 void time_future(Communicator& ours, int gpu) {
   const std::unique_ptr<GpuStream> stream = GpuStream::create(gpu);
   const Memory memory = Collectives("cuda").allocate(64, gpu);
@@ -91,7 +91,7 @@ void time_future(Communicator& ours, int gpu) {
   if (ours.rank() == 0) fmt::print("# Future::wait adds {:.1f} us to its stream\n", median(added));
 }
 
-// `nccl` may be empty. An all-reduce of one rank is the copy.
+// `nccl` may be an empty handle. The device-to-device copy is timed as an all-reduce of one rank.
 void race(Communicator& ours, Communicator& nccl, int gpu, size_t most_bytes) {
   enum Contender { kOurs, kSymmetric, kCopy, kNccl };
   Communicator alone = ours.split(ours.rank());
@@ -140,7 +140,7 @@ void race(Communicator& ours, Communicator& nccl, int gpu, size_t most_bytes) {
 
 void race_all(int ranks, size_t most_bytes) {
   const int gpus = count_gpus();
-  // Being reproducible keeps every size on our kernels.
+  // `reproducible` keeps every size on our kernels, and off NCCL.
   const Options options{
       .timeout = std::chrono::seconds(30), .backend = "cuda", .reproducible = true};
   std::vector<Communicator> ours = threads_on(gpus, ranks, options);
@@ -157,7 +157,8 @@ void race_all(int ranks, size_t most_bytes) {
   on_each_rank(ranks, [&](int rank) { race(ours[rank], nccl[rank], rank % gpus, most_bytes); });
 }
 
-// Without a switch that reduces, each rank must send all but its own share twice.
+// Prints each kernel's simulated traffic. Bytes are relative to the minimum without a reducing
+// switch, where each rank must send all but its own share twice.
 void print_model(int ranks) {
   constexpr size_t kBytes = 32 << 10;
   void (*take_traffic)(unsigned* trips, unsigned long long* bytes) = nullptr;

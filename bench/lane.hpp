@@ -22,7 +22,8 @@ struct Work {
   unisono::DType dtype = unisono::DType::f32;
   bool symmetric = false;
   bool in_place = false;
-  size_t misalignment = 0;  // of the input. The output's is another, and so are the next rank's
+  // The offset of the input from alignment. The output and the next rank get different offsets.
+  size_t misalignment = 0;
   size_t extra_elements = 0;
 };
 
@@ -80,7 +81,7 @@ class Lane {
     });
   }
 
-  // Microseconds a call, on the slowest rank. The first call only warms the caches.
+  // Returns the microseconds per call, on the slowest rank. The first call only warms the caches.
   template <class Call>
   double burst(const Call& call) {
     constexpr size_t kBytesInBurst = 32 << 20;
@@ -149,7 +150,7 @@ class Lane {
     with_bits_of(value, [&](auto bits) { std::memcpy(place(buffer, index), &bits, sizeof(bits)); });
   }
 
-  // All of a short output, and of a long one an element in every page.
+  // Visits every element of a short output, and one element in every page of a long one.
   template <class Body>
   void for_samples(const Body& body) const {
     const size_t step = out_.count() > (1 << 16) ? 509 : 1;

@@ -27,7 +27,8 @@ double median(std::vector<double> values) {
   return values[values.size() / 2];
 }
 
-// The same ranks as threads of rank 0's process, each on the cores of the process it stands for.
+// Runs the same ranks as threads of rank 0's process. Each thread is bound to the cores of the
+// process that it replaces.
 class Threads {
  public:
   Threads(Communicator& world, const Work& work) : world_(world), cores_(world.size()) {
@@ -95,7 +96,7 @@ std::pair<Burst, Burst> contest_for(const std::string& row, Communicator& world,
   if (row == "bare-loop" && world.size() == 2)
     return {mpi, [loop = std::make_shared<BareLoop>(world, work)] { return loop->time(); }};
 
-  // The rest are against our own f32 all-reduce.
+  // For the remaining rows, the baseline is Unisono's own f32 all-reduce.
   if (row == "bf16" || row == "f16") {
     work.dtype = row == "f16" ? unisono::DType::f16 : unisono::DType::bf16;
   } else if (row == "unaligned") {

@@ -1,7 +1,7 @@
 // A small runtime: four devices in a 2x2 mesh, each driven by a thread, in 1, 2 or 4 processes.
-// Every device is in two cliques, its row and its column. The matrix is cut into four tiles, and A
-// x is a sum along the rows followed by a gather along the columns. Run it with: unisono run -n 2
-// mesh
+// Every device is in two cliques, its row and its column. The matrix A is cut into four tiles, and
+// the product Ax is a sum along the rows followed by a gather along the columns.
+// Run it with: unisono run -n 2 mesh
 #include <array>
 #include <future>
 #include <iostream>
@@ -32,7 +32,7 @@ int64_t row_times_vector(size_t row, size_t first, size_t end) {
 bool run_device(unisono::CliqueCache& cliques, DeviceId device) {
   const DeviceId row = device / 2;
   const DeviceId column = device % 2;
-  // Any order of acquiring is safe, and only the members of a clique ever hear of it.
+  // Any order of acquiring is safe, and only the members of a clique take part in creating it.
   const auto down = cliques.acquire(CliqueKey{column, column + 2});
   const auto across = cliques.acquire(CliqueKey{2 * row, (2 * row) + 1});
 

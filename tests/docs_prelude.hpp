@@ -1,4 +1,5 @@
-// What the fragments in the docs take for granted. tests/scripts/docs.sh compiles each after this.
+// The declarations that the docs' code fragments assume. tests/scripts/docs.sh compiles the
+// fragments after this header.
 #pragma once
 
 #include <algorithm>

@@ -11,11 +11,11 @@ class App;
 
 namespace unisono::tools {
 
-// Runs a subcommand once its flags are parsed, and returns the exit status. It is given the whole
-// command line.
+// Runs a subcommand once its flags are parsed, and returns the exit status. `arguments` is the
+// whole command line.
 using Action = std::function<int(const std::vector<std::string>& arguments)>;
 
-// Each declares its flags on `app`.
+// Each function declares one subcommand's flags on `app`.
 Action define_run(CLI::App& app);
 Action define_bench(CLI::App& app);
 Action define_inspect(CLI::App& app);

@@ -1,4 +1,4 @@
-// Flags whose values are read as people type them.
+// Flags whose values need a parser, such as sizes and durations.
 #pragma once
 
 #include <string>

@@ -1,5 +1,5 @@
-// Reading the names of things, in any case, with or without dashes and underscores. Each function
-// throws `invalid_argument` with `flag`, the text and the accepted names.
+// Parses names on the command line, ignoring case, dashes and underscores. For an unknown name,
+// each function throws `invalid_argument` with `flag`, the text and the accepted names.
 #pragma once
 
 #include <span>
@@ -10,7 +10,7 @@
 
 namespace unisono::tools {
 
-// Which of `names` the text is.
+// The index of `text` in `names`.
 size_t parse_choice(std::string_view flag, std::string_view text,
                     std::span<const std::string_view> names);
 

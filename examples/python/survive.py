@@ -26,7 +26,7 @@ while state[0] < 100:
     # A rank that notices first and shrinks may abort the calls of the others.
     except (unisono.PeerLostError, unisono.AbortedError):
         comm = comm.shrink()
-        # Some may have finished the step that failed on others.
+        # Some ranks may have finished the step that failed on others, so all take rank 0's state.
         comm.broadcast(state, 0)
         if comm.rank == 0:
             print(f"step {state[0]:g}: going on with the old ranks {comm.parent_ranks}")

@@ -68,9 +68,10 @@ class BasicBuffer {
 using Buffer = BasicBuffer<void>;
 using ConstBuffer = BasicBuffer<const void>;
 
-/// One buffer for each rank, taken from any random-access range of things that convert to a
-/// buffer. It is a parameter type: the call copies the list, and nothing else should keep one. A
-/// temporary list that owns its blocks does not convert.
+/// One buffer for each rank, taken from any random-access range whose elements convert to a buffer.
+/// Use this type only as a parameter: it refers to the range, and the collective copies the list
+/// when it is called. A temporary range that owns its blocks does not convert, since the buffers
+/// would dangle.
 template <class B>
 class BasicBufferList {
  public:

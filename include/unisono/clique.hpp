@@ -1,4 +1,5 @@
-// The names of a group of devices.
+// Keys and ids of cliques. A clique is an ordered set of devices that form one group, with one rank
+// for each device.
 #pragma once
 
 #include <array>
@@ -16,7 +17,7 @@
 
 namespace unisono::inline abi2 {
 
-/// A device's number in the whole job. On the host platform, a device is a thread's place.
+/// A device's number in the whole job. On the host platform, a device stands for one thread.
 using DeviceId = std::int64_t;
 
 /// Which devices form a clique, in rank order. Immutable, and totally ordered.
@@ -32,7 +33,7 @@ class UNISONO_API CliqueKey {
   int size() const noexcept { return static_cast<int>(devices_.size()); }
   std::int64_t tag() const noexcept { return tag_; }
 
-  /// Nothing if `device` is no member.
+  /// The rank of `device`, or nothing if the device is not a member.
   std::optional<int> rank_of(DeviceId device) const noexcept;
 
   /// Such as "devices [2, 0]" or "devices [2, 0] tag 1".
@@ -45,17 +46,18 @@ class UNISONO_API CliqueKey {
   std::int64_t tag_;
 };
 
-/// Names one group, and is its secret. One rank creates it and hands it to the others by any means.
-/// It is trivially copyable, so its bytes can be sent as they are. Threads may share one.
+/// Identifies one group, like an ncclUniqueId, and holds the secret that ranks need to join it. One
+/// rank creates the id and hands it to the others by any means. The type is trivially copyable, so
+/// its bytes can be sent as they are. Threads may share an id.
 class UNISONO_API CliqueId {
  public:
   /// A placeholder to receive into.
   CliqueId() = default;
 
-  /// For ranks on one host, unless UNISONO_INTERFACE is set: then it is create_across_hosts().
+  /// An id for ranks on one host. If UNISONO_INTERFACE is set, the same as create_across_hosts().
   static CliqueId create();
-  /// For ranks on any hosts. Make it on the host of rank 0, who will listen on a port that it
-  /// names. Throws `system` if the host has no network.
+  /// An id for ranks on any hosts. Create it on the host of rank 0: the id names a port there, on
+  /// which rank 0 will listen. Throws `system` if the host has no network.
   static CliqueId create_across_hosts();
 
   /// Reads what to_string() wrote. Throws `invalid_argument` on anything else.
@@ -68,8 +70,8 @@ class UNISONO_API CliqueId {
   std::array<unsigned char, 128> bytes_{};
 };
 
-/// Gives every member of a clique the same id. It may be called on a library thread. It may wait,
-/// but must return: destroying its communicators waits for it.
+/// Gives every member of a clique the same id. The callback may run on a library thread. It may
+/// wait, but must return in the end, because destroying the clique's communicators waits for it.
 using CliqueIdCallback = std::function<CliqueId(const CliqueKey&)>;
 
 }  // namespace unisono::inline abi2

@@ -21,10 +21,10 @@ class UNISONO_API Clique {
   /// Throws `invalid_argument` unless `device` is a member that lives in this process.
   Communicator& communicator(DeviceId device);
 
-  /// All of them, in rank order.
+  /// This process's communicators, in rank order.
   std::span<Communicator> communicators() noexcept { return communicators_; }
 
-  /// The first error that one of them has.
+  /// The first error that the communicators' health() reports, if any.
   Health health() const;
 
  private:
@@ -35,19 +35,21 @@ class UNISONO_API Clique {
 /// Creates each clique once, when it is first asked for. Thread-safe.
 class UNISONO_API CliqueCache {
  public:
-  /// Each creation calls `clique_id` once, unless all members are local. Without it, the default
-  /// callback serves. Throws `invalid_argument` for bad options.
+  /// Creating a clique calls `clique_id` once, unless all members are in this process. If
+  /// `clique_id` is null, Collectives::clique_id_callback is used. Throws `invalid_argument` for
+  /// bad options.
   explicit CliqueCache(const Collectives& collectives = Collectives(), const Options& options = {},
                        CliqueIdCallback clique_id = nullptr);
   CliqueCache(const CliqueCache&) = delete;
   CliqueCache& operator=(const CliqueCache&) = delete;
   ~CliqueCache();
 
-  /// The clique of `key`, created anew if there is none or if it has failed. Only the processes
-  /// that hold a member take part; for any other, this throws `invalid_argument`.
+  /// The clique of `key`, created anew if the cache has none or the cached one has failed. Only the
+  /// processes that hold a member take part; in any other process, this throws `invalid_argument`.
   ///
-  /// It never waits for another process, so no order of acquiring can deadlock. The ranks connect
-  /// in the background. Their first call waits for that, and reports any error of set-up.
+  /// Acquiring never waits for another process, so no order of acquiring can deadlock. The ranks
+  /// connect in the background. A rank's first call waits until it has connected, and reports any
+  /// error of set-up.
   std::shared_ptr<Clique> acquire(const CliqueKey& key);
 
  private:

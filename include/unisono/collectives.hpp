@@ -18,13 +18,14 @@
 
 namespace unisono::inline abi2 {
 
-/// One entry of the registry.
+/// Describes one backend. See Collectives::backends().
 struct BackendInfo {
   std::string name;
-  std::string platform;  ///< Whose memory it works on.
-  int priority = 0;      ///< A platform's default is its available backend with the highest.
+  std::string platform;  ///< The kind of memory that the backend works on.
+  /// A platform's default is its available backend with the highest priority.
+  int priority = 0;
   bool available = false;
-  std::string reason;  ///< Why it is or is not available.
+  std::string reason;  ///< Why the backend is or is not available.
 };
 
 /// How a job's devices are spread over its nodes. A node is a process.
@@ -33,7 +34,8 @@ struct Topology {
   int node_count = 1;
   int devices_per_process = 1;
 
-  /// Shared by the nodes of this job and no other running one. One node needs none.
+  /// A store that this job's nodes share, and no other running job uses. A job of one node needs
+  /// none.
   std::shared_ptr<Store> store = nullptr;
 
   /// If empty, device d is on node d / devices_per_process.
@@ -42,7 +44,7 @@ struct Topology {
 
 /// A rank that lives in this process.
 struct DeviceRank {
-  int device;  ///< Its ordinal in this process, as in Options::device.
+  int device;  ///< The device's ordinal in this process, as in Options::device.
   int rank;
 };
 
@@ -70,7 +72,7 @@ class Memory {
   std::size_t bytes_ = 0;
 };
 
-/// One backend, and what it has been told about the job. Copies share that. Thread-safe.
+/// A handle on one backend and on the job's topology. Copies share both. Thread-safe.
 ///
 /// Options::backend does not choose the backend here. Methods throw `invalid_argument` for bad
 /// arguments.
@@ -79,11 +81,12 @@ class UNISONO_API Collectives {
   /// Every backend, available or not, by platform and then by falling priority.
   static std::vector<BackendInfo> backends();
 
-  /// The backend of that name, or with no name the default of the "host" platform. Throws
-  /// `unsupported`, with the reason, if it is not available.
+  /// The backend called `name`, or with no name the default of the "host" platform. Throws
+  /// `unsupported`, with the reason, if the backend is not available.
   explicit Collectives(std::string_view name = {});
 
-  /// The default backend of `platform`. Throws `unsupported`, with each reason, if there is none.
+  /// The default backend of `platform`. If no backend is available, throws `unsupported` with the
+  /// reason for each.
   static Collectives for_platform(std::string_view platform);
 
   // Declared so that a move copies, and leaves no empty handle.
@@ -93,36 +96,38 @@ class UNISONO_API Collectives {
 
   BackendInfo info() const;
 
-  /// Describes the job, once, and waits for nobody. Until then every device counts as local.
+  /// Describes the job. Call this once; it waits for no other process. Until then, every device
+  /// counts as local.
   void initialize_topology(Topology topology);
 
   /// The members of `key` that live in this process, in rank order.
   std::vector<DeviceRank> local_ranks(const CliqueKey& key) const;
 
-  /// The default callback. It makes up the id of a clique whose members are all local. For any
-  /// other, the node of rank 0 puts one in the topology's store, and the rest wait for it as
-  /// `options` say.
+  /// The default CliqueIdCallback. If all members of a clique are local, the callback creates an
+  /// id. Otherwise the node of rank 0 puts an id in the topology's store, and the other nodes wait
+  /// for it as `options` say.
   CliqueIdCallback clique_id_callback(const Options& options = {}) const;
 
-  /// The whole job, with one rank for each node. It needs a topology.
+  /// A communicator over the whole job, with one rank for each node. Call initialize_topology
+  /// first.
   Communicator create_communicator(const Options& options = {});
 
-  /// The communicators of `ranks`, in that order, made together so that one thread can ask for all.
-  /// The clique's other ranks must ask too, with the same `id`; without one, the default callback
-  /// gives it. Throws as connect() does.
+  /// Creates the communicators of `ranks`, in that order. They connect together, so that one thread
+  /// can create them all. The clique's other ranks must make this call too, with the same `id`. If
+  /// `id` is empty, the default callback supplies it. Throws as connect() does.
   std::vector<Communicator> create_communicators(const CliqueKey& key,
                                                  const std::optional<CliqueId>& id,
                                                  std::span<const DeviceRank> ranks,
                                                  const Options& options = {});
 
-  /// The same, for local_ranks(key).
+  /// Creates the communicators of local_ranks(key), with the id from the default callback.
   std::vector<Communicator> create_communicators(const CliqueKey& key,
                                                  const Options& options = {}) {
     return create_communicators(key, std::nullopt, local_ranks(key), options);
   }
 
   /// Communicator::split on all of `parents` at once, each with its own color and key. With no
-  /// `keys`, ranks keep their order. With no `options`, each takes its parent's.
+  /// `keys`, ranks keep their order. With no `options`, each new communicator takes its parent's.
   static std::vector<Communicator> split_communicators(std::span<Communicator> parents,
                                                        std::span<const int> colors,
                                                        std::span<const int> keys = {},
@@ -132,23 +137,25 @@ class UNISONO_API Collectives {
   static std::vector<SymmetricBuffer> allocate_on_devices(std::span<Communicator> comms,
                                                           std::size_t count, DType dtype);
 
-  /// Memory on this backend's platform, aligned to a page on the host and to 256 bytes on a GPU,
-  /// with unspecified contents. It needs no communicator and no other process. On nccl it is from
-  /// ncclMemAlloc: see Communicator::register_memory. Throws `out_of_memory`.
+  /// Allocates memory on this backend's platform, aligned to a page on the host and to 256 bytes on
+  /// a GPU, with unspecified contents. The call needs no communicator and no other process. The
+  /// nccl backend uses ncclMemAlloc: see Communicator::register_memory. Throws `out_of_memory`.
   Memory allocate(std::size_t bytes, int device = 0) const;
 
-  /// A blocking collective of the topology's nodes, for nvshmem alone: a symmetric array of `bytes`
-  /// on the GPU Options::device. It starts NVSHMEM if need be, and needs no communicator. Any later
-  /// one may use the array. Throws as create_communicator and Communicator::allocate do.
+  /// For the nvshmem backend only: allocates a symmetric array of `bytes` on the GPU that
+  /// Options::device names. This is a blocking collective over the topology's nodes. It starts
+  /// NVSHMEM if need be, and needs no communicator. Any communicator created later may use the
+  /// array. Throws as create_communicator and Communicator::allocate do.
   SymmetricBuffer allocate_symmetric(std::size_t bytes, const Options& options = {});
 
-  /// False for nvshmem until it has started in this process, and again after finalize(). The other
-  /// backends have nothing to start.
+  /// For the nvshmem backend, false until NVSHMEM has started in this process, and again after
+  /// finalize(). The other backends have nothing to start.
   bool is_initialized() const;
 
-  /// Ends what the backend keeps for the whole process, which a later communicator starts anew.
-  /// Only nvshmem keeps anything: there, all its processes call this, with their communicators and
-  /// symmetric arrays gone, and wait for each other as `options` say.
+  /// Releases the backend's process-wide state, which a later communicator sets up anew. Only the
+  /// nvshmem backend has such state. With that backend, every process must call this after
+  /// destroying its communicators and symmetric arrays, and the processes wait for each other as
+  /// `options` say.
   void finalize(const Options& options = {}) const;
 
  private:

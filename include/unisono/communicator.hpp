@@ -37,14 +37,15 @@ struct Health {
 
 /// One rank's handle on a group. Move-only.
 ///
-/// Every rank must make the same collectives in the same order. Each waits for all ranks and checks
-/// that they agree. An error is an Error, thrown or held by the Future as the Executor says.
+/// Every rank must make the same collectives in the same order. Each collective waits for all ranks
+/// and checks that their arguments agree. A failure is reported as an Error, which is thrown or
+/// held by the Future, depending on the Executor.
 ///
 /// All methods but assignment and destruction are thread-safe. Collectives run in the order issued,
-/// from whichever thread; sends and receives progress apart from them.
+/// from whichever thread. Sends and receives progress independently of collectives.
 ///
-/// An input may be the output, or the rank's own block of it (and the other way round). Any other
-/// overlap with an output is `invalid_argument`.
+/// For an in-place call, the input and the output may be the same buffer, or one may be this rank's
+/// own block of the other. Any other overlap with an output is `invalid_argument`.
 class UNISONO_API Communicator {
  public:
   /// An empty handle, as after a move. Using it throws `invalid_argument`.
@@ -53,7 +54,7 @@ class UNISONO_API Communicator {
   Communicator& operator=(Communicator&& other) noexcept;
 
   /// Waits for this rank's async calls, or aborts them if an exception is in flight, and leaves the
-  /// group. It does not wait for the other ranks.
+  /// group. The destructor does not wait for the other ranks.
   ~Communicator();
 
   /// False for an empty handle.
@@ -135,10 +136,10 @@ class UNISONO_API Communicator {
     return broadcast(inout, inout, root, executor);
   }
 
-  /// Block r of the `out` of `root` becomes rank r's input. The other ranks' `out` is ignored.
+  /// Gathers rank r's input into block r of `out` on `root`. The other ranks' `out` is ignored.
   Future gather(const ConstBuffer& in, const Buffer& out, int root, const Executor& executor = {});
 
-  /// Rank r gets block r of the `in` of `root`. The other ranks' `in` is ignored.
+  /// Rank r gets block r of `in` on `root`. The other ranks' `in` is ignored.
   Future scatter(const ConstBuffer& in, const Buffer& out, int root, const Executor& executor = {});
 
   /// Sends `in` to each of `targets`, and fills `out` from `source`, or with zeros if there is
@@ -153,13 +154,14 @@ class UNISONO_API Communicator {
   /// Completes once every rank has called it.
   Future barrier(const Executor& executor = {});
 
-  /// Takes this rank's turn in a collective that it cannot make, so that the others do not wait for
-  /// it. All ranks get `cause`, with this rank named, and the communicator stays usable. It is for
-  /// wrappers that check arguments of their own.
+  /// Call this in place of a collective that this rank cannot make, so that the other ranks do not
+  /// wait for it. All ranks get the error `cause`, with this rank named, and the communicator stays
+  /// usable. The method is for wrappers that check arguments of their own.
   Future refuse(const Error& cause, const Executor& executor = {});
 
-  /// Sends to the next receive of `target` that has this tag, which must not be negative. The two
-  /// must agree on count and dtype. A blocking send may wait for its receive.
+  /// Sends `in` to the next receive on `target` that has this tag. The tag must not be negative.
+  /// The send and the receive must agree on count and dtype. A blocking send may wait for its
+  /// receive.
   Future send(const ConstBuffer& in, int target, int tag = 0, const Executor& executor = {});
   Future send(const ConstBuffer& in, int target, const Executor& executor) {
     return send(in, target, 0, executor);
@@ -172,70 +174,79 @@ class UNISONO_API Communicator {
     return recv(out, source, 0, executor);
   }
 
-  /// Runs sends and receives together, so that their order cannot deadlock. It completes when all
-  /// have, with the first error among them.
+  /// Runs sends and receives together, so that their order cannot deadlock. The call completes when
+  /// all transfers have ended, and reports the first error among them.
   Future group(std::span<const Transfer> transfers, const Executor& executor = {});
   Future group(std::initializer_list<Transfer> transfers, const Executor& executor = {}) {
     return group(std::span(transfers.begin(), transfers.size()), executor);
   }
 
   /// A blocking collective: ranks with the same `color` form a new group, ordered by `key` and then
-  /// by rank. With no_color the result is empty. The new communicator takes this one's options
-  /// unless given its own, and lives and fails apart from it. It throws as any collective does, and
-  /// `invalid_argument` for any other negative color.
+  /// by rank. With no_color the result is an empty handle. The new communicator takes this one's
+  /// options unless given its own, and its lifetime and failures are independent of this one's.
+  /// Throws as any collective does, and `invalid_argument` for a negative color other than
+  /// no_color.
   Communicator split(int color, int key = 0);
   Communicator split(int color, int key, const Options& options);
 
-  /// Forms a new group, in their old order, of the ranks that call this within the time-out. It
-  /// fails this communicator first, so that ranks which wait in it can follow, and does not wait
-  /// for a rank that has died or dropped it. The callers must be a majority of the other ranks: if
-  /// not, and for a rank that comes too late, it throws `aborted`. A rank that dies just as the
-  /// group forms may be part of it, and then the next call throws `peer_lost`. Each rank may call
-  /// this once. The new communicator takes this one's options unless given its own.
+  /// Forms a new group of the ranks that call shrink() within the time-out, in their old order.
+  /// Each rank may call it once. The new communicator takes this one's options unless given its
+  /// own.
+  ///
+  /// The call first fails this communicator, so that ranks blocked in it return and can shrink too.
+  /// It does not wait for a rank that has died or has destroyed its communicator. The callers must
+  /// be a majority of the ranks not known to be dead or gone. Without that majority, and on a rank
+  /// that comes too late, the call throws `aborted`.
+  ///
+  /// A rank that dies just as the new group forms may still be a member. The next call on the new
+  /// communicator then throws `peer_lost`.
   Communicator shrink();
   Communicator shrink(const Options& options);
 
-  /// For a communicator from shrink(), the number that each of its ranks had before. For any other,
-  /// empty. The list lives as long as the communicator.
+  /// For a communicator from shrink(), element r is the rank that its rank r had in the parent. For
+  /// any other communicator, the list is empty. The list lives as long as the communicator.
   std::span<const int> parent_ranks() const;
 
   /// A blocking collective: every rank gets its copy of a symmetric array. All must pass the same
-  /// count and type. A collective whose buffers lie in such arrays on all ranks skips the staging.
-  /// It throws as any collective does, and `out_of_memory` if the copies do not fit.
+  /// count and type. A collective whose buffers lie in such arrays on all ranks works on them
+  /// directly, without a copy through staging buffers. Throws as any collective does, and
+  /// `out_of_memory` if the ranks' copies do not fit.
   SymmetricBuffer allocate(std::size_t count, DType dtype);
   template <Element T>
   SymmetricArray<T> allocate(std::size_t count) {
     return SymmetricArray<T>(allocate(count, dtype_of<T>));
   }
 
-  /// The same in device memory, aligned to 256 bytes. It needs a GPU backend. On `cuda`, an
-  /// all-reduce, reduce-scatter or all-gather on such arrays skips the staging, and all ranks must
-  /// then pass the same places in them. On `nccl` it is registered memory. Destroy an array only
-  /// when no stream or graph still uses it.
+  /// Like allocate(), but in device memory, aligned to 256 bytes. Needs a GPU backend. On `cuda`,
+  /// an all-reduce, reduce-scatter or all-gather on such arrays skips the staging buffers, and all
+  /// ranks must then pass the same offsets into the same arrays. On `nccl` the array is registered
+  /// memory. Destroy an array only when no stream or graph still uses it.
   SymmetricBuffer allocate_on_device(std::size_t count, DType dtype);
   template <Element T>
   SymmetricArray<T> allocate_on_device(std::size_t count) {
     return SymmetricArray<T>(allocate_on_device(count, dtype_of<T>));
   }
 
-  /// Lets NCCL use `memory`, which is from the nccl backend's Collectives::allocate, without
-  /// staging. It waits for no rank, but in each later call all ranks or none must pass registered
-  /// buffers. Once `memory` is destroyed, the next registration or the communicator's end frees it.
-  /// It does nothing for other memory, or without NCCL.
+  /// Registers `memory`, from the nccl backend's Collectives::allocate, so that NCCL can use it
+  /// without staging. Registering waits for no rank, but in each later call either all ranks or
+  /// none must pass registered buffers. Once `memory` is destroyed, it is freed by the next
+  /// registration or with the communicator. For other memory, or without NCCL, the call does
+  /// nothing.
   void register_memory(const Memory& memory);
 
-  /// The one-sided calls need nothing of the other rank, and run on the calling thread. `remote`
-  /// and `signal` lie in this rank's copy of an array from allocate(), and name the same place in
-  /// the other rank's. A range outside that copy, or buffers that differ, are `invalid_argument`. A
-  /// rank on another host is `unsupported`. The nvshmem backend's arrays are device memory: there
-  /// these calls need `on(stream)`, and only enqueue. Of any other executor, only the time-out
-  /// counts.
+  /// The one-sided calls below need no action from the other rank, and run on the calling thread.
+  /// `remote` and `signal` point into this rank's copy of an array from allocate(), and stand for
+  /// the same offset in the other rank's copy. A range outside the copy, or buffers that differ in
+  /// count or dtype, are `invalid_argument`. A rank on another host is `unsupported`.
+  ///
+  /// The nvshmem backend's arrays are device memory, so with that backend these calls need
+  /// `on(stream)`, and only enqueue. From any other executor, they take only the time-out.
 
-  /// Copies `local` to `remote` on `target`. `local` may be reused once it returns.
+  /// Copies `local` to `remote` on `target`. `local` may be reused once the call returns.
   void put(const Buffer& remote, const ConstBuffer& local, int target,
            const Executor& executor = {});
 
-  /// Copies `remote` on `source` to `local`, and returns when it is there.
+  /// Copies `remote` on `source` to `local`, and returns when the data has arrived.
   void get(const Buffer& local, const ConstBuffer& remote, int source,
            const Executor& executor = {});
 
@@ -244,9 +255,10 @@ class UNISONO_API Communicator {
   void put_signal(const Buffer& remote, const ConstBuffer& local, std::uint64_t* signal,
                   std::uint64_t value, SignalOp op, int target, const Executor& executor = {});
 
-  /// Waits until this rank's `signal` compares so with `value`, and returns what it then held.
-  /// `source` is the rank that will signal, or any_source: its loss ends the wait, as that of a
-  /// `recv`. On a stream it is the stream that waits, and the result is `value`.
+  /// Waits until this rank's `signal` compares with `value` as `compare` says, and returns the
+  /// signal's value at that moment. `source` is the rank that will signal, or any_source. Losing
+  /// the source ends the wait, as it would end a `recv`. With `on(stream)`, the stream waits
+  /// instead of the caller, and the result is `value`.
   std::uint64_t wait_signal(const std::uint64_t* signal, Compare compare, std::uint64_t value,
                             int source, const Executor& executor = {});
 
@@ -259,11 +271,11 @@ class UNISONO_API Communicator {
   /// Fails the communicator: every rank's pending and later calls end with `aborted`.
   void abort();
 
-  /// Why the communicator has failed, or else `peer_lost` if a rank's process has died. It neither
-  /// waits nor changes anything.
+  /// Reports why the communicator has failed. If it has not failed but a rank's process has died,
+  /// reports `peer_lost`. The call neither waits nor changes anything.
   Health health() const;
 
-  /// What ran this rank's latest collective: `automatic` before the first.
+  /// The algorithm that ran this rank's latest collective, or `automatic` before the first.
   Algorithm last_algorithm() const;
 
   /// One line for a log, such as "rank 1 of 4 (host, processes)".

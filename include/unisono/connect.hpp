@@ -1,6 +1,6 @@
-// The short ways to form a group, over Collectives. Each `connect` returns once all ranks have
-// arrived. If set-up fails on one rank, all throw its cause; if one stays away, the others throw
-// `timeout` and name it.
+// The simple ways to form a group, built on Collectives. Each `connect` returns once all ranks have
+// arrived. If set-up fails on one rank, all ranks throw its cause. If a rank never arrives, the
+// others throw `timeout` and name it.
 #pragma once
 
 #include <memory>

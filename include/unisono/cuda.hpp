@@ -17,7 +17,8 @@ namespace unisono::cuda::inline abi2 {
 /// A cudaStream_t or a CUstream.
 using Stream = void*;
 
-/// The first two give the CPU's bits. Multimem reduces in the switch, in its own way.
+/// one_shot and two_shot give the same bits as the CPU. multimem reduces in the NVLink switch, so
+/// its bits may differ.
 enum class Strategy { one_shot, two_shot, multimem };
 
 struct LaunchDimensions {
@@ -25,24 +26,25 @@ struct LaunchDimensions {
   unsigned threads;  ///< max_ranks to max_threads.
 };
 
-/// Whether there is a kernel for this. Any count will do.
+/// Whether there is a kernel for this combination. A kernel takes any element count.
 UNISONO_API bool is_supported(int ranks, DType dtype, Op op, Strategy strategy) noexcept;
 
 UNISONO_API LaunchDimensions launch_dimensions(std::size_t count, DType dtype, int ranks,
                                                Strategy strategy) noexcept;
 
-/// The size of a workspace with its stages.
+/// The bytes of one rank's Workspace and of the staging buffers (stages) that follow it.
 constexpr std::size_t workspace_bytes(std::size_t stage_bytes) noexcept {
   return sizeof(Workspace) + (stage_bytes * 2 * max_blocks);
 }
 
-/// Loads the kernels into the current context, once. run_all_reduce does so too, but loading can
-/// wait for running kernels, so call this first if a device has several ranks or a capture is open.
+/// Loads the kernels into the current context, once. run_all_reduce loads them too, but loading can
+/// wait for running kernels. So call this first if a device has several ranks, or if run_all_reduce
+/// will be called during a stream capture.
 UNISONO_API void load_kernels();
 
-/// Enqueues this rank's kernel, in the current context. For those who manage workspaces themselves;
-/// others use AllReducePlan. All blocks must be resident at once, and each takes a multiprocessor.
-/// Throws `invalid_argument`, `unsupported` or `system`. Thread-safe.
+/// Enqueues this rank's kernel, in the current context. This is for callers that manage workspaces
+/// themselves; others use AllReducePlan. All blocks must be resident at once, and each takes a
+/// multiprocessor. Throws `invalid_argument`, `unsupported` or `system`. Thread-safe.
 UNISONO_API void run_all_reduce(Stream stream, LaunchDimensions dimensions, Strategy strategy,
                                 const AllReduceArguments& arguments);
 
@@ -54,42 +56,43 @@ struct CustomKernel {
   std::string ptx;
   std::string name;
   LaunchDimensions dimensions = {max_blocks, max_threads};
-  unsigned shared_bytes = 0;  ///< Of dynamic shared memory.
+  unsigned shared_bytes = 0;  ///< Bytes of dynamic shared memory.
 };
 
-/// The same on all ranks.
+/// The settings of an AllReducePlan. They must be the same on all ranks.
 struct PlanOptions {
-  /// If empty, each call takes the one that suits its size.
+  /// If empty, each call takes the strategy that suits its size.
   std::optional<Strategy> strategy = {};
 
-  /// Sets up multicast, and uses it for large calls that it supports. Strategy::multimem implies
-  /// it.
+  /// Sets up multicast, and uses it for the large calls that it supports. Strategy::multimem
+  /// implies this option.
   bool multimem = false;
 
   /// Runs on a stream of the plan's own, beside the caller's: see AllReducePlan::join.
   bool async = false;
 
-  /// Runs in place of ours.
+  /// A kernel to run in place of the library's.
   std::optional<CustomKernel> kernel = {};
 
-  /// As in AllReduceArguments. Longer messages take more rounds. While it has this default, our
-  /// own kernels get 192 KiB.
+  /// As in AllReduceArguments. Longer messages take more rounds. If this is left at its default,
+  /// the library's own kernels get 192 KiB.
   unsigned stage_bytes = 64 << 10;
 
-  /// Launches also keep to what can be resident beside the clique's other ranks on the same GPU.
-  /// Lower this to leave room for other kernels that wait for peers.
+  /// The most blocks in a launch. A launch is also limited to what can be resident beside the
+  /// clique's other ranks on the same GPU. Lower this to leave room for other kernels that wait for
+  /// peers.
   unsigned max_blocks = cuda::max_blocks;
 
-  /// If false, the plan supports nothing, so that a runtime which asks takes its other path.
+  /// If false, is_supported always returns false, so that a runtime which asks uses its fallback.
   bool enabled = true;
 };
 
-/// What all-reduces among one clique need, for each of its devices in this process. Call prepare,
-/// then initialize for each device, and then execute as often as you like. After prepare, it is
-/// thread-safe.
+/// Holds the resources for all-reduces in one clique, for each of the clique's devices in this
+/// process. Call prepare, then initialize for each device, and then execute as often as you like.
+/// After prepare, the plan is thread-safe.
 ///
-/// A fault on any rank ends the kernels of all, and fails the clique. It then shows in health() and
-/// the next execute, and outputs are unspecified.
+/// A fault on any rank ends the kernels of all ranks, and fails the clique. health() and the next
+/// execute then report the fault, and outputs are unspecified.
 class UNISONO_API AllReducePlan {
  public:
   /// Throws `invalid_argument` for bad options.
@@ -97,47 +100,51 @@ class UNISONO_API AllReducePlan {
   AllReducePlan(const AllReducePlan&) = delete;
   AllReducePlan& operator=(const AllReducePlan&) = delete;
 
-  /// Waits for its own calls, and freeing may wait for the device. Graphs that captured its calls
-  /// must not run afterwards.
+  /// Waits for the plan's calls, and may wait for the device as it frees memory. Graphs that
+  /// captured the plan's calls must not run afterwards.
   ~AllReducePlan();
 
   const CliqueKey& key() const noexcept;
   const PlanOptions& options() const noexcept;
 
-  /// Whether there is a kernel for this, on a clique of this size.
+  /// Whether there is a kernel for `dtype` and `op`, on a clique of this size.
   bool is_supported(DType dtype, Op op) const noexcept;
 
-  /// Whether to give the plan such a call, and not NCCL: there is a kernel, the clique's GPUs can
-  /// run it and reach each other, and it suits that size on their links. execute takes any size all
-  /// the same. All ranks get one answer, and nothing is allocated on a GPU.
+  /// Whether such a call should go to the plan rather than to NCCL. True if there is a kernel, the
+  /// clique's GPUs can run it and reach each other, and the kernel suits this size on their links.
+  /// execute accepts any size regardless. All ranks get the same answer, and nothing is allocated
+  /// on a GPU.
   ///
-  /// It needs prepare. If the clique spans processes, the first call that has a kernel is a
-  /// blocking collective on it: each process makes it, for all its devices at once, while none of
-  /// them is in initialize.
+  /// Call prepare first. If the clique spans processes, the first query for which there is a kernel
+  /// is a blocking collective on the clique. Each process makes that query once for all its
+  /// devices, while none of them is in initialize.
   bool is_supported(std::size_t count, DType dtype, Op op);
 
-  /// Requests the clique, and waits for nobody. Its options give the time-out.
+  /// Acquires the clique from `cliques`, and waits for no rank. The clique's options give the
+  /// time-out.
   void prepare(CliqueCache& cliques) { prepare(cliques.acquire(key())); }
 
-  /// The same, with a clique that you have made for key(). A second prepare has no effect. Its
-  /// communicators must stay in it while the plan lives.
+  /// Prepares with a clique that you have made for key(). A second prepare has no effect. The
+  /// communicators must stay in the clique while the plan lives.
   void prepare(std::shared_ptr<Clique> clique);
 
-  /// A blocking collective on the clique, so each device needs a thread. It allocates, exchanges
-  /// addresses and loads kernels, once. If one rank fails, all throw its cause and may try again;
-  /// that is `unsupported` if writes to a peer do not work, or there is no multicast for multimem.
+  /// Allocates, exchanges addresses and loads kernels, once. This is a blocking collective on the
+  /// clique, so each device needs its own thread. If one rank fails, all throw its cause and may
+  /// try again. The error is `unsupported` if writes to a peer do not work, or if multimem is asked
+  /// for and there is no multicast.
   void initialize(DeviceId device);
 
-  /// Enqueues an all-reduce of device memory, and allocates nothing. It can be captured in a graph.
-  /// One device's calls must not overlap on the GPU, so use one stream, or events. Bad arguments
-  /// fail the clique, since the peers' kernels would wait for this one.
+  /// Enqueues an all-reduce of device memory, and allocates nothing. The call can be captured in a
+  /// graph. One device's calls must not overlap on the GPU, so use one stream, or events. Bad
+  /// arguments fail the clique, since the peers' kernels would otherwise wait for this rank's.
   void execute(DeviceId device, ConstBuffer in, Buffer out, Op op, Stream stream);
 
   /// With PlanOptions::async, makes `stream` wait for the device's calls since the last join.
-  /// Otherwise nothing.
+  /// Without that option, does nothing.
   void join(DeviceId device, Stream stream);
 
-  /// Why the clique has failed, if it has. After a stream has been synchronised, this covers it.
+  /// Why the clique has failed, if it has. Once a stream has been synchronised, the result covers
+  /// the calls on that stream.
   Health health(DeviceId device) const;
 
  private:

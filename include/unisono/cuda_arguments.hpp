@@ -1,5 +1,5 @@
-// What an all-reduce kernel is given, ours or your own. Device code may include this.
-// docs/gpu-kernels.md describes the protocol.
+// The arguments of an all-reduce kernel, the library's or your own. Device code may include this
+// header. docs/gpu-kernels.md describes the protocol.
 #pragma once
 
 #include <cstdint>
@@ -13,32 +13,34 @@ inline constexpr int max_ranks = 8;
 inline constexpr int max_blocks = 24;
 inline constexpr int max_threads = 512;
 
-/// What one rank tells another, on reaching a round.
+/// What one rank writes to a peer's workspace when it reaches a round, which is one step of
+/// synchronisation between the ranks.
 struct Flag {
   std::uint64_t round;      ///< Stored last, with release order at system scope.
-  std::uint64_t count;      ///< These two describe the call.
+  std::uint64_t count;      ///< `count` and `signature` describe the call.
   std::uint64_t signature;  ///< Bytes, from the lowest: dtype, op, strategy, blocks.
   std::uint64_t unused;
 };
 
-/// The start of one rank's workspace, in device memory that its peers can write. It starts as
-/// zeros. Two stages for each block follow it.
+/// The start of one rank's workspace, in device memory that its peers can write. Initially all
+/// zeros. Two staging buffers (stages) for each block follow the struct.
 struct alignas(256) Workspace {
   Flag flags[max_blocks][2][max_ranks];  ///< By block, by the round's parity, and by sender.
-  std::uint64_t rounds[max_blocks];      ///< How many each block has been through.
+  std::uint64_t rounds[max_blocks];      ///< How many rounds each block has completed.
   std::uint32_t failed;                  ///< Once it is set, kernels end at once.
 };
 
 enum class Fault : std::uint32_t { none, timeout, peer_lost, mismatch };
 
-/// One block's account of why it gave up.
+/// Why one block gave up.
 struct Report {
   Fault fault;           ///< Stored last, with release order at system scope.
-  std::uint32_t ranks;   ///< A bit for each that was absent or lost.
-  Flag seen[max_ranks];  ///< For a mismatch.
+  std::uint32_t ranks;   ///< A bit for each rank that was absent or lost.
+  Flag seen[max_ranks];  ///< For a mismatch: each rank's flag.
 };
 
-/// In host memory that is mapped into the device. It starts as zeros.
+/// Carries faults between the host and the kernels, in host memory that is mapped into the device.
+/// Initially all zeros.
 struct Status {
   std::uint32_t abort;  ///< Set by the host: ends every wait.
   std::uint32_t gone;   ///< Set by the host: a bit for each rank that will never come.
@@ -52,18 +54,19 @@ struct AllReduceArguments {
   std::uint32_t ranks = 0;
   DType dtype = DType::f32;
   Op op = Op::sum;
-  std::uint32_t stage_bytes = 0;  ///< Of each stage: a multiple of 128, the same on all ranks.
+  /// The size of each stage: a multiple of 128, the same on all ranks.
+  std::uint32_t stage_bytes = 0;
 
-  const void* in = nullptr;  ///< Of any alignment. The same as `out`, or apart from it.
+  const void* in = nullptr;  ///< Of any alignment. Equal to `out`, or disjoint from it.
   void* out = nullptr;
   std::uint64_t count = 0;
 
-  std::uint64_t timeout_ns = 0;  ///< Of each wait for the peers.
+  std::uint64_t timeout_ns = 0;  ///< The limit on each wait for the peers.
   Status* status = nullptr;
   Workspace* workspaces[max_ranks] = {};  ///< Every rank's, as this device addresses it.
 
-  /// For multimem: two more stages for each block, bound to a multicast object, at this rank's own
-  /// address and at the multicast address.
+  /// For multimem: two more stages for each block, bound to a multicast object. `bound_stages` is
+  /// their address on this rank, and `multicast_stages` is their multicast address.
   void* bound_stages = nullptr;
   void* multicast_stages = nullptr;
 };

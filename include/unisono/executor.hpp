@@ -10,8 +10,8 @@ struct AsyncTag {};
 
 namespace unisono::inline abi2 {
 
-/// Where a call runs. The default blocks on the calling thread and throws its error. A plain
-/// value, which threads may share.
+/// Says where a call runs. With the default executor, a call blocks the calling thread and throws
+/// its error. An Executor is a plain value, which threads may share.
 class Executor {
  public:
   constexpr Executor() noexcept = default;
@@ -24,7 +24,7 @@ class Executor {
     return result;
   }
 
-  /// What on() was given. Empty for an executor that runs on the host.
+  /// The stream that was passed to on(). Empty for an executor that runs on the host.
   constexpr std::optional<void*> stream() const noexcept {
     return on_stream_ ? std::optional(stream_) : std::nullopt;
   }
@@ -39,13 +39,14 @@ class Executor {
   std::optional<std::chrono::milliseconds> timeout_;
 };
 
-/// Returns at once. The call runs on a library thread and reports through its Future; its buffers
-/// must stay alive and untouched until then.
+/// With this executor a call returns at once, runs on a library thread, and reports through its
+/// Future. The call's buffers must stay alive and untouched until the Future is ready.
 inline constexpr Executor async{internal::AsyncTag{}};
 
-/// Enqueues on `stream`, a cudaStream_t or CUstream of the rank's device, and means that buffers
-/// are device memory. It needs a GPU backend. The call throws its own errors, and its Future
-/// completes when the stream has passed it. Any error fails the communicator. See docs/gpu.md.
+/// With this executor a call is enqueued on `stream`, a cudaStream_t or CUstream of the rank's
+/// device, and its buffers are device memory. Needs a GPU backend. An error found while enqueuing
+/// is thrown, and the Future completes when the stream has passed the call. Any error fails the
+/// communicator. See docs/gpu.md.
 constexpr Executor on(void* stream) noexcept {
   Executor result;
   result.on_stream_ = true;

@@ -13,28 +13,29 @@ class FutureState;
 
 namespace unisono::inline abi2 {
 
-/// The outcome of a call. Copies share it, and all methods are thread-safe. A blocking call returns
-/// one that is already complete.
+/// The outcome of a call. Copies share one state, and all methods are thread-safe. A blocking call
+/// returns a Future that is already complete.
 ///
 /// Dropping a Future neither waits nor cancels. An error that nobody observed, through wait(),
-/// source() or on_done(), fails the communicator when the last copy goes.
+/// source() or on_done(), fails the communicator when the last copy is destroyed.
 class UNISONO_API Future {
  public:
   /// Already complete.
   Future() noexcept = default;
 
-  /// Whether the call has ended, well or badly.
+  /// Whether the call has ended, with or without an error.
   bool ready() const;
 
-  /// Waits until the call has ended, which its time-out bounds, and throws its error if any.
+  /// Waits until the call has ended, and throws its error if any. The call's time-out bounds the
+  /// wait.
   void wait() const;
 
   /// Waits like wait(). For a `recv`, returns the rank that sent; for any other call, -1.
   int source() const;
 
-  /// Runs `callback` once the call has ended, with its error or null. Callbacks of one communicator
-  /// run one at a time on a library thread, and may make further calls. One that throws aborts the
-  /// communicator.
+  /// Runs `callback` once the call has ended, with the call's error or null. Callbacks of one
+  /// communicator run one at a time on a library thread, and may make further calls. A callback
+  /// that throws aborts the communicator.
   void on_done(std::function<void(const Error*)> callback) const;
 
  private:

@@ -33,10 +33,13 @@ inline std::uint64_t host_identity() {
       boot + std::filesystem::read_symlink("/proc/self/ns/net", ignored).string());
 }
 
-// A store for one connect(), made of polled collectives so that it waits as the options say. It
-// ignores keys, and goes by who asks: each value that rank 0 sets is broadcast, and the other ranks
-// get the latest. Rank 0 gets a value once it is known that the ranks span hosts, and only then
-// sets a second time.
+// A Store for a single connect(), built on non-blocking MPI collectives. They are polled, so that
+// connect() keeps its time-out and can be interrupted.
+//
+// The store ignores keys, and acts on which rank is calling. Each value that rank 0 sets is
+// broadcast, and get() on another rank returns the latest one. On rank 0, get() returns a value
+// once the ranks are known to span hosts. Set-up takes that as a request to listen on TCP, and only
+// then does rank 0 set a second value.
 class MpiStore final : public Store {
  public:
   MpiStore(MPI_Comm comm, int rank) : comm_(comm), is_root_(rank == 0) {
@@ -46,7 +49,8 @@ class MpiStore final : public Store {
               "MPI_Iallreduce");
   }
 
-  // MPI cannot cancel a collective, and may yet write to the buffer of one that we gave up on.
+  // MPI cannot cancel a collective, and may still write to the buffer of an abandoned one. So the
+  // buffers are leaked if any request is unfinished.
   ~MpiStore() override {
     if (requests_ == std::array{MPI_REQUEST_NULL, MPI_REQUEST_NULL, MPI_REQUEST_NULL})
       delete state_;
@@ -78,7 +82,8 @@ class MpiStore final : public Store {
       check_mpi(MPI_Test(&request, &done, MPI_STATUS_IGNORE), "MPI_Test");
   }
 
-  // Once all ranks have connected, and so will get here.
+  // Completes every request. Call this only after connect() has succeeded, when all ranks are sure
+  // to get here.
   void finish() {
     check_mpi(MPI_Wait(requests_.data(), MPI_STATUS_IGNORE), "MPI_Wait");
     while (started_ < broadcasts()) start_broadcast();
@@ -94,7 +99,7 @@ class MpiStore final : public Store {
     std::array<Text, 2> texts;
   };
 
-  // False until the all-reduce has ended.
+  // False until the all-reduce of the host identities has ended.
   bool spans_hosts() const {
     return requests_[0] == MPI_REQUEST_NULL && state_->hosts[0] != ~state_->hosts[1];
   }
@@ -118,10 +123,10 @@ class MpiStore final : public Store {
 
 namespace unisono::inline abi2 {
 
-/// Connects the ranks of `comm`, with the same numbers. They may be on any hosts.
-/// Collective over `comm`, which is used on this thread only, and not afterwards; so it waits,
-/// whatever Options::blocking_creation says. Throws as connect() does, `unsupported` for an
-/// intercommunicator, and `system` if an MPI call fails.
+/// Connects the ranks of `comm`, which keep their MPI rank numbers and may be on any hosts. The
+/// call is collective over `comm`. It uses `comm` only on this thread and only until it returns, so
+/// it blocks whatever Options::blocking_creation says. Throws as connect() does, `unsupported` for
+/// an intercommunicator, and `system` if an MPI call fails.
 inline Communicator connect_mpi(MPI_Comm comm, Options options = {}) {
   using internal::check_mpi;
   int started = 0;
@@ -141,7 +146,7 @@ inline Communicator connect_mpi(MPI_Comm comm, Options options = {}) {
   check_mpi(MPI_Comm_size(comm, &size), "MPI_Comm_size");
   if (options.async_execution) options.blocking_creation = true;
   const auto store = std::make_shared<internal::MpiStore>(comm, rank);
-  // MPI moves only inside its calls, so every wait of the set-up makes one.
+  // MPI makes progress only inside MPI calls, so every wait of the set-up polls the requests.
   options.interrupted = [weak = std::weak_ptr(store), caller = std::this_thread::get_id(),
                          interrupted = options.interrupted] {
     if (const auto alive = std::this_thread::get_id() == caller ? weak.lock() : nullptr)

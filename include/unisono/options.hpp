@@ -9,24 +9,25 @@
 
 namespace unisono::inline abi2 {
 
-/// How a collective moves its data. See docs/internals.md. All give the same bits but `vendor`,
-/// which is NCCL or NVSHMEM, and `multimem`, which reduces in an NVLink switch.
+/// How a collective moves its data. See docs/internals.md. All algorithms give the same bits,
+/// except `vendor`, which is NCCL or NVSHMEM, and `multimem`, which reduces in an NVLink switch.
 enum class Algorithm { automatic, inlined, one_shot, two_shot, direct, vendor, multimem };
 
 /// "auto", "inline", "one-shot", "two-shot", "direct", "vendor" or "multimem".
 UNISONO_API std::string_view to_string(Algorithm algorithm) noexcept;
 
-/// One rank's settings. Ranks need not agree on them, bar `backend`, and on a GPU backend
-/// `algorithm`, `reproducible` and `multimem`.
+/// One rank's settings. All ranks must agree on `backend`, and on a GPU backend also on
+/// `algorithm`, `reproducible` and `multimem`. The other settings may differ.
 struct Options {
-  /// How long to wait for a late rank, in set-up and in each call. While it has this default,
+  /// How long to wait for a late rank, in set-up and in each call. If this is left at its default,
   /// UNISONO_TIMEOUT replaces it.
   std::chrono::milliseconds timeout = std::chrono::minutes(10);
 
   /// A wait this long prints one warning on stderr.
   std::chrono::milliseconds warn_after = std::chrono::seconds(30);
 
-  /// Used for every call that it can run, however small. Measure before you set it.
+  /// Forces an algorithm for every call that it can run, however small. Measure before you set
+  /// this.
   Algorithm algorithm = Algorithm::automatic;
 
   /// Polled by each thread that sleeps in the library, many times a second. Returning true, or
@@ -40,11 +41,12 @@ struct Options {
   /// Which of this process's devices the rank drives. The host backend has no use for it.
   int device = 0;
 
-  /// A reduction on a GPU gives the CPU's bits, or is `unsupported`. Those on the host always do.
+  /// If true, a reduction on a GPU gives the same bits as on the CPU, or is `unsupported`.
+  /// Reductions on the host are always reproducible.
   bool reproducible = false;
 
-  /// Runs every collective, send and receive as if it had been given `unisono::async`. One on a
-  /// stream is still enqueued before it returns, but gives all its errors to its Future.
+  /// Runs every collective, send and receive as if it had been given `unisono::async`. A call on a
+  /// stream is still enqueued before it returns, but reports all its errors through its Future.
   bool async_execution = false;
 
   /// If false, creating a communicator returns without waiting for other processes. Calls queue
@@ -52,8 +54,8 @@ struct Options {
   /// waits.
   bool blocking_creation = true;
 
-  /// Lets the parts of a split of this communicator share its NCCL resources. A failure of one then
-  /// fails them all. The host and nvshmem backends have no use for it.
+  /// Lets the communicators split from this one share its NCCL resources. A failure of one then
+  /// fails them all. The host and nvshmem backends ignore this option.
   bool share_on_split = false;
 
   /// The most blocks that a GPU collective may run on, or 0 for no limit. The host and nvshmem
@@ -61,7 +63,7 @@ struct Options {
   int max_channels = 0;
 
   /// Lets the cuda backend reduce large calls in the NVLink switch, if there is one. That changes
-  /// the bits, so `reproducible` forbids it. Algorithm::multimem implies it.
+  /// the result's bits, so `reproducible` forbids it. Algorithm::multimem implies this option.
   bool multimem = false;
 
   /// Runs NCCL in its blocking mode, which starts no thread for each call. The price: a call that

@@ -26,8 +26,8 @@ class UNISONO_API Store {
   Store& operator=(const Store&) = delete;
   virtual ~Store();
 
-  /// Stores `value` under `key`, replacing any earlier one. Both may hold any bytes. Our stores
-  /// throw `invalid_argument` past the limits above.
+  /// Stores `value` under `key`, replacing any earlier value. Both may hold any bytes. The
+  /// library's stores throw `invalid_argument` past max_key_bytes or max_value_bytes.
   virtual void set(std::string_view key, std::string_view value,
                    std::chrono::milliseconds timeout) = 0;
 

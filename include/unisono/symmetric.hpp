@@ -1,4 +1,4 @@
-// Symmetric memory: an array of which every rank has a copy, and can reach all the others.
+// Symmetric memory: every rank has a copy of an array, and can reach the other ranks' copies.
 #pragma once
 
 #include <cstddef>
@@ -22,11 +22,11 @@ enum class SignalOp { set, add };
 /// What Communicator::wait_signal waits for: the signal on the left, the value on the right.
 enum class Compare { eq, ne, gt, ge, lt, le };
 
-/// Owns this rank's copy of an array from Communicator::allocate. It starts as zeros, is aligned to
-/// a page, and may outlive its communicator. Move-only; const methods are thread-safe.
+/// Owns this rank's copy of an array from Communicator::allocate. The copy starts as zeros, is
+/// aligned to a page, and may outlive its communicator. Move-only; const methods are thread-safe.
 ///
-/// Destroying it is local and never waits. The memory is reclaimed once every rank has done so, by
-/// the next allocate or with the communicator.
+/// Destruction is local and never waits. Once every rank has destroyed its buffer, the memory is
+/// reclaimed by the next allocate, or with the communicator.
 class UNISONO_API SymmetricBuffer {
  public:
   /// No elements.
@@ -44,9 +44,9 @@ class UNISONO_API SymmetricBuffer {
   /// As Buffer::slice.
   Buffer slice(std::size_t offset, std::size_t count) const { return own_.slice(offset, count); }
 
-  /// The copy of `rank`, to read and write directly for as long as this lives. Throws
-  /// `invalid_argument` if there is no such rank, and `unsupported` if it is out of reach, as on
-  /// another host.
+  /// The copy that `rank` owns, which may be read and written directly for as long as this object
+  /// lives. Throws `invalid_argument` if there is no such rank, and `unsupported` if its memory is
+  /// out of reach, as on another host.
   Buffer peer(int rank) const;
 
  private:

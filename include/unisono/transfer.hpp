@@ -14,7 +14,7 @@ class Transfer {
     return {true, in, target, tag, nullptr};
   }
 
-  /// If `sender` is given, it holds the rank that sent once the group has completed.
+  /// If `sender` is not null, `*sender` holds the sending rank once the group call has completed.
   static Transfer recv(Buffer out, int source, int tag = 0, int* sender = nullptr) noexcept {
     return {false, out, source, tag, sender};
   }

@@ -11,7 +11,8 @@
 
 namespace unisono::inline abi2 {
 
-/// The type of an element. The number is its bits, so a `c64` is a complex of two `f32`.
+/// The type of an element. The number in a name is the width in bits, so a `c64` is a complex of
+/// two `f32`.
 enum class DType {
   boolean,
   i8,

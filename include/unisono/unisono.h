@@ -100,10 +100,16 @@ typedef struct unisono_array unisono_array;
 UNISONO_API const char* unisono_version(void);
 UNISONO_API size_t unisono_size_of(unisono_dtype dtype);
 
-/* ---- Errors. The last two tell of this thread's latest, and stay valid until its next. */
+/* ---- Errors. */
 
 UNISONO_API const char* unisono_status_name(unisono_status status);
+
+/* The message of this thread's latest error, valid until the thread's next error. A message longer
+ * than 2,047 bytes is truncated. */
 UNISONO_API const char* unisono_last_error(void);
+
+/* The ranks at fault in this thread's latest error, valid until the thread's next error. Only the
+ * first 1,024 ranks are kept. Unless `count` is NULL, `*count` becomes the number kept. */
 UNISONO_API const int* unisono_last_error_ranks(size_t* count);
 
 /* ---- Options. NULL stands for the defaults. Values are checked where the options are used. */
@@ -126,9 +132,9 @@ UNISONO_API unisono_status unisono_options_set_interrupted(unisono_options* opti
 
 /* ---- Stores. */
 
-/* A store of your own, as the C++ Store describes. Return UNISONO_TIMEOUT if your service cannot be
- * reached in time. `get` hands over what it finds with unisono_value_assign(), and otherwise just
- * returns UNISONO_OK. */
+/* The callbacks of a store of your own, with the contract of the C++ class Store. Return
+ * UNISONO_TIMEOUT if your service cannot be reached in time. If `get` finds a value, it passes the
+ * value to unisono_value_assign(). If it finds none, it just returns UNISONO_OK. */
 typedef unisono_status (*unisono_store_set_fn)(void* user, const char* key, size_t key_bytes,
                                                const char* value, size_t value_bytes,
                                                int64_t timeout_millis);
@@ -174,14 +180,15 @@ UNISONO_API unisono_status unisono_connect_id(const unisono_clique_id* id, int r
 UNISONO_API unisono_status unisono_in_process(int size, const unisono_options* options,
                                               unisono_comm** comms);
 
-/* With UNISONO_NO_COLOR, `*part` becomes NULL. With NULL options it takes the parent's. */
+/* With UNISONO_NO_COLOR, `*part` becomes NULL. With NULL options, `*part` takes those of `comm`. */
 UNISONO_API unisono_status unisono_split(unisono_comm* comm, int color, int key,
                                          const unisono_options* options, unisono_comm** part);
 
-/* With NULL options it takes the parent's. The caller still destroys `comm`. */
+/* With NULL options, `*survivors` takes those of `comm`. The caller still destroys `comm`. */
 UNISONO_API unisono_status unisono_shrink(unisono_comm* comm, const unisono_options* options,
                                           unisono_comm** survivors);
-/* The old number of each of unisono_size() ranks, or NULL if `comm` is not from unisono_shrink. */
+/* An array of unisono_size() entries: the rank that each member had before the shrink. NULL if
+ * `comm` is not from unisono_shrink. */
 UNISONO_API const int* unisono_parent_ranks(const unisono_comm* comm);
 
 UNISONO_API void unisono_comm_destroy(unisono_comm* comm);
@@ -195,10 +202,11 @@ UNISONO_API unisono_status unisono_health(const unisono_comm* comm);
 UNISONO_API unisono_status unisono_last_algorithm(const unisono_comm* comm,
                                                   unisono_algorithm* algorithm);
 
-/* ---- Where calls run. Each collective, send and receive ends in an executor and a future.
+/* ---- Where calls run. The last two parameters of each collective, send and receive are an
+ * executor and a future.
  *
- * The executor may be NULL. If `future` is NULL, the call blocks. Otherwise it returns at once, and
- * any error of the call is the future's. */
+ * The executor may be NULL. If `future` is NULL, the call blocks. Otherwise the call returns at
+ * once, and reports any error through the future. */
 
 UNISONO_API unisono_status unisono_executor_create(unisono_executor** executor);
 UNISONO_API unisono_status unisono_executor_set_timeout(unisono_executor* executor, int64_t millis);
@@ -209,13 +217,13 @@ UNISONO_API void unisono_executor_destroy(unisono_executor* executor);
 UNISONO_API unisono_status unisono_future_wait(const unisono_future* future);
 UNISONO_API unisono_status unisono_future_ready(const unisono_future* future, int* ready);
 
-/* In the callback, unisono_last_error() tells of a status other than UNISONO_OK. */
+/* If `status` is not UNISONO_OK, the callback can get the details from unisono_last_error(). */
 UNISONO_API unisono_status unisono_future_on_done(
     const unisono_future* future, void (*callback)(void* user, unisono_status status), void* user);
 UNISONO_API void unisono_future_destroy(unisono_future* future);
 
-/* ---- Collectives. `count` is of the elements in one block. Pass the same pointer, or that of this
- * rank's block, for the in-place form. */
+/* ---- Collectives. `count` is the number of elements in one block. For the in-place form, pass the
+ * same pointer as `in` and `out`, or let one point to this rank's block of the other. */
 
 UNISONO_API unisono_status unisono_all_reduce(unisono_comm* comm, const void* in, void* out,
                                               size_t count, unisono_dtype dtype, unisono_op op,
@@ -275,8 +283,8 @@ UNISONO_API unisono_status unisono_all_to_all_uneven(unisono_comm* comm, const v
                                                      const unisono_executor* executor,
                                                      unisono_future** future);
 
-/* ---- Sends and receives. `sender`, unless NULL, holds the rank that sent once the call has ended.
- */
+/* ---- Sends and receives. Unless `sender` is NULL, `*sender` holds the sending rank once the call
+ * has ended. */
 
 typedef struct unisono_transfer {
   int is_send;

@@ -1,12 +1,15 @@
-"""What every `import torch` runs. It loads nothing of Unisono's, and never raises."""
+"""The hook that every `import torch` runs. It does not load Unisono, and never raises."""
 
 import contextlib
 from typing import Any
 
 
 class _Plugins(dict[str, Any]):
-    """PyTorch's table of added backends. While `keys()` gives any, a group of "cpu:gloo" gets no
-    default backend, and installing Unisono must not change that job."""
+    """PyTorch's table of third-party backends, with Unisono hidden from `keys()`.
+
+    If `keys()` returns any name, PyTorch gives a "cpu:gloo" group no default backend. Installing
+    Unisono must not change such a job.
+    """
 
     def keys(self) -> Any:
         return [name for name in self if name != "UNISONO"]

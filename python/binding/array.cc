@@ -46,7 +46,7 @@ std::optional<DType> dtype_in(Family family, size_t bytes) {
   return std::nullopt;
 }
 
-// From a format of the `struct` module, or the name of a type of ml_dtypes.
+// `format` is a format of the `struct` module, or the name of a type of ml_dtypes.
 std::optional<Family> family_of(std::string_view format) {
   if (format.find_first_of("@=<") == 0) format.remove_prefix(1);
   const auto is_among = [&](std::string_view letters) {
@@ -76,7 +76,7 @@ Array::Array(nb::handle object, const char* role, Use use, std::optional<uintptr
   origin_ = static_cast<std::byte*>(buffer_.data());
   copy_ = std::make_unique_for_overwrite<std::byte[]>(buffer_.bytes());  // NOLINT(*-c-arrays)
   buffer_ = {copy_.get(), buffer_.count(), buffer_.dtype()};
-  read_again();  // an output too, since a call may leave it as it is
+  read_again();  // for an output too, since a call may leave it unwritten
 }
 
 std::pair<uintptr_t, uintptr_t> Array::extent() const {
@@ -107,7 +107,8 @@ bool Array::import_buffer(nb::handle object) {
   Py_buffer& view = export_.view;
   std::string name;
   if (PyObject_GetBuffer(object.ptr(), &view, PyBUF_RECORDS_RO) != 0) {
-    // NumPy has no format for the types of ml_dtypes, and gives their memory only without one.
+    // NumPy has no format string for the types of ml_dtypes, and exports their memory only if no
+    // format is requested.
     PyErr_Clear();
     if (!nb::hasattr(object, "dtype") ||
         PyObject_GetBuffer(object.ptr(), &view, PyBUF_STRIDES) != 0) {

@@ -12,7 +12,8 @@
 
 namespace unisono::python {
 
-// Keeps the memory alive. It is a copy only if the object is strided. Needs the GIL.
+// Keeps a Python object's memory alive during a call. A strided object is packed into a contiguous
+// copy, and any other is used in place. Needs the GIL.
 class Array {
  public:
   enum class Use : bool { read, write };
@@ -25,12 +26,13 @@ class Array {
   Buffer buffer() const { return buffer_; }
   bool is_copy() const { return copy_ != nullptr; }
 
-  // Whether the two may share memory that one writes, and a copy would then go stale.
+  // Whether a packed copy could go stale: the two arrays may overlap, at least one is written, and
+  // at least one is a copy.
   bool depends_on(const Array& other) const;
 
-  // Brings a copy up to date with the object.
+  // Refreshes the packed copy, if there is one, from the Python object.
   void read_again() const;
-  // Brings what was written to a copy back to the object.
+  // Writes an output's packed copy, if there is one, back to the Python object.
   void write_back() const;
 
  private:
@@ -60,7 +62,7 @@ class Array {
   Export export_;
   nb::ndarray<nb::ro> tensor_;
   Buffer buffer_;
-  std::vector<Axis> axes_;  // only if it is strided
+  std::vector<Axis> axes_;  // empty unless the object is strided
   std::byte* origin_ = nullptr;
   std::unique_ptr<std::byte[]> copy_;  // NOLINT(modernize-avoid-c-arrays)
 };
@@ -73,7 +75,7 @@ class Arrays {
   Arrays& operator=(Arrays&&) = default;
 
   Buffer add(nb::handle object, const char* role, Array::Use use);
-  // For symmetric memory, where a copy would not do.
+  // Adds an array that must not be copied, such as symmetric memory.
   Buffer add_in_place(nb::handle object, const char* role, Array::Use use);
   std::vector<Buffer> add_each(nb::handle list, const char* role, Array::Use use);
 

@@ -1,4 +1,5 @@
-// What the parts of the extension share. It is private: the package's classes are the interface.
+// Helpers shared by the extension module. The module is private: the package's Python classes are
+// the interface.
 #pragma once
 
 #include <nanobind/nanobind.h>
@@ -23,7 +24,7 @@ namespace nb = nanobind;
 void bind_groups(nb::module_& module);
 void bind_stores(nb::module_& module);
 
-// One of the library's stores, or any object with `set` and `get`.
+// Accepts one of the library's stores, or any Python object with `set` and `get`.
 std::shared_ptr<Store> store_of(nb::handle store);
 
 // `base`, changed by a dictionary of keyword arguments.
@@ -33,14 +34,14 @@ int int_of(const char* name, nb::handle value);
 
 nb::object exception_of(const Error& error);
 
-// The C++ or Python exception being handled.
+// Converts the C++ or Python exception that is being handled to an Error.
 Error as_error();
 
 [[noreturn]] inline void reject(const std::string& why) {
   throw Error(Code::invalid_argument, why);
 }
 
-// The enumerator up to `last` that to_string() gives this name.
+// The enumerator, up to `last`, for which to_string() returns `name`.
 template <class Enum>
 Enum enum_of(const char* what, nb::handle name, Enum last) {
   std::string_view text;
@@ -56,7 +57,8 @@ Enum enum_of(const char* what, nb::handle name, Enum last) {
   reject(std::string(what) + " is " + given + ", and must be one of " + known);
 }
 
-// Runs `body` without the GIL. If a signal handler has raised meanwhile, that is what comes out.
+// Runs `body` without the GIL. If a Python signal handler raises meanwhile, its exception is thrown
+// in place of the body's result or error.
 template <class Body>
 auto waiting(const Body& body) {
   Signals::refuse_in_handler();

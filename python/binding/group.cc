@@ -73,10 +73,11 @@ uint64_t* signal_in(Arrays& arrays, nb::handle signal) {
 
 }  // namespace
 
-bool Pending::settle() {
+bool Pending::try_finish() {
   if (!arrays_) return true;
   if (!future_.ready()) return false;
-  // Each copy began as its array, so this is harmless after a call that left it untouched.
+  // A packed copy starts with its array's contents, so writing back is harmless even if the call
+  // wrote nothing.
   arrays_->write_back();
   const std::optional<Arrays> released = std::exchange(arrays_, std::nullopt);
   return true;
@@ -85,10 +86,10 @@ bool Pending::settle() {
 int Pending::wait() {
   try {
     const int source = waiting([&] { return future_.source(); });
-    settle();
+    try_finish();
     return source;
   } catch (const Error&) {
-    settle();
+    try_finish();
     throw;
   }
 }
@@ -114,7 +115,7 @@ struct Group::Setting {
 };
 
 Group::Group(Communicator communicator, Options options)
-    // Leaving waits for callbacks, which take the GIL.
+    // Destroying a Communicator waits for its callbacks, which take the GIL, so release the GIL.
     : communicator_(new Communicator(std::move(communicator)),
                     [](Communicator* last) {
                       const WithoutGil released;
@@ -122,7 +123,7 @@ Group::Group(Communicator communicator, Options options)
                     }),
       options_(std::move(options)) {}
 
-// Future::wait would count as having seen the call's error.
+// Polls, because Future::wait would mark the call's error as observed.
 void Group::await_quietly(const Pending& call, std::chrono::steady_clock::time_point limit) const {
   const std::shared_ptr<Communicator> comm = communicator_;
   const WithoutGil released;
@@ -133,12 +134,12 @@ void Group::await_quietly(const Pending& call, std::chrono::steady_clock::time_p
   }
 }
 
-void Group::close(std::optional<double> patience) {
+void Group::close(std::optional<double> grace) {
   using Clock = std::chrono::steady_clock;
-  const Clock::time_point limit = patience
-                                      ? Clock::now() + std::chrono::duration_cast<Clock::duration>(
-                                                           std::chrono::duration<double>(*patience))
-                                      : Clock::time_point::max();
+  const Clock::time_point limit =
+      grace ? Clock::now() +
+                  std::chrono::duration_cast<Clock::duration>(std::chrono::duration<double>(*grace))
+            : Clock::time_point::max();
   try {
     for (reap(); !pending_.empty(); reap())
       await_quietly(*std::shared_ptr(pending_.front()), limit);
@@ -153,18 +154,19 @@ std::shared_ptr<Communicator> Group::communicator() const {
   return communicator_;
 }
 
-// Letting go of an array can run any Python code, and so come back here.
+// Releasing an array can run arbitrary Python code, which may re-enter this function.
 void Group::reap() {
   if (pending_.empty()) return;
   auto taken = std::exchange(pending_, {});
-  taken.remove_if([](const std::shared_ptr<Pending>& call) { return call->settle(); });
+  taken.remove_if([](const std::shared_ptr<Pending>& call) { return call->try_finish(); });
   pending_.splice(pending_.begin(), taken);
 }
 
 template <class Body>
 nb::object Group::start(Setting& setting, const Body& body) {
   const std::shared_ptr<Communicator> comm = communicator();
-  // Collectives run in order, and a strided array's copy must not hide one's results from the next.
+  // Collectives run in order, so each must see the results of earlier ones. A packed copy of a
+  // strided array would hide them, so wait for any earlier collective that shares such an array.
   const auto is_needed = [&](const std::shared_ptr<Pending>& call) {
     return setting.is_collective && call->comes_before(setting.arrays);
   };
@@ -172,7 +174,7 @@ nb::object Group::start(Setting& setting, const Body& body) {
     Signals::refuse_in_handler();
     const std::shared_ptr<Pending> earlier = *std::ranges::find_if(pending_, is_needed);
     await_quietly(*earlier, std::chrono::steady_clock::time_point::max());
-    earlier->settle();
+    earlier->try_finish();
     setting.arrays.read_again();
   }
   reap();
@@ -182,7 +184,7 @@ nb::object Group::start(Setting& setting, const Body& body) {
     setting.arrays.write_back();
     return nb::int_(future.source());
   }
-  // It is listed before a signal handler's exception can come out.
+  // The call must be in `pending_` before a signal handler's exception can propagate.
   std::optional<Future> future;
   const auto call = [&] {
     return pending_.emplace_back(

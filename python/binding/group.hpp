@@ -8,17 +8,17 @@
 
 namespace unisono::python {
 
-// One call. All of it needs the GIL.
+// One async call, and the arrays that it uses. Every method needs the GIL.
 class Pending {
  public:
   Pending(Future future, Arrays arrays, bool is_collective)
       : future_(std::move(future)), arrays_(std::move(arrays)), is_collective_(is_collective) {}
 
-  // If the call has ended: writes back strided outputs, and lets go of the arrays.
-  bool settle();
-  // Returns the source.
+  // Returns whether the call has ended. If so, writes back strided outputs and releases the arrays.
+  bool try_finish();
+  // Waits for the call, and returns what Future::source does.
   int wait();
-  // Whether a later collective on `later` needs this one's results first.
+  // Whether a later collective on the arrays `later` must first wait for this call's results.
   bool comes_before(const Arrays& later) const {
     return is_collective_ && arrays_ && later.depend_on(*arrays_);
   }
@@ -37,8 +37,8 @@ struct How {
   nb::handle timeout;
 };
 
-// All of it needs the GIL, which also guards it. The library's threads never take the GIL to let go
-// of an array: a later call does that.
+// Every method needs the GIL, which also guards the members. The library's threads never take the
+// GIL to release an array: a later call from Python releases it.
 class Group {
  public:
   Group(Communicator communicator, Options options);
@@ -49,17 +49,17 @@ class Group {
     Signals::defer();
   }
 
-  // Aborts the async calls that last longer than `patience`, in seconds. A blocking call in another
-  // thread keeps the communicator until it returns.
-  void close(std::optional<double> patience);
-  // Throws if it is closed.
+  // Waits for the async calls, and aborts them if they last longer than `grace` seconds. A blocking
+  // call in another thread keeps the communicator alive until that call returns.
+  void close(std::optional<double> grace);
+  // Throws if the group has been closed.
   std::shared_ptr<Communicator> communicator() const;
   const Options& options() const { return options_; }
 
-  // These give a Pending, or for a blocking call its source.
+  // collective() and transfers() return a Pending, or for a blocking call its Future::source.
   nb::object collective(std::string_view name, nb::handle in, nb::handle out, nb::handle op,
                         nb::handle root, nb::handle targets, How how);
-  // Each is (is_send, array, peer, tag).
+  // Each element of `transfers` is (is_send, array, peer, tag).
   nb::object transfers(const nb::list& transfers, How how);
 
   void put(nb::handle remote, nb::handle local, int target) const;

@@ -13,7 +13,8 @@ std::unique_ptr<Group> form(const nb::dict& given, const Options& base, const Fo
   return comm ? std::make_unique<Group>(std::move(comm), options) : nullptr;
 }
 
-// Reads the arguments of a blocking collective, which takes its turn even if they are bad.
+// Reads the arguments of a blocking collective. If they are bad, calls Communicator::refuse, so
+// that the other ranks do not wait.
 template <class Read>
 auto or_refuse(const Group& group, const Read& read) {
   try {
@@ -68,7 +69,7 @@ void bind_calls(nb::module_& module, nb::class_<Group>& group) {
   const auto any = nb::arg().none();
   using Object = nb::handle;
   nb::class_<Pending>(module, "Pending")
-      .def("ready", &Pending::settle)
+      .def("ready", &Pending::try_finish)
       .def("wait", &Pending::wait)
       .def("on_done", [](const Pending& self, nb::handle callback) {
         self.future().on_done([shared = share(callback)](const Error* error) {
@@ -158,10 +159,10 @@ void bind_groups(nb::module_& module) {
            [](const Group& self) { return reinterpret_cast<uintptr_t>(self.communicator().get()); })
       .def(
           "close",
-          [](Group& self, std::optional<double> patience) {
+          [](Group& self, std::optional<double> grace) {
             Signals::refuse_in_handler();
-            self.close(patience);
-            waiting([] { return 0; });  // raises what a signal handler has
+            self.close(grace);
+            waiting([] { return 0; });  // raises any exception from a signal handler
           },
           nb::arg().none());
   bind_forming(module, group);

@@ -7,7 +7,7 @@ namespace unisono::python {
 
 nb::object exception_of(const Error& error) {
   const std::string_view text = error.what();
-  // A message that was cut may end inside a character.
+  // A truncated message may end inside a UTF-8 character.
   const auto message = nb::steal(PyUnicode_DecodeUTF8(error.what(), std::ssize(text), "replace"));
   return nb::module_::import_("unisono._errors")
       .attr("make_error")(to_string(error.code()), message,

@@ -1,4 +1,4 @@
-// Stores in both directions, and clique ids.
+// The library's stores for Python, Python stores for the library, and clique ids.
 #include "binding.hpp"
 
 namespace unisono::python {
@@ -7,7 +7,7 @@ namespace {
 nb::bytes bytes_of(std::string_view text) { return nb::bytes(text.data(), text.size()); }
 std::string_view text_of(const nb::bytes& bytes) { return {bytes.c_str(), bytes.size()}; }
 
-// Whatever the user's store makes may run the user's code as it is dropped.
+// Releasing an object that the user's store returned may run the user's code.
 struct Drop {
   void operator()(PyObject* object) const {
     unless_shutting_down([object] { Py_DecRef(object); });
@@ -15,13 +15,14 @@ struct Drop {
 };
 using Owned = std::unique_ptr<PyObject, Drop>;
 
-// A signal handler runs wherever Python code does, and what it has raised is kept.
+// Clears the current exception. A signal handler can run inside any Python code, so an exception
+// such as KeyboardInterrupt is saved, to be raised later.
 void clear_exception() {
   if (PyErr_ExceptionMatches(PyExc_Exception) != 0) return PyErr_Clear();
   Signals::keep_current();
 }
 
-// Clears the current exception. Gives its repr, or failing that its type's name.
+// Clears the current exception, and returns its repr, or failing that the name of its type.
 PyObject* take_exception_as_text() {
   PyObject* type = nullptr;
   PyObject* value = nullptr;
@@ -61,7 +62,7 @@ class PythonStore final : public Store {
  private:
   static double seconds(std::chrono::duration<double> time) { return time.count(); }
 
-  // Each of these steps may run the user's code.
+  // Runs a step of Python's C API that may execute the user's code.
   template <class Step>
   static Owned run(const Step& step) {
     return Owned(unless_shutting_down(step));
@@ -84,7 +85,7 @@ class PythonStore final : public Store {
   std::shared_ptr<nb::object> store_;
 };
 
-// Not Store itself, whose pointers nanobind would tie to the GIL.
+// A wrapper, because nanobind would tie pointers to a directly bound Store to the GIL.
 struct NativeStore {
   std::shared_ptr<Store> store;
 };
@@ -102,21 +103,21 @@ std::shared_ptr<Store> store_of(nb::handle store) {
 
 void bind_stores(nb::module_& module) {
   using namespace nb::literals;
-  const auto patience = [](double seconds) {
+  const auto timeout_of = [](double seconds) {
     return seconds > 0 ? duration_of("timeout", nb::float_(seconds)) : std::chrono::milliseconds(0);
   };
   nb::class_<NativeStore>(module, "NativeStore")
       .def(
           "set",
           [=](NativeStore& self, std::string_view key, const nb::bytes& value, double timeout) {
-            const auto allowed = patience(timeout);
+            const auto allowed = timeout_of(timeout);
             waiting([&, text = text_of(value)] { return self.store->set(key, text, allowed), 0; });
           },
           "key"_a, "value"_a, "timeout"_a)
       .def(
           "get",
           [=](NativeStore& self, std::string_view key, double timeout) {
-            const auto allowed = patience(timeout);
+            const auto allowed = timeout_of(timeout);
             const auto value = waiting([&] { return self.store->get(key, allowed); });
             return value ? std::optional(bytes_of(*value)) : std::nullopt;
           },

@@ -12,8 +12,9 @@
 
 namespace unisono::python {
 
-// Holds the GIL, unless the interpreter is about to end. Python unwinds a thread that asks for the
-// GIL after that, which would abort the process.
+// Holds the GIL for one entry into Python, unless the interpreter is about to shut down: check
+// is_admitted(). Python unwinds a thread that asks for the GIL during shutdown, which would abort
+// the process.
 class Visit {
  public:
   Visit() {
@@ -29,17 +30,17 @@ class Visit {
 
   bool is_admitted() const { return gil_.has_value(); }
 
-  // Admits no more, and waits for those under way.
-  static void end_all(double patience_in_seconds) {
-    const std::chrono::duration<double> patience(patience_in_seconds);
-    const auto limit = std::chrono::steady_clock::now() + patience;
+  // Refuses all later visits, and waits up to `grace_seconds` for those under way.
+  static void end_all(double grace_seconds) {
+    const std::chrono::duration<double> grace(grace_seconds);
+    const auto limit = std::chrono::steady_clock::now() + grace;
     ended_ = true;
     const WithoutGil released;
     while (under_way_ > 0 && std::chrono::steady_clock::now() < limit)
       std::this_thread::sleep_for(std::chrono::microseconds(100));
   }
 
-  // In a forked child, which lacks the threads that were counted.
+  // Call this in a forked child, where the threads that were counted do not exist.
   static void forget_all() { under_way_ = 0; }
 
  private:

@@ -22,7 +22,7 @@ from unisono._errors import (
     UnsupportedError,
 )
 
-# Not in __all__, where they would hide the built-in ones.
+# These are not in __all__, where they would hide the built-in exceptions of the same names.
 from unisono._errors import SystemError as SystemError
 from unisono._errors import TimeoutError as TimeoutError
 from unisono._future import Future

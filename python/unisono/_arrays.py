@@ -37,10 +37,10 @@ def export_dlpack(array: Array, role: str, stream: int | None) -> object:
         raise InvalidArgumentError(f"{role} is in device memory, so pass stream=")
     if stream is not None and device not in (_CUDA, _CUDA_MANAGED):
         raise InvalidArgumentError(f"{role} is not on a GPU, so do not pass stream=")
-    # PyTorch would export the bits from before a negation that it has put off.
+    # PyTorch negates lazily, and would export the values from before the negation.
     if getattr(array, "is_neg", bool)():
         raise InvalidArgumentError(f"{role} has PyTorch's negative bit: call resolve_neg()")
-    # Given our stream, the producer makes it wait for the array's contents.
+    # Given our stream, the producer makes that stream wait until the array's contents are ready.
     ordering = {} if stream is None else {"stream": stream or _LEGACY_DEFAULT_STREAM}
     try:
         return array.__dlpack__(max_version=(1, 0), **ordering)

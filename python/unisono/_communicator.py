@@ -78,12 +78,12 @@ class Communicator:
 
     @property
     def parent_ranks(self) -> list[int]:
-        """After `shrink`, the number that each rank had before. Otherwise empty."""
+        """After `shrink`, the rank that each member had in the parent. Otherwise empty."""
         return self._group.parent_ranks()
 
     @property
     def last_algorithm(self) -> str:
-        """What ran this rank's latest collective."""
+        """The algorithm that ran this rank's latest collective."""
         return self._group.last_algorithm()
 
     def all_reduce(
@@ -199,7 +199,7 @@ class Communicator:
         stream: Stream | None = None,
         timeout: Seconds | None = None,
     ) -> Future:
-        """Block r of the `out` of `root` becomes rank r's input."""
+        """Gathers rank r's input into block r of `out` on `root`."""
         return Future(
             self._group.collective(
                 "gather", array, out, None, root, None, async_op, stream, timeout
@@ -265,7 +265,7 @@ class Communicator:
         stream: Stream | None = None,
         timeout: Seconds | None = None,
     ) -> Future:
-        """Sends to the next `recv` of `target` that has this tag. It may wait for that."""
+        """Sends to the next `recv` on `target` that has this tag, and may wait for that `recv`."""
         return Future(
             self._group.transfers([(True, array, target, tag)], async_op, stream, timeout)
         )
@@ -297,22 +297,27 @@ class Communicator:
     def split(
         self, color: int | None, key: int = 0, **options: Unpack[Options]
     ) -> Communicator | None:
-        """A collective: ranks of one color, bar None, form a group in the order of their keys."""
+        """A collective: ranks with the same color form a new group, ordered by key.
+
+        A rank whose color is None joins no group, and gets None.
+        """
         group = self._group.split(color, key, options)
         return None if group is None else Communicator(group)
 
     def shrink(self, **options: Unpack[Options]) -> Communicator:
         """Fails this communicator, and forms a new group of the ranks that call this in time.
 
-        It does not wait for the dead. The callers must be a majority of the rest: if not, and for
-        a rank that comes too late, it raises `AbortedError`. Each rank may call it once.
+        The call does not wait for dead ranks. The callers must be a majority of the ranks not known
+        to be dead. Without that majority, and on a rank that comes too late, the call raises
+        `AbortedError`. Each rank may call it once.
         """
         return Communicator(self._group.shrink(options))
 
     def allocate(self, shape: int | Sequence[int], dtype: DTypeLike = np.float32) -> NDArray[Any]:
         """A collective: every rank gets its copy of a symmetric array of zeros.
 
-        A collective whose arrays are views of such ones on all ranks skips the staging.
+        A collective whose arrays are views of symmetric arrays on all ranks works on them directly,
+        without a copy through staging buffers.
         """
 
         def describe() -> tuple[int, NDArray[Any]]:
@@ -330,15 +335,18 @@ class Communicator:
         return np.ndarray(shape, sample.dtype, memory)
 
     def peer(self, array: NDArray[Any], rank: int) -> NDArray[Any]:
-        """For a view of a symmetric array, the same view of the copy of `rank`, on this host."""
+        """Given a view of a symmetric array, the same view of the copy that `rank` owns.
+
+        `rank` must be on this host.
+        """
         return _arrays.peer_view(array, rank)
 
     def put(self, remote: NDArray[Any], local: Array, target: int) -> None:
-        """Copies `local` to `target`, at the place that the symmetric `remote` has here."""
+        """Copies `local` into `target`'s copy of `remote`, a view of a symmetric array."""
         self._group.put(remote, local, target)
 
     def get(self, local: Array, remote: NDArray[Any], source: int) -> None:
-        """Fills `local` from `source`, at the place that the symmetric `remote` has here."""
+        """Fills `local` from `source`'s copy of `remote`, a view of a symmetric array."""
         self._group.get(local, remote, source)
 
     def put_signal(
@@ -350,7 +358,10 @@ class Communicator:
         op: SignalOp,
         target: int,
     ) -> None:
-        """A put, and then a change to `signal`, a view of one element. Who sees that sees both."""
+        """A put, and then a change to `target`'s copy of `signal`, a view of one element.
+
+        Whoever sees the signal change also sees the data.
+        """
         self._group.put_signal(remote, local, signal, value, _index_of("op", op, SignalOp), target)
 
     def wait_signal(
@@ -362,7 +373,10 @@ class Communicator:
         *,
         timeout: Seconds | None = None,
     ) -> int:
-        """Waits until `signal` compares so with `value`, or `source` is lost, and returns it."""
+        """Waits until `signal` compares with `value` as `compare` says, and returns the signal.
+
+        Losing `source`, the rank that will signal, ends the wait with an error.
+        """
         how = _index_of("compare", compare, Compare)
         return self._group.wait_signal(signal, how, value, source, timeout)
 
@@ -379,11 +393,11 @@ class Communicator:
         self._group.abort()
 
     def health(self) -> Error | None:
-        """Why the communicator has failed, or who has died. None if all is well."""
+        """Why the communicator has failed, or which rank has died. None if all is well."""
         return self._group.health()
 
     def close(self) -> None:
-        """Waits for this rank's async calls, and leaves the group. So does dropping the object."""
+        """Waits for this rank's async calls, and leaves the group, as dropping the object does."""
         self._group.close(None)
 
     def __enter__(self) -> Self:

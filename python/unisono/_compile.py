@@ -48,7 +48,11 @@ class Recipe:
 
 
 def built(recipe: Recipe, ahead: bool = False) -> Path:
-    """The backend's library. Built `ahead`, it goes into the package, for all users of that."""
+    """The path of the backend's library, which is compiled if it is missing.
+
+    With `ahead`, the library goes into the package if that is writable, so that all users of the
+    install share it.
+    """
     name = recipe.file_name
     shared = _INSTALL / "_built" / name
     if shared.exists():
@@ -94,7 +98,7 @@ def _compile(recipe: Recipe, library: Path) -> None:
         file=sys.stderr,
         flush=True,
     )
-    # A rank that finds the library must find it whole.
+    # Compile under a temporary name, so that no rank finds a half-written library.
     draft = library.with_suffix(f".{os.getpid()}.part")
     command = [
         *compiler,

@@ -15,20 +15,20 @@ if TYPE_CHECKING:
 
 
 class CliqueId:
-    """A secret by which ranks meet. Rank 0 creates it, and the others get it pickled or as text."""
+    """A group's secret id. Rank 0 creates it, and the other ranks get it pickled or as text."""
 
     def __init__(self, text: str) -> None:
-        """From `str` of another."""
+        """`text` is `str()` of another id."""
         self._text = _core.check_id(text)
 
     @classmethod
     def create(cls) -> CliqueId:
-        """For ranks on one host."""
+        """An id for ranks on one host."""
         return cls(_core.create_id(False))
 
     @classmethod
     def create_across_hosts(cls) -> CliqueId:
-        """For ranks on any hosts. Rank 0 must be on this one."""
+        """An id for ranks on any hosts. Create it on the host of rank 0."""
         return cls(_core.create_id(True))
 
     def __str__(self) -> str:

@@ -18,15 +18,15 @@ class Future:
     __slots__ = ("_call",)
 
     def __init__(self, call: _core.Pending | int = -1) -> None:
-        # A blocking call leaves only its source.
+        # For a blocking call, `call` is only the source rank, as an int.
         self._call = call
 
     def ready(self) -> bool:
-        """Whether the call has ended, well or badly."""
+        """Whether the call has ended, with or without an error."""
         return isinstance(self._call, int) or self._call.ready()
 
     def wait(self) -> None:
-        """Waits until the call has ended, which its time-out bounds, and raises its error."""
+        """Waits until the call has ended, at most for its time-out, and raises its error."""
         self.source()
 
     def source(self) -> int | None:
@@ -35,15 +35,18 @@ class Future:
         return None if rank < 0 else rank
 
     def on_done(self, callback: Callable[[Error | None], object]) -> None:
-        """Runs `callback` with the call's error or None: on a library thread, or at once if the
-        call was a blocking one. One that raises there aborts the communicator."""
+        """Runs `callback` with the call's error or None, once the call has ended.
+
+        The callback runs on a library thread, or at once if the call was a blocking one. A callback
+        that raises on the library thread aborts the communicator.
+        """
         call = self._call
         if isinstance(call, int):
             callback(None)
             return
 
-        def settled(error: Error | None) -> None:
+        def finish_and_call(error: Error | None) -> None:
             call.ready()
             callback(error)
 
-        call.on_done(settled)
+        call.on_done(finish_and_call)

@@ -13,9 +13,12 @@ from unisono._errors import Error
 if TYPE_CHECKING:
     from unisono._communicator import Communicator
 
-_PATIENCE = 5  # seconds; nothing says whether it is sys.exit(1) that ends the program
+# How long async calls and callbacks get to finish at exit. The wait is bounded because an exit
+# handler cannot tell sys.exit(1) from a normal end.
+_GRACE_SECONDS = 5
 
-# Oldest first. A set would leave in the order of addresses, and errors would vary from run to run.
+# The open communicators, oldest first. A set would close them in the order of their addresses, and
+# errors would vary from run to run.
 _open: "weakref.WeakKeyDictionary[Communicator, None]" = weakref.WeakKeyDictionary()
 
 
@@ -24,15 +27,16 @@ def close_at_exit(comm: "Communicator") -> None:
 
 
 class _Exit:
-    """An exit handler. Python drops it after the last handler has run, just before it ends."""
+    """An exit handler. Python destroys it after the last handler has run, just before shutdown."""
 
     _has_run = False
 
     def __call__(self) -> None:
-        """Callbacks cannot run once the interpreter shuts down, so the calls must end before."""
+        """Ends all calls now, because callbacks cannot run once the interpreter shuts down."""
         report = threading.excepthook
 
-        # Leaving fails the calls of daemon threads. Python aborts if it ends while one prints why.
+        # Closing a communicator fails the calls of daemon threads. Python aborts if it shuts down
+        # while such a thread prints its traceback, so Unisono's errors are not printed.
         def report_others(raised: threading.ExceptHookArgs) -> None:
             if not isinstance(raised.exc_value, Error):
                 report(raised)
@@ -41,12 +45,12 @@ class _Exit:
         self._has_run = True
         for held in _open.keyrefs():
             if (comm := held()) is not None:
-                comm._group.close(0 if hasattr(sys, "last_value") else _PATIENCE)
+                comm._group.close(0 if hasattr(sys, "last_value") else _GRACE_SECONDS)
 
     def __del__(self) -> None:
-        # multiprocessing drops the handlers unrun in a child that it forks.
+        # In a child that it forks, multiprocessing drops the exit handlers without running them.
         if self._has_run:
-            _core.end_callbacks(_PATIENCE)
+            _core.end_callbacks(_GRACE_SECONDS)
 
 
 def _note_main_thread() -> None:

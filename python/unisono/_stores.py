@@ -35,7 +35,10 @@ def tcp_store(address: str, token: str) -> Store:
 
 
 def prefixed_store(store: Store, prefix: str) -> Store:
-    """A view of `store`. Groups that connect through it at the same time each need a prefix."""
+    """A view of `store` that puts `prefix` before each key.
+
+    Groups that connect through one store at the same time each need their own prefix.
+    """
     return _core.prefixed_store(store, prefix)
 
 

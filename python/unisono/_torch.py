@@ -50,7 +50,7 @@ def _native() -> Any:
 
     note_main_thread()
     os.register_at_fork(after_in_child=note_main_thread)
-    atexit.register(lambda: module.settle_all(hasattr(sys, "last_value")))
+    atexit.register(lambda: module.drain_all(hasattr(sys, "last_value")))
     return module
 
 

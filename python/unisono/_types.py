@@ -27,7 +27,7 @@ class Options(TypedDict, total=False):
     warn_after: Seconds
     """A wait this long prints one warning: 30 seconds."""
     algorithm: Literal["auto", "inline", "one-shot", "two-shot", "direct", "vendor", "multimem"]
-    """Used for every call that it can run. For tests and measurements."""
+    """Forces an algorithm for every call that it can run. For tests and measurements."""
     backend: Literal["host", "cuda", "nccl", "nvshmem"]
     device: int
     """Which of this process's GPUs the rank drives."""
@@ -38,6 +38,6 @@ class Options(TypedDict, total=False):
     blocking_communicators: bool
     """NCCL's blocking mode: it starts no thread for each call, but may wait for ever."""
     share_on_split: bool
-    """Lets the parts of a split share NCCL's resources, and its failures."""
+    """Lets communicators split from this one share its NCCL resources, and so its failures."""
     max_channels: int
     """The most blocks that a GPU collective may run on."""

@@ -3,8 +3,8 @@
 
 hosts_agent=$(realpath "$(dirname "${BASH_SOURCE[0]}")/enter-host")
 
-# Runs this script again in a mount namespace of its own, so that its hosts have private names and
-# go with it. Fails if it may not.
+# Runs the calling script again in its own mount namespace, so that the hosts' names are private and
+# vanish when the script ends. Fails without the permission to do so.
 isolate_hosts() {
   if [[ -z ${HOSTS_ARE_ISOLATED:-} ]]; then
     unshare --mount --net true 2>/dev/null || return 1

@@ -13,8 +13,8 @@ mpi_compile() {
 }
 
 # mpi_run MPIEXEC ARGUMENTS...
-# Open MPI 5's launcher cannot be told to listen on loopback only, so where we may, the job gets a
-# network namespace with nothing else in it.
+# Open MPI 5's launcher cannot be told to listen on loopback only. So, where permitted, the job runs
+# in a network namespace that has no other interface.
 mpi_run() {
   local launcher=$1 flags=() isolate=()
   shift

@@ -6,8 +6,8 @@ mpi_packages=(libopenmpi-dev openmpi-bin libmpich-dev mpich iproute2)
 test_packages=(ninja-build ccache spin libgtest-dev libgmock-dev librapidcheck-dev nftables "${mpi_packages[@]}")
 lint_packages=(clang-format-19 clang-tidy-22 shellcheck)
 
-# Installs those of the packages named that are missing. Without apt, it lists them and carries on. It also
-# passes over a package that this release lacks: CMake finds a way without it, or the step that needs it fails.
+# Installs the named packages that are missing. Without apt, only lists them. A package that this
+# release lacks is skipped: either CMake does without it, or the step that needs it fails.
 require_packages() {
   if ! command -v apt-get >/dev/null || ! command -v dpkg-query >/dev/null; then
     echo "This is not Debian or Ubuntu. Please install your system's equivalents of: $*" >&2
@@ -41,7 +41,7 @@ require_packages() {
     apt-get install -y -qq --no-install-recommends "${offered[@]}" >&2
 }
 
-# The cache tells compilers apart by name, and pip would choose another name than CMake.
+# ccache tells compilers apart by name, and pip would choose a different name from CMake's.
 use_compiler_cache() {
   command -v ccache >/dev/null || return 0
   export CXX=${CXX:-c++} CMAKE_CXX_COMPILER_LAUNCHER=ccache CCACHE_BASEDIR=$PWD

@@ -3,8 +3,8 @@
 
 venv=$PWD/build/venv
 
-# Makes it if need be, and installs the packages named. It also sees those of `python3`, so that a
-# PyTorch of several gigabytes that is there already is not downloaded again.
+# Creates the environment if need be, and installs the packages named. The environment also sees the
+# packages of `python3`, so that an installed PyTorch of several gigabytes is not downloaded again.
 require_venv() {
   if [[ ! -x $venv/bin/python ]]; then
     command -v python3 >/dev/null || require_packages python3

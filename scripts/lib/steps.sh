@@ -7,7 +7,7 @@ long_tests='^Long/|^scripts\.(models|mpi)$'
 # What another compiler is most likely to change: arithmetic, atomics, exceptions and exported symbols.
 clang_tests='^(Kernels|Results|Disagreement|Async|C|Property)\.|^Conformance\..*_3( |$)|^cuda\.GpuSmoke$|^scripts\.(install|run)$'
 
-# step COMMAND...: runs it, and prints its time then and again when the script ends.
+# step COMMAND...: runs the command, and prints its time, both then and when the script ends.
 step_times=()
 step() {
   local start=$SECONDS name=$*
@@ -19,7 +19,7 @@ step() {
 }
 
 # run_ctest PRESET [CTEST_ARGUMENTS...]: also records the skips for scripts/check-skips. CTest does
-# not see those inside a test that runs a whole GoogleTest suite, so they come from its output.
+# not see skips inside a test that runs a whole GoogleTest suite, so those are read from the output.
 run_ctest() {
   local results=$PWD/build/$1/results.xml
   ctest --preset "$1" --parallel "$(nproc)" --output-junit "$results" "${@:2}" || return

@@ -188,7 +188,7 @@ TEST(C, BadArgumentsStillTakeTheirTurn) {
   EXPECT_EQ(unisono_version(), version());
 }
 
-// A thread's own objects are gone by then.
+// Thread-local objects have been destroyed by the time an exit handler runs.
 TEST(C, WorksInAnExitHandler) {
   const auto calls = [] {
     unisono_comm* comm = nullptr;

@@ -34,7 +34,8 @@ class Dice {
   uint64_t state_;
 };
 
-// What the ranks of one job share with the test, by their first numbers. Sets are bit masks.
+// State that the ranks of one job share with the test. Ranks go by their numbers before any shrink,
+// and sets of ranks are bit masks.
 struct Board {
   std::atomic<uint32_t> connected;
   std::atomic<uint32_t> gone;  // killed, or about to end
@@ -102,7 +103,7 @@ class Player {
         future = trial.start(comm, executor.with_timeout(kChaosTimeout));
       }
     });
-    // A blocking call that threw has no result, but all that came before may have one.
+    // A blocking call that threw has no result, but the calls queued before it may have results.
     if (failure) queued.pop_back();
     for (const auto& [trial, future] : queued) {
       const auto error = internal::caught([&] { future.wait(); });
@@ -117,7 +118,8 @@ class Player {
     EXPECT_TRUE(code == Code::peer_lost || code == Code::timeout || code == Code::aborted)
         << error.what();
     EXPECT_FALSE(error.ranks().empty()) << error.what();
-    // A part has numbers of its own, and loses the ranks that drop it to go and shrink.
+    // Skip the check in a communicator from split(): its ranks are numbered differently, and a live
+    // rank that destroys it in order to shrink also counts as lost.
     if (std::exchange(is_in_part_, false) || code != Code::peer_lost) return;
     for (const int rank : error.ranks())
       EXPECT_NE(board_.gone & (1U << members_.at(rank)), 0U) << "it is alive: " << error.what();
@@ -145,7 +147,7 @@ class Player {
     return true;
   }
 
-  std::mutex mutex_;  // keeps the aborter from a communicator that is being replaced
+  std::mutex mutex_;  // keeps the aborting thread out while `comm_` is replaced
   Communicator comm_;
   uint64_t seed_;
   Board& board_;
@@ -200,13 +202,13 @@ void run_job(uint64_t seed, const Hosts* hosts, int longest_calm, Toll& toll) {
       if (hosts != nullptr) hosts->enter(host);
       const Usage before = Usage::now();
       Player(connect(file_store(folder.path), rank, size, test_options()), seed, *board).run();
-      // UCX keeps some for the process.
+      // Not checked across hosts, where UCX keeps some handles for the life of the process.
       if (hosts == nullptr) expect_no_more_handles_than(before);
     });
   }
   eventually([&] { return board->connected == (1U << size) - 1; });
   for (int left = 12; left > 0 && std::popcount(board->gone.load()) < size - 1; --left) {
-    // Half of the faults come hard on the heels of the last, while the ranks recover.
+    // Half of the faults follow the previous one at once, while the ranks still recover.
     std::this_thread::sleep_for(dice.below(dice.one_in(2) ? 3000 : longest_calm * 1000) * 1us);
     strike(dice, ranks, *board, toll);
   }

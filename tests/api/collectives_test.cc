@@ -12,7 +12,7 @@ namespace {
 
 using enum Code;
 
-// Drives all of them from this thread.
+// Checks all the communicators from this one thread.
 void expect_all_usable(std::span<Communicator> comms) {
   std::vector<std::array<int, 1>> values(comms.size());
   std::vector<Future> futures;
@@ -130,7 +130,7 @@ TEST(Creation, OfTheWholeJob) {
 
 TEST(Creation, AndSplitOfSeveralRanksFromOneThread) {
   const Folder folder;
-  for (int job = 0; job < 2; ++job) {  // the second finds the first's keys
+  for (int job = 0; job < 2; ++job) {  // the second job finds the first job's keys
     run_nodes(
         2,
         [](int node, Collectives& collectives) {
@@ -312,7 +312,8 @@ TEST(Cache, DropsAFailedClique) {
 }
 
 TEST(Cache, ReplacesACliqueThatFailedWhileConnecting) {
-  // The first rank to look for its root may stall, for long enough to find the next one.
+  // A store whose first look-up of the bootstrap root may stall, for long enough to find the root
+  // of the replacement clique.
   struct Stalling final : Store {
     void set(std::string_view key, std::string_view value,
              std::chrono::milliseconds allowed) override {

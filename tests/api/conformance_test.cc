@@ -30,8 +30,8 @@ void PrintTo(const Setting& setting, std::ostream* out) {
 // `automatic` runs inline wherever that is possible. Among processes, `direct` gets symmetric
 // memory.
 //
-// The usual run has each pair of placement, algorithm and number of ranks. The long run has the
-// rest.
+// The usual run covers all pairs of values of placement, algorithm and number of ranks. The long
+// run has the remaining combinations.
 std::vector<Setting> settings_of(bool long_run) {
   using enum Algorithm;
   std::vector<Setting> settings;
@@ -228,7 +228,7 @@ TEST_P(Results, NobodyLeavesABarrierBeforeAllEnter) {
   });
 }
 
-// Calls of all shapes share two stages, with nothing between them.
+// Calls of all shapes reuse the same two staging buffers, with no barrier between calls.
 TEST_P(Results, TenThousandRandomCalls) {
   run(3, [](Communicator& comm) {
     for (uint64_t seed = 0; seed < 10'000 && !HasFailure(); ++seed) {
@@ -260,7 +260,7 @@ TEST(Scale, StagingStaysWithinItsLimit) {
   }
 }
 
-#if !defined(__SANITIZE_THREAD__)  // its shadow of 2 GiB would not fit
+#if !defined(__SANITIZE_THREAD__)  // TSan's shadow memory for 2 GiB would not fit
 TEST(Scale, CountsPastTwoToThe31) {
   constexpr size_t kCount = (size_t{1} << 31) + 77;
   for (const Placement placement : {Placement::threads, Placement::processes}) {

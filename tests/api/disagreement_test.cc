@@ -42,7 +42,8 @@ TEST_P(Disagreement, InEveryCollective) {
   });
 }
 
-// Rank 1 stays off the trays in each rejected call, while the others have filled theirs.
+// In each rejected call, rank 1 does not use the pair buffers, while the other ranks have already
+// filled theirs. The next call must still work.
 TEST_P(Disagreement, LeavesTheTraysInStep) {
   for (const int size : {2, 3}) {
     run(size, [](Communicator& comm) {

@@ -1,4 +1,4 @@
-// Ranks that die, leave, stay away or abort, and the processes that the library lives in.
+// Ranks that die, leave, never arrive or abort, and how the library treats its process.
 #include <sys/resource.h>
 #include <sys/time.h>
 #include <unistd.h>
@@ -19,7 +19,7 @@ using enum Code;
 UNISONO_IN_EVERY_PLACEMENT(Failure);
 
 void reduce_until_it_fails(Communicator& comm, size_t count) {
-  // Freed on the way out, so that a sanitizer sees any peer that is still at it.
+  // Freed as the error propagates, so that a sanitizer catches any peer that still accesses it.
   std::vector<float> values(count);
   while (true) comm.all_reduce(values);
 }

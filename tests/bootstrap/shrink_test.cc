@@ -1,4 +1,4 @@
-// Going on without some ranks.
+// Communicator::shrink: going on without some ranks.
 #include <sys/stat.h>
 #include <unistd.h>
 
@@ -18,7 +18,7 @@ namespace {
 
 UNISONO_IN_EVERY_PLACEMENT(Shrink);
 
-// Where ranks can be killed.
+// Tests for the placements in which a rank can be killed.
 class ShrinkAfterDeath : public Placed {};
 INSTANTIATE_TEST_SUITE_P(, ShrinkAfterDeath,
                          testing::Values(Placement::processes, Placement::hosts),
@@ -162,7 +162,8 @@ TEST(ShrinkAcrossHosts, NeedsNeitherRankZeroNorItsStore) {
   });
 }
 
-// The cut comes in mid-call, so that connections break, which must not pass for deaths.
+// The network is cut in mid-call, so that connections break. A broken connection must not be taken
+// for a dead rank.
 TEST(ShrinkAcrossHosts, GivesAGroupOnlyToTheLargerSideOfACut) {
   REQUIRE_HOSTS();
   for (const std::vector<int>& layout : {std::vector{0, 0, 1, 1, 2}, {0, 0, 1, 2}}) {
@@ -212,7 +213,7 @@ TEST(ShrinkMemory, DoesNotGrowWithEachShrink) {
       comm = comm.shrink();
     }
     comm.barrier();
-    // Each leaves only its header and seats behind.
+    // Each old group leaves only its segment's header and rank states in memory.
     EXPECT_LT(shared_bytes(), first + (20 * (16 << 10)));
   });
 }

@@ -1,4 +1,4 @@
-// Values as people type them, and ranks as they read them.
+// Parsing the values that users type, and formatting lists of ranks.
 #include "core/text.hpp"
 
 #include "core/errors.hpp"

@@ -1,5 +1,5 @@
-// libFuzzer's way into each parser. FUZZ_TARGET chooses one. A parser may throw an Error, and must
-// do nothing worse: scripts/fuzz limits its time and memory.
+// libFuzzer's entry point for each parser. FUZZ_TARGET chooses the parser. A parser may throw an
+// Error, and must do nothing worse: scripts/fuzz limits its time and memory.
 #include <sys/socket.h>
 
 #include <cstdlib>
@@ -25,7 +25,7 @@ void fuzz_frames(std::string_view input) {
   require(socketpair(AF_UNIX, SOCK_STREAM | SOCK_NONBLOCK, 0, ends.data()) == 0);
   const Fd writer(ends[0]);
   FrameStream stream{Fd(ends[1])};
-  // In two parts, as a network may deliver it.
+  // Feed the input in two parts, as a network may deliver it.
   std::string whole;
   for (const std::string_view part :
        {input.substr(0, input.size() / 3), input.substr(input.size() / 3)}) {
@@ -38,8 +38,8 @@ void fuzz_frames(std::string_view input) {
   require(input.starts_with(whole));
 }
 
-// The first byte says whether the client knows the secret. The rest is what it sends: as it is, or
-// if the second bit is set, as the bodies of a join and of one more message.
+// Bit 0 of the first byte says whether the client knows the secret. The client sends the rest of
+// the input: as raw bytes, or if bit 1 is set, as the bodies of a join and of one more message.
 void fuzz_bootstrap(std::string_view input) {
   if (input.size() < 2) return;
   const JoinToken token = JoinToken::create();
@@ -77,7 +77,7 @@ void fuzz_election(std::string_view input) {
 }
 
 void fuzz_clique_id(std::string_view input) {
-  // Also as the tail of a real one, which random text would seldom get to.
+  // Also parse the input as the tail of a valid id, which random text would seldom reach.
   std::string text = id_of({}).to_string();
   text.replace(80, std::min(2 * input.size(), text.size() - 80),
                to_hex({reinterpret_cast<const unsigned char*>(input.data()), input.size()}), 0,

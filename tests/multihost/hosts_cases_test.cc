@@ -117,7 +117,7 @@ TEST_F(FarCases, StraysAtAnAcceptorGetNothingAndHoldNothingUp) {
     };
     std::vector<Fd> silent(2 * Listener::kMostStrangers);
     for (Fd& stray : silent) stray = dial();
-    // The request follows the hello at once, as a Client's would not.
+    // Sends the request right after the hello, without waiting for a reply as a Client would.
     const auto count_replies = [&](const Token& shown, PaxosRequest::Kind kind) {
       FrameStream stream(dial());
       stream.queue({Frame::Kind::hello, to_hex(shown)});

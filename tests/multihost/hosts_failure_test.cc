@@ -126,7 +126,7 @@ TEST_F(FarFailure, ASendToADeadRankFails) {
   });
 }
 
-// Ranks then leave while others are still connecting to them.
+// The ranks end so soon that some leave while others are still connecting to them.
 TEST_F(FarFailure, RanksLeaveCleanlyAfterAnAbortOrNone) {
   const Hosts hosts(3);
   for (int attempt = 0; attempt < 8; ++attempt) {
@@ -143,7 +143,8 @@ TEST_F(FarFailure, RanksLeaveCleanlyAfterAnAbortOrNone) {
   }
 }
 
-// Options::interrupted runs whenever a rank waits, so it serves to slow a host's leader down.
+// Options::interrupted runs whenever a rank waits, so it serves to slow down each host's first
+// rank.
 TEST_F(FarFailure, ARankThatFailsTheGroupAtOnceCostsNoSlowerOneItsPlace) {
   const Hosts hosts(2);
   for (int attempt = 0; attempt < 8; ++attempt) {

@@ -1,4 +1,4 @@
-// Groups across hosts: their results, their traffic, and how they come to be.
+// Groups across hosts: their results, their traffic, and their set-up.
 #include "support/hosts.hpp"
 
 #include <dlfcn.h>
@@ -61,12 +61,13 @@ TEST_P(AcrossHosts, EveryDTypeAndOp) {
 
 TEST_P(AcrossHosts, SplitIntoPartsOnOneHostOrSeveral) {
   run([](Communicator& comm) {
-    Communicator near = comm.split(GetParam()[comm.rank()]);
-    Communicator far = comm.split(comm.size() > 2 && comm.rank() == 1 ? no_color : 0, -comm.rank());
+    Communicator one_host = comm.split(GetParam()[comm.rank()]);
+    Communicator across_hosts =
+        comm.split(comm.size() > 2 && comm.rank() == 1 ? no_color : 0, -comm.rank());
     comm = {};
-    EXPECT_THAT(near.to_string(), testing::Not(testing::HasSubstr("UCX")));
-    expect_usable(near);
-    if (far) conformance::all_forms(conformance::on_host(far), 9001);
+    EXPECT_THAT(one_host.to_string(), testing::Not(testing::HasSubstr("UCX")));
+    expect_usable(one_host);
+    if (across_hosts) conformance::all_forms(conformance::on_host(across_hosts), 9001);
   });
 }
 
@@ -93,16 +94,16 @@ TEST(FarMemory, OneSidedCallsReachOnlyTheirOwnHost) {
   REQUIRE_HOSTS();
   Hosts(2).run({0, 1, 0, 1}, [](Communicator& comm) {
     auto words = comm.allocate<uint64_t>(2);
-    const int near = (comm.rank() + 2) % 4;
-    const int far = (comm.rank() + 1) % 4;
+    const int local_peer = (comm.rank() + 2) % 4;
+    const int remote_peer = (comm.rank() + 1) % 4;
     const std::array<uint64_t, 1> mine{static_cast<uint64_t>(comm.rank())};
-    comm.put_signal(words.slice(1, 1), mine, words.data(), 1, SignalOp::set, near);
-    comm.wait_signal(words.data(), Compare::eq, 1, near);
-    EXPECT_EQ(words[1], static_cast<uint64_t>(near));
-    EXPECT_EQ(words.peer(near)[1], mine[0]);
-    EXPECT_FAILS(comm.put(words.slice(1, 1), mine, far), Code::unsupported, {comm.rank()},
+    comm.put_signal(words.slice(1, 1), mine, words.data(), 1, SignalOp::set, local_peer);
+    comm.wait_signal(words.data(), Compare::eq, 1, local_peer);
+    EXPECT_EQ(words[1], static_cast<uint64_t>(local_peer));
+    EXPECT_EQ(words.peer(local_peer)[1], mine[0]);
+    EXPECT_FAILS(comm.put(words.slice(1, 1), mine, remote_peer), Code::unsupported, {comm.rank()},
                  {"another host"});
-    EXPECT_FAILS(words.peer(far), Code::unsupported, {}, {"another host"});
+    EXPECT_FAILS(words.peer(remote_peer), Code::unsupported, {}, {"another host"});
     EXPECT_FAILS(comm.allocate<float>(comm.rank() == 3 ? 1 : 2), Code::mismatch, {3});
   });
 }
@@ -255,7 +256,7 @@ TEST_F(Meeting, NamesTheRankThatIsAbsentOrWrong) {
   });
 }
 
-// Counts the values that pass, which a poll that finds nothing does not.
+// Counts the bytes of the values written and read. A poll that finds nothing adds none.
 class CountingStore final : public Store {
  public:
   CountingStore(std::shared_ptr<Store> store, std::atomic<size_t>& bytes)
@@ -286,7 +287,8 @@ TEST_F(Meeting, AsksLittleOfTheStoreAndConnectsLazily) {
   hosts.run_ranks({0, 0, 1, 1, 2, 2, 3, 3, 4, 4, 5, 5, 6, 6, 7, 7}, [&](int rank) {
     Communicator comm = connect(std::make_shared<CountingStore>(file_store(folder.path), *bytes),
                                 rank, 16, test_options());
-    // Host 0 has no dealings with host 3, in the tree of set-up, in an opening or on watch.
+    // Host 0 needs no connection to host 3: they are not neighbours in the set-up tree, in
+    // recursive doubling or in failure detection.
     if (rank == 0) hosts.shell(0, "test -z \"$(ss -Htn state established dst 10.0.0.4)\"");
     expect_usable(comm);
   });

@@ -1,4 +1,4 @@
-// The schedules across hosts, as pure functions, and the tree that they must keep.
+// The schedules across hosts, as pure functions, and the reduction tree that they must preserve.
 #include "multihost/algo/schedule.hpp"
 
 #include <bitset>

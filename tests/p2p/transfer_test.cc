@@ -135,7 +135,8 @@ TEST_P(Transfers, ThatDifferAreAMismatchForBoth) {
     EXPECT_FAILS(comm.rank() == 0 ? comm.send(large, 1) : comm.recv(large, 0), mismatch, {0, 1},
                  {"sent 50000 elements of f32", "expected 49999"});
 
-    // An eager sender has moved on, and hears of it from a later call, which still takes place.
+    // An eager send has already returned, so the sender gets the mismatch from a later call. That
+    // later call still takes place.
     std::array small{7};
     if (comm.rank() == 0) comm.send(Buffer(small.data(), 1, DType::f32), 1);
     sent.await(2);

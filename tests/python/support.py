@@ -23,7 +23,7 @@ def on_threads(size, body, **options):
 
 
 def run(*command, status=0, **settings):
-    """Everything that it printed."""
+    """Runs the command, checks its exit status, and returns everything that it printed."""
     result = subprocess.run(
         [str(word) for word in command],
         stdout=subprocess.PIPE,
@@ -45,7 +45,7 @@ def ranks(size, *flags):
 
 
 def code_in(page):
-    """The Python of one of the docs' pages."""
+    """A command that runs the one Python block of a page of the docs."""
     (code,) = re.findall(r"```python\n(.*?)```", (ROOT / page).read_text(), re.DOTALL)
     return python(code)
 

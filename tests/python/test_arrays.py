@@ -50,7 +50,7 @@ def test_a_contiguous_array_is_used_where_it_lies(wrap):
     future = first.all_reduce(wrap(values), async_op=True)
     assert tracemalloc.get_traced_memory()[1] < values.nbytes
     tracemalloc.stop()
-    # A copy would come back only when the Future is asked.
+    # If `values` had been copied, the result would appear only once the Future is waited for.
     other += 1
     second.all_reduce(other)
     assert values[-1] == 1

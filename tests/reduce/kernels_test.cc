@@ -28,7 +28,7 @@ Data data_of(const std::vector<T>& values) {
   return {bytes.begin(), bytes.end()};
 }
 
-// Each array gets another misalignment, and the outputs get guard bytes.
+// Each array gets a different misalignment, and the outputs get guard bytes.
 std::vector<Data> run_kernels(DType dtype, Op op, const std::vector<Data>& inputs,
                               size_t outputs = 1, Caching caching = Caching::cached,
                               size_t skew = 0) {
@@ -175,7 +175,7 @@ TEST_P(Kernels, GiveTheContractsValues) {
   expect_result<int8_t>(Op::sum, {127, 1}, -128);
   expect_result<int64_t>(Op::prod, {INT64_MAX, 2}, -2);
   expect_result<std::complex<float>>(Op::prod, {{1, 2}, {3, 4}}, {-5, 10});
-  // Fused, the real part would be -2^-24 or 2^-24.
+  // With a fused multiply-add, the real part would be -2^-24 or 2^-24.
   const float near_one = 1 + 0x1p-12F;
   expect_result<std::complex<float>>(Op::prod, {{near_one, near_one}, {near_one, near_one}},
                                      {0, 2 + 0x1p-10F});

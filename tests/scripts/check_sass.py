@@ -17,7 +17,7 @@ def runs_of_loads(kernel):
         if any(awaits >> scoreboard & 1 for scoreboard in pending):
             yield len(pending)
             pending = []
-        # Strong loads are those that poll.
+        # Match plain loads only. Loads marked STRONG poll flags.
         if re.search(r"\bLDG\.E\.128 ", text):
             pending.append(sets)
 
@@ -28,5 +28,5 @@ for name, code in kernels:
     runs = list(runs_of_loads(code))
     assert runs and min(runs) >= FEWEST_IN_FLIGHT, f"{name} keeps {runs} loads in flight"
     if name == "unisono_packets":
-        # The one that remains is for reporting a fault, after each of two waits.
+        # The only fence allowed is for reporting a fault, once after each of the two waits.
         assert len(re.findall(r"MEMBAR\.\w+\.SYS", code)) <= 2, "packets must need no fence"

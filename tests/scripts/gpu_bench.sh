@@ -1,5 +1,5 @@
 #!/usr/bin/env bash
-# The command and the GPU race, on the simulated devices in the folder $2.
+# Runs `unisono bench` and the GPU race on the simulated devices in the folder $2.
 # shellcheck source=tests/scripts/common.sh
 source "$(dirname "$0")/common.sh"
 export LD_LIBRARY_PATH=$2
@@ -13,6 +13,6 @@ expect 0 'Wrong elements: 0 OK' "$unisono" bench --backend nvshmem -n 2 --symmet
 expect 0 'direct' "$unisono" bench --backend cuda -n 2 --symmetric --algorithm direct "${small[@]}"
 expect 0 ' 64 .*x.*Future::wait adds' "$build/bin/unisono_gpu_race" 2 64
 
-# The trips in sequence, and the bytes over the least possible.
+# For each kernel: its sequential trips between GPUs, and its bytes relative to the minimum.
 model=(inline 1 '8\.0' one-shot 3 '4\.0' two-shot 6 '1\.0' multimem 8 '0\.6' direct 6 '1\.0')
 expect 0 "$(printf '%s +%s +%s.*' "${model[@]}")" "$build/bin/unisono_gpu_race" --model 8

@@ -15,7 +15,7 @@ expect 0 'GpuSmoke +passed.*GpuEachKernel +passed.* 10 passed.*sanitizer +skippe
 expect 2 "no step 'nonsense'" "${check[@]}" nonsense
 SIMULATOR_DEFECT=no_driver expect 1 'no kernel ran' "${check[@]}"
 
-# A suite that hangs costs only itself.
+# A suite that hangs must not stop the other suites.
 mv packed/unisono_cuda_tests{,.real}
 cat >packed/unisono_cuda_tests <<'END'
 #!/bin/sh

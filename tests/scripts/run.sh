@@ -36,7 +36,8 @@ expect 0 'sum of 40 ranks' bash -c 'ulimit -Sn 32; "$0" run -n 40 --prefix "$1"'
 expect 0 '^32$' bash -c 'ulimit -Sn 32; "$0" run -n 1 sh -c "ulimit -Sn"' "$unisono"
 expect 1 'ulimit -Hn' bash -c 'ulimit -n 32; "$0" run -n 20 true' "$unisono"
 
-# The first failure decides, and the rest are ended even if they resist.
+# The first failure gives the exit status, and the other ranks are ended even if they ignore
+# SIGTERM.
 expect 7 'rank 1 exited with status 7' "$unisono" run -n 3 --grace 100ms \
   sh -c 'trap "" TERM; [ $UNISONO_RANK = 1 ] && exit 7; exec sleep 600'
 expect 137 'rank 0 was ended by signal 9' "$unisono" run -n 1 sh -c 'kill -9 $$'

@@ -75,7 +75,7 @@ class Calls {
   std::vector<int> out_ = in_;
 };
 
-// From now on, any other system call of this thread ends the process.
+// From now on, a system call of this thread that is not in `calls` ends the process.
 void allow_only(const std::vector<unsigned>& calls) {
   std::vector<sock_filter> rules{BPF_STMT(BPF_LD | BPF_W | BPF_ABS, offsetof(seccomp_data, nr))};
   for (const unsigned call : calls) {
@@ -117,7 +117,7 @@ TEST_P(Quiet, NoAllocationOnSymmetricMemory) {
   });
 }
 
-// A lone rank never waits. Two may, but only by yielding and sleeping.
+// A group of one never waits. Two ranks may wait, but only by yielding and sleeping.
 TEST(SystemCalls, AreOnlyForWaiting) {
   for (const int size : {1, 2}) {
     for (const Algorithm algorithm :

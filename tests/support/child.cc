@@ -33,7 +33,8 @@ struct Record {
   std::atomic<bool> failed;
 };
 
-// By process id, since one child may kill another. Only the pages in use take memory.
+// One record for each process id, since one child may kill another. Only the pages in use take
+// memory.
 constexpr size_t kPidLimit = 4 << 20;  // the kernel's PID_MAX_LIMIT
 const Shared<std::array<Record, kPidLimit>> records;
 

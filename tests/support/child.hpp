@@ -25,10 +25,10 @@ class Child {
   pid_t pid() const { return pid_; }
   bool has_ended() const;
 
-  // Expects it to exit with 0, or to be ended by kill(), kill_child() or die(). Any other SIGKILL,
-  // such as the out-of-memory killer's, fails the test.
+  // Expects the child to exit with 0, or to be ended by kill(), kill_child() or die(). Any other
+  // SIGKILL, such as the out-of-memory killer's, fails the test.
   void join();
-  // Ends it if it still runs, and joins it.
+  // Kills the child if it still runs, and joins it.
   void kill();
 
  private:
@@ -57,7 +57,7 @@ class Shared {
 // Fails the test if `holds` is not true within a minute.
 void eventually(const std::function<bool()>& holds);
 
-// A count that threads and processes can wait for, apart from any communicator.
+// A counter that threads and processes can wait for, independent of any communicator.
 class Gate {
  public:
   void open() const { ++*count_; }
@@ -69,8 +69,9 @@ class Gate {
   Shared<std::atomic<int>> count_;
 };
 
-// A barrier apart from any communicator, to go before a fault. A collective will not do there: one
-// rank may leave it while another is still inside, where the fault would end that one's call.
+// A barrier that is independent of any communicator, for use just before injecting a fault. A
+// collective will not do there: one rank may leave it while another is still inside, and the fault
+// would then fail the slower rank's call.
 class StartingLine {
  public:
   void await(int ranks) const {

@@ -43,7 +43,7 @@ TEST(Children, KeepAFailureWhenKilled) {
 
 #if defined(__SANITIZE_ADDRESS__)
 TEST(Children, FailOnALeak) {
-  // On a thread that ends, so that no stack or register keeps the pointer.
+  // Leak on a thread that then ends, so that no stack or register keeps the pointer.
   Child child([] { std::thread([] { std::ignore = new int(1); }).join(); });
   EXPECT_NONFATAL_FAILURE(child.join(), "wait status 256");
 }

@@ -7,7 +7,7 @@
 
 namespace unisono::test {
 
-// A fresh path, removed with all in it at the end.
+// A fresh temporary path. The destructor removes it and everything under it.
 class Folder {
  public:
   Folder() = default;

@@ -25,13 +25,13 @@ enum class Placement { threads, processes, mixed, hosts };
 std::string name_of(Placement placement);
 inline void PrintTo(Placement placement, std::ostream* out) { *out << name_of(placement); }
 
-// With a time-out that ends a broken test.
+// Options with a time-out that ends a broken test.
 Options test_options();
 
-// Runs `body(rank)` for each rank at once, and waits for all. What it throws fails the test.
+// Runs `body(rank)` for each rank at once, and waits for all. An exception fails the test.
 void run_ranks(Placement placement, int size, const std::function<void(int)>& body);
 
-// The same, with the ranks connected.
+// Like run_ranks, with the ranks connected.
 void run_group(Placement placement, int size, const std::function<void(Communicator&)>& body,
                const Options& options = test_options());
 

@@ -1,4 +1,5 @@
-// Network namespaces on a bridge, as hosts. They have no names, so they go with this process.
+// Network namespaces on a bridge, as hosts. The namespaces have no names, so they vanish with this
+// process.
 #pragma once
 
 #include <string>
@@ -17,11 +18,11 @@ class Hosts {
  public:
   static bool are_possible();
 
-  // Each has the interface `eth0`.
+  // Each host has the interface `eth0`.
   explicit Hosts(int count, bool ipv6 = false);
 
   std::string address_of(int host) const;
-  // Moves this process there.
+  // Moves this process into the network namespace of `host`.
   void enter(int host) const;
   void shell(int host, const std::string& commands) const;
   // Drops the incoming packets that match an nftables expression.
@@ -29,11 +30,11 @@ class Hosts {
 
   // A process for each rank, on the host that `layout` gives for it.
   void run_ranks(const std::vector<int>& layout, const std::function<void(int)>& body) const;
-  // The same, with the ranks connected.
+  // Like run_ranks, with the ranks connected.
   void run(const std::vector<int>& layout, const std::function<void(Communicator&)>& body,
            const Options& options = test_options()) const;
 
-  // By this process's host, so far.
+  // The bytes that this process's host has sent so far.
   static uint64_t bytes_sent();
 
  private:

@@ -101,7 +101,7 @@ size_t Trial::count(int from, int to) const {
   if (!listed_) return scenario_.count;
   if (!shape_.in.per_rank) to = 0;
   if (!shape_.out.per_rank) from = 0;
-  // In place, a block that is sent makes room for the one received.
+  // In place, a received block replaces the one sent, so both directions need the same count.
   if (scenario_.in_place && from > to && shape_.in.per_rank) std::swap(from, to);
   const uint64_t word = draw(kCounts, from, to);
   return word % 5 == 0 ? 0 : (word >> 8) % (scenario_.count + 1);

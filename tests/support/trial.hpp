@@ -15,7 +15,7 @@ namespace unisono::test {
 
 using internal::Collective;
 
-// All but split.
+// Every collective except split.
 std::vector<Collective> all_collectives();
 
 struct Scenario {
@@ -52,7 +52,8 @@ class Trial {
  public:
   Trial(const Scenario& scenario, int rank, int size);
 
-  // All its memory. A caller who copies that elsewhere says where each buffer has gone.
+  // All the trial's memory. A caller that copies it elsewhere passes start() a `relocate`, which
+  // maps each buffer to its copy.
   std::vector<internal::Bytes> memory() const;
   Future start(Communicator& comm, Executor executor = {},
                const std::function<Buffer(Buffer)>& relocate = nullptr) const;

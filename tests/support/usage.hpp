@@ -1,4 +1,4 @@
-// What this process holds.
+// The resources that this process holds.
 #pragma once
 
 #include <unistd.h>
@@ -21,7 +21,7 @@ struct Usage {
     const auto entries = [](const char* folder) {
       return std::distance(std::filesystem::directory_iterator(folder), {});
     };
-    // Not the pages of files, such as code, which come in whenever a path is first taken.
+    // Leaves out file-backed pages, such as code, which are loaded whenever a path first runs.
     long pages = 0;
     long file_pages = 0;
     std::ifstream("/proc/self/statm") >> pages >> pages >> file_pages;

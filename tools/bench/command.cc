@@ -56,7 +56,7 @@ void choose_collective(Task& task, std::string_view text) {
   task.collective = task.sendrecv ? Collective::permute : static_cast<Collective>(chosen);
 }
 
-// A sweep starts at one element a block.
+// The smallest size of a sweep is one element in each block.
 std::vector<uint64_t> sizes_to_run(const Plan& plan, int ranks) {
   constexpr uint64_t kLeast = 8;
   constexpr uint64_t kMost = 64 << 20;
@@ -141,7 +141,7 @@ int run_plan(Plan plan, std::vector<std::string> arguments) {
   }
   const auto cores = task.gpu ? plan.devices : static_cast<int>(internal::allowed_cpus().size());
   const int ranks = plan.ranks.value_or(std::clamp(cores, 2, kMostRanksByDefault));
-  sizes_to_run(plan, ranks);  // so that one process complains, not all
+  sizes_to_run(plan, ranks);  // rejects bad sizes once, before the ranks start
   if (plan.threads) return run_threads(plan, ranks);
   arguments[0] = std::filesystem::read_symlink("/proc/self/exe");
   return launch({.command = std::move(arguments), .ranks = ranks});

@@ -27,7 +27,7 @@ Row measure(Communicator& comm, const Task& task, size_t bytes, std::chrono::mil
   constexpr double kBurstsInBudget = 30;
 
   Workload workload(comm, task, bytes);
-  // Allocating can wait for a peer's kernel, if they share a GPU.
+  // Allocating can wait for the kernel of a peer on the same GPU, so all ranks allocate first.
   comm.barrier();
   workload.reset();
   workload.call();

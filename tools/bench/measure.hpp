@@ -9,15 +9,17 @@ namespace unisono::tools {
 struct Row {
   size_t bytes;
   size_t count;
-  double seconds;  // a call, on the slowest rank, in the median burst
-  uint64_t wrong;  // elements, over all ranks
+  double seconds;  // per call, on the slowest rank, in the median burst
+  uint64_t wrong;  // wrong elements, summed over all ranks
   Algorithm algorithm;
 };
 
-// Collective. Every rank gets the seconds of the slowest, so all go on to make as many calls.
+// Times `calls` calls in a row. A collective: every rank gets the slowest rank's seconds, so that
+// all choose the same number of calls next.
 double time_burst(Communicator& comm, Workload& workload, size_t calls);
 
-// Collective. It takes about `budget`, or three calls if those take longer.
+// Measures and checks one size. A collective that takes about `budget`, or three calls if those
+// take longer.
 Row measure(Communicator& comm, const Task& task, size_t bytes, std::chrono::milliseconds budget);
 
 }  // namespace unisono::tools

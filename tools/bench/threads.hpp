@@ -7,7 +7,7 @@
 
 namespace unisono::tools {
 
-// As in_process, but the ranks take turns on `devices` devices.
+// Like in_process, but rank r drives device r % `devices`.
 inline std::vector<Communicator> threads_on(int devices, int ranks, const Options& options) {
   std::vector<DeviceId> ids(ranks);
   std::iota(ids.begin(), ids.end(), 0);

@@ -13,7 +13,7 @@
 namespace unisono::tools {
 
 struct Task {
-  // The name that users know it by.
+  // The collective's name on the command line.
   std::string_view name() const { return sendrecv ? "sendrecv" : shape().name; }
   const internal::Shape& shape() const { return internal::shape_of(collective); }
 
@@ -26,7 +26,7 @@ struct Task {
   Op op = Op::sum;
   bool in_place = false;
   bool symmetric = false;
-  std::optional<int> gpu = {};  // whose memory and stream it runs on
+  std::optional<int> gpu = {};  // the GPU whose memory and stream the task uses
 };
 
 class Workload {
@@ -41,12 +41,13 @@ class Workload {
   void reset();
 
   void call();
-  // On a GPU: from now on, call() replays a graph of that many calls.
+  // On a GPU: from now on, call() replays a graph of `calls` calls.
   void capture(size_t calls);
   // Waits for the calls so far, and throws their error.
   void finish() const;
 
-  // In this rank's output, since reset() and one call, or any number of calls if not in place.
+  // Counts the wrong elements in this rank's output. Valid after reset() and one call, or after any
+  // number of calls if the task is not in place.
   size_t count_wrong() const;
 
  private:

@@ -33,7 +33,7 @@ struct ProcessStatus {
   }
 
   int pid;
-  int own_pid;  // as it knows itself, in its container
+  int own_pid;  // the pid in the process's own namespace, as in a container
   int parent = 0;
   bool is_stopped = false;
 };
@@ -43,7 +43,7 @@ struct SegmentFile {
   std::map<int, ProcessStatus> holders = {};  // by own_pid
 };
 
-// Processes and descriptors come and go meanwhile.
+// Must tolerate entries that vanish, since processes and descriptors come and go during the scan.
 template <class Visit>
 void for_each_entry(const fs::path& folder, const Visit& visit) {
   std::error_code error;
@@ -119,7 +119,7 @@ RankReport report_on(const RankState& state, int index, const Header& header,
   return report;
 }
 
-// Each shrink has added a segment to the file.
+// A file may hold several groups, because each shrink appends a segment to it.
 void read_groups(const SegmentFile& file, Survey& found) {
   const Fd memory(open(file.link.c_str(), O_RDONLY | O_CLOEXEC));
   for (uint64_t start = 0;;) {

@@ -1,5 +1,6 @@
-// Finds the user's groups on this host. It reads the head of each segment through /proc, so it
-// needs no help from the ranks, and sees none of their data.
+// Finds the user's groups on this host. The survey reads the header and the rank states of each
+// shared-memory segment through /proc, so it needs no help from the ranks, and sees none of their
+// data.
 #pragma once
 
 #include <optional>
@@ -20,15 +21,15 @@ struct RankReport {
   std::optional<int> pid = {};
   Life life = Life::absent;
   Doing doing = Doing::nothing;
-  std::string call = {};  // its current collective, or else its last
+  std::string call = {};  // the rank's current collective, or else its last
   uint64_t sequence = 0;
-  // Known from half a millisecond into a wait.
+  // How long the rank has waited. Empty during the first half millisecond of a wait.
   std::optional<internal::Millis> waited = {};
   int source = 0;  // of a transfer
 };
 
 struct GroupReport {
-  int size;  // with the ranks on other hosts
+  int size;  // including the ranks on other hosts
   std::vector<RankReport> ranks = {};
   std::optional<std::string> failure = {};
 };

@@ -14,7 +14,7 @@ using Doing = RankReport::Doing;
 using Life = RankReport::Life;
 using Ranks = std::vector<RankReport>;
 
-// A job that runs well has many shorter waits.
+// Shorter waits are not notable, since a healthy job has many.
 constexpr Millis kNotable{500};
 constexpr size_t kMostDescribed = 4;
 

@@ -22,7 +22,7 @@ Data reduce(DType dtype, Op op, std::span<const Data> inputs);
 // How many elements differ in their bits. Any NaN equals any other.
 size_t count_differences(DType dtype, std::span<const std::byte> a, std::span<const std::byte> b);
 
-// Values whose sum depends on the order of adding, and that are finite.
+// Finite values whose sum depends on the order of adding.
 Data random_values(DType dtype, size_t count, uint64_t seed);
 
 // Any bits at all, with zeros, infinities and NaNs far more often than chance would have them.

@@ -10,7 +10,7 @@
 namespace unisono::tools {
 namespace {
 
-// Hardware threads of one core are named by the first of them.
+// Identifies a core by the number of its first hardware thread.
 int core_of(int cpu) {
   std::ifstream file(
       fmt::format("/sys/devices/system/cpu/cpu{}/topology/thread_siblings_list", cpu));

@@ -1,4 +1,4 @@
-// Making child processes, and making sure of their end.
+// Starts child processes, and makes sure that they end.
 #pragma once
 
 #include <sys/resource.h>
@@ -29,8 +29,8 @@ struct ChildPlan {
   std::array<int, 3> streams{-1, -1, -1};  // stdin, stdout and stderr; -1 keeps ours
 };
 
-// The child is killed when the calling thread ends. If the program cannot be run, the result is
-// minus the errno.
+// Returns the child's pid, or minus the errno if the program cannot be run. The child is killed
+// when the calling thread ends.
 pid_t spawn(const ChildPlan& plan);
 
 // From now on, our descendants' orphans become our children.

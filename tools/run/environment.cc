@@ -10,7 +10,8 @@
 namespace unisono::tools {
 namespace {
 
-// Where PyTorch's rank 0 is to serve its own store. With a folder for ours, only the user knows.
+// The address at which PyTorch's rank 0 is to serve its own store. If several nodes use a file
+// store, no address is known, and the user must set MASTER_ADDR and MASTER_PORT.
 std::optional<internal::Address> place_for_pytorch(const Job& job) {
   if (job.nodes == 1) {
     internal::Address free_port{"127.0.0.1", 0};

@@ -13,10 +13,10 @@ namespace unisono::tools {
 
 using Settings = std::map<std::string, std::string>;
 
-// Those that all ranks share. `store` is the one that this node serves, if any.
+// The variables that all ranks share. `store` is the store that this node serves, if any.
 Settings settings_for(const Job& job, const TcpStoreServer* store);
 
-// Ours, with `settings` on top, as NAME=value.
+// This process's environment, overridden by `settings`, as NAME=value.
 std::vector<std::string> environment_with(const Settings& settings);
 
 }  // namespace unisono::tools

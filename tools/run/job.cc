@@ -1,6 +1,7 @@
-// The launcher is two processes, so that either can clean up when the other is killed: the one that
-// the user started, which only passes on signals, and a supervisor, which is the ranks' parent. All
-// stay in the user's process group, so job control and the terminal work as for one program.
+// The launcher is two processes, so that either can clean up when the other is killed. The process
+// that the user started only forwards signals. The other, the supervisor, is the ranks' parent. All
+// processes stay in the user's process group, so job control and the terminal work as for one
+// program.
 #include "run/job.hpp"
 
 #include <sys/wait.h>
@@ -26,24 +27,25 @@ int launch(const Job& job) {
   pthread_sigmask(SIG_BLOCK, &awaited, &original);
   adopt_orphans();
 
-  Pipe orders;
+  Pipe signal_pipe;
   std::fflush(nullptr);
   const pid_t supervisor = fork();
   if (supervisor < 0) throw internal::os_error("cannot start a process");
   if (supervisor == 0) {
-    orders.writer = {};
-    return supervise(job, orders.reader, original);
+    signal_pipe.writer = {};
+    return supervise(job, signal_pipe.reader, original);
   }
 
   int status = 0;
   while (waitpid(supervisor, &status, WNOHANG) == 0) {
     siginfo_t info{};
     const int signal = sigwaitinfo(&awaited, &info);
-    // What was typed at the terminal has reached the ranks already.
+    // The terminal sends Ctrl-C and Ctrl-\ to the whole process group, so the ranks have them
+    // already.
     const bool typed = info.si_code == SI_KERNEL && (signal == SIGINT || signal == SIGQUIT);
     if (signal < 0 || signal == SIGCHLD || signal == SIGPIPE || typed) continue;
-    const auto order = static_cast<unsigned char>(signal);
-    std::ignore = write(orders.writer.get(), &order, 1);
+    const auto signal_byte = static_cast<unsigned char>(signal);
+    std::ignore = write(signal_pipe.writer.get(), &signal_byte, 1);
   }
   if (WIFSIGNALED(status)) end_all_descendants();
   return shell_status(status);

@@ -1,4 +1,4 @@
-// Starting the ranks of a job, and leaving nothing of them behind.
+// Starts the ranks of a job, and leaves no process behind.
 #pragma once
 
 #include <chrono>
@@ -18,7 +18,7 @@ struct Job {
   bool prefix = false;
   std::optional<std::chrono::milliseconds> timeout = {};  // becomes UNISONO_TIMEOUT
 
-  int max_failures = 0;  // on each node, that do not count against the job
+  int max_failures = 0;  // how many ranks of each node may fail without failing the job
 
   // After a rank fails, how long the others get to end by themselves.
   std::chrono::milliseconds grace = std::chrono::seconds(3);

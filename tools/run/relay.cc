@@ -11,7 +11,7 @@
 namespace unisono::tools {
 namespace {
 
-constexpr size_t kLongestLine = 1 << 20;  // a longer one is broken
+constexpr size_t kLongestLine = 1 << 20;  // a longer line is split
 
 bool write_all(int target, std::string_view text) {
   while (!text.empty()) {
@@ -45,7 +45,8 @@ void Relay::run() {
   }
 }
 
-// False at the end of either side. If our reader has gone, the rank then finds its pipe broken too.
+// Returns false once the rank's pipe or our own output has closed. If the reader of our output has
+// gone, the rank then gets a broken pipe too.
 bool Relay::pass_on(Stream& stream) {
   std::array<char, 1 << 16> buffer;
   const ssize_t got = read(stream.source.get(), buffer.data(), sizeof(buffer));

@@ -10,7 +10,7 @@ namespace unisono::tools {
 // Passes the ranks' output on in whole lines, each with a prefix.
 class Relay {
  public:
-  // Returns the end of a new pipe, whose lines go to our descriptor `target`.
+  // Returns the write end of a new pipe, whose lines go to this process's descriptor `target`.
   internal::Fd add(std::string prefix, int target);
 
   // Returns when every pipe has been closed.

@@ -28,12 +28,13 @@ using namespace internal;
 
 constexpr Millis kTimeToTerminate{2000};
 
-// A killed process can take longer to go than its peers take to notice and exit.
+// Failures this close together count as simultaneous, and a rank killed by a signal is taken for
+// the cause. A killed process can take longer to end than its peers take to notice and exit.
 constexpr Millis kSimultaneous{250};
 
 void say(const std::string& text) { std::fputs(("unisono run: " + text + "\n").c_str(), stderr); }
 
-// Takes all the descriptors that we may have, and returns the limit as it was, for the ranks.
+// Raises the soft limit on descriptors to the hard one. Returns the old limit, for the ranks.
 rlimit raise_file_limit(const Job& job) {
   constexpr rlim_t kSpare = 24;
   rlimit original{};
@@ -89,8 +90,9 @@ class Supervisor {
     return true;
   }
 
-  // False if the orders ended first.
-  bool watch(const Fd& orders) {
+  // Waits for the ranks, and forwards the signals that arrive on `signal_pipe`. Returns false if
+  // the pipe closes first.
+  bool watch(const Fd& signal_pipe) {
     sigset_t child_signal;
     sigemptyset(&child_signal);
     sigaddset(&child_signal, SIGCHLD);
@@ -99,13 +101,13 @@ class Supervisor {
 
     for (reap(); !running_.empty() && !(termination_ && termination_->expired()); reap()) {
       if (grace_ && grace_->expired() && !termination_) terminate();
-      std::array<pollfd, 2> watched{{{orders.get(), POLLIN, 0}, {exits.get(), POLLIN, 0}}};
+      std::array<pollfd, 2> watched{{{signal_pipe.get(), POLLIN, 0}, {exits.get(), POLLIN, 0}}};
       poll_for(watched, grace_ ? Millis(20) : std::chrono::minutes(1));
       signalfd_siginfo ignored{};
       std::ignore = read(exits.get(), &ignored, sizeof(ignored));
       if (watched[0].revents == 0) continue;
       unsigned char signal = 0;
-      if (read(orders.get(), &signal, 1) != 1) return false;
+      if (read(signal_pipe.get(), &signal, 1) != 1) return false;
       signal_all(signal);
     }
     return true;
@@ -146,10 +148,10 @@ class Supervisor {
 
   void note_failure(int rank, int status) {
     if (++failures_ <= job_.max_failures) return say(name_end(rank, status) + "; the others go on");
-    // An abort is how a C++ program reports an error that it did not catch.
-    const bool struck = WIFSIGNALED(status) && WTERMSIG(status) != SIGABRT;
-    if (grace_ && (struck_ || !struck || grace_->elapsed() > kSimultaneous)) return;
-    struck_ = struck;
+    // SIGABRT does not count as a kill: it is how a C++ program reports an uncaught error.
+    const bool killed = WIFSIGNALED(status) && WTERMSIG(status) != SIGABRT;
+    if (grace_ && (killed_ || !killed || grace_->elapsed() > kSimultaneous)) return;
+    killed_ = killed;
     status_ = shell_status(status);
     if (!grace_) grace_.emplace(job_.grace);
     say(name_end(rank, status));
@@ -161,14 +163,14 @@ class Supervisor {
   std::map<pid_t, int> running_;
   int status_ = 0;
   int failures_ = 0;
-  bool struck_ = false;
+  bool killed_ = false;
   std::optional<Deadline> grace_;  // from the first failure
   std::optional<Deadline> termination_;
 };
 
 }  // namespace
 
-int supervise(const Job& job, const Fd& orders, const sigset_t& rank_mask) {
+int supervise(const Job& job, const Fd& signal_pipe, const sigset_t& rank_mask) {
   adopt_orphans();
   Relay relay;
   std::thread relaying;
@@ -178,9 +180,9 @@ int supervise(const Job& job, const Fd& orders, const sigset_t& rank_mask) {
   const auto trouble = caught([&] {
     Supervisor supervisor(job);
     if (supervisor.start(rank_mask, relay)) {
-      // On a thread of its own, because our reader may be slow.
+      // The relay has its own thread, because the reader of our output may be slow.
       relaying = start_thread("unisono-relay", [&] { caught([&] { relay.run(); }); });
-      wanted = supervisor.watch(orders);
+      wanted = supervisor.watch(signal_pipe);
     }
     status = supervisor.status();
   });

@@ -7,8 +7,9 @@
 
 namespace unisono::tools {
 
-// Hosts the store, starts the ranks and waits for them. Each byte from `orders` is a signal to pass
-// on; at its end, the job is killed. `rank_mask` is the signal mask that ranks start with.
-int supervise(const Job& job, const internal::Fd& orders, const sigset_t& rank_mask);
+// Serves the store, starts the ranks and waits for them. Each byte read from `signal_pipe` is a
+// signal to forward to the ranks. If the pipe closes, the job is killed. `rank_mask` is the signal
+// mask that ranks start with.
+int supervise(const Job& job, const internal::Fd& signal_pipe, const sigset_t& rank_mask);
 
 }  // namespace unisono::tools

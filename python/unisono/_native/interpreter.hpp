@@ -1,5 +1,5 @@
-// Living with CPython while a call waits: its lock, and Ctrl-C. The extension and the PyTorch
-// backend each compile a copy.
+// Handles the GIL and Ctrl-C while a call waits. The extension module and the PyTorch backend each
+// compile a copy of this header.
 #pragma once
 
 #include <Python.h>
@@ -13,9 +13,9 @@
 
 namespace unisono::python {
 
-// Runs a step of Python's C API that may take the GIL. During shutdown Python unwinds a daemon
-// thread that does so. Our frames would abort on that, so the thread stops here instead.
-// That does not work from inside a catch block.
+// Runs a step of Python's C API that may take the GIL. During shutdown, Python unwinds a daemon
+// thread that takes the GIL. Unwinding through our frames would abort the process, so the thread
+// sleeps here for ever instead. Do not call this inside a catch block, where it does not work.
 template <class Step>
 auto unless_shutting_down(const Step& step) noexcept {
   try {
@@ -49,8 +49,9 @@ class WithoutGil {
   PyThreadState* state_ = nullptr;
 };
 
-// Takes the GIL back inside a WithoutGil, from the state that it saved: PyGILState_Ensure crashes
-// once the interpreter has ended. Anywhere else, it is that call.
+// Takes the GIL. Inside a WithoutGil, this restores the saved thread state, because
+// PyGILState_Ensure crashes once the interpreter has ended. Anywhere else, it calls
+// PyGILState_Ensure.
 class WithGil {
  public:
   WithGil() {
@@ -77,15 +78,16 @@ class WithGil {
 // Runs Python's signal handlers while the main thread waits in the library.
 class Signals {
  public:
-  // With the GIL held, when the module loads.
+  // Call this with the GIL held, when the module loads.
   static void set_main_thread(unsigned long id) { main_thread_ = id; }
 
-  // For Options::interrupted: whether a handler has raised. The second runs them only on Ctrl-C,
-  // and leaves other signals until the call has returned.
+  // For Options::interrupted: these run the pending handlers, and return whether one has raised.
+  // poll_ctrl_c() runs them only on Ctrl-C, and leaves other signals until the call has returned.
   static bool poll() { return run_handlers(false); }
   static bool poll_ctrl_c() { return run_handlers(true); }
 
-  // A call that a handler made now would queue behind the one that its own thread is in.
+  // Throws inside a signal handler that has interrupted a call. A new call from there would queue
+  // behind the interrupted one, which cannot end until the handler returns.
   static void refuse_in_handler() {
     if (PyThread_get_thread_ident() != main_thread_ || !is_handling_) return;
     throw Error(
@@ -93,7 +95,8 @@ class Signals {
         "a signal handler cannot communicate while it interrupts a call. Have it set a flag");
   }
 
-  // For a wait that has nowhere to raise to: if a handler has raised, Python hears Ctrl-C anew.
+  // For a wait that cannot raise, as in a destructor: if a handler has raised, drops its exception
+  // and signals Ctrl-C to Python again.
   static void defer() {
     if (!have_raised()) return;
     const PyGILState_STATE state = PyGILState_Ensure();
@@ -103,7 +106,7 @@ class Signals {
     PyGILState_Release(state);
   }
 
-  // With the GIL held: takes Python's current exception for one that a handler has raised.
+  // Saves Python's current exception as one that a signal handler raised. Needs the GIL.
   static void keep_current() {
     if (PyThread_get_thread_ident() != main_thread_ || raised_) return PyErr_Clear();
     PyErr_Fetch(&type_, &value_, &traceback_);
@@ -112,7 +115,7 @@ class Signals {
 
   static bool have_raised() { return PyThread_get_thread_ident() == main_thread_ && raised_; }
 
-  // With the GIL held, if have_raised(): makes that Python's current exception.
+  // Makes the saved exception Python's current one. Needs the GIL, and have_raised().
   static void restore() {
     raised_ = false;
     PyErr_Restore(type_, value_, traceback_);
@@ -122,13 +125,13 @@ class Signals {
   static bool run_handlers(bool only_for_ctrl_c) {
     using namespace std::chrono_literals;
     if (PyThread_get_thread_ident() != main_thread_ || Py_IsInitialized() == 0) return false;
-    // Taking the GIL from a busy thread takes milliseconds.
+    // Polls are spaced out, because taking the GIL from a busy thread takes milliseconds.
     const auto now = std::chrono::steady_clock::now();
     if (raised_ || is_handling_ || now - last_poll_ < 50ms) return raised_;
     last_poll_ = now;
     const PyGILState_STATE state = PyGILState_Ensure();
     if (PyErr_Occurred() == nullptr && (!only_for_ctrl_c || PyOS_InterruptOccurred() != 0)) {
-      if (only_for_ctrl_c) PyErr_SetInterrupt();  // asking has cleared it
+      if (only_for_ctrl_c) PyErr_SetInterrupt();  // the check above cleared the signal
       is_handling_ = true;
       if (PyErr_CheckSignals() != 0) keep_current();
       is_handling_ = false;
@@ -139,7 +142,7 @@ class Signals {
 
   static inline unsigned long main_thread_ = 0;
 
-  // Only the main thread touches the rest.
+  // Only the main thread touches the members below.
   static inline std::chrono::steady_clock::time_point last_poll_;
   static inline bool is_handling_ = false;
   static inline bool raised_ = false;

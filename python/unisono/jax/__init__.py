@@ -51,7 +51,7 @@ def enable(**options: Unpack[Options]) -> None:
 
 
 def disable() -> None:
-    """Leaves collectives to XLA again, bar those of executables that you still hold."""
+    """Leaves collectives to XLA again, except in compiled executables that you still hold."""
     global _enabled
     if _enabled:
         clear_hlo_module_transformation("unisono", platforms="cpu")
@@ -60,7 +60,7 @@ def disable() -> None:
 
 
 def skipped() -> list[Skipped]:
-    """The collectives that were left to XLA, in all that this process has compiled."""
+    """The collectives that were left to XLA, in every program that this process has compiled."""
     return list(_skipped)
 
 

@@ -1,4 +1,4 @@
-"""Which partitions a collective joins, from any of XLA's ways to say so."""
+"""Reads which partitions form a collective's groups, from any of XLA's encodings."""
 
 import itertools
 import math
@@ -15,7 +15,7 @@ def _iota(reshape: Sequence[int], transpose: Sequence[int]) -> NDArray[np.int64]
 
 
 def _along_mesh_axes(groups: Any) -> NDArray[np.int64]:
-    """A group runs along the axes named, the last of them fastest. One may be part of an axis."""
+    """Each group runs along the named mesh axes, the last fastest. An axis may be a sub-axis."""
     mesh = groups.mesh
     sizes = [axis.size for axis in mesh.axes]
     if mesh.device_ids:
@@ -23,7 +23,7 @@ def _along_mesh_axes(groups: Any) -> NDArray[np.int64]:
     else:
         devices = _iota(mesh.iota.reshape or sizes, mesh.iota.transpose)
 
-    # Each as (axis, product of what comes before it, that product with its own size).
+    # Each span is (axis, product of the sizes before this part, that product times its size).
     spans = [
         (ref.index, ref.part.before, ref.part.before * ref.part.size)
         if ref.HasField("part")
@@ -47,7 +47,7 @@ def _along_mesh_axes(groups: Any) -> NDArray[np.int64]:
 
 
 def groups_of(instruction: Any, partitions: int) -> list[list[int]]:
-    """For a module with one replica. Each group is in the order of its ranks."""
+    """The groups of a collective in a module with one replica, each in rank order."""
     everyone = [list(range(partitions))]
     if instruction.opcode == "collective-permute":
         return everyone

@@ -28,7 +28,7 @@ class Skipped(NamedTuple):
 
 
 class _Kind(enum.IntEnum):
-    """As in _native/jax/module.cc. PASS copies its operand, and GATE does nothing with its own."""
+    """Must match _native/jax/module.cc. PASS copies its operand; GATE only waits for operands."""
 
     ALL_REDUCE, ALL_GATHER, REDUCE_SCATTER, ALL_TO_ALL, PERMUTE, PASS, GATE = range(7)
 
@@ -42,7 +42,7 @@ _KINDS = {
 }
 _OTHER_COLLECTIVES = ("all-", "collective-", "ragged-all-")
 
-# XLA's PrimitiveType for each unisono::DType, in the order of that.
+# XLA's PrimitiveType for each unisono::DType, in the order of the DType enumerators.
 _DTYPES = [1, 2, 6, 3, 7, 4, 8, 5, 9, 20, 19, 10, 16, 11, 12, 15, 18]
 _INTEGERS, _COMPLEX = _DTYPES[:9], _DTYPES[-2:]
 # The unisono::Op for each reducer.
@@ -94,7 +94,7 @@ def _op_of(reducer: Any, types: set[int]) -> int:
 
 
 def _check_layouts(instruction: Any, pairs: list[tuple[Any, Any]]) -> None:
-    """Unisono sees flat arrays, whose blocks lie end to end."""
+    """Unisono sees flat arrays, so each rank's block must be contiguous in the layout."""
     for operand, result in pairs:
         orders = [
             [
@@ -159,7 +159,7 @@ class _Chain:
         self.instructions[first].control_predecessor_ids.extend(collective.control_predecessor_ids)
         if collective.shape.element_type == _hlo.TUPLE:
             results = [self._add("tuple", collective.shape, [result.id for result in results])]
-        # Its users know it by its id.
+        # Other instructions refer to the collective by id, so its replacement takes that id.
         results[0].id = collective.id
 
     def enclose(self, instruction: Any, is_first: bool, is_last: bool) -> None:
@@ -172,7 +172,7 @@ class _Chain:
     def _hold_back(self, instruction: Any) -> None:
         operands = instruction.operand_ids
         if instruction.opcode == "while":
-            # A loop overwrites its state, and so must wait for whoever is to read that first.
+            # A loop overwrites its state, so it must wait for the earlier readers of that state.
             self._call(_Call(_Kind.GATE), self._arrays_in(operands[0]), [])
             instruction.control_predecessor_ids.append(self._baton)
             return

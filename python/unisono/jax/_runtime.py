@@ -42,7 +42,7 @@ def recipe() -> _compile.Recipe:
 
 def start(options: Options) -> None:
     global _options
-    _core.in_process(1, options)  # raises for bad ones now, and not from inside a program
+    _core.in_process(1, options)  # rejects bad options now, not from inside a JAX program
     _load()
     _options = options
 
@@ -72,7 +72,7 @@ def _group_of(devices: tuple[int, ...], rank: int) -> _core.Group:
     # The hash of a tuple of integers is the same in every process, and short enough for a key.
     store = _core.prefixed_store(store, f"unisono/{hash(devices):x}/")
     group = _core.connect_through(store, rank, len(devices), _options)
-    # XLA's threads may use it even while the interpreter shuts down.
+    # Leak the group: XLA's threads may use it even while the interpreter shuts down.
     ctypes.pythonapi.Py_IncRef(ctypes.py_object(group))
     with _lock:
         _groups[devices, rank] = group

@@ -51,7 +51,7 @@ def every_collective(x):
 
 
 def independent(x):
-    """Each device takes longer over another branch, and so would reach them in another order."""
+    """Each device is slow in a different branch, so their collectives could start out of order."""
     device = lax.axis_index(("a", "b"))
     results = []
     for n in range(24):
@@ -116,7 +116,7 @@ compare(training_step, *weights, values(8, 16, spec=P("a")), tolerance=1e-4)
 if processes == 1:
     for dtype in (np.int32, jnp.bfloat16):
         compare(per_device(every_collective), values(8, 16, dtype=dtype))
-    # XLA widens every type that Unisono lacks, so this takes away a collective.
+    # XLA widens every type that Unisono lacks, so force a fallback by removing a collective.
     with mock.patch.dict(unisono.jax._rewrite._KINDS) as kinds:
         del kinds["all-gather"]
         compare(per_device(with_a_leftover), values(256, 256), leftovers=1, repeats=20)

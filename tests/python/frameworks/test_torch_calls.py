@@ -141,7 +141,7 @@ def transfers(rank, size):
     dist.barrier()
     if rank == 0:
         assert sorted(dist.recv(x) for _ in range(size - 1)) == list(range(1, size))
-        dist.irecv(x, 1, tag=9)  # that nobody answers does not hold up the end
+        dist.irecv(x, 1, tag=9)  # an unmatched receive must not delay the exit
     else:
         dist.send(x, 0)
 
@@ -153,7 +153,8 @@ def test_transfers():
 def overlap(rank, size):
     x = torch.ones(1 << 20)
     if rank == 0:
-        # Rank 1 starts only after our call has returned, and it ends with no help from this thread.
+        # Rank 1 starts only after this call has returned. The all-reduce must then finish with no
+        # help from this thread.
         work = dist.all_reduce(x, async_op=True)
         assert not work.is_completed()
         with pytest.raises(RuntimeError, match="timed out"):

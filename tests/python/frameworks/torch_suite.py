@@ -21,7 +21,8 @@ TIED_TO_GLOO = {
 }
 
 if BACKEND := os.environ.get("SUITE_BACKEND"):
-    # The suite picks its tests on import, and many only for the name "gloo". Both get those.
+    # The suite picks its tests on import, many of them only for the name "gloo". Use that name, so
+    # that both backends get those tests.
     os.environ["BACKEND"] = "gloo"
     from torch.testing._internal.distributed import distributed_test
 
@@ -33,7 +34,7 @@ if BACKEND := os.environ.get("SUITE_BACKEND"):
             self._start_processes(multiprocessing.get_context("fork").Process)
 
         def _test_accumulate_gradients_no_sync(self, *arguments, **options):
-            distributed_test.BACKEND = "gloo"  # which here means only that it is to use the CPU
+            distributed_test.BACKEND = "gloo"  # here this only selects the CPU
             super()._test_accumulate_gradients_no_sync(*arguments, **options)
 
 

@@ -1,5 +1,5 @@
-// The custom calls that stand in for XLA's collectives. unisono/jax/_rewrite.py says what each is
-// given, and _runtime.py compiles and loads this.
+// The custom calls that replace XLA's collectives. unisono/jax/_rewrite.py defines their arguments,
+// and unisono/jax/_runtime.py compiles and loads this file.
 #include <xla/ffi/api/ffi.h>
 
 #include <algorithm>
@@ -17,7 +17,7 @@ namespace {
 namespace ffi = xla::ffi;
 using Numbers = ffi::Span<const int64_t>;
 
-// As in _rewrite.py.
+// Must match _Kind in _rewrite.py.
 enum class Kind : int32_t {
   all_reduce,
   all_gather,
@@ -28,12 +28,12 @@ enum class Kind : int32_t {
   gate
 };
 
-// Gives the communicator of `rank` among `devices`, or null and a message.
+// Returns the communicator of `rank` among `devices`, or null with a message in `why`.
 using Connector = Communicator* (*)(const int64_t* devices, int size, int rank, char* why,
                                     size_t room);
 Connector connector = nullptr;
 
-// One partition's place in one arrangement of groups.
+// One partition's communicator for a collective, and its peers if the collective is a permute.
 struct Place {
   Communicator* comm;
   std::optional<int> source = {};
@@ -41,10 +41,10 @@ struct Place {
 };
 
 struct Arrangement {
-  Numbers devices;  // by partition
-  Numbers groups;   // of partitions, end to end
-  Numbers starts;   // of each group in those, and then their end
-  Numbers pairs;    // of a permute, whose one group is all partitions
+  Numbers devices;  // the device of each partition
+  Numbers groups;   // the partitions of all groups, concatenated
+  Numbers starts;   // each group's offset in `groups`, and then the total length
+  Numbers pairs;    // a permute's sources and targets; its one group is all partitions
 };
 
 Place find_place(const Arrangement& arrangement, uint32_t partition) {
@@ -69,8 +69,8 @@ Place find_place(const Arrangement& arrangement, uint32_t partition) {
   return place;
 }
 
-// `key` stands for the arrangement. Each thread remembers for itself, so that devices share no
-// lock.
+// Caches find_place. `key` identifies the arrangement. The cache is per thread, so that devices
+// share no lock.
 const Place& place_of(int64_t key, const Arrangement& arrangement, uint32_t partition) {
   thread_local std::map<std::pair<int64_t, uint32_t>, Place> known;
   const auto found = known.find({key, partition});

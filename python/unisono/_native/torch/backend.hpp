@@ -22,12 +22,13 @@ class Backend final : public c10d::Backend {
     init();
   }
 
-  // For the end of the program. Nothing says whether it is sys.exit(1) that has ended it.
-  static void settle_all(bool in_trouble) {
+  // Ends the pending calls of every backend at exit. The wait is bounded because an exit handler
+  // cannot tell sys.exit(1) from a normal end.
+  static void drain_all(bool in_trouble) {
     using namespace std::chrono_literals;
     const auto live = (std::scoped_lock(registry().mutex), registry().sessions);
     for (const auto& weak : live) {
-      if (const auto session = weak.lock()) session->settle(in_trouble ? 0s : 5s, 1s);
+      if (const auto session = weak.lock()) session->drain(in_trouble ? 0s : 5s, 1s);
     }
   }
 
@@ -39,7 +40,7 @@ class Backend final : public c10d::Backend {
   void setTimeout(std::chrono::milliseconds timeout) override { session_->set_timeout(timeout); }
   void setSequenceNumberForGroup() override {}
   uint64_t getSequenceNumberForGroup() override { return requests_; }
-  void waitForPendingWorks() override { session_->settle(kUnbounded, kUnbounded); }
+  void waitForPendingWorks() override { session_->drain(kUnbounded, kUnbounded); }
   void shutdown() override { session_->close(); }
   void abort() override {
     if (const auto comm = session_->communicator()) comm->abort();
@@ -60,7 +61,7 @@ class Backend final : public c10d::Backend {
     return c10::make_intrusive<Backend>(store, rank, size, options->timeout);
   }
 
-  // Each call starts at once all the same, and one Work stands for them all.
+  // Coalesced calls still start at once. The only effect is that one Work represents them all.
   void startCoalescing() override {
     batch_ = c10::make_intrusive<Work>(rank_, Type::COALESCED, nullptr, Tensors(), Tensors());
     batcher_ = std::this_thread::get_id();
@@ -127,7 +128,7 @@ class Backend final : public c10d::Backend {
     return all_gather_lists({Type::ALLGATHER, "unisono:all_gather", options}, outputs, inputs);
   }
 
-  // Here the outputs come by rank, and then by tensor.
+  // In this call, the outputs are indexed by rank, and then by tensor.
   Result allgather_coalesced(TensorLists& by_rank, Tensors& inputs,
                              const c10d::AllgatherOptions& options) override {
     TensorLists outputs(inputs.size());
@@ -215,7 +216,8 @@ class Backend final : public c10d::Backend {
         [&](Communicator& comm, Staging& staging, Executor executor, size_t index) {
           const Op op = op_for(options.reduceOp, outputs[index]);
           const Buffer out = staging.out(outputs[index]);
-          // Where the input starts if the output is our own block of it.
+          // For an in-place call, the output is this rank's block of the input, which then starts
+          // here.
           const auto start = reinterpret_cast<uintptr_t>(out.data()) - (out.bytes() * rank_);
           const ConstBuffer in = staging.in(Staging::scaled(inputs[index], options.reduceOp),
                                             reinterpret_cast<const void*>(start));
@@ -251,7 +253,7 @@ class Backend final : public c10d::Backend {
                });
   }
 
-  // Every barrier names the ranks that stay away.
+  // An ordinary barrier already names the ranks that do not arrive.
   void monitoredBarrier(const c10d::BarrierOptions& options, bool /*wait_all_ranks*/) override {
     barrier(options)->wait();
   }

@@ -1,5 +1,6 @@
-// Collectives run in the order issued, but Staging may copy a tensor at once and copy it back late.
-// So one that shares memory with an unfinished one, where either writes, first waits for that.
+// Collectives run in the order issued, but Staging may copy a tensor when a collective is issued,
+// and copy it back after the collective has ended. So a new collective first waits for any
+// unfinished one that shares memory with it, if either writes to that memory.
 #pragma once
 
 #include <list>
@@ -14,7 +15,7 @@ class Hazards {
   using Tensors = std::vector<at::Tensor>;
 
  public:
-  // Of an async collective that has started.
+  // Records the memory of an async collective that has started.
   void add(const c10::intrusive_ptr<Work>& work, const Tensors& inputs) {
     const std::scoped_lock lock(mutex_);
     entries_.push_back({c10::weak_intrusive_ptr<Work>(work), extents_of(inputs, work->result())});

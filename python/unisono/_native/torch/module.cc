@@ -11,6 +11,6 @@ PYBIND11_MODULE(_unisono_c10d, module) {
     return c10::intrusive_ptr<c10d::Backend>(
         c10::make_intrusive<Backend>(store, rank, size, timeout));
   });
-  module.def("settle_all", &Backend::settle_all);
+  module.def("drain_all", &Backend::drain_all);
   module.def("set_main_thread", &unisono::python::Signals::set_main_thread);
 }

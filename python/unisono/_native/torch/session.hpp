@@ -22,7 +22,7 @@ class TorchStore final : public Store {
     store_->set(std::string(key), std::vector<uint8_t>(value.begin(), value.end()));
   }
 
-  // PyTorch's own wait would log each of our short time-outs.
+  // Returns at once, because PyTorch's own wait would log each of our short time-outs.
   std::optional<std::string> get(std::string_view key,
                                  std::chrono::milliseconds /*timeout*/) override {
     if (!store_->check({std::string(key)})) return std::nullopt;
@@ -36,7 +36,7 @@ class TorchStore final : public Store {
 
 inline constexpr auto kUnbounded = std::chrono::milliseconds::max();
 
-// What PyTorch has asked for.
+// One operation that PyTorch has asked for, which may take several calls on the communicator.
 struct Request {
   template <class Options>
   Request(c10d::OpType kind, const char* name, const Options& options)
@@ -80,7 +80,7 @@ class Session {
   }
 
   // Starts `request.calls` calls, each by `body(comm, staging, executor, index)`. A collective
-  // takes all its turns even if one fails, so that the ranks stay paired.
+  // makes all its calls even if one fails, so that the ranks' sequences of calls still match.
   template <class Body>
   c10::intrusive_ptr<Work> run(const Request& request, const std::vector<at::Tensor>& inputs,
                                std::vector<at::Tensor> outputs, const Body& body) {
@@ -90,7 +90,8 @@ class Session {
     auto work = c10::make_intrusive<Work>(comm->rank(), request.type, request.title, inputs,
                                           std::move(outputs));
     const bool is_transfer = c10d::isP2POp(request.type);
-    // A DDP hook may wait, in a callback, for a collective whose callback would come after its own.
+    // Collectives issued from a callback block. Callbacks run one at a time, so a DDP hook that
+    // waited there for the callback of a later collective would deadlock.
     const bool is_async =
         is_transfer || (request.is_async && !request.must_block && !Work::in_callback());
     const Executor executor =
@@ -133,26 +134,26 @@ class Session {
     });
   }
 
-  // Waits for what is under way, which its time-out bounds. It aborts once that has taken longer
-  // than `patience`, or once only receives have been left for `patience_with_receives`.
-  void settle(std::chrono::milliseconds patience,
-              std::chrono::milliseconds patience_with_receives) {
+  // Waits for the pending calls, which their time-outs bound. Aborts the communicator once the wait
+  // has lasted `grace`, or once only receives have been pending for `grace_for_receives`.
+  void drain(std::chrono::milliseconds grace, std::chrono::milliseconds grace_for_receives) {
     using namespace std::chrono_literals;
     const std::shared_ptr<Communicator> comm = communicator();
     if (!comm || owner_ != getpid() || Work::in_callback()) return;
     const python::WithoutGil released;
     for (auto waited = 0ms, idle = 0ms; pending_->others + pending_->receives != 0; ++waited) {
       idle = pending_->others != 0 ? 0ms : idle + 1ms;
-      if (waited >= patience || idle > patience_with_receives || python::Signals::poll_ctrl_c())
+      if (waited >= grace || idle > grace_for_receives || python::Signals::poll_ctrl_c())
         comm->abort();
       std::this_thread::sleep_for(1ms);
     }
     python::Signals::defer();
   }
 
-  // A receive that is still unmatched a moment later is one that the program has no use for.
+  // A receive that is still unmatched a second after the other calls have ended is taken to be
+  // abandoned, and is aborted.
   void close() {
-    settle(kUnbounded, std::chrono::seconds(1));
+    drain(kUnbounded, std::chrono::seconds(1));
     const python::WithoutGil released;
     const auto last = (std::scoped_lock(mutex_), std::move(comm_));
   }

@@ -5,7 +5,7 @@
 
 namespace unisono::pytorch {
 
-// It blocks, since what its later calls carry depends on the first.
+// Always blocks, since the sizes of the later calls depend on the result of the first.
 inline void all_reduce_sparse(Communicator& comm, const at::Tensor& tensor,
                               const c10d::ReduceOp& op, Executor executor) {
   TORCH_CHECK(op.op_ == c10d::ReduceOp::SUM, "sparse tensors take only ReduceOp.SUM");
@@ -13,7 +13,7 @@ inline void all_reduce_sparse(Communicator& comm, const at::Tensor& tensor,
   const at::Tensor own = tensor.coalesce();
   const int64_t sparse_dim = own.sparse_dim();
 
-  // A call whose count differs would be a mismatch of its own.
+  // If the ranks differ in their number of dimensions, the all-gather itself reports a mismatch.
   std::vector<int64_t> facts{own._nnz(), sparse_dim};
   facts.insert(facts.end(), own.sizes().begin(), own.sizes().end());
   const auto width = static_cast<int64_t>(facts.size());

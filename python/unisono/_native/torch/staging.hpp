@@ -39,7 +39,7 @@ inline std::optional<DType> dtype_for(at::ScalarType type) {
   return std::nullopt;
 }
 
-// For a reduction of `tensor`. PREMUL_SUM is a sum, of Staging::scaled().
+// The Op for a reduction of `tensor`. PREMUL_SUM becomes a sum of inputs from Staging::scaled().
 inline Op op_for(const c10d::ReduceOp& op, const at::Tensor& tensor) {
   TORCH_CHECK(dtype_for(tensor.scalar_type()), "tensors of ", tensor.scalar_type(),
               " can be moved, but not reduced");
@@ -54,7 +54,8 @@ inline const at::Tensor& only(const std::vector<at::Tensor>& tensors) {
   return tensors[0];
 }
 
-// The tensors of one Work, which it keeps alive. Name the outputs of a call before its inputs.
+// Keeps the tensors of one Work alive. For each call, use out() before in(), which checks for
+// overlap with the outputs.
 class Staging {
  public:
   Buffer out(const at::Tensor& tensor) {
@@ -66,7 +67,7 @@ class Staging {
     return outputs_.emplace_back(view(dense));
   }
 
-  // It is copied if an output overlaps it, unless it starts at `in_place`.
+  // The input is copied if an output overlaps it, unless the input starts at `in_place`.
   ConstBuffer in(const at::Tensor& tensor, const void* in_place = nullptr) {
     const Buffer buffer = view(hold(tensor));
     const auto overlaps = [&](const Buffer& out) {
@@ -91,7 +92,7 @@ class Staging {
     return buffers;
   }
 
-  // Tensors of one type, end to end in a new one.
+  // Concatenates tensors of one type into a new tensor.
   static at::Tensor joined(const std::vector<at::Tensor>& tensors) {
     std::vector<at::Tensor> rows;
     for (const at::Tensor& tensor : tensors) {
@@ -103,7 +104,7 @@ class Staging {
     return at::cat(rows);
   }
 
-  // The same, as an output whose parts go back to them.
+  // Like joined(), for an output: finish() copies the parts back to `tensors`.
   at::Tensor joined_out(const std::vector<at::Tensor>& tensors) {
     at::Tensor whole = joined(tensors);
     int64_t start = 0;
@@ -126,10 +127,11 @@ class Staging {
 
   void copy_back(const at::Tensor& to, const at::Tensor& from) { copies_.emplace_back(to, from); }
 
-  // Once the calls have ended.
+  // Call this once the calls have ended. On success, it copies staged outputs back.
   void finish(bool succeeded) {
     if (succeeded && !copies_.empty()) {
-      // As a collective's own writes, these are hidden from autograd, whichever thread makes them.
+      // Like a collective's own writes, these copies are hidden from autograd, whichever thread
+      // makes them.
       const at::AutoDispatchBelowADInplaceOrView unseen;
       for (const auto& [to, from] : copies_) to.copy_(from);
     }

@@ -17,7 +17,7 @@ inline std::exception_ptr to_torch(const Error& error) {
   return std::make_exception_ptr(c10::DistBackendError({__func__, __FILE__, __LINE__}, text));
 }
 
-// After a wait: raises what one of Python's signal handlers raised in it.
+// Call this after a wait. It throws any exception that a Python signal handler raised meanwhile.
 inline void answer_signals() {
   if (!python::Signals::have_raised()) return;
   const pybind11::gil_scoped_acquire gil;
@@ -25,7 +25,7 @@ inline void answer_signals() {
   throw pybind11::error_already_set();
 }
 
-// Thread-safe, once it has been started. Whichever thread first sees the calls end completes it, so
+// Thread-safe after start(). Whichever thread first sees the calls end completes the Work, so
 // `wait` does not depend on the thread that runs callbacks.
 class Work final : public c10d::Work {
  public:
@@ -39,7 +39,7 @@ class Work final : public c10d::Work {
     return inside;
   }
 
-  // Before it is started.
+  // Use staging() and add() only before start().
   Staging& staging() { return staging_; }
   void add(Future call) { calls_.push_back(std::move(call)); }
   void add(const c10::intrusive_ptr<Work>& part) {
@@ -48,7 +48,7 @@ class Work final : public c10d::Work {
   }
   void add(const Error& error) { early_error_ = early_error_.value_or(error); }
 
-  // `on_end` runs once the callbacks of its torch Future have.
+  // Completes `work` when its calls end. `on_end` runs after the callbacks of its torch Future.
   static void start(const c10::intrusive_ptr<Work>& work, std::function<void()> on_end) {
     const auto left = std::make_shared<std::atomic<size_t>>(work->calls_.size());
     for (const Future& call : work->calls_) {
@@ -64,7 +64,7 @@ class Work final : public c10d::Work {
     on_end();
   }
 
-  // Waits for the calls.
+  // Waits for the calls. The first thread to get past the wait then finishes the Work.
   void complete() {
     std::optional<Error> error = early_error_;
     int source = -1;
@@ -91,7 +91,7 @@ class Work final : public c10d::Work {
     if (future) resolve(*future);
   }
 
-  // Returns once its outputs are written, or it has failed.
+  // Returns once the outputs are written, or the Work has failed.
   void await_end() {
     if (isCompleted()) return;
     const python::WithoutGil released;
@@ -110,7 +110,7 @@ class Work final : public c10d::Work {
     }
     answer_signals();
     c10d::Work::wait(timeout);
-    // The thread that completed us may not have got to that yet.
+    // The thread that completed this Work may not have resolved its torch Future yet.
     if (const auto future = (std::scoped_lock(future_mutex_), future_)) future->wait();
     return true;
   }
