@@ -10,7 +10,7 @@
 
 namespace unisono::internal {
 
-class alignas(kApart) Turns {
+class alignas(kLinePair) Turns {
  public:
   // Every ticket must be used for exactly one Turn.
   uint64_t take_ticket() { return issued_++; }

@@ -59,7 +59,7 @@ CliqueId CliqueId::create() {
 }
 
 CliqueId CliqueId::create_across_hosts() {
-  internal::Address root_address{internal::Interface::choose().number, 0};
+  internal::Address root_address{internal::Interface::choose().ip, 0};
   listen_on(root_address);  // only to find a free port
   return id_of(internal::JoinToken::create(), root_address);
 }

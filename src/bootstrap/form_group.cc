@@ -205,8 +205,8 @@ class GroupForming {
 
   void connect_hosts() {
     Team& team = backend_->team();
-    run_call(team, broadcasting(std::as_writable_bytes(std::span(table_)), 0, team.rank(),
-                                attempt_.options.timeout));
+    run_call(team, make_broadcast(std::as_writable_bytes(std::span(table_)), 0, team.rank(),
+                                  attempt_.options.timeout));
     std::vector<int> hosts;
     Texts contacts;
     for (const std::string& row : unbundle(table_)) {

@@ -130,8 +130,8 @@ std::unique_ptr<Backend> serve_through_store(Store& store, Attempt& attempt) {
     // A bad UNISONO_INTERFACE comes up again in form_group(), where the others can be told of it.
     Interface interface;
     if (caught([&] { interface = Interface::choose(targets); }))
-      interface = Interface::choose(targets, /*heeds_variable=*/false);
-    const Address address = root.listen_on_tcp({interface.number, 0});
+      interface = Interface::choose(targets, /*use_environment=*/false);
+    const Address address = root.listen_on_tcp({interface.ip, 0});
     write_text(store, kRootKey, id_of(token, address).to_string(), attempt);
   });
   return form_group(attempt, root);
@@ -143,7 +143,7 @@ std::unique_ptr<Backend> join_through_store(Store& store, Attempt& attempt) {
   const auto request_tcp = [&](const JoinToken& root) {
     if (++misses[root.name] != 2) return;
     std::string own = "unknown";
-    caught([&] { own = Address{Interface::choose(known_addresses(store)).number, 1}.to_string(); });
+    caught([&] { own = Address{Interface::choose(known_addresses(store)).ip, 1}.to_string(); });
     write_text(store, tcp_request_key(root), own, attempt);
   };
   return join_root(

@@ -26,7 +26,7 @@ ShrinkResult HostBackend::shrink(const Options& options) {
   }
 
   // The ranks that went on without us may all have ended since, and could not tell us.
-  if (member_.segment().header().successor_at != 0) throw left_out(rank());
+  if (member_.segment().header().successor_at != 0) throw left_out_error(rank());
   Endpoint endpoint(network_->interface(), rank());
   Acceptor& acceptor = *acceptors_.emplace_back(network_->start_acceptor(endpoint.contact()));
   const ScopeExit afterwards([&] { acceptor.withdraw(); });

@@ -34,9 +34,8 @@ class Backend {
 
   // run(), split() and shrink() are collectives. The caller makes one such call at a time.
 
-  // Runs a call to completion, and returns the algorithm used. The call has either passed the
-  // Checker or carries a `refusal`.
-  virtual Algorithm run(const Call& call) = 0;
+  // Runs a call to completion. The call has either passed the Checker or carries a `refusal`.
+  virtual void run(const Call& call) = 0;
   // Returns null for no_color. `refusal` is this rank's argument error, if any: see Call::refusal.
   virtual std::unique_ptr<Backend> split(int color, int key, const Options& options,
                                          const Error* refusal) = 0;
@@ -51,6 +50,8 @@ class Backend {
   // Null if the backend works on host memory alone.
   virtual Streams* streams() { return nullptr; }
 
+  // For Communicator::last_algorithm and to_string.
+  virtual Algorithm last_algorithm() const = 0;
   virtual std::string describe() const = 0;
 
  private:

@@ -172,7 +172,7 @@ struct Call {
 };
 
 // Builds an all-gather of raw bytes for the library's own use. The call needs no Checker.
-inline Call gathering(Collective collective, ConstBytes own, Bytes all, Millis timeout) {
+inline Call make_all_gather(Collective collective, ConstBytes own, Bytes all, Millis timeout) {
   Call call(collective, {own.data(), own.size()}, {all.data(), all.size()});
   call.count = call.in.block_bytes = call.out.block_bytes = call.out.stride = own.size();
   call.timeout = timeout;
@@ -180,7 +180,7 @@ inline Call gathering(Collective collective, ConstBytes own, Bytes all, Millis t
 }
 
 // Builds an in-place broadcast of raw bytes for the library's own use. The call needs no Checker.
-inline Call broadcasting(Bytes data, int root, int rank, Millis timeout) {
+inline Call make_broadcast(Bytes data, int root, int rank, Millis timeout) {
   const Buffer buffer(data.data(), data.size());
   Call call(Collective::broadcast, rank == root ? buffer : Buffer(), buffer, Op::sum, root);
   call.count = call.out.block_bytes = data.size();

@@ -45,8 +45,8 @@ class Steps {
     const std::optional<Error> cause = caught([&] {
       entries.resize(size_);
       const Entry& mine = entries[rank_] = body();
-      call = gathering(collective_, std::as_bytes(std::span(&mine, 1)),
-                       std::as_writable_bytes(std::span(entries)), timeout_);
+      call = make_all_gather(collective_, std::as_bytes(std::span(&mine, 1)),
+                             std::as_writable_bytes(std::span(entries)), timeout_);
     });
     if (cause) call.refusal = &*cause;
     run_(call);
@@ -60,8 +60,8 @@ class Steps {
     const size_t longest = std::ranges::max(lengths);
     own.resize(longest);
     std::string all(longest * size_, '\0');
-    run_(gathering(collective_, std::as_bytes(std::span(own)),
-                   std::as_writable_bytes(std::span(all)), timeout_));
+    run_(make_all_gather(collective_, std::as_bytes(std::span(own)),
+                         std::as_writable_bytes(std::span(all)), timeout_));
     std::vector<std::string> texts;
     texts.reserve(size_);
     for (int rank = 0; rank < size_; ++rank)

@@ -6,9 +6,8 @@
 #include <optional>
 #include <span>
 
-#include <unisono/transfer.hpp>
-
 #include <unisono/options.hpp>
+#include <unisono/transfer.hpp>
 
 #include "core/call.hpp"
 
@@ -30,9 +29,9 @@ class Streams {
   // throws.
   using Done = std::function<void(std::optional<Error>)>;
 
-  // Collectives are enqueued one at a time, have passed the Checker or carry a `refusal`, and
-  // return their algorithm. Transfers have passed the Checker, and may be enqueued from any thread.
-  virtual Algorithm enqueue(const Call& call, Stream stream, Done done) = 0;
+  // Collectives are enqueued one at a time, and have passed the Checker or carry a `refusal`.
+  // Transfers have passed the Checker, and may be enqueued from any thread.
+  virtual void enqueue(const Call& call, Stream stream, Done done) = 0;
   virtual void enqueue(std::span<const Transfer> transfers, When when, Done done) = 0;
   // Runs the Done callback of each finished call now. A background thread does the same, but sleeps
   // between its polls.

@@ -15,7 +15,7 @@ HostMap::HostMap(std::span<const int> labels) : fewest_ranks_(static_cast<int>(l
   }
   for (const std::vector<int>& own : ranks_) {
     std::vector<Subtree> forest;
-    for (const int rank : own) grow(forest, {rank, 1}, ranks());
+    for (const int rank : own) append_subtree(forest, {rank, 1}, ranks());
     pieces_.insert(pieces_.end(), forest.begin(), forest.end());
     fewest_ranks_ = std::min(fewest_ranks_, static_cast<int>(own.size()));
   }

@@ -33,7 +33,7 @@ Endpoint::Endpoint(Interface chosen, int rank)
     : interface(std::move(chosen)),
       transport(Transport::open(interface, rank)),
       liveness(std::make_unique<LivenessListener>(interface)),
-      acceptor_address{interface.number, 0},
+      acceptor_address{interface.ip, 0},
       acceptor_socket(listen_on(acceptor_address)) {}
 
 std::string Endpoint::contact() const {

@@ -59,11 +59,11 @@ std::string interface_of_default_route() {
 
 bool Interface::is_named() { return environment_variable(kInterfaceVariable).has_value(); }
 
-Interface Interface::choose(std::span<const Address> targets, bool heeds_variable) {
+Interface Interface::choose(std::span<const Address> targets, bool use_environment) {
   std::vector<Interface> all = list_interfaces();
   std::string listing;
   for (const Interface& one : all)
-    listing += fmt::format("{}{} ({})", listing.empty() ? "" : ", ", one.name, one.number);
+    listing += fmt::format("{}{} ({})", listing.empty() ? "" : ", ", one.name, one.ip);
 
   std::string source;
   for (const Address& target : targets) {
@@ -74,15 +74,15 @@ Interface Interface::choose(std::span<const Address> targets, bool heeds_variabl
                            [&](const Interface& one) { return one.is_ipv6() != wants_ipv6; });
   const auto find = [&](const std::string& wanted) {
     return std::ranges::find_if(
-        all, [&](const Interface& one) { return one.name == wanted || one.number == wanted; });
+        all, [&](const Interface& one) { return one.name == wanted || one.ip == wanted; });
   };
 
-  if (const auto named = environment_variable(kInterfaceVariable); named && heeds_variable) {
+  if (const auto named = environment_variable(kInterfaceVariable); named && use_environment) {
     if (find(*named) == all.end())
       reject("{} is '{}', but this host has only {}", kInterfaceVariable, *named, listing);
     return *find(*named);
   }
-  std::erase_if(all, [](const Interface& one) { return is_loopback(one.number); });
+  std::erase_if(all, [](const Interface& one) { return is_loopback(one.ip); });
   for (const std::string& wanted : {source, interface_of_default_route()}) {
     if (find(wanted) != all.end()) return *find(wanted);
   }

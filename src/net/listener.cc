@@ -51,7 +51,7 @@ void Listener::accept_from(const Fd& socket) {
   }
   if (!accepted) return;
   const auto is_untrusted = [](const auto& entry) { return !entry.second.is_trusted; };
-  if (std::cmp_greater_equal(std::ranges::count_if(clients_, is_untrusted), kMostStrangers))
+  if (std::cmp_greater_equal(std::ranges::count_if(clients_, is_untrusted), kMaxUnauthenticated))
     clients_.erase(std::ranges::find_if(clients_, is_untrusted));
   clients_.emplace(next_id_++, Client{FrameStream(std::move(accepted))});
 }

@@ -39,7 +39,7 @@ class Listener {
 
   // The most clients that may be connected without having presented the token. Beyond this, the
   // oldest of them is dropped. A real client that is dropped connects again.
-  static constexpr size_t kMostStrangers = 64;
+  static constexpr size_t kMaxUnauthenticated = 64;
 
   Listener(Handler& handler, std::string token, size_t max_value_bytes)
       : handler_(handler), token_(std::move(token)), max_value_bytes_(max_value_bytes) {}

@@ -10,7 +10,7 @@ inline constexpr size_t kCacheLine = 64;
 
 // The least distance between data that different ranks write. It is two cache lines, because cores
 // fetch lines in pairs.
-inline constexpr size_t kApart = 128;
+inline constexpr size_t kLinePair = 128;
 
 // The CPUs that the calling thread may run on, ascending.
 std::vector<int> allowed_cpus();

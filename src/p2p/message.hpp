@@ -34,9 +34,9 @@ struct Fifo {
   static constexpr size_t kSlots = 4;
   static constexpr size_t kSlotBytes = 32 << 10;
 
-  alignas(kApart) std::atomic<uint64_t> slots_written;
-  alignas(kApart) std::atomic<uint64_t> slots_read;
-  alignas(kApart) std::array<std::array<std::byte, kSlotBytes>, kSlots> slots;
+  alignas(kLinePair) std::atomic<uint64_t> slots_written;
+  alignas(kLinePair) std::atomic<uint64_t> slots_read;
+  alignas(kLinePair) std::array<std::array<std::byte, kSlotBytes>, kSlots> slots;
 };
 
 inline constexpr size_t kFifos = 4;

@@ -20,7 +20,7 @@ struct Subtree {
 
 // Appends `next`, whose ranks come after all those in `forest`. While the last two subtrees are
 // siblings, replaces them with their parent.
-inline void grow(std::vector<Subtree>& forest, Subtree next, int ranks) {
+inline void append_subtree(std::vector<Subtree>& forest, Subtree next, int ranks) {
   for (; !forest.empty(); forest.pop_back()) {
     const auto [first, count] = forest.back();
     const bool is_left_child =

@@ -32,7 +32,7 @@ class ShmPeerCalls final : public PeerCalls {
     return cause.unpack();
   }
 
-  void show(std::span<const Traffic> own) override {
+  void publish_traffic(std::span<const Traffic> own) override {
     round_ = team_.next_round();
     copy(std::as_bytes(own), round_.stage(team_.rank()));
     team_.synchronise(round_);
@@ -148,7 +148,7 @@ class MismatchSearch {
       mine[peer] = permutes ? Traffic{is_target ? 1U : 0U, call_.source == peer ? 1U : 0U}
                             : Traffic{call_.in.block(peer).size(), call_.out.block(peer).size()};
     }
-    peers_.show(mine);
+    peers_.publish_traffic(mine);
     if (!permutes) compare_block_counts();
     reject_pairs(permutes);
   }

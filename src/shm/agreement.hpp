@@ -31,7 +31,7 @@ class PeerCalls {
   virtual CallDescriptor descriptor(int rank) const = 0;
   virtual Error refusal(int rank) = 0;
   // Publishes this rank's traffic with each peer. Afterwards traffic() can read any rank's.
-  virtual void show(std::span<const Traffic> own) = 0;
+  virtual void publish_traffic(std::span<const Traffic> own) = 0;
   virtual Traffic traffic(int rank, int peer) const = 0;
 
  protected:

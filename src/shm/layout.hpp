@@ -53,11 +53,12 @@ struct Header {
 
   // Every call reads this cache line. After set-up, only a failure or a sleeping waiter causes a
   // write.
-  alignas(kApart) std::atomic<uint32_t> first_to_fail;  // 1 + that local rank, or 0 if none failed
-  std::atomic<uint32_t> is_formed;                      // all ranks have joined
+  alignas(
+      kLinePair) std::atomic<uint32_t> first_to_fail;  // 1 + that local rank, or 0 if none failed
+  std::atomic<uint32_t> is_formed;                     // all ranks have joined
   Doorbell bell;
 
-  alignas(kApart) std::atomic<uint64_t> lifeline_checks;  // how often all lifelines were checked
+  alignas(kLinePair) std::atomic<uint64_t> lifeline_checks;  // how often all lifelines were checked
   std::array<std::atomic<uint64_t>, 128> cpus;  // a bit for each CPU that any rank may use
 };
 
@@ -78,7 +79,7 @@ struct Signature {
 
 // A rank announces that it has reached a round by storing the round's number in `sequence`. Only
 // the first round of a call fills in the signature, the block size and the checksum.
-struct alignas(kApart) Flag {
+struct alignas(kLinePair) Flag {
   std::atomic<uint64_t> sequence;
   Signature signature;
   uint64_t block_bytes;
@@ -97,14 +98,14 @@ inline std::string name_last_call(uint64_t last_call) {
 
 // The state that one rank publishes to the other ranks of its host.
 struct RankState {
-  bool is_blocked() const { return blocked_on_mail != 0 || blocked_on_signals != 0; }
+  bool is_blocked() const { return blocked_on_transfers != 0 || blocked_on_signals != 0; }
 
   // Written in each call. Read only to diagnose or recover from a stall or a failure.
-  alignas(kApart) std::atomic<uint64_t> last_call;  // the call's number * 256 + its Collective
-  std::atomic<uint64_t> returned;                   // the number of the last call that has ended
-  std::atomic<uint64_t> enqueued;                   // with `finished`, the rank's StreamProgress
+  alignas(kLinePair) std::atomic<uint64_t> last_call;  // the call's number * 256 + its Collective
+  std::atomic<uint64_t> returned;                      // the number of the last call that has ended
+  std::atomic<uint64_t> enqueued;                      // with `finished`, the rank's StreamProgress
   std::atomic<uint64_t> finished;
-  std::atomic<uint32_t> blocked_on_mail;
+  std::atomic<uint32_t> blocked_on_transfers;
   std::atomic<uint32_t> blocked_on_signals;
   std::atomic<uint32_t> inside;  // nonzero while the rank may access its peers' buffers
 
@@ -115,15 +116,15 @@ struct RankState {
   std::atomic<int32_t> blocked_by;  // a rank, or any_source
 
   // Read often, and seldom written.
-  alignas(kApart) std::atomic<Presence> presence;
+  alignas(kLinePair) std::atomic<Presence> presence;
   std::atomic<uint32_t> mismatch_reports;  // pending reports of its mismatched eager sends
-  Doorbell mail_bell;
+  Doorbell p2p_bell;
   Token process;
   int32_t pid;
   std::atomic<int32_t> rank;  // its rank in the communicator
   std::atomic<Shrinking> shrinking;
 
-  alignas(kApart) pthread_mutex_t lifeline;
+  alignas(kLinePair) pthread_mutex_t lifeline;
   PackedError failure;
   std::bitset<kMaxRanksPerHost> survivors;  // by local rank
 };
@@ -134,7 +135,7 @@ inline size_t states_offset(size_t local_size) {
 }
 
 // What a receiver reports back to one sender: flow-control credits, and mismatches.
-struct alignas(kApart) Receipt {
+struct alignas(kLinePair) Receipt {
   std::atomic<uint64_t> cells_read;
   std::atomic<uint64_t> eager_matched;
 

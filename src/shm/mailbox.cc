@@ -69,7 +69,7 @@ void Mailbox::post(std::span<const Transfer> transfers, Millis timeout, Completi
     matcher_.operations().splice(matcher_.operations().end(), operations);
     batches_.splice(batches_.end(), batch);
   }
-  member_.state().mail_bell.ring();
+  member_.state().p2p_bell.ring();
 }
 
 void Mailbox::progress(FunctionRef<bool()> done) {
@@ -81,7 +81,7 @@ void Mailbox::progress(FunctionRef<bool()> done) {
   for (unsigned wakes = 1; !done(); ++wakes) {
     // Each batch has its own deadline, so the wait as a whole has none.
     member_.wait(
-        member_.state().mail_bell, Millis::max(), [&] { return done() || advance(); },
+        member_.state().p2p_bell, Millis::max(), [&] { return done() || advance(); },
         [&] { check_batches(); }, [] { return Absence(); });
     if (wakes % kWakesPerClockRead != 0 || (next_check && !next_check->expired())) continue;
     if (next_check) member_.supervise_now([&] { check_batches(); });
@@ -134,8 +134,8 @@ bool Mailbox::end_batches() {
   if (ended == 0) return false;
   peer_check_.note_progress();
   // Relaxed: the flag guards no memory. check_batches() sets it again if a thread is still blocked.
-  member_.state().blocked_on_mail.store(0, std::memory_order_relaxed);
-  member_.state().mail_bell.ring();  // another thread may be waiting for an ended batch
+  member_.state().blocked_on_transfers.store(0, std::memory_order_relaxed);
+  member_.state().p2p_bell.ring();  // another thread may be waiting for an ended batch
   return true;
 }
 
@@ -151,7 +151,7 @@ void Mailbox::check_batches() {
   for (const Operation& operation : matcher_.operations()) {
     if (RemoteRanks* remote = member_.remote()) remote->refresh(operation.peer);
     if (operation.batch->completion->blocks() && !operation.batch->is_collective)
-      member_.note_block(member_.state().blocked_on_mail, operation.peer);
+      member_.note_block(member_.state().blocked_on_transfers, operation.peer);
   }
   for (Batch& batch : batches_) {
     if (!batch.wait) batch.wait.emplace(member_.rank(), batch.timeout, member_.options());

@@ -235,7 +235,7 @@ std::string Member::describe_last_calls(std::span<const int> ranks) const {
 
 void Member::ring_all() const {
   header_.bell.ring();
-  for (int local = 0; local < local_size(); ++local) segment_->state_of(local).mail_bell.ring();
+  for (int local = 0; local < local_size(); ++local) segment_->state_of(local).p2p_bell.ring();
 }
 
 }  // namespace unisono::internal

@@ -21,7 +21,7 @@ class PairBuffers {
   explicit PairBuffers(const Segment& segment)
       : first_(segment.pair_buffers(0)),
         stride_(segment.area_bytes()),
-        bytes_(segment.stage_bytes() / std::max(segment.size() - 1, 1) / kApart * kApart) {}
+        bytes_(segment.stage_bytes() / std::max(segment.size() - 1, 1) / kLinePair * kLinePair) {}
 
   // The size of one buffer.
   size_t bytes() const { return bytes_; }

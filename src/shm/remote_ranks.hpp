@@ -31,7 +31,7 @@ class RemoteRanks {
 
   // Drives the network. A waiting thread calls this repeatedly.
   virtual void progress() = 0;
-  // Counts the threads that sleep on this rank's `mail_bell`. A thread adds 1 before it sleeps and
+  // Counts the threads that sleep on this rank's `p2p_bell`. A thread adds 1 before it sleeps and
   // -1 afterwards, so that network events ring the bell meanwhile.
   virtual void add_sleepers(int count) = 0;
 

@@ -80,7 +80,7 @@ class RingChannel final : public Channel {
   }
 
  private:
-  void wake_peer() const { segment_->state_of(peer_).mail_bell.ring(); }
+  void wake_peer() const { segment_->state_of(peer_).p2p_bell.ring(); }
 
   // Whether fewer than kRingCells are outstanding. `seen` caches the peer's counter `returned`, so
   // the peer's cache line is read only when the cached value gives no credit.

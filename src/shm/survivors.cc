@@ -30,7 +30,7 @@ ShrinkCallers count_callers(Member& member) {
 
 }  // namespace
 
-Error left_out(int rank) {
+Error left_out_error(int rank) {
   return {Code::aborted,
           fmt::format("shrink: the others have formed their group without rank {}, which came too "
                       "late or could not be reached",
@@ -38,7 +38,7 @@ Error left_out(int rank) {
           {rank}};
 }
 
-Error no_majority(int rank, std::vector<int> absent) {
+Error no_majority_error(int rank, std::vector<int> absent) {
   const std::string names = absent.empty() ? "the others" : name_ranks(absent);
   return {Code::aborted,
           fmt::format("shrink: rank {} found no majority without {}, not known to be dead but "
@@ -63,7 +63,7 @@ std::vector<int> agree_on_survivors(Member& member, const Options& options) {
       header.first_to_decide.compare_exchange_strong(nobody, member.local_rank() + 1);
       header.bell.ring();
     }
-    if (header.first_to_decide == 0) throw no_majority(member.rank(), count.absent);
+    if (header.first_to_decide == 0) throw no_majority_error(member.rank(), count.absent);
   };
   // The last rank to call shrink() finds all the others there, and decides without waiting.
   if (header.first_to_decide == 0) decide();
@@ -71,7 +71,7 @@ std::vector<int> agree_on_survivors(Member& member, const Options& options) {
 
   const auto& chosen =
       member.segment().state_of(static_cast<int>(header.first_to_decide) - 1).survivors;
-  if (!chosen[member.local_rank()]) throw left_out(member.rank());
+  if (!chosen[member.local_rank()]) throw left_out_error(member.rank());
   std::vector<int> survivors;
   for (int rank = 0; rank < member.local_size(); ++rank) {
     if (chosen[rank]) survivors.push_back(rank);

@@ -31,7 +31,7 @@ std::vector<int> agree_on_survivors(Member& member, const Options& options);
 
 // The two `aborted` errors of a shrink: the others formed a group without `rank`, or `rank` found
 // no majority.
-Error left_out(int rank);
-Error no_majority(int rank, std::vector<int> absent);
+Error left_out_error(int rank);
+Error no_majority_error(int rank, std::vector<int> absent);
 
 }  // namespace unisono::internal

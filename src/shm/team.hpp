@@ -75,7 +75,7 @@ class Round {
 };
 
 // One rank's view of the rounds on its host. Ranks here are local ranks. For one thread at a time.
-class alignas(kApart) Team {
+class alignas(kLinePair) Team {
  public:
   explicit Team(Member& member);
 
@@ -113,9 +113,12 @@ class alignas(kApart) Team {
   // Makes the next meet() check that all ranks are running `call` with `algorithm`.
   void propose(const Call& call, Algorithm algorithm) {
     proposed_ = &call;
-    algorithm_ = algorithm;
+    set_last_algorithm(algorithm);
   }
 
+  // Relaxed: other threads only report the value.
+  void set_last_algorithm(Algorithm chosen) { algorithm_.store(chosen, std::memory_order_relaxed); }
+  // Thread-safe.
   Algorithm last_algorithm() const { return algorithm_; }
 
   // A rank must meet the others in each round before it starts the next.
@@ -189,7 +192,7 @@ class alignas(kApart) Team {
   uint64_t calls_ = 0;
   Collective collective_ = Collective::barrier;
   const Call* proposed_ = nullptr;
-  Algorithm algorithm_ = Algorithm::automatic;
+  std::atomic<Algorithm> algorithm_ = Algorithm::automatic;
   Millis timeout_{};
   size_t longest_block_ = 0;
 

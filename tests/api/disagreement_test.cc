@@ -44,7 +44,7 @@ TEST_P(Disagreement, InEveryCollective) {
 
 // In each rejected call, rank 1 does not use the pair buffers, while the other ranks have already
 // filled theirs. The next call must still work.
-TEST_P(Disagreement, LeavesTheTraysInStep) {
+TEST_P(Disagreement, LeavesThePairBuffersInStep) {
   for (const int size : {2, 3}) {
     run(size, [](Communicator& comm) {
       uint64_t seed = 0;

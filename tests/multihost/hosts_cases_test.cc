@@ -16,12 +16,12 @@
 namespace unisono::test {
 namespace {
 
-class FarCases : public testing::Test {
+class HostsCases : public testing::Test {
  protected:
   void SetUp() override { REQUIRE_HOSTS(); }
 };
 
-TEST_F(FarCases, AnInterruptEndsACallAShrinkAndASetUp) {
+TEST_F(HostsCases, AnInterruptEndsACallAShrinkAndASetUp) {
   const Hosts hosts(2);
   const Folder folder;
   const Gate ended;
@@ -45,7 +45,7 @@ TEST_F(FarCases, AnInterruptEndsACallAShrinkAndASetUp) {
 }
 
 // This counts processor time, which a busy machine does not lengthen.
-TEST_F(FarCases, ALongWaitLeavesTheCoreIdle) {
+TEST_F(HostsCases, ALongWaitLeavesTheCoreIdle) {
   if (kIsSanitized) GTEST_SKIP() << "most of the time would be the sanitizer's own";
   Hosts(2).run({0, 1, 1}, [](Communicator& comm) {
     comm.barrier();
@@ -56,7 +56,7 @@ TEST_F(FarCases, ALongWaitLeavesTheCoreIdle) {
   });
 }
 
-TEST_F(FarCases, AStoreMayHoldTheKeysOfAKilledJobOfAnotherSize) {
+TEST_F(HostsCases, AStoreMayHoldTheKeysOfAKilledJobOfAnotherSize) {
   const Hosts hosts(3);
   const Folder folder;
   for (const std::vector<int>& layout : {std::vector{0, 1}, {0, 1, 2}, {1, 0}}) {
@@ -69,7 +69,7 @@ TEST_F(FarCases, AStoreMayHoldTheKeysOfAKilledJobOfAnotherSize) {
   }
 }
 
-TEST_F(FarCases, AFailedAllocationInSetUpReachesAll) {
+TEST_F(HostsCases, AFailedAllocationInSetUpReachesAll) {
   const Hosts hosts(2);
   const Folder folder;
   hosts.run_ranks({0, 0, 1}, [&](int rank) {
@@ -80,7 +80,7 @@ TEST_F(FarCases, AFailedAllocationInSetUpReachesAll) {
   });
 }
 
-TEST_F(FarCases, ATinyDevShmIsEnoughAndStaysEmpty) {
+TEST_F(HostsCases, ATinyDevShmIsEnoughAndStaysEmpty) {
   const Hosts hosts(2);
   const Folder folder;
   hosts.run_ranks({0, 0, 1}, [&](int rank) {
@@ -94,7 +94,7 @@ TEST_F(FarCases, ATinyDevShmIsEnoughAndStaysEmpty) {
   });
 }
 
-TEST_F(FarCases, StraysAtAnAcceptorGetNothingAndHoldNothingUp) {
+TEST_F(HostsCases, StraysAtAnAcceptorGetNothingAndHoldNothingUp) {
   const Hosts hosts(2);
   const Shared<std::array<char, 64>> where;
   const Gate opened;
@@ -115,7 +115,7 @@ TEST_F(FarCases, StraysAtAnAcceptorGetNothingAndHoldNothingUp) {
     const auto dial = [&] {
       return connect_to(Address::parse(where->data()), Deadline(10s)).socket;
     };
-    std::vector<Fd> silent(2 * Listener::kMostStrangers);
+    std::vector<Fd> silent(2 * Listener::kMaxUnauthenticated);
     for (Fd& stray : silent) stray = dial();
     // Sends the request right after the hello, without waiting for a reply as a Client would.
     const auto count_replies = [&](const Token& shown, PaxosRequest::Kind kind) {

@@ -10,7 +10,7 @@
 namespace unisono::test {
 namespace {
 
-class FarFailure : public testing::Test {
+class HostsFailure : public testing::Test {
  protected:
   void SetUp() override { REQUIRE_HOSTS(); }
 };
@@ -23,7 +23,7 @@ void repeat_until_it_fails(Communicator& comm, const Scenario& scenario, Executo
 const std::array<Scenario, 3> kBusyWork{
     {{.count = 1}, {.count = 1 << 19}, {.collective = Collective::all_to_all, .count = 100'000}}};
 
-TEST_F(FarFailure, ADeathInMidCallIsNamedOnEverySurvivor) {
+TEST_F(HostsFailure, ADeathInMidCallIsNamedOnEverySurvivor) {
   const Hosts hosts(4);
   for (const int victim : {0, 2, 3}) {
     for (const Scenario& scenario : kBusyWork) {
@@ -38,7 +38,7 @@ TEST_F(FarFailure, ADeathInMidCallIsNamedOnEverySurvivor) {
   }
 }
 
-TEST_F(FarFailure, ADeathIsNoticedWhileTheRanksBetweenAreLate) {
+TEST_F(HostsFailure, ADeathIsNoticedWhileTheRanksBetweenAreLate) {
   const Hosts hosts(4);
   for (const int waiter : {0, 1}) {
     const Gate noticed;
@@ -51,7 +51,7 @@ TEST_F(FarFailure, ADeathIsNoticedWhileTheRanksBetweenAreLate) {
   }
 }
 
-TEST_F(FarFailure, ADeathShowsInHealthEvenIfAForkedChildLives) {
+TEST_F(HostsFailure, ADeathShowsInHealthEvenIfAForkedChildLives) {
   const Gate noticed;
   Hosts(3).run({0, 1, 1, 2}, [&](Communicator& comm) {
     EXPECT_TRUE(comm.health());
@@ -68,7 +68,7 @@ TEST_F(FarFailure, ADeathShowsInHealthEvenIfAForkedChildLives) {
   });
 }
 
-TEST_F(FarFailure, ARankMayEndAfterItsLastCallThoughPacketsAreLost) {
+TEST_F(HostsFailure, ARankMayEndAfterItsLastCallThoughPacketsAreLost) {
   const Hosts hosts(3);
   for (const int host : {0, 1, 2}) hosts.drop(host, "numgen random mod 100 < 2");
   for (uint64_t seed = 0; seed < 10; ++seed) {
@@ -80,7 +80,7 @@ TEST_F(FarFailure, ARankMayEndAfterItsLastCallThoughPacketsAreLost) {
   }
 }
 
-TEST_F(FarFailure, AFrozenRankIsNamedOnEveryOther) {
+TEST_F(HostsFailure, AFrozenRankIsNamedOnEveryOther) {
   const Hosts hosts(3);
   for (const auto& [victim, work] : {std::pair{2, 0}, {3, 1}, {4, 1}, {2, 2}}) {
     const Shared<std::atomic<pid_t>> frozen;
@@ -98,7 +98,7 @@ TEST_F(FarFailure, AFrozenRankIsNamedOnEveryOther) {
   }
 }
 
-TEST_F(FarFailure, EachSideOfACutNamesTheOther) {
+TEST_F(HostsFailure, EachSideOfACutNamesTheOther) {
   for (const Scenario& scenario : kBusyWork) {
     const Hosts hosts(3);
     const StartingLine line;
@@ -114,7 +114,7 @@ TEST_F(FarFailure, EachSideOfACutNamesTheOther) {
   }
 }
 
-TEST_F(FarFailure, ASendToADeadRankFails) {
+TEST_F(HostsFailure, ASendToADeadRankFails) {
   const Shared<std::atomic<pid_t>> victim;
   Hosts(2).run({0, 1}, [&](Communicator& comm) {
     const std::array value{1};
@@ -127,7 +127,7 @@ TEST_F(FarFailure, ASendToADeadRankFails) {
 }
 
 // The ranks end so soon that some leave while others are still connecting to them.
-TEST_F(FarFailure, RanksLeaveCleanlyAfterAnAbortOrNone) {
+TEST_F(HostsFailure, RanksLeaveCleanlyAfterAnAbortOrNone) {
   const Hosts hosts(3);
   for (int attempt = 0; attempt < 8; ++attempt) {
     hosts.run({0, 0, 0, 1, 1, 1, 2, 2, 2}, [&](Communicator& comm) {
@@ -145,7 +145,7 @@ TEST_F(FarFailure, RanksLeaveCleanlyAfterAnAbortOrNone) {
 
 // Options::interrupted runs whenever a rank waits, so it serves to slow down each host's first
 // rank.
-TEST_F(FarFailure, ARankThatFailsTheGroupAtOnceCostsNoSlowerOneItsPlace) {
+TEST_F(HostsFailure, ARankThatFailsTheGroupAtOnceCostsNoSlowerOneItsPlace) {
   const Hosts hosts(2);
   for (int attempt = 0; attempt < 8; ++attempt) {
     const int slow = attempt % 2 * 2;
@@ -169,7 +169,7 @@ TEST_F(FarFailure, ARankThatFailsTheGroupAtOnceCostsNoSlowerOneItsPlace) {
 }
 
 // Options::interrupted runs whenever a rank waits, so it serves to slow rank 1 down.
-TEST_F(FarFailure, RankZeroMayEndBeforeASlowRankHasConnected) {
+TEST_F(HostsFailure, RankZeroMayEndBeforeASlowRankHasConnected) {
   const Folder folder;
   Hosts(2).run_ranks({0, 1}, [&](int rank) {
     Options options = test_options();
@@ -180,7 +180,7 @@ TEST_F(FarFailure, RankZeroMayEndBeforeASlowRankHasConnected) {
   });
 }
 
-TEST_F(FarFailure, ASecondClaimToARankFromAnotherHostIsAMismatch) {
+TEST_F(HostsFailure, ASecondClaimToARankFromAnotherHostIsAMismatch) {
   const Folder folder;
   Hosts(2).run_ranks({0, 0, 1}, [&](int process) {
     EXPECT_FAILS(connect(file_store(folder.path), std::min(process, 1), 3, test_options()),
@@ -188,7 +188,7 @@ TEST_F(FarFailure, ASecondClaimToARankFromAnotherHostIsAMismatch) {
   });
 }
 
-TEST_F(FarFailure, InSetUpADeathIsNamedAndAPauseIsNot) {
+TEST_F(HostsFailure, InSetUpADeathIsNamedAndAPauseIsNot) {
   const Hosts hosts(3);
   for (const int signal : {SIGKILL, SIGSTOP}) {
     const Folder folder;
@@ -209,7 +209,7 @@ TEST_F(FarFailure, InSetUpADeathIsNamedAndAPauseIsNot) {
   }
 }
 
-TEST_F(FarFailure, ATransferNeedsOnlyItsOwnPeer) {
+TEST_F(HostsFailure, ATransferNeedsOnlyItsOwnPeer) {
   const Gate received;
   Hosts(3).run({0, 1, 1, 2}, [&](Communicator& comm) {
     std::vector<int> values(100'000, comm.rank());

@@ -104,7 +104,7 @@ TEST(Traffic, ConsecutiveRanksSendWhatOneRankAHostWould) {
   }
 }
 
-TEST(FarMemory, OneSidedCallsReachOnlyTheirOwnHost) {
+TEST(HostsMemory, OneSidedCallsReachOnlyTheirOwnHost) {
   REQUIRE_HOSTS();
   Hosts(2).run({0, 1, 0, 1}, [](Communicator& comm) {
     auto words = comm.allocate<uint64_t>(2);
@@ -122,7 +122,7 @@ TEST(FarMemory, OneSidedCallsReachOnlyTheirOwnHost) {
   });
 }
 
-class Meeting : public testing::Test {
+class HostsConnect : public testing::Test {
  protected:
   void SetUp() override { REQUIRE_HOSTS(); }
 };
@@ -137,7 +137,7 @@ void set_all(const std::map<std::string, std::string>& variables) {
   for (const auto& [name, value] : variables) setenv(name.c_str(), value.c_str(), 1);
 }
 
-TEST_F(Meeting, UsesTheInterfaceThatReachesTheStoreOnIpv4AndIpv6) {
+TEST_F(HostsConnect, UsesTheInterfaceThatReachesTheStoreOnIpv4AndIpv6) {
   for (const bool ipv6 : {false, true}) {
     const Hosts hosts(2, ipv6);
     for (const int host : {0, 1})
@@ -155,7 +155,7 @@ TEST_F(Meeting, UsesTheInterfaceThatReachesTheStoreOnIpv4AndIpv6) {
   }
 }
 
-TEST_F(Meeting, AVariableNamesTheInterface) {
+TEST_F(HostsConnect, AVariableNamesTheInterface) {
   const Hosts hosts(2);
   const Folder folder;
   for (const int host : {0, 1})
@@ -175,7 +175,7 @@ TEST_F(Meeting, AVariableNamesTheInterface) {
   });
 }
 
-TEST_F(Meeting, UsesABridgeOrALabelledAddress) {
+TEST_F(HostsConnect, UsesABridgeOrALabelledAddress) {
   const Hosts hosts(2);
   hosts.shell(0, "ip address add 10.0.0.9/24 dev eth0 label eth0:1");
   hosts.shell(1,
@@ -189,7 +189,7 @@ TEST_F(Meeting, UsesABridgeOrALabelledAddress) {
   });
 }
 
-TEST_F(Meeting, SaysWhatIsWrongWithRankZeroOrAForkedChild) {
+TEST_F(HostsConnect, SaysWhatIsWrongWithRankZeroOrAForkedChild) {
   const Folder folder;
   Hosts(2).run_ranks({0, 1}, [&](int rank) {
     const auto join = [&](const char* prefix) {
@@ -212,7 +212,7 @@ TEST_F(Meeting, SaysWhatIsWrongWithRankZeroOrAForkedChild) {
   });
 }
 
-TEST_F(Meeting, UnderTorchrunAndSlurm) {
+TEST_F(HostsConnect, UnderTorchrunAndSlurm) {
   Hosts(2).run_ranks({0, 0, 1, 1}, [](int rank) {
     set_all({{"SLURM_PROCID", std::to_string(rank)},
              {"SLURM_STEP_NUM_TASKS", "4"},
@@ -232,7 +232,7 @@ TEST_F(Meeting, UnderTorchrunAndSlurm) {
   });
 }
 
-TEST_F(Meeting, ByAnIdOrAsACliqueOfThreads) {
+TEST_F(HostsConnect, ByAnIdOrAsACliqueOfThreads) {
   const Shared<CliqueId> id;
   const Gate made;
   const Folder folder;
@@ -251,7 +251,7 @@ TEST_F(Meeting, ByAnIdOrAsACliqueOfThreads) {
   });
 }
 
-TEST_F(Meeting, NamesTheRankThatIsAbsentOrWrong) {
+TEST_F(HostsConnect, NamesTheRankThatIsAbsentOrWrong) {
   const Hosts hosts(2);
   const Folder folder;
   hosts.run_ranks({0, 0, 1, 1}, [&](int rank) {
@@ -294,7 +294,7 @@ class CountingStore final : public Store {
   std::set<std::string> keys_;
 };
 
-TEST_F(Meeting, AsksLittleOfTheStoreAndConnectsLazily) {
+TEST_F(HostsConnect, AsksLittleOfTheStoreAndConnectsLazily) {
   const Hosts hosts(8);
   const Folder folder;
   const Shared<std::atomic<size_t>> bytes;
@@ -303,13 +303,14 @@ TEST_F(Meeting, AsksLittleOfTheStoreAndConnectsLazily) {
                                 rank, 16, test_options());
     // Host 0 needs no connection to host 3: they are not neighbours in the set-up tree, in
     // recursive doubling or in failure detection.
-    if (rank == 0) hosts.shell(0, "test -z \"$(ss -Htn state established dst 10.0.0.4)\"");
+    if (rank == 0)
+      hosts.shell(0, "found=$(ss -Htn state established dst 10.0.0.4) && test -z \"$found\"");
     expect_usable(comm);
   });
   EXPECT_LE(*bytes, 16U * 600);
 }
 
-TEST_F(Meeting, LoadsUcxOnlyAcrossHostsAndLeavesSignalsAlone) {
+TEST_F(HostsConnect, LoadsUcxOnlyAcrossHostsAndLeavesSignalsAlone) {
   const auto is_loaded = [] { return dlopen("libucp.so.0", RTLD_NOW | RTLD_NOLOAD) != nullptr; };
   const auto handlers = [] {
     std::vector<sighandler_t> all;

@@ -19,7 +19,8 @@ expect 0 'sum of 1 ranks: 1' env LD_LIBRARY_PATH="${library%/*}" ./hello
 "${CC:-cc}" -std=c11 -pedantic-errors -Wall -Wextra -Werror "$source_folder/examples/in_c.c" "${flags[@]}" -o in_c
 expect 0 'pi is 3.14159' env LD_LIBRARY_PATH="${library%/*}" prefix/bin/unisono run -n 3 ./in_c
 
-foreign=$(nm -DC --defined-only "$library" | cut -d ' ' -f 3- |
-  grep -vE '^((typeinfo|typeinfo name|vtable) for )?unisono(::|_)' || true)
+exported=$(nm -DC --defined-only "$library" | cut -d ' ' -f 3-)
+grep -qx unisono_all_reduce <<<"$exported" || fail 'the exported symbols could not be listed'
+foreign=$(grep -vE '^((typeinfo|typeinfo name|vtable) for )?unisono(::|_)' <<<"$exported" || true)
 [[ -z $foreign ]] || fail "the library exports $foreign"
-! nm -DC --defined-only "$library" | grep ' unisono::internal' || fail 'it exports private names'
+! grep -E '(^| )unisono::internal' <<<"$exported" || fail 'it exports private names'

@@ -10,7 +10,7 @@ echo '{"version": 3, "configurePresets": [{"name": "asan", "binaryDir": "build/a
        "testPresets": [{"name": "asan", "configurePreset": "asan"}]}' >CMakePresets.json
 cat >build/asan/CTestTestfile.cmake <<'END'
 add_test(passes true)
-add_test(allowed echo "[  SKIPPED ] FarCases.ALongWaitLeavesTheCoreIdle (0 ms)")
+add_test(allowed echo "[  SKIPPED ] HostsCases.ALongWaitLeavesTheCoreIdle (0 ms)")
 add_test(suite echo "[  SKIPPED ] Suite.Case/1 (0 ms)")
 add_test(script sh -c "exit 77")
 set_tests_properties(script PROPERTIES SKIP_RETURN_CODE 77)

@@ -19,12 +19,12 @@ class NetPeerCalls final : public PeerCalls {
 
   Error refusal(int rank) override {
     PackedError cause = rank == net_.rank() ? PackedError(*call_.refusal) : PackedError();
-    run(broadcasting(std::as_writable_bytes(std::span(&cause, 1)), rank, net_.rank(),
-                     call_.timeout));
+    run(make_broadcast(std::as_writable_bytes(std::span(&cause, 1)), rank, net_.rank(),
+                       call_.timeout));
     return cause.unpack();
   }
 
-  void show(std::span<const Traffic> own) override { traffic_ = gather(own); }
+  void publish_traffic(std::span<const Traffic> own) override { traffic_ = gather(own); }
   Traffic traffic(int rank, int peer) const override {
     return traffic_[(static_cast<size_t>(rank) * size()) + peer];
   }
@@ -38,8 +38,8 @@ class NetPeerCalls final : public PeerCalls {
   template <class T>
   std::vector<T> gather(std::span<const T> own) const {
     std::vector<T> all(own.size() * size());
-    run(gathering(Collective::all_gather, std::as_bytes(own),
-                  std::as_writable_bytes(std::span(all)), call_.timeout));
+    run(make_all_gather(Collective::all_gather, std::as_bytes(own),
+                        std::as_writable_bytes(std::span(all)), call_.timeout));
     return all;
   }
 

@@ -76,7 +76,7 @@ void NetContext::complete() {
   const auto is_idle = [&] {
     return engine_.with_transport([](Transport& transport) { return transport.is_idle(); });
   };
-  wait(member_.state().mail_bell, is_idle, [&] {
+  wait(member_.state().p2p_bell, is_idle, [&] {
     return engine_.with_transport([](Transport& transport) { return transport.awaited(); });
   });
   if (!is_idle()) throw member_.failure();
@@ -105,7 +105,7 @@ void NetContext::confirm_delivery() {
       return unconfirmed_hosts_.empty();
     });
   };
-  wait(member_.state().mail_bell, all_confirmed, [&] {
+  wait(member_.state().p2p_bell, all_confirmed, [&] {
     all_confirmed();
     std::vector<int> leaders;
     leaders.reserve(unconfirmed_hosts_.size());

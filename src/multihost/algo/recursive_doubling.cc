@@ -160,7 +160,7 @@ void RecursiveDoubling::merge(const Call& call, std::span<const std::byte* const
   for (const Record& record : records_) {
     parts_.push_back(record.ranks);
     pointers_.push_back(record.data.data());
-    grow(forest_, record.ranks, reducer.ranks);
+    append_subtree(forest_, record.ranks, reducer.ranks);
   }
   size_t end = 0;
   for (const Subtree node : forest_) {

@@ -52,7 +52,7 @@ size_t most_partials_in_a_step(const HostMap& map) {
         std::ranges::sort(parts, {}, &Subtree::first);
       }
       next.emplace_back();
-      for (const Subtree part : parts) grow(next.back(), part, map.ranks());
+      for (const Subtree part : parts) append_subtree(next.back(), part, map.ranks());
     }
     known = std::move(next);
   }

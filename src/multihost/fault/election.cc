@@ -62,7 +62,7 @@ class Election {
 
   void check_time() {
     if (is_interrupted(options_)) throw interruption(rank_);
-    if (grace_period_ && grace_period_->expired()) throw no_majority(rank_, absent());
+    if (grace_period_ && grace_period_->expired()) throw no_majority_error(rank_, absent());
     if (grace_period_) return;
     wait_.check_deadline([&] { return Absence{"shrink", absent()}; });
     if (!wait_.deadline().expired()) return;
@@ -180,7 +180,7 @@ std::map<int, std::string> elect_survivors(const Member& member, Acceptor& accep
   std::map<int, std::string> contacts;
   for (const std::string& row : unbundle(Election(member, acceptor, addresses, options).run()))
     contacts[decode<int>(row)] = row.substr(sizeof(int));
-  if (!contacts.contains(member.rank())) throw left_out(member.rank());
+  if (!contacts.contains(member.rank())) throw left_out_error(member.rank());
   return contacts;
 }
 

@@ -8,7 +8,7 @@
 namespace unisono::internal {
 
 LivenessListener::LivenessListener(const Interface& interface)
-    : address_{interface.number, 0}, listener_(listen_on(address_)) {}
+    : address_{interface.ip, 0}, listener_(listen_on(address_)) {}
 
 LivenessListener::~LivenessListener() {
   // Only a few hosts monitor any one rank. The limit keeps a flood of unrelated connections from

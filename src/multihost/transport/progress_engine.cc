@@ -55,7 +55,7 @@ bool ProgressEngine::advance() {
   bool moved = false;
   if (const auto cause = caught([&] { moved = transport_->progress(this); }))
     member_.fail(blame("the network", member_.rank(), *cause));
-  if (moved) member_.state().mail_bell.ring();
+  if (moved) member_.state().p2p_bell.ring();
   return moved;
 }
 

@@ -129,7 +129,7 @@ void check_ucx(ucs_status_t status, const char* function) {
 }
 
 std::shared_ptr<ucp_context> context_for(const Interface& interface) {
-  return shared_by_id<ucp_context>(digest(interface.name + ' ' + interface.number), [&] {
+  return shared_by_id<ucp_context>(digest(interface.name + ' ' + interface.ip), [&] {
     if (contexts_with_parents > contexts_here())
       throw Error(Code::unsupported,
                   "this process was forked from one that was using UCX, which does not survive "

@@ -37,7 +37,7 @@ class ShmAllocation final : public Allocation {
     guard_.throw_if_inherited();
     check_rank("peer", rank, size_);
     const auto found = std::ranges::lower_bound(ranks_, rank);
-    if (found == ranks_.end() || *found != rank) throw out_of_reach(rank);
+    if (found == ranks_.end() || *found != rank) throw out_of_reach_error(rank);
     return region_->copy_of(static_cast<int>(found - ranks_.begin())).data();
   }
 
@@ -50,7 +50,7 @@ class ShmAllocation final : public Allocation {
 
 }  // namespace
 
-Error out_of_reach(int rank) {
+Error out_of_reach_error(int rank) {
   return {
       Code::unsupported,
       fmt::format("rank {} is on another host, and symmetric memory reaches only this one", rank)};

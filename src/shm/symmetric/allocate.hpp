@@ -12,6 +12,6 @@ std::unique_ptr<Allocation> allocate_together(Team& team, const Steps& steps, si
                                               DType dtype, const Error* refusal);
 
 // The error for a rank whose copy is on another host.
-Error out_of_reach(int rank);
+Error out_of_reach_error(int rank);
 
 }  // namespace unisono::internal

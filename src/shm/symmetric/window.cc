@@ -19,7 +19,7 @@ std::unique_ptr<Allocation> Window::allocate(size_t count, DType dtype, const Er
 
 int Window::require_local(int rank) const {
   if (const std::optional<int> local = member_.local_rank_of(rank)) return *local;
-  throw out_of_reach(rank);
+  throw out_of_reach_error(rank);
 }
 
 std::byte* Window::locate(const char* call, const char* role, ConstBuffer own, int peer) const {
@@ -49,7 +49,7 @@ void Window::put(Buffer remote, ConstBuffer local, const Signal* signal, int tar
   } else {
     word.store(signal->value);
   }
-  member_.segment().state_of(require_local(target)).mail_bell.ring();
+  member_.segment().state_of(require_local(target)).p2p_bell.ring();
 }
 
 void Window::get(Buffer local, ConstBuffer remote, int source, When /*when*/) {
@@ -84,7 +84,7 @@ uint64_t Window::wait_signal(const SignalWait& wait) {
   };
   bool arrived = false;
   member_.wait(
-      member_.state().mail_bell, wait.when.timeout, [&] { return arrived = holds(); }, check_peers,
+      member_.state().p2p_bell, wait.when.timeout, [&] { return arrived = holds(); }, check_peers,
       [&] { return member_.absence(name(), member_.awaited_ranks(wait.source)); });
   if (peers) member_.state().blocked_on_signals = 0;
   if (!arrived && !holds()) throw member_.failure();
