@@ -1,6 +1,6 @@
 // Heat spreading over a plate that is cut into strips. Each rank puts its edge rows straight into
 // its neighbours' halos, and waits only for theirs: there is no barrier in the loop. Run it with:
-// unisono run -n 4 halo
+// unisono run -n 4 ./halo
 #include <array>
 #include <cstdint>
 #include <iostream>

@@ -1,4 +1,4 @@
-// The first all-reduce. Run it with: unisono run -n 4 hello
+// The first all-reduce. Run it with: unisono run -n 4 ./hello
 #include <iostream>
 #include <vector>
 

@@ -1,5 +1,5 @@
 /* The C interface: pi, as the integral of 4 / (1 + x^2), with each rank taking a share.
- * Run it with: unisono run -n 4 in_c */
+ * Run it with: unisono run -n 4 ./in_c */
 #include <stdio.h>
 #include <stdlib.h>
 

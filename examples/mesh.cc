@@ -1,7 +1,7 @@
 // A small runtime: four devices in a 2x2 mesh, each driven by a thread, in 1, 2 or 4 processes.
 // Every device is in two cliques, its row and its column. The matrix A is cut into four tiles, and
 // the product Ax is a sum along the rows followed by a gather along the columns.
-// Run it with: unisono run -n 2 mesh
+// Run it with: unisono run -n 2 ./mesh
 #include <array>
 #include <future>
 #include <iostream>

@@ -1,5 +1,5 @@
 // A bug on one rank is an error that names it, and the group carries on.
-// Run it with: unisono run -n 4 mismatch
+// Run it with: unisono run -n 4 ./mismatch
 #include <iostream>
 #include <vector>
 

@@ -1,5 +1,5 @@
 // Averages each layer's gradients while the next layer's are computed.
-// Run it with: unisono run -n 4 overlap
+// Run it with: unisono run -n 4 ./overlap
 #include <algorithm>
 #include <iostream>
 #include <vector>

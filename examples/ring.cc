@@ -1,5 +1,5 @@
 // Sends, receives and a split: the even ranks form one ring, and the odd ranks another.
-// Run it with: unisono run -n 4 ring
+// Run it with: unisono run -n 4 ./ring
 #include <iostream>
 
 #include <unisono/unisono.hpp>

@@ -1,6 +1,6 @@
 // A transformer's MLP, y = gelu(x A) B, with its hidden units sharded over the ranks. Each rank
 // computes a partial y in symmetric memory, and one all-reduce adds them without a copy.
-// Run it with: unisono run -n 4 tensor_parallel
+// Run it with: unisono run -n 4 ./tensor_parallel
 #include <algorithm>
 #include <cmath>
 #include <iostream>

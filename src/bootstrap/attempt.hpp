@@ -1,4 +1,4 @@
-// One rank's try at connecting.
+// The arguments and the deadline of one rank's call to connect().
 #pragma once
 
 #include <optional>
@@ -7,7 +7,7 @@
 
 namespace unisono::internal {
 
-// All of its waits share one deadline, whose clock starts at construction.
+// All waits of an attempt share one deadline, whose clock starts at construction.
 struct Attempt {
   Attempt(int own_rank, int ranks, Options own_options, std::optional<Error> own_refusal = {})
       : rank(own_rank),

@@ -15,7 +15,7 @@
 
 namespace unisono::internal {
 
-// One rank's side. For one thread.
+// One rank's interface to the exchanges, on the root or on a client. For one thread.
 class Bootstrap {
  public:
   using Texts = std::vector<std::string>;

@@ -1,3 +1,4 @@
+// Joins the bootstrap root, and exchanges reports and answers with it.
 #include "bootstrap/client.hpp"
 
 #include <algorithm>
@@ -51,7 +52,8 @@ void BootstrapClient::check(SupervisedWait::Describe describe) {
   attempt_.wait.check(describe);
 }
 
-// The root passes the first failure on to all, its sender too, and so all ranks report the same.
+// The root broadcasts the first failure, also to the rank that sent it, so all ranks throw the same
+// error.
 Error BootstrapClient::give_up(const Error& cause) {
   if (failure_) return *failure_;
   connection_.send(frame_of(BootstrapMessage::failure, encode(PackedError(cause))));
@@ -70,7 +72,7 @@ void BootstrapClient::receive(Millis longest) {
   if (message == BootstrapMessage::answer) answer_ = std::move(frame->value);
 }
 
-// It also stops at a failure, and at the end of the connection.
+// Receives until `done()`, a failure, the end of the connection, or the end of `longest`.
 void BootstrapClient::receive_until(Millis longest, FunctionRef<bool()> done) {
   const Deadline deadline(longest);
   while (!done() && !failure_ && !connection_.has_ended() && !deadline.expired())
@@ -82,7 +84,7 @@ void BootstrapClient::throw_if_failed() const {
   if (connection_.has_ended()) throw Error(Code::peer_lost, "connect: rank 0 died or exited", {0});
 }
 
-// A root that does not say is itself the missing rank.
+// If the root does not reply in time, rank 0 is reported as missing.
 Absence BootstrapClient::ask_who_is_missing(const std::string& hint) {
   missing_.reset();
   connection_.send(frame_of(BootstrapMessage::who_is_missing));

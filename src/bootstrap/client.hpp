@@ -1,4 +1,4 @@
-// The side of the bootstrap that every rank but 0 has.
+// The bootstrap as ranks other than 0 see it: one connection to the root.
 #pragma once
 
 #include <memory>

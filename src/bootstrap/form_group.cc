@@ -1,4 +1,4 @@
-// A group forms in three exchanges with the root, or four if it spans hosts:
+// A group forms in three steps, or four if it spans hosts. Each ends in an exchange with the root:
 //
 // 1. The ranks of each host find each other. The lowest of them is the host's leader.
 // 2. Each leader creates its host's segment, and passes the descriptor to the host's other ranks.
@@ -23,14 +23,13 @@ namespace {
 
 using Texts = Bootstrap::Texts;
 
-// A rank's report in the first exchange.
+// A rank's report in step 1.
 struct Arrival {
   int32_t host_label;  // equal on the ranks of one host
   JoinToken inbox;
 };
 
-// The start of its answer in the second. A leader's goes on with the rank and contact of each
-// child.
+// The header of the root's answer in step 2. For a leader, each child's rank and contact follow.
 struct Assignment {
   SegmentSpec segment;
   int32_t parent;  // of a leader in the tree, and otherwise -1
@@ -57,7 +56,7 @@ class GroupForming {
   bool spans_hosts() const { return std::ssize(position_.host_ranks) != position_.size; }
   bool is_leader() const { return position_.host_ranks.at(0) == position_.rank; }
 
-  // ---- Exchange 1.
+  // ---- Step 1.
 
   // Ranks share a host if they can reach each other's Unix sockets. So all try to take one socket
   // name. The rank that gets it labels the host with its own number, and tells the rest.
@@ -81,17 +80,28 @@ class GroupForming {
     }
   }
 
+  // If the root has not had to listen on TCP, all ranks are on its host. Otherwise the ranks look
+  // for their hosts, but only once all have arrived: a rank that held a host's socket and was then
+  // stopped would keep others from reporting, and those would be blamed.
   void find_hosts() {
-    const Arrival arrival{find_host_label(), inbox_.emplace().token()};
-    const Texts answer = unbundle(bootstrap_.exchange(
-        encode(arrival), [&](const Texts& reports) { return assign_hosts(reports); }, ""));
+    Arrival arrival{0, inbox_.emplace().token()};
+    const auto assign = [&](const Texts& reports) { return assign_hosts(reports); };
+    const auto assign_if_one_host = [&](const Texts& reports) {
+      return bootstrap_.tcp_address().empty() ? assign(reports) : kNoAnswers(reports);
+    };
+    std::string assignment = bootstrap_.exchange(encode(arrival), assign_if_one_host, "");
+    if (assignment.empty()) {
+      arrival.host_label = find_host_label();
+      assignment = bootstrap_.exchange(encode(arrival), assign, "");
+    }
+    const Texts answer = unbundle(assignment);
     label_server_.reset();
     position_.host_ranks = decode_all<int>(answer.at(0));
     root_address_ = answer.at(1);
     inboxes_ = decode_all<JoinToken>(answer.at(2));
   }
 
-  // On the root. Each rank learns who is on its host, and each leader their inboxes.
+  // Runs on the root. Tells each rank who shares its host, and each leader those ranks' inboxes.
   Texts assign_hosts(const Texts& reports) {
     std::vector<int> labels;
     for (const std::string& report : reports) labels.push_back(decode<Arrival>(report).host_label);
@@ -110,7 +120,7 @@ class GroupForming {
     return answers;
   }
 
-  // ---- Exchange 2.
+  // ---- Step 2.
 
   Texts create_segments() {
     SegmentSpec spec;
@@ -130,7 +140,7 @@ class GroupForming {
         std::move(report), [&](const Texts& reports) { return assign_segments(reports); }, ""));
   }
 
-  // On the root. It also builds the table, whose row for each rank is its host and its contact.
+  // Runs on the root. Also builds the contact table, which has each rank's host and contact.
   Texts assign_segments(const Texts& reports) {
     const auto contact_of = [&](int rank) { return reports[rank].substr(sizeof(SegmentSpec)); };
     Texts rows;
@@ -154,7 +164,7 @@ class GroupForming {
     return answers;
   }
 
-  // ---- Exchange 3.
+  // ---- Step 3.
 
   void join_segments(const Assignment& assignment, std::span<const std::string> children) {
     backend_ = std::make_unique<HostBackend>(
@@ -201,7 +211,7 @@ class GroupForming {
         endpoint_.value().interface.name);
   }
 
-  // ---- Exchange 4.
+  // ---- Step 4.
 
   void connect_hosts() {
     Team& team = backend_->team();
@@ -234,7 +244,7 @@ class GroupForming {
 }  // namespace
 
 std::unique_ptr<Backend> form_group(Attempt& attempt, Bootstrap& bootstrap) {
-  // It outlives give_up(), so that the others learn the cause before they see this rank go.
+  // `forming` outlives give_up(), so that the others learn the cause before they see this rank go.
   GroupForming forming(attempt, bootstrap);
   try {
     return forming.run();

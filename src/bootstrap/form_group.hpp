@@ -1,4 +1,4 @@
-// From ranks that have reached the bootstrap root to a group, on any number of hosts.
+// Forms a group, on any number of hosts, from ranks that have connected to the bootstrap root.
 #pragma once
 
 #include <memory>
@@ -8,7 +8,7 @@
 
 namespace unisono::internal {
 
-// If it fails on one rank, all throw that cause.
+// If one rank fails, all ranks throw its error.
 std::unique_ptr<Backend> form_group(Attempt& attempt, Bootstrap& bootstrap);
 
 }  // namespace unisono::internal

@@ -1,3 +1,4 @@
+// Sends each call to shared memory or to the network, and reports the group's health.
 #include "bootstrap/host_backend.hpp"
 
 #include <set>

@@ -59,8 +59,8 @@ class HostBackend final : public Backend, private GroupHealth, private Transfers
   std::unique_ptr<HostBackend> join_survivors(std::span<const int> survivors,
                                               const Options& options);
 
-  // Of each shrink across hosts that led here. They tell a rank that was left out that it was, so
-  // that it does not take us for dead and form a second group.
+  // The Paxos acceptors of earlier shrinks. They tell a late rank that it was excluded, so that it
+  // does not take the survivors for dead and form a second group.
   std::vector<std::shared_ptr<Acceptor>> acceptors_;
   Member member_;
   Team team_;

@@ -1,3 +1,4 @@
+// Publishes and looks up the bootstrap root's id, and connects the other ranks to the root.
 #include "bootstrap/rendezvous.hpp"
 
 #include <unistd.h>
@@ -13,13 +14,14 @@
 namespace unisono::internal {
 namespace {
 
-// Each try's rank 0 overwrites it. Nobody listens at a stale id, so that only costs a retry.
+// The key of the root's id. Rank 0 overwrites it in each connect. Nobody listens at a stale id, so
+// reading one only costs a retry.
 constexpr std::string_view kRootKey = "unisono/root";
 
 // How long one request to a store may keep us from Options::interrupted.
 constexpr Millis kStoreNap{50};
 
-// It is named after the root's socket, so that only one set-up reads it.
+// The key by which a rank asks the root to listen on TCP. Its name is unique to one set-up.
 std::string tcp_request_key(const JoinToken& root) {
   return fmt::format("unisono/{}/tcp", to_hex(root.name));
 }
@@ -58,7 +60,7 @@ void write_text(Store& store, std::string_view key, const std::string& text, Att
   retry(attempt, kStoreNap, [&](Millis allowed) { store.set(key, text, allowed); });
 }
 
-// A value that is no id counts as no value.
+// A stored value that is not a valid CliqueId is treated as a missing key.
 std::optional<CliqueId> read_id(Store& store, std::string_view key, Millis wait, Attempt& attempt) {
   std::optional<std::string> text;
   retry(attempt, wait, [&](Millis allowed) { text = store.get(key, allowed); });
@@ -138,7 +140,7 @@ std::unique_ptr<Backend> serve_through_store(Store& store, Attempt& attempt) {
 }
 
 std::unique_ptr<Backend> join_through_store(Store& store, Attempt& attempt) {
-  // The first miss of an id most likely means that it is stale, so the request follows the second.
+  // One failed connect usually means a stale id, so ask rank 0 for TCP only after the second.
   std::map<Token, int> misses;
   const auto request_tcp = [&](const JoinToken& root) {
     if (++misses[root.name] != 2) return;

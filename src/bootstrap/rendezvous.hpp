@@ -15,7 +15,7 @@ namespace unisono::internal {
 
 std::unique_ptr<Backend> connect_by_id(const CliqueId& id, Attempt& attempt);
 
-// Of the store it needs only this, on which <unisono/mpi.hpp> relies:
+// Uses the store only in these ways, on which <unisono/mpi.hpp> relies:
 //
 // - Rank 0 sets one key to its id, and the others get that key until they reach it.
 // - A rank that cannot reach rank 0's host sets a second key, which only rank 0 gets. Rank 0 then

@@ -1,3 +1,4 @@
+// Admits ranks, collects their reports, and sends every rank the answers or the first failure.
 #include "bootstrap/root.hpp"
 
 #include <unistd.h>
@@ -24,7 +25,7 @@ std::optional<Error> check_request(const JoinRequest& request, int size, bool is
 // How long the root stays after a failure, to tell it to the ranks that have yet to join.
 Millis time_to_stay(Code failure) {
   if (failure == Code::timeout || failure == Code::aborted) return Millis(0);
-  // After these, some ranks may never come.
+  // After these errors, the missing ranks may never connect.
   if (failure == Code::mismatch || failure == Code::peer_lost) return Millis(2000);
   return Millis::max();  // bounded by the attempt's deadline
 }
@@ -43,7 +44,7 @@ BootstrapRoot::BootstrapRoot(Attempt& attempt, const JoinToken& token)
   listener_.listen(std::move(socket));
   has_joined_[0] = true;
 
-  // Set-up needs none of this, and a group that is too large for one host goes without.
+  // Only `unisono inspect` reads this segment. A group that is too large for one host has none.
   caught([&] {
     placeholder_ = Segment::create(SegmentSpec::for_ranks(attempt.size), Sharing::threads);
   });
@@ -68,11 +69,12 @@ std::string BootstrapRoot::exchange(std::string report, Answer answer, const std
 
   // Before any rank can finish, so that its next set-up with the same id cannot reach this root.
   listener_.stop_listening();
-  placeholder_.reset();
 
   Texts reports;
   for (auto& [rank, text] : std::exchange(reports_, {})) reports.push_back(std::move(text));
   const Texts answers = answer(reports);
+  // By the end of the second exchange, the real segment exists or other hosts have been found.
+  if (++exchanges_ == 2) placeholder_.reset();
   for (const auto& [client, rank] : rank_of_)
     listener_.send(client, frame_of(BootstrapMessage::answer, answers[rank]));
   return answers[0];
@@ -138,6 +140,7 @@ void BootstrapRoot::on_close(ClientId client) {
   const auto member = rank_of_.find(client);
   if (member == rank_of_.end()) return;
   const int rank = member->second;
+  if (placeholder_ && !failure_) placeholder_->state_of(rank).presence = Presence::dead;
   fail({Code::peer_lost, fmt::format("connect: rank {} died or exited", rank), {rank}});
 }
 
@@ -150,6 +153,10 @@ void BootstrapRoot::show_in_inspect(int rank, int pid) const {
 void BootstrapRoot::fail(const Error& error) {
   if (failure_) return;
   failure_ = error;
+  if (placeholder_) {
+    placeholder_->state_of(0).failure = PackedError(error);
+    placeholder_->header().first_to_fail = 1;
+  }
   const Frame news = frame_of(BootstrapMessage::failure, encode(PackedError(error)));
   for (const auto& [client, rank] : rank_of_) listener_.send(client, news);
 }

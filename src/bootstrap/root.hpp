@@ -32,6 +32,8 @@ class BootstrapRoot final : public Bootstrap, private Listener::Handler {
  private:
   void on_frame(ClientId client, Frame frame) override;
   void on_close(ClientId client) override;
+  // A root that is out of descriptors closes the ranks that it has told so, to tell the rest.
+  bool may_drop(ClientId /*client*/) const override { return failure_.has_value(); }
   void on_join(ClientId client, const JoinRequest& request);
   void show_in_inspect(int rank, int pid) const;
 
@@ -51,6 +53,7 @@ class BootstrapRoot final : public Bootstrap, private Listener::Handler {
   std::map<ClientId, int> rank_of_;
   std::vector<bool> has_joined_;
   std::map<int, std::string> reports_;  // of the current exchange, by rank
+  int exchanges_ = 0;
   std::optional<Error> failure_;
   // `unisono inspect` finds a group by its segment. This one stands in while the ranks arrive.
   std::shared_ptr<Segment> placeholder_;

@@ -9,8 +9,8 @@
 namespace unisono::internal {
 namespace {
 
-// If a survivor has gone or given up since it was chosen, it will never join the new segment. This
-// gives the presence that it then has there.
+// A survivor that has gone or given up since it was chosen will never join the new segment. Returns
+// the Presence to record there for such a rank.
 std::optional<Presence> presence_if_lost(const RankState& old) {
   if (const Presence presence = old.presence; presence > Presence::joined) return presence;
   return old.shrinking == Shrinking::withdrawn ? std::optional(Presence::left) : std::nullopt;
@@ -45,8 +45,8 @@ ShrinkResult HostBackend::shrink(const Options& options) {
   return {std::move(next), std::move(survivors)};
 }
 
-// It never fails because of another rank. One that has gone since the agreement is simply a rank
-// that the new group has lost.
+// Never fails because of another rank. A rank that has gone since the agreement stays a member, and
+// the new group's first call finds it lost.
 std::unique_ptr<HostBackend> HostBackend::join_survivors(std::span<const int> survivors,
                                                          const Options& options) {
   const GroupPosition position = position_among(survivors);

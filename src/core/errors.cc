@@ -23,7 +23,8 @@ namespace internal {
 
 Error os_error(std::string_view action, int number) {
   return {number == ENOMEM ? Code::out_of_memory : Code::system,
-          fmt::format("{}: {}", action, std::generic_category().message(number))};
+          fmt::format("{}: {}{}", action, std::generic_category().message(number),
+                      number == EMFILE ? ". Raise ulimit -n" : "")};
 }
 
 Error current_error() {

@@ -62,7 +62,7 @@ PeerState Member::peer_state(int rank) const {
 
 void Member::wait_slowly(Doorbell& bell, Millis timeout, FunctionRef<bool()> is_over,
                          FunctionRef<void()> check_peers, SupervisedWait::Describe describe) {
-  // Sleep longer across hosts, last_calls each check costs more and failures take longer to show
+  // Sleep longer across hosts, where each check costs more and failures take longer to show
   // anyway.
   constexpr Millis kLongestNapAcrossHosts{20};
   if (is_over()) return;

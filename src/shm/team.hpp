@@ -4,9 +4,9 @@
 // rank writes its stage and then meets the others: it raises its flag and waits for all other
 // flags. It may then use any rank's stage.
 //
-// Rounds alternate between two stages and two flags, and need no other protection. A rank cannot
-// start round r + 2, which reuses the memory of round r, until every rank has raised its flag for r
-// + 1, and a rank raises that flag only when it is done with r.
+// Rounds alternate between two stages and two flags, and need no other protection. Round r + 2
+// reuses the memory of round r. A rank cannot start it until every rank has raised its flag for
+// round r + 1, and a rank raises that flag only when it is done with round r.
 #pragma once
 
 #include <algorithm>

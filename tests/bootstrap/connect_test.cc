@@ -3,6 +3,7 @@
 #include <sys/un.h>
 
 #include <array>
+#include <csignal>
 #include <thread>
 
 #include "bootstrap/bootstrap.hpp"
@@ -13,6 +14,7 @@
 #include "shm/layout.hpp"
 #include "support/folder.hpp"
 #include "support/group.hpp"
+#include "support/hosts.hpp"
 #include "support/limit.hpp"
 #include "support/served_store.hpp"
 
@@ -247,6 +249,38 @@ TEST(Connect, TakesMoreRanksThanTheSoftLimitHasDescriptors) {
     Communicator comm = connect(id, rank, kRanks, test_options());
     expect_usable(comm);
   });
+}
+
+TEST(Connect, ARootThatRunsOutOfDescriptorsTellsEveryRank) {
+  const CliqueId id = CliqueId::create();
+  constexpr int kRanks = 40;
+  run_ranks(Placement::processes, kRanks, [&](int rank) {
+    const rlimit limit{kRanks - 8, kRanks - 8};
+    ASSERT_EQ(setrlimit(RLIMIT_NOFILE, &limit), 0);
+    EXPECT_FAILS(connect(id, rank, kRanks, test_options()), Code::system, {0}, {"ulimit -n"});
+  });
+}
+
+TEST(Connect, NamesAStoppedRankAndNotItsNeighbourOnAnotherHost) {
+  REQUIRE_HOSTS();
+  const Hosts hosts(2);
+  const Folder folder;
+  const Gate has_waited;
+  Child stopped([&] {
+    hosts.enter(1);
+    Options options = test_options();
+    options.interrupted = [&, polls = std::make_shared<int>()] {
+      if (++*polls == 60) has_waited.open(), raise(SIGSTOP);
+      return false;
+    };
+    connect(file_store(folder.path), 1, 3, options);
+  });
+  hosts.run_ranks({0, 1}, [&](int host) {
+    if (host == 1) has_waited.await();
+    EXPECT_FAILS(connect(file_store(folder.path), 2 * host, 3, {.timeout = host == 0 ? 60s : 1s}),
+                 timeout, {1});
+  });
+  stopped.kill();
 }
 
 #if !defined(__SANITIZE_THREAD__)  // which cannot follow a child whose parent has threads

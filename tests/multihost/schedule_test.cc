@@ -26,7 +26,7 @@ HostMap scattered(int ranks, int hosts, uint64_t seed) {
   return HostMap(labels);
 }
 
-TEST(Schedule, TheOpeningTellsEveryHostOfEveryOtherOnceInLogSteps) {
+TEST(Schedule, RecursiveDoublingTellsEveryHostOfEveryOtherOnceInLogSteps) {
   using Known = std::bitset<4096>;
   for (const int hosts : kHostCounts) {
     std::vector<std::vector<Step>> steps;

@@ -95,6 +95,15 @@ def test_it_explains_other_ways_to_be_stuck(code, verdict):
         assert group_with_verdict(pid, verdict)["size"] >= 2
 
 
+def test_it_finds_a_stuck_connect_by_the_pid_of_any_rank(tmp_path):
+    code = f"store = unisono.file_store({str(tmp_path)!r}); unisono.connect(store, r, 3)"
+    with job(2, code) as pid:
+        verdict = "ranks 0 and 1 are in connect, waiting for rank 2"
+        second = group_with_verdict(pid, verdict)["ranks"][1]["pid"]
+        os.kill(second, signal.SIGSTOP)
+        assert re.search(rf" 1 +{second} +stopped +in connect", run("unisono", "inspect", second))
+
+
 def test_it_shows_only_what_it_is_asked_for():
     with unisono.connect(), subprocess.Popen(["sleep", "600"]) as other:
         assert "A group of 1" in run("unisono", "inspect", os.getpid())

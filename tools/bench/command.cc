@@ -183,7 +183,7 @@ Action define_bench(CLI::App& app) {
   app.add_flag("--symmetric", plan->task.symmetric, "Buffers are symmetric memory");
   app.add_flag("--in-place", plan->task.in_place, "The output is the input");
   add_flag_value(app, "--algorithm", "NAME", plan->options.algorithm, parse_algorithm,
-                 "Prefer inline, one-shot, two-shot, direct or vendor");
+                 "Prefer inline, one-shot, two-shot, direct, vendor or multimem");
   add_flag_value(app, "--time", "TIME", plan->budget, internal::parse_duration,
                  "How long to measure each size (default: 150ms)");
   app.add_flag("--json", plan->json, "Print JSON");

@@ -81,23 +81,26 @@ std::unique_ptr<T> read_at(const Fd& file, uint64_t offset) {
   return std::cmp_equal(length, sizeof(T)) ? std::move(value) : nullptr;
 }
 
-RankReport::Life life_in(const RankState& state, const ProcessStatus* holder) {
+RankReport::Life life_in(const RankState& state, const std::optional<ProcessStatus>& holder) {
   using enum RankReport::Life;
   if (state.presence == Presence::absent) return absent;
   if (state.presence == Presence::left) return left;
   if (state.presence == Presence::dead || (state.lifeline.__data.__lock & FUTEX_OWNER_DIED) != 0)
     return dead;
-  return holder != nullptr && holder->is_stopped ? stopped : running;
+  return holder && holder->is_stopped ? stopped : running;
 }
 
 RankReport report_on(const RankState& state, int index, const Header& header,
                      const SegmentFile& file) {
   using enum RankReport::Doing;
   const auto found = file.holders.find(state.pid);
-  const ProcessStatus* holder = found != file.holders.end() ? &found->second : nullptr;
+  std::optional<ProcessStatus> holder;
+  if (found != file.holders.end()) holder = found->second;
+  // Early in connect, only rank 0 has the file.
+  if (!holder && header.is_formed == 0 && state.pid != 0) holder.emplace(state.pid);
   RankReport report{header.size != 0 ? state.rank.load() : index};
   report.life = life_in(state, holder);
-  if (state.pid != 0) report.pid = holder != nullptr ? holder->pid : state.pid;
+  if (state.pid != 0) report.pid = holder ? holder->pid : state.pid;
   report.sequence = number_of_call(state.last_call);
   if (const size_t kind = state.last_call & 0xff; report.sequence != 0 && kind < kShapes.size())
     report.call = kShapes[kind].name;
@@ -149,10 +152,19 @@ Survey survey(std::optional<int> pid) {
   if (pid && !fs::exists(fmt::format("/proc/{}", *pid))) reject("there is no process {}", *pid);
   Survey found;
   for (const auto& [inode, file] : find_segment_files()) {
-    const auto is_wanted = [&](const auto& holder) {
-      return descends_from(holder.second.pid, *pid);
-    };
-    if (!pid || std::ranges::any_of(file.holders, is_wanted)) read_groups(file, found);
+    Survey in_file;
+    read_groups(file, in_file);
+    std::vector<int> users;
+    for (const auto& [own_pid, holder] : file.holders) users.push_back(holder.pid);
+    for (const GroupReport& group : in_file.groups) {
+      for (const RankReport& rank : group.ranks) {
+        if (rank.doing == RankReport::Doing::connect) users.push_back(rank.pid.value_or(0));
+      }
+    }
+    if (pid && std::ranges::none_of(users, [&](int user) { return descends_from(user, *pid); }))
+      continue;
+    found.groups.insert(found.groups.end(), in_file.groups.begin(), in_file.groups.end());
+    found.other_versions += in_file.other_versions;
   }
   return found;
 }

@@ -48,6 +48,7 @@ void connect_all(Core& core, int rank, int size, Bytes scratch) {
   });
 
   UNISONO_CUDA(cuEventRecord, core.event, core.side_stream);
+  // No deadline is needed here: the set-up step that runs this function has one.
   for (Backoff backoff; !has_passed(core.event); backoff.pause()) core.is_idle();
 }
 

@@ -163,7 +163,7 @@ bool run_direct(Team& team, const Call& call) {
   return true;
 }
 
-// The only wait without a deadline. A peer stops after at most one more piece of kStepBytes, and
+// This wait has no deadline. A peer stops after at most one more piece of kStepBytes, and
 // giving up on the peer would let it write to memory that the caller has freed.
 void await_peer_access(const Team& team) {
   const Member& member = team.member();

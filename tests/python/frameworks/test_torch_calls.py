@@ -235,7 +235,7 @@ def test_a_collective_sees_the_strided_result_of_the_one_before():
     on_ranks(2, chained)
 
 
-def patience(rank, size):
+def time_outs(rank, size):
     x, handled = torch.ones(1), []
     if rank == 0:
         signal.signal(signal.SIGALRM, lambda *_: handled.append(dist.all_reduce(x)))
@@ -255,4 +255,4 @@ def patience(rank, size):
 
 
 def test_other_signals_wait_for_the_call_and_late_sends_are_waited_for():
-    on_ranks(2, patience)
+    on_ranks(2, time_outs)
