@@ -6,6 +6,7 @@
 #include <optional>
 #include <span>
 #include <string>
+#include <vector>
 
 #include <unisono/buffer.hpp>
 #include <unisono/error.hpp>
@@ -54,7 +55,8 @@ class UNISONO_API Communicator {
   Communicator& operator=(Communicator&& other) noexcept;
 
   /// Waits for this rank's async calls, or aborts them if an exception is in flight, and leaves the
-  /// group. The destructor does not wait for the other ranks.
+  /// group. The destructor does not wait for the other ranks. Once the process is exiting, it gives
+  /// pending receives only a second.
   ~Communicator();
 
   /// False for an empty handle.
@@ -270,6 +272,12 @@ class UNISONO_API Communicator {
 
   /// Fails the communicator: every rank's pending and later calls end with `aborted`.
   void abort();
+  /// Like abort(), but all ranks get `cause` as the error.
+  void abort(const Error& cause);
+
+  /// The ranks that have not reached this rank's latest collective on the host. Across hosts this
+  /// asks the others, which takes up to 0.1 s, or 1.2 s if one is silent.
+  std::vector<int> late_ranks() const;
 
   /// Reports why the communicator has failed. If it has not failed but a rank's process has died,
   /// reports `peer_lost`. The call neither waits nor changes anything.

@@ -2,6 +2,7 @@
 
 #include <chrono>
 #include <optional>
+#include <string_view>
 
 namespace unisono::internal {
 struct Access;
@@ -9,6 +10,10 @@ struct AsyncTag {};
 }  // namespace unisono::internal
 
 namespace unisono::inline abi2 {
+
+/// As a time-out: none. It is for a call that may rightly stay pending for the whole job, such as a
+/// receive of a stop signal. The loss of a rank still ends the call.
+inline constexpr std::chrono::milliseconds no_timeout = std::chrono::milliseconds::max();
 
 /// Says where a call runs. With the default executor, a call blocks the calling thread and throws
 /// its error. An Executor is a plain value, which threads may share.
@@ -21,6 +26,16 @@ class Executor {
   constexpr Executor with_timeout(std::chrono::milliseconds timeout) const noexcept {
     Executor result = *this;
     result.timeout_ = timeout;
+    return result;
+  }
+
+  /// The same executor, with a label that says which collective of the program a call is. Ranks
+  /// that pass different labels get a `mismatch`, even if their calls are otherwise alike. The
+  /// empty label is the same as none. The executor only refers to `label`, and each call copies
+  /// what it needs. A send or receive has a tag instead, and is `invalid_argument` with a label.
+  constexpr Executor with_label(std::string_view label) const noexcept {
+    Executor result = *this;
+    result.label_ = label;
     return result;
   }
 
@@ -37,6 +52,7 @@ class Executor {
   bool on_stream_ = false;
   void* stream_ = nullptr;
   std::optional<std::chrono::milliseconds> timeout_;
+  std::string_view label_;
 };
 
 /// With this executor a call returns at once, runs on a library thread, and reports through its
@@ -57,6 +73,11 @@ constexpr Executor on(void* stream) noexcept {
 /// The blocking executor, with `timeout` in place of Options::timeout.
 constexpr Executor with_timeout(std::chrono::milliseconds timeout) noexcept {
   return Executor().with_timeout(timeout);
+}
+
+/// The blocking executor, with a label.
+constexpr Executor with_label(std::string_view label) noexcept {
+  return Executor().with_label(label);
 }
 
 }  // namespace unisono::inline abi2

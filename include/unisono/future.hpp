@@ -1,5 +1,6 @@
 #pragma once
 
+#include <chrono>
 #include <functional>
 #include <memory>
 
@@ -29,6 +30,11 @@ class UNISONO_API Future {
   /// Waits until the call has ended, and throws its error if any. The call's time-out bounds the
   /// wait.
   void wait() const;
+
+  /// Waits like wait(), but for at most `timeout`. If the call has not ended by then, this throws
+  /// `timeout` and names the ranks that the call is waiting for. The call itself goes on, with its
+  /// own time-out, so its buffers must stay alive. ready() tells the two time-outs apart.
+  void wait(std::chrono::milliseconds timeout) const;
 
   /// Waits like wait(). For a `recv`, returns the rank that sent; for any other call, -1.
   int source() const;

@@ -36,10 +36,10 @@ inline std::uint64_t host_identity() {
 // A Store for a single connect(), built on non-blocking MPI collectives. They are polled, so that
 // connect() keeps its time-out and can be interrupted.
 //
-// The store ignores keys, and acts on which rank is calling. Each value that rank 0 sets is
-// broadcast, and get() on another rank returns the latest one. On rank 0, get() returns a value
-// once the ranks are known to span hosts. Set-up takes that as a request to listen on TCP, and only
-// then does rank 0 set a second value.
+// The store knows no key's name, and acts on which rank is calling. Each id that rank 0 sets is
+// broadcast, and get() on another rank returns the latest one. The key that rank 0 sets to the
+// empty text gets a value once the ranks are known to span hosts. Set-up takes that as a request to
+// listen on TCP, and only then does rank 0 set a second id.
 class MpiStore final : public Store {
  public:
   MpiStore(MPI_Comm comm, int rank) : comm_(comm), is_root_(rank == 0) {
@@ -56,18 +56,19 @@ class MpiStore final : public Store {
       delete state_;
   }
 
-  void set(std::string_view /*key*/, std::string_view value,
+  void set(std::string_view key, std::string_view value,
            std::chrono::milliseconds /*timeout*/) override {
-    if (!is_root_) return;
+    if (value.empty()) request_key_ = key;
+    if (!is_root_ || value.empty()) return;
     value.copy(state_->texts.at(started_).data(), sizeof(Text) - 1);
     start_broadcast();
     progress();
   }
 
-  std::optional<std::string> get(std::string_view /*key*/,
+  std::optional<std::string> get(std::string_view key,
                                  std::chrono::milliseconds /*timeout*/) override {
     progress();
-    if (is_root_) return spans_hosts() ? std::optional<std::string>("") : std::nullopt;
+    if (is_root_ && key == request_key_) return spans_hosts() ? "spans hosts" : "";
     for (std::size_t count = started_; count > 0; --count) {
       if (requests_.at(count) == MPI_REQUEST_NULL) return state_->texts.at(count - 1).data();
     }
@@ -114,6 +115,7 @@ class MpiStore final : public Store {
 
   MPI_Comm comm_;
   bool is_root_;
+  std::string request_key_;
   State* state_ = new State();
   std::array<MPI_Request, 3> requests_{MPI_REQUEST_NULL, MPI_REQUEST_NULL, MPI_REQUEST_NULL};
   std::size_t started_ = 0;

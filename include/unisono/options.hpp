@@ -69,6 +69,10 @@ struct Options {
   /// Runs NCCL in its blocking mode, which starts no thread for each call. The price: a call that
   /// waits inside NCCL to connect to a peer cannot be ended, by a time-out or in any other way.
   bool blocking_communicators = false;
+
+  /// Polled by a call whose time-out has expired. The call goes on waiting for as long as this
+  /// returns true. It must be thread-safe, and must neither throw nor call the library.
+  std::function<bool()> keep_waiting = nullptr;
 };
 
 }  // namespace unisono::inline abi2

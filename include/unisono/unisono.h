@@ -209,12 +209,19 @@ UNISONO_API unisono_status unisono_last_algorithm(const unisono_comm* comm,
  * once, and reports any error through the future. */
 
 UNISONO_API unisono_status unisono_executor_create(unisono_executor** executor);
+/* With UNISONO_NO_TIMEOUT, a call may stay pending for the whole job. */
+#define UNISONO_NO_TIMEOUT INT64_MAX
 UNISONO_API unisono_status unisono_executor_set_timeout(unisono_executor* executor, int64_t millis);
+/* As Executor::with_label. The text is copied, and NULL removes the label. */
+UNISONO_API unisono_status unisono_executor_set_label(unisono_executor* executor,
+                                                      const char* label);
 /* As unisono::on(stream). A call then only enqueues, with or without a future. */
 UNISONO_API unisono_status unisono_executor_set_stream(unisono_executor* executor, void* stream);
 UNISONO_API void unisono_executor_destroy(unisono_executor* executor);
 
 UNISONO_API unisono_status unisono_future_wait(const unisono_future* future);
+/* Gives UNISONO_TIMEOUT if the call has not ended within `millis`. The call itself goes on. */
+UNISONO_API unisono_status unisono_future_wait_for(const unisono_future* future, int64_t millis);
 UNISONO_API unisono_status unisono_future_ready(const unisono_future* future, int* ready);
 
 /* If `status` is not UNISONO_OK, the callback can get the details from unisono_last_error(). */

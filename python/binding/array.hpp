@@ -3,6 +3,7 @@
 
 #include <nanobind/ndarray.h>
 
+#include <algorithm>
 #include <list>
 #include <memory>
 #include <optional>
@@ -79,6 +80,7 @@ class Arrays {
   Buffer add_in_place(nb::handle object, const char* role, Array::Use use);
   std::vector<Buffer> add_each(nb::handle list, const char* role, Array::Use use);
 
+  bool has_copies() const { return std::ranges::any_of(arrays_, &Array::is_copy); }
   bool depend_on(const Arrays& others) const;
   void read_again() const {
     for (const Array& array : arrays_) array.read_again();

@@ -29,7 +29,8 @@ std::shared_ptr<Store> store_of(nb::handle store);
 
 // `base`, changed by a dictionary of keyword arguments.
 Options options_of(const nb::dict& given, Options base);
-std::chrono::milliseconds duration_of(const char* name, nb::handle seconds);
+std::chrono::milliseconds duration_of(const char* name, nb::handle seconds,
+                                      bool may_be_zero = false);
 int int_of(const char* name, nb::handle value);
 
 nb::object exception_of(const Error& error);

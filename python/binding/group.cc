@@ -83,9 +83,11 @@ bool Pending::try_finish() {
   return true;
 }
 
-int Pending::wait() {
+int Pending::wait(nb::handle timeout) {
+  const auto limit =
+      timeout.is_none() ? no_timeout : duration_of("timeout", timeout, /*may_be_zero=*/true);
   try {
-    const int source = waiting([&] { return future_.source(); });
+    const int source = waiting([&] { return future_.wait(limit), future_.source(); });
     try_finish();
     return source;
   } catch (const Error&) {
@@ -106,6 +108,10 @@ struct Group::Setting {
     }
     if (!how.timeout.is_none())
       executor = executor.with_timeout(duration_of("timeout", how.timeout));
+    if (how.label.is_none()) return;
+    std::string_view label;
+    if (!nb::try_cast(how.label, label)) reject("the label must be a str");
+    executor = executor.with_label(label);
   }
 
   Executor executor;
@@ -140,6 +146,10 @@ void Group::close(std::optional<double> grace) {
       grace ? Clock::now() +
                   std::chrono::duration_cast<Clock::duration>(std::chrono::duration<double>(*grace))
             : Clock::time_point::max();
+  // The destructor keeps the other ranks from waiting for this one, so it does the waiting unless a
+  // callback may still need the communicator.
+  if (!grace && std::ranges::none_of(pending_, &Pending::has_callback))
+    std::exchange(communicator_, nullptr).reset();
   try {
     for (reap(); !pending_.empty(); reap())
       await_quietly(*std::shared_ptr(pending_.front()), limit);
@@ -154,12 +164,20 @@ std::shared_ptr<Communicator> Group::communicator() const {
   return communicator_;
 }
 
-// Releasing an array can run arbitrary Python code, which may re-enter this function.
+// Releasing an array can run arbitrary Python code, which may re-enter this function. A long list
+// is swept only each time that it has doubled, and meanwhile loses its finished calls from the
+// front.
 void Group::reap() {
+  constexpr size_t kShortList = 16;
   if (pending_.empty()) return;
   auto taken = std::exchange(pending_, {});
-  taken.remove_if([](const std::shared_ptr<Pending>& call) { return call->try_finish(); });
+  const auto has_ended = [](const std::shared_ptr<Pending>& call) { return call->try_finish(); };
+  while (!taken.empty() && has_ended(taken.front())) taken.pop_front();
+  const bool sweeps = taken.size() <= kShortList || taken.size() >= next_sweep_;
+  if (sweeps) taken.remove_if(has_ended);
   pending_.splice(pending_.begin(), taken);
+  next_sweep_ = sweeps ? 2 * pending_.size() : std::min(next_sweep_, 2 * pending_.size());
+  if (sweeps) may_have_copies_ = std::ranges::any_of(pending_, &Pending::has_copies);
 }
 
 template <class Body>
@@ -168,9 +186,11 @@ nb::object Group::start(Setting& setting, const Body& body) {
   // Collectives run in order, so each must see the results of earlier ones. A packed copy of a
   // strided array would hide them, so wait for any earlier collective that shares such an array.
   const auto is_needed = [&](const std::shared_ptr<Pending>& call) {
-    return setting.is_collective && call->comes_before(setting.arrays);
+    return call->comes_before(setting.arrays);
   };
-  while (std::ranges::any_of(pending_, is_needed)) {
+  const bool has_copies = setting.arrays.has_copies();
+  while (setting.is_collective && (has_copies || may_have_copies_) &&
+         std::ranges::any_of(pending_, is_needed)) {
     Signals::refuse_in_handler();
     const std::shared_ptr<Pending> earlier = *std::ranges::find_if(pending_, is_needed);
     await_quietly(*earlier, std::chrono::steady_clock::time_point::max());
@@ -187,6 +207,7 @@ nb::object Group::start(Setting& setting, const Body& body) {
   // The call must be in `pending_` before a signal handler's exception can propagate.
   std::optional<Future> future;
   const auto call = [&] {
+    may_have_copies_ |= has_copies;
     return pending_.emplace_back(
         std::make_shared<Pending>(*future, std::move(setting.arrays), setting.is_collective));
   };

@@ -16,13 +16,16 @@ class Pending {
 
   // Returns whether the call has ended. If so, writes back strided outputs and releases the arrays.
   bool try_finish();
-  // Waits for the call, and returns what Future::source does.
-  int wait();
+  // Waits for the call, and returns what Future::source does. `timeout` is None or seconds.
+  int wait(nb::handle timeout);
   // Whether a later collective on the arrays `later` must first wait for this call's results.
   bool comes_before(const Arrays& later) const {
     return is_collective_ && arrays_ && later.depend_on(*arrays_);
   }
+  bool has_copies() const { return arrays_ && arrays_->has_copies(); }
   const Future& future() const { return future_; }
+
+  bool has_callback = false;
 
  private:
   Future future_;
@@ -35,6 +38,7 @@ struct How {
   bool async_op;
   nb::handle stream;
   nb::handle timeout;
+  nb::handle label = nb::none();
 };
 
 // Every method needs the GIL, which also guards the members. The library's threads never take the
@@ -80,6 +84,8 @@ class Group {
   std::shared_ptr<Communicator> communicator_;
   Options options_;
   std::list<std::shared_ptr<Pending>> pending_;
+  size_t next_sweep_ = 0;         // the size of `pending_` at which reap() looks at all of it
+  bool may_have_copies_ = false;  // whether a call in `pending_` may have a packed copy
 };
 
 }  // namespace unisono::python

@@ -70,8 +70,9 @@ void bind_calls(nb::module_& module, nb::class_<Group>& group) {
   using Object = nb::handle;
   nb::class_<Pending>(module, "Pending")
       .def("ready", &Pending::try_finish)
-      .def("wait", &Pending::wait)
-      .def("on_done", [](const Pending& self, nb::handle callback) {
+      .def("wait", &Pending::wait, any)
+      .def("on_done", [](Pending& self, nb::handle callback) {
+        self.has_callback = true;
         self.future().on_done([shared = share(callback)](const Error* error) {
           const Visit visit;
           if (!visit.is_admitted()) return;
@@ -87,11 +88,12 @@ void bind_calls(nb::module_& module, nb::class_<Group>& group) {
       .def(
           "collective",
           [](Group& self, std::string_view name, Object in, Object out, Object op, Object root,
-             Object targets, Object async_op, Object stream, Object timeout) {
-            return self.collective(name, in, out, op, root, targets,
-                                   {static_cast<bool>(nb::bool_(async_op)), stream, timeout});
+             Object targets, Object async_op, Object stream, Object timeout, Object label) {
+            return self.collective(
+                name, in, out, op, root, targets,
+                {static_cast<bool>(nb::bool_(async_op)), stream, timeout, label});
           },
-          nb::arg(), any, any, any, any, any, any, any, any)
+          nb::arg(), any, any, any, any, any, any, any, any, any)
       .def(
           "transfers",
           [](Group& self, const nb::list& transfers, bool async_op, Object stream, Object timeout) {

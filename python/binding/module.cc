@@ -29,16 +29,17 @@ Error as_error() {
   }
 }
 
-std::chrono::milliseconds duration_of(const char* name, nb::handle seconds) {
+std::chrono::milliseconds duration_of(const char* name, nb::handle seconds, bool may_be_zero) {
   constexpr double kLongest = 1e15;
   double value = 0;
   const nb::object number =
       nb::hasattr(seconds, "total_seconds") ? seconds.attr("total_seconds")() : nb::borrow(seconds);
-  if (!nb::try_cast(number, value) || !(value > 0)) {
+  if (!nb::try_cast(number, value) || !(value > 0 || (may_be_zero && value == 0))) {
     reject(std::string(name) + " is " + nb::repr(seconds).c_str() +
            ", and must be a positive number of seconds");
   }
-  return std::chrono::milliseconds(std::llround(std::min(std::ceil(value * 1000), kLongest)));
+  const double millis = std::ceil(value * 1000);
+  return millis < kLongest ? std::chrono::milliseconds(std::llround(millis)) : no_timeout;
 }
 
 int int_of(const char* name, nb::handle value) {

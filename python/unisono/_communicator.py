@@ -59,7 +59,9 @@ class Communicator:
 
     - `async_op`: return at once. Leave the arrays alone until the `Future` is ready.
     - `stream`: the arrays are on a GPU, and the call is put on this CUDA stream.
-    - `timeout`: seconds, in place of the communicator's.
+    - `timeout`: seconds, in place of the communicator's. `math.inf` is no time-out.
+
+    Collectives also take a `label`. Ranks that pass different labels get a `MismatchError`.
     """
 
     __slots__ = ("__weakref__", "_group")
@@ -95,12 +97,13 @@ class Communicator:
         async_op: bool = False,
         stream: Stream | None = None,
         timeout: Seconds | None = None,
+        label: str | None = None,
     ) -> Future:
         """Every rank gets the reduction of all inputs: in place, or in `out`."""
         out = array if out is None else out
         return Future(
             self._group.collective(
-                "all_reduce", array, out, op, None, None, async_op, stream, timeout
+                "all_reduce", array, out, op, None, None, async_op, stream, timeout, label
             )
         )
 
@@ -114,12 +117,15 @@ class Communicator:
         async_op: bool = False,
         stream: Stream | None = None,
         timeout: Seconds | None = None,
+        label: str | None = None,
     ) -> Future:
         """`root` gets the reduction of all inputs: in place, or in `out`."""
         if out is None and root == self.rank:
             out = array
         return Future(
-            self._group.collective("reduce", array, out, op, root, None, async_op, stream, timeout)
+            self._group.collective(
+                "reduce", array, out, op, root, None, async_op, stream, timeout, label
+            )
         )
 
     def reduce_scatter(
@@ -131,11 +137,12 @@ class Communicator:
         async_op: bool = False,
         stream: Stream | None = None,
         timeout: Seconds | None = None,
+        label: str | None = None,
     ) -> Future:
         """Rank r gets the reduction of everyone's block r."""
         return Future(
             self._group.collective(
-                "reduce_scatter", blocks, out, op, None, None, async_op, stream, timeout
+                "reduce_scatter", blocks, out, op, None, None, async_op, stream, timeout, label
             )
         )
 
@@ -147,11 +154,12 @@ class Communicator:
         async_op: bool = False,
         stream: Stream | None = None,
         timeout: Seconds | None = None,
+        label: str | None = None,
     ) -> Future:
         """Block r of every rank's `out` becomes rank r's input."""
         return Future(
             self._group.collective(
-                "all_gather", array, out, None, None, None, async_op, stream, timeout
+                "all_gather", array, out, None, None, None, async_op, stream, timeout, label
             )
         )
 
@@ -163,11 +171,12 @@ class Communicator:
         async_op: bool = False,
         stream: Stream | None = None,
         timeout: Seconds | None = None,
+        label: str | None = None,
     ) -> Future:
         """Block j of rank i's input becomes block i of rank j's `out`."""
         return Future(
             self._group.collective(
-                "all_to_all", blocks, out, None, None, None, async_op, stream, timeout
+                "all_to_all", blocks, out, None, None, None, async_op, stream, timeout, label
             )
         )
 
@@ -180,12 +189,13 @@ class Communicator:
         async_op: bool = False,
         stream: Stream | None = None,
         timeout: Seconds | None = None,
+        label: str | None = None,
     ) -> Future:
         """Every rank gets the input of `root`: in place, or in `out`."""
         out = array if out is None else out
         return Future(
             self._group.collective(
-                "broadcast", array, out, None, root, None, async_op, stream, timeout
+                "broadcast", array, out, None, root, None, async_op, stream, timeout, label
             )
         )
 
@@ -198,11 +208,12 @@ class Communicator:
         async_op: bool = False,
         stream: Stream | None = None,
         timeout: Seconds | None = None,
+        label: str | None = None,
     ) -> Future:
         """Gathers rank r's input into block r of `out` on `root`."""
         return Future(
             self._group.collective(
-                "gather", array, out, None, root, None, async_op, stream, timeout
+                "gather", array, out, None, root, None, async_op, stream, timeout, label
             )
         )
 
@@ -215,11 +226,12 @@ class Communicator:
         async_op: bool = False,
         stream: Stream | None = None,
         timeout: Seconds | None = None,
+        label: str | None = None,
     ) -> Future:
         """Rank r gets block r of the input of `root`."""
         return Future(
             self._group.collective(
-                "scatter", array, out, None, root, None, async_op, stream, timeout
+                "scatter", array, out, None, root, None, async_op, stream, timeout, label
             )
         )
 
@@ -233,11 +245,12 @@ class Communicator:
         async_op: bool = False,
         stream: Stream | None = None,
         timeout: Seconds | None = None,
+        label: str | None = None,
     ) -> Future:
         """Sends to each of `targets`, and fills `out` from `source`, or with zeros for None."""
         return Future(
             self._group.collective(
-                "permute", array, out, None, source, targets, async_op, stream, timeout
+                "permute", array, out, None, source, targets, async_op, stream, timeout, label
             )
         )
 
@@ -247,11 +260,12 @@ class Communicator:
         async_op: bool = False,
         stream: Stream | None = None,
         timeout: Seconds | None = None,
+        label: str | None = None,
     ) -> Future:
         """Completes once every rank has called it."""
         return Future(
             self._group.collective(
-                "barrier", None, None, None, None, None, async_op, stream, timeout
+                "barrier", None, None, None, None, None, async_op, stream, timeout, label
             )
         )
 

@@ -21,7 +21,7 @@ class TcpStoreServer:
 
 class Pending:
     def ready(self) -> bool: ...
-    def wait(self) -> int: ...
+    def wait(self, timeout: object, /) -> int: ...
     def on_done(self, callback: Callable[[Error | None], object], /) -> None: ...
 
 class Allocation:
@@ -50,6 +50,7 @@ class Group:
         async_op: object,
         stream: object,
         timeout: object,
+        label: object,
         /,
     ) -> Pending | int: ...
     def transfers(

@@ -6,6 +6,7 @@ from collections.abc import Callable
 
 from unisono import _core
 from unisono._errors import Error
+from unisono._types import Seconds
 
 
 class Future:
@@ -25,13 +26,17 @@ class Future:
         """Whether the call has ended, with or without an error."""
         return isinstance(self._call, int) or self._call.ready()
 
-    def wait(self) -> None:
-        """Waits until the call has ended, at most for its time-out, and raises its error."""
-        self.source()
+    def wait(self, timeout: Seconds | None = None) -> None:
+        """Waits until the call has ended, and raises its error.
 
-    def source(self) -> int | None:
+        If the call is still pending after `timeout` seconds, this raises `TimeoutError`. The call
+        itself goes on, with its own time-out.
+        """
+        self.source(timeout)
+
+    def source(self, timeout: Seconds | None = None) -> int | None:
         """Waits like `wait`. For a `recv`, returns the rank that sent."""
-        rank = self._call if isinstance(self._call, int) else self._call.wait()
+        rank = self._call if isinstance(self._call, int) else self._call.wait(timeout)
         return None if rank < 0 else rank
 
     def on_done(self, callback: Callable[[Error | None], object]) -> None:

@@ -19,6 +19,7 @@ struct Access {
     executor.stream_ = stream;
     return executor;
   }
+  static std::string_view label(const Executor& executor) { return executor.label_; }
   static Millis timeout(const Executor& executor, const Options& options) {
     return executor.timeout_.value_or(options.timeout);
   }

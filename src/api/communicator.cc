@@ -233,6 +233,12 @@ void Communicator::quiet(const Executor& executor) {
 
 void Communicator::abort() { engine().abort("called abort()"); }
 
+void Communicator::abort(const Error& cause) { engine().backend().health().fail(cause); }
+
+std::vector<int> Communicator::late_ranks() const {
+  return engine().backend().health().late_ranks();
+}
+
 Health Communicator::health() const { return {engine().backend().health().check()}; }
 
 Algorithm Communicator::last_algorithm() const { return engine().backend().last_algorithm(); }

@@ -77,7 +77,7 @@ void DeferredBackend::await_outcome() {
   };
   const auto is_finished = [&] { return finished_.load(); };
   while (const auto error =
-             caught([&] { wait.until(bell_, Spin::no, is_finished, give_up_if_failed, awaited); }))
+             caught([&] { wait.until(bell_, nullptr, is_finished, give_up_if_failed, awaited); }))
     fail(*error);
 }
 
@@ -128,6 +128,14 @@ GroupStatus DeferredBackend::status() {
 std::optional<Error> DeferredBackend::failure() {
   const std::scoped_lock lock(mutex_);
   return backend_ ? backend_->health().failure() : error_;
+}
+
+std::vector<int> DeferredBackend::late_ranks() {
+  return finished_ && backend_ ? backend_->health().late_ranks() : std::vector<int>();
+}
+
+void DeferredBackend::announce_closing() {
+  if (finished_ && backend_) backend_->health().announce_closing();
 }
 
 Algorithm DeferredBackend::last_algorithm() const {

@@ -43,13 +43,15 @@ class DeferredBackend final : public Backend, private GroupHealth, private Trans
   std::string describe() const override;
 
  private:
-  // Of these six methods, only progress() waits for the connection.
+  // Of these methods, only progress() waits for the connection.
   void post(std::span<const Transfer> transfers, Millis timeout, Completion& completion) override;
   void progress(FunctionRef<bool()> done) override;
   void fail(const Error& error) override;
   std::optional<Error> failure() override;
   std::optional<Error> check() override;
   GroupStatus status() override;
+  std::vector<int> late_ranks() override;
+  void announce_closing() override;
 
   struct Posted {
     std::vector<Transfer> transfers;

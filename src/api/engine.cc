@@ -6,6 +6,7 @@
 #include <fmt/format.h>
 
 #include "api/access.hpp"
+#include "core/backoff.hpp"
 #include "core/errors.hpp"
 
 namespace unisono::internal {
@@ -22,27 +23,31 @@ struct AsyncCall {
   Call call;
   ListStorage lists = {};
   std::vector<int> targets = {};
+  std::string label = {};
   std::optional<Error> refusal = {};
   uint64_t ticket = 0;
 };
 
-// Resolves a Future when a batch of async transfers completes. The task that drives the batch keeps
-// this object alive until then.
+// Resolves a Future when a batch of async transfers completes, and then deletes itself.
 class AsyncTransfers final : public Completion {
  public:
-  explicit AsyncTransfers(std::shared_ptr<FutureState> state) : state_(std::move(state)) {}
+  AsyncTransfers(std::shared_ptr<FutureState> state, std::atomic<size_t>& pending)
+      : state_(std::move(state)), pending_(pending) {}
 
   void complete(std::optional<Error> error) override {
+    const std::unique_ptr<AsyncTransfers> self(this);
     state_->resolve(std::move(error), source);
-    done = true;
+    --pending_;
   }
 
   int source = -1;
-  std::atomic<bool> done{false};
 
  private:
   std::shared_ptr<FutureState> state_;
+  std::atomic<size_t>& pending_;
 };
+
+std::atomic<bool> is_exiting{false};
 
 Transfer reporting_to(const Transfer& receive, int& source) {
   const ConstBuffer out = receive.buffer();
@@ -97,6 +102,7 @@ void Engine::check_and_run(Call& call, const Prepare& prepare, const Run& run) {
 
 Future Engine::submit(Call& call, const Executor& executor, const Lists& lists) {
   call.timeout = Access::timeout(executor, options_);
+  call.label = Access::label(executor);
   if (Access::has_stream(executor)) return submit_on_stream(call, executor, lists);
   if (Access::is_async(executor, options_)) return submit_async(call, lists);
   in_turn([&] {
@@ -124,8 +130,9 @@ Future Engine::submit_async(const Call& call, const Lists& lists) {
     pending->lists.adopt(pending->call, lists);
     pending->targets.assign(call.targets.begin(), call.targets.end());
     pending->call.targets = pending->targets;
+    pending->call.label = pending->label = call.label;
   });
-  const auto state = std::make_shared<FutureState>(context_);
+  const auto state = std::make_shared<FutureState>(context_, CallTraits{call.shape().name});
   Future future = Access::future(future_handle(state));
 
   // The lock makes the thread's tasks queue in the order of their tickets. The ticket is taken
@@ -148,45 +155,69 @@ Future Engine::submit_async(const Call& call, const Lists& lists) {
   return future;
 }
 
-void Engine::post(std::span<const Transfer> transfers, Millis timeout, Completion& completion) {
-  check(name_batch(transfers), [&](Checker& checker) { checker.check(transfers, timeout); });
-  backend_->transfers().post(transfers, timeout, completion);
+void Engine::check_transfers(std::span<const Transfer> transfers, const Executor& executor) {
+  check(name_batch(transfers), [&](Checker& checker) {
+    if (!Access::label(executor).empty())
+      reject("only a collective takes a label. Tell sends and receives apart by their tags");
+    checker.check(transfers, Access::timeout(executor, options_));
+  });
+}
+
+// With a `source`, `transfers` must be a single receive, whose sender is written there.
+void Engine::post(std::span<const Transfer> transfers, const Executor& executor, int* source,
+                  Completion& completion) {
+  check_transfers(transfers, executor);
+  const Millis timeout = Access::timeout(executor, options_);
+  if (source == nullptr) return backend_->transfers().post(transfers, timeout, completion);
+  const Transfer receive = reporting_to(transfers[0], *source);
+  backend_->transfers().post({&receive, 1}, timeout, completion);
 }
 
 Future Engine::submit(std::span<const Transfer> transfers, const Executor& executor,
                       bool reports_source) {
   if (Access::has_stream(executor))
     return submit_on_stream(transfers, executor, reports_source ? transfers[0].peer() : -1);
-  const Millis timeout = Access::timeout(executor, options_);
-  const auto start = [&](Completion& completion, int& source) {
-    if (!reports_source) return post(transfers, timeout, completion);
-    const Transfer receive = reporting_to(transfers[0], source);
-    post({&receive, 1}, timeout, completion);
-  };
+  if (Access::is_async(executor, options_))
+    return submit_async(transfers, executor, reports_source);
 
-  if (!Access::is_async(executor, options_)) {
-    int source = -1;
-    BlockingTransfers blocking;
-    start(blocking, source);
-    backend_->transfers().progress([&] { return blocking.done(); });
-    if (blocking.error()) throw Error(*blocking.error());
-    return Access::future(nullptr, source);
-  }
+  int source = -1;
+  BlockingTransfers blocking;
+  post(transfers, executor, reports_source ? &source : nullptr, blocking);
+  backend_->transfers().progress([&] { return blocking.done(); });
+  if (blocking.error()) throw Error(*blocking.error());
+  return Access::future(nullptr, source);
+}
 
-  const auto state = std::make_shared<FutureState>(context_);
+Future Engine::submit_async(std::span<const Transfer> transfers, const Executor& executor,
+                            bool reports_source) {
+  // Exit handlers run in reverse, so this one runs before a static Communicator is destroyed.
+  std::call_once(watches_exit_, [] { std::ignore = std::atexit([] { is_exiting = true; }); });
+  std::vector<int> peers(transfers.size());
+  std::ranges::transform(transfers, peers.begin(), &Transfer::peer);
+  transfers_.start();
+  const auto state = std::make_shared<FutureState>(
+      context_, CallTraits{.name = name_batch(transfers),
+                           .peers = std::move(peers),
+                           .only_receives = std::ranges::none_of(transfers, &Transfer::is_send),
+                           .warns = Access::timeout(executor, options_) != no_timeout});
   Future future = Access::future(future_handle(state));
-  const auto batch = std::make_shared<AsyncTransfers>(state);
-  // progress() drives all batches while it waits for one, so queueing these waits on one thread
-  // delays no batch.
-  transfers_.post(
-      [this, batch] { backend_->transfers().progress([&] { return batch->done.load(); }); });
-  if (auto error = caught([&] { start(*batch, batch->source); })) batch->complete(std::move(error));
+
+  // One task drives all batches, for as long as any is pending.
+  auto* const batch = new AsyncTransfers(state, async_batches_);
+  auto error = caught([&] {
+    if (async_batches_++ == 0)
+      transfers_.post(
+          [this] { backend_->transfers().progress([&] { return async_batches_ == 0; }); });
+    post(transfers, executor, reports_source ? &batch->source : nullptr, *batch);
+  });
+  if (error) batch->complete(std::move(error));
   return future;
 }
 
-Future Engine::enqueue(const Executor& executor, int source,
+Future Engine::enqueue(std::string_view name, const Executor& executor, int source,
                        FunctionRef<void(Streams*, Streams::Done)> body) {
-  const auto state = std::make_shared<FutureState>(context_, /*on_stream=*/true);
+  const auto state =
+      std::make_shared<FutureState>(context_, CallTraits{.name = name, .is_on_stream = true});
   Future future = Access::future(future_handle(state));
   auto error = caught([&] {
     body(used_streams_ = backend_->streams(), [state, source](std::optional<Error> result) {
@@ -201,7 +232,7 @@ Future Engine::enqueue(const Executor& executor, int source,
 }
 
 Future Engine::submit_on_stream(Call& call, const Executor& executor, const Lists& lists) {
-  return enqueue(executor, -1, [&](Streams* streams, Streams::Done done) {
+  return enqueue(call.shape().name, executor, -1, [&](Streams* streams, Streams::Done done) {
     const auto prepare = [&] {
       if (streams == nullptr) throw lack_of_streams();
       lists_.adopt(call, lists);
@@ -216,12 +247,11 @@ Future Engine::submit_on_stream(Call& call, const Executor& executor, const List
 
 Future Engine::submit_on_stream(std::span<const Transfer> transfers, const Executor& executor,
                                 int source) {
-  return enqueue(executor, source, [&](Streams* streams, Streams::Done done) {
-    const std::string_view name = name_batch(transfers);
+  const std::string_view name = name_batch(transfers);
+  return enqueue(name, executor, source, [&](Streams* streams, Streams::Done done) {
     if (streams == nullptr) throw blame(name, backend_->rank(), lack_of_streams());
-    if (const auto cause = caught([&] { checker_.check(transfers, when(executor).timeout); })) {
-      backend_->health().fail(blame(name, backend_->rank(), *cause));
-    }
+    if (const auto cause = caught([&] { check_transfers(transfers, executor); }))
+      backend_->health().fail(*cause);
     streams->enqueue(transfers, when(executor), std::move(done));
   });
 }
@@ -271,6 +301,27 @@ void Engine::abort(std::string_view how) {
   backend_->health().fail({Code::aborted, fmt::format("rank {} {}", rank, how), {rank}});
 }
 
+// A pending receive may never be matched. The other ranks must not wait for this one meanwhile, and
+// neither must the end of the process.
+void Engine::wait_for_calls() {
+  constexpr Millis kAnnounceAfter{100};
+  constexpr Millis kTimeAtExit{1000};
+  Deadline only_receives(kAnnounceAfter);
+  for (Backoff backoff; context_->unresolved != 0; backoff.pause()) {
+    context_->poll_interrupt();
+    if (context_->unresolved != context_->unresolved_receives) only_receives.restart();
+    // A callback may still make calls of any kind.
+    if (only_receives.expired() && context_->unfinished_callbacks == 0 &&
+        context_->unresolved == context_->unresolved_receives)
+      backend_->health().announce_closing();
+    if (is_exiting && only_receives.elapsed() >= kTimeAtExit) {
+      const int rank = backend_->rank();
+      backend_->health().fail(
+          {Code::peer_lost, fmt::format("rank {} exited with a receive pending", rank), {rank}});
+    }
+  }
+}
+
 void Engine::drain() {
   if (std::uncaught_exceptions() > 0 && context_->unresolved > 0) {
     abort("met an exception while it had async calls pending");
@@ -278,8 +329,9 @@ void Engine::drain() {
   // A callback may start more calls, which may have callbacks too, so repeat until nothing new has
   // run.
   const auto drain_all = [&] {
-    const uint64_t calls = collectives_.drain() + transfers_.drain();
+    wait_for_calls();
     if (Streams* streams = used_streams_) streams->drain();
+    const uint64_t calls = collectives_.drain() + transfers_.drain();
     return calls + context_->callbacks().drain();
   };
   for (uint64_t before = 0, now = drain_all(); now != before; now = drain_all()) before = now;

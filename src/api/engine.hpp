@@ -82,7 +82,7 @@ class Engine {
 
   void abort(std::string_view how);
 
-  // Waits for every async call and callback.
+  // Waits for every async call and callback, before the rank leaves.
   void drain();
 
  private:
@@ -97,11 +97,16 @@ class Engine {
   Future submit_on_stream(Call& call, const Executor& executor, const Lists& lists);
   Future submit_on_stream(std::span<const Transfer> transfers, const Executor& executor,
                           int source);
-  Future enqueue(const Executor& executor, int source,
+  Future enqueue(std::string_view name, const Executor& executor, int source,
                  FunctionRef<void(Streams*, Streams::Done)> body);
 
   Future submit_async(const Call& call, const Lists& lists);
-  void post(std::span<const Transfer> transfers, Millis timeout, Completion& completion);
+  Future submit_async(std::span<const Transfer> transfers, const Executor& executor,
+                      bool reports_source);
+  void post(std::span<const Transfer> transfers, const Executor& executor, int* source,
+            Completion& completion);
+  void check_transfers(std::span<const Transfer> transfers, const Executor& executor);
+  void wait_for_calls();
 
   ForkGuard guard_;
   std::vector<int> parent_ranks_;
@@ -114,6 +119,8 @@ class Engine {
   std::shared_ptr<FutureContext> context_;
   std::atomic<Streams*> used_streams_{nullptr};
   std::mutex async_mutex_;
+  std::atomic<size_t> async_batches_{0};
+  std::once_flag watches_exit_;
   SerialThread collectives_{"unisono-calls"};
   SerialThread transfers_{"unisono-mail"};
 };

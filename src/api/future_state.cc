@@ -1,10 +1,12 @@
 // Completion, waiting and callbacks of futures, and the public methods of Future.
 #include "api/future_state.hpp"
 
+#include <set>
 #include <thread>
 
 #include <fmt/format.h>
 
+#include <unisono/executor.hpp>
 #include <unisono/future.hpp>
 
 #include "core/errors.hpp"
@@ -29,6 +31,11 @@ void FutureContext::poll_streams() {
   if (backend_ != nullptr) backend_->streams()->poll();
 }
 
+std::vector<int> FutureContext::late_ranks() {
+  const std::scoped_lock lock(polling_mutex_);
+  return backend_ != nullptr ? backend_->health().late_ranks() : std::vector<int>();
+}
+
 void FutureContext::abort_for(const Error& thrown) {
   const std::scoped_lock lock(mutex_);
   if (backend_ == nullptr) return;
@@ -47,6 +54,7 @@ void FutureContext::call_back(Callback callback, std::optional<Error> error) {
   callbacks_.post([context = shared_from_this(), callback = std::move(callback), error] {
     if (auto thrown = caught([&] { callback(error ? &*error : nullptr); }))
       context->abort_for(*thrown);
+    --context->unfinished_callbacks;
   });
 }
 
@@ -54,6 +62,7 @@ void FutureState::resolve(std::optional<Error> error, int source) {
   std::unique_lock lock(mutex_);
   error_ = std::move(error);
   source_ = source;
+  if (traits_.only_receives) --context_->unresolved_receives;
   --context_->unresolved;
   done_ = true;
   bell_.ring();
@@ -80,19 +89,43 @@ void FutureState::report_if_unobserved(std::unique_lock<std::mutex> lock) {
 
 bool FutureState::ready() const {
   context_->guard().throw_if_inherited();
-  if (on_stream_ && !done_) context_->poll_streams();
+  if (traits_.is_on_stream && !done_) context_->poll_streams();
   return done_;
 }
 
-int FutureState::wait() {
+Absence FutureState::absence() const {
+  std::set<int> ranks;
+  for (const int peer : traits_.peers.value_or(std::vector<int>())) {
+    for (const int rank : awaited_ranks(peer, context_->rank(), context_->size()))
+      ranks.insert(rank);
+  }
+  Absence absence{std::string(traits_.name), {ranks.begin(), ranks.end()}, "the call is pending"};
+  if (!traits_.peers && !traits_.is_on_stream) absence.ranks = context_->late_ranks();
+  if (absence.ranks.empty()) absence.other = traits_.is_on_stream ? "its stream" : "its data";
+  return done_ ? Absence() : absence;
+}
+
+void FutureState::wait_until_done(Millis timeout) {
+  SupervisedWait wait(context_->rank(), timeout, context_->options());
+  if (traits_.warns) wait.skip_warning();
   // A GPU does not signal that a stream has passed a call, so poll, as cudaStreamSynchronize does.
   // After this long, the delay of waiting for the watchdog thread's next poll is negligible.
   constexpr Millis kTimeToPoll{20};
-  if (on_stream_) {
-    for (const Deadline polling(kTimeToPoll); !ready() && !polling.expired();)
+  if (traits_.is_on_stream) {
+    for (const Deadline polling(std::min(kTimeToPoll, timeout)); !ready() && !polling.expired();)
       std::this_thread::yield();
   }
-  await(bell_, [&] { return ready(); }, [&] { context_->poll_interrupt(); });
+  // An interrupt fails the communicator, which ends the call.
+  await(
+      bell_, [&] { return ready(); },
+      [&] {
+        context_->poll_interrupt();
+        if (const auto late = wait.check_deadline([&] { return absence(); })) throw Error(*late);
+      });
+}
+
+int FutureState::wait(Millis timeout) {
+  if (!ready()) wait_until_done(timeout);
   if (!error_) return source_;
   const std::scoped_lock lock(mutex_);
   observed_ = true;
@@ -103,6 +136,7 @@ void FutureState::on_done(Callback callback) {
   context_->guard().throw_if_inherited();
   context_->callbacks().start();
   const std::scoped_lock lock(mutex_);
+  ++context_->unfinished_callbacks;
   if (done_) {
     context_->call_back(std::move(callback), error_);
   } else {
@@ -123,7 +157,13 @@ bool Future::ready() const { return !state_ || state_->ready(); }
 
 void Future::wait() const { source(); }
 
-int Future::source() const { return state_ ? state_->wait() : source_; }
+void Future::wait(std::chrono::milliseconds timeout) const {
+  if (timeout.count() < 0)
+    internal::reject("wait: the time-out is {} ms, and must not be negative", timeout.count());
+  if (state_) state_->wait(timeout);
+}
+
+int Future::source() const { return state_ ? state_->wait(no_timeout) : source_; }
 
 void Future::on_done(std::function<void(const Error*)> callback) const {
   if (!callback) throw Error(Code::invalid_argument, "on_done: the callback is empty");

@@ -9,7 +9,7 @@
 #include <vector>
 
 #include "core/backend.hpp"
-#include "core/doorbell.hpp"
+#include "core/wait.hpp"
 #include "os/process.hpp"
 #include "os/serial_thread.hpp"
 
@@ -22,15 +22,25 @@ using Callback = std::function<void(const Error*)>;
 class FutureContext : public std::enable_shared_from_this<FutureContext> {
  public:
   FutureContext(Backend* backend, Options options)
-      : backend_(backend), options_(std::move(options)) {}
+      : backend_(backend),
+        rank_(backend != nullptr ? backend->rank() : 0),
+        size_(backend != nullptr ? backend->size() : 1),
+        options_(std::move(options)) {
+    options_.keep_waiting = nullptr;
+  }
 
   const ForkGuard& guard() const { return guard_; }
   SerialThread& callbacks() { return callbacks_; }
 
-  // These three do nothing if the backend is null, as it is after close().
+  int rank() const { return rank_; }
+  int size() const { return size_; }
+  const Options& options() const { return options_; }
+
+  // These four do nothing if the backend is null, as it is after close().
   void fail(const Error& error);
   void poll_interrupt();
   void poll_streams();
+  std::vector<int> late_ranks();
 
   // Detaches from the backend, which is about to be destroyed.
   void close();
@@ -40,6 +50,9 @@ class FutureContext : public std::enable_shared_from_this<FutureContext> {
 
   // How many async calls have not ended.
   std::atomic<size_t> unresolved{0};
+  // How many of those only receive, and how many callbacks have not returned.
+  std::atomic<size_t> unresolved_receives{0};
+  std::atomic<size_t> unfinished_callbacks{0};
 
  private:
   void abort_for(const Error& thrown);
@@ -50,16 +63,30 @@ class FutureContext : public std::enable_shared_from_this<FutureContext> {
   std::mutex polling_mutex_;
   std::mutex mutex_;
   Backend* backend_;
+  int rank_;
+  int size_;
   Options options_;
   SerialThread callbacks_{"unisono-notify"};
+};
+
+// What a Future knows of its call.
+struct CallTraits {
+  std::string_view name;
+  // For sends and receives on the host: their peers, which may include any_source.
+  std::optional<std::vector<int>> peers = {};
+  bool is_on_stream = false;
+  bool only_receives = false;
+  // Whether the call warns of a long wait by itself. Transfers with no time-out do not.
+  bool warns = true;
 };
 
 // Thread-safe.
 class FutureState {
  public:
-  explicit FutureState(std::shared_ptr<FutureContext> context, bool on_stream = false)
-      : context_(std::move(context)), on_stream_(on_stream) {
+  FutureState(std::shared_ptr<FutureContext> context, CallTraits traits)
+      : context_(std::move(context)), traits_(std::move(traits)) {
     ++context_->unresolved;
+    if (traits_.only_receives) ++context_->unresolved_receives;
   }
 
   void resolve(std::optional<Error> error, int source = -1);
@@ -71,15 +98,17 @@ class FutureState {
   bool ready() const;
 
   // Waits for the call. Returns the sender of a receive, or throws the call's error.
-  int wait();
+  int wait(Millis timeout);
 
   void on_done(Callback callback);
 
  private:
+  void wait_until_done(Millis timeout);
+  Absence absence() const;
   void report_if_unobserved(std::unique_lock<std::mutex> lock);
 
   std::shared_ptr<FutureContext> context_;
-  bool on_stream_;
+  CallTraits traits_;
   std::mutex mutex_;
   std::vector<Callback> callbacks_;
   bool observed_ = false;

@@ -16,13 +16,14 @@ constexpr Millis kTimeToAnswer{1000};
 }  // namespace
 
 std::unique_ptr<BootstrapClient> BootstrapClient::join(Attempt& attempt, Fd socket,
-                                                       const Token& secret, int pid) {
+                                                       const Token& secret, int pid,
+                                                       Millis time_to_greet) {
   auto self = std::make_unique<BootstrapClient>(
       attempt, Client(std::move(socket), to_hex(secret), kMaxBootstrapBytes));
   Client& connection = self->connection_;
   connection.send(frame_of(BootstrapMessage::join,
                            encode(JoinRequest{kProtocolVersion, attempt.rank, attempt.size, pid})));
-  for (const Deadline greeting(kTimeToAnswer);;) {
+  for (const Deadline greeting(time_to_greet);;) {
     self->receive(kBootstrapNap);
     if (self->failure_) throw Error(*self->failure_);
     if (self->id_) return self;

@@ -13,7 +13,7 @@ class BootstrapClient final : public Bootstrap {
   // Asks the root at the other end of `socket` to take this rank. Returns null if that is no live
   // root of this set-up, and throws the failure of one that has failed. `pid` is as in JoinRequest.
   static std::unique_ptr<BootstrapClient> join(Attempt& attempt, Fd socket, const Token& secret,
-                                               int pid);
+                                               int pid, Millis time_to_greet);
 
   BootstrapClient(Attempt& attempt, Client connection)
       : attempt_(attempt), connection_(std::move(connection)) {}

@@ -85,6 +85,18 @@ GroupStatus HostBackend::status() {
   return known;
 }
 
+std::vector<int> HostBackend::late_ranks() {
+  if (RemoteRanks* remote = member_.remote()) return remote->find_stragglers();
+  const auto calls_of = [&](int rank) {
+    return number_of_call(member_.segment().state_of(rank).last_call);
+  };
+  std::vector<int> late;
+  for (int other = 0; other < size(); ++other) {
+    if (calls_of(other) < calls_of(rank())) late.push_back(other);
+  }
+  return late;
+}
+
 void HostBackend::publish(StreamProgress own) {
   member_.state().enqueued = own.enqueued;
   member_.state().finished = own.finished;

@@ -18,13 +18,14 @@ namespace {
 // reading one only costs a retry.
 constexpr std::string_view kRootKey = "unisono/root";
 
-// How long one request to a store may keep us from Options::interrupted.
-constexpr Millis kStoreNap{50};
-
-// The key by which a rank asks the root to listen on TCP. Its name is unique to one set-up.
-std::string tcp_request_key(const JoinToken& root) {
-  return fmt::format("unisono/{}/tcp", to_hex(root.name));
+// The key through which others reach a root before they can connect to it. It holds the address of
+// a rank that needs TCP, or kSecondRoot. The root first sets it to the empty text, so that reading
+// it never waits. Its name is unique to one set-up.
+std::string request_key(const JoinToken& root) {
+  return fmt::format("unisono/{}/request", to_hex(root.name));
 }
+
+constexpr std::string_view kSecondRoot = "second root";
 
 // A rank that has its own reason to refuse reports that, even if it found nobody to tell.
 template <class Body>
@@ -37,37 +38,66 @@ auto with_own_refusal_first(const Attempt& attempt, const Body& body) {
   }
 }
 
-// Repeats `request` while the store cannot be reached, and allows a slow one more time at each try.
-void retry(Attempt& attempt, Millis allowed, FunctionRef<void(Millis)> request) {
-  constexpr Millis kMostAllowed{1000};
-  std::string why;
-  const auto succeeds = [&] {
-    const std::optional<Error> error = caught([&] { request(allowed); });
-    if (!error) return true;
-    if (error->code() != Code::timeout) throw Error(*error);
-    why = error->what();
-    allowed = std::min(2 * allowed, kMostAllowed);
-    return false;
-  };
-  // For the other ranks, the likeliest cause is that rank 0 has not started to serve the store.
-  attempt.wait.poll_until(succeeds, [&] {
-    return attempt.rank == 0 ? Absence{"connect", {}, why, "the store"}
-                             : Absence{"connect", {0}, why};
-  });
-}
+// One attempt's requests to a store. Each is repeated until the attempt's deadline, while the store
+// times out. A request holds up Options::interrupted, so it is given little time at first, and more
+// if the store proves slow.
+class RetryingStore {
+ public:
+  RetryingStore(Store& store, Attempt& attempt) : store_(store), attempt_(attempt) {}
 
-void write_text(Store& store, std::string_view key, const std::string& text, Attempt& attempt) {
-  retry(attempt, kStoreNap, [&](Millis allowed) { store.set(key, text, allowed); });
-}
+  void set(std::string_view key, std::string_view value) {
+    retry([&] { store_.set(key, value, allowed_); });
+  }
 
-// A stored value that is not a valid CliqueId is treated as a missing key.
-std::optional<CliqueId> read_id(Store& store, std::string_view key, Millis wait, Attempt& attempt) {
-  std::optional<std::string> text;
-  retry(attempt, wait, [&](Millis allowed) { text = store.get(key, allowed); });
-  std::optional<CliqueId> id;
-  if (text) caught([&] { id = CliqueId::from_string(*text); });
-  return id;
-}
+  std::optional<std::string> get(std::string_view key) {
+    std::optional<std::string> value;
+    retry([&] { value = store_.get(key, allowed_); });
+    return value;
+  }
+
+  // A stored value that is not a valid CliqueId is treated as a missing key.
+  std::optional<CliqueId> get_id(std::string_view key) {
+    std::optional<CliqueId> id;
+    if (const auto text = get(key)) caught([&] { id = CliqueId::from_string(*text); });
+    return id;
+  }
+
+ private:
+  static constexpr Millis kLeastAllowed{50};
+
+  void retry(FunctionRef<void()> request) {
+    std::string why;
+    const auto succeeds = [&] {
+      attempt_.wait.deadline().expect_gap(allowed_);
+      const Deadline request_time(allowed_);
+      const std::optional<Error> error = caught(request);
+      // The time that an absent store made us allow is not needed once it answers quickly.
+      if (!error) allowed_ = std::clamp(2 * request_time.elapsed(), kLeastAllowed, allowed_);
+      if (!error) return true;
+      if (error->code() != Code::timeout) throw Error(*error);
+      why = error->what();
+      allowed_ = std::clamp(2 * allowed_, kLeastAllowed, std::max(most_allowed(), kLeastAllowed));
+      return false;
+    };
+    // For the other ranks, the likeliest cause is that rank 0 has not started to serve the store.
+    attempt_.wait.poll_until(succeeds, [&] {
+      return attempt_.rank == 0 ? Absence{"connect", {}, why, "the store"}
+                                : Absence{"connect", {0}, why};
+    });
+  }
+
+  // A TCP store that cannot be connected to is absent rather than slow, and more time will not
+  // help.
+  Millis most_allowed() const {
+    const auto* tcp = dynamic_cast<const Addressed*>(&store_);
+    const Millis most = tcp != nullptr && tcp->is_absent() ? kLeastAllowed : Millis(60'000);
+    return std::min(most, attempt_.wait.deadline().left());
+  }
+
+  Store& store_;
+  Attempt& attempt_;
+  Millis allowed_ = kLeastAllowed;
+};
 
 // Addresses that the job's network is likely to reach, from which to choose an interface.
 std::vector<Address> known_addresses(const Store& store) {
@@ -83,6 +113,9 @@ std::vector<Address> known_addresses(const Store& store) {
 // the id's Unix socket is not on this host, and the id has no TCP address.
 std::unique_ptr<Backend> join_root(Attempt& attempt, FunctionRef<std::optional<CliqueId>()> look_up,
                                    FunctionRef<void(const JoinToken&)> needs_tcp) {
+  constexpr Millis kTimeToConnect{1000};
+  // A root may be slow to greet because its store is slow, so each try waits longer.
+  Millis time_to_greet{500};
   std::unique_ptr<BootstrapClient> client;
   std::string why;
   const auto joins = [&] {
@@ -95,7 +128,8 @@ std::unique_ptr<Backend> join_root(Attempt& attempt, FunctionRef<std::optional<C
     const int pid = root.socket ? getpid() : 0;
     why = "it listens but does not answer";
     if (root.is_refused && address) {
-      root = connect_to(*address, Deadline(Millis(1000)));
+      attempt.wait.deadline().expect_gap(kTimeToConnect);
+      root = connect_to(*address, Deadline(kTimeToConnect));
       why = fmt::format(
           "it has not started, or nothing answers at {}. If that is the wrong "
           "interface, set UNISONO_INTERFACE",
@@ -106,50 +140,85 @@ std::unique_ptr<Backend> join_root(Attempt& attempt, FunctionRef<std::optional<C
           "it has not started, or is on another host. Those need a store, or "
           "CliqueId::create_across_hosts()";
     }
-    if (root.socket)
-      client = BootstrapClient::join(attempt, std::move(root.socket), token.secret, pid);
+    if (!root.socket) return false;
+    time_to_greet = std::min(2 * time_to_greet, Millis(8000));
+    client =
+        BootstrapClient::join(attempt, std::move(root.socket), token.secret, pid, time_to_greet);
     return client != nullptr;
   };
   attempt.wait.poll_until(joins, [&] { return Absence{"connect", {0}, why}; });
   return form_group(attempt, *client);
 }
 
-std::unique_ptr<Backend> serve_through_store(Store& store, Attempt& attempt) {
-  const JoinToken token = JoinToken::create();
-  BootstrapRoot root(attempt, token);
-  write_text(store, kRootKey, id_of(token).to_string(), attempt);
+// Rank 0's use of the store: it publishes its id, and watches the store while ranks are joining.
+class StoreRoot {
+ public:
+  StoreRoot(Store& store, Attempt& attempt)
+      : store_(store), requests_(store, attempt), attempt_(attempt), root_(attempt, token_) {}
 
-  Deadline next_look(Millis(20));
-  root.while_joining([&] {
-    if (!root.tcp_address().empty() || !next_look.expired()) return;
-    std::optional<std::string> requester;
-    caught([&] { requester = store.get(tcp_request_key(token), Millis(1)); });
-    next_look.restart();
-    if (!requester) return;
+  std::unique_ptr<Backend> form() {
+    requests_.set(request_key(token_), "");
+    requests_.set(kRootKey, id_of(token_).to_string());
+    constexpr Millis kLookEvery{20};
+    Deadline next_look(kLookEvery);
+    root_.while_joining([&] {
+      if (!next_look.expired()) return;
+      const Deadline look(Millis(0));
+      look_at_store();
+      // Even with a slow store, the root must spend half of its time on the ranks.
+      next_look = Deadline(std::max(kLookEvery, look.elapsed()));
+    });
+    return form_group(attempt_, root_);
+  }
 
-    std::vector<Address> targets = known_addresses(store);
-    caught([&] { targets.push_back(Address::parse(*requester)); });
+ private:
+  void look_at_store() {
+    const std::string request = requests_.get(request_key(token_)).value_or("");
+    if (request == kSecondRoot) throw second_root_error();
+    if (!request.empty() && root_.tcp_address().empty()) listen_on_tcp(request);
+
+    // Another rank 0 has overwritten our id, so each root may get ranks of the other's job.
+    const std::optional<CliqueId> latest = requests_.get_id(kRootKey);
+    if (!latest || token_in(*latest).name == token_.name) return;
+    requests_.set(request_key(token_in(*latest)), kSecondRoot);
+    throw second_root_error();
+  }
+
+  void listen_on_tcp(const std::string& requester) {
+    std::vector<Address> targets = known_addresses(store_);
+    caught([&] { targets.push_back(Address::parse(requester)); });
     // A bad UNISONO_INTERFACE comes up again in form_group(), where the others can be told of it.
     Interface interface;
     if (caught([&] { interface = Interface::choose(targets); }))
       interface = Interface::choose(targets, /*use_environment=*/false);
-    const Address address = root.listen_on_tcp({interface.ip, 0});
-    write_text(store, kRootKey, id_of(token, address).to_string(), attempt);
-  });
-  return form_group(attempt, root);
-}
+    requests_.set(kRootKey, id_of(token_, root_.listen_on_tcp({interface.ip, 0})).to_string());
+  }
+
+  static Error second_root_error() {
+    return {Code::mismatch,
+            "connect: two processes claim to be rank 0 in this store. Give each job a store, a "
+            "prefix or a UNISONO_TOKEN of its own",
+            {0}};
+  }
+
+  Store& store_;
+  RetryingStore requests_;
+  Attempt& attempt_;
+  JoinToken token_ = JoinToken::create();
+  BootstrapRoot root_;
+};
 
 std::unique_ptr<Backend> join_through_store(Store& store, Attempt& attempt) {
+  RetryingStore requests(store, attempt);
   // One failed connect usually means a stale id, so ask rank 0 for TCP only after the second.
   std::map<Token, int> misses;
   const auto request_tcp = [&](const JoinToken& root) {
     if (++misses[root.name] != 2) return;
     std::string own = "unknown";
     caught([&] { own = Address{Interface::choose(known_addresses(store)).ip, 1}.to_string(); });
-    write_text(store, tcp_request_key(root), own, attempt);
+    if (requests.get(request_key(root)) != kSecondRoot) requests.set(request_key(root), own);
   };
-  return join_root(
-      attempt, [&] { return read_id(store, kRootKey, kStoreNap, attempt); }, request_tcp);
+  return join_root(attempt, [&] { return requests.get_id(kRootKey); }, request_tcp);
 }
 
 }  // namespace
@@ -168,7 +237,7 @@ std::unique_ptr<Backend> connect_by_id(const CliqueId& id, Attempt& attempt) {
 
 std::unique_ptr<Backend> connect_through_store(Store& store, Attempt& attempt) {
   return with_own_refusal_first(attempt, [&] {
-    return attempt.rank == 0 ? serve_through_store(store, attempt)
+    return attempt.rank == 0 ? StoreRoot(store, attempt).form()
                              : join_through_store(store, attempt);
   });
 }
@@ -176,16 +245,17 @@ std::unique_ptr<Backend> connect_through_store(Store& store, Attempt& attempt) {
 CliqueId look_up_id(Store& store, const CliqueKey& key, Attempt& attempt) {
   const std::string name = "unisono/clique/" + to_hex(digest(key.to_string()));
   return with_own_refusal_first(attempt, [&] {
+    RetryingStore requests(store, attempt);
     std::optional<CliqueId> id;
     if (attempt.rank != 0) {
       attempt.wait.poll_until(
-          [&] { return (id = read_id(store, name, kStoreNap, attempt)).has_value(); },
+          [&] { return (id = requests.get_id(name)).has_value(); },
           [&] {
             return Absence{"connect", {0}, "it has not asked for the clique of " + key.to_string()};
           });
-    } else if (id = read_id(store, name, Millis(1), attempt); !id) {
+    } else if (id = requests.get_id(name); !id) {
       id = id_of(JoinToken::create());
-      write_text(store, name, id->to_string(), attempt);
+      requests.set(name, id->to_string());
     }
     return id.value();
   });

@@ -17,10 +17,11 @@ std::unique_ptr<Backend> connect_by_id(const CliqueId& id, Attempt& attempt);
 
 // Uses the store only in these ways, on which <unisono/mpi.hpp> relies:
 //
-// - Rank 0 sets one key to its id, and the others get that key until they reach it.
-// - A rank that cannot reach rank 0's host sets a second key, which only rank 0 gets. Rank 0 then
-//   listens on TCP too, and sets the first key once more. Until then nothing listens on the
-//   network.
+// - Rank 0 sets a request key to the empty text, and then the root key to its id. The others get
+//   the root key until they reach rank 0.
+// - A rank that cannot reach rank 0's host gets and sets the request key. Rank 0 then listens on
+//   TCP too, and sets the root key once more. Until then nothing listens on the network.
+// - Rank 0 gets both keys now and then. Another id under the root key is a second rank 0.
 std::unique_ptr<Backend> connect_through_store(Store& store, Attempt& attempt);
 
 // The id that `store` has for `key`. The key's rank 0 makes one if there is none. It never changes

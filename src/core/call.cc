@@ -1,9 +1,21 @@
-// The name of a call in error messages.
+// What identifies a call: its name in error messages, and the hash of its label.
 #include "core/call.hpp"
 
 #include <fmt/format.h>
 
+#include "core/token.hpp"
+
 namespace unisono::internal {
+
+uint64_t hash_label(std::string_view label) {
+  uint64_t hash = label.size();
+  for (size_t at = 0; at < label.size(); at += sizeof(uint64_t)) {
+    uint64_t word = 0;
+    label.copy(reinterpret_cast<char*>(&word), sizeof(word), at);
+    hash = scramble(hash) + word;
+  }
+  return scramble(hash);
+}
 
 std::string name_call(Collective collective, uint64_t number) {
   return fmt::format("{} #{}", shape_of(collective).name, number);

@@ -142,11 +142,12 @@ struct Call {
   std::optional<int> source;
   std::span<const int> targets;
   Millis timeout = {};
+  std::string_view label;
 
   // The Checker sets these four fields, and also empties an operand that this rank ignores.
   DType dtype = DType::u8;
   size_t count = 0;              // elements in this rank's longest block
-  uint64_t checksum = 0;         // sums to 0 over the ranks if they agree on who sends how much
+  uint64_t checksum = 0;         // sums to 0 over the ranks if they agree on label and block sizes
   bool overwrites_sent = false;  // an output is an input that another rank needs
 
   // The error in this rank's arguments, if they are invalid. The rank still takes part in such a
@@ -189,6 +190,9 @@ inline Call make_broadcast(Bytes data, int root, int rank, Millis timeout) {
   call.timeout = timeout;
   return call;
 }
+
+// Equal on all ranks that pass the same label, and 0 for no label.
+uint64_t hash_label(std::string_view label);
 
 // The name of a call in messages, such as "all_reduce #41".
 std::string name_call(Collective collective, uint64_t number);

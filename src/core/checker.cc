@@ -184,6 +184,9 @@ void Checker::check_as(Collective collective, Call& call) {
 
   if (permutes) check_permute(call);
   if (shape.uneven()) count_blocks(call);
+  if (!call.label.empty()) [[unlikely]] {
+    add_label(call);
+  }
   check_overlap(shape, call);
 }
 
@@ -199,6 +202,14 @@ void Checker::check_as(Collective collective, Call& call) {
   sorted_targets_.assign(call.targets.begin(), call.targets.end());
   if (const auto twice = find_repeat(sorted_targets_))
     reject("the target {} is listed twice", *twice);
+}
+
+// Each rank adds a term for its edge to the next rank of a ring, and subtracts the term for the
+// previous rank's edge. So the terms cancel if all labels are equal, and no label adds nothing.
+[[gnu::noinline]] void Checker::add_label(Call& call) const {
+  const uint64_t hash = hash_label(call.label);
+  call.checksum +=
+      checksum_term(rank_, size_, hash) - checksum_term((rank_ + size_ - 1) % size_, size_, hash);
 }
 
 void Checker::count_blocks(Call& call) const {

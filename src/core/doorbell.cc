@@ -2,7 +2,6 @@
 #include "core/doorbell.hpp"
 
 #include <linux/futex.h>
-#include <sched.h>
 #include <sys/syscall.h>
 #include <unistd.h>
 
@@ -36,25 +35,16 @@ void Doorbell::wake(uint32_t word) {
   }
 }
 
-void await_slowly(Doorbell& bell, Spin spin, FunctionRef<bool()> ready,
+void await_slowly(Doorbell& bell, SpinPolicy* spin, FunctionRef<bool()> ready,
                   FunctionRef<void()> before_sleep, std::chrono::nanoseconds longest_nap) {
-  // Long enough to cover a peer's page fault, timer tick or chunk of work.
-  constexpr auto kSpinFor = 100us;
-  constexpr auto kYieldFor = 500us;
   constexpr std::chrono::nanoseconds kFirstNap = 1ms;
   // Once a wait has lasted this long, keeping the core idle matters more than noticing a death or a
   // deadline a few milliseconds sooner.
   constexpr auto kLongWait = 500ms;
 
+  if (spin != nullptr ? spin->wait_awake(ready) : SpinPolicy().wait_awake(ready)) return;
+
   const auto start = Clock::now();
-  for (Clock::duration waited{}; waited < kYieldFor; waited = Clock::now() - start) {
-    if (spin == Spin::yes && waited < kSpinFor) {
-      cpu_pause();
-    } else {
-      sched_yield();
-    }
-    if (ready()) return;
-  }
   const auto limit = [&] {
     return Clock::now() - start < kLongWait ? longest_nap : 3 * longest_nap;
   };

@@ -6,6 +6,7 @@
 #include <cstdint>
 
 #include "core/function_ref.hpp"
+#include "core/spin.hpp"
 
 namespace unisono::internal {
 
@@ -40,45 +41,22 @@ class Doorbell {
   std::atomic<uint32_t> word_{0};
 };
 
-// Spinning pays only while the awaited rank has a core of its own.
-enum class Spin : bool { no, yes };
-
-inline void cpu_pause() {
-#if defined(__x86_64__)
-  __builtin_ia32_pause();
-#elif defined(__aarch64__)
-  asm volatile("isb" ::: "memory");  // `yield` does nothing on most cores
-#endif
-}
-
 // The longest single sleep of a wait. Nobody rings the bell when a peer dies or a deadline passes,
 // so this bounds how late a waiter notices either. The bound triples after half a second of
 // waiting.
 inline constexpr std::chrono::milliseconds kLongestNap{7};
 
-// The fast path of a wait: inlined, and without reading the clock. Returns whether `ready()` became
-// true.
-template <class Ready>
-bool spin_briefly(Spin spin, const Ready& ready) {
-  constexpr int kSpins = 128;
-  for (int spins = spin == Spin::yes ? kSpins : 0; !ready(); --spins) {
-    if (spins == 0) return false;
-    cpu_pause();
-  }
-  return true;
-}
-
 // The slow path of a wait: returns once `ready()` is true. Whoever makes the condition true must
 // ring `bell`. This function has no deadline, so waits for another rank use it through a
-// SupervisedWait.
-void await_slowly(Doorbell& bell, Spin spin, FunctionRef<bool()> ready,
+// SupervisedWait. With a null `spin`, it only yields before it sleeps.
+void await_slowly(Doorbell& bell, SpinPolicy* spin, FunctionRef<bool()> ready,
                   FunctionRef<void()> before_sleep,
                   std::chrono::nanoseconds longest_nap = kLongestNap);
 
 // Waits for another thread of this rank. No deadline is needed, because that thread has its own.
 template <class Ready, class BeforeSleep>
 void await(Doorbell& bell, const Ready& ready, const BeforeSleep& before_sleep) {
-  if (!ready()) await_slowly(bell, Spin::no, ready, before_sleep);
+  if (!ready()) await_slowly(bell, nullptr, ready, before_sleep);
 }
 
 }  // namespace unisono::internal

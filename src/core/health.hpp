@@ -38,6 +38,11 @@ class GroupHealth {
   // that has died but that no call has needed yet.
   virtual std::optional<Error> check() = 0;
   virtual GroupStatus status() = 0;
+  // Implements Communicator::late_ranks.
+  virtual std::vector<int> late_ranks() = 0;
+  // Tells the others that this rank only waits for its last receives, and will then leave. From now
+  // on it counts as gone for every call but a send.
+  virtual void announce_closing() = 0;
 
   // Ranks share their StreamProgress so that a GPU backend can tell which rank holds up a stream.
   // progress_of() returns nothing for a rank on another host.

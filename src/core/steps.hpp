@@ -82,10 +82,10 @@ class Steps {
   // part of the work fails and leaves the other parts hanging, every rank still gets that rank's
   // error.
   void until(std::string_view work, FunctionRef<bool()> is_done) const {
-    const Deadline deadline(timeout_);
+    WaitDeadline deadline(timeout_);
     const auto ask = [&] {
       if (is_done()) return 1;
-      if (!deadline.expired()) return 0;
+      if (!deadline.has_expired()) return 0;
       throw Error(Code::timeout,
                   fmt::format("{} took more than {}", work, format_duration(timeout_)));
     };

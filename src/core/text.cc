@@ -97,6 +97,17 @@ std::string format_duration(std::chrono::milliseconds duration) {
                      : fmt::format("{}.{} s", millis / 1000, tenths);
 }
 
+std::string quote(std::string_view text, size_t most_bytes) {
+  std::string quoted = "'";
+  for (const char c : text) {
+    const auto byte = static_cast<unsigned char>(c);
+    const bool continues_character = (byte & 0xc0) == 0x80;
+    if (quoted.size() > most_bytes && !continues_character) return quoted + "...'";
+    quoted += byte < 0x20 || byte == 0x7f ? fmt::format("\\x{:02x}", byte) : std::string(1, c);
+  }
+  return quoted + "'";
+}
+
 std::string_view trim(std::string_view text) {
   constexpr std::string_view kBlanks = " \t\r\n";
   text.remove_prefix(std::min(text.find_first_not_of(kBlanks), text.size()));

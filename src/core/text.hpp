@@ -24,6 +24,9 @@ int parse_int(std::string_view name, std::string_view text, int least, int most)
 std::string format_size(uint64_t bytes);
 std::string format_duration(std::chrono::milliseconds duration);
 
+// A user's text for a message: in quotes, on one line, and cut short after `most_bytes`.
+std::string quote(std::string_view text, size_t most_bytes);
+
 std::string_view trim(std::string_view text);
 std::string lowercase(std::string_view text);
 

@@ -23,7 +23,7 @@ Error interruption(int rank) {
   return {Code::aborted, fmt::format("rank {} was interrupted", rank), {rank}};
 }
 
-void SupervisedWait::until(Doorbell& bell, Spin spin, FunctionRef<bool()> ready,
+void SupervisedWait::until(Doorbell& bell, SpinPolicy* spin, FunctionRef<bool()> ready,
                            FunctionRef<void()> check_peers, Describe describe, Millis longest_nap) {
   const auto before_sleep = [&] {
     check_peers();
@@ -42,8 +42,9 @@ void SupervisedWait::check(Describe describe) {
 }
 
 std::optional<Error> SupervisedWait::check_deadline(Describe describe) {
-  const bool expired = deadline_.expired();
-  const Millis waited = deadline_.elapsed();
+  const bool expired =
+      deadline_.has_expired() && !(options_->keep_waiting && options_->keep_waiting());
+  const Millis waited = deadline_.waited();
   if (!expired && (warned_ || waited < options_->warn_after)) return std::nullopt;
 
   const Absence absence = describe();

@@ -40,12 +40,14 @@ class SupervisedWait {
   SupervisedWait(int rank, Millis timeout, const Options& options)
       : deadline_(timeout), options_(&options), rank_(rank) {}
 
-  const Deadline& deadline() const { return deadline_; }
+  WaitDeadline& deadline() { return deadline_; }
+  bool has_warned() const { return warned_; }
+  void skip_warning() { warned_ = true; }
 
   // Waits for a condition in memory, whose writer rings `bell`. Each sleep is preceded by check(),
   // and before that by `check_peers`, which must throw if the condition can no longer become true.
-  void until(Doorbell& bell, Spin spin, FunctionRef<bool()> ready, FunctionRef<void()> check_peers,
-             Describe describe, Millis longest_nap = kLongestNap);
+  void until(Doorbell& bell, SpinPolicy* spin, FunctionRef<bool()> ready,
+             FunctionRef<void()> check_peers, Describe describe, Millis longest_nap = kLongestNap);
 
   // Polls `ready` with a back-off, for a condition that has no Doorbell.
   void poll_until(FunctionRef<bool()> ready, Describe describe);
@@ -54,12 +56,12 @@ class SupervisedWait {
   // a socket. Throws `aborted` or `timeout`.
   void check(Describe describe);
 
-  // The part of check() that calls no user code, and so may run under a lock. Prints the warning
-  // when it is due, and returns the `timeout` error once time is up.
+  // The part of check() that does not poll for an interrupt, and so may run under a lock. Prints
+  // the warning when it is due, and returns the `timeout` error once time is up.
   std::optional<Error> check_deadline(Describe describe);
 
  private:
-  Deadline deadline_;
+  WaitDeadline deadline_;
   const Options* options_;
   int rank_;
   bool warned_ = false;

@@ -40,8 +40,8 @@ Error describe_mismatch(const cuda::Report& report, int ranks) {
   compare(byte(3), [](uint64_t value) { return fmt::format("launched {} blocks", value); });
   compare([&](int rank) { return report.seen[rank].signature >> 40; },
           [](uint64_t digest) {
-            return fmt::format("passed block counts or symmetric places that hash to {:06x}",
-                               digest);
+            return fmt::format(
+                "passed a label, block counts or symmetric places that hash to {:06x}", digest);
           });
   return error.value_or(Error(Code::mismatch, std::string(kKernelPrefix) + "the calls differ"));
 }

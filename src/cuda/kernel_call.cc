@@ -14,10 +14,10 @@ cuda::kernels::Span span_of(ConstBytes bytes) {
           aligned ? bytes.size() / kPackBytes : 0};
 }
 
-// Hashes what the ranks must agree on and the signature has no field for: the sizes of uneven
-// blocks, and where the buffers lie in symmetric memory.
+// Hashes what the ranks must agree on and the signature has no field for: the label, the sizes of
+// uneven blocks, and where the buffers lie in symmetric memory.
 uint64_t digest_of(const Call& call, int ranks, const SymmetricBuffers& symmetric) {
-  uint64_t digest = 0;
+  uint64_t digest = hash_label(call.label);
   const auto add = [&](uint64_t value) { digest = scramble(digest + value); };
   for (int rank = 0; rank < ranks; ++rank) {
     const size_t bytes = std::max(call.in.list ? call.in.block(rank).size() : 0,

@@ -19,6 +19,7 @@ struct KnownState {
   std::atomic<bool> blocked;
   std::atomic<bool> stalled;
   std::atomic<bool> in_call;
+  std::atomic<bool> is_closing;
 };
 
 // The failure that this host reports.

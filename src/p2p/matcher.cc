@@ -11,7 +11,6 @@
 namespace unisono::internal {
 namespace {
 
-using State = Operation::State;
 using Kind = Envelope::Kind;
 
 Envelope envelope_of(Kind kind, const Operation& operation) {
@@ -27,9 +26,13 @@ Bytes bytes_of(const Operation& operation) {
   return {static_cast<std::byte*>(const_cast<void*>(buffer.data())), buffer.bytes()};
 }
 
-bool accepts(const Operation& receive, int source, const Envelope& envelope) {
-  return receive.state == State::posted && receive.transfer.tag() == envelope.tag &&
-         (receive.peer == source || receive.peer == any_source);
+// The oldest entry of `index` with this tag and source, or its end.
+template <class Index>
+auto oldest_in(Index& index, int tag, int source) {
+  const auto found = index.lower_bound({tag, source, 0});
+  const bool fits =
+      found != index.end() && found->first.tag == tag && found->first.source == source;
+  return fits ? found : index.end();
 }
 
 Error message_mismatch(int sender, const Envelope& sent, int receiver, const Envelope& wanted) {
@@ -56,56 +59,98 @@ Channel& Matcher::channel_to(int rank) {
   return *channel;
 }
 
+void Matcher::add_pending(int peer) {
+  if (peer == any_source) return void(++any_source_receives_);
+  ++peers_[peer].pending;
+  if (!std::exchange(peers_[peer].is_busy, true)) busy_peers_.push_back(peer);
+}
+
+void Matcher::note_progress(Operation& operation) { *operation.moved = moved_ = true; }
+
+void Matcher::finish(Operation& operation) {
+  note_progress(operation);
+  --(operation.peer == any_source ? any_source_receives_ : peers_[operation.peer].pending);
+  operation.is_done = true;
+  done_.push(operation);
+}
+
+bool Matcher::cancel(Operation& receive, const Error& error) {
+  const auto found = posted_.find({receive.transfer.tag(), receive.peer, receive.id});
+  if (found == posted_.end() || found->second != &receive) return false;
+  posted_.erase(found);
+  receive.error = error;
+  finish(receive);
+  return true;
+}
+
+void Matcher::clear() {
+  for (const int rank : busy_peers_) peers_[rank] = {.channel = peers_[rank].channel};
+  busy_peers_.clear();
+  any_source_receives_ = 0;
+  fresh_ = answering_ = streaming_ = done_ = {};
+  posted_.clear();
+  offered_.clear();
+}
+
 bool Matcher::advance() {
   ++pass_;
   moved_ = false;
-  // Unexpected messages are older than any still in the rings, so new receives look at them first.
-  // A receive needs to look only once, because every later message is tried against the posted
-  // receives before it joins the unexpected ones.
-  for (auto fresh = first_fresh(); fresh != operations_.end(); ++fresh) match_unexpected(*fresh);
-  for (Operation& operation : operations_) {
-    if (operation.peer == any_source) {
-      // Start at a different rank in each pass, so that a busy sender cannot starve the others.
-      const auto size = static_cast<uint64_t>(size_);
-      for (uint64_t i = 0; i < size && operation.state == State::posted; ++i) {
-        drain(static_cast<int>((pass_ + i) % size));
-      }
-    } else if (operation.state != State::done && operation.state != State::unsent) {
-      drain(operation.peer);
-    }
-    if (step(operation)) operation.moved = moved_ = true;
-  }
+  while (Operation* operation = fresh_.pop()) admit(*operation);
+
+  // Start at a different rank in each pass, so that a busy sender cannot starve the others.
+  for (int step = 0; step < size_ && any_source_receives_ != 0; ++step)
+    drain(static_cast<int>((pass_ + step) % size_));
+  for (const int rank : busy_peers_) serve(rank);
+  std::erase_if(busy_peers_,
+                [&](int rank) { return !(peers_[rank].is_busy = peers_[rank].pending != 0); });
+
+  answer_offers();
+  OperationQueue streaming = std::exchange(streaming_, {});
+  while (Operation* next = streaming.pop()) next->transfer.is_send() ? write(*next) : read(*next);
   return moved_;
 }
 
-std::pmr::list<Operation>::iterator Matcher::first_fresh() {
-  auto first = operations_.end();
-  while (first != operations_.begin() && std::prev(first)->fresh) (--first)->fresh = false;
-  return first;
+// Unexpected messages are older than any still in the rings, so a new receive looks at them first.
+void Matcher::admit(Operation& operation) {
+  add_pending(operation.peer);
+  if (operation.transfer.is_send()) return peers_[operation.peer].unsent.push(operation);
+
+  const int tag = operation.transfer.tag();
+  auto oldest = oldest_in(unexpected_, tag, operation.peer);
+  if (operation.peer == any_source) {
+    for (auto next = unexpected_.lower_bound({tag, 0, 0});
+         next != unexpected_.end() && next->first.tag == tag;
+         next = unexpected_.lower_bound({tag, next->first.source + 1, 0})) {
+      if (oldest == unexpected_.end() || next->first.age < oldest->first.age) oldest = next;
+    }
+  }
+  if (oldest == unexpected_.end()) {
+    posted_.emplace(Key{tag, operation.peer, operation.id = ++last_id_}, &operation);
+    return;
+  }
+  match(operation, oldest->first.source, oldest->second.envelope, oldest->second.data.data());
+  unexpected_.erase(oldest);
 }
 
-void Matcher::match_unexpected(Operation& receive) {
-  if (receive.state != State::posted) return;
-  const auto found = std::ranges::find_if(unexpected_, [&](const Unexpected& message) {
-    return accepts(receive, message.source, message.envelope);
-  });
-  if (found == unexpected_.end()) return;
-  match(receive, found->source, found->envelope, found->data.data());
-  unexpected_.erase(found);
+void Matcher::serve(int rank) {
+  Peer& peer = peers_[rank];
+  while (peer.unsent.front() != nullptr && send_envelope(peer.unsent)) moved_ = true;
+  // This also covers a full ring: the peer may be stuck sending to this rank too.
+  if (peer.pending != 0) drain(rank);
+  while (peer.sent.front() != nullptr && is_delivered(*peer.sent.front())) finish(*peer.sent.pop());
 }
 
 void Matcher::drain(int source) {
-  Peer& peer = peers_[source];
-  if (std::exchange(peer.drained_in, pass_) == pass_) return;
+  Channel& channel = channel_to(source);
   for (size_t taken = 0; taken < kRingCells; ++taken) {
-    Cell* cell = channel_to(source).peek();
+    Cell* cell = channel.peek();
     if (cell == nullptr) return;
     if (cell->envelope.kind == Kind::eager || cell->envelope.kind == Kind::offer) {
       take_message(source, *cell);
     } else {
       take_answer(cell->envelope, source);
     }
-    channel_to(source).pop();
+    channel.pop();
     moved_ = true;
   }
 }
@@ -113,42 +158,51 @@ void Matcher::drain(int source) {
 void Matcher::take_message(int source, Cell& cell) {
   const Envelope& envelope = cell.envelope;
   const std::byte* data = Channel::data_of(cell);
-  for (Operation& receive : operations_) {
-    if (accepts(receive, source, envelope)) return match(receive, source, envelope, data);
+  auto oldest = oldest_in(posted_, envelope.tag, source);
+  if (any_source_receives_ != 0) {
+    const auto any = oldest_in(posted_, envelope.tag, any_source);
+    if (any != posted_.end() && (oldest == posted_.end() || any->first.age < oldest->first.age))
+      oldest = any;
+  }
+  if (oldest != posted_.end()) {
+    Operation& receive = *oldest->second;
+    posted_.erase(oldest);
+    return match(receive, source, envelope, data);
   }
   const size_t bytes = envelope.kind == Kind::eager
                            ? envelope.count * size_of(static_cast<DType>(envelope.dtype))
                            : 0;
-  unexpected_.push_back({source, envelope, {data, data + bytes, unexpected_.get_allocator()}});
+  unexpected_.emplace(Key{envelope.tag, source, ++last_id_},
+                      Unexpected{envelope, {data, data + bytes, unexpected_.get_allocator()}});
 }
 
 void Matcher::take_answer(const Envelope& answer, int source) {
-  const auto send = std::ranges::find_if(operations_, [&](const Operation& operation) {
-    return operation.state == State::offered && operation.id == answer.id;
-  });
-  if (send == operations_.end()) return;
-  send->moved = true;
-  send->fifo = answer.fifo;
-  send->state = answer.kind == Kind::grant ? State::writing : State::done;
+  const auto offer = offered_.extract(answer.id);
+  if (!offer) return;
+  Operation& send = *offer.mapped();
   if (answer.kind == Kind::refusal) {
-    send->error = message_mismatch(rank_, envelope_of(Kind::offer, *send), source, answer);
+    send.error = message_mismatch(rank_, envelope_of(Kind::offer, send), source, answer);
+    return finish(send);
   }
+  note_progress(send);
+  send.fifo = answer.fifo;
+  streaming_.push(send);
 }
 
 void Matcher::match(Operation& receive, int source, const Envelope& envelope,
                     const std::byte* data) {
-  receive.moved = moved_ = true;
-  receive.peer = source;
+  note_progress(receive);
+  if (receive.peer == any_source) {
+    --any_source_receives_;
+    add_pending(receive.peer = source);
+  }
   receive.id = envelope.id;
   if (int* sender = receive.transfer.sender()) *sender = source;
-
   const Envelope wanted = envelope_of(Kind::refusal, receive);
   const bool fits = envelope.count == wanted.count && envelope.dtype == wanted.dtype;
   if (!fits) receive.error = message_mismatch(source, envelope, rank_, wanted);
-  if (envelope.kind == Kind::offer) {
-    receive.state = fits ? State::granting : State::refusing;
-    return;
-  }
+  if (envelope.kind == Kind::offer) return answering_.push(receive);
+
   Channel& channel = channel_to(source);
   if (fits) {
     copy({data, bytes_of(receive).size()}, bytes_of(receive).data());
@@ -156,71 +210,60 @@ void Matcher::match(Operation& receive, int source, const Envelope& envelope,
     channel.report_mismatch({envelope, wanted});
   }
   channel.note_eager_matched();
-  receive.state = State::done;
+  finish(receive);
 }
 
-bool Matcher::step(Operation& operation) {
-  switch (operation.state) {
-    case State::unsent:
-      return send_envelope(operation);
-    case State::granting:
-    case State::refusing:
-      return answer(operation);
-    case State::writing:
-      return write(operation);
-    case State::sent:
-      if (is_delivered(operation)) operation.state = State::done;
-      return operation.state == State::done;
-    case State::reading:
-      return read(operation);
-    default:
-      return false;
-  }
-}
-
-bool Matcher::send_envelope(Operation& send) {
-  Peer& peer = peers_[send.peer];
-  if (peer.blocked_in == pass_) return false;  // a send must not overtake an earlier one
+// Sends the envelope of the first send in `unsent`. Returns false if the ring is full.
+bool Matcher::send_envelope(OperationQueue& unsent) {
+  Operation& send = *unsent.front();
+  Channel& channel = channel_to(send.peer);
   const ConstBytes data = bytes_of(send);
-  const bool eager = channel_to(send.peer).may_send_eagerly(data.size());
-  send.id = ++offers_;
-  if (!channel_to(send.peer).push(envelope_of(eager ? Kind::eager : Kind::offer, send),
-                                  eager ? data : ConstBytes())) {
-    // The ring is full. The peer may be stuck sending to this rank too, so drain its messages.
-    peer.blocked_in = pass_;
-    drain(send.peer);
+  const bool eager = channel.may_send_eagerly(data.size());
+  send.id = ++last_id_;
+  if (!channel.push(envelope_of(eager ? Kind::eager : Kind::offer, send),
+                    eager ? data : ConstBytes()))
     return false;
+  unsent.pop();
+  note_progress(send);
+  if (eager) {
+    finish_sending(send);
+  } else {
+    offered_.emplace(send.id, &send);
   }
-  send.state = State::offered;
-  if (eager) finish_sending(send);
   return true;
 }
 
-bool Matcher::answer(Operation& receive) {
-  Channel& channel = channel_to(receive.peer);
-  if (receive.state == State::refusing) {
-    if (!channel.push(envelope_of(Kind::refusal, receive), {})) return false;
-    receive.state = State::done;
-    return true;
+// Grants or refuses offers in the order in which they were matched, while FIFOs are free.
+void Matcher::answer_offers() {
+  while (answering_.front() != nullptr && !granted_.all()) {
+    Operation& receive = *answering_.pop();
+    for (receive.fifo = 0; granted_[receive.fifo];) ++receive.fifo;
+    Fifo& fifo = fifos_[receive.fifo];
+    fifo.slots_written = 0;
+    fifo.slots_read = 0;
+    const Kind kind = receive.error ? Kind::refusal : Kind::grant;
+    // A receive whose ring is full goes to the back, so that it holds up no other sender.
+    if (!channel_to(receive.peer).push(envelope_of(kind, receive), {}))
+      return answering_.push(receive);
+    if (receive.error) {
+      finish(receive);
+      continue;
+    }
+    note_progress(receive);
+    granted_.set(receive.fifo);
+    streaming_.push(receive);
   }
-  if (granted_.all()) return false;
-  for (receive.fifo = 0; granted_[receive.fifo];) ++receive.fifo;
-  Fifo& fifo = fifos_[receive.fifo];
-  fifo.slots_written = 0;
-  fifo.slots_read = 0;
-  if (!channel.push(envelope_of(Kind::grant, receive), {})) return false;
-  granted_.set(receive.fifo);
-  receive.state = State::reading;
-  return true;
 }
 
 // Even an empty message fills one slot. After writing the last slot the sender must not touch the
 // FIFO again, because the receiver may grant it to another sender.
-bool Matcher::write(Operation& send) {
-  if (!channel_to(send.peer).write_slot(send.fifo, send.slots, next_piece(send))) return false;
-  ++send.slots;
-  if (next_piece(send).empty()) finish_sending(send);
-  return true;
+void Matcher::write(Operation& send) {
+  if (channel_to(send.peer).write_slot(send.fifo, send.slots, next_piece(send))) {
+    note_progress(send);
+    ++send.slots;
+    if (next_piece(send).empty()) return finish_sending(send);
+  }
+  streaming_.push(send);
 }
 
 // A peer may take the data and then leave or die, and its acknowledgement may be lost. So a send
@@ -236,21 +279,20 @@ bool Matcher::is_delivered(const Operation& send) {
 void Matcher::finish_sending(Operation& send) {
   Channel& channel = channel_to(send.peer);
   send.mark = channel.mark();
-  send.state = channel.has_delivered(send.mark) ? State::done : State::sent;
+  channel.has_delivered(send.mark) ? finish(send) : peers_[send.peer].sent.push(send);
 }
 
-bool Matcher::read(Operation& receive) {
+void Matcher::read(Operation& receive) {
   Fifo& fifo = fifos_[receive.fifo];
-  if (fifo.slots_written == receive.slots) return false;
+  if (fifo.slots_written == receive.slots) return streaming_.push(receive);
   const Bytes piece = next_piece(receive);
   copy({fifo.slots.at(receive.slots % Fifo::kSlots).data(), piece.size()}, piece.data());
   fifo.slots_read = ++receive.slots;
   channel_to(receive.peer).note_slot_read(receive.fifo);
-  if (next_piece(receive).empty()) {
-    granted_.reset(receive.fifo);
-    receive.state = State::done;
-  }
-  return true;
+  note_progress(receive);
+  if (!next_piece(receive).empty()) return streaming_.push(receive);
+  granted_.reset(receive.fifo);
+  finish(receive);
 }
 
 std::optional<Error> Matcher::take_mismatch() {

@@ -8,9 +8,10 @@
 #pragma once
 
 #include <bitset>
-#include <list>
+#include <map>
 #include <memory_resource>
 #include <optional>
+#include <utility>
 #include <vector>
 
 #include <unisono/transfer.hpp>
@@ -26,38 +27,43 @@ inline constexpr int kCollectiveTag = -1;
 struct Batch;
 
 struct Operation {
-  enum class State : uint8_t {
-    unsent,    // a send, before its envelope is in the ring
-    offered,   // a send that waits for a grant or a refusal
-    writing,   // a send that is writing to a granted FIFO
-    sent,      // a send whose data is on its way to another host
-    posted,    // a receive with no message yet
-    granting,  // a receive that waits for a free FIFO, and for ring space to send the grant
-    refusing,  // a receive that waits for ring space to refuse a mismatched offer
-    reading,   // a receive that is reading from its FIFO
-    done,
-  };
-
-  Operation(const Transfer& what, Batch& owner)
-      : transfer(what),
-        batch(&owner),
-        peer(what.peer()),
-        state(what.is_send() ? State::unsent : State::posted) {}
+  Operation(const Transfer& what, Batch& owner, bool& has_moved)
+      : transfer(what), batch(&owner), moved(&has_moved), peer(what.peer()) {}
 
   Transfer transfer;
   Batch* batch;
-  int peer;  // any_source until a message is matched
-  State state;
-  bool fresh = true;
-  bool moved = false;  // has made progress since the Mailbox last cleared this flag
+  bool* moved;  // set whenever the operation makes progress
+  int peer;     // any_source until a message is matched
+  bool is_done = false;
   uint8_t fifo = 0;
-  uint64_t id = 0;
+  uint64_t id = 0;     // of its offer; for a receive that has no message yet, its place in line
   uint64_t slots = 0;  // written or read so far
-  uint64_t mark = 0;   // Channel::mark() after the last data, in state `sent`
+  uint64_t mark = 0;   // Channel::mark() after a send's last data
   std::optional<Error> error;
+  Operation* next = nullptr;  // in the OperationQueue that holds it
 };
 
-// For one thread at a time.
+// First in, first out. It links the operations themselves, so it never allocates.
+class OperationQueue {
+ public:
+  Operation* front() const { return first_; }
+
+  void push(Operation& operation) {
+    operation.next = nullptr;
+    (first_ == nullptr ? first_ : last_->next) = &operation;
+    last_ = &operation;
+  }
+
+  // Null if the queue is empty.
+  Operation* pop() { return first_ == nullptr ? nullptr : std::exchange(first_, first_->next); }
+
+ private:
+  Operation* first_ = nullptr;
+  Operation* last_ = nullptr;
+};
+
+// A pending operation is in exactly one queue or index, according to what it waits for. So the cost
+// of progress does not grow with the number that are pending. For one thread at a time.
 class Matcher {
  public:
   // The other ranks, on whatever transport reaches each.
@@ -81,12 +87,20 @@ class Matcher {
         group_(peers),
         fifos_(fifos),
         peers_(size),
-        operations_(&memory),
-        unexpected_(&memory) {}
+        posted_(&memory),
+        unexpected_(&memory),
+        offered_(&memory) {
+    busy_peers_.reserve(size);
+  }
 
-  // The pending operations, in the order posted. The caller appends new ones, and removes those
-  // that are done.
-  std::pmr::list<Operation>& operations() { return operations_; }
+  // The caller keeps `operation` alive until take_done() has returned it, or until clear().
+  void post(Operation& operation) noexcept { fresh_.push(operation); }
+  // The next operation that has ended, or null.
+  Operation* take_done() { return done_.pop(); }
+  // Ends a receive with `error`, unless it has been matched. Returns whether it did.
+  bool cancel(Operation& receive, const Error& error);
+  // Forgets all pending operations.
+  void clear();
 
   // Makes all the progress that is possible without blocking. Returns false if there was none.
   bool advance();
@@ -95,45 +109,66 @@ class Matcher {
   std::optional<Error> take_mismatch();
 
  private:
+  // Orders receives, and messages, by tag, then by source, and then by age.
+  struct Key {
+    int tag;
+    int source;
+    uint64_t age;
+
+    auto operator<=>(const Key&) const = default;
+  };
+
   // An unexpected message, in MPI's sense: one that arrived before a matching receive was posted.
   struct Unexpected {
-    int source;
     Envelope envelope;
     std::pmr::vector<std::byte> data;
   };
 
   struct Peer {
     Channel* channel = nullptr;  // opened at first use
-    uint64_t drained_in = 0;     // the last pass of advance() that drained this peer's messages
-    uint64_t blocked_in = 0;     // the last pass that found the ring to this peer full
+    size_t pending = 0;          // operations with this peer
+    bool is_busy = false;        // listed in `busy_peers_`
+    OperationQueue unsent = {};  // sends whose envelope is not yet in the ring
+    OperationQueue sent = {};    // sends whose data is on its way to another host
   };
 
   Channel& channel_to(int rank);
-  std::pmr::list<Operation>::iterator first_fresh();
-  void match_unexpected(Operation& receive);
+  void add_pending(int peer);
+  void note_progress(Operation& operation);
+  void finish(Operation& operation);
+
+  void admit(Operation& operation);
+  void serve(int rank);
   void drain(int source);
   void take_message(int source, Cell& cell);
   void take_answer(const Envelope& answer, int source);
   void match(Operation& receive, int source, const Envelope& envelope, const std::byte* data);
-
-  bool step(Operation& operation);
-  bool send_envelope(Operation& send);
-  bool answer(Operation& receive);
-  bool write(Operation& send);
+  bool send_envelope(OperationQueue& unsent);
+  void answer_offers();
+  void write(Operation& send);
   void finish_sending(Operation& send);
   bool is_delivered(const Operation& send);
-  bool read(Operation& receive);
+  void read(Operation& receive);
 
   int rank_;
   int size_;
   Peers& group_;
   std::span<Fifo, kFifos> fifos_;
   std::vector<Peer> peers_;
-  std::pmr::list<Operation> operations_;
-  std::pmr::list<Unexpected> unexpected_;
+  std::vector<int> busy_peers_;
+  size_t any_source_receives_ = 0;
+
+  OperationQueue fresh_;                   // not yet seen by advance()
+  std::pmr::map<Key, Operation*> posted_;  // receives that have no message yet
+  std::pmr::map<Key, Unexpected> unexpected_;
+  std::pmr::map<uint64_t, Operation*> offered_;  // sends that wait for a grant or a refusal, by id
+  OperationQueue answering_;                     // receives that have yet to grant or refuse
+  OperationQueue streaming_;                     // operations that are using a FIFO
+  OperationQueue done_;
+
   std::bitset<kFifos> granted_;
   uint64_t pass_ = 0;
-  uint64_t offers_ = 0;
+  uint64_t last_id_ = 0;
   bool moved_ = false;
 };
 

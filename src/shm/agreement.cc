@@ -9,10 +9,25 @@
 #include <fmt/format.h>
 
 #include "core/errors.hpp"
+#include "core/text.hpp"
 #include "core/vote.hpp"
 
 namespace unisono::internal {
 namespace {
+
+// The bytes that one rank sends to another, and the bytes that it expects from that rank. For a
+// permute, each field is 1 or 0, for yes or no.
+struct Traffic {
+  uint64_t sent;
+  uint64_t expected;
+};
+
+struct QuotedLabel {
+  static constexpr size_t kMostShown = 200;
+
+  uint64_t hash;
+  std::array<char, 248> text;
+};
 
 class ShmPeerCalls final : public PeerCalls {
  public:
@@ -22,6 +37,7 @@ class ShmPeerCalls final : public PeerCalls {
   int rank_of(int rank) const override { return team_.member().rank_of(rank); }
 
   CallDescriptor descriptor(int rank) const override {
+    if (!descriptors_.empty()) return descriptors_[rank];
     const Flag& flag = round_.flag(rank);
     return {flag.signature, flag.block_bytes, flag.checksum};
   }
@@ -32,19 +48,22 @@ class ShmPeerCalls final : public PeerCalls {
     return cause.unpack();
   }
 
-  void publish_traffic(std::span<const Traffic> own) override {
+  void exchange_details(ConstBytes own) override {
+    // After one more round, a faster rank may overwrite the flags of the first.
+    std::vector<CallDescriptor> kept(size());
+    for (int rank = 0; rank < size(); ++rank) kept[rank] = descriptor(rank);
+    descriptors_ = std::move(kept);
     round_ = team_.next_round();
-    copy(std::as_bytes(own), round_.stage(team_.rank()));
+    copy(own, round_.stage(team_.rank()));
     team_.synchronise(round_);
   }
 
-  Traffic traffic(int rank, int peer) const override {
-    return reinterpret_cast<const Traffic*>(round_.stage(rank))[peer];
-  }
+  const std::byte* details_of(int rank) const override { return round_.stage(rank); }
 
  private:
   Team& team_;
   Round round_;
+  std::vector<CallDescriptor> descriptors_;
 };
 
 class MismatchSearch {
@@ -54,6 +73,9 @@ class MismatchSearch {
 
   bool run() {
     check_refusals();
+    uint64_t checksum = 0;
+    for (int rank = 0; rank < size_; ++rank) checksum += peers_.descriptor(rank).checksum;
+    if (checksum != 0) check_labels();
     require(
         "called", [](const CallDescriptor& descriptor) { return descriptor.signature.collective; },
         [](uint64_t value) { return std::string(kShapes.at(value).name); });
@@ -66,8 +88,6 @@ class MismatchSearch {
         [](uint64_t value) { return std::to_string(value); });
     if (!call_.shape().uneven()) require_equal_blocks();
 
-    uint64_t checksum = 0;
-    for (int rank = 0; rank < size_; ++rank) checksum += peers_.descriptor(rank).checksum;
     if (checksum != 0) reject_traffic();
     return !values_differ([&](int rank) { return peers_.descriptor(rank).signature.algorithm; },
                           size_);
@@ -112,6 +132,22 @@ class MismatchSearch {
     throw Rejection(Error(first.code(), text, refusers));
   }
 
+  void check_labels() {
+    QuotedLabel own{hash_label(call_.label), {}};
+    quote(call_.label, QuotedLabel::kMostShown).copy(own.text.data(), own.text.size() - 1);
+    peers_.exchange_details(std::as_bytes(std::span(&own, 1)));
+    const auto label_of = [&](int rank) {
+      return reinterpret_cast<const QuotedLabel*>(peers_.details_of(rank));
+    };
+    require_all([&](int rank) { return label_of(rank)->hash; }, "passed",
+                [&](uint64_t hash) {
+                  int rank = 0;
+                  while (label_of(rank)->hash != hash) ++rank;
+                  return hash == 0 ? "no label"
+                                   : std::string("the label ") + label_of(rank)->text.data();
+                });
+  }
+
   // A rank that passes only default-constructed buffers is left out of the comparison of dtypes.
   void check_dtypes() {
     const auto dtype_of_rank = [&](int rank) -> std::optional<uint64_t> {
@@ -148,12 +184,14 @@ class MismatchSearch {
       mine[peer] = permutes ? Traffic{is_target ? 1U : 0U, call_.source == peer ? 1U : 0U}
                             : Traffic{call_.in.block(peer).size(), call_.out.block(peer).size()};
     }
-    peers_.publish_traffic(mine);
+    peers_.exchange_details(std::as_bytes(std::span(mine)));
     if (!permutes) compare_block_counts();
     reject_pairs(permutes);
   }
 
-  Traffic traffic(int rank, int peer) const { return peers_.traffic(rank, peer); }
+  Traffic traffic(int rank, int peer) const {
+    return reinterpret_cast<const Traffic*>(peers_.details_of(rank))[peer];
+  }
 
   // Checks the counts that every rank passes, for which the ranks outside the majority are blamed.
   void compare_block_counts() const {

@@ -15,13 +15,6 @@ struct CallDescriptor {
   uint64_t checksum;
 };
 
-// The bytes that one rank sends to another, and the bytes that it expects from that rank. For a
-// permute, each field is 1 or 0, for yes or no.
-struct Traffic {
-  uint64_t sent;
-  uint64_t expected;
-};
-
 // Access to what every rank passed to a call. All ranks call these methods in the same order, so an
 // implementation may use a collective to answer.
 class PeerCalls {
@@ -30,9 +23,10 @@ class PeerCalls {
   virtual int rank_of(int rank) const { return rank; }
   virtual CallDescriptor descriptor(int rank) const = 0;
   virtual Error refusal(int rank) = 0;
-  // Publishes this rank's traffic with each peer. Afterwards traffic() can read any rank's.
-  virtual void publish_traffic(std::span<const Traffic> own) = 0;
-  virtual Traffic traffic(int rank, int peer) const = 0;
+  // An all-gather of details that the descriptors lack. Every rank passes as many bytes. Afterwards
+  // details_of() can read any rank's, until the next exchange.
+  virtual void exchange_details(ConstBytes own) = 0;
+  virtual const std::byte* details_of(int rank) const = 0;
 
  protected:
   ~PeerCalls() = default;

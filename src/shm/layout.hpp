@@ -118,7 +118,9 @@ struct RankState {
   // Read often, and seldom written.
   alignas(kLinePair) std::atomic<Presence> presence;
   std::atomic<uint32_t> mismatch_reports;  // pending reports of its mismatched eager sends
+  std::atomic<bool> is_closing;            // see GroupHealth::announce_closing
   Doorbell p2p_bell;
+  uint64_t quota_owner;  // see CpuQuota
   Token process;
   int32_t pid;
   std::atomic<int32_t> rank;  // its rank in the communicator

@@ -22,11 +22,12 @@ Mailbox::Mailbox(Member& member)
     : member_(member),
       arena_(Fd(), kArenaBytes),
       arena_resource_(arena_.data(), arena_.bytes()),
-      pool_({.max_blocks_per_chunk = 32, .largest_required_pool_block = 4096}, &arena_resource_),
+      pool_({.max_blocks_per_chunk = 1024, .largest_required_pool_block = 4096}, &arena_resource_),
       matcher_(member.rank(), member.size(), *this,
                std::span<Fifo, kFifos>(&member.segment().fifo(member.local_rank(), 0), kFifos),
                pool_),
-      batches_(&pool_) {
+      batches_(&pool_),
+      ended_(&pool_) {
   rings_.reserve(member.local_size());
   for (int peer = 0; peer < member.local_size(); ++peer)
     rings_.emplace_back(member.segment(), member.local_rank(), peer);
@@ -54,20 +55,25 @@ void Mailbox::post(std::span<const Transfer> transfers, Millis timeout, Completi
     const int peer = transfer.peer();
     if (!transfer.is_send()) continue;
     member_.check_on(peer);
-    if (member_.is_gone(peer)) {
+    if (member_.presence_of(peer) > Presence::joined) {
       member_.fail(member_.loss(name_transfer(member_, transfer), {&peer, 1}));
     }
   }
   member_.throw_if_failed();
   {
     const auto held = lock();
-    std::pmr::list<Batch> batch(&pool_);
-    batch.push_back({&completion, timeout, transfers.size(),
-                     !transfers.empty() && transfers[0].tag() == kCollectiveTag});
-    std::pmr::list<Operation> operations(&pool_);
-    for (const Transfer& transfer : transfers) operations.emplace_back(transfer, batch.back());
-    matcher_.operations().splice(matcher_.operations().end(), operations);
-    batches_.splice(batches_.end(), batch);
+    std::pmr::list<Batch> fresh(&pool_);
+    fresh.push_back({&completion, timeout, transfers.size(),
+                     !transfers.empty() && transfers[0].tag() == kCollectiveTag,
+                     std::pmr::list<Operation>(&pool_)});
+    Batch& batch = fresh.back();
+    batch.position = fresh.begin();
+    for (const Transfer& transfer : transfers)
+      batch.operations.emplace_back(transfer, batch, batch.has_moved);
+    // Nothing below can throw.
+    for (Operation& operation : batch.operations) matcher_.post(operation);
+    std::pmr::list<Batch>& list = transfers.empty() ? ended_ : batches_;
+    list.splice(list.end(), fresh);
   }
   member_.state().p2p_bell.ring();
 }
@@ -107,31 +113,26 @@ bool Mailbox::advance() {
     member_.fail(current_error());
   }
   if (failed) {
-    for (Operation& operation : matcher_.operations()) {
-      if (std::exchange(operation.state, Operation::State::done) == Operation::State::done)
-        continue;
-      operation.batch->error = member_.failure();
-    }
+    moved |= end_batches();
+    matcher_.clear();
+    for (Batch& batch : batches_) batch.error = member_.failure();
+    ended_.splice(ended_.end(), batches_);
   }
   return end_batches() || moved;
 }
 
 bool Mailbox::end_batches() {
-  matcher_.operations().remove_if([](Operation& operation) {
-    Batch& batch = *operation.batch;
-    if (std::exchange(operation.moved, false)) batch.wait.reset();
-    if (operation.state != Operation::State::done) return false;
-    if (!batch.error) batch.error = std::move(operation.error);
-    --batch.unfinished;
-    return true;
-  });
-  const size_t ended = batches_.remove_if([&](Batch& batch) {
-    if (batch.unfinished != 0) return false;
+  while (Operation* operation = matcher_.take_done()) {
+    Batch& batch = *operation->batch;
+    if (!batch.error) batch.error = std::move(operation->error);
+    if (--batch.unfinished == 0) ended_.splice(ended_.end(), batches_, batch.position);
+  }
+  if (ended_.empty()) return false;
+  for (; !ended_.empty(); ended_.pop_front()) {
+    Batch& batch = ended_.front();
     batch.completion->complete(batch.error || batch.is_collective ? std::move(batch.error)
                                                                   : matcher_.take_mismatch());
-    return true;
-  });
-  if (ended == 0) return false;
+  }
   peer_check_.note_progress();
   // Relaxed: the flag guards no memory. check_batches() sets it again if a thread is still blocked.
   member_.state().blocked_on_transfers.store(0, std::memory_order_relaxed);
@@ -139,43 +140,68 @@ bool Mailbox::end_batches() {
   return true;
 }
 
-// Throws if a batch has lost its peer, or is out of time.
+// Throws if a batch has lost its peer, or is out of time. This visits every pending operation, so
+// if there are very many, it runs less often, and takes at most a tenth of the time.
 void Mailbox::check_batches() {
   const auto held = lock();
+  if (!next_check_.expired()) return;
+  const Deadline check(Millis(0));
+  if (peer_check_.update(member_)) check_for_losses();
+  for (const Batch& batch : batches_) {
+    for (const Operation& operation : batch.operations) {
+      if (operation.is_done) continue;
+      if (RemoteRanks* remote = member_.remote()) remote->refresh(operation.peer);
+      if (batch.completion->blocks() && !batch.is_collective)
+        member_.note_block(member_.state().blocked_on_transfers, operation.peer);
+    }
+  }
+  constexpr Millis kLongestPause{500};
+  next_check_ = Deadline(std::min(10 * check.elapsed(), kLongestPause));
+  check_deadlines();
+}
+
+void Mailbox::check_for_losses() {
   // First receive all that a rank sent before it left or died. Whatever is still missing from that
   // rank will never arrive.
-  if (peer_check_.update(member_)) {
-    while (matcher_.advance()) end_batches();
-    if (auto loss = find_loss()) throw Error(*loss);
-  }
-  for (const Operation& operation : matcher_.operations()) {
-    if (RemoteRanks* remote = member_.remote()) remote->refresh(operation.peer);
-    if (operation.batch->completion->blocks() && !operation.batch->is_collective)
-      member_.note_block(member_.state().blocked_on_transfers, operation.peer);
-  }
+  while (matcher_.advance()) end_batches();
   for (Batch& batch : batches_) {
-    if (!batch.wait) batch.wait.emplace(member_.rank(), batch.timeout, member_.options());
+    for (Operation& operation : batch.operations) {
+      const bool is_send = operation.transfer.is_send();
+      if (operation.is_done || !(is_send ? peer_check_.cannot_receive(operation.peer)
+                                         : peer_check_.is_lost(operation.peer)))
+        continue;
+      const Error loss = member_.loss(name_transfer(member_, operation.transfer),
+                                      member_.awaited_ranks(operation.peer));
+      // A standing receive is often left over when its source ends in good order. That is no reason
+      // to fail the ranks that are still working.
+      const bool is_left_over =
+          batch.is_standing() && member_.presence_of(loss.ranks()[0]) != Presence::dead;
+      if (!is_left_over || !matcher_.cancel(operation, loss)) throw Error(loss);
+    }
+  }
+  end_batches();
+}
+
+void Mailbox::check_deadlines() {
+  bool has_warned = false;
+  for (Batch& batch : batches_) {
+    if (batch.is_standing()) continue;
+    if (std::exchange(batch.has_moved, false) || !batch.wait)
+      batch.wait.emplace(member_.rank(), batch.timeout, member_.options());
+    // One warning stands for all async batches that are stuck at the same time.
+    if (has_warned && !batch.completion->blocks()) batch.wait->skip_warning();
     Absence absence;
     const auto late = batch.wait->check_deadline([&] { return absence = absence_of(batch); });
     if (late) throw member_.loss_if_dead(absence.call, *late);
+    has_warned |= batch.wait->has_warned();
   }
-}
-
-std::optional<Error> Mailbox::find_loss() {
-  for (const Operation& operation : matcher_.operations()) {
-    if (peer_check_.is_lost(operation.peer)) {
-      return member_.loss(name_transfer(member_, operation.transfer),
-                          member_.awaited_ranks(operation.peer));
-    }
-  }
-  return std::nullopt;
 }
 
 Absence Mailbox::absence_of(const Batch& batch) {
   std::string call;
   std::set<int> ranks;
-  for (const Operation& operation : matcher_.operations()) {
-    if (operation.batch != &batch) continue;
+  for (const Operation& operation : batch.operations) {
+    if (operation.is_done) continue;
     if (call.empty()) call = name_transfer(member_, operation.transfer);
     for (const int rank : member_.awaited_ranks(operation.peer)) ranks.insert(rank);
   }

@@ -5,6 +5,8 @@
 #include <memory_resource>
 #include <mutex>
 
+#include <unisono/executor.hpp>
+
 #include "core/transfers.hpp"
 #include "core/wait.hpp"
 #include "p2p/matcher.hpp"
@@ -14,10 +16,16 @@
 namespace unisono::internal {
 
 struct Batch {
+  // Whether the batch may rightly stay pending for the whole job, with nobody waiting for it.
+  bool is_standing() const { return timeout == no_timeout && !completion->blocks(); }
+
   Completion* completion;
   Millis timeout;
   size_t unfinished;
   bool is_collective;
+  std::pmr::list<Operation> operations;
+  std::pmr::list<Batch>::iterator position = {};
+  bool has_moved = false;  // since the last check of its deadline
   std::optional<Error> error = {};
   // The batch's time-out. It starts at the first check after the batch last made progress.
   std::optional<SupervisedWait> wait = {};
@@ -49,7 +57,8 @@ class Mailbox final : private Matcher::Peers {
   bool advance();
   bool end_batches();
   void check_batches();
-  std::optional<Error> find_loss();
+  void check_for_losses();
+  void check_deadlines();
   Absence absence_of(const Batch& batch);
 
   Member& member_;
@@ -65,6 +74,8 @@ class Mailbox final : private Matcher::Peers {
   Matcher matcher_;
   PeerCheck peer_check_;
   std::pmr::list<Batch> batches_;
+  std::pmr::list<Batch> ended_;  // whose completions are yet to be called
+  Deadline next_check_{Millis(0)};
 };
 
 }  // namespace unisono::internal

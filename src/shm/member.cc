@@ -14,6 +14,19 @@
 
 namespace unisono::internal {
 
+namespace {
+
+// How many of this process's groups have more ranks than their CPU quota. The quota is shared, so
+// the process's smaller groups must spare it too.
+std::atomic<int>& groups_over_quota() {
+  struct Count {
+    std::atomic<int> value{0};
+  };
+  return per_process<Count>().value;
+}
+
+}  // namespace
+
 Member::Member(std::shared_ptr<Segment> segment, GroupPosition position, Options options)
     : segment_(std::move(segment)),
       header_(segment_->header()),
@@ -29,11 +42,13 @@ Member::Member(std::shared_ptr<Segment> segment, GroupPosition position, Options
   for (const int cpu : allowed_cpus()) header_.cpus.at(cpu / 64) |= uint64_t{1} << (cpu % 64);
   state().process = process_identity();
   state().pid = getpid();
+  if (quota_) state().quota_owner = quota_->owner;
   if (segment_->sharing() == Sharing::processes) lifeline_.emplace(state().lifeline);
   state().presence = Presence::joined;
 }
 
 Member::~Member() {
+  if (is_over_quota_) --groups_over_quota();
   state().presence = Presence::left;
   ring_all();
   // After a shrink, the new segment keeps the same file open. So the last rank to leave the old
@@ -57,7 +72,7 @@ PeerState Member::peer_state(int rank) const {
   const std::optional<int> local = local_rank_of(rank);
   if (!local) return remote_ != nullptr ? remote_->peer_state(rank) : PeerState();
   const RankState& theirs = segment_->state_of(*local);
-  return {theirs.presence, theirs.is_blocked(), theirs.last_call};
+  return {theirs.presence, theirs.is_blocked(), theirs.last_call, theirs.is_closing};
 }
 
 void Member::wait_slowly(Doorbell& bell, Millis timeout, FunctionRef<bool()> is_over,
@@ -85,7 +100,7 @@ void Member::wait_slowly(Doorbell& bell, Millis timeout, FunctionRef<bool()> is_
   const std::optional<Error> error = caught([&] {
     SupervisedWait(rank(), timeout, options_)
         .until(
-            bell, spin_, progress_and_test, before_sleep, [&] { return absence = describe(); },
+            bell, &spin_, progress_and_test, before_sleep, [&] { return absence = describe(); },
             remote_ != nullptr ? kLongestNapAcrossHosts : kLongestNap);
   });
   if (error) fail(error->code() == Code::timeout ? loss_if_dead(absence.call, *error) : *error);
@@ -123,7 +138,12 @@ void Member::start() noexcept {
   for (int local = 0; local < local_size(); ++local) in_one_process_ &= shares_process_with(local);
   int cpus = 0;
   for (const auto& word : header_.cpus) cpus += std::popcount(word.load());
-  spin_ = local_size() <= cpus ? Spin::yes : Spin::no;
+  int sharing_quota = 0;
+  for (int local = 0; quota_ && local < local_size(); ++local)
+    sharing_quota += segment_->state_of(local).quota_owner == quota_->owner ? 1 : 0;
+  is_over_quota_ = quota_ && std::min(sharing_quota, cpus) > quota_->cpus;
+  if (is_over_quota_) ++groups_over_quota();
+  spin_.configure(local_size() > cpus, &groups_over_quota());
 }
 
 Error Member::first_failure_here() const {
@@ -168,7 +188,14 @@ void Member::check_lifelines_in_turn() {
   checks_seen_ = seen;
 }
 
-bool Member::is_gone(int rank) const { return presence_of(rank) > Presence::joined; }
+bool Member::is_gone(int rank) const {
+  return presence_of(rank) > Presence::joined || is_closing(rank);
+}
+
+bool Member::is_closing(int rank) const {
+  const std::optional<int> local = local_rank_of(rank);
+  return local ? segment_->state_of(*local).is_closing.load() : peer_state(rank).is_closing;
+}
 
 // Avoids peer_state() for a local rank: that would read a cache line which the rank writes in every
 // call.
@@ -191,7 +218,7 @@ Error Member::loss(std::string_view call, std::span<const int> needed) const {
   for (const int rank : needed) {
     const Presence presence = presence_of(rank);
     if (presence == Presence::dead) dead.push_back(rank);
-    if (presence == Presence::left) left.push_back(rank);
+    if (presence != Presence::dead && is_gone(rank)) left.push_back(rank);
   }
   const std::vector<int>& lost = dead.empty() ? left : dead;
   const char* fate = !dead.empty()      ? (local_rank_of(dead[0]) ? "died or exited"

@@ -12,6 +12,7 @@
 
 #include "core/call.hpp"
 #include "core/wait.hpp"
+#include "os/container.hpp"
 #include "shm/lifeline.hpp"
 #include "shm/remote_ranks.hpp"
 #include "shm/segment.hpp"
@@ -61,7 +62,7 @@ class Member {
   void wait(Doorbell& bell, Millis timeout, const Ready& ready, const CheckPeers& check_peers,
             const Describe& describe) {
     const auto is_over = [&] { return ready() || failed(); };
-    if (remote_ == nullptr && spin_briefly(spin_, is_over)) return;
+    if (remote_ == nullptr && spin_.spin_briefly(is_over)) return;
     wait_slowly(bell, timeout, is_over, check_peers, describe);
   }
 
@@ -103,8 +104,9 @@ class Member {
   // Waiting ranks share the work that way.
   void check_lifelines_in_turn();
 
-  // Whether `rank` has left, or has been found dead by an earlier check.
+  // Whether `rank` has left, has been found dead by an earlier check, or is closing.
   bool is_gone(int rank) const;
+  bool is_closing(int rank) const;
 
   std::vector<int> ranks_that_are(Presence presence) const;
 
@@ -152,7 +154,9 @@ class Member {
   RemoteRanks* remote_ = nullptr;
   Options options_;
   bool in_one_process_ = true;
-  Spin spin_ = Spin::no;
+  SpinPolicy spin_;
+  std::optional<CpuQuota> quota_ = cpu_quota();
+  bool is_over_quota_ = false;
   std::mutex failure_mutex_;
   std::atomic<uint64_t> checks_seen_{0};
   std::optional<Lifeline> lifeline_;

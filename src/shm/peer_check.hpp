@@ -22,7 +22,8 @@ class PeerCheck {
     for (int rank = 0; rank < member.size(); ++rank) {
       if (rank == member.rank()) continue;
       const PeerState peer = member.peer_state(rank);
-      gone_[rank] = peer.presence > Presence::joined;
+      unreachable_[rank] = peer.presence > Presence::joined;
+      gone_[rank] = unreachable_[rank] || peer.is_closing;
       any_dead |= peer.presence == Presence::dead;
       all_gone_ &= gone_[rank];
       all_idle &= gone_[rank] || peer.blocked;
@@ -43,6 +44,9 @@ class PeerCheck {
                                 : gone_[source];
   }
 
+  // A rank that is closing sends no more, but still receives.
+  bool cannot_receive(int target) const { return unreachable_[target]; }
+
  private:
   // How long all ranks must stay blocked to count as stuck. A rank that is about to wake still
   // appears blocked.
@@ -50,6 +54,7 @@ class PeerCheck {
   static constexpr Millis kStalemateAcrossHosts{400};
 
   std::bitset<kMaxRanks> gone_;
+  std::bitset<kMaxRanks> unreachable_;
   bool all_gone_ = false;
   std::optional<Deadline> stalemate_;
 };

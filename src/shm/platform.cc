@@ -10,6 +10,7 @@
 #include "core/errors.hpp"
 #include "core/text.hpp"
 #include "net/unix_socket.hpp"
+#include "os/container.hpp"
 
 namespace unisono::internal {
 
@@ -25,6 +26,7 @@ std::string probe_host() {
 }
 
 std::shared_ptr<void> allocate_on_host(size_t bytes, int /*device*/) {
+  require_memory(bytes);
   void* data = nullptr;
   if (bytes > PTRDIFF_MAX || posix_memalign(&data, getpagesize(), bytes) != 0) {
     throw Error(Code::out_of_memory, fmt::format("cannot allocate {}", format_size(bytes)));

@@ -13,6 +13,7 @@ struct PeerState {
   Presence presence = Presence::joined;
   bool blocked = false;
   std::optional<uint64_t> last_call = {};  // encoded like RankState::last_call
+  bool is_closing = false;
 };
 
 // Thread-safe.

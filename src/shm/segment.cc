@@ -37,7 +37,8 @@ Segment::Offsets::Offsets(const SegmentSpec& spec) {
   const auto ranks = static_cast<size_t>(spec.size);
   cell_bytes = std::min(std::bit_floor(kRingsBytes / (ranks * kRingCells)), kPage);
   states = states_offset(ranks);
-  areas = round_up(states + (ranks * sizeof(RankState)), kPage);
+  small_stages = round_up(states + (ranks * sizeof(RankState)), kPage);
+  areas = small_stages + (2 * ranks * kSmallStageBytes);
   fifos = 3 * spec.stage_bytes;
   receipts = fifos + (kFifos * sizeof(Fifo));
   rings = round_up(receipts + (ranks * sizeof(Receipt)), kPage);
@@ -90,8 +91,8 @@ std::shared_ptr<Segment> Segment::successor(int size) {
 }
 
 void Segment::discard_bulk() const {
-  discard_pages(memory_, start_ + offsets_.areas,
-                offsets_.end - offsets_.areas + extension_.bytes());
+  discard_pages(memory_, start_ + offsets_.small_stages,
+                offsets_.end - offsets_.small_stages + extension_.bytes());
 }
 
 }  // namespace unisono::internal

@@ -9,6 +9,8 @@
 
 namespace unisono::internal {
 
+inline constexpr size_t kSmallStageBytes = 16 << 10;
+
 enum class Sharing : bool { threads, processes };
 
 // Pages are allocated at first touch, and a stage is first touched by the rank that owns it.
@@ -52,6 +54,11 @@ class Segment {
   std::byte* stage(int rank, size_t parity) const {
     return at<std::byte>(area(rank) + (parity * stage_bytes()));
   }
+  // A second, small stage. The small stages of all ranks lie side by side, whereas each of the
+  // other stages costs whoever reads it a page of page tables.
+  std::byte* small_stage(int rank, size_t parity) const {
+    return at<std::byte>(offsets_.small_stages + (((parity * size()) + rank) * kSmallStageBytes));
+  }
   // The rank's pair buffers, which together are as large as one stage.
   std::byte* pair_buffers(int rank) const { return stage(rank, 2); }
   Fifo& fifo(int receiver, size_t index) const {
@@ -70,13 +77,14 @@ class Segment {
   size_t bytes_per_rank() const { return offsets_.end / size(); }
 
  private:
-  // A segment holds the header, the flags and the rank states, and then an area for each rank. An
-  // area starts with the rank's two stages and its pair buffers.
+  // A segment holds the header, the flags, the rank states, the small stages, and then an area for
+  // each rank. An area starts with the rank's two stages and its pair buffers.
   struct Offsets {
     explicit Offsets(const SegmentSpec& spec);
 
     size_t cell_bytes;
     size_t states;
+    size_t small_stages;
     size_t areas;
     size_t fifos;  // this and the next two are offsets within an area
     size_t receipts;

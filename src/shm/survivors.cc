@@ -67,7 +67,7 @@ std::vector<int> agree_on_survivors(Member& member, const Options& options) {
   };
   // The last rank to call shrink() finds all the others there, and decides without waiting.
   if (header.first_to_decide == 0) decide();
-  await_slowly(header.bell, Spin::no, [&] { return header.first_to_decide != 0; }, decide);
+  await_slowly(header.bell, nullptr, [&] { return header.first_to_decide != 0; }, decide);
 
   const auto& chosen =
       member.segment().state_of(static_cast<int>(header.first_to_decide) - 1).survivors;

@@ -90,6 +90,12 @@ class alignas(kLinePair) Team {
   // The size of one rank's share, when a stage is divided among the ranks in whole cache lines.
   size_t share_bytes() const { return share_bytes_; }
 
+  // Whether small calls use the small stages. In a small team, page tables cost little.
+  bool is_large() const { return size_ > 16; }
+  std::byte* small_stage(const Round& round, int rank) const {
+    return segment_.small_stage(rank, round.sequence() % 2);
+  }
+
   // The scope of one collective that the user called. Numbers the call, and publishes its start and
   // end.
   class InCall {

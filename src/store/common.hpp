@@ -20,6 +20,8 @@ void check_token(std::string_view token);
 class Addressed {
  public:
   virtual std::optional<Address> address() const = 0;
+  // Whether the latest try to connect found no server.
+  virtual bool is_absent() const = 0;
 
  protected:
   ~Addressed() = default;

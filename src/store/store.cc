@@ -71,6 +71,11 @@ class PrefixedStore final : public Store, public internal::Addressed {
     return internal::server_address_of(*store_);
   }
 
+  bool is_absent() const override {
+    const auto* addressed = dynamic_cast<const Addressed*>(store_.get());
+    return addressed != nullptr && addressed->is_absent();
+  }
+
   void set(std::string_view key, std::string_view value, Millis timeout) override {
     store_->set(prefix_ + std::string(key), value, timeout);
   }

@@ -1,4 +1,5 @@
 // The client of the TCP store, which tcp_store() returns.
+#include <atomic>
 #include <mutex>
 #include <vector>
 
@@ -30,6 +31,7 @@ class TcpStore final : public Store, public Addressed {
       : address_(std::move(address)), token_(std::move(token)) {}
 
   std::optional<Address> address() const override { return address_; }
+  bool is_absent() const override { return is_absent_; }
 
   void set(std::string_view key, std::string_view value, Millis timeout) override {
     check_entry(key, value);
@@ -56,6 +58,7 @@ class TcpStore final : public Store, public Addressed {
         Connection fresh =
             connect_to(address_, Deadline(std::max(deadline.left(kLongestWait), kGrace)));
         why = fresh.why;
+        is_absent_ = !fresh.socket;
         if (fresh.socket) client.emplace(std::move(fresh.socket), token_, max_value_bytes);
       }
       if (client) {
@@ -98,6 +101,7 @@ class TcpStore final : public Store, public Addressed {
 
   Address address_;
   std::string token_;
+  std::atomic<bool> is_absent_{false};
   ForkGuard guard_;
   std::mutex mutex_;
   std::vector<Client> idle_;

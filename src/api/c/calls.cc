@@ -68,6 +68,10 @@ unisono_status unisono_executor_set_timeout(unisono_executor* executor, int64_t 
   return guarded([&] { required(executor, "executor")->timeout = Millis(millis); });
 }
 
+unisono_status unisono_executor_set_label(unisono_executor* executor, const char* label) {
+  return guarded([&] { required(executor, "executor")->label = label != nullptr ? label : ""; });
+}
+
 unisono_status unisono_executor_set_stream(unisono_executor* executor, void* stream) {
   return guarded([&] { required(executor, "executor")->stream = stream; });
 }
@@ -76,6 +80,10 @@ void unisono_executor_destroy(unisono_executor* executor) { delete executor; }
 
 unisono_status unisono_future_wait(const unisono_future* future) {
   return guarded([&] { required(future, "future")->value.wait(); });
+}
+
+unisono_status unisono_future_wait_for(const unisono_future* future, int64_t millis) {
+  return guarded([&] { required(future, "future")->value.wait(Millis(millis)); });
 }
 
 unisono_status unisono_future_ready(const unisono_future* future, int* ready) {

@@ -260,9 +260,9 @@ void Handle::release(bool aborts) {
     const ScopedCudaContext in_context(core->device);
     const auto finalize = [&] {
       UNISONO_NCCL(ncclCommFinalize, core->comm);
-      const Deadline deadline(timeout);
+      WaitDeadline deadline(timeout);
       for (Backoff backoff; !is_ready(core->comm); backoff.pause()) {
-        if (deadline.expired()) throw Error(Code::timeout, "ncclCommFinalize");
+        if (deadline.has_expired()) throw Error(Code::timeout, "ncclCommFinalize");
       }
     };
     aborts || caught(finalize) ? library().ncclCommAbort(core->comm)

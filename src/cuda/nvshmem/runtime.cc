@@ -15,9 +15,9 @@ namespace {
 
 std::unique_lock<std::mutex> lock_within(std::mutex& mutex, Millis timeout) {
   std::unique_lock lock(mutex, std::try_to_lock);
-  const Deadline deadline(timeout);
+  WaitDeadline deadline(timeout);
   for (Backoff backoff; !lock && !lock.try_lock(); backoff.pause()) {
-    if (deadline.expired())
+    if (deadline.has_expired())
       throw Error(Code::timeout, "an earlier NVSHMEM call in this process has not returned");
   }
   return lock;

@@ -24,9 +24,10 @@ class NetPeerCalls final : public PeerCalls {
     return cause.unpack();
   }
 
-  void publish_traffic(std::span<const Traffic> own) override { traffic_ = gather(own); }
-  Traffic traffic(int rank, int peer) const override {
-    return traffic_[(static_cast<size_t>(rank) * size()) + peer];
+  void exchange_details(ConstBytes own) override { details_ = gather(own); }
+
+  const std::byte* details_of(int rank) const override {
+    return &details_[details_.size() / size() * rank];
   }
 
  private:
@@ -46,7 +47,7 @@ class NetPeerCalls final : public PeerCalls {
   NetContext& net_;
   const Call& call_;
   std::vector<CallDescriptor> descriptors_;
-  std::vector<Traffic> traffic_;
+  std::vector<std::byte> details_;
 };
 
 void run_phases(NetContext& net, RecursiveDoubling& doubling, Mailbox& mailbox, const Call& call) {

@@ -62,10 +62,10 @@ class Election {
 
   void check_time() {
     if (is_interrupted(options_)) throw interruption(rank_);
-    if (grace_period_ && grace_period_->expired()) throw no_majority_error(rank_, absent());
+    if (grace_period_ && grace_period_->has_expired()) throw no_majority_error(rank_, absent());
     if (grace_period_) return;
     wait_.check_deadline([&] { return Absence{"shrink", absent()}; });
-    if (!wait_.deadline().expired()) return;
+    if (wait_.deadline().left() > Millis(0)) return;
     grace_period_.emplace(kTimeToAgree);
     acceptor_.set_overdue();
   }
@@ -160,7 +160,7 @@ class Election {
   int rank_;
   int size_;
   SupervisedWait wait_;
-  std::optional<Deadline> grace_period_;
+  std::optional<WaitDeadline> grace_period_;
   Deadline head_start_;
 
   std::optional<RequestBroadcast> pings_;  // set while this rank is the proposer

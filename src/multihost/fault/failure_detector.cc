@@ -68,7 +68,7 @@ bool FailureDetector::is_stalled(int rank) const {
 
 PeerState FailureDetector::peer_state(int rank) const {
   const KnownState& known_state = staging_.known_state(rank);
-  PeerState seen{.blocked = known_state.blocked};
+  PeerState seen{.blocked = known_state.blocked, .is_closing = known_state.is_closing};
   if (const Presence presence = known_state.presence;
       presence > Presence::joined && ticks() - known_state.gone_at >= kLossCountsAfter)
     seen.presence = presence;
@@ -139,7 +139,7 @@ void FailureDetector::send_status(int rank, uint64_t call) {
   for (const int own : map_.ranks_on(host_)) {
     const PeerState seen = member_.peer_state(own);
     states.push_back({seen.last_call.value_or(0), seen.presence, seen.blocked,
-                      staging_.known_state(own).in_call, is_stalled(own)});
+                      staging_.known_state(own).in_call, is_stalled(own), seen.is_closing});
   }
   if (member_.failed()) send_failure(rank);
   send_control(rank, {ControlKind::status_reply}, std::as_bytes(std::span(states)));
@@ -153,6 +153,7 @@ void FailureDetector::on_status_reply(int host, ConstBytes states) {
     known_state.blocked = state.blocked;
     known_state.in_call = state.in_call;
     known_state.stalled = state.stalled;
+    if (state.is_closing) known_state.is_closing = true;
     known_state.heard_at = ticks();
     if (state.presence > Presence::joined) mark_gone(rank, state.presence);
   }

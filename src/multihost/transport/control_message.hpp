@@ -35,7 +35,7 @@ struct RankSnapshot {
   bool blocked;
   bool in_call;
   bool stalled;  // the rank's process has not run for a while
-  uint8_t padding = 0;
+  bool is_closing;
 };
 
 }  // namespace unisono::internal

@@ -62,6 +62,10 @@ bool run_inline(Team& team, const Call& call) {
 bool run_one_shot(Team& team, const Call& call) {
   team.propose(call, Algorithm::one_shot);
   const bool is_pairwise = call.shape().in.per_rank || team.size() <= 2;
+  if (team.is_large()) {
+    return is_pairwise ? one_shot<InSmallStagesOr<InPairBuffers>>(team, call)
+                       : one_shot<InSmallStagesOr<InStages>>(team, call);
+  }
   return is_pairwise ? one_shot<InPairBuffers>(team, call) : one_shot<InStages>(team, call);
 }
 

@@ -1,4 +1,4 @@
-// Where one-shot stages an input: in flags, stages or pair buffers. Each of the three classes has:
+// Where one-shot stages an input: in flags, stages, pair buffers or small stages. Each class has:
 //
 //   step()                         how much of a block goes in one round
 //   put(round, input)              before the meeting: stages input(reader) for all readers
@@ -150,6 +150,57 @@ class InPairBuffers {
   std::optional<int> last_sender_;  // PairBuffers::last_sender, as the previous call left it
   size_t step_;
   size_t used_ = 0;
+};
+
+// For a large team: a rank whose blocks are all small puts them in its small stage, and any other
+// rank stages them as `Large` does. Readers see which in the block size of the rank's first flag.
+template <class Large>
+class InSmallStagesOr {
+ public:
+  InSmallStagesOr(Team& team, const Shape& shape, const Call& call)
+      : team_(team),
+        large_(team, shape, call),
+        own_bytes_(call.block_bytes()),
+        blocks_(shape.in.per_rank ? team.size() : 1),
+        slot_bytes_(std::min(std::bit_floor(kSmallStageBytes / blocks_), large_.step())) {}
+
+  size_t step() const { return large_.step(); }
+
+  template <class Input>
+  void put(const Round& round, const Input& input) const {
+    if (!is_small(own_bytes_)) return large_.put(round, input);
+    for (int reader = 0; reader < blocks_; ++reader)
+      copy(input(reader), slot(round, team_.rank(), reader));
+  }
+
+  const std::byte* from(const Round& round, int rank) const {
+    return is_small(round.flag(rank).block_bytes) ? slot(round, rank, team_.rank())
+                                                  : large_.from(round, rank);
+  }
+
+  void take(const Round& round, int rank, Bytes to, Caching caching) const {
+    if (!is_small(round.flag(rank).block_bytes)) return large_.take(round, rank, to, caching);
+    copy({slot(round, rank, team_.rank()), to.size()}, to.data(), caching);
+  }
+
+  bool advance(bool has_more) {
+    is_first_round_ = false;
+    return large_.advance(has_more);
+  }
+
+ private:
+  bool is_small(size_t block_bytes) const { return is_first_round_ && block_bytes <= slot_bytes_; }
+
+  std::byte* slot(const Round& round, int writer, int reader) const {
+    return team_.small_stage(round, writer) + (blocks_ > 1 ? reader * slot_bytes_ : 0);
+  }
+
+  Team& team_;
+  Large large_;
+  size_t own_bytes_;
+  int blocks_;
+  size_t slot_bytes_;
+  bool is_first_round_ = true;
 };
 
 }  // namespace unisono::internal

@@ -17,6 +17,9 @@ bool run_two_shot(Team& team, const Call& call) {
   const ConstBytes in = call.in.block(me);
   const Bytes out = call.out.block(me);
   const Caching caching = team.caching_for(call);
+  const bool is_small = team.is_large() && in.size() <= kSmallStageBytes;
+  const size_t slot_bytes =
+      is_small ? Slicing(0, in.size(), team.size()).length(0) : team.share_bytes();
   const size_t chunk_bytes = team.share_bytes() * team.size();
   const auto wants_result = [&](int rank) {
     return !call.shape().out.root_only || rank == call.root;
@@ -28,7 +31,7 @@ bool run_two_shot(Team& team, const Call& call) {
     const Round round = team.next_round();
     const Slicing chunk(offset, window(in, offset, chunk_bytes).size(), team.size());
     const auto slot = [&](int rank, int owner) {
-      return round.stage(rank) + (owner * team.share_bytes());
+      return (is_small ? team.small_stage(round, rank) : round.stage(rank)) + (owner * slot_bytes);
     };
     for (int owner = 0; owner < team.size(); ++owner) {
       if (owner != me) copy(chunk.of(in, owner), slot(me, owner));
@@ -39,7 +42,7 @@ bool run_two_shot(Team& team, const Call& call) {
     for (int owner = 0; owner < team.size(); ++owner) {
       const Bytes result = previous.of(out, owner);
       if (owner == me || result.empty() || previous_stage == nullptr) continue;
-      copy({previous_stage + (owner * team.share_bytes()), result.size()}, result.data(), caching);
+      copy({previous_stage + (owner * slot_bytes), result.size()}, result.data(), caching);
     }
     if (offset >= in.size()) return true;
 
@@ -52,7 +55,7 @@ bool run_two_shot(Team& team, const Call& call) {
     reduce(call.dtype, call.op, team.sources(), team.destinations().first(wanted),
            count_of(chunk.length(me), call.dtype));
     previous = chunk;
-    previous_stage = round.stage(me);
+    previous_stage = slot(me, 0);
   }
 }
 

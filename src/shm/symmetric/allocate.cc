@@ -76,10 +76,9 @@ std::unique_ptr<Allocation> allocate_together(Team& team, const Steps& steps, si
 
   std::shared_ptr<Region> region;
   const auto map = [&](const RegionName& name, const Fd& memory) {
-    region = shared_by_id<Region>(name.id, [&] {
+    region = team.heap().add(shared_by_id<Region>(name.id, [&] {
       return std::make_shared<Region>(memory, bytes, team.size(), name.address);
-    });
-    team.heap().add(region);
+    }));
   };
   const RegionName name = steps.gather([&] {
     if (!creates) return RegionName();
@@ -95,15 +94,22 @@ std::unique_ptr<Allocation> allocate_together(Team& team, const Steps& steps, si
   })[member.rank_of(0)];
 
   std::unique_ptr<Allocation> allocation;
-  steps.together([&] {
+  const auto finish = [&] {
     if (!creates) {
       const Fd memory = inbox ? inbox->collect() : Fd();
       if (inbox) require_delivered(memory);
       map(name, memory);
     }
-    region->populate(team.rank());
+    region->populate(team.rank(), team.size());
     allocation = std::make_unique<ShmAllocation>(region, member);
-  });
+  };
+  try {
+    steps.together(finish);
+  } catch (const Error&) {
+    // The pages that were taken may be all that the container had left, so free them now.
+    if (region) region->discard(team.rank());
+    throw;
+  }
   return allocation;
 }
 

@@ -11,6 +11,7 @@
 
 #include "core/errors.hpp"
 #include "core/text.hpp"
+#include "os/container.hpp"
 
 namespace unisono::internal {
 namespace {
@@ -52,36 +53,55 @@ Region::Region(const Fd& memory, size_t copy_bytes, int ranks, uint64_t address)
       address_(address),
       mapping_(memory, bytes_needed(copy_bytes, ranks)) {}
 
-void Region::populate(int rank) const {
-  // Before Linux 5.14, madvise() fails with EINVAL, and the pages are allocated at first touch.
+// Other ranks may be drawing on the same limit. So the pages are taken in steps, and a step starts
+// only if there is room for every rank to take one.
+void Region::populate(int rank, int ranks) const {
+  constexpr size_t kBytesPerStep = 64 << 20;  // of all ranks together
   const Bytes copy = copy_of(rank);
-  if (madvise(copy.data(), copy.size(), kPopulateWrite) != 0 &&
-      (errno == ENOMEM || errno == EFAULT)) {
-    throw os_error("cannot back symmetric memory", ENOMEM);
+  const size_t step = stride_of(kBytesPerStep / ranks);
+  for (size_t done = 0; done < copy.size(); done += step) {
+    const Bytes part = window(copy, done, step);
+    require_memory(std::max(copy.size() - done, part.size() * ranks));
+    if (madvise(part.data(), part.size(), kPopulateWrite) == 0) continue;
+    if (errno == ENOMEM || errno == EFAULT) throw os_error("cannot back symmetric memory", ENOMEM);
+    // Linux before 5.14 lacks MADV_POPULATE_WRITE.
+    std::ranges::fill(part, std::byte{0});
   }
 }
 
-void Heap::add(const std::shared_ptr<Region>& region) {
+// Shared memory takes the first advice, and private memory the second.
+void Region::discard(int rank) const {
+  for (const int advice : {MADV_REMOVE, MADV_DONTNEED})
+    madvise(copy_of(rank).data(), stride_, advice);
+}
+
+std::shared_ptr<Region> Heap::add(const std::shared_ptr<Region>& region) {
   const std::scoped_lock lock(mutex_);
-  by_pointer_.reserve(by_address_.size() + 1);
-  by_address_.push_back(region);
-  const std::pair<uintptr_t, const Region*> entry(number_of(region->whole().data()), region.get());
-  by_pointer_.insert(std::ranges::upper_bound(by_pointer_, entry), entry);
+  by_address_.emplace(region->address(), region);
+  by_pointer_.emplace(number_of(region->whole().data()), region.get());
   next_address_ = region->address() + region->whole().size();
+  // The deleter holds its list entry ready, so that it cannot fail.
+  return {region.get(), [region, dropped = dropped_, entry = std::list{region->address()},
+                         guard = ForkGuard()](Region* /*same*/) mutable {
+            if (guard.inherited()) return;
+            const std::scoped_lock dropping(dropped->mutex);
+            dropped->addresses.splice(dropped->addresses.end(), entry);
+          }};
 }
 
 void Heap::reclaim() {
-  const std::scoped_lock lock(mutex_);
-  std::erase_if(by_address_, [&](const std::shared_ptr<Region>& region) {
-    if (region->holders() != 0) return false;
-    std::erase_if(by_pointer_, [&](const auto& entry) { return entry.second == region.get(); });
+  const std::scoped_lock lock(mutex_, dropped_->mutex);
+  dropped_->addresses.remove_if([&](uint64_t address) {
+    const Region& region = *by_address_.at(address);
+    if (region.holders() != 0) return false;
+    by_pointer_.erase(number_of(region.whole().data()));
+    by_address_.erase(address);
     return true;
   });
 }
 
 const Region* Heap::region_at(const void* pointer) const {
-  const auto after = std::ranges::upper_bound(by_pointer_, number_of(pointer), {},
-                                              [](const auto& entry) { return entry.first; });
+  const auto after = by_pointer_.upper_bound(number_of(pointer));
   if (after == by_pointer_.begin()) return nullptr;
   const auto& [start, region] = *std::prev(after);
   return number_of(pointer) - start < region->whole().size() ? region : nullptr;
@@ -107,8 +127,7 @@ uint64_t Heap::address_of(const void* pointer) const {
 }
 
 std::byte* Heap::pointer_to(uint64_t address) const {
-  const Region& region =
-      **std::prev(std::ranges::upper_bound(by_address_, address, {}, &Region::address));
+  const Region& region = *std::prev(by_address_.upper_bound(address))->second;
   return region.whole().data() + (address - region.address());
 }
 

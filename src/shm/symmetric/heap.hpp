@@ -7,9 +7,10 @@
 
 #include <atomic>
 #include <cstdint>
+#include <list>
+#include <map>
 #include <memory>
 #include <mutex>
-#include <vector>
 
 #include "core/call.hpp"
 #include "os/handles.hpp"
@@ -39,7 +40,10 @@ class Region {
   }
 
   // Allocates the pages of `rank`'s copy now, so that they lie near the calling thread's core.
-  void populate(int rank) const;
+  // Throws `out_of_memory` if they do not fit, while `ranks` ranks do the same.
+  void populate(int rank, int ranks) const;
+  // Frees the pages of `rank`'s copy.
+  void discard(int rank) const;
 
  private:
   size_t page_;
@@ -56,7 +60,9 @@ class Heap {
   // The first symmetric address past every array so far.
   uint64_t next_address() const { return next_address_; }
 
-  void add(const std::shared_ptr<Region>& region);
+  // Returns this rank's reference to the region, which may outlive the Heap. Once that is dropped,
+  // reclaim() considers the region.
+  std::shared_ptr<Region> add(const std::shared_ptr<Region>& region);
 
   // Unmaps the arrays that every rank has destroyed. An array stays mapped while any rank holds it,
   // because that rank may still pass it to a collective.
@@ -78,9 +84,16 @@ class Heap {
   bool covers_slowly(const Call& call) const;
   const Region* region_at(const void* pointer) const;
 
+  // The addresses of the regions that this rank has dropped, and that are still mapped.
+  struct Dropped {
+    std::mutex mutex;
+    std::list<uint64_t> addresses;
+  };
+
   mutable std::mutex mutex_;
-  std::vector<std::shared_ptr<Region>> by_address_;
-  std::vector<std::pair<uintptr_t, const Region*>> by_pointer_;
+  std::map<uint64_t, std::shared_ptr<Region>> by_address_;
+  std::map<uintptr_t, const Region*> by_pointer_;
+  std::shared_ptr<Dropped> dropped_ = std::make_shared<Dropped>();
   uint64_t next_address_ = 0;
 };
 
