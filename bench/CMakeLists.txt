@@ -19,3 +19,6 @@ endif()
 
 unisono_add_executable(unisono_recovery recovery.cc)
 target_link_libraries(unisono_recovery PRIVATE unisono::unisono)
+
+unisono_add_executable(unisono_lists lists.cc)
+target_link_libraries(unisono_lists PRIVATE unisono::unisono)

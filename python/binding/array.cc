@@ -68,27 +68,25 @@ std::optional<Family> family_of(std::string_view format) {
 Array::Array(nb::handle object, const char* role, Use use, std::optional<uintptr_t> stream)
     : role_(role), use_(use) {
   if (stream || !import_buffer(object)) import_dlpack(object, stream);
+  const Footprint memory = footprint();
+  begin_ = memory.begin();
+  end_ = memory.end();
   if (axes_.empty()) return;
   if (stream) refuse("is strided, and device memory must be contiguous");
-  const auto is_expanded = [](Axis axis) { return axis.stride == 0 && axis.length > 1; };
-  if (use == Use::write && std::ranges::any_of(axes_, is_expanded))
-    refuse("has several elements in one place");
   origin_ = static_cast<std::byte*>(buffer_.data());
   copy_ = std::make_unique_for_overwrite<std::byte[]>(buffer_.bytes());  // NOLINT(*-c-arrays)
   buffer_ = {copy_.get(), buffer_.count(), buffer_.dtype()};
   read_again();  // for an output too, since a call may leave it unwritten
 }
 
-std::pair<uintptr_t, uintptr_t> Array::extent() const {
-  auto begin = reinterpret_cast<uintptr_t>(copy_ ? origin_ : buffer_.data());
-  uintptr_t end = begin + (copy_ ? size_of(buffer_.dtype()) : buffer_.bytes());
-  for (const Axis& axis : axes_) (axis.stride < 0 ? begin : end) += (axis.length - 1) * axis.stride;
-  return {begin, end};
+Footprint Array::footprint() const {
+  return {copy_ ? origin_ : buffer_.data(),
+          axes_.empty() ? buffer_.bytes() : size_of(buffer_.dtype()), axes_};
 }
 
 bool Array::depends_on(const Array& other) const {
-  return (copy_ || other.copy_) && (use_ == Use::write || other.use_ == Use::write) &&
-         extent().first < other.extent().second && other.extent().first < extent().second;
+  if (!(copy_ || other.copy_) || !(is_written() || other.is_written())) return false;
+  return begin_ < other.end_ && other.begin_ < end_;
 }
 
 void Array::read_again() const {
@@ -179,6 +177,16 @@ void Array::write_back() const {
   std::byte* next = copy_.get();
   walk(0, origin_, next,
        [](std::byte* own, std::byte* packed, size_t bytes) { std::memcpy(own, packed, bytes); });
+}
+
+void Arrays::check_outputs() const {
+  if (!has_copies()) return;
+  std::vector<Footprint> outputs;
+  for (const Array& array : arrays_) {
+    if (array.is_written()) outputs.push_back(array.footprint());
+  }
+  if (Footprint::any_overlap(std::move(outputs)))
+    reject("the output has several elements in one place, so one result would overwrite another");
 }
 
 bool Arrays::depend_on(const Arrays& others) const {

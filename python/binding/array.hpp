@@ -9,6 +9,7 @@
 #include <optional>
 #include <vector>
 
+#include "../unisono/_native/overlap.hpp"
 #include "binding.hpp"
 
 namespace unisono::python {
@@ -26,6 +27,8 @@ class Array {
 
   Buffer buffer() const { return buffer_; }
   bool is_copy() const { return copy_ != nullptr; }
+  bool is_written() const { return use_ == Use::write && buffer_.count() != 0; }
+  Footprint footprint() const;
 
   // Whether a packed copy could go stale: the two arrays may overlap, at least one is written, and
   // at least one is a copy.
@@ -37,11 +40,6 @@ class Array {
   void write_back() const;
 
  private:
-  struct Axis {
-    size_t length;
-    ptrdiff_t stride;  // in bytes
-  };
-
   struct Export {
     Export() = default;
     Export(const Export&) = delete;
@@ -51,7 +49,6 @@ class Array {
     Py_buffer view{};
   };
 
-  std::pair<uintptr_t, uintptr_t> extent() const;
   bool import_buffer(nb::handle object);
   void import_dlpack(nb::handle object, std::optional<uintptr_t> stream);
   template <class Copy>
@@ -65,6 +62,8 @@ class Array {
   Buffer buffer_;
   std::vector<Axis> axes_;  // empty unless the object is strided
   std::byte* origin_ = nullptr;
+  uintptr_t begin_ = 0;  // with `end_`, the bounds of the object's memory
+  uintptr_t end_ = 0;
   std::unique_ptr<std::byte[]> copy_;  // NOLINT(modernize-avoid-c-arrays)
 };
 
@@ -80,6 +79,8 @@ class Arrays {
   Buffer add_in_place(nb::handle object, const char* role, Array::Use use);
   std::vector<Buffer> add_each(nb::handle list, const char* role, Array::Use use);
 
+  // Throws if two elements of the outputs share memory, where a packed copy would hide that.
+  void check_outputs() const;
   bool has_copies() const { return std::ranges::any_of(arrays_, &Array::is_copy); }
   bool depend_on(const Arrays& others) const;
   void read_again() const {

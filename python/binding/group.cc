@@ -241,6 +241,7 @@ nb::object Group::collective(std::string_view name, nb::handle in, nb::handle ou
     if (both_lists && call.in.list.has_value() != call.out.list.has_value())
       reject("the input and the output must both be arrays, or both be lists");
     if (call.in.list && name == "all_gather") reject("the input must be an array");
+    setting.arrays.check_outputs();
     if (!op.is_none()) call.op = enum_of("op", op, Op::bit_xor);
     if (!targets.is_none()) {
       for (const nb::handle target : targets) call.targets.push_back(int_of("a target", target));
@@ -271,6 +272,7 @@ nb::object Group::transfers(const nb::list& transfers, How how) {
     const int tag = int_of("tag", nb::object(entry[3]));
     batch.push_back(is_send ? Transfer::send(last, peer, tag) : Transfer::recv(last, peer, tag));
   }
+  setting.arrays.check_outputs();
   return start(setting, [&](Communicator& comm) {
     return batch.size() == 1 && !batch[0].is_send()
                ? comm.recv(last, batch[0].peer(), batch[0].tag(), setting.executor)
@@ -289,6 +291,7 @@ void Group::get(nb::handle local, nb::handle remote, int source) const {
   Arrays arrays;
   const Buffer to = arrays.add(local, "local", Use::write);
   const Buffer from = arrays.add_in_place(remote, "remote", Use::read);
+  arrays.check_outputs();
   waiting([&, comm = communicator()] { return comm->get(to, from, source), 0; });
   arrays.write_back();
 }

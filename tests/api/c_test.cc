@@ -44,6 +44,30 @@ void expect_connects(const std::function<unisono_status(int, unisono_comm**)>& c
   });
 }
 
+TEST(C, LabelsAndAWaitWithATimeOut) {
+  const Gate timed_out;
+  run_pair([&](unisono_comm* comm, int rank) {
+    unisono_executor* executor = nullptr;
+    unisono_future* future = nullptr;
+    EXPECT_OK(unisono_executor_create(&executor));
+    EXPECT_OK(unisono_executor_set_timeout(executor, UNISONO_NO_TIMEOUT));
+    EXPECT_OK(unisono_executor_set_label(executor, ("step " + std::to_string(rank)).c_str()));
+    EXPECT_EQ(unisono_barrier(comm, executor, nullptr), UNISONO_MISMATCH);
+    EXPECT_THAT(unisono_last_error(), testing::AllOf(HasSubstr("'step 0'"), HasSubstr("'step 1'")));
+
+    EXPECT_OK(unisono_executor_set_label(executor, nullptr));
+    if (rank == 1) timed_out.await();
+    EXPECT_OK(unisono_barrier(comm, executor, &future));
+    if (rank == 0) {
+      EXPECT_EQ(unisono_future_wait_for(future, 50), UNISONO_TIMEOUT);
+      timed_out.open();
+    }
+    EXPECT_OK(unisono_future_wait_for(future, UNISONO_NO_TIMEOUT));
+    unisono_future_destroy(future);
+    unisono_executor_destroy(executor);
+  });
+}
+
 TEST(C, EveryCollective) {
   run_pair([](unisono_comm* comm, int rank) {
     const std::array in{(10 * rank) + 1, (10 * rank) + 2};

@@ -35,15 +35,17 @@ class Backend final : public c10d::Backend {
   // NOLINTNEXTLINE(readability-const-return-type)
   const std::string getBackendName() const override { return "unisono"; }
   c10::intrusive_ptr<Options> getBackendOptions() override {
-    return c10::make_intrusive<Options>("unisono", session_->timeout());
+    return c10::make_intrusive<Options>("unisono", session_->group().timeout.load());
   }
-  void setTimeout(std::chrono::milliseconds timeout) override { session_->set_timeout(timeout); }
+  void setTimeout(std::chrono::milliseconds timeout) override {
+    session_->group().timeout = timeout;
+  }
   void setSequenceNumberForGroup() override {}
   uint64_t getSequenceNumberForGroup() override { return requests_; }
-  void waitForPendingWorks() override { session_->drain(kUnbounded, kUnbounded); }
+  void waitForPendingWorks() override { session_->drain(no_timeout, no_timeout); }
   void shutdown() override { session_->close(); }
   void abort() override {
-    if (const auto comm = session_->communicator()) comm->abort();
+    if (const auto comm = session_->group().communicator()) comm->abort();
   }
 
   bool supportsSplitting() const override { return true; }
@@ -63,63 +65,60 @@ class Backend final : public c10d::Backend {
 
   // Coalesced calls still start at once. The only effect is that one Work represents them all.
   void startCoalescing() override {
-    batch_ = c10::make_intrusive<Work>(rank_, Type::COALESCED, nullptr, Tensors(), Tensors());
+    batch_.clear();
     batcher_ = std::this_thread::get_id();
   }
+
   Result endCoalescing() override {
     TORCH_CHECK(batcher_.exchange({}) == std::this_thread::get_id(), "coalescing has not started");
-    session_->track(batch_);
-    return std::move(batch_);
+    auto work = session_->make_work({Type::COALESCED, nullptr}, {}, {});
+    Work::follow(work, std::exchange(batch_, {}));
+    return work;
   }
 
   Result allreduce(Tensors& tensors, const c10d::AllreduceOptions& options) override {
     if (tensors.size() == 1 && tensors[0].is_sparse()) return allreduce_sparse(tensors, options);
-    return run({Type::ALLREDUCE, "unisono:all_reduce", options}, tensors, tensors,
-               [&](Communicator& comm, Staging& staging, Executor executor, size_t) {
-                 return all_reduce(comm, staging, only(tensors), options.reduceOp, executor);
-               });
+    return run(
+        {Type::ALLREDUCE, "unisono:all_reduce", options}, tensors, tensors,
+        [op = options.reduceOp](const Call& call) { all_reduce(call, only(call.outputs), op); });
   }
 
   Result allreduce_sparse(Tensors& tensors, const c10d::AllreduceOptions& options) override {
-    Request request(Type::_ALLREDUCE_SPARSE, "unisono:sparse_all_reduce", options);
-    request.must_block = true;
-    return run(request, tensors, tensors,
-               [&](Communicator& comm, Staging&, Executor executor, size_t) {
-                 all_reduce_sparse(comm, only(tensors), options.reduceOp, executor);
-                 return Future();
+    return run({Type::_ALLREDUCE_SPARSE, "unisono:sparse_all_reduce", options}, tensors, tensors,
+               [op = options.reduceOp](const Call& call) {
+                 all_reduce_sparse(call.comm, only(call.outputs), op, call.executor);
                });
   }
 
   Result allreduce_coalesced(Tensors& tensors,
                              const c10d::AllreduceCoalescedOptions& options) override {
     return run({Type::ALLREDUCE_COALESCED, "unisono:all_reduce", options}, tensors, tensors,
-               [&](Communicator& comm, Staging& staging, Executor executor, size_t) {
-                 const at::Tensor all =
-                     tensors.size() == 1 ? tensors[0] : staging.joined_out(tensors);
-                 return all_reduce(comm, staging, all, options.reduceOp, executor);
+               [op = options.reduceOp](const Call& call) {
+                 const Tensors& all = call.outputs;
+                 all_reduce(call, all.size() == 1 ? all[0] : call.staging.joined_out(all), op);
                });
   }
 
   Result reduce(Tensors& tensors, const c10d::ReduceOptions& options) override {
     return run({Type::REDUCE, "unisono:reduce", options}, tensors, tensors,
-               [&](Communicator& comm, Staging& staging, Executor executor, size_t) {
-                 const at::Tensor& tensor = only(tensors);
-                 const Op op = op_for(options.reduceOp, tensor);
-                 const Buffer out = options.rootRank == rank_ ? staging.out(tensor) : Buffer();
-                 return comm.reduce(
-                     staging.in(Staging::scaled(tensor, options.reduceOp), out.data()), out,
-                     static_cast<int>(options.rootRank), op, executor);
+               [root = root_of(options), reduction = options.reduceOp](const Call& call) {
+                 const at::Tensor& tensor = only(call.outputs);
+                 const Op op = op_for(reduction, tensor);
+                 const Buffer out = root == call.comm.rank() ? call.staging.out(tensor) : Buffer();
+                 const ConstBuffer in =
+                     call.staging.in(Staging::scaled(tensor, reduction), out.data());
+                 call.comm.reduce(in, out, root, op, call.executor);
                });
   }
 
   Result broadcast(Tensors& tensors, const c10d::BroadcastOptions& options) override {
     return run({Type::BROADCAST, "unisono:broadcast", options}, tensors, tensors,
-               [&](Communicator& comm, Staging& staging, Executor executor, size_t) {
+               [root = root_of(options)](const Call& call) {
                  // The root's tensor may be one that cannot be written, such as an expanded one.
-                 const at::Tensor& tensor = only(tensors);
-                 const bool is_root = options.rootRank == rank_;
-                 return comm.broadcast(staging.out(is_root ? tensor.contiguous() : tensor),
-                                       static_cast<int>(options.rootRank), executor);
+                 const at::Tensor& tensor = only(call.outputs);
+                 const bool is_root = root == call.comm.rank();
+                 call.comm.broadcast(call.staging.out(is_root ? tensor.contiguous() : tensor), root,
+                                     call.executor);
                });
   }
 
@@ -151,37 +150,39 @@ class Backend final : public c10d::Backend {
   Result allgather_into_tensor_coalesced(Tensors& outputs, Tensors& inputs,
                                          const c10d::AllgatherOptions& options) override {
     return for_pairs({Type::_ALLGATHER_BASE, "unisono:all_gather", options}, outputs, inputs,
-                     [&](Communicator& comm, Staging& staging, Executor executor, size_t index) {
-                       const Buffer out = staging.out(outputs[index]);
-                       const auto* own =
-                           static_cast<std::byte*>(out.data()) + (out.bytes() / size_ * rank_);
-                       return comm.all_gather(staging.in(inputs[index], own), out, executor);
+                     [](const Call& call, const at::Tensor& input, const at::Tensor& output) {
+                       const Buffer out = call.staging.out(output);
+                       const size_t own = out.bytes() / call.comm.size() * call.comm.rank();
+                       call.comm.all_gather(
+                           call.staging.in(input, static_cast<std::byte*>(out.data()) + own), out,
+                           call.executor);
                      });
   }
 
   Result gather(TensorLists& outputs, Tensors& inputs,
                 const c10d::GatherOptions& options) override {
-    const Tensors blocks = flatten(outputs);
-    return run({Type::GATHER, "unisono:gather", options}, inputs, blocks,
-               [&](Communicator& comm, Staging& staging, Executor executor, size_t) {
-                 const bool is_root = options.rootRank == rank_;
-                 if (is_root) check_blocks(blocks, only(inputs));
-                 const Buffer out = is_root ? staging.out(staging.joined_out(blocks)) : Buffer();
-                 return comm.gather(staging.in(only(inputs)), out,
-                                    static_cast<int>(options.rootRank), executor);
+    return run({Type::GATHER, "unisono:gather", options}, inputs, flatten(outputs),
+               [root = root_of(options)](const Call& call) {
+                 Buffer out;
+                 if (root == call.comm.rank()) {
+                   check_blocks(call.outputs, only(call.inputs), call.comm.size());
+                   out = call.staging.out(call.staging.joined_out(call.outputs));
+                 }
+                 call.comm.gather(call.staging.in(only(call.inputs)), out, root, call.executor);
                });
   }
 
   Result scatter(Tensors& outputs, TensorLists& inputs,
                  const c10d::ScatterOptions& options) override {
-    const Tensors blocks = flatten(inputs);
-    return run({Type::SCATTER, "unisono:scatter", options}, blocks, outputs,
-               [&](Communicator& comm, Staging& staging, Executor executor, size_t) {
-                 const bool is_root = options.rootRank == rank_;
-                 if (is_root) check_blocks(blocks, only(outputs));
-                 const Buffer out = staging.out(only(outputs));
-                 return comm.scatter(is_root ? staging.in(Staging::joined(blocks)) : ConstBuffer(),
-                                     out, static_cast<int>(options.rootRank), executor);
+    return run({Type::SCATTER, "unisono:scatter", options}, flatten(inputs), outputs,
+               [root = root_of(options)](const Call& call) {
+                 const Buffer out = call.staging.out(only(call.outputs));
+                 ConstBuffer in;
+                 if (root == call.comm.rank()) {
+                   check_blocks(call.inputs, only(call.outputs), call.comm.size());
+                   in = call.staging.in(Staging::joined(call.inputs));
+                 }
+                 call.comm.scatter(in, out, root, call.executor);
                });
   }
 
@@ -190,15 +191,15 @@ class Backend final : public c10d::Backend {
     Request request(Type::REDUCE_SCATTER, "unisono:reduce_scatter", options);
     request.calls = std::max(outputs.size(), inputs.size());
     return run(request, flatten(inputs), outputs,
-               [&](Communicator& comm, Staging& staging, Executor executor, size_t index) {
-                 TORCH_CHECK(outputs.size() == inputs.size(),
+               [inputs, reduction = options.reduceOp](const Call& call) {
+                 TORCH_CHECK(call.outputs.size() == inputs.size(),
                              "each output needs one list of inputs");
-                 const Op op = op_for(options.reduceOp, outputs[index]);
-                 const Buffer out = staging.out(outputs[index]);
-                 Tensors blocks = inputs[index];
-                 for (at::Tensor& block : blocks) block = Staging::scaled(block, options.reduceOp);
-                 const std::vector<ConstBuffer> in = staging.in(blocks);
-                 return comm.reduce_scatter(in, out, op, executor);
+                 const Op op = op_for(reduction, call.outputs[call.index]);
+                 const Buffer out = call.staging.out(call.outputs[call.index]);
+                 Tensors blocks = inputs[call.index];
+                 for (at::Tensor& block : blocks) block = Staging::scaled(block, reduction);
+                 const std::vector<ConstBuffer> in = call.staging.in(blocks);
+                 call.comm.reduce_scatter(in, out, op, call.executor);
                });
   }
 
@@ -211,46 +212,46 @@ class Backend final : public c10d::Backend {
 
   Result reduce_scatter_tensor_coalesced(Tensors& outputs, Tensors& inputs,
                                          const c10d::ReduceScatterOptions& options) override {
-    return for_pairs(
-        {Type::_REDUCE_SCATTER_BASE, "unisono:reduce_scatter", options}, outputs, inputs,
-        [&](Communicator& comm, Staging& staging, Executor executor, size_t index) {
-          const Op op = op_for(options.reduceOp, outputs[index]);
-          const Buffer out = staging.out(outputs[index]);
-          // For an in-place call, the output is this rank's block of the input, which then starts
-          // here.
-          const auto start = reinterpret_cast<uintptr_t>(out.data()) - (out.bytes() * rank_);
-          const ConstBuffer in = staging.in(Staging::scaled(inputs[index], options.reduceOp),
-                                            reinterpret_cast<const void*>(start));
-          return comm.reduce_scatter(in, out, op, executor);
-        });
+    return for_pairs({Type::_REDUCE_SCATTER_BASE, "unisono:reduce_scatter", options}, outputs,
+                     inputs,
+                     [reduction = options.reduceOp](const Call& call, const at::Tensor& input,
+                                                    const at::Tensor& output) {
+                       const Op op = op_for(reduction, output);
+                       const Buffer out = call.staging.out(output);
+                       // For an in-place call, the output is this rank's block of the input, which
+                       // then starts here.
+                       const auto start = reinterpret_cast<uintptr_t>(out.data()) -
+                                          (out.bytes() * call.comm.rank());
+                       const ConstBuffer in = call.staging.in(Staging::scaled(input, reduction),
+                                                              reinterpret_cast<const void*>(start));
+                       call.comm.reduce_scatter(in, out, op, call.executor);
+                     });
   }
 
   Result alltoall_base(at::Tensor& output, at::Tensor& input, std::vector<int64_t>& output_rows,
                        std::vector<int64_t>& input_rows,
                        const c10d::AllToAllOptions& options) override {
     return run({Type::ALLTOALL_BASE, "unisono:all_to_all", options}, {input}, {output},
-               [&](Communicator& comm, Staging& staging, Executor executor, size_t) {
-                 const auto out = blocks_of(staging.out(output), output, output_rows);
-                 const auto in = blocks_of(staging.in(input), input, input_rows);
-                 return comm.all_to_all(in, out, executor);
+               [=, size = size_](const Call& call) {
+                 const auto out = blocks_of(call.staging.out(output), output, output_rows, size);
+                 const auto in = blocks_of(call.staging.in(input), input, input_rows, size);
+                 call.comm.all_to_all(in, out, call.executor);
                });
   }
 
   Result alltoall(Tensors& outputs, Tensors& inputs,
                   const c10d::AllToAllOptions& options) override {
     return run({Type::ALLTOALL, "unisono:all_to_all", options}, inputs, outputs,
-               [&](Communicator& comm, Staging& staging, Executor executor, size_t) {
-                 const std::vector<Buffer> out = staging.out(outputs);
-                 const std::vector<ConstBuffer> in = staging.in(inputs);
-                 return comm.all_to_all(in, out, executor);
+               [](const Call& call) {
+                 const std::vector<Buffer> out = call.staging.out(call.outputs);
+                 const std::vector<ConstBuffer> in = call.staging.in(call.inputs);
+                 call.comm.all_to_all(in, out, call.executor);
                });
   }
 
   Result barrier(const c10d::BarrierOptions& options) override {
     return run({Type::BARRIER, "unisono:barrier", options}, {}, {},
-               [](Communicator& comm, Staging&, Executor executor, size_t) {
-                 return comm.barrier(executor);
-               });
+               [](const Call& call) { call.comm.barrier(call.executor); });
   }
 
   // An ordinary barrier already names the ranks that do not arrive.
@@ -259,10 +260,9 @@ class Backend final : public c10d::Backend {
   }
 
   Result send(Tensors& tensors, int target, int tag) override {
-    return run({Type::SEND, "unisono:send"}, tensors, tensors,
-               [&](Communicator& comm, Staging& staging, Executor executor, size_t) {
-                 return comm.send(staging.in(only(tensors)), target, tag, executor);
-               });
+    return note(session_->transfer({Type::SEND, "unisono:send"}, tensors, [&](const Call& call) {
+      return call.comm.send(call.staging.in(tensors[0]), target, tag, call.executor);
+    }));
   }
 
   Result recv(Tensors& tensors, int source, int tag) override {
@@ -293,51 +293,55 @@ class Backend final : public c10d::Backend {
     return session;
   }
 
-  template <class Body>
-  Result run(const Request& request, const Tensors& inputs, Tensors outputs, const Body& body) {
+  Result note(c10::intrusive_ptr<Work> work) {
     ++requests_;
-    auto work = session_->run(request, inputs, std::move(outputs), body);
-    if (batcher_ == std::this_thread::get_id()) batch_->add(work);
+    if (batcher_ == std::this_thread::get_id()) batch_.push_back(work);
     return work;
   }
 
   template <class Body>
-  Result for_pairs(Request request, const Tensors& outputs, const Tensors& inputs,
-                   const Body& body) {
-    request.calls = std::max(outputs.size(), inputs.size());
-    return run(request, inputs, outputs,
-               [&](Communicator& comm, Staging& staging, Executor executor, size_t index) {
-                 TORCH_CHECK(outputs.size() == inputs.size(), "each input needs one output");
-                 return body(comm, staging, executor, index);
-               });
+  Result run(const Request& request, const Tensors& inputs, Tensors outputs, Body body) {
+    return note(session_->collective(request, inputs, std::move(outputs), std::move(body)));
   }
 
-  static Future all_reduce(Communicator& comm, Staging& staging, const at::Tensor& tensor,
-                           const c10d::ReduceOp& reduction, Executor executor) {
+  template <class Body>
+  Result for_pairs(Request request, const Tensors& outputs, const Tensors& inputs, Body body) {
+    request.calls = std::max(outputs.size(), inputs.size());
+    return run(request, inputs, outputs, [body = std::move(body)](const Call& call) {
+      TORCH_CHECK(call.outputs.size() == call.inputs.size(), "each input needs one output");
+      body(call, call.inputs[call.index], call.outputs[call.index]);
+    });
+  }
+
+  template <class Settings>
+  static int root_of(const Settings& options) {
+    return static_cast<int>(options.rootRank);
+  }
+
+  static void all_reduce(const Call& call, const at::Tensor& tensor,
+                         const c10d::ReduceOp& reduction) {
     const Op op = op_for(reduction, tensor);
-    const Buffer out = staging.out(tensor);
+    const Buffer out = call.staging.out(tensor);
     const bool is_scaled = reduction.op_ == c10d::ReduceOp::PREMUL_SUM;
-    return comm.all_reduce(is_scaled ? staging.in(Staging::scaled(tensor, reduction)) : out, out,
-                           op, executor);
+    call.comm.all_reduce(is_scaled ? call.staging.in(Staging::scaled(tensor, reduction)) : out, out,
+                         op, call.executor);
   }
 
   Result all_gather_lists(Request request, const TensorLists& outputs, const Tensors& inputs) {
     request.calls = inputs.size();
-    return run(request, inputs, flatten(outputs),
-               [&](Communicator& comm, Staging& staging, Executor executor, size_t index) {
-                 TORCH_CHECK(outputs.size() == inputs.size(),
-                             "each input needs one list of outputs");
-                 const std::vector<Buffer> out = staging.out(outputs[index]);
-                 const void* own = rank_ < std::ssize(out) ? out[rank_].data() : nullptr;
-                 return comm.all_gather(staging.in(inputs[index], own), out, executor);
-               });
+    return run(request, inputs, flatten(outputs), [outputs](const Call& call) {
+      TORCH_CHECK(outputs.size() == call.inputs.size(), "each input needs one list of outputs");
+      const std::vector<Buffer> out = call.staging.out(outputs[call.index]);
+      const int rank = call.comm.rank();
+      const void* own = rank < std::ssize(out) ? out[rank].data() : nullptr;
+      call.comm.all_gather(call.staging.in(call.inputs[call.index], own), out, call.executor);
+    });
   }
 
   Result receive(const Request& request, Tensors& tensors, int source, int tag) {
-    return run(request, tensors, tensors,
-               [&](Communicator& comm, Staging& staging, Executor executor, size_t) {
-                 return comm.recv(staging.out(only(tensors)), source, tag, executor);
-               });
+    return note(session_->transfer(request, tensors, [&](const Call& call) {
+      return call.comm.recv(call.staging.out(tensors[0]), source, tag, call.executor);
+    }));
   }
 
   static Tensors flatten(const TensorLists& lists) {
@@ -346,9 +350,9 @@ class Backend final : public c10d::Backend {
     return all;
   }
 
-  void check_blocks(const Tensors& blocks, const at::Tensor& own) const {
-    TORCH_CHECK(std::ssize(blocks) == size_, "the root's list has ", blocks.size(), " tensors for ",
-                size_, " ranks");
+  static void check_blocks(const Tensors& blocks, const at::Tensor& own, int size) {
+    TORCH_CHECK(std::ssize(blocks) == size, "the root's list has ", blocks.size(), " tensors for ",
+                size, " ranks");
     for (const at::Tensor& block : blocks) {
       TORCH_CHECK(block.numel() == own.numel(), "the root's list has a tensor of ", block.numel(),
                   " elements, and its own tensor has ", own.numel());
@@ -357,13 +361,14 @@ class Backend final : public c10d::Backend {
 
   // With no `rows`, the first dimension is divided evenly.
   template <class B>
-  std::vector<B> blocks_of(B whole, const at::Tensor& tensor, std::vector<int64_t> rows) const {
+  static std::vector<B> blocks_of(B whole, const at::Tensor& tensor, std::vector<int64_t> rows,
+                                  int size) {
     const int64_t all_rows = tensor.dim() == 0 ? 1 : tensor.size(0);
-    if (rows.empty()) rows.assign(size_, all_rows / size_);
-    TORCH_CHECK(std::ssize(rows) == size_ && std::ranges::min(rows) >= 0 &&
+    if (rows.empty()) rows.assign(size, all_rows / size);
+    TORCH_CHECK(std::ssize(rows) == size && std::ranges::min(rows) >= 0 &&
                     std::reduce(rows.begin(), rows.end()) == all_rows,
                 "the split sizes ", c10::IntArrayRef(rows), " do not divide a first dimension of ",
-                all_rows, " among ", size_, " ranks");
+                all_rows, " among ", size, " ranks");
     const size_t row = all_rows == 0 ? 0 : whole.count() / all_rows;
     std::vector<B> blocks;
     size_t start = 0;
@@ -377,7 +382,7 @@ class Backend final : public c10d::Backend {
   std::shared_ptr<Session> session_;
   std::atomic<uint64_t> requests_{0};
   std::atomic<std::thread::id> batcher_;  // the one thread that may touch `batch_`
-  c10::intrusive_ptr<Work> batch_;
+  std::vector<c10::intrusive_ptr<Work>> batch_;
 };
 
 }  // namespace unisono::pytorch

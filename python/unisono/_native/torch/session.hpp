@@ -8,7 +8,6 @@
 #include <thread>
 #include <torch/csrc/distributed/c10d/Store.hpp>
 
-#include "hazards.hpp"
 #include "work.hpp"
 
 namespace unisono::pytorch {
@@ -22,19 +21,37 @@ class TorchStore final : public Store {
     store_->set(std::string(key), std::vector<uint8_t>(value.begin(), value.end()));
   }
 
-  // Returns at once, because PyTorch's own wait would log each of our short time-outs.
-  std::optional<std::string> get(std::string_view key,
-                                 std::chrono::milliseconds /*timeout*/) override {
-    if (!store_->check({std::string(key)})) return std::nullopt;
+  std::optional<std::string> get(std::string_view key, std::chrono::milliseconds timeout) override {
+    if (!has(std::string(key), timeout)) return std::nullopt;
     const std::vector<uint8_t> value = store_->get(std::string(key));
     return std::string(value.begin(), value.end());
   }
 
  private:
+  // Prefers check(), because PyTorch's own stores would log each time-out of a wait(). But Gloo
+  // never calls check(), so a store that is written in Python may lack it.
+  bool has(const std::string& key, std::chrono::milliseconds timeout) {
+    try {
+      return store_->check({key});
+    } catch (const c10::DistError&) {
+      throw;
+    } catch (const std::exception&) {
+      return appears(key, timeout);
+    }
+  }
+
+  // A store says that a wait has timed out by raising, with no particular type.
+  bool appears(const std::string& key, std::chrono::milliseconds timeout) {
+    try {
+      store_->wait({key}, timeout);
+      return true;
+    } catch (const std::exception&) {
+      return false;
+    }
+  }
+
   c10::intrusive_ptr<c10d::Store> store_;
 };
-
-inline constexpr auto kUnbounded = std::chrono::milliseconds::max();
 
 // One operation that PyTorch has asked for, which may take several calls on the communicator.
 struct Request {
@@ -48,20 +65,33 @@ struct Request {
   bool is_async = true;
   std::chrono::milliseconds timeout = c10d::kUnsetTimeout;
   size_t calls = 1;
-  bool must_block = false;
+};
+
+// One of the calls of a Request.
+struct Call {
+  Communicator& comm;
+  Staging& staging;
+  Executor executor;
+  const std::vector<at::Tensor>& inputs;
+  const std::vector<at::Tensor>& outputs;
+  size_t index = 0;
 };
 
 // Thread-safe.
 class Session {
+  using Millis = std::chrono::milliseconds;
+  using Tensors = std::vector<at::Tensor>;
+
  public:
-  Session(const c10::intrusive_ptr<c10d::Store>& store, int rank, int size,
-          std::chrono::milliseconds timeout)
-      : timeout_(timeout) {
-    const python::WithoutGil released;
+  Session(const c10::intrusive_ptr<c10d::Store>& store, int rank, int size, Millis timeout)
+      : rank_(rank) {
+    group_->timeout = timeout;
+    Options options{.timeout = timeout, .interrupted = &python::Signals::poll_ctrl_c};
+    options.keep_waiting = [group = group_.get()] { return group->timed_waits != 0; };
     try {
-      comm_ = std::make_shared<Communicator>(
-          connect(std::make_shared<TorchStore>(store), rank, size,
-                  {.timeout = timeout, .interrupted = &python::Signals::poll_ctrl_c}));
+      const python::WithoutGil released;
+      group_->exchange_communicator(std::make_shared<Communicator>(
+          connect(std::make_shared<TorchStore>(store), rank, size, options)));
     } catch (const Error& error) {
       answer_signals();
       std::rethrow_exception(to_torch(error));
@@ -71,53 +101,37 @@ class Session {
   Session& operator=(const Session&) = delete;
   ~Session() { close(); }
 
-  void set_timeout(std::chrono::milliseconds timeout) { timeout_ = timeout; }
-  std::chrono::milliseconds timeout() const { return timeout_; }
+  Group& group() const { return *group_; }
 
-  std::shared_ptr<Communicator> communicator() {
-    const std::scoped_lock lock(mutex_);
-    return comm_;
+  c10::intrusive_ptr<Work> make_work(const Request& request, const Tensors& inputs,
+                                     Tensors outputs) const {
+    return c10::make_intrusive<Work>(group_, rank_, request.type, request.title, inputs,
+                                     std::move(outputs));
   }
 
-  // Starts `request.calls` calls, each by `body(comm, staging, executor, index)`. A collective
-  // makes all its calls even if one fails, so that the ranks' sequences of calls still match.
+  // Runs or queues a collective, whose calls `body(call)` makes. A queued `body` must own all that
+  // it refers to.
   template <class Body>
-  c10::intrusive_ptr<Work> run(const Request& request, const std::vector<at::Tensor>& inputs,
-                               std::vector<at::Tensor> outputs, const Body& body) {
-    const std::shared_ptr<Communicator> comm = communicator();
-    TORCH_CHECK_WITH(DistBackendError, comm, "unisono: this process group has been destroyed");
-    python::Signals::refuse_in_handler();
-    auto work = c10::make_intrusive<Work>(comm->rank(), request.type, request.title, inputs,
-                                          std::move(outputs));
-    const bool is_transfer = c10d::isP2POp(request.type);
-    // Collectives issued from a callback block. Callbacks run one at a time, so a DDP hook that
-    // waited there for the callback of a later collective would deadlock.
-    const bool is_async =
-        is_transfer || (request.is_async && !request.must_block && !Work::in_callback());
-    const Executor executor =
-        (is_async ? async : Executor())
-            .with_timeout(std::max(request.timeout.count() >= 0 ? request.timeout : timeout(),
-                                   std::chrono::milliseconds(1)));
-    if (!is_transfer) hazards_.await(inputs, work->result());
-    const c10::AutoGradMode no_grad(false);
-    for (size_t index = 0; index < request.calls; ++index) {
-      try {
-        try {
-          work->add(body(*comm, work->staging(), executor, index));
-        } catch (const c10::Error& error) {
-          if (is_transfer) throw;
-          work->add(
-              comm->refuse({Code::invalid_argument, error.what_without_backtrace()}, executor));
-        }
-      } catch (const Error& error) {
-        work->add(error);
-      }
+  c10::intrusive_ptr<Work> collective(const Request& request, const Tensors& inputs,
+                                      Tensors outputs, Body body) {
+    std::shared_ptr<Communicator> comm = usable_communicator();
+    auto work = make_work(request, inputs, std::move(outputs));
+    // A collective in a callback always blocks. If it were queued, a callback that waited for it
+    // would wait for itself.
+    if (request.is_async && !Work::in_callback()) {
+      group_->order->post([=, group = group_, comm = std::move(comm), body = std::move(body)] {
+        Work::in_callback() = true;
+        execute(*group, *comm, request, inputs, *work, body);
+      });
+      return work;
     }
-    if (is_async) {
-      track(work);
-      if (!is_transfer) hazards_.add(work, inputs);
-    } else {
-      work->complete();
+    try {
+      const python::WithoutGil released;
+      Millis idle{0};
+      group_->order->run([&] { execute(*group_, *comm, request, inputs, *work, body); },
+                         Group::kNap, [&] { group_->check_wait(rank_, idle); });
+    } catch (const Error& error) {
+      work->complete(to_torch(error));
     }
     answer_signals();
     // Not every caller of a blocking collective looks at its Work.
@@ -125,25 +139,39 @@ class Session {
     return work;
   }
 
-  void track(const c10::intrusive_ptr<Work>& work) {
-    const c10d::OpType type = work->retrieveOpType();
-    const bool receives = type == c10d::OpType::RECV || type == c10d::OpType::RECVANYSOURCE;
-    ++(receives ? pending_->receives : pending_->others);
-    Work::start(work, [pending = pending_, receives] {
-      --(receives ? pending->receives : pending->others);
-    });
+  // Starts the send or receive that `body(call)` makes.
+  template <class Body>
+  c10::intrusive_ptr<Work> transfer(const Request& request, const Tensors& tensors,
+                                    const Body& body) {
+    const std::shared_ptr<Communicator> comm = usable_communicator();
+    check_readable(only(tensors));
+    auto work = make_work(request, tensors, tensors);
+    const c10::AutoGradMode no_grad(false);
+    const bool sends = request.type == c10d::OpType::SEND;
+    Work::follow(
+        work, body(Call{*comm, work->staging(), async.with_timeout(no_timeout), tensors, tensors}),
+        sends ? group_->pending_sends : group_->pending_receives);
+    return work;
   }
 
-  // Waits for the pending calls, which their time-outs bound. Aborts the communicator once the wait
-  // has lasted `grace`, or once only receives have been pending for `grace_for_receives`.
-  void drain(std::chrono::milliseconds grace, std::chrono::milliseconds grace_for_receives) {
+  // Waits for the pending calls, and aborts the communicator once that has lasted `grace`. After
+  // the collectives, sends get the group's time-out, and receives no more than
+  // `grace_for_receives`.
+  void drain(Millis grace, Millis grace_for_receives) {
     using namespace std::chrono_literals;
-    const std::shared_ptr<Communicator> comm = communicator();
+    const std::shared_ptr<Communicator> comm = group_->communicator();
     if (!comm || owner_ != getpid() || Work::in_callback()) return;
     const python::WithoutGil released;
-    for (auto waited = 0ms, idle = 0ms; pending_->others + pending_->receives != 0; ++waited) {
-      idle = pending_->others != 0 ? 0ms : idle + 1ms;
-      if (waited >= grace || idle > grace_for_receives || python::Signals::poll_ctrl_c())
+    Millis only_transfers{0};
+    Millis only_receives{0};
+    for (Millis waited{0};; ++waited) {
+      const bool has_collectives = !group_->order->is_idle();
+      const bool has_others = has_collectives || group_->pending_sends != 0;
+      if (!has_others && group_->pending_receives == 0) break;
+      only_transfers = has_collectives ? 0ms : only_transfers + 1ms;
+      only_receives = has_others ? 0ms : only_receives + 1ms;
+      if (waited >= grace || only_transfers > group_->timeout.load() ||
+          only_receives > grace_for_receives || python::Signals::poll_ctrl_c())
         comm->abort();
       std::this_thread::sleep_for(1ms);
     }
@@ -153,22 +181,61 @@ class Session {
   // A receive that is still unmatched a second after the other calls have ended is taken to be
   // abandoned, and is aborted.
   void close() {
-    drain(kUnbounded, std::chrono::seconds(1));
+    drain(no_timeout, std::chrono::seconds(1));
     const python::WithoutGil released;
-    const auto last = (std::scoped_lock(mutex_), std::move(comm_));
+    if (owner_ == getpid()) group_->order->close();
+    group_->exchange_communicator(nullptr);
   }
 
  private:
-  struct Counts {
-    std::atomic<int> receives{0};
-    std::atomic<int> others{0};
-  };
+  std::shared_ptr<Communicator> usable_communicator() const {
+    std::shared_ptr<Communicator> comm = group_->communicator();
+    TORCH_CHECK_WITH(DistBackendError, comm, "unisono: this process group has been destroyed");
+    python::Signals::refuse_in_handler();
+    std::ignore = comm->rank();  // throws in a forked child, which lacks the group's thread
+    return comm;
+  }
 
-  std::mutex mutex_;
-  std::shared_ptr<Communicator> comm_;
-  std::atomic<std::chrono::milliseconds> timeout_;
-  std::shared_ptr<Counts> pending_ = std::make_shared<Counts>();
-  Hazards hazards_;
+  // Makes all of the request's calls even if one fails, so that the ranks' sequences of calls still
+  // match, and then completes `work`.
+  template <class Body>
+  static void execute(Group& group, Communicator& comm, const Request& request,
+                      const Tensors& inputs, Work& work, const Body& body) noexcept {
+    const Millis timeout = request.timeout.count() >= 0 ? request.timeout : group.timeout.load();
+    Call call{comm, work.staging(), with_timeout(std::max(timeout, Millis(1))), inputs,
+              work.outputs()};
+    std::exception_ptr failure;
+    for (; call.index < request.calls; ++call.index) {
+      const Counted running(group.running);
+      const c10::AutoGradMode no_grad(false);
+      try {
+        make_or_refuse(request, call, body);
+      } catch (const Error& error) {
+        if (!failure) failure = to_torch(error);
+      }
+    }
+    work.complete(failure);
+  }
+
+  template <class Body>
+  static void make_or_refuse(const Request& request, const Call& call, const Body& body) {
+    try {
+      // An in-place reduction gives aliases of one element the same result.
+      const bool outputs_may_alias = request.type == c10d::OpType::ALLREDUCE_COALESCED;
+      if (request.type != c10d::OpType::_ALLREDUCE_SPARSE)
+        call.staging.start_call(call.inputs, call.outputs, outputs_may_alias);
+      body(call);
+    } catch (const Error&) {
+      throw;
+    } catch (const c10::Error& error) {
+      call.comm.refuse({Code::invalid_argument, error.what_without_backtrace()}, call.executor);
+    } catch (const std::exception& error) {
+      call.comm.refuse({Code::system, error.what()}, call.executor);
+    }
+  }
+
+  int rank_;
+  std::shared_ptr<Group> group_ = std::make_shared<Group>();
   pid_t owner_ = getpid();
 };
 

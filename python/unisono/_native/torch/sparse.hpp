@@ -5,7 +5,8 @@
 
 namespace unisono::pytorch {
 
-// Always blocks, since the sizes of the later calls depend on the result of the first.
+// `executor` must be a blocking one, since the sizes of the later calls depend on the first's
+// result.
 inline void all_reduce_sparse(Communicator& comm, const at::Tensor& tensor,
                               const c10d::ReduceOp& op, Executor executor) {
   TORCH_CHECK(op.op_ == c10d::ReduceOp::SUM, "sparse tensors take only ReduceOp.SUM");
@@ -41,6 +42,7 @@ inline void all_reduce_sparse(Communicator& comm, const at::Tensor& tensor,
   };
   const at::Tensor indices = gather(own._indices().t()).t();
   const at::Tensor values = gather(own._values());
+  const at::AutoDispatchBelowADInplaceOrView unseen_by_autograd;
   tensor.copy_(
       at::_sparse_coo_tensor_unsafe(indices, values, own.sizes(), own.options()).coalesce());
 }

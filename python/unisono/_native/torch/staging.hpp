@@ -11,6 +11,8 @@
 
 #include <unisono/unisono.hpp>
 
+#include "checks.hpp"
+
 namespace unisono::pytorch {
 
 inline std::optional<DType> dtype_for(at::ScalarType type) {
@@ -58,10 +60,21 @@ inline const at::Tensor& only(const std::vector<at::Tensor>& tensors) {
 // overlap with the outputs.
 class Staging {
  public:
+  // Call this before each of a collective's calls. It checks the Work's tensors, until they have
+  // passed once.
+  void start_call(const std::vector<at::Tensor>& inputs, const std::vector<at::Tensor>& outputs,
+                  bool outputs_may_alias) {
+    outputs_.clear();
+    if (is_checked_) return;
+    for (const at::Tensor& tensor : inputs) check_readable(tensor);
+    for (const at::Tensor& tensor : outputs) check_readable(tensor);
+    if (outputs.size() > 1 && !outputs_may_alias) check_distinct(outputs);
+    is_checked_ = true;
+  }
+
   Buffer out(const at::Tensor& tensor) {
     const at::Tensor& dense = hold(tensor);
     if (!dense.is_same(tensor)) {
-      TORCH_CHECK(!is_expanded(tensor), "an output has several elements in one place. Clone it");
       copy_back(tensor, dense);
     }
     return outputs_.emplace_back(view(dense));
@@ -96,7 +109,6 @@ class Staging {
   static at::Tensor joined(const std::vector<at::Tensor>& tensors) {
     std::vector<at::Tensor> rows;
     for (const at::Tensor& tensor : tensors) {
-      check(tensor);
       TORCH_CHECK(tensor.scalar_type() == tensors[0].scalar_type(),
                   "all tensors must have the same type");
       rows.push_back(tensor.reshape(-1));
@@ -125,7 +137,10 @@ class Staging {
                : tensor * by->double_factor;
   }
 
-  void copy_back(const at::Tensor& to, const at::Tensor& from) { copies_.emplace_back(to, from); }
+  void copy_back(const at::Tensor& to, const at::Tensor& from) {
+    if (!to.is_contiguous()) check_distinct(to);
+    copies_.emplace_back(to, from);
+  }
 
   // Call this once the calls have ended. On success, it copies staged outputs back.
   void finish(bool succeeded) {
@@ -140,21 +155,7 @@ class Staging {
   }
 
  private:
-  static void check(const at::Tensor& tensor) {
-    TORCH_CHECK(tensor.is_cpu(), "a tensor is on ", tensor.device(),
-                ". For GPU tensors too, use the backend 'cpu:unisono,cuda:nccl'");
-    TORCH_CHECK(tensor.layout() == at::kStrided, "only all_reduce takes sparse tensors");
-  }
-
-  static bool is_expanded(const at::Tensor& tensor) {
-    for (int64_t axis = 0; axis < tensor.dim(); ++axis) {
-      if (tensor.stride(axis) == 0 && tensor.size(axis) > 1) return true;
-    }
-    return false;
-  }
-
   const at::Tensor& hold(const at::Tensor& tensor) {
-    check(tensor);
     const bool is_plain = tensor.is_contiguous() && !tensor.is_conj() && !tensor.is_neg();
     return held_.emplace_back(is_plain ? tensor : tensor.resolve_conj().resolve_neg().contiguous());
   }
@@ -173,6 +174,7 @@ class Staging {
   std::vector<at::Tensor> held_;
   std::vector<Buffer> outputs_;
   std::vector<std::pair<at::Tensor, at::Tensor>> copies_;
+  bool is_checked_ = false;
 };
 
 }  // namespace unisono::pytorch

@@ -1,4 +1,4 @@
-// A c10d::Work over the Futures of one or more calls.
+// A c10d::Work: one collective, one send or receive, or a coalesced batch of other Works.
 #pragma once
 
 #include <pybind11/pybind11.h>
@@ -6,81 +6,37 @@
 #include <atomic>
 #include <torch/csrc/distributed/c10d/Work.hpp>
 
-#include "../interpreter.hpp"
+#include "group.hpp"
 #include "staging.hpp"
 
 namespace unisono::pytorch {
 
-inline std::exception_ptr to_torch(const Error& error) {
-  const std::string text =
-      "Unisono " + std::string(to_string(error.code())) + " error: " + error.what();
-  return std::make_exception_ptr(c10::DistBackendError({__func__, __FILE__, __LINE__}, text));
-}
-
-// Call this after a wait. It throws any exception that a Python signal handler raised meanwhile.
-inline void answer_signals() {
-  if (!python::Signals::have_raised()) return;
-  const pybind11::gil_scoped_acquire gil;
-  python::Signals::restore();
-  throw pybind11::error_already_set();
-}
-
-// Thread-safe after start(). Whichever thread first sees the calls end completes the Work, so
-// `wait` does not depend on the thread that runs callbacks.
+// Thread-safe once it has been returned to PyTorch.
 class Work final : public c10d::Work {
- public:
-  Work(int rank, c10d::OpType type, const char* title, const std::vector<at::Tensor>& inputs,
-       std::vector<at::Tensor> outputs)
-      : c10d::Work(rank, type, title, inputs), outputs_(std::move(outputs)) {}
+  using Millis = std::chrono::milliseconds;
 
-  // Whether this thread is running the callbacks of a torch Future on behalf of a communicator.
+ public:
+  Work(std::shared_ptr<Group> group, int rank, c10d::OpType type, const char* title,
+       const std::vector<at::Tensor>& inputs, std::vector<at::Tensor> outputs)
+      : c10d::Work(rank, type, title, inputs),
+        group_(std::move(group)),
+        outputs_(std::move(outputs)) {}
+
+  // Whether this thread is one that runs the callbacks of torch Futures for a group.
   static bool& in_callback() {
     thread_local bool inside = false;
     return inside;
   }
 
-  // Use staging() and add() only before start().
   Staging& staging() { return staging_; }
-  void add(Future call) { calls_.push_back(std::move(call)); }
-  void add(const c10::intrusive_ptr<Work>& part) {
-    calls_.insert(calls_.end(), part->calls_.begin(), part->calls_.end());
-    parts_.push_back(part);
-  }
-  void add(const Error& error) { early_error_ = early_error_.value_or(error); }
+  const std::vector<at::Tensor>& outputs() const { return outputs_; }
 
-  // Completes `work` when its calls end. `on_end` runs after the callbacks of its torch Future.
-  static void start(const c10::intrusive_ptr<Work>& work, std::function<void()> on_end) {
-    const auto left = std::make_shared<std::atomic<size_t>>(work->calls_.size());
-    for (const Future& call : work->calls_) {
-      call.on_done([work, left, on_end](const Error* /*error*/) {
-        if (--*left != 0) return;
-        in_callback() = true;
-        work->complete();
-        on_end();
-      });
-    }
-    if (!work->calls_.empty()) return;
-    work->complete();
-    on_end();
-  }
-
-  // Waits for the calls. The first thread to get past the wait then finishes the Work.
-  void complete() {
-    std::optional<Error> error = early_error_;
-    int source = -1;
-    for (const Future& call : calls_) {
-      try {
-        source = call.source();
-      } catch (const Error& thrown) {
-        error = error.value_or(thrown);
-      }
-    }
+  // Writes back the staged outputs, wakes the waiters and runs the callbacks. Only the first call
+  // has an effect.
+  void complete(std::exception_ptr failure) {
     if (is_claimed_.exchange(true)) return;
-    source_ = source;
-    std::exception_ptr failure = error ? to_torch(*error) : nullptr;
     try {
-      for (const auto& part : parts_) part->complete(), part->c10d::Work::wait();
-      staging_.finish(!error);
+      staging_.finish(!failure);
     } catch (const std::exception&) {
       failure = std::current_exception();
     }
@@ -91,25 +47,46 @@ class Work final : public c10d::Work {
     if (future) resolve(*future);
   }
 
-  // Returns once the outputs are written, or the Work has failed.
-  void await_end() {
-    if (isCompleted()) return;
-    const python::WithoutGil released;
-    complete();
-    std::unique_lock lock(mutex_);
-    cv_.wait(lock, [&] { return completed_; });
+  // Completes `work` when its send or receive ends. `pending` counts it until its callbacks return.
+  static void follow(const c10::intrusive_ptr<Work>& work, Future call, std::atomic<int>& pending) {
+    work->transfer_ = std::move(call);
+    ++pending;
+    work->transfer_->on_done([work, &pending](const Error* /*error*/) {
+      in_callback() = true;
+      work->complete_transfer();
+      --pending;
+    });
   }
 
-  bool wait(std::chrono::milliseconds timeout) override {
-    using namespace std::chrono_literals;
-    if (!isCompleted()) python::Signals::refuse_in_handler();
-    if (timeout == kNoTimeout) await_end();
-    for (; timeout > 50ms && !isCompleted() && !python::Signals::poll_ctrl_c(); timeout -= 50ms) {
-      std::unique_lock lock(mutex_);
-      cv_.wait_for(lock, 50ms, [&] { return completed_; });
+  // Completes `batch` when all of `parts` have completed.
+  static void follow(const c10::intrusive_ptr<Work>& batch,
+                     std::vector<c10::intrusive_ptr<Work>> parts) {
+    batch->parts_ = std::move(parts);
+    const auto left = std::make_shared<std::atomic<size_t>>(batch->parts_.size() + 1);
+    const auto count_down = [batch, left] {
+      if (--*left != 0) return;
+      std::exception_ptr failure;
+      for (const auto& part : batch->parts_) failure = failure ? failure : part->exception();
+      batch->complete(failure);
+    };
+    for (const auto& part : batch->parts_)
+      part->getFuture()->addCallback([=](c10::ivalue::Future& /*done*/) { count_down(); });
+    count_down();
+  }
+
+  bool wait(Millis timeout) override {
+    if (!isCompleted()) {
+      python::Signals::refuse_in_handler();
+      try {
+        const python::WithoutGil released;
+        await_end(timeout);
+      } catch (const Error& error) {
+        answer_signals();
+        std::rethrow_exception(to_torch(error));
+      }
     }
     answer_signals();
-    c10d::Work::wait(timeout);
+    c10d::Work::wait(kNoTimeout);
     // The thread that completed this Work may not have resolved its torch Future yet.
     if (const auto future = (std::scoped_lock(future_mutex_), future_)) future->wait();
     return true;
@@ -128,16 +105,75 @@ class Work final : public c10d::Work {
   }
 
  private:
+  // Returns once the Work has completed, or is being completed by another thread.
+  void await_end(Millis timeout) {
+    if (transfer_) return await_transfer(*transfer_, timeout);
+    for (const auto& part : parts_) part->await_end(timeout);
+    if (parts_.empty()) await_collective(timeout);
+  }
+
+  // A transfer has no time-out until somebody waits for it, as in Gloo.
+  void await_transfer(const Future& call, Millis timeout) {
+    try {
+      call.wait(timeout == kNoTimeout ? group_->timeout.load() : timeout);
+    } catch (const Error& error) {
+      if (!call.ready() && timeout != kNoTimeout) throw timed_out(error);
+      // The group's time-out is fatal: a receive that stayed pending would take a later message.
+      if (!call.ready()) group_->abort(error);
+    }
+    complete_transfer();
+  }
+
+  void complete_transfer() {
+    try {
+      source_ = transfer_.value().source();
+    } catch (const Error& error) {
+      return complete(to_torch(error));
+    }
+    complete(nullptr);
+  }
+
+  void await_collective(Millis timeout) {
+    constexpr std::chrono::microseconds kYieldFor{200};
+    while (!isCompleted() && group_->order->run_ahead()) continue;
+    for (const auto until = std::chrono::steady_clock::now() + kYieldFor;
+         !isCompleted() && std::chrono::steady_clock::now() < until;)
+      std::this_thread::yield();
+
+    std::optional<Counted> timed;
+    if (timeout != kNoTimeout) timed.emplace(group_->timed_waits);
+    for (Millis waited{0}, idle{0}; !isCompleted();) {
+      if (timed && waited >= timeout) throw timed_out(name_late_ranks());
+      const Millis nap = timed ? std::min(Group::kNap, timeout - waited) : Group::kNap;
+      if (std::unique_lock lock(mutex_); cv_.wait_for(lock, nap, [&] { return completed_; })) break;
+      waited += nap;
+      group_->check_wait(rank_, idle);
+    }
+  }
+
+  Error name_late_ranks() const {
+    const auto comm = group_->communicator();
+    const std::vector<int> late = comm ? comm->late_ranks() : std::vector<int>();
+    const std::string whom =
+        late.empty() ? "its collective"
+                     : c10::str(late.size() == 1 ? "rank " : "ranks ", c10::Join(", ", late));
+    return {Code::timeout, c10::str("rank ", rank_, " is still waiting for ", whom), late};
+  }
+
+  static Error timed_out(const Error& detail) {
+    return {Code::timeout, std::string("Work.wait timed out: ") + detail.what()};
+  }
+
   void resolve(c10::ivalue::Future& future) const {
     const std::exception_ptr failure = exception();
     failure ? future.setError(failure) : future.markCompleted(outputs_);
   }
 
+  std::shared_ptr<Group> group_;
   std::vector<at::Tensor> outputs_;
   Staging staging_;
-  std::vector<Future> calls_;
+  std::optional<Future> transfer_;
   std::vector<c10::intrusive_ptr<Work>> parts_;
-  std::optional<Error> early_error_;
   std::atomic<bool> is_claimed_{false};
   std::atomic<int> source_{-1};
   std::mutex future_mutex_;

@@ -1,0 +1,214 @@
+"""Programs that could be silently wrong, or be failed though they are healthy."""
+
+import os
+import time
+from datetime import timedelta
+
+import pytest
+import torch
+import torch.distributed as dist
+from torch.distributed.algorithms.ddp_comm_hooks import powerSGD_hook
+from torch_support import on_ranks
+
+
+def after_file(name):
+    while not os.path.exists(name):
+        time.sleep(0.001)
+
+
+def touch(name):
+    open(name, "w").close()
+
+
+def brief_group(seconds):
+    """A group with a short time-out, which connecting is not held to."""
+    group = dist.new_group()
+    group._get_backend(torch.device("cpu")).set_timeout(timedelta(seconds=seconds))
+    return group
+
+
+def power_sgd(rank, size):
+    net = torch.nn.Sequential(*[torch.nn.Linear(256, 256) for _ in range(4)])
+    model = torch.nn.parallel.DistributedDataParallel(net, bucket_cap_mb=0.2)
+    state = powerSGD_hook.PowerSGDState(None, start_powerSGD_iter=2)
+    model.register_comm_hook(state, powerSGD_hook.powerSGD_hook)
+    for layer in net if rank else []:
+        layer.weight.register_hook(lambda _: time.sleep(0.02))
+    torch.manual_seed(rank)
+    for _ in range(5):
+        model.zero_grad()
+        model(torch.randn(8, 256)).square().sum().backward()
+    own = torch.cat([parameter.grad.flatten() for parameter in net.parameters()])
+    dist.all_gather(both := [torch.empty_like(own) for _ in range(size)], own)
+    assert torch.equal(*both)
+
+
+def callback_order(rank, size):
+    """Rank 0's callback runs long after its next call was made, and rank 1's before."""
+    for next_is_async in (True, False):
+        first, chained, later = (torch.tensor([value]) for value in (1, 10, 100))
+
+        def callback(_, chained=chained):
+            time.sleep(0.1 * (1 - rank))
+            dist.all_reduce(chained, async_op=True).get_future().wait()
+
+        future = dist.all_reduce(first, async_op=True).get_future()
+        if rank == 1:
+            future.wait()
+        future = future.then(callback)
+        work = dist.all_reduce(later, async_op=next_is_async)
+        future.wait()
+        assert work is None or work.wait()
+        assert (first, chained, later) == (2, 20, 200)
+
+
+def callback_waits_for_a_later_call(rank, size):
+    works = []
+    if rank == 1:
+        after_file("queued")
+    future = dist.barrier(async_op=True).get_future()
+    if rank == 0:
+        future = future.then(lambda _: works[0].wait())
+    works.append(dist.all_reduce(x := torch.ones(1), async_op=True))
+    touch("queued")
+    future.wait()
+    assert works[0].wait() and x == 2
+
+
+def stuck_callback(rank, size):
+    group = brief_group(1)
+    if rank == 1:
+        after_file("attached")
+        dist.barrier(group)
+        after_file("failed")
+        return
+    dist.barrier(group, async_op=True).get_future().then(lambda _: after_file("failed"))
+    touch("attached")
+    with pytest.raises(dist.DistBackendError, match="rank 0 is stuck in a callback"):
+        dist.barrier(group)
+    touch("failed")
+
+
+def standing_receive(rank, size):
+    group, stop = brief_group(0.2), torch.zeros(1)
+    work = dist.irecv(stop, 0, group) if rank else None
+    time.sleep(0.6)
+    dist.barrier()
+    if rank == 0:
+        dist.send(torch.ones(1), 1, group)
+        after_file("timed out")
+        with pytest.raises(dist.DistBackendError, match=r"rank 1 waited .* for rank 0"):
+            dist.barrier(group)
+        return
+    assert work.wait(timedelta(minutes=1)) and stop == 1
+    with pytest.raises(dist.DistBackendError, match=r"timeout error: .* for rank 0"):
+        dist.recv(stop, 0, group)
+    touch("timed out")
+
+
+def a_waits_time_out_wins(rank, size):
+    group, x = brief_group(0.3), torch.ones(1)
+    dist.barrier()
+    time.sleep(0.9 * rank)
+    works = [dist.all_reduce(x, group=group, async_op=True) for _ in range(2)]
+    if rank == 0:
+        with pytest.raises(RuntimeError, match=r"timed out: .* waiting for rank 1"):
+            works[0].wait(timedelta(milliseconds=50))
+    assert works[1].wait(timedelta(minutes=1)) and x == 4
+
+    time.sleep(0.9 * rank)
+    work = dist.isend(x + 1, 0, group) if rank else dist.irecv(x, 1, group)
+    if rank == 0:
+        with pytest.raises(RuntimeError, match=r"timed out: .* for rank 1"):
+            work.wait(timedelta(milliseconds=20))
+    assert work.wait(timedelta(minutes=1)) and x == 5 - rank
+
+
+def async_calls_do_not_block(rank, size):
+    if rank == 1:
+        after_file("issued")
+    sparse, matrix = torch.eye(3).to_sparse(), torch.ones(2, 2)
+    works = [dist.all_reduce(x, async_op=True) for x in (sparse, matrix.t(), matrix, matrix[:, 0])]
+    touch("issued")
+    assert all(work.wait() for work in works)
+    assert torch.equal(sparse.to_dense(), 2 * torch.eye(3)) and matrix.tolist() == [[8, 4]] * 2
+
+
+def bad_tensors(rank, size):
+    def refused(why, call, bad, good):
+        with pytest.raises(dist.DistBackendError, match=f"rank 0: .*{why}"):
+            call(good if rank else bad)
+
+    def gather(outputs):
+        dist.gather(torch.ones(4), outputs)
+
+    def all_gather(outputs):
+        dist.all_gather(outputs, torch.full((4,), rank + 1.0), async_op=True).wait()
+
+    matrix, row = torch.zeros(4, 2), torch.zeros(12)
+    columns, expanded = list(matrix.unbind(1)), torch.zeros(1).expand(4)
+    for outputs in ([row[:4]] * 2, [columns[0]] * 2, [row[:4], row[3::2][:4]], [row[:4], expanded]):
+        refused("share memory", gather, outputs, None)
+        refused("share memory", all_gather, outputs, columns)
+    all_gather(columns)
+    assert matrix.tolist() == [[1, 2]] * 4
+
+    freed, short = torch.ones(4), torch.ones(4)
+    freed.untyped_storage().resize_(0)
+    short.untyped_storage().resize_(8)
+    refused("no memory", dist.all_reduce, freed, torch.ones(4))
+    refused("no memory", lambda x: dist.broadcast(x, 0), freed, torch.ones(4))
+    refused("past the end", dist.all_reduce, short, torch.ones(4))
+    refused("in one place", dist.all_reduce, torch.ones(3).unfold(0, 2, 1), torch.ones(4))
+    with pytest.raises(RuntimeError, match="no memory"):
+        dist.send(freed, 1 - rank)
+    dist.all_reduce(x := torch.ones(1))
+    assert x == 2
+
+
+@pytest.mark.parametrize(
+    "program",
+    [
+        power_sgd,
+        callback_order,
+        callback_waits_for_a_later_call,
+        stuck_callback,
+        standing_receive,
+        a_waits_time_out_wins,
+        async_calls_do_not_block,
+        bad_tensors,
+    ],
+)
+def test_program(program):
+    on_ranks(2, program)
+
+
+class LeastStore(dist.Store):
+    """Has only what Gloo calls. Its `wait` may ignore the time-out."""
+
+    def __init__(self, size, honours_time_outs):
+        super().__init__()
+        self.inner, self.honours_time_outs = dist.FileStore("other", size), honours_time_outs
+
+    def set(self, key, value):
+        self.inner.set(key, value)
+
+    def get(self, key):
+        return self.inner.get(key)
+
+    def wait(self, keys, *timeout):
+        self.inner.wait(keys, *(timeout if self.honours_time_outs else ()))
+
+
+def python_store(rank, size, honours_time_outs):
+    dist.destroy_process_group()
+    time.sleep(0.3 * (rank != honours_time_outs))
+    store = LeastStore(size, honours_time_outs)
+    dist.init_process_group("unisono", store=store, rank=rank, world_size=size)
+    dist.all_reduce(x := torch.ones(1))
+    assert x == 2
+
+
+@pytest.mark.parametrize("honours_time_outs", [False, True])
+def test_a_store_in_python_needs_no_more_than_for_gloo(honours_time_outs):
+    on_ranks(2, python_store, honours_time_outs)
