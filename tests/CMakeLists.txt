@@ -38,6 +38,7 @@ endfunction()
 
 unisono_add_script(run)
 unisono_add_script(bench)
+unisono_add_script(nesting)
 
 # A sanitizer allocates and makes system calls of its own, and must be linked into the program.
 if(NOT UNISONO_SANITIZE)

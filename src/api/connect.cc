@@ -31,20 +31,20 @@ CliqueKey first_devices(int count) {
   return CliqueKey(std::move(devices));
 }
 
-// The store at a Launch's URL. For a TCP store, rank 0 also runs the server for as long as set-up
+// The store at a Launch's URL. For a TCP store, one rank also runs the server for as long as set-up
 // needs it, unless the port is already taken.
 struct NamedStore {
   explicit NamedStore(const Launch& launch) {
     const std::string_view url = launch.store;
     if (url.starts_with("file://")) {
-      client = file_store(url.substr(7));
+      client = prefixed_store(file_store(url.substr(7)), launch.prefix);
       return;
     }
     if (!url.starts_with("tcp://"))
       reject("UNISONO_STORE: '{}' is neither file:///dir nor tcp://host:port", url);
     const std::string_view address = url.substr(6, url.find_last_not_of('/') - 5);
-    client = tcp_store(address, launch.token);
-    if (launch.rank == 0 && launch.size > 1)
+    client = prefixed_store(tcp_store(address, launch.token), launch.prefix);
+    if (launch.serves_store.value_or(launch.rank == 0) && launch.size > 1)
       server_error = caught([&] { server.emplace(address, launch.token); });
   }
 
@@ -56,14 +56,15 @@ struct NamedStore {
 Communicator connect_through_url(const Launch& launch, const Options& options) {
   // Concurrent set-ups share one store object, which makes them queue behind each other (see
   // SetUpTurn).
-  const auto store = shared_by_id<NamedStore>(digest(launch.store + '\n' + launch.token),
-                                              [&] { return std::make_shared<NamedStore>(launch); });
+  const auto store =
+      shared_by_id<NamedStore>(digest(launch.store + '\n' + launch.token + '\n' + launch.prefix),
+                               [&] { return std::make_shared<NamedStore>(launch); });
   try {
     return connect({store, store->client.get()}, launch.rank, launch.size, options);
   } catch (const Error& error) {
     if (!store->server_error || error.code() != Code::timeout || !error.ranks().empty()) throw;
-    throw Error(Code::timeout,
-                fmt::format("{} (rank 0 {})", error.what(), store->server_error->what()));
+    throw Error(Code::timeout, fmt::format("{} (rank {} {})", error.what(), launch.rank,
+                                           store->server_error->what()));
   }
 }
 
@@ -72,9 +73,13 @@ Communicator connect_through_url(const Launch& launch, const Options& options) {
 Communicator abi2::connect(const Options& options) {
   const std::optional<Launch> launch = detect_launch();
   if (!launch) return connect(id_of(JoinToken::create()), 0, 1, options);
-  if (!launch->store.empty()) return connect_through_url(*launch, options);
-  const CliqueId id = derive_id(launch->launcher + '\n' + launch->job,
-                                environment_variable("UNISONO_TOKEN").value_or(""));
+  if (!launch->store.empty()) {
+    Communicator comm = connect_through_url(*launch, options);
+    // Rank 0 must not begin its next set-up on a server that another rank is about to close.
+    if (launch->serves_store.has_value()) comm.barrier();
+    return comm;
+  }
+  const CliqueId id = derive_id(launch->job, environment_variable("UNISONO_TOKEN").value_or(""));
   return connect(id, launch->rank, launch->size, options);
 }
 

@@ -1,222 +1,217 @@
-// Recognises the variables of `unisono run`, torchrun, Open MPI, MPICH and Slurm.
+// Chooses among the launchers that have a claim on this process, and says where its ranks meet.
+//
+// Launchers nest, as when Slurm starts torchrun, and the innermost one counts. Every rank chooses
+// alone, so the choice must not rest on two claims having the same rank: an outer launcher's rank
+// is the same in all processes of an inner one, and equals the inner rank in just one of them.
 #include "bootstrap/launcher.hpp"
 
-#include <sys/socket.h>
-#include <sys/stat.h>
+#include <algorithm>
 
-#include <initializer_list>
-
-#include <climits>
 #include <fmt/format.h>
 
-#include <unisono/error.hpp>
-
+#include "bootstrap/launcher_claims.hpp"
 #include "core/errors.hpp"
 #include "core/text.hpp"
 #include "core/token.hpp"
-#include "net/address.hpp"
+#include "os/ancestry.hpp"
 
 namespace unisono::internal {
 namespace {
 
-using Names = std::initializer_list<const char*>;
+struct NestedClaim : LaunchClaim {
+  // How far up the ancestry the claim's values reach: 0 if they were set after this process
+  // started, 1 if it started with them, 2 if its parent did too, and so on.
+  size_t depth = 0;
+  // Orders claims of equal depth, lowest innermost. Those arise when a daemon, which inherits
+  // nothing, starts a process with both sets of variables, or when a container hides the ancestors.
+  int tie_break = 0;
 
-const char* first_set(Names names) {
-  for (const char* name : names) {
-    if (environment_variable(name)) return name;
+  auto nesting() const { return std::pair(depth, tie_break); }
+  bool is(Kind other) const { return kind == other; }
+  bool agrees_with(const LaunchClaim& whole) const {
+    return (rank || size) && (!rank || rank == whole.rank) && (!size || size == whole.size);
   }
-  return nullptr;
-}
-
-// Reads one launcher's variables. The launcher counts as present once any of `signs` is set, and a
-// missing variable is then an error.
-class Variables {
- public:
-  Variables(const char* launcher, Names signs) : launcher_(launcher), sign_(first_set(signs)) {}
-
-  explicit operator bool() const { return sign_ != nullptr; }
-
-  // Returns the first of `names` that is set, and throws if none is.
-  const char* require(Names names) const {
-    if (const char* name = first_set(names)) return name;
-    throw Error(Code::invalid_argument,
-                fmt::format("{} is set but {} is not. Set all the variables of {}, or none", sign_,
-                            *names.begin(), launcher_));
-  }
-
-  std::string text(Names names) const { return environment_variable(require(names)).value_or(""); }
-
-  int number(Names names, int least, int most) const {
-    return parse_int(require(names), text(names), least, most);
-  }
-
-  Launch place(Names rank, Names size) const {
-    const int ranks = number(size, 1, kMaxRanks);
-    return {launcher_, number(rank, 0, ranks - 1), ranks};
-  }
-
-  // Whether `name` is set to anything but `one_host`.
-  bool spans_hosts(const char* name, int one_host) const {
-    return environment_variable(name) && number({name}, 1, INT_MAX) != one_host;
-  }
-
- private:
-  const char* launcher_;
-  const char* sign_;
 };
 
-std::string join(Names names) {
-  std::string text;
-  for (const char* name : names) text += environment_variable(name).value_or("") + '\n';
-  return text;
-}
+using NestedClaims = std::vector<NestedClaim>;
+using NestedKind = LaunchClaim::Kind;
 
-void use_store(Launch& launch) {
-  const Variables variables("a store", {"UNISONO_STORE"});
-  launch.store = variables.text({"UNISONO_STORE"});
-  if (launch.store.starts_with("tcp://")) launch.token = variables.text({"UNISONO_TOKEN"});
-}
-
-// Points `launch` at a TCP store, which rank 0 serves while the group connects.
-void serve_store_at(Launch& launch, const std::string& host, int port) {
-  launch.store = "tcp://" + Address{host, static_cast<uint16_t>(port)}.to_string();
-  launch.token = to_hex(digest(launch.job + environment_variable("UNISONO_TOKEN").value_or("")));
-}
-
-// MPI launchers do not tell a rank where rank 0 runs, so a job on several hosts needs
-// UNISONO_STORE.
-void require_store(const Variables& variables, const char* local_size, int size) {
-  if (!variables.spans_hosts(local_size, size) || environment_variable("UNISONO_STORE")) return;
-  reject(
-      "{} says that this job spans hosts. Pass UNISONO_STORE=tcp://FIRST_HOST:PORT and "
-      "UNISONO_TOKEN to all ranks, or use connect_mpi",
-      local_size);
-}
-
-// The first host of a Slurm node list: "gpu07" for "gpu[07-12,15],login".
-std::string first_node(std::string_view list) {
-  std::string name;
-  for (size_t at = 0; at < list.size() && list[at] != ','; ++at) {
-    if (list[at] != '[') {
-      name += list[at];
-      continue;
+// Innermost first.
+NestedClaims order_by_nesting(const std::vector<LaunchClaim>& unordered) {
+  const std::vector<Ancestor> ancestry =
+      unordered.size() > 1 ? read_ancestry() : std::vector<Ancestor>();
+  NestedClaims claims;
+  for (const LaunchClaim& each : unordered) {
+    NestedClaim& claim = claims.emplace_back(NestedClaim{each});
+    for (size_t up = 0; up < ancestry.size(); ++up) {
+      const auto is_same = [&](const char* name) {
+        return ancestry[up].variable(name) == environment_variable(name).value_or("");
+      };
+      if (std::ranges::all_of(claim.variables, is_same)) claim.depth = up + 1;
     }
-    name += list.substr(at + 1, list.find_first_of("-,]", at) - at - 1);
-    at = std::min(list.find(']', at), list.size());
+    if (!claim.is(NestedKind::slurm)) continue;
+    // Whatever Slurm's task has from its start came through srun, from outside.
+    const bool reaches_task = claim.depth > 0 && environment_variable("SLURM_TASK_PID") ==
+                                                     std::to_string(ancestry[claim.depth - 1].pid);
+    claim.tie_break = reaches_task ? -1 : 1;
   }
-  return name;
+  std::ranges::stable_sort(claims, {}, &NestedClaim::nesting);
+  return claims;
 }
 
-std::optional<Launch> from_unisono() {
-  const Variables variables("unisono run", {"UNISONO_RANK", "UNISONO_SIZE"});
-  if (!variables) return std::nullopt;
-  Launch launch = variables.place({"UNISONO_RANK"}, {"UNISONO_SIZE"});
-  if (launch.size > 1) variables.require({"UNISONO_STORE"});
+[[noreturn]] void reject_conflict(const NestedClaim& a, const NestedClaim& b) {
+  const auto describe = [](const NestedClaim& claim) {
+    return fmt::format("rank {} of {} by {}{}", claim.rank.value_or(0), claim.size.value_or(0),
+                       claim.is(NestedKind::hand_set) ? "RANK and WORLD_SIZE, as under " : "",
+                       claim.launcher);
+  };
+  reject(
+      "this process is {}, but {}, and it cannot be told which counts. Unset the variables of one, "
+      "or set UNISONO_RANK and UNISONO_SIZE",
+      describe(a), describe(b));
+}
+
+const NestedClaim* innermost_launcher(const NestedClaims& claims) {
+  const NestedClaim* inner = nullptr;
+  for (const NestedClaim& claim : claims) {
+    if (!claim.is_complete() || claim.is(NestedKind::hand_set)) continue;
+    if (inner == nullptr) inner = &claim;
+    if (claim.nesting() == inner->nesting() && !claim.agrees_with(*inner))
+      reject_conflict(*inner, claim);
+  }
+  return inner;
+}
+
+// RANK and WORLD_SIZE may come from a wrapper inside the launcher, or from a pod or a batch script
+// around it.
+const NestedClaim& choose_place(const NestedClaim& hand_set, const NestedClaim& launcher) {
+  if (hand_set.agrees_with(launcher)) return hand_set.depth < launcher.depth ? hand_set : launcher;
+  if (launcher.size == 1) return hand_set;
+  if (hand_set.size == 1) {
+    // Set inside the launcher, this may mean that each process is a job of its own.
+    if (hand_set.depth < launcher.depth && !launcher.is(NestedKind::unisono_run))
+      reject_conflict(hand_set, launcher);
+    return launcher;
+  }
+  // A wrapper that ends in exec() takes the place of Slurm's task, so that task proves nothing.
+  if (hand_set.depth == launcher.depth && launcher.tie_break <= 0)
+    reject_conflict(hand_set, launcher);
+  return hand_set.nesting() < launcher.nesting() ? hand_set : launcher;
+}
+
+// Whether the lack of a rank or a size in `partial` is no reason to distrust `chosen`.
+bool can_ignore(const NestedClaim& partial, const NestedClaim& chosen, const NestedClaims& claims) {
+  const bool is_outside = partial.nesting() > chosen.nesting();
+  if (!partial.is(NestedKind::sizeless)) {
+    return is_outside || partial.agrees_with(chosen) ||
+           (partial.is(NestedKind::hand_set) && partial.size == 1);
+  }
+  // Most launchers serve PMIx or PMI beside their own variables.
+  const auto is_same_launcher = [&](const NestedClaim& claim) {
+    return claim.is_complete() && !claim.is(NestedKind::hand_set) && claim.depth == partial.depth &&
+           partial.agrees_with(claim);
+  };
+  if (std::ranges::any_of(claims, is_same_launcher)) return true;
+  if (!chosen.is(NestedKind::hand_set)) return is_outside;
+  return chosen.size == 1 ? is_outside && partial.rank == 0
+                          : is_outside || partial.agrees_with(chosen);
+}
+
+// The store of `unisono run` is only for its own ranks: each of those may start a job on it.
+std::optional<std::string> named_store(const NestedClaim& claim) {
+  const std::optional<std::string> url = environment_variable("UNISONO_STORE");
+  const bool is_ours = claim.is(NestedKind::user) || claim.is(NestedKind::unisono_run);
+  return is_ours || url != environment_variable(kRunStoreVariable) ? url : std::nullopt;
+}
+
+// Jobs that share a store get keys of their own. Whoever can list the keys learns only 32 bits of
+// a hash of the token.
+std::string key_prefix(const std::string& job, const std::string& token) {
+  if (job.empty() && token.empty()) return "";
+  const Token hash = digest("prefix\n" + token + '\n' + job);
+  return fmt::format("job-{}/", to_hex(std::span(hash).first(4)));
+}
+
+// The launch with the rank and size of `place`, whose ranks meet as `meeting` says.
+Launch make_launch(const NestedClaim& place, const NestedClaim& meeting) {
+  Launch launch{place.launcher, place.rank.value_or(0), place.size.value_or(1)};
+  const std::string token = environment_variable("UNISONO_TOKEN").value_or("");
+  if (const std::optional<std::string> url = named_store(meeting)) {
+    const bool is_tcp = url->starts_with("tcp://");
+    if (is_tcp && token.empty())
+      reject("UNISONO_STORE is set but UNISONO_TOKEN is not. A TCP store needs both");
+    launch.store = *url;
+    launch.token = is_tcp ? token : "";
+    launch.prefix = key_prefix(meeting.job, is_tcp ? "" : token);  // a server admits one token
+  } else if (meeting.problem) {
+    throw Error(*meeting.problem);
+  } else if (meeting.store_address) {
+    launch.store = "tcp://" + meeting.store_address->to_string();
+    launch.token = to_hex(digest(meeting.job + token));
+    launch.serves_store = meeting.serves_store;
+  } else {
+    launch.job = meeting.launcher + '\n' + meeting.job + '\n' + meeting.local_job;
+  }
   return launch;
 }
 
-std::optional<Launch> from_torchrun() {
-  const Variables variables("torchrun", {"RANK", "WORLD_SIZE"});
-  if (!variables) return std::nullopt;
-  Launch launch = variables.place({"RANK"}, {"WORLD_SIZE"});
-
-  if (launch.size > 1) variables.require({"MASTER_PORT"});
-  launch.job =
-      join({"MASTER_ADDR", "MASTER_PORT", "TORCHELASTIC_RUN_ID", "TORCHELASTIC_RESTART_COUNT"});
-  // A user who sets these variables by hand seldom sets LOCAL_WORLD_SIZE. MASTER_ADDR then shows
-  // whether the job spans hosts.
-  const bool spans =
-      environment_variable("LOCAL_WORLD_SIZE")
-          ? variables.spans_hosts("LOCAL_WORLD_SIZE", launch.size)
-          : launch.size > 1 &&
-                !is_loopback(environment_variable("MASTER_ADDR").value_or("localhost"));
-  if (spans) {
-    // PyTorch's own store occupies MASTER_PORT, so Unisono takes the next port. Each host's agent
-    // counts restarts separately, so the restart count cannot be part of the job's identity.
-    launch.job = join({"MASTER_ADDR", "MASTER_PORT", "TORCHELASTIC_RUN_ID"});
-    serve_store_at(launch, variables.text({"MASTER_ADDR"}),
-                   variables.number({"MASTER_PORT"}, 1, UINT16_MAX - 1) + 1);
-  }
-  return launch;
+// If `claim` has too little to connect with, the innermost claim that agrees and has enough. A
+// launcher borrows from RANK and WORLD_SIZE only in joint_meeting().
+const NestedClaim& find_meeting(const NestedClaim& claim, const NestedClaims& claims) {
+  if (!claim.problem || named_store(claim)) return claim;
+  const auto found = std::ranges::find_if(claims, [&](const NestedClaim& other) {
+    if (other.is(NestedKind::hand_set) && !claim.is(NestedKind::user)) return false;
+    if (claim.spans_hosts && !other.spans_hosts) return false;
+    return !other.problem && other.agrees_with(claim);
+  });
+  return found == claims.end() ? claim : *found;
 }
 
-std::optional<Launch> from_open_mpi() {
-  const Variables variables("Open MPI", {"OMPI_COMM_WORLD_RANK", "OMPI_COMM_WORLD_SIZE"});
-  if (!variables) return std::nullopt;
-  Launch launch = variables.place({"OMPI_COMM_WORLD_RANK"}, {"OMPI_COMM_WORLD_SIZE"});
-  require_store(variables, "OMPI_COMM_WORLD_LOCAL_SIZE", launch.size);
-  if (launch.size > 1) variables.require({"PMIX_NAMESPACE", "OMPI_MCA_ess_base_jobid"});
-  launch.job = join({"PMIX_NAMESPACE", "OMPI_MCA_ess_base_jobid", "PMIX_SERVER_URI2"});
-  return launch;
-}
-
-// Hydra, MPICH's launcher, gives no job id. The ranks of one host all hold a socket to the same
-// proxy process, so that process identifies the job.
-std::string identify_hydra(int socket) {
-  ucred proxy{};
-  socklen_t length = sizeof(proxy);
-  if (getsockopt(socket, SOL_SOCKET, SO_PEERCRED, &proxy, &length) != 0) {
-    throw Error(Code::invalid_argument,
-                fmt::format("PMI_FD={} is not open. Connect before MPI_Finalize, in the process "
-                            "that mpiexec started",
-                            socket));
+// Where the ranks meet if RANK and WORLD_SIZE have the launcher's size. They may have been set
+// inside it or outside, and a rank whose own RANK equals the outer one cannot tell. So the answer
+// depends on neither the ranks nor the nesting, and has the identity of both jobs.
+NestedClaim joint_meeting(const NestedClaim& hand_set, const NestedClaim& launcher) {
+  if (hand_set.problem || named_store(launcher)) return launcher;
+  NestedClaim meeting = hand_set;
+  meeting.job += launcher.job;
+  if (!launcher.spans_hosts && !launcher.problem) {
+    meeting.local_job += launcher.local_job;
+    meeting.store_address.reset();
   }
-  struct stat pids{};
-  stat("/proc/self/ns/pid", &pids);
-  return fmt::format("{} in {}", proxy.pid, pids.st_ino);
-}
-
-std::optional<Launch> from_mpich() {
-  // Slurm also sets the PMI variables when it serves PMI, and its own variables then say more.
-  if (environment_variable("SLURM_STEP_NUM_NODES") && !environment_variable("MPI_LOCALNRANKS"))
-    return std::nullopt;
-  const Variables variables("MPICH", {"PMI_RANK", "PMI_SIZE"});
-  if (!variables) return std::nullopt;
-  Launch launch = variables.place({"PMI_RANK"}, {"PMI_SIZE"});
-  require_store(variables, "MPI_LOCALNRANKS", launch.size);
-  if (launch.size == 1) return launch;
-  const bool has_socket =
-      std::string_view(variables.require({"PMI_FD", "PMI_JOBID", "PMI_PORT"})) == "PMI_FD";
-  launch.job = has_socket ? identify_hydra(variables.number({"PMI_FD"}, 0, INT_MAX))
-                          : join({"PMI_JOBID", "PMI_PORT"});
-  return launch;
-}
-
-std::optional<Launch> from_slurm() {
-  const Variables variables("Slurm", {"SLURM_PROCID", "SLURM_STEP_NUM_TASKS"});
-  if (!variables) return std::nullopt;
-  // A batch script or an interactive shell has a task's variables, but is not a task of a job step.
-  constexpr std::string_view kInteractiveStep = "4294967290";
-  const char* step = first_set({"SLURM_STEP_ID", "SLURM_STEPID", "SLURM_STEP_NUM_TASKS"});
-  if ((step == nullptr || variables.text({step}) == kInteractiveStep) &&
-      variables.text({"SLURM_PROCID"}) == "0") {
-    return std::nullopt;
-  }
-  Launch launch = variables.place({"SLURM_PROCID"}, {"SLURM_STEP_NUM_TASKS", "SLURM_NTASKS"});
-
-  launch.job = variables.text({"SLURM_JOB_ID", "SLURM_JOBID"}) + '.' +
-               variables.text({"SLURM_STEP_ID", "SLURM_STEPID"});
-  if (variables.spans_hosts("SLURM_STEP_NUM_NODES", 1)) {
-    // The port is derived from the job, and lies below Linux's range of ephemeral ports.
-    const Token hash = digest(launch.job);
-    serve_store_at(launch, first_node(variables.text({"SLURM_STEP_NODELIST"})),
-                   20000 + (((hash[0] << 8) + hash[1]) % 9000));
-  }
-  return launch;
+  return meeting;
 }
 
 }  // namespace
 
 std::optional<Launch> detect_launch() {
-  // Launchers can be nested, as when Slurm starts torchrun. The inner one must be tried first.
-  for (const auto detect : {from_unisono, from_torchrun, from_open_mpi, from_mpich, from_slurm}) {
-    std::optional<Launch> launch = detect();
-    if (launch && environment_variable("UNISONO_STORE")) use_store(*launch);
-    if (launch) return launch;
+  const NestedClaims claims = order_by_nesting(read_launch_claims());
+  if (claims.empty()) {
+    if (!environment_variable("UNISONO_STORE")) return std::nullopt;
+    reject(
+        "UNISONO_STORE is set but UNISONO_SIZE is not. Set all the variables of unisono run, or "
+        "none");
   }
-  if (const Variables alone("unisono run", {"UNISONO_STORE"}); alone)
-    alone.require({"UNISONO_SIZE"});
-  return std::nullopt;
+  const auto complete = [&](NestedKind kind) {
+    const auto found = std::ranges::find(claims, kind, &NestedClaim::kind);
+    return found != claims.end() && found->is_complete() ? &*found : nullptr;
+  };
+  if (const NestedClaim* own = complete(NestedKind::user))
+    return make_launch(*own, find_meeting(*own, claims));
+
+  const NestedClaim* launcher = innermost_launcher(claims);
+  const NestedClaim* hand_set = complete(NestedKind::hand_set);
+  const NestedClaim* chosen = launcher != nullptr ? launcher : hand_set;
+  const bool has_both = launcher != nullptr && hand_set != nullptr;
+  if (has_both) chosen = &choose_place(*hand_set, *launcher);
+  for (const NestedClaim& claim : claims) {
+    if (claim.is_complete() || !claim.problem) continue;
+    if (chosen == nullptr || claim.is(NestedKind::user) || !can_ignore(claim, *chosen, claims))
+      throw Error(*claim.problem);
+  }
+  if (chosen == nullptr) return std::nullopt;
+  if (has_both && hand_set->size == launcher->size)
+    return make_launch(*chosen, joint_meeting(*hand_set, find_meeting(*launcher, claims)));
+  return make_launch(*chosen, find_meeting(*chosen, claims));
 }
 
 }  // namespace unisono::internal

@@ -4,6 +4,7 @@
 
 #include <fmt/format.h>
 
+#include "bootstrap/launcher.hpp"
 #include "core/text.hpp"
 #include "net/address.hpp"
 
@@ -36,6 +37,7 @@ Settings settings_for(const Job& job, const TcpStoreServer* store) {
     settings["UNISONO_STORE"] = "tcp://" + store->address();
     settings["UNISONO_TOKEN"] = store->token();
   }
+  settings[internal::kRunStoreVariable] = settings["UNISONO_STORE"];
   if (job.timeout) settings["UNISONO_TIMEOUT"] = fmt::format("{}ms", job.timeout->count());
   if (const std::optional<internal::Address> master = place_for_pytorch(job)) {
     using internal::environment_variable;
@@ -44,6 +46,12 @@ Settings settings_for(const Job& job, const TcpStoreServer* store) {
         environment_variable("MASTER_PORT").value_or(std::to_string(master->port));
   }
   return settings;
+}
+
+void set_rank(Settings& settings, int rank, int local_rank) {
+  settings["LOCAL_RANK"] = std::to_string(local_rank);
+  settings["UNISONO_RANK"] = settings["RANK"] = std::to_string(rank);
+  settings[internal::kRunPlaceVariable] = fmt::format("{}/{}", rank, settings["UNISONO_SIZE"]);
 }
 
 std::vector<std::string> environment_with(const Settings& settings) {

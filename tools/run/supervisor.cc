@@ -68,8 +68,7 @@ class Supervisor {
 
     for (int local = 0; local < job_.ranks; ++local) {
       const int rank = (job_.node * job_.ranks) + local;
-      settings["LOCAL_RANK"] = std::to_string(local);
-      settings["UNISONO_RANK"] = settings["RANK"] = std::to_string(rank);
+      set_rank(settings, rank, local);
       const std::string prefix = fmt::format("[{}] ", rank);
       const Fd out = job_.prefix ? relay.add(prefix, STDOUT_FILENO) : Fd();
       const Fd err = job_.prefix ? relay.add(prefix, STDERR_FILENO) : Fd();

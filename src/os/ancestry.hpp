@@ -1,0 +1,23 @@
+// What /proc says about this process and its ancestors.
+#pragma once
+
+#include <string>
+#include <string_view>
+#include <vector>
+
+namespace unisono::internal {
+
+struct Ancestor {
+  int pid = 0;
+  // These two are empty if they cannot be read.
+  std::string title;        // the first word of the command line, or what has replaced it
+  std::string environment;  // as at its exec(): NAME=value entries, each ended by a zero byte
+
+  // The value that the process started with. It is empty if the variable was not set.
+  std::string_view variable(std::string_view name) const;
+};
+
+// This process, its parent, and so on, as far as /proc shows them.
+std::vector<Ancestor> read_ancestry();
+
+}  // namespace unisono::internal
