@@ -4,7 +4,8 @@
 hosts_agent=$(realpath "$(dirname "${BASH_SOURCE[0]}")/enter-host")
 
 # Runs the calling script again in its own mount namespace, so that the hosts' names are private and
-# vanish when the script ends. Fails without the permission to do so.
+# vanish when the script ends. Fails without the permission to do so. Options for unshare may
+# come before the script.
 isolate_hosts() {
   if [[ -z ${HOSTS_ARE_ISOLATED:-} ]]; then
     unshare --mount --net true 2>/dev/null || return 1

@@ -3,6 +3,7 @@
 
 build_packages=(g++ make cmake pkg-config libhwy-dev libfmt-dev libcli11-dev nlohmann-json3-dev libucx-dev git ca-certificates)
 mpi_packages=(libopenmpi-dev openmpi-bin libmpich-dev mpich iproute2)
+slurm_packages=(slurmctld slurmd slurm-client munge)
 test_packages=(ninja-build ccache spin libgtest-dev libgmock-dev librapidcheck-dev nftables "${mpi_packages[@]}")
 lint_packages=(clang-format-19 clang-tidy-22 shellcheck)
 
