@@ -153,6 +153,17 @@ TEST(Environment, OfSlurmOutsideAStepGivesAGroupOfOne) {
     expect_group(merged(slurm_of(8), {{"SLURM_STEP_ID", step}}), 1);
 }
 
+TEST(Environment, OfSlurmWithoutTaskZeroOnTheFirstNode) {
+  const Variables step = merged(slurm_of(2), {{"SLURM_STEP_NUM_NODES", "2"},
+                                              {"SLURM_STEP_NODELIST", "127.0.0.[1-2]"},
+                                              {"SLURM_LOCALID", "0"}});
+  run_ranks(Placement::processes, 2, [&](int rank) {
+    replace_environment(merged(step, {{"SLURMD_NODENAME", rank == 0 ? "127.0.0.2" : "127.0.0.1"}}),
+                        rank);
+    for (int again = 0; again < 20; ++again) EXPECT_EQ(connect(test_options()).size(), 2);
+  });
+}
+
 TEST(Environment, WithoutASizeIsRefused) {
   const Folder folder;
   for (const Variables& launcher :
