@@ -75,7 +75,7 @@ long page_table_kibibytes() {
 TEST(LargeTeam, SmallCallsNeedNoPageTableForEachPeer) {
   if (kIsSanitized) GTEST_SKIP() << "a sanitizer has page tables of its own";
   constexpr int kRanks = 96;
-  run_group(Placement::processes, kRanks, [](Communicator& comm) {
+  run_group(Placement::processes, kRanks, [&](Communicator& comm) {
     std::vector<int> in(size_t{16} * kRanks);
     std::vector<int> out(in.size());
     const long before = page_table_kibibytes();

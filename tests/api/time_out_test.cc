@@ -109,6 +109,16 @@ TEST_P(TimeOuts, AWaitNamesTheLateRankAndLeavesTheCallPending) {
   });
 }
 
+TEST_P(TimeOuts, NameTheWaiterByItsRankInTheCommunicator) {
+  const Gate given_up;
+  run(4, [&](Communicator& comm) {
+    if (comm.rank() == 1) given_up.await();
+    EXPECT_FAILS(comm.barrier(with_timeout(comm.rank() == 3 ? 500ms : 1min)), Code::timeout, {1},
+                 {"rank 3 waited"});
+    given_up.open();
+  });
+}
+
 TEST(TimeOut, OfACallHoldsDuringALongerWait) {
   auto group = in_process(2, test_options());
   const Future future = group[0].barrier(async.with_timeout(30ms));
@@ -135,7 +145,8 @@ TEST(TimeOut, NoneGivesNoWarningUntilSomebodyWaits) {
   testing::internal::CaptureStderr();
   EXPECT_FAILS(standing.wait(100ms), Code::timeout, {1});
   EXPECT_THAT(testing::internal::GetCapturedStderr(), testing::HasSubstr("for rank 1"));
-  group[1].send(std::array{7}, 0);
+  const std::array seven{7};
+  group[1].send(seven, 0);
   standing.wait();
   EXPECT_EQ(stop[0], 7);
 }
