@@ -124,7 +124,13 @@ class GroupForming {
     std::string report = encode(spec);
     if (spans_hosts()) {
       const Address root = Address::parse(root_address_);
-      report += endpoint_.emplace(Interface::choose({&root, 1}), attempt_.rank).contact();
+      const auto check = [&] {
+        bootstrap_.check([] { return Absence{"connect", {}, "", "its network interface"}; });
+      };
+      report += endpoint_
+                    .emplace(Interface::choose({&root, 1}), attempt_.rank, attempt_.wait.deadline(),
+                             check)
+                    .contact();
     }
     return unbundle(bootstrap_.exchange(
         std::move(report), [&](const Texts& reports) { return assign_segments(reports); }, ""));

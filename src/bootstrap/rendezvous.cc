@@ -164,11 +164,13 @@ std::unique_ptr<Backend> connect_by_id(const CliqueId& id, Attempt& attempt) {
   });
 }
 
-std::unique_ptr<Backend> connect_through_store(Store& store, Attempt& attempt) {
+std::unique_ptr<Backend> connect_through_store(Store& store, Attempt& attempt) try {
   return with_own_refusal_first(attempt, [&] {
     return attempt.rank == 0 ? serve_through_store(store, attempt)
                              : join_through_store(store, attempt);
   });
+} catch (const Error& error) {
+  throw with_link_state(error, known_addresses(store));
 }
 
 CliqueId look_up_id(Store& store, const CliqueKey& key, Attempt& attempt) {

@@ -27,8 +27,8 @@ ShrinkResult HostBackend::shrink(const Options& options) {
 
   // The ranks that went on without us may all have ended since, and could not tell us.
   if (member_.segment().header().successor_at != 0) throw left_out_error(rank());
-  Endpoint endpoint(network_->interface(), rank());
-  Acceptor& acceptor = *acceptors_.emplace_back(network_->start_acceptor(endpoint.contact()));
+  Endpoint endpoint = network_->start_shrink(options, acceptors_);
+  Acceptor& acceptor = *acceptors_.back();
   const ScopeExit afterwards([&] { acceptor.withdraw(); });
 
   std::vector<int> survivors;

@@ -75,7 +75,7 @@ std::unique_ptr<Backend> HostBackend::split(int color, int key, const Options& o
   std::optional<Endpoint> endpoint;
   const std::vector<std::string> all_contacts = steps.gather_texts([&] {
     if (std::ssize(position.host_ranks) == position.size) return std::string();
-    return endpoint.emplace(network_->interface(), position.rank).contact();
+    return endpoint.emplace(network_->open_endpoint(position.rank, options)).contact();
   });
   steps.together([&] {
     if (!endpoint) return;

@@ -27,10 +27,15 @@ std::unique_ptr<Transport> with_peers(std::unique_ptr<Transport> transport,
   return transport;
 }
 
+Interface once_ready(Interface interface, const Deadline& deadline, FunctionRef<void()> check) {
+  interface.await_ready(deadline, check);
+  return interface;
+}
+
 }  // namespace
 
-Endpoint::Endpoint(Interface chosen, int rank)
-    : interface(std::move(chosen)),
+Endpoint::Endpoint(Interface chosen, int rank, const Deadline& deadline, FunctionRef<void()> check)
+    : interface(once_ready(std::move(chosen), deadline, check)),
       transport(Transport::open(interface, rank)),
       liveness(std::make_unique<LivenessListener>(interface)),
       acceptor_address{interface.ip, 0},
@@ -64,6 +69,12 @@ Network::Network(Team& team, HostMap map, Endpoint endpoint,
       [&](Transport& transport) { transport.register_memory(staging_.buffers()); });
 }
 
+Endpoint Network::open_endpoint(int rank, const Options& options) const {
+  return {interface_, rank, Deadline(std::min(options.timeout, member_.options().timeout)), [&] {
+            if (is_interrupted(options)) throw interruption(member_.rank());
+          }};
+}
+
 std::string Network::describe() const {
   return fmt::format("{} hosts, {} on {}", map_.hosts(), Transport::library_version(),
                      interface_.name);
@@ -75,10 +86,20 @@ HostMap Network::map_of(std::span<const int> parent_ranks) const {
   return HostMap(hosts);
 }
 
-std::shared_ptr<Acceptor> Network::start_acceptor(std::string contact) {
+Endpoint Network::start_shrink(const Options& options,
+                               std::vector<std::shared_ptr<Acceptor>>& running) {
   const int rank = member_.rank();
-  return std::make_shared<Acceptor>(std::move(acceptor_socket_), acceptors_[rank].secret, rank,
-                                    std::move(contact));
+  std::optional<Endpoint> endpoint;
+  std::string contact;
+  const auto no_endpoint =
+      caught([&] { contact = endpoint.emplace(open_endpoint(rank, options)).contact(); });
+  const auto no_acceptor = caught([&] {
+    running.push_back(std::make_shared<Acceptor>(
+        std::move(acceptor_socket_), acceptors_[rank].secret, rank, std::move(contact)));
+  });
+  if (const auto& cause = no_endpoint ? no_endpoint : no_acceptor)
+    throw cause->ranks().empty() ? blame("shrink", rank, *cause) : *cause;
+  return std::move(endpoint.value());
 }
 
 }  // namespace unisono::internal

@@ -13,7 +13,8 @@ namespace unisono::internal {
 // The transport and sockets through which other hosts reach one rank. They are opened before the
 // group forms.
 struct Endpoint {
-  Endpoint(Interface chosen, int rank);
+  // First waits for the interface: see Interface::await_ready().
+  Endpoint(Interface chosen, int rank, const Deadline& deadline, FunctionRef<void()> check);
 
   // The endpoint's addresses and secret, serialised for the other ranks.
   std::string contact() const;
@@ -35,7 +36,9 @@ class Network {
   // `contacts` holds every rank's Endpoint::contact(). The constructor waits for no other rank.
   Network(Team& team, HostMap map, Endpoint endpoint, const std::vector<std::string>& contacts);
 
-  const Interface& interface() const { return interface_; }
+  // Opens this rank's endpoint for a new group, in which it will be `rank`.
+  Endpoint open_endpoint(int rank, const Options& options) const;
+
   std::string describe() const;
 
   // The host map of a new group whose rank i is rank `parent_ranks[i]` of this group.
@@ -48,9 +51,9 @@ class Network {
   // then exit.
   void spread_failure() noexcept { detector_.spread_failure(); }
 
-  // Starts this rank's Paxos acceptor, for a shrink. `contact` is the rank's contact in the new
-  // group.
-  std::shared_ptr<Acceptor> start_acceptor(std::string contact);
+  // Opens this rank's endpoint for the group that a shrink forms, and appends its Paxos acceptor to
+  // `running`. If the endpoint cannot be opened, the acceptor tells the others not to wait.
+  Endpoint start_shrink(const Options& options, std::vector<std::shared_ptr<Acceptor>>& running);
   std::span<const AcceptorAddress> acceptors() const { return acceptors_; }
 
  private:

@@ -14,6 +14,7 @@
 
 #include "core/errors.hpp"
 #include "core/text.hpp"
+#include "net/interface.hpp"
 #include "net/socket.hpp"
 
 namespace unisono::internal {
@@ -115,11 +116,19 @@ std::optional<std::string> source_towards(const Address& address) {
   const Candidates candidates = resolve(address, why);
   for (const addrinfo* next = candidates.get(); next != nullptr; next = next->ai_next) {
     const Fd probe = open_socket(next->ai_family, SOCK_DGRAM);
+    if (!probe && is_shortage(errno)) throw shortage_error();
     if (!probe || connect(probe.get(), next->ai_addr, next->ai_addrlen) != 0) continue;
     const sockaddr_in6 own = name_of(probe, getsockname);
     return numeric_host_of(&own, next->ai_addrlen);
   }
   return std::nullopt;
+}
+
+bool is_tentative(const std::string& ip) {
+  std::string why;
+  const Candidates own = resolve({ip, 0}, why);
+  const Fd probe = own ? open_socket(own->ai_family, SOCK_DGRAM) : Fd();
+  return probe && bind(probe.get(), own->ai_addr, own->ai_addrlen) != 0 && errno == EADDRNOTAVAIL;
 }
 
 Fd listen_on(Address& address) {
@@ -136,6 +145,10 @@ Fd listen_on(Address& address) {
     Fd listener = open_socket(next->ai_family, SOCK_STREAM);
     const int on = 1;
     if (listener) setsockopt(listener.get(), SOL_SOCKET, SO_REUSEADDR, &on, sizeof(on));
+    // A new IPv6 address cannot be bound otherwise until duplicate address detection has ended.
+    if (listener && next->ai_family == AF_INET6 &&
+        Interface::is_own_address(numeric_host_of(next->ai_addr, next->ai_addrlen)))
+      setsockopt(listener.get(), IPPROTO_IP, IP_FREEBIND, &on, sizeof(on));
     if (listener && bind(listener.get(), next->ai_addr, next->ai_addrlen) == 0 &&
         listen(listener.get(), SOMAXCONN) == 0) {
       address.port = ntohs(name_of(listener, getsockname).sin6_port);

@@ -34,6 +34,10 @@ int connection_error(const Fd& socket);
 // packet.
 std::optional<std::string> source_towards(const Address& address);
 
+// Whether this host's numeric address `ip` cannot be bound yet, as during IPv6's duplicate address
+// detection.
+bool is_tentative(const std::string& ip);
+
 // Whether `host` is a loopback address or "localhost". Makes no name lookup.
 bool is_loopback(std::string_view host);
 

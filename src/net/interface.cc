@@ -12,6 +12,7 @@
 #include <sstream>
 #include <vector>
 
+#include "core/backoff.hpp"
 #include "core/errors.hpp"
 #include "core/text.hpp"
 
@@ -28,17 +29,13 @@ std::vector<Interface> list_interfaces() {
   const std::unique_ptr<ifaddrs, void (*)(ifaddrs*)> owner(first, freeifaddrs);
   std::vector<Interface> found;
   for (const ifaddrs* next = first; next != nullptr; next = next->ifa_next) {
-    if (next->ifa_addr == nullptr || (next->ifa_flags & IFF_UP) == 0) continue;
-    const int family = next->ifa_addr->sa_family;
-    const void* bytes = nullptr;
-    if (family == AF_INET) bytes = &reinterpret_cast<const sockaddr_in*>(next->ifa_addr)->sin_addr;
-    if (family == AF_INET6)
-      bytes = &reinterpret_cast<const sockaddr_in6*>(next->ifa_addr)->sin6_addr;
-    std::array<char, INET6_ADDRSTRLEN> text{};
-    if (bytes == nullptr || inet_ntop(family, bytes, text.data(), text.size()) == nullptr) continue;
-    const std::string name = next->ifa_name;  // may end in an alias label, as in eth0:1
-    if (!std::string_view(text.data()).starts_with("fe80:"))
-      found.push_back({name.substr(0, name.find(':')), text.data()});
+    std::optional<Interface> one = Interface::of(*next);
+    if (!one || (next->ifa_flags & IFF_UP) == 0 || one->ip.starts_with("fe80:")) continue;
+    one->is_first_address =
+        one->name == next->ifa_name && std::ranges::none_of(found, [&](const Interface& earlier) {
+          return earlier.name == one->name && earlier.is_ipv6() == one->is_ipv6();
+        });
+    found.push_back(std::move(*one));
   }
   std::ranges::stable_sort(found, {}, &Interface::is_ipv6);
   return found;
@@ -57,17 +54,72 @@ std::string interface_of_default_route() {
 
 }  // namespace
 
+std::optional<Interface> Interface::of(const ifaddrs& entry) {
+  const int family = entry.ifa_addr != nullptr ? entry.ifa_addr->sa_family : AF_UNSPEC;
+  const void* bytes = nullptr;
+  if (family == AF_INET) bytes = &reinterpret_cast<const sockaddr_in*>(entry.ifa_addr)->sin_addr;
+  if (family == AF_INET6) bytes = &reinterpret_cast<const sockaddr_in6*>(entry.ifa_addr)->sin6_addr;
+  std::array<char, INET6_ADDRSTRLEN> text{};
+  if (bytes == nullptr || inet_ntop(family, bytes, text.data(), text.size()) == nullptr)
+    return std::nullopt;
+  const std::string label = entry.ifa_name;  // may end in an alias, as in eth0:1
+  return Interface{label.substr(0, label.find(':')), text.data(),
+                   (entry.ifa_flags & IFF_RUNNING) != 0};
+}
+
+bool Interface::is_own_address(const std::string& ip) {
+  bool is_own = false;
+  caught([&] { is_own = std::ranges::count(list_interfaces(), ip, &Interface::ip) != 0; });
+  return is_own;
+}
+
+std::optional<std::string> Interface::why_not_ready() const {
+  const std::vector<Interface> all = list_interfaces();
+  const auto now = std::ranges::find_if(
+      all, [&](const Interface& one) { return one.name == name && one.ip == ip; });
+  const auto says = [&](const char* state) {
+    return fmt::format("this host's interface {} {}", to_string(), state);
+  };
+  if (now == all.end()) return says("is down, or has lost that address");
+  if (!now->is_running) return says("is not running, and may have no carrier");
+  if (is_tentative(ip)) return says("has not passed duplicate address detection");
+  return std::nullopt;
+}
+
+void Interface::await_ready(const Deadline& deadline, FunctionRef<void()> check) const {
+  const Millis left = deadline.left(Millis::max());
+  const Deadline patience(left - std::min(left / 4, Millis(5000)));
+  for (Backoff backoff; const std::optional<std::string> why = why_not_ready(); backoff.pause()) {
+    if (patience.expired()) {
+      throw Error(Code::timeout,
+                  fmt::format("{}. Bring it up, or set {} to another", *why, kInterfaceVariable));
+    }
+    check();
+  }
+}
+
+Error with_link_state(const Error& error, std::span<const Address> targets) {
+  std::optional<std::string> why;
+  if (error.code() == Code::timeout)
+    caught([&] { why = Interface::choose(targets).why_not_ready(); });
+  if (!why || std::string_view(error.what()).find(*why) != std::string_view::npos) return error;
+  return {error.code(), fmt::format("{}. Note that {}", error.what(), *why),
+          std::vector<int>(error.ranks().begin(), error.ranks().end())};
+}
+
 bool Interface::is_named() { return environment_variable(kInterfaceVariable).has_value(); }
 
 Interface Interface::choose(std::span<const Address> targets, bool use_environment) {
   std::vector<Interface> all = list_interfaces();
   std::string listing;
-  for (const Interface& one : all)
-    listing += fmt::format("{}{} ({})", listing.empty() ? "" : ", ", one.name, one.ip);
+  for (const Interface& one : all) listing += (listing.empty() ? "" : ", ") + one.to_string();
 
   std::string source;
   for (const Address& target : targets) {
-    if (source.empty() || is_loopback(source)) source = source_towards(target).value_or("");
+    if (!source.empty() && !is_loopback(source)) break;
+    // No route starts from an IPv6 address that is still tentative.
+    const bool is_own = std::ranges::count(all, target.host, &Interface::ip) != 0;
+    source = is_own ? target.host : source_towards(target).value_or("");
   }
   const bool wants_ipv6 = source.find(':') != std::string::npos;
   std::ranges::stable_sort(all, {},
@@ -88,7 +140,8 @@ Interface Interface::choose(std::span<const Address> targets, bool use_environme
   }
   if (all.empty())
     throw Error(Code::system, "this job spans hosts, and this host has no network but loopback");
-  return all[0];
+  const auto running = std::ranges::find_if(all, &Interface::is_running);
+  return running != all.end() ? *running : all[0];
 }
 
 }  // namespace unisono::internal

@@ -10,6 +10,18 @@
 
 namespace unisono::internal {
 
+bool is_shortage(int number) {
+  return number == EMFILE || number == ENFILE || number == ENOMEM || number == ENOBUFS;
+}
+
+Error shortage_error(int number) {
+  if (number == ENOMEM || number == ENOBUFS)
+    return {Code::out_of_memory, "out of memory or locked memory. Check ulimit -v and ulimit -l"};
+  return {Code::system,
+          fmt::format("{}. Raise {}", os_error("cannot open a descriptor", number).what(),
+                      number == EMFILE ? "ulimit -n" : "fs.file-max")};
+}
+
 bool poll_for(std::span<pollfd> watched, Millis longest) {
   const int ready = poll(watched.data(), watched.size(), static_cast<int>(longest.count()));
   if (ready < 0 && errno != EINTR) throw os_error("cannot wait on a socket");
@@ -34,8 +46,7 @@ Fd accept_client(const Fd& listener) {
   for (int tries = 0; tries < kMostTries; ++tries) {
     Fd client = Fd::close_on_fork(
         [&] { return accept4(listener.get(), nullptr, nullptr, SOCK_CLOEXEC | SOCK_NONBLOCK); });
-    if (!client && (errno == EMFILE || errno == ENFILE || errno == ENOMEM || errno == ENOBUFS))
-      throw os_error("cannot accept a connection");
+    if (!client && is_shortage(errno)) throw os_error("cannot accept a connection");
     if (!client || !is_other_user(client)) return client;
   }
   return {};

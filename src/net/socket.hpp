@@ -7,6 +7,7 @@
 #include <string>
 
 #include "core/deadline.hpp"
+#include "core/errors.hpp"
 #include "os/handles.hpp"
 
 namespace unisono::internal {
@@ -17,6 +18,12 @@ struct Connection {
   bool is_refused = false;  // nobody listens there, as opposed to no answer or no route
   std::string why = {};     // the failure, for a message
 };
+
+// Whether an errno value means that this process has run out of descriptors or memory.
+bool is_shortage(int number);
+
+// The error for such a value, with the limit to raise.
+Error shortage_error(int number = errno);
 
 // Returns an empty Fd, with errno set, on failure.
 Fd open_socket(int family, int type);

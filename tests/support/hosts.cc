@@ -67,7 +67,7 @@ Hosts::Hosts(int count, bool ipv6) : ipv6_(ipv6), bridge_(make_namespace()) {
           fmt::format("ip link set lo up; ip address add {}/{} dev eth0 {}; ip link set eth0 up",
                       address_of(host), ipv6 ? 64 : 24, ipv6 ? "nodad" : ""));
   }
-  // The kernel takes a moment to see that a link is up, and UCX passes over one that is not.
+  // The kernel takes a moment to see that a link is up, which would use up a test's short time-out.
   for (int host = 0; host < count; ++host)
     shell(host,
           "for i in $(seq 500); do ip link show eth0 | grep -q 'state UP' && break; sleep 0.01; "

@@ -178,7 +178,11 @@ std::map<int, std::string> elect_survivors(const Member& member, Acceptor& accep
                                            std::span<const AcceptorAddress> addresses,
                                            const Options& options) {
   std::map<int, std::string> contacts;
-  for (const std::string& row : unbundle(Election(member, acceptor, addresses, options).run()))
+  std::string decision;
+  if (const auto error =
+          caught([&] { decision = Election(member, acceptor, addresses, options).run(); }))
+    throw error->code() == Code::aborted ? *error : blame("shrink", member.rank(), *error);
+  for (const std::string& row : unbundle(decision))
     contacts[decode<int>(row)] = row.substr(sizeof(int));
   if (!contacts.contains(member.rank())) throw left_out_error(member.rank());
   return contacts;

@@ -12,6 +12,9 @@ namespace {
 
 constexpr size_t kMostConnections = 256;
 constexpr Millis kRetryAfter{10};
+// Connections that end free their descriptors, so a shortage is an error only if no reply comes for
+// this long.
+constexpr Millis kShortageCountsAfter{300};
 
 }  // namespace
 
@@ -34,6 +37,10 @@ void RequestBroadcast::start_connections(OnReply on_reply) {
     const AcceptorAddress& acceptor = acceptors_[rank];
     int error = 0;
     Fd socket = start_connecting(Address::parse(acceptor.address), error);
+    if (is_shortage(error)) {
+      if (!shortage_) shortage_.emplace(kShortageCountsAfter);
+      if (shortage_->expired()) throw shortage_error(error);
+    }
     if (error != 0) {
       on_error(rank, error, on_reply);
       continue;
@@ -55,6 +62,7 @@ bool RequestBroadcast::advance(Pending& pending, OnReply on_reply) {
   if (pending.client.has_ended()) on_error(pending.rank, ECONNRESET, on_reply);
   if (!frame) return pending.client.has_ended();
   unanswered_.erase(pending.rank);
+  shortage_.reset();
   PaxosReply reply = PaxosReply::from_wire(frame->value);
   on_reply(pending.rank, &reply);
   return true;

@@ -29,6 +29,7 @@ class RequestBroadcast {
   bool is_done() const { return unanswered_.empty(); }
 
   // Makes progress on all connections, and calls `on_reply` for each result. Waits at most 10 ms.
+  // Throws if this process lacks the descriptors to get any further.
   void advance(OnReply on_reply);
 
  private:
@@ -49,6 +50,7 @@ class RequestBroadcast {
   std::set<int> unanswered_;
   std::multimap<int64_t, int> due_;  // the ranks to try, by the ticks() at which to do so
   std::list<Pending> pending_;
+  std::optional<Deadline> shortage_;  // runs from the first shortage since the last reply
 };
 
 }  // namespace unisono::internal

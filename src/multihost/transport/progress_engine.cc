@@ -48,13 +48,18 @@ void ProgressEngine::on_control_message(int from, ConstBytes message) {
     if (head.kind != ControlKind::delivered) return handler_->on_control_message(from, message);
     ++acks_received_[from];
   });
-  if (cause) member_.fail(blame("the network", member_.rank(), *cause));
+  if (cause) fail_with(*cause);
+}
+
+// Wording the error needs memory, which may be what has run out.
+void ProgressEngine::fail_with(const Error& cause) {
+  if (caught([&] { member_.fail(blame("the network", member_.rank(), cause)); }))
+    member_.fail(cause);
 }
 
 bool ProgressEngine::advance() {
   bool moved = false;
-  if (const auto cause = caught([&] { moved = transport_->progress(this); }))
-    member_.fail(blame("the network", member_.rank(), *cause));
+  if (const auto cause = caught([&] { moved = transport_->progress(this); })) fail_with(*cause);
   if (moved) member_.state().p2p_bell.ring();
   return moved;
 }
@@ -79,7 +84,7 @@ void ProgressEngine::serve() {
     std::unique_lock lock(mutex_);
     if (next_periodic_work.expired()) {
       next_periodic_work.restart();
-      caught([&] { handler_->run_periodic_work(); });
+      if (const auto cause = caught([&] { handler_->run_periodic_work(); })) fail_with(*cause);
     }
     const bool is_driven_elsewhere = std::exchange(was_driven_, false) && sleepers_ == 0;
     const int events = is_driven_elsewhere || advance() ? -1 : transport_->arm();

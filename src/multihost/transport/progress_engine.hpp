@@ -53,6 +53,7 @@ class ProgressEngine : private Transport::Listener {
   void on_control_message(int from, ConstBytes message) override;
   void on_peer_lost(int rank) override { handler_->on_peer_lost(rank); }
   RemoteChannel& locked_channel(int rank);
+  void fail_with(const Error& cause);
   bool advance();
   void serve();
   void wake() const;

@@ -61,7 +61,8 @@ class Transport {
   virtual bool control_sends_done() = 0;
 
   // Returns whether anything happened. If `listener` is null, control messages and lost peers are
-  // kept for a later call.
+  // kept for a later call. Throws once if this process has run out of descriptors or memory. The
+  // transport is then never idle again and reports no more losses, but still sends what it can.
   virtual bool progress(Listener* listener) = 0;
   // Returns a file descriptor that becomes readable when progress() has work, or -1 if it has work
   // already.

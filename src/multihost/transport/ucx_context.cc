@@ -1,11 +1,18 @@
 // Loads and configures UCX.
 #include "multihost/transport/ucx_context.hpp"
 
+#include <dlfcn.h>
+#include <sys/eventfd.h>
+#include <ucm/api/ucm.h>
+
+#include <csignal>
 #include <filesystem>
 #include <fstream>
+#include <map>
 #include <vector>
 
 #include "core/errors.hpp"
+#include "core/scope_exit.hpp"
 #include "core/text.hpp"
 #include "os/library.hpp"
 #include "os/shared_by_id.hpp"
@@ -13,43 +20,130 @@
 namespace unisono::internal {
 namespace {
 
-// Sets UCX's environment variables while the library loads. By default UCX patches the memory
-// allocation calls, installs signal handlers, and logs to the program's stdout, for example on each
-// lost peer, which Unisono reports anyway. Only the environment can turn those off.
-class LoadingEnvironment {
- public:
-  LoadingEnvironment() {
-    for (const auto& [name, value] : {std::pair{"UCX_MEM_EVENTS", "n"},
-                                      {"UCX_DEBUG_SIGNO", "0"},
-                                      {"UCX_HANDLE_ERRORS", "none"},
-                                      {"UCX_LOG_LEVEL", "fatal"}}) {
-      if (!environment_variable(name) && setenv(name, value, 1) == 0) added_.push_back(name);
-    }
+// The value that the user or the site has given to the variable UCX_`name`, in the environment or
+// in a ucx.conf. UCX's own parser reads it, as the only field of a table, since the places and the
+// syntax of those files depend on the build.
+std::optional<std::string> site_setting(const Ucx& functions, const std::string& name) {
+  // These mirror the leading members of ucs_config_field_t and ucs_config_global_list_entry_t,
+  // whose sizes differ between versions. The zeros that follow a field also end its table.
+  struct Field {
+    const char* name;
+    const char* default_value;
+    const char* description;
+    size_t offset;
+    int (*read)(const char* text, void* value, const void* argument);
+    std::array<void*, 2> write_and_clone;
+    void (*release)(void* value, const void* argument);
+    std::array<void*, 32> zeros;
+  };
+  struct Table {
+    const char* name;
+    const char* prefix;
+    Field* fields;
+    std::array<void*, 16> zeros;
+  };
+  const auto read = [](const char* text, void* value, const void* /*argument*/) {
+    *static_cast<const char**>(value) = text;
+    return 1;
+  };
+  const char* const unset = "unset";
+  Field field{name.c_str(), unset, "", 0, read, {}, [](void*, const void*) {}, {}};
+  Table table{"", nullptr, &field, {}};
+  const char* value = unset;
+  if (std::pair(functions.major, functions.minor) >= std::pair(1U, 15U)) {
+    using Fill = ucs_status_t (*)(void*, Table*, const char*, int);
+    reinterpret_cast<Fill>(functions.fill_options)(&value, &table, "UCX_", 1);
+  } else {
+    using Fill = ucs_status_t (*)(void*, Field*, const char*, const char*, int);
+    reinterpret_cast<Fill>(functions.fill_options)(&value, &field, "UCX_", nullptr, 1);
   }
-  LoadingEnvironment(const LoadingEnvironment&) = delete;
-  LoadingEnvironment& operator=(const LoadingEnvironment&) = delete;
-  ~LoadingEnvironment() {
-    for (const char* name : added_) unsetenv(name);
+  return value == unset ? std::nullopt : std::optional<std::string>(value);
+}
+
+bool is_ucx_loaded() {
+  void* handle = dlopen("libucs.so.0", RTLD_LAZY | RTLD_NOLOAD);
+  if (handle != nullptr) dlclose(handle);
+  return handle != nullptr;
+}
+
+// As it loads, UCX rewrites the code of mmap and its relatives, which can crash a thread that is
+// running them. Only the environment can prevent that.
+Library open_ucx(bool with_memory_hooks) {
+  if (!with_memory_hooks) setenv("UCX_MEM_EVENTS", "n", 1);
+  const ScopeExit afterwards([&] {
+    if (!with_memory_hooks) unsetenv("UCX_MEM_EVENTS");
+  });
+  return {"UCX, which joins hosts,", "libucp.so.0",
+          "Install libucx0 with apt, or ucx from conda-forge"};
+}
+
+// Gives UCX the setting that open_ucx() hid. UCX then installs its memory hooks once another user
+// creates a registration cache.
+void allow_memory_hooks(const Library& library, const Ucx& functions) {
+  ucm_global_config_t* options = nullptr;
+  int (*parse_bool)(const char*, void*, const void*) = nullptr;
+  library.find(options, "ucm_global_opts");
+  library.find(parse_bool, "ucs_config_sscanf_bool");
+  parse_bool(site_setting(functions, "MEM_EVENTS").value_or("y").c_str(), &options->enable_events,
+             nullptr);
+}
+
+// The state of the signals that UCX takes over as it loads, unless the site has chosen others.
+class SignalsBeforeUcx {
+ public:
+  SignalsBeforeUcx() {
+    for (const int signal : {SIGHUP, SIGILL, SIGSEGV, SIGBUS, SIGFPE})
+      handlers_[signal] = handler_of(signal);
+    sigaltstack(nullptr, &stack_);
+  }
+
+  // Removes UCX's handlers, except those that the site asks for.
+  void restore(const Library& library, const Ucx& functions) const {
+    void (*remove_handler)(int) = nullptr;
+    library.find(remove_handler, "ucs_debug_disable_signal");
+    const bool keeps_debug = site_setting(functions, "DEBUG_SIGNO").has_value();
+    const bool keeps_errors =
+        site_setting(functions, "HANDLE_ERRORS") || site_setting(functions, "ERROR_SIGNALS");
+    for (const auto& [signal, handler] : handlers_) {
+      if (!(signal == SIGHUP ? keeps_debug : keeps_errors) && handler_of(signal) != handler)
+        remove_handler(signal);
+    }
+    if (!keeps_errors) sigaltstack(&stack_, nullptr);
   }
 
  private:
-  std::vector<const char*> added_;
+  static sighandler_t handler_of(int signal) {
+    struct sigaction action{};
+    sigaction(signal, nullptr, &action);
+    return action.sa_handler;
+  }
+
+  std::map<int, sighandler_t> handlers_;
+  stack_t stack_{};
 };
 
 Ucx load_ucx() {
-  const LoadingEnvironment environment;
-  const Library library("UCX, which joins hosts,", "libucp.so.0",
-                        "Install libucx0 with apt, or ucx from conda-forge");
+  require_room_for_ucx();
+  const bool is_first_user = !is_ucx_loaded();
+  const bool defers_hooks = is_first_user && !environment_variable("UCX_MEM_EVENTS");
+  const SignalsBeforeUcx signals;
+  const Library library = open_ucx(!defers_hooks);
   Ucx functions{};
-#define UNISONO_LOAD(name) library.find(functions.name, #name);
-  UNISONO_UCX_FUNCTIONS(UNISONO_LOAD)
-#undef UNISONO_LOAD
+  library.find(functions.ucp_get_version, "ucp_get_version");
+  library.find(functions.fill_options, "ucs_config_parser_fill_opts");
   unsigned release = 0;
   functions.ucp_get_version(&functions.major, &functions.minor, &release);
+  if (is_first_user) signals.restore(library, functions);
+  if (defers_hooks) allow_memory_hooks(library, functions);
   if (std::pair(functions.major, functions.minor) < std::pair(1U, 13U)) {
     throw Error(Code::unsupported, fmt::format("UCX {}.{} is too old. Install 1.13 or later",
                                                functions.major, functions.minor));
   }
+#define UNISONO_LOAD(name) library.find(functions.name, #name);
+  UNISONO_UCX_FUNCTIONS(UNISONO_LOAD)
+#undef UNISONO_LOAD
+  functions.has_hooks = install_ucx_hooks(
+      library, site_setting(functions, "LOG_LEVEL") || site_setting(functions, "LOG_FILE"));
   return functions;
 }
 
@@ -81,11 +175,11 @@ std::string active_rdma_ports() {
   return names;
 }
 
-// Applies Unisono's settings, except where the user has set the same UCX variable.
+// Applies Unisono's settings, except where the user or the site has set the same variable.
 void configure(ucp_config_t* config, const Interface& interface) {
   const auto set = [&](const std::string& group, const std::string& name,
                        const std::string& value) {
-    if (environment_variable(("UCX_" + group + name).c_str())) return;
+    if (site_setting(ucx(), group + name)) return;
     const bool takes_group = std::pair(ucx().major, ucx().minor) >= std::pair(1U, 17U);
     UNISONO_UCX(ucp_config_modify, config, ((takes_group ? group : "") + name).c_str(),
                 value.c_str());
@@ -94,9 +188,12 @@ void configure(ucp_config_t* config, const Interface& interface) {
   set("", "NET_DEVICES", interface.name + rdma);
   // Over TCP, UCX's rendezvous protocol saves no copy, and costs a round trip.
   if (rdma.empty()) set("", "RNDV_THRESH", "inf");
-  // TCP has keep-alives of its own, and UCX's need the endpoint handshake that ucx_transport.cc
-  // avoids.
+  // UCX's keep-alives need the endpoint handshake that ucx_transport.cc avoids. TCP's would break
+  // an idle connection to a host that is suspended for half a minute.
   if (rdma.empty()) set("", "KEEPALIVE_INTERVAL", "inf");
+  if (rdma.empty()) set("TCP_", "KEEPIDLE", "inf");
+  // A registration cache would install UCX's memory hooks. Unisono registers its buffers once.
+  set("", "RCACHE_ENABLE", "n");
   // Containers on one machine would otherwise be taken to share memory.
   set("", "TLS", "^sm");
   set("TCP_", "AF_PRIO", interface.is_ipv6() ? "inet6" : "inet");
@@ -108,8 +205,7 @@ void configure(ucp_config_t* config, const Interface& interface) {
   set("TCP_", "CONN_NB", "y");
   // Segments of this size move half a pipeline chunk in one system call. The send and receive sizes
   // must suit each other, so neither is set if the user has set one.
-  if (environment_variable("UCX_TCP_TX_SEG_SIZE") || environment_variable("UCX_TCP_RX_SEG_SIZE"))
-    return;
+  if (site_setting(ucx(), "TCP_TX_SEG_SIZE") || site_setting(ucx(), "TCP_RX_SEG_SIZE")) return;
   set("TCP_", "TX_SEG_SIZE", "260K");
   set("TCP_", "RX_SEG_SIZE", "260K");
 }
@@ -123,9 +219,36 @@ const Ucx& ucx() {
 
 void check_ucx(ucs_status_t status, const char* function) {
   if (status == UCS_OK) return;
-  throw Error(status == UCS_ERR_NO_MEMORY ? Code::out_of_memory : Code::system,
-              fmt::format("{}: {}. UCX_LOG_LEVEL=diag shows why", function,
-                          ucx().ucs_status_string(status)));
+  const UcxMonitor* monitor = UcxScope::current();
+  if (monitor != nullptr && monitor->is_short()) throw monitor->shortage();
+  if (status == UCS_ERR_NO_MEMORY) throw shortage_error(ENOMEM);
+  const std::string logged = monitor != nullptr ? monitor->logged_error() : "";
+  throw Error(Code::system,
+              fmt::format("{}: {}. {}", function, ucx().ucs_status_string(status),
+                          logged.empty() ? "UCX_LOG_LEVEL=diag shows why" : "UCX says: " + logged));
+}
+
+void require_room_for_ucx() {
+  constexpr size_t kBytes = 24 << 20;
+  std::array<Fd, 12> descriptors;
+  for (Fd& descriptor : descriptors) {
+    descriptor = Fd(eventfd(0, EFD_CLOEXEC));
+    if (!descriptor) throw shortage_error();
+  }
+  if (caught([] { Mapping(Fd(), kBytes); })) throw shortage_error(ENOMEM);
+}
+
+void require_ucx_listener(const UcxMonitor& monitor) {
+  if (!active_rdma_ports().empty() || site_setting(ucx(), "NET_DEVICES") ||
+      site_setting(ucx(), "TLS"))
+    return;
+  const Interface& interface = monitor.interface();
+  if (ucx().has_hooks ? monitor.has_listener() : interface.is_first_address) return;
+  throw Error(
+      Code::system,
+      fmt::format("UCX cannot use this host's interface {}. Set UNISONO_INTERFACE to another "
+                  "interface, or to its first address. /sys/class/net must list it",
+                  interface.to_string()));
 }
 
 std::shared_ptr<ucp_context> context_for(const Interface& interface) {

@@ -5,7 +5,7 @@
 
 #include <memory>
 
-#include "net/interface.hpp"
+#include "multihost/transport/ucx_hooks.hpp"
 
 // clang-format off
 #define UNISONO_UCX_FUNCTIONS(X) \
@@ -31,6 +31,8 @@ struct Ucx {
 #undef UNISONO_MEMBER
   unsigned major;
   unsigned minor;
+  void (*fill_options)();  // ucs_config_parser_fill_opts, whose type depends on the version
+  bool has_hooks;          // what install_ucx_hooks() returned
 };
 
 // Loads UCX at first use. Throws `unsupported` if that fails, and tries again at the next call.
@@ -38,7 +40,15 @@ const Ucx& ucx();
 
 void check_ucx(ucs_status_t status, const char* function);
 
-// The process's context for TCP on `interface`, and for any RDMA device.
+// Throws unless the process has the descriptors and memory that one more worker needs. If UCX runs
+// out while it starts, it skips devices and ucx.conf without an error, or aborts.
+void require_room_for_ucx();
+
+// Throws if a new worker has no TCP listener on its interface, although it has no other way to
+// reach a peer. UCX reports that only when it connects, as the peer's fault.
+void require_ucx_listener(const UcxMonitor& monitor);
+
+// The process's context for TCP on `interface`, and for any RDMA device. Call it inside a UcxScope.
 std::shared_ptr<ucp_context> context_for(const Interface& interface);
 
 }  // namespace unisono::internal

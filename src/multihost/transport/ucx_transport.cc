@@ -28,20 +28,23 @@ struct SequenceHeader {
   uint32_t number;
 };
 
-void leak_worker(std::shared_ptr<void> worker, std::shared_ptr<void> context) {
+void leak_worker(std::initializer_list<std::shared_ptr<void>> parts) {
   struct Kept {
     std::mutex mutex;
     std::vector<std::shared_ptr<void>> objects;
   };
   Kept& kept = per_process<Kept>();
   const std::scoped_lock lock(kept.mutex);
-  kept.objects.insert(kept.objects.end(), {std::move(worker), std::move(context)});
+  kept.objects.insert(kept.objects.end(), parts);
 }
 
 class UcxTransport final : public Transport {
  public:
   UcxTransport(const Interface& interface, int rank)
-      : context_(context_for(interface)), rank_(rank) {
+      : monitor_(std::make_shared<UcxMonitor>(interface)), rank_(rank) {
+    require_room_for_ucx();
+    const UcxScope scope(*monitor_);
+    context_ = context_for(interface);
     ucp_worker_params_t wanted{};
     wanted.field_mask = UCP_WORKER_PARAM_FIELD_THREAD_MODE;
     wanted.thread_mode = UCS_THREAD_MODE_SERIALIZED;
@@ -49,11 +52,14 @@ class UcxTransport final : public Transport {
     UNISONO_UCX(ucp_worker_create, context_.get(), &wanted, &worker);
     worker_.reset(worker, ucx().ucp_worker_destroy);
     UNISONO_UCX(ucp_worker_get_efd, worker, &events_);
+    require_ucx_listener(*monitor_);
+    monitor_->clear();
   }
 
   // UCX 1.13 aborts the process if a worker is destroyed while a peer's connection request is still
   // unanswered. So a worker that does not become idle is leaked, and never driven again.
   ~UcxTransport() override {
+    const UcxScope scope(*monitor_);
     bool is_quiescent = false;
     caught([&] {
       for (const Request& request : bulk_) {
@@ -68,12 +74,14 @@ class UcxTransport final : public Transport {
         if (is_quiescent && request.handle != nullptr) ucx().ucp_request_free(request.handle);
       }
     }
-    if (!is_quiescent) caught([&] { leak_worker(worker_, context_); });
+    if (!is_quiescent) caught([&] { leak_worker({worker_, context_, monitor_}); });
     worker_.reset();
     if (registration_ != nullptr) ucx().ucp_mem_unmap(context_.get(), registration_);
+    context_.reset();
   }
 
   std::string address() const override {
+    const UcxScope scope(*monitor_);
     ucp_address_t* bytes = nullptr;
     size_t length = 0;
     UNISONO_UCX(ucp_worker_get_address, worker_.get(), &bytes, &length);
@@ -89,8 +97,9 @@ class UcxTransport final : public Transport {
     addresses_[rank] = std::move(address);
   }
 
-  // UCX's memory hooks are turned off, so UCX cannot cache registrations by itself.
+  // The context has no registration cache, so UCX would otherwise register for each transfer.
   void register_memory(Bytes memory) override {
+    const UcxScope scope(*monitor_);
     ucp_mem_map_params_t wanted{};
     wanted.field_mask = UCP_MEM_MAP_PARAM_FIELD_ADDRESS | UCP_MEM_MAP_PARAM_FIELD_LENGTH;
     wanted.address = memory.data();
@@ -100,12 +109,14 @@ class UcxTransport final : public Transport {
   }
 
   void send(int to, ConstBytes data) override {
+    const UcxScope scope(*monitor_);
     const ucp_request_param_t how = parameters_for(data);
     if (ucp_ep_h endpoint = endpoint_of(to))
       track(bulk_, {ucx().ucp_tag_send_nbx(endpoint, data.data(), data.size(), rank_, &how), to});
   }
 
   void receive(int from, Bytes data) override {
+    const UcxScope scope(*monitor_);
     const ucp_request_param_t how = parameters_for(data);
     track(bulk_, {ucx().ucp_tag_recv_nbx(worker_.get(), data.data(), data.size(), from,
                                          ~ucp_tag_t{0}, &how),
@@ -114,7 +125,7 @@ class UcxTransport final : public Transport {
 
   bool is_idle() override {
     while (!bulk_.empty() && has_ended(bulk_.front())) bulk_.pop_front();
-    return bulk_.empty();
+    return bulk_.empty() && !monitor_->is_short();
   }
 
   std::vector<int> awaited() override {
@@ -141,6 +152,7 @@ class UcxTransport final : public Transport {
   }
 
   void send_control(int to, ConstBytes head, ConstBytes body) override {
+    const UcxScope scope(*monitor_);
     ucp_ep_h endpoint = endpoint_of(to);
     if (endpoint == nullptr) return;
     const SequenceHeader sequence{rank_, peers_[to].next_to_send++};
@@ -161,11 +173,13 @@ class UcxTransport final : public Transport {
   }
 
   bool progress(Listener* listener) override {
+    const UcxScope scope(*monitor_);
     bool moved = ucx().ucp_worker_progress(worker_.get()) != 0;
     if (!others_.empty()) control_sends_done();
+    if (monitor_->is_short() && !std::exchange(has_reported_shortage_, true))
+      throw monitor_->shortage();
     if (listener == nullptr) return moved;
     receive_control_messages();
-    if (out_of_memory_) throw Error(Code::out_of_memory, "no memory to note the loss of a rank");
     moved |= !received_.empty() || !lost_.empty();
     for (; !received_.empty(); received_.pop_front())
       listener->on_control_message(received_.front().first, received_.front().second);
@@ -173,7 +187,10 @@ class UcxTransport final : public Transport {
     return moved;
   }
 
-  int arm() override { return ucx().ucp_worker_arm(worker_.get()) == UCS_OK ? events_ : -1; }
+  int arm() override {
+    const UcxScope scope(*monitor_);
+    return ucx().ucp_worker_arm(worker_.get()) == UCS_OK ? events_ : -1;
+  }
 
  private:
   using ControlBytes = std::vector<std::byte>;
@@ -241,6 +258,7 @@ class UcxTransport final : public Transport {
                                              : UCS_PTR_RAW_STATUS(request.handle);
       if (status == UCS_INPROGRESS) return false;
       if (is_request) ucx().ucp_request_free(request.handle);
+      if (status == UCS_ERR_NO_MEMORY) monitor_->note_shortage(ENOMEM);
       if (status == UCS_OK && request.message.size() > sizeof(SequenceHeader))
         enqueue_in_order(request.message);
       return true;
@@ -259,14 +277,16 @@ class UcxTransport final : public Transport {
     }
   }
 
-  static void on_error(void* peer, ucp_ep_h /*endpoint*/, ucs_status_t /*status*/) {
+  static void on_error(void* peer, ucp_ep_h /*endpoint*/, ucs_status_t status) {
     UcxTransport& transport = *static_cast<Peer*>(peer)->transport;
-    transport.out_of_memory_ |=
-        caught([&] { transport.mark_lost(static_cast<Peer*>(peer)->rank); }).has_value();
+    if (caught([&] { transport.mark_lost(static_cast<Peer*>(peer)->rank, status); }))
+      transport.monitor_->note_shortage(ENOMEM);
   }
 
-  void mark_lost(int rank) {
-    if (!std::exchange(peers_[rank].is_lost, true)) lost_.push_back(rank);
+  // Once this process has run short, a broken connection proves nothing about the peer.
+  void mark_lost(int rank, ucs_status_t status) {
+    if (status == UCS_ERR_NO_MEMORY) monitor_->note_shortage(ENOMEM);
+    if (!std::exchange(peers_[rank].is_lost, true) && !monitor_->is_short()) lost_.push_back(rank);
   }
 
   // Creates the endpoint at first use. Returns null if `rank` is lost.
@@ -281,7 +301,12 @@ class UcxTransport final : public Transport {
       wanted.address = reinterpret_cast<const ucp_address_t*>(addresses_.at(rank).data());
       wanted.err_mode = UCP_ERR_HANDLING_MODE_PEER;
       wanted.err_handler = {on_error, &peer};
-      if (ucx().ucp_ep_create(worker_.get(), &wanted, &peer.endpoint) != UCS_OK) mark_lost(rank);
+      const auto create = [&] {
+        return ucx().ucp_ep_create(worker_.get(), &wanted, &peer.endpoint);
+      };
+      ucs_status_t status = create();
+      if (status != UCS_OK && monitor_->make_room()) status = create();
+      if (status != UCS_OK) mark_lost(rank, status);
     }
     return peer.is_lost ? nullptr : peer.endpoint;
   }
@@ -299,14 +324,14 @@ class UcxTransport final : public Transport {
   }
 
   void track(std::deque<Request>& requests, Request request) {
-    if (UCS_PTR_IS_ERR(request.handle)) mark_broken(request);
+    if (UCS_PTR_IS_ERR(request.handle)) mark_broken(request, UCS_PTR_STATUS(request.handle));
     if (request.handle != nullptr || request.is_broken) requests.push_back(std::move(request));
   }
 
-  void mark_broken(Request& request) {
+  void mark_broken(Request& request, ucs_status_t status) {
     request.handle = nullptr;
     request.is_broken = request.is_receive;
-    mark_lost(request.peer);
+    mark_lost(request.peer, status);
   }
 
   bool has_ended(Request& request) {
@@ -314,10 +339,11 @@ class UcxTransport final : public Transport {
     const ucs_status_t status = ucx().ucp_request_check_status(request.handle);
     if (status == UCS_INPROGRESS) return false;
     ucx().ucp_request_free(std::exchange(request.handle, nullptr));
-    if (status != UCS_OK) mark_broken(request);
+    if (status != UCS_OK) mark_broken(request, status);
     return !request.is_broken;
   }
 
+  std::shared_ptr<UcxMonitor> monitor_;
   std::shared_ptr<ucp_context> context_;
   std::shared_ptr<ucp_worker> worker_;
   int rank_;
@@ -331,7 +357,7 @@ class UcxTransport final : public Transport {
   std::deque<Request> arriving_;
   std::deque<std::pair<int, ControlBytes>> received_;
   std::vector<int> lost_;
-  bool out_of_memory_ = false;
+  bool has_reported_shortage_ = false;
 };
 
 }  // namespace
