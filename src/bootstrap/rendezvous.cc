@@ -174,8 +174,11 @@ class StoreRoot {
  private:
   void look_at_store() {
     const std::string request = requests_.get(request_key(token_)).value_or("");
+    // A root that has failed still listens, to tell the ranks why.
+    if (!request.empty() && request != kSecondRoot && root_.tcp_address().empty())
+      listen_on_tcp(request);
+    if (root_.has_failed()) return;
     if (request == kSecondRoot) throw second_root_error();
-    if (!request.empty() && root_.tcp_address().empty()) listen_on_tcp(request);
 
     // Another rank 0 has overwritten our id, so each root may get ranks of the other's job.
     const std::optional<CliqueId> latest = requests_.get_id(kRootKey);

@@ -99,7 +99,7 @@ Error BootstrapRoot::give_up(const Error& cause) {
 void BootstrapRoot::serve(SupervisedWait::Describe describe) {
   listener_.poll(kBootstrapNap);
   if (!next_check_.expired()) return;
-  if (while_joining_ && !have_all_joined() && !failure_) while_joining_();
+  if (while_joining_ && !have_all_joined()) while_joining_();
   attempt_.wait.check(describe);
   next_check_.restart();
 }

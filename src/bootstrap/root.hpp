@@ -23,6 +23,8 @@ class BootstrapRoot final : public Bootstrap, private Listener::Handler {
   // `hook` runs now and then for as long as some rank has not joined.
   void while_joining(std::function<void()> hook) { while_joining_ = std::move(hook); }
 
+  bool has_failed() const { return failure_.has_value(); }
+
   Token id() const override { return id_; }
   std::string tcp_address() const override { return tcp_address_; }
   std::string exchange(std::string report, Answer answer, const std::string& hint) override;

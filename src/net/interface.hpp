@@ -28,7 +28,8 @@ struct Interface {
   // second to mark a new link as running, and UCX skips one that is not.
   std::optional<std::string> why_not_ready() const;
   // Waits until the interface is ready, calling `check` between tries. If it never is, throws
-  // `timeout` somewhat before `deadline`, so that the peers learn the cause before they time out.
+  // `timeout` somewhat before `time_left` is over, so that the peers learn the cause before they
+  // time out.
   void await_ready(Millis time_left, FunctionRef<void()> check) const;
 
   std::string to_string() const { return name + " (" + ip + ")"; }

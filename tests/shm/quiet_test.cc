@@ -117,7 +117,8 @@ TEST_P(Quiet, NoAllocationOnSymmetricMemory) {
   });
 }
 
-// A group of one never waits. Two ranks may wait, but only by yielding and sleeping.
+// A group of one never waits. Two ranks may wait, by yielding and sleeping. getrusage() tells a
+// waiter whether its yields let another thread run.
 TEST(SystemCalls, AreOnlyForWaiting) {
   for (const int size : {1, 2}) {
     for (const Algorithm algorithm :
@@ -127,7 +128,8 @@ TEST(SystemCalls, AreOnlyForWaiting) {
                   Calls calls(comm);
                   if (size == 1) allow_only({SYS_exit_group});
                   if (size == 2)
-                    allow_only({SYS_exit_group, SYS_sched_yield, SYS_futex, SYS_clock_gettime});
+                    allow_only({SYS_exit_group, SYS_sched_yield, SYS_futex, SYS_clock_gettime,
+                                SYS_getrusage});
                   calls.make_collectives();
                   calls.make_transfers();
                   _exit(testing::Test::HasFailure() ? 1 : 0);
