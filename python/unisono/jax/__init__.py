@@ -9,15 +9,17 @@ Every process of the job must call it, before it compiles anything that they run
 from __future__ import annotations
 
 import functools
-from typing import TYPE_CHECKING
+import inspect
+from typing import TYPE_CHECKING, Any
 
 import jax
-from jax._src import cache_key
+from jax._src import cache_key, compiler
+from jax._src.interpreters import mlir
 
 from unisono import _core
 from unisono._errors import UnsupportedError
 from unisono._types import Options
-from unisono.jax import _rewrite, _runtime
+from unisono.jax import _rewrite, _runtime, _watch
 from unisono.jax._rewrite import Skipped
 
 if TYPE_CHECKING:
@@ -44,6 +46,8 @@ def enable(**options: Unpack[Options]) -> None:
     global _enabled
     _runtime.start(options)
     _mark_cache_keys()
+    _name_lambdas()
+    _watch_callbacks()
     if not _enabled:
         register_hlo_module_transformation(_transform, name="unisono", platforms="cpu")
         _enabled = True
@@ -72,4 +76,43 @@ def _transform(module: bytes) -> bytes | None:
 def _mark_cache_keys() -> None:
     """JAX's persistent cache knows nothing of transformations, and would mix up the executables."""
     earlier = cache_key.custom_hook
-    cache_key.custom_hook = lambda: earlier() + (f"unisono {_core.version}" if _enabled else "")
+    mark = f"unisono {_core.version} {_runtime.recipe().file_name}"
+    cache_key.custom_hook = lambda: earlier() + (mark if _enabled else "")
+
+
+@functools.cache
+def _watch_callbacks() -> None:
+    """Wraps the Python callbacks of each program that JAX compiles for the CPU. See _watch.py."""
+    compile_and_load = compiler.backend_compile_and_load
+    signature = inspect.signature(compile_and_load)
+
+    @functools.wraps(compile_and_load)
+    def compile_watched(*args: Any, **kwargs: Any) -> Any:
+        given = signature.bind(*args, **kwargs)
+        if _enabled and given.arguments["backend"].platform == "cpu":
+            given.arguments["host_callbacks"] = [
+                _watch.watched(callback, _runtime.report_callback_failure)
+                for callback in given.arguments["host_callbacks"]
+            ]
+        return compile_and_load(*given.args, **given.kwargs)
+
+    compiler.backend_compile_and_load = compile_watched
+
+
+@functools.cache
+def _name_lambdas() -> None:
+    """Names a lambda's module after its line, so that labels tell lambdas apart.
+
+    The line in a module's debug information would not do. The persistent cache ignores that, and
+    could give one process the labels of an older version of the file.
+    """
+    lower = mlir.lower_jaxpr_to_module
+
+    @functools.wraps(lower)
+    def lower_with_line(name: str, jaxpr: Any, *args: Any, **kwargs: Any) -> Any:
+        if _enabled and getattr(kwargs.get("axis_context"), "num_devices", 1) > 1:
+            line = getattr(getattr(jaxpr, "debug_info", None), "func_lineno", None)
+            name = name.replace("<lambda>", f"lambda_at_line_{line}") if line else name
+        return lower(name, jaxpr, *args, **kwargs)
+
+    mlir.lower_jaxpr_to_module = lower_with_line  # type: ignore[assignment]

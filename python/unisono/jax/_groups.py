@@ -46,13 +46,31 @@ def _along_mesh_axes(groups: Any) -> NDArray[np.int64]:
     return arranged.reshape(-1, math.prod(lengths[index] for index in within))
 
 
+def _connected(pairs: Any, partitions: int) -> list[list[int]]:
+    """The sets of partitions that a permute's pairs connect. No set needs to wait for another."""
+    leaders = list(range(partitions))
+
+    def leader_of(partition: int) -> int:
+        while leaders[partition] != partition:
+            leaders[partition] = leaders[leaders[partition]]
+            partition = leaders[partition]
+        return partition
+
+    for pair in pairs:
+        leaders[leader_of(pair.source)] = leader_of(pair.target)
+    groups: dict[int, list[int]] = {}
+    for partition in range(partitions):
+        groups.setdefault(leader_of(partition), []).append(partition)
+    return list(groups.values())
+
+
 def groups_of(instruction: Any, partitions: int) -> list[list[int]]:
-    """The groups of a collective in a module with one replica, each in rank order."""
-    everyone = [list(range(partitions))]
+    """The groups of a collective in a module with one replica, each in rank order.
+
+    Raises ValueError or IndexError if they make no sense.
+    """
     if instruction.opcode == "collective-permute":
-        return everyone
-    if instruction.opcode != "all-to-all" and not instruction.use_global_device_ids:
-        return everyone  # the groups are of replicas, each with all its partitions
+        return _connected(instruction.source_target_pairs, partitions)
     groups: list[list[int]]
     if instruction.HasField("mesh_groups"):
         groups = _along_mesh_axes(instruction.mesh_groups).tolist()
@@ -62,4 +80,11 @@ def groups_of(instruction: Any, partitions: int) -> list[list[int]]:
     else:
         listed = instruction.listed_groups.groups or instruction.replica_groups
         groups = [list(group.ids) for group in listed]
-    return groups or everyone
+    everyone = list(range(partitions))
+    are_replicas = instruction.opcode != "all-to-all" and not instruction.use_global_device_ids
+    # To XLA, no groups mean one group of all. A group of replicas has all their partitions.
+    if not groups or (are_replicas and groups == [[0]]):
+        return [everyone]
+    if are_replicas or sorted(itertools.chain(*groups)) != everyone:
+        raise ValueError("they do not hold each partition once")
+    return groups

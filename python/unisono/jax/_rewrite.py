@@ -5,15 +5,20 @@ two independent collectives could start in different orders on different devices
 each call takes a baton as its first operand and returns it as its last result, for the next call.
 The baton is the partition's id, which the call needs anyway. A loop, a branch, or a collective that
 stays with XLA joins that chain through a call before it and a call after it.
+
+The entry's chain starts with a call that counts the run. _cliques.py says why.
 """
 
 import enum
 import hashlib
 import itertools
-from collections.abc import Callable, Sequence
+import math
+import re
+from collections import Counter
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any, NamedTuple
 
-from unisono.jax import _hlo
+from unisono.jax import _hlo, _watch
 from unisono.jax._groups import groups_of
 
 TARGET = "unisono_collective"
@@ -28,9 +33,12 @@ class Skipped(NamedTuple):
 
 
 class _Kind(enum.IntEnum):
-    """Must match _native/jax/module.cc. PASS copies its operand; GATE only waits for operands."""
+    """Must match _native/jax/module.cc. 
 
-    ALL_REDUCE, ALL_GATHER, REDUCE_SCATTER, ALL_TO_ALL, PERMUTE, PASS, GATE = range(7)
+    PASS copies its operand, GATE only waits for its operands, and BEGIN counts the run.
+    """
+
+    ALL_REDUCE, ALL_GATHER, REDUCE_SCATTER, ALL_TO_ALL, PERMUTE, PASS, GATE, BEGIN = range(8)
 
 
 _KINDS = {
@@ -40,7 +48,7 @@ _KINDS = {
     "all-to-all": _Kind.ALL_TO_ALL,
     "collective-permute": _Kind.PERMUTE,
 }
-_OTHER_COLLECTIVES = ("all-", "collective-", "ragged-all-")
+_OTHER_COLLECTIVES = ("all-", "collective-", "ragged-all-", "reduce-scatter-")
 
 # XLA's PrimitiveType for each unisono::DType, in the order of the DType enumerators.
 _DTYPES = [1, 2, 6, 3, 7, 4, 8, 5, 9, 20, 19, 10, 16, 11, 12, 15, 18]
@@ -53,27 +61,39 @@ class _Unfit(Exception):
     """Why a collective stays with XLA."""
 
 
+def _digest(value: object) -> int:
+    return int(hashlib.sha256(repr(value).encode()).hexdigest()[:15], 16)
+
+
+def _array(bits: int, values: Sequence[int]) -> str:
+    return f"array<i{bits}{': ' if values else ''}{', '.join(map(str, values))}>"
+
+
+def _arrangement(
+    devices: Sequence[int] = (), groups: Sequence[Sequence[int]] = (), pairs: Sequence[int] = ()
+) -> str:
+    """Who takes part in a collective. See Arrangement in _native/jax/cliques.hpp."""
+    return (
+        f"{{devices = {_array(64, devices)}, pairs = {_array(64, pairs)}, "
+        f"groups = {_array(64, [member for group in groups for member in group])}, "
+        f"starts = {_array(64, [0, *itertools.accumulate(map(len, groups))])}}}"
+    )
+
+
 class _Call(NamedTuple):
     kind: _Kind
     dtypes: Sequence[int] = ()
+    counts: Sequence[int] = ()
     op: int = 0
-    devices: Sequence[int] = ()
-    groups: Sequence[Sequence[int]] = ()
-    pairs: Sequence[int] = ()
+    arrangement: str = _arrangement()
+    labels: str = ""
 
-    def attributes(self) -> bytes:
-        def array(bits: int, values: Sequence[int]) -> str:
-            return f"array<i{bits}{': ' if values else ''}{', '.join(map(str, values))}>"
-
-        arrangement = (
-            f"devices = {array(64, self.devices)}, pairs = {array(64, self.pairs)}, "
-            f"groups = {array(64, [member for group in self.groups for member in group])}, "
-            f"starts = {array(64, [0, *itertools.accumulate(map(len, self.groups))])}"
-        )
-        key = int(hashlib.sha256(arrangement.encode()).hexdigest()[:15], 16)
+    def attributes(self, program: int) -> bytes:
         return (
-            f"{{kind = {self.kind.value} : i32, op = {self.op} : i32, key = {key} : i64, "
-            f"dtypes = {array(32, self.dtypes)}, {arrangement}}}"
+            f"{{kind = {self.kind.value} : i32, op = {self.op} : i32, "
+            f'dtypes = {_array(32, self.dtypes)}, labels = "{self.labels}", '
+            f"program = {program} : i64, key = {_digest(self.arrangement)} : i64, "
+            f"arrangement = {self.arrangement}}}"
         ).encode()
 
 
@@ -96,6 +116,10 @@ def _op_of(reducer: Any, types: set[int]) -> int:
 def _check_layouts(instruction: Any, pairs: list[tuple[Any, Any]]) -> None:
     """Unisono sees flat arrays, so each rank's block must be contiguous in the layout."""
     for operand, result in pairs:
+        for shape in (operand, result):
+            has_order = len(shape.layout.minor_to_major) == len(shape.dimensions)
+            if not has_order or any(shape.is_dynamic) or _hlo.has_unknown_fields(shape):
+                raise _Unfit("its arrays have a dynamic size or an unknown layout")
         orders = [
             [
                 axis
@@ -117,6 +141,8 @@ def _plan(
         raise _Unfit(f"Unisono has no {instruction.opcode}")
     if module.assignment.replica_count != 1 or instruction.channel_id <= 0:
         raise _Unfit("it joins replicas, not partitions")
+    if _hlo.has_unknown_fields(instruction):
+        raise _Unfit("it has a field that Unisono does not know, such as a new form of groups")
     operands = [shapes[operand] for operand in instruction.operand_ids]
     results = _hlo.leaves(instruction.shape)
     types = {shape.element_type for shape in operands}
@@ -125,31 +151,68 @@ def _plan(
     _check_layouts(instruction, list(zip(operands, results, strict=True)))
 
     devices = [partition.ids[0] for partition in module.assignment.partitions]
-    groups = groups_of(instruction, len(devices))
-    if sum(map(len, groups)) != len(devices):
-        raise _Unfit("its groups leave out some partitions")
+    try:
+        groups = groups_of(instruction, len(devices))
+    except (ValueError, IndexError) as error:
+        raise _Unfit(f"its groups cannot be read: {error}") from error
+    pairs = [end for pair in instruction.source_target_pairs for end in (pair.source, pair.target)]
     reducers = instruction.called_computation_ids
     return _Call(
         kind,
         dtypes=[_DTYPES.index(shape.element_type) for shape in operands],
+        counts=[math.prod(shape.dimensions) for shape in operands],
         op=_op_of(computations[reducers[0]], types) if reducers else 0,
-        devices=devices,
-        groups=groups,
-        pairs=[
-            end for pair in instruction.source_target_pairs for end in (pair.source, pair.target)
-        ],
+        arrangement=_arrangement(devices, groups, pairs),
     )
+
+
+def _label(module: Any, links: dict[int, list[Any]], calls: dict[int, dict[int, _Call]]) -> None:
+    """Labels each array with the program's name, its own position, and a hash of all collectives.
+
+    A label must be equal in processes whose programs differ in their constants. XLA simplifies
+    those differently, and may then fuse, combine and number the instructions differently too. So
+    only what the processes must agree on anyway goes in: the arrays that each group exchanges.
+    """
+    seen = set()
+
+    def in_order(computation: int) -> Iterator[tuple[dict[int, _Call], int]]:
+        seen.add(computation)
+        for instruction in links[computation]:
+            if instruction.id in calls[computation]:
+                yield calls[computation], instruction.id
+            for callee in instruction.called_computation_ids:
+                if callee not in seen:
+                    yield from in_order(callee)
+
+    reached = list(in_order(module.entry_id))
+    arrays = sorted(
+        (call.kind.value, call.op, *array)
+        for call in (owner[number] for owner, number in reached)
+        for array in zip(call.dtypes, call.counts, strict=True)
+    )
+    name = re.sub(r"[^\w.-]", "_", module.name.removeprefix("jit_"), flags=re.ASCII)[:40]
+    structure = f"{_digest((module.name, arrays)) % 2**32:08x}"
+    positions: Counter[str] = Counter()
+    for owner, number in reached:
+        call = owner[number]
+        first = positions[call.arrangement] + 1
+        positions[call.arrangement] += len(call.dtypes)
+        labels = (f"{name} #{first + index} {structure};" for index in range(len(call.dtypes)))
+        owner[number] = call._replace(labels="".join(labels))
 
 
 class _Chain:
     """Rebuilds one computation. New instructions have ids that follow its own."""
 
-    def __init__(self, computation: Any) -> None:
+    def __init__(self, computation: Any, program: int, is_entry: bool) -> None:
+        self._program = program
         self.instructions: list[Any] = []
         self.shapes = {each.id: each.shape for each in computation.instructions}
         self._next_id = max(self.shapes) + 1
         self._scalar = _hlo.Shape(element_type=_hlo.U32, layout={"tail_padding_alignment": 1})
         self._baton = self._add("partition-id", self._scalar, []).id
+        if is_entry:
+            self._call(_Call(_Kind.BEGIN), [], [])
 
     def replace(self, collective: Any, call: _Call, is_last: bool) -> None:
         shapes = _hlo.leaves(collective.shape)
@@ -201,15 +264,14 @@ class _Chain:
     ) -> list[Any]:
         shapes = [*shapes, self._scalar] if hands_on else shapes
         is_tuple = len(shapes) > 1
-        typed_ffi = 4
         custom = self._add(
             "custom-call",
             _hlo.Shape(element_type=_hlo.TUPLE, tuple_shapes=shapes) if is_tuple else shapes[0],
             [self._baton, *operands],
             custom_call_target=TARGET,
-            custom_call_api_version=typed_ffi,
+            custom_call_api_version=_hlo.TYPED_FFI,
             custom_call_has_side_effect=True,
-            backend_config=call.attributes(),
+            backend_config=call.attributes(self._program),
         )
         results = self._parts_of(custom.id) if is_tuple else [custom]
         if hands_on:
@@ -227,14 +289,14 @@ class _Chain:
         return added
 
 
-def _rebuild(computation: Any, links: list[int], calls: dict[int, _Call]) -> None:
-    chain = _Chain(computation)
+def _rebuild(computation: Any, chain: _Chain, links: list[Any], calls: dict[int, _Call]) -> None:
+    positions = {instruction.id: position for position, instruction in enumerate(links)}
     for instruction in computation.instructions:
-        is_last = instruction.id == links[-1]
+        is_last = positions.get(instruction.id) == len(links) - 1
         if instruction.id in calls:
             chain.replace(instruction, calls[instruction.id], is_last)
-        elif instruction.id in links:
-            chain.enclose(instruction, instruction.id == links[0], is_last)
+        elif instruction.id in positions:
+            chain.enclose(instruction, positions[instruction.id] == 0, is_last)
         else:
             chain.instructions.append(instruction)
     del computation.instructions[:]
@@ -246,7 +308,7 @@ def rewrite(serialized: bytes, report: Callable[[Skipped], None]) -> bytes | Non
     module = _hlo.Module.FromString(serialized)
     computations = {computation.id: computation for computation in module.computations}
     # Callees come before their callers, and each list of instructions is in a valid order.
-    links: dict[int, list[int]] = {}
+    links: dict[int, list[Any]] = {}
     calls: dict[int, dict[int, _Call]] = {}
     names = []
     for computation in module.computations:
@@ -255,7 +317,7 @@ def rewrite(serialized: bytes, report: Callable[[Skipped], None]) -> bytes | Non
         for instruction in computation.instructions:
             holds_any = any(links[callee] for callee in instruction.called_computation_ids)
             if holds_any or _is_collective(instruction):
-                links[computation.id].append(instruction.id)
+                links[computation.id].append(instruction)
             if not _is_collective(instruction):
                 continue
             try:
@@ -267,10 +329,15 @@ def rewrite(serialized: bytes, report: Callable[[Skipped], None]) -> bytes | Non
                 report(Skipped(module.name, instruction.name, str(unfit)))
     if not names:
         return None
+    _label(module, links, calls)
+    program = _digest(sorted({call.arrangement for each in calls.values() for call in each.values()}))
     try:
         for number, computation in computations.items():
-            if calls[number] or len(links[number]) > 1:
-                _rebuild(computation, links[number], calls[number])
+            _watch.add_watchers(computation, program)
+            is_entry = number == module.entry_id
+            if is_entry or calls[number] or len(links[number]) > 1:
+                chain = _Chain(computation, program, is_entry)
+                _rebuild(computation, chain, links[number], calls[number])
     except _Unfit as unfit:
         for name in names:
             report(Skipped(module.name, name, str(unfit)))

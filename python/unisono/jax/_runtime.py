@@ -1,33 +1,28 @@
-"""Loads the custom call, and forms a communicator for each group of devices at its first use."""
+"""Loads the custom calls, and serves the requests that they make of Python."""
 
 import ctypes
 import functools
-import threading
+from ctypes import CFUNCTYPE, POINTER, c_char_p, c_int, c_int64, c_size_t, c_void_p, py_object
 from pathlib import Path
 from typing import Any
 
 import jax
 import jaxlib
-from jax._src import distributed
 
 from unisono import _compile, _core
-from unisono._stores import Store
 from unisono._types import Options
+from unisono.jax import _watch
+from unisono.jax._cliques import Clique, Failed
 from unisono.jax._rewrite import TARGET
 
-_Connector = ctypes.CFUNCTYPE(
-    ctypes.c_void_p,
-    ctypes.POINTER(ctypes.c_int64),
-    ctypes.c_int,
-    ctypes.c_int,
-    ctypes.c_void_p,
-    ctypes.c_size_t,
-)
-
 _options: Options = {}
-_own_store = _core.memory_store()
-_lock = threading.Lock()
-_groups: dict[tuple[tuple[int, ...], int], _core.Group] = {}
+_cliques: dict[tuple[int, ...], Clique] = {}
+# Leak the communicators: XLA's threads may use them even while the interpreter shuts down.
+ctypes.pythonapi.Py_IncRef(py_object(_cliques))
+
+_pointer_in = ctypes.PYFUNCTYPE(c_void_p, py_object, c_char_p)(
+    ("PyCapsule_GetPointer", ctypes.pythonapi)
+)
 
 
 def recipe() -> _compile.Recipe:
@@ -47,51 +42,50 @@ def start(options: Options) -> None:
     _options = options
 
 
-class _CoordinatorStore:
-    """The key-value service that `jax.distributed.initialize` has started."""
-
-    def set(self, key: str, value: bytes, timeout: float) -> None:
-        distributed.global_state.client.key_value_set_bytes(key, value, allow_overwrite=True)
-
-    def get(self, key: str, timeout: float) -> bytes | None:
-        try:
-            return bytes(distributed.global_state.client.key_value_try_get_bytes(key))
-        except jax.errors.JaxRuntimeError as error:
-            if "NOT_FOUND" in str(error):
-                return None
-            raise
+def _clique_of(devices: list[int]) -> Clique:
+    key = tuple(devices)
+    return _cliques.get(key) or _cliques.setdefault(key, Clique(key))
 
 
-def _group_of(devices: tuple[int, ...], rank: int) -> _core.Group:
-    with _lock:
-        group = _groups.get((devices, rank))
-    if group is not None:
-        return group
-    local = {device.id for device in jax.local_devices(backend="cpu")}
-    store: Store = _own_store if local.issuperset(devices) else _CoordinatorStore()
-    # The hash of a tuple of integers is the same in every process, and short enough for a key.
-    store = _core.prefixed_store(store, f"unisono/{hash(devices):x}/")
-    group = _core.connect_through(store, rank, len(devices), _options)
-    # Leak the group: XLA's threads may use it even while the interpreter shuts down.
-    ctypes.pythonapi.Py_IncRef(ctypes.py_object(group))
-    with _lock:
-        _groups[devices, rank] = group
-    return group
-
-
-def _connect(devices: Any, size: int, rank: int, why: int, room: int) -> int | None:
+@CFUNCTYPE(c_void_p, POINTER(c_int64), c_size_t, c_int, c_int64, c_void_p, c_size_t)
+def _renew(devices: Any, size: int, rank: int, run: int, why: int, room: int) -> int | None:
     try:
-        return _group_of(tuple(devices[:size]), rank).address()
+        return _clique_of(devices[:size]).renew(rank, run, _options).address()
     except BaseException as error:
-        message = f"cannot join the devices {devices[:size]}: {error!r}".encode()[: room - 1]
+        text = str(error) if isinstance(error, Failed) else f"system: {error!r}"
+        message = text.encode()[: room - 1]
         ctypes.memmove(why, message, len(message))
         return None
 
 
+@CFUNCTYPE(None, POINTER(c_int64), c_size_t, c_int64, c_char_p)
+def _fail(devices: Any, size: int, run: int, cause: bytes) -> None:
+    _clique_of(devices[:size]).fail(run, cause)
+
+
+@CFUNCTYPE(c_void_p, c_char_p)
+def _find_handler(target: bytes) -> int | None:
+    handler = _watch.handler_of(target.decode())
+    return None if handler is None else int(_pointer_in(handler, None))
+
+
+def report_callback_failure(program: int, run_id: int, device: int, message: str) -> None:
+    text = message.encode(errors="replace")
+    _load().unisono_jax_callback_failed(c_int64(program), c_int64(run_id), device, text)
+
+
 @functools.cache
-def _load() -> object:
+def _load() -> ctypes.CDLL:
     library = ctypes.CDLL(str(_compile.built(recipe())))
-    connector = _Connector(_connect)
-    library.unisono_jax_set_connector(connector)
-    jax.ffi.register_ffi_target(TARGET, jax.ffi.pycapsule(library.unisono_jax_collective), "cpu")
-    return connector  # which the cache keeps alive
+    library.unisono_jax_set_hooks(_renew, _fail, _find_handler)
+    stages = {
+        "instantiate": jax.ffi.pycapsule(library.unisono_jax_load),
+        "execute": jax.ffi.pycapsule(library.unisono_jax_collective),
+    }
+    jax.ffi.register_ffi_target(TARGET, stages, "cpu")
+    for target, handler in [
+        (_watch.WATCHER, library.unisono_jax_watch),
+        (_watch.LOCATOR, library.unisono_jax_locate),
+    ]:
+        jax.ffi.register_ffi_target(target, jax.ffi.pycapsule(handler), "cpu")
+    return library

@@ -8,6 +8,7 @@ import pytest
 from support import code_in, python, run
 
 PROGRAMS = sys.executable, Path(__file__).with_name("jax_programs.py")
+FAULTS = sys.executable, Path(__file__).with_name("jax_faults.py")
 
 
 @pytest.mark.long
@@ -20,13 +21,21 @@ def test_devices_of_one_process():
     assert "all agree" in run(*PROGRAMS)
 
 
-@pytest.mark.parametrize("processes", [2, pytest.param(4, marks=pytest.mark.long)])
-def test_several_processes(processes):
+def on_processes(program, processes):
     with socket.create_server(("127.0.0.1", 0)) as probe:
         port = probe.getsockname()[1]
     with ThreadPoolExecutor(processes) as pool:
-        outputs = pool.map(lambda index: run(*PROGRAMS, processes, index, port), range(processes))
-        assert all("all agree" in output for output in outputs)
+        return list(pool.map(lambda index: run(*program, processes, index, port), range(processes)))
+
+
+@pytest.mark.parametrize("processes", [2, pytest.param(4, marks=pytest.mark.long)])
+def test_several_processes(processes):
+    assert all("all agree" in output for output in on_processes(PROGRAMS, processes))
+
+
+@pytest.mark.parametrize("processes", [1, 2])
+def test_faults_are_prompt_errors_and_the_job_goes_on(processes):
+    assert all("all right" in output for output in on_processes(FAULTS, processes))
 
 
 def test_the_persistent_cache_keeps_the_two_kinds_apart(tmp_path):
@@ -46,6 +55,10 @@ def test_the_persistent_cache_keeps_the_two_kinds_apart(tmp_path):
     }
     assert "False 2.0,True 2.0," * 2 in run(*python(program), env={**os.environ, **cache})
     assert any(tmp_path.iterdir())
+
+
+def test_a_collective_that_is_not_understood_is_left_to_xla():
+    assert "all skipped" in run(sys.executable, Path(__file__).with_name("jax_unknown.py"))
 
 
 @pytest.mark.long

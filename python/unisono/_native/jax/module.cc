@@ -5,17 +5,15 @@
 #include <algorithm>
 #include <array>
 #include <cstring>
-#include <map>
-#include <span>
-#include <vector>
+#include <string>
+#include <string_view>
 
-#include <unisono/unisono.hpp>
+#include "cliques.hpp"
 
 namespace unisono::jax {
 namespace {
 
 namespace ffi = xla::ffi;
-using Numbers = ffi::Span<const int64_t>;
 
 // Must match _Kind in _rewrite.py.
 enum class Kind : int32_t {
@@ -25,62 +23,92 @@ enum class Kind : int32_t {
   all_to_all,
   permute,
   pass,
-  gate
+  gate,
+  begin
 };
 
-// Returns the communicator of `rank` among `devices`, or null with a message in `why`.
-using Connector = Communicator* (*)(const int64_t* devices, int size, int rank, char* why,
-                                    size_t room);
-Connector connector = nullptr;
-
-// One partition's communicator for a collective, and its peers if the collective is a permute.
-struct Place {
-  Communicator* comm;
-  std::optional<int> source = {};
-  std::vector<int> targets = {};
+// The functions of the same names in _runtime.py.
+struct Hooks {
+  Communicator* (*renew)(const int64_t* devices, size_t size, int rank, int64_t run, char* why,
+                         size_t room);
+  void (*fail)(const int64_t* devices, size_t size, int64_t run, const char* cause);
+  XLA_FFI_Handler* (*find_handler)(const char* target);
 };
+Hooks hooks;
 
-struct Arrangement {
-  Numbers devices;  // the device of each partition
-  Numbers groups;   // the partitions of all groups, concatenated
-  Numbers starts;   // each group's offset in `groups`, and then the total length
-  Numbers pairs;    // a permute's sources and targets; its one group is all partitions
-};
+// Never destroyed: XLA's threads may use it while the process exits.
+Registry& registry = *new Registry;
 
-Place find_place(const Arrangement& arrangement, uint32_t partition) {
-  const auto& [devices, groups, starts, pairs] = arrangement;
-  const auto index = std::ranges::find(groups, partition) - groups.begin();
-  if (index == std::ssize(groups))
-    throw Error(Code::invalid_argument, "a partition is in no group");
-  const int64_t* end = std::upper_bound(starts.begin(), starts.end(), index);
-  const auto rank = static_cast<int>(index - end[-1]);
-  const auto size = static_cast<int>(end[0] - end[-1]);
-  std::vector<int64_t> members;
-  for (const int64_t member : std::span(groups.begin() + index - rank, size))
-    members.push_back(devices[member]);
-
-  std::array<char, 1024> why{};
-  Place place{connector(members.data(), size, rank, why.data(), why.size())};
-  if (place.comm == nullptr) throw Error(Code::system, why.data());
-  for (size_t at = 0; at < pairs.size(); at += 2) {
-    if (pairs[at] == partition) place.targets.push_back(static_cast<int>(pairs[at + 1]));
-    if (pairs[at + 1] == partition) place.source = static_cast<int>(pairs[at]);
+// One device's execution of a program.
+struct Execution {
+  // XLA skips the rest of a program after an error, so tell everyone who may wait for this device.
+  void fail(const std::string& cause) const {
+    for (Clique* clique : registry.cliques_of(program, device))
+      hooks.fail(clique->devices.data(), clique->devices.size(), clique->count_run(id),
+                 cause.c_str());
   }
-  return place;
+
+  // A Python traceback has its point at the end, so that is what remains of a long message.
+  std::string blame(std::string_view message) const {
+    constexpr size_t kLongest = 2000;
+    if (message.size() > kLongest) message.remove_prefix(message.size() - kLongest);
+    return "aborted: device " + std::to_string(device) + " has failed: " + std::string(message);
+  }
+
+  int64_t program;
+  int64_t id;
+  int32_t device;
+};
+
+// Calls `collective` with the place's communicator. That is formed at its first use, and again if
+// it turns out to have failed in an earlier run.
+template <class Collective>
+ffi::Error communicate(const Execution& execution, const Place& place,
+                       const Collective& collective) {
+  Clique& clique = *place.clique;
+  Communicator*& comm = clique.comms[place.rank];
+  while (true) {
+    std::optional<Error> error;
+    if (comm != nullptr) {
+      try {
+        collective(*comm);
+        return ffi::Error::Success();
+      } catch (const Error& thrown) {
+        error = thrown;
+      } catch (const std::exception& thrown) {
+        error.emplace(Code::system, thrown.what());
+      }
+    }
+    std::array<char, 4096> why{};
+    comm = hooks.renew(clique.devices.data(), clique.devices.size(), place.rank,
+                       clique.count_run(execution.id), why.data(), why.size());
+    if (comm != nullptr) continue;
+
+    // An abort only passes on a failure, and `why` has the cause.
+    std::string message = why.data();
+    if (error && error->code() != Code::aborted)
+      message = std::string(to_string(error->code())) + ": " + error->what();
+    execution.fail(message.starts_with("aborted: ") ? message : execution.blame(message));
+    return ffi::Error::Internal("unisono: " + message);
+  }
 }
 
-// Caches find_place. `key` identifies the arrangement. The cache is per thread, so that devices
-// share no lock.
-const Place& place_of(int64_t key, const Arrangement& arrangement, uint32_t partition) {
-  thread_local std::map<std::pair<int64_t, uint32_t>, Place> known;
-  const auto found = known.find({key, partition});
-  if (found != known.end()) return found->second;
-  return known.try_emplace({key, partition}, find_place(arrangement, partition)).first->second;
+// Runs once for each call in a program, when XLA has compiled the program or read it from a cache.
+ffi::Error load(ffi::Dictionary attributes) {
+  const ffi::Dictionary arrangement = *attributes.get<ffi::Dictionary>("arrangement");
+  const auto numbers = [&](std::string_view name) {
+    const auto span = *arrangement.get<ffi::Span<const int64_t>>(name);
+    return std::span(span.begin(), span.size());
+  };
+  registry.add(*attributes.get<int64_t>("program"), *attributes.get<int64_t>("key"),
+               {numbers("devices"), numbers("groups"), numbers("starts"), numbers("pairs")});
+  return ffi::Error::Success();
 }
 
-ffi::Error run(ffi::RemainingArgs args, ffi::RemainingRets results, Kind kind, int32_t op,
-               ffi::Span<const int32_t> dtypes, int64_t key, Numbers devices, Numbers groups,
-               Numbers starts, Numbers pairs) {
+// `labels` has a label for each operand, and a semicolon after each.
+ffi::Error run(ffi::RunId id, int32_t device, ffi::RemainingArgs args, ffi::RemainingRets results,
+               Kind kind, int32_t op, ffi::Span<const int32_t> dtypes, std::string_view labels,
+               int64_t program, int64_t key, ffi::Dictionary /*arrangement*/) {
   const auto buffer = [&](const ffi::AnyBuffer& any, size_t index) {
     return Buffer(any.untyped_data(), any.element_count(), static_cast<DType>(dtypes[index]));
   };
@@ -99,34 +127,79 @@ ffi::Error run(ffi::RemainingArgs args, ffi::RemainingRets results, Kind kind, i
     const ffi::AnyBuffer from = *args.get<ffi::AnyBuffer>(1);
     if (from.size_bytes() != 0) std::memmove(out(0).data(), from.untyped_data(), from.size_bytes());
   }
-  if (kind == Kind::pass || kind == Kind::gate) return ffi::Error::Success();
+  if (kind == Kind::begin)
+    for (Clique* clique : registry.cliques_of(program, device)) clique->count_run(id.run_id);
+  if (kind >= Kind::pass) return ffi::Error::Success();
 
-  try {
-    const Place& place = place_of(key, {devices, groups, starts, pairs}, partition);
-    Communicator& comm = *place.comm;
+  const Place& place = registry.place(key, partition);
+  return communicate({program, id.run_id, device}, place, [&](Communicator& comm) {
+    auto next_label = [rest = labels]() mutable {
+      const std::string_view label = rest.substr(0, rest.find(';'));
+      rest.remove_prefix(label.size() + 1);
+      return with_label(label);
+    };
     if (kind == Kind::all_to_all && count > 1) {
       std::vector<ConstBuffer> from;
       std::vector<Buffer> to;
       for (size_t index = 0; index < count; ++index)
         from.emplace_back(in(index)), to.push_back(out(index));
-      comm.all_to_all(from, to);
-      return ffi::Error::Success();
+      comm.all_to_all(from, to, next_label());
+      return;
     }
     for (size_t index = 0; index < count; ++index) {
-      if (kind == Kind::all_reduce) comm.all_reduce(in(index), out(index), static_cast<Op>(op));
-      if (kind == Kind::all_gather) comm.all_gather(in(index), out(index));
+      const Executor label = next_label();
+      if (kind == Kind::all_reduce)
+        comm.all_reduce(in(index), out(index), static_cast<Op>(op), label);
+      if (kind == Kind::all_gather) comm.all_gather(in(index), out(index), label);
       if (kind == Kind::reduce_scatter)
-        comm.reduce_scatter(in(index), out(index), static_cast<Op>(op));
-      if (kind == Kind::all_to_all) comm.all_to_all(in(index), out(index));
-      if (kind == Kind::permute) comm.permute(in(index), out(index), place.source, place.targets);
+        comm.reduce_scatter(in(index), out(index), static_cast<Op>(op), label);
+      if (kind == Kind::all_to_all) comm.all_to_all(in(index), out(index), label);
+      if (kind == Kind::permute)
+        comm.permute(in(index), out(index), place.source, place.targets, label);
     }
-    return ffi::Error::Success();
-  } catch (const Error& error) {
-    return ffi::Error::Internal("unisono: " + std::string(to_string(error.code())) + ": " +
-                                error.what());
-  } catch (const std::exception& error) {
-    return ffi::Error::Internal(std::string("unisono: ") + error.what());
-  }
+  });
+}
+
+// Tells a Python callback which execution it is part of, for unisono_jax_callback_failed.
+ffi::Error locate(ffi::RunId id, int32_t device, ffi::Result<ffi::BufferR1<ffi::S64>> result,
+                  int64_t mark, int64_t program) {
+  std::ranges::copy(std::array<int64_t, 4>{mark, program, id.run_id, device}, result->typed_data());
+  return ffi::Error::Success();
+}
+
+XLA_FFI_Handler* handler_of(std::string_view target) {
+  thread_local std::map<std::string, XLA_FFI_Handler*, std::less<>> known;
+  if (const auto found = known.find(target); found != known.end()) return found->second;
+  XLA_FFI_Handler* handler = hooks.find_handler(std::string(target).c_str());
+  if (handler != nullptr) known.emplace(target, handler);
+  return handler;
+}
+
+// Runs somebody else's custom call, in order to see it fail: XLA has no hook for that. The first
+// two attributes are ours, and hold the program's key and the real target.
+XLA_FFI_Error* watch(XLA_FFI_CallFrame* frame) {
+  const XLA_FFI_Attrs own = frame->attrs;
+  const auto* name = static_cast<const XLA_FFI_ByteSpan*>(own.attrs[1]);
+  const std::string_view target(name->ptr, name->len);
+  XLA_FFI_Handler* handler = handler_of(target);
+
+  frame->attrs = {own.struct_size, own.extension_start, own.size - 2,
+                  own.types + 2,   own.names + 2,       own.attrs + 2};
+  XLA_FFI_Error* error =
+      handler != nullptr
+          ? handler(frame)
+          : ffi::internal::CreateError(frame->api, {ffi::ErrorCode::kNotFound,
+                                                    "no FFI handler for " + std::string(target)});
+  frame->attrs = own;
+  if (error == nullptr) return nullptr;
+
+  ffi::DiagnosticEngine unused;
+  const Execution execution{
+      *static_cast<const int64_t*>(static_cast<const XLA_FFI_Scalar*>(own.attrs[0])->value),
+      ffi::CtxDecoding<ffi::RunId>::Decode(frame->api, frame->ctx, unused).value().run_id,
+      ffi::CtxDecoding<ffi::DeviceOrdinal>::Decode(frame->api, frame->ctx, unused).value()};
+  execution.fail(execution.blame(ffi::internal::GetErrorMessage(frame->api, error)));
+  return error;
 }
 
 }  // namespace
@@ -136,21 +209,48 @@ XLA_FFI_REGISTER_ENUM_ATTR_DECODING(unisono::jax::Kind);
 
 #pragma GCC visibility push(default)
 
-extern "C" void unisono_jax_set_connector(unisono::jax::Connector connector) {
-  unisono::jax::connector = connector;
+extern "C" void unisono_jax_set_hooks(decltype(unisono::jax::Hooks::renew) renew,
+                                      decltype(unisono::jax::Hooks::fail) fail,
+                                      decltype(unisono::jax::Hooks::find_handler) find_handler) {
+  unisono::jax::hooks = {renew, fail, find_handler};
 }
+
+extern "C" void unisono_jax_callback_failed(int64_t program, int64_t id, int32_t device,
+                                            const char* message) {
+  const unisono::jax::Execution execution{program, id, device};
+  execution.fail(execution.blame(message));
+}
+
+XLA_FFI_DEFINE_HANDLER_SYMBOL(unisono_jax_locate, unisono::jax::locate,
+                              xla::ffi::Ffi::Bind()
+                                  .Ctx<xla::ffi::RunId>()
+                                  .Ctx<xla::ffi::DeviceOrdinal>()
+                                  .Ret<xla::ffi::BufferR1<xla::ffi::S64>>()
+                                  .Attr<int64_t>("mark")
+                                  .Attr<int64_t>("program"));
+
+XLA_FFI_DEFINE_HANDLER_SYMBOL(unisono_jax_load, unisono::jax::load,
+                              xla::ffi::Ffi::BindInstantiate().Attrs());
 
 XLA_FFI_DEFINE_HANDLER_SYMBOL(unisono_jax_collective, unisono::jax::run,
                               xla::ffi::Ffi::Bind()
+                                  .Ctx<xla::ffi::RunId>()
+                                  .Ctx<xla::ffi::DeviceOrdinal>()
                                   .RemainingArgs()
                                   .RemainingRets()
                                   .Attr<unisono::jax::Kind>("kind")
                                   .Attr<int32_t>("op")
                                   .Attr<xla::ffi::Span<const int32_t>>("dtypes")
+                                  .Attr<std::string_view>("labels")
+                                  .Attr<int64_t>("program")
                                   .Attr<int64_t>("key")
-                                  .Attr<unisono::jax::Numbers>("devices")
-                                  .Attr<unisono::jax::Numbers>("groups")
-                                  .Attr<unisono::jax::Numbers>("starts")
-                                  .Attr<unisono::jax::Numbers>("pairs"));
+                                  .Attr<xla::ffi::Dictionary>("arrangement"));
+
+extern "C" XLA_FFI_Error* unisono_jax_watch(XLA_FFI_CallFrame* frame) {
+  // At registration XLA asks for the handler's API version, which any of our handlers can give.
+  const XLA_FFI_Extension_Base* extension = frame->extension_start;
+  const bool is_query = extension != nullptr && extension->type == XLA_FFI_Extension_Metadata;
+  return is_query ? unisono_jax_collective(frame) : unisono::jax::watch(frame);
+}
 
 #pragma GCC visibility pop
