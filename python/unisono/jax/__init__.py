@@ -19,7 +19,7 @@ from jax._src.interpreters import mlir
 from unisono import _core
 from unisono._errors import UnsupportedError
 from unisono._types import Options
-from unisono.jax import _rewrite, _runtime, _watch
+from unisono.jax import _order, _rewrite, _runtime, _watch
 from unisono.jax._rewrite import Skipped
 
 if TYPE_CHECKING:
@@ -47,7 +47,7 @@ def enable(**options: Unpack[Options]) -> None:
     _runtime.start(options)
     _mark_cache_keys()
     _name_lambdas()
-    _watch_callbacks()
+    _prepare_programs()
     if not _enabled:
         register_hlo_module_transformation(_transform, name="unisono", platforms="cpu")
         _enabled = True
@@ -81,22 +81,25 @@ def _mark_cache_keys() -> None:
 
 
 @functools.cache
-def _watch_callbacks() -> None:
-    """Wraps the Python callbacks of each program that JAX compiles for the CPU. See _watch.py."""
+def _prepare_programs() -> None:
+    """Does what must precede XLA's passes, for each program that JAX compiles for the CPU."""
     compile_and_load = compiler.backend_compile_and_load
     signature = inspect.signature(compile_and_load)
 
     @functools.wraps(compile_and_load)
-    def compile_watched(*args: Any, **kwargs: Any) -> Any:
+    def prepare_and_compile(*args: Any, **kwargs: Any) -> Any:
         given = signature.bind(*args, **kwargs)
-        if _enabled and given.arguments["backend"].platform == "cpu":
-            given.arguments["host_callbacks"] = [
+        named = given.arguments
+        if _enabled and named["backend"].platform == "cpu":
+            named["host_callbacks"] = [
                 _watch.watched(callback, _runtime.report_callback_failure)
-                for callback in given.arguments["host_callbacks"]
+                for callback in named["host_callbacks"]
             ]
+            if jax.distributed.is_initialized():
+                _order.number_collectives(named["module"], named["options"])
         return compile_and_load(*given.args, **given.kwargs)
 
-    compiler.backend_compile_and_load = compile_watched
+    compiler.backend_compile_and_load = prepare_and_compile
 
 
 @functools.cache
@@ -115,4 +118,4 @@ def _name_lambdas() -> None:
             name = name.replace("<lambda>", f"lambda_at_line_{line}") if line else name
         return lower(name, jaxpr, *args, **kwargs)
 
-    mlir.lower_jaxpr_to_module = lower_with_line  # type: ignore[assignment]
+    mlir.lower_jaxpr_to_module = lower_with_line

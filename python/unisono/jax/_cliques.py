@@ -90,7 +90,7 @@ class Clique:
         with self._lock:
             held = list(self._held.values())
         for formed, group in held:
-            # A new communicator would wait out the time-out for a dead rank, so keep the failed one.
+            # A new communicator would wait out the time-out for a dead rank, so keep this one.
             if not isinstance(group.health(), PeerLostError):
                 with contextlib.suppress(jax.errors.JaxRuntimeError):
                     self._set_once(f"{formed}/ended", str(run).encode())

@@ -10,7 +10,12 @@ from google.protobuf import descriptor_pb2, descriptor_pool, message_factory
 
 # For each message, "name number type". A star marks a repeated field.
 _SCHEMA = {
-    "Module": ["name 1 string", "computations 3 *Computation", "entry_id 6 int64", "assignment 15 Assignment"],
+    "Module": [
+        "name 1 string",
+        "computations 3 *Computation",
+        "entry_id 6 int64",
+        "assignment 15 Assignment",
+    ],
     "Assignment": ["replica_count 1 int32", "partitions 3 *Ids"],
     "Ids": ["ids 1 *int64"],
     "Computation": ["instructions 2 *Instruction", "id 5 int64", "root_id 6 int64"],

@@ -18,7 +18,7 @@ from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any, NamedTuple
 
-from unisono.jax import _hlo, _watch
+from unisono.jax import _hlo, _order, _watch
 from unisono.jax._groups import groups_of
 
 TARGET = "unisono_collective"
@@ -33,7 +33,7 @@ class Skipped(NamedTuple):
 
 
 class _Kind(enum.IntEnum):
-    """Must match _native/jax/module.cc. 
+    """Must match _native/jax/module.cc.
 
     PASS copies its operand, GATE only waits for its operands, and BEGIN counts the run.
     """
@@ -306,6 +306,7 @@ def _rebuild(computation: Any, chain: _Chain, links: list[Any], calls: dict[int,
 def rewrite(serialized: bytes, report: Callable[[Skipped], None]) -> bytes | None:
     """The module with its collectives replaced, or None if it has none that can be."""
     module = _hlo.Module.FromString(serialized)
+    _order.restore_order(module)
     computations = {computation.id: computation for computation in module.computations}
     # Callees come before their callers, and each list of instructions is in a valid order.
     links: dict[int, list[Any]] = {}
@@ -330,7 +331,9 @@ def rewrite(serialized: bytes, report: Callable[[Skipped], None]) -> bytes | Non
     if not names:
         return None
     _label(module, links, calls)
-    program = _digest(sorted({call.arrangement for each in calls.values() for call in each.values()}))
+    program = _digest(
+        sorted({call.arrangement for each in calls.values() for call in each.values()})
+    )
     try:
         for number, computation in computations.items():
             _watch.add_watchers(computation, program)

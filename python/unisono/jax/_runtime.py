@@ -47,7 +47,6 @@ def _clique_of(devices: list[int]) -> Clique:
     return _cliques.get(key) or _cliques.setdefault(key, Clique(key))
 
 
-@CFUNCTYPE(c_void_p, POINTER(c_int64), c_size_t, c_int, c_int64, c_void_p, c_size_t)
 def _renew(devices: Any, size: int, rank: int, run: int, why: int, room: int) -> int | None:
     try:
         return _clique_of(devices[:size]).renew(rank, run, _options).address()
@@ -58,15 +57,21 @@ def _renew(devices: Any, size: int, rank: int, run: int, why: int, room: int) ->
         return None
 
 
-@CFUNCTYPE(None, POINTER(c_int64), c_size_t, c_int64, c_char_p)
 def _fail(devices: Any, size: int, run: int, cause: bytes) -> None:
     _clique_of(devices[:size]).fail(run, cause)
 
 
-@CFUNCTYPE(c_void_p, c_char_p)
 def _find_handler(target: bytes) -> int | None:
     handler = _watch.handler_of(target.decode())
     return None if handler is None else int(_pointer_in(handler, None))
+
+
+# Must match Hooks in _native/jax/module.cc.
+_HOOKS = (
+    CFUNCTYPE(c_void_p, POINTER(c_int64), c_size_t, c_int, c_int64, c_void_p, c_size_t)(_renew),
+    CFUNCTYPE(None, POINTER(c_int64), c_size_t, c_int64, c_char_p)(_fail),
+    CFUNCTYPE(c_void_p, c_char_p)(_find_handler),
+)
 
 
 def report_callback_failure(program: int, run_id: int, device: int, message: str) -> None:
@@ -77,7 +82,7 @@ def report_callback_failure(program: int, run_id: int, device: int, message: str
 @functools.cache
 def _load() -> ctypes.CDLL:
     library = ctypes.CDLL(str(_compile.built(recipe())))
-    library.unisono_jax_set_hooks(_renew, _fail, _find_handler)
+    library.unisono_jax_set_hooks(*_HOOKS)
     stages = {
         "instantiate": jax.ffi.pycapsule(library.unisono_jax_load),
         "execute": jax.ffi.pycapsule(library.unisono_jax_collective),

@@ -3,13 +3,14 @@
 Usage: jax_faults.py [PROCESSES INDEX PORT]
 
 The cases share four devices and run one after another, so each also shows that the last has left
-the job usable. None may end in a time-out.
+the job usable. Only the case that is about a time-out may end in one.
 """
 
 import functools
 import re
 import sys
 import threading
+import time
 
 import jax
 import jax.numpy as jnp
@@ -36,7 +37,9 @@ MESH = Mesh(np.reshape(jax.devices(), (2, 2)), ALL)  # with two processes, "a" r
 
 
 def mapped(body):
-    return jax.jit(jax.shard_map(body, mesh=MESH, in_specs=P(ALL), out_specs=P(ALL), check_vma=False))
+    return jax.jit(
+        jax.shard_map(body, mesh=MESH, in_specs=P(ALL), out_specs=P(ALL), check_vma=False)
+    )
 
 
 def spread(*values):
@@ -93,7 +96,10 @@ def a_failure_ends_the_run_everywhere():
 def a_failure_in_an_ffi_call():
     # LAPACK's handlers refuse an operand of the wrong type.
     def factor(x, dtype):
-        results = [jax.ShapeDtypeStruct(shape, kind) for shape, kind in [((1, 1), np.float32), ((1,), np.int32), ((), np.int32)]]
+        results = [
+            jax.ShapeDtypeStruct(shape, kind)
+            for shape, kind in [((1, 1), np.float32), ((1,), np.int32), ((), np.int32)]
+        ]
         call = jax.ffi.ffi_call("lapack_sgetrf_ffi", results)
         return call(x.reshape(1, 1).astype(dtype))[0].reshape(1).astype(x.dtype)
 
@@ -108,7 +114,9 @@ def a_failure_in_an_ffi_call():
 
 
 def a_failure_in_a_loop():
-    step = mapped(lambda x: lax.fori_loop(0, 9, lambda _, y: checked(y) - lax.pmin(x * 0 + 1, ALL), x))
+    step = mapped(
+        lambda x: lax.fori_loop(0, 9, lambda _, y: checked(y) - lax.pmin(x * 0 + 1, ALL), x)
+    )
     fails(step, spread(20, 20, 4, 20), "bad batch")
     assert local(step(spread(20))) == own(11, 11, 11, 11)
 
@@ -175,12 +183,20 @@ def other_positions_do_not_pair_up():
 
 def constants_and_paths_may_differ():
     def step(x):
+        """On process 0, XLA finds that the second sum does not depend on the first."""
         if index == 0:
             jax.debug.callback(lambda _: None, x)
         first = lax.psum(x * index + 1, "a")
         return lax.psum(first * index + x ** (index + 1), "a") + jnp.roll(first, index)
 
     assert local(mapped(step)(spread(3))) == [22, 22]
+
+    def with_a_loop(x):
+        first = lax.pmax(x * index + 1, "a")
+        second = lax.fori_loop(0, 2, lambda _, y: lax.pmax(y, "a") + 1, first * index + x)
+        return lax.pmax(second * index + 2 * x, "a") + second + first
+
+    assert local(mapped(with_a_loop)(spread(3))) == [28, 28]
     moved = compile("lambda x: lax.psum(x * index, 'a')", f"/copy{index}/train.py", "eval")
     assert local(mapped(eval(moved))(spread(3))) == [3, 3]
 
@@ -210,6 +226,18 @@ def a_permute_waits_only_for_the_devices_that_it_connects():
         barrier("permuted")
 
 
+def a_time_out_does_not_last():
+    def nap(value):
+        time.sleep(np.asarray(value).item())
+        return value
+
+    unisono.jax.enable(timeout=0.2)  # for the group in this order, which is new
+    step = mapped(lambda x: lax.psum(jax.pure_callback(nap, x, x), ("b", "a")))
+    fails(step, spread(0, 0, 0, 1), "timeout")
+    unisono.jax.enable(timeout=30)
+    assert local(step(spread(0))) == [0] * 4
+
+
 a_failure_ends_the_run_everywhere()
 a_failure_in_an_ffi_call()
 a_failure_in_a_loop()
@@ -220,5 +248,7 @@ if processes > 1:
     other_programs_do_not_pair_up()
     other_positions_do_not_pair_up()
     constants_and_paths_may_differ()
+else:
+    a_time_out_does_not_last()
 assert unisono.jax.skipped() == []
 print("all right")
