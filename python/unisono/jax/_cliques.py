@@ -10,6 +10,7 @@ form a new communicator. They do so under that run's number, so only equal runs 
 import contextlib
 import threading
 from collections.abc import Callable
+from concurrent import futures
 
 import jax
 from jax._src import distributed
@@ -36,7 +37,7 @@ class _CoordinatorStore:
         client.key_value_set_bytes(self._prefix + key, value, allow_overwrite=True)
 
     def get(self, key: str, timeout: float) -> bytes | None:
-        self._check()  # ranks poll the store while they wait for each other, so this ends the wait
+        self._check()  # may raise, so that the set-up of a failed run stops polling
         try:
             client = distributed.global_state.client
             return bytes(client.key_value_try_get_bytes(self._prefix + key))
@@ -91,20 +92,35 @@ class Clique:
             held = list(self._held.values())
         for formed, group in held:
             # A new communicator would wait out the time-out for a dead rank, so keep this one.
-            if not isinstance(group.health(), PeerLostError):
+            # A rank that is lost in the first run may only have given up the set-up.
+            if formed == run or not isinstance(group.health(), PeerLostError):
                 with contextlib.suppress(jax.errors.JaxRuntimeError):
                     self._set_once(f"{formed}/ended", str(run).encode())
             group.abort()
 
     def _form(self, rank: int, run: int, options: Options) -> _core.Group:
-        size = len(self._devices)
         if not self._is_local:
-            store = _CoordinatorStore(f"{self._prefix}{run}/", lambda: self._check(run))
-            return _core.connect_through(store, rank, size, options)
+            return self._connect(rank, run, options)
         with self._lock:
             if self._latest_local[0] != run:
-                self._latest_local = run, _core.in_process(size, options)
+                self._latest_local = run, _core.in_process(len(self._devices), options)
             return self._latest_local[1][rank]
+
+    def _connect(self, rank: int, run: int, options: Options) -> _core.Group:
+        """Rank 0 stays in a failed set-up to tell absent ranks, so a thread does the waiting."""
+        store = _CoordinatorStore(f"{self._prefix}{run}/", lambda: self._check(run))
+        group: futures.Future[_core.Group] = futures.Future()
+
+        def connect() -> None:
+            try:
+                group.set_result(_core.connect_through(store, rank, len(self._devices), options))
+            except Exception as error:
+                group.set_exception(error)
+
+        threading.Thread(target=connect, name="unisono-connect", daemon=True).start()
+        while not futures.wait([group], 0.05).done:  # bounded by the set-up's time-out
+            self._check(run)
+        return group.result()
 
     def _check(self, run: int) -> None:
         if cause := self._store.get(f"{run}/cause", 0):

@@ -3,9 +3,10 @@
 Usage: jax_faults.py [PROCESSES INDEX PORT]
 
 The cases share four devices and run one after another, so each also shows that the last has left
-the job usable. Only the case that is about a time-out may end in one.
+the job usable.
 """
 
+import faulthandler
 import functools
 import re
 import sys
@@ -30,7 +31,9 @@ if processes > 1:
     xla_client._xla.make_gloo_tcp_collectives = functools.partial(make_gloo, interface="lo")
     address = f"127.0.0.1:{port}"
     jax.distributed.initialize(address, processes, index, coordinator_bind_address=address)
-unisono.jax.enable(timeout=30)
+# A device that waits for the time-out ends the test instead.
+faulthandler.dump_traceback_later(120, exit=True)
+unisono.jax.enable(timeout=600)
 
 ALL = ("a", "b")
 MESH = Mesh(np.reshape(jax.devices(), (2, 2)), ALL)  # with two processes, "a" runs across them
@@ -234,7 +237,7 @@ def a_time_out_does_not_last():
     unisono.jax.enable(timeout=0.2)  # for the group in this order, which is new
     step = mapped(lambda x: lax.psum(jax.pure_callback(nap, x, x), ("b", "a")))
     fails(step, spread(0, 0, 0, 1), "timeout")
-    unisono.jax.enable(timeout=30)
+    unisono.jax.enable(timeout=600)
     assert local(step(spread(0))) == [0] * 4
 
 
