@@ -74,9 +74,9 @@ def _arrangement(
 ) -> str:
     """Who takes part in a collective. See Arrangement in _native/jax/cliques.hpp."""
     return (
-        f"{{devices = {_array(64, devices)}, pairs = {_array(64, pairs)}, "
+        f"devices = {_array(64, devices)}, pairs = {_array(64, pairs)}, "
         f"groups = {_array(64, [member for group in groups for member in group])}, "
-        f"starts = {_array(64, [0, *itertools.accumulate(map(len, groups))])}}}"
+        f"starts = {_array(64, [0, *itertools.accumulate(map(len, groups))])}"
     )
 
 
@@ -92,8 +92,8 @@ class _Call(NamedTuple):
         return (
             f"{{kind = {self.kind.value} : i32, op = {self.op} : i32, "
             f'dtypes = {_array(32, self.dtypes)}, labels = "{self.labels}", '
-            f"program = {program} : i64, key = {_digest(self.arrangement)} : i64, "
-            f"arrangement = {self.arrangement}}}"
+            f"key = {_digest(self.arrangement)} : i64, "
+            f"setup = {{program = {program} : i64, {self.arrangement}}}}}"
         ).encode()
 
 

@@ -62,8 +62,8 @@ struct Execution {
 
 // Calls `collective` with the place's communicator. That is formed at its first use, and again if
 // it turns out to have failed in an earlier run.
-template <class Collective>
-ffi::Error communicate(const Execution& execution, const Place& place,
+template <class Describe, class Collective>
+ffi::Error communicate(const Describe& describe_execution, const Place& place,
                        const Collective& collective) {
   Clique& clique = *place.clique;
   Communicator*& comm = clique.comms[place.rank];
@@ -79,6 +79,7 @@ ffi::Error communicate(const Execution& execution, const Place& place,
         error.emplace(Code::system, thrown.what());
       }
     }
+    const Execution execution = describe_execution();
     std::array<char, 4096> why{};
     comm = hooks.renew(clique.devices.data(), clique.devices.size(), place.rank,
                        clique.count_run(execution.id), why.data(), why.size());
@@ -95,20 +96,25 @@ ffi::Error communicate(const Execution& execution, const Place& place,
 
 // Runs once for each call in a program, when XLA has compiled the program or read it from a cache.
 ffi::Error load(ffi::Dictionary attributes) {
-  const ffi::Dictionary arrangement = *attributes.get<ffi::Dictionary>("arrangement");
+  const ffi::Dictionary setup = *attributes.get<ffi::Dictionary>("setup");
   const auto numbers = [&](std::string_view name) {
-    const auto span = *arrangement.get<ffi::Span<const int64_t>>(name);
+    const auto span = *setup.get<ffi::Span<const int64_t>>(name);
     return std::span(span.begin(), span.size());
   };
-  registry.add(*attributes.get<int64_t>("program"), *attributes.get<int64_t>("key"),
+  registry.add(*setup.get<int64_t>("program"), *attributes.get<int64_t>("key"),
                {numbers("devices"), numbers("groups"), numbers("starts"), numbers("pairs")});
   return ffi::Error::Success();
 }
 
 // `labels` has a label for each operand, and a semicolon after each.
-ffi::Error run(ffi::RunId id, int32_t device, ffi::RemainingArgs args, ffi::RemainingRets results,
-               Kind kind, int32_t op, ffi::Span<const int32_t> dtypes, std::string_view labels,
-               int64_t program, int64_t key, ffi::Dictionary /*arrangement*/) {
+ffi::Error run(ffi::Context context, ffi::RemainingArgs args, ffi::RemainingRets results, Kind kind,
+               int32_t op, ffi::Span<const int32_t> dtypes, std::string_view labels, int64_t key,
+               ffi::Dictionary setup) {
+  // A collective that succeeds has no need of this.
+  const auto describe_execution = [&] {
+    return Execution{*setup.get<int64_t>("program"), context.get<ffi::RunId>()->run_id,
+                     *context.get<ffi::DeviceOrdinal>()};
+  };
   const auto buffer = [&](const ffi::AnyBuffer& any, size_t index) {
     return Buffer(any.untyped_data(), any.element_count(), static_cast<DType>(dtypes[index]));
   };
@@ -127,12 +133,14 @@ ffi::Error run(ffi::RunId id, int32_t device, ffi::RemainingArgs args, ffi::Rema
     const ffi::AnyBuffer from = *args.get<ffi::AnyBuffer>(1);
     if (from.size_bytes() != 0) std::memmove(out(0).data(), from.untyped_data(), from.size_bytes());
   }
-  if (kind == Kind::begin)
-    for (Clique* clique : registry.cliques_of(program, device)) clique->count_run(id.run_id);
+  if (kind == Kind::begin) {
+    const auto [program, id, device] = describe_execution();
+    for (Clique* clique : registry.cliques_of(program, device)) clique->count_run(id);
+  }
   if (kind >= Kind::pass) return ffi::Error::Success();
 
   const Place& place = registry.place(key, partition);
-  return communicate({program, id.run_id, device}, place, [&](Communicator& comm) {
+  return communicate(describe_execution, place, [&](Communicator& comm) {
     auto next_label = [rest = labels]() mutable {
       const std::string_view label = rest.substr(0, rest.find(';'));
       rest.remove_prefix(label.size() + 1);
@@ -234,17 +242,15 @@ XLA_FFI_DEFINE_HANDLER_SYMBOL(unisono_jax_load, unisono::jax::load,
 
 XLA_FFI_DEFINE_HANDLER_SYMBOL(unisono_jax_collective, unisono::jax::run,
                               xla::ffi::Ffi::Bind()
-                                  .Ctx<xla::ffi::RunId>()
-                                  .Ctx<xla::ffi::DeviceOrdinal>()
+                                  .Ctx<xla::ffi::Context>()
                                   .RemainingArgs()
                                   .RemainingRets()
                                   .Attr<unisono::jax::Kind>("kind")
                                   .Attr<int32_t>("op")
                                   .Attr<xla::ffi::Span<const int32_t>>("dtypes")
                                   .Attr<std::string_view>("labels")
-                                  .Attr<int64_t>("program")
                                   .Attr<int64_t>("key")
-                                  .Attr<xla::ffi::Dictionary>("arrangement"));
+                                  .Attr<xla::ffi::Dictionary>("setup"));
 
 extern "C" XLA_FFI_Error* unisono_jax_watch(XLA_FFI_CallFrame* frame) {
   // At registration XLA asks for the handler's API version, which any of our handlers can give.
