@@ -101,7 +101,7 @@ def test_it_finds_a_stuck_connect_by_the_pid_of_any_rank(tmp_path):
         verdict = "ranks 0 and 1 are in connect, waiting for rank 2"
         second = group_with_verdict(pid, verdict)["ranks"][1]["pid"]
         os.kill(second, signal.SIGSTOP)
-        assert re.search(rf" 1 +{second} +stopped +in connect", run("unisono", "inspect", second))
+        assert re.search(rf" 1 +{second} +stopped .*\n.* absent", run("unisono", "inspect", second))
 
 
 def test_it_shows_only_what_it_is_asked_for():
