@@ -16,8 +16,7 @@ namespace race {
 class BareLoop {
  public:
   BareLoop(unisono::Communicator& comm, const Work& work)
-      : lane_(comm,
-              {.bytes = work.bytes, .fresh = work.fresh, .quick = work.quick, .symmetric = true}),
+      : lane_(comm, {.bytes = work.bytes, .quick = work.quick, .symmetric = true}),
         slots_(comm.allocate<std::byte>(2 * sizeof(Slot))),
         rank_(comm.rank()),
         count_(std::max<size_t>(work.bytes / sizeof(float), 1)) {

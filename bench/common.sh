@@ -51,26 +51,29 @@ race() {
   # Intel's has MPICH's binary interface, and no headers of its own.
   [[ $mpi != impi_rt ]] ||
     start=(-genv I_MPI_FABRICS shm -genv LD_PRELOAD "$PWD/build/mpi/impi_rt/lib/libmpi.so.12" "$build/race-mpich")
-  ((ranks == 2)) || start=(--oversubscribe "$build/race-$mpi")
+  ((ranks <= $(nproc))) || start=(--oversubscribe "$build/race-$mpi")
   mpi_run "${launchers[$mpi]}" -n "$ranks" "${start[@]}" "${quick[@]}" "$@" | record "$table" "$name"
 }
 
-# race_every_mpi TABLE ARGUMENTS...: on 2 ranks.
+# race_every_mpi TABLE RANKS ARGUMENTS...
+# If ranks must share cores, only Open MPI takes part: the others never yield while they wait.
 race_every_mpi() {
   local mpi
-  for mpi in "${!launchers[@]}"; do race "$1" "$mpi" 2 "${@:2}"; done
+  for mpi in "${!launchers[@]}"; do
+    if [[ $mpi == openmpi ]] || (($2 <= $(nproc))); then race "$1" "$mpi" "${@:2}"; fi
+  done
 }
 
-main_rows=(ordinary symmetric threads bare-loop all-gather reduce-scatter all-to-all broadcast)
+collective_rows=(ordinary all-gather reduce-scatter all-to-all skewed broadcast)
+main_rows=(ordinary symmetric threads symmetric-in-place threads-in-place "${collective_rows[@]:1}" ping-pong async)
 
 # The races on one host that docs/performance.md shows.
-race_on_fresh_data() {
-  local bytes largest=$((64 << 20)) powers=()
+race_for_the_page() {
+  local bytes ranks largest=$((64 << 20)) sweep=()
   ((${#quick[@]} == 0)) || largest=64
-  for ((bytes = 8; bytes <= largest; bytes *= 2)); do powers+=("$bytes"); done
-  race_every_mpi 'with fresh inputs' --fresh "${main_rows[@]}"
-  race 'against our own f32' mpich 2 --fresh bf16 f16 unaligned odd-count in-place
-  race sweep mpich 2 --fresh ordinary symmetric "${powers[@]}"
-  race '4 ranks' openmpi 4 --fresh ordinary 8
-  race '8 ranks' openmpi 8 --fresh ordinary 8
+  for ((bytes = 8; bytes < largest; bytes *= 2)); do sweep+=("$bytes" $((bytes * 3 / 2 + 4))); done
+  race_every_mpi 'against MPI' 2 "${main_rows[@]}" bare-loop
+  race 'against our own f32' mpich 2 bf16 f16 unaligned odd-count in-place skewed-or-even
+  race sweep mpich 2 ordinary symmetric "${sweep[@]}"
+  for ranks in 4 8; do race "$ranks ranks" openmpi "$ranks" "${collective_rows[@]}" 8 16384 4194304; done
 }

@@ -12,11 +12,19 @@
 
 namespace race {
 
-enum class Collective { all_reduce, all_gather, reduce_scatter, all_to_all, broadcast };
+enum class Collective {
+  all_reduce,
+  all_gather,
+  reduce_scatter,
+  all_to_all,
+  skewed,
+  broadcast,
+  ping_pong,
+  async
+};
 
 struct Work {
   size_t bytes;  // of the longer buffer
-  bool fresh;    // each call's input is rewritten first, and its output read afterwards
   bool quick;    // too few calls to measure anything, for trying the scripts
   Collective collective = Collective::all_reduce;
   unisono::DType dtype = unisono::DType::f32;
@@ -27,16 +35,20 @@ struct Work {
   size_t extra_elements = 0;
 };
 
+// `skewed` is an all-to-all as in a mixture of experts: the last rank sends nothing, and each of
+// the others sends over half of its input to the next rank. `async` is an all-reduce that is waited
+// for at once. Data is always fresh: each call's output is read, and its input rewritten.
 class Lane {
  public:
   Lane(unisono::Communicator& comm, const Work& work) : comm_(comm), work_(work) {
-    const bool gathers = is(Collective::all_gather) || is(Collective::all_to_all);
-    const bool scatters = is(Collective::reduce_scatter) || is(Collective::all_to_all);
+    const bool gathers = is(Collective::all_gather) || exchanges();
+    const bool scatters = is(Collective::reduce_scatter) || exchanges();
     const size_t blocks = gathers || scatters ? comm.size() : 1;
     block_ = std::max<size_t>(work.bytes / size_of(work.dtype) / blocks, 1) + work.extra_elements;
     in_ = allocate(block_ * (scatters ? blocks : 1), 1);
     out_ = work.in_place ? in_ : allocate(block_ * (gathers ? blocks : 1), 2);
     for (size_t i = 0; i < in_.count(); ++i) write(in_, i, input(comm.rank(), i));
+    if (is(Collective::skewed)) divide_unevenly();
   }
 
   // For a symmetric lane: another rank's input or output.
@@ -55,6 +67,15 @@ class Lane {
           return comm_.reduce_scatter(in_, out_);
         case Collective::all_to_all:
           return comm_.all_to_all(in_, out_);
+        case Collective::skewed:
+          return comm_.all_to_all(sent_.blocks, received_.blocks);
+        case Collective::ping_pong:
+          ping_pong([&](int peer) { comm_.send(in_, peer); },
+                    [&](int peer) { comm_.recv(out_, peer); });
+          return unisono::Future();
+        case Collective::async:
+          comm_.all_reduce(in_, out_, unisono::async).wait();
+          return unisono::Future();
         default:
           return comm_.broadcast(broadcast_buffer(), root_);
       }
@@ -67,7 +88,8 @@ class Lane {
     return burst([&] {
       switch (work_.collective) {
         case Collective::all_reduce:
-          return MPI_Allreduce(in_.data(), out_.data(), count, MPI_FLOAT, MPI_SUM, world);
+          return MPI_Allreduce(work_.in_place ? MPI_IN_PLACE : in_.data(), out_.data(), count,
+                               MPI_FLOAT, MPI_SUM, world);
         case Collective::all_gather:
           return MPI_Allgather(in_.data(), count, MPI_FLOAT, out_.data(), count, MPI_FLOAT, world);
         case Collective::reduce_scatter:
@@ -75,6 +97,21 @@ class Lane {
                                           world);
         case Collective::all_to_all:
           return MPI_Alltoall(in_.data(), count, MPI_FLOAT, out_.data(), count, MPI_FLOAT, world);
+        case Collective::skewed:
+          return MPI_Alltoallv(in_.data(), sent_.counts.data(), sent_.starts.data(), MPI_FLOAT,
+                               out_.data(), received_.counts.data(), received_.starts.data(),
+                               MPI_FLOAT, world);
+        case Collective::ping_pong:
+          ping_pong([&](int peer) { MPI_Send(in_.data(), count, MPI_FLOAT, peer, 0, world); },
+                    [&](int peer) {
+                      MPI_Recv(out_.data(), count, MPI_FLOAT, peer, 0, world, MPI_STATUS_IGNORE);
+                    });
+          return MPI_SUCCESS;
+        case Collective::async: {
+          MPI_Request request = MPI_REQUEST_NULL;
+          MPI_Iallreduce(in_.data(), out_.data(), count, MPI_FLOAT, MPI_SUM, world, &request);
+          return MPI_Wait(&request, MPI_STATUS_IGNORE);
+        }
         default:
           return MPI_Bcast(broadcast_buffer().data(), count, MPI_FLOAT, root_, world);
       }
@@ -99,7 +136,7 @@ class Lane {
     const auto start = std::chrono::steady_clock::now();
     for (size_t i = 0; i < calls; ++i) {
       next();
-      if (work_.fresh) touch();
+      touch();
     }
     double micros =
         std::chrono::duration<double, std::micro>(std::chrono::steady_clock::now() - start).count();
@@ -109,7 +146,48 @@ class Lane {
   }
 
  private:
+  // One side of a skewed all-to-all, for both libraries.
+  struct Division {
+    void add(unisono::Buffer whole, size_t count) {
+      starts.push_back(counts.empty() ? 0 : starts.back() + counts.back());
+      counts.push_back(static_cast<int>(count));
+      blocks.push_back(whole.slice(starts.back(), count));
+    }
+
+    std::vector<int> counts;
+    std::vector<int> starts;
+    std::vector<unisono::Buffer> blocks;
+  };
+
   bool is(Collective collective) const { return work_.collective == collective; }
+  bool exchanges() const { return is(Collective::all_to_all) || is(Collective::skewed); }
+
+  size_t skewed_count(int from, int to) const {
+    if (from == comm_.size() - 1) return 0;
+    return to == from + 1 ? (block_ * comm_.size()) - (block_ / 2 * (comm_.size() - 1))
+                          : block_ / 2;
+  }
+
+  void divide_unevenly() {
+    size_t total = 0;
+    for (int peer = 0; peer < comm_.size(); ++peer) total += skewed_count(peer, comm_.rank());
+    out_ = allocate(total, 2);
+    for (int peer = 0; peer < comm_.size(); ++peer) {
+      sent_.add(in_, skewed_count(comm_.rank(), peer));
+      received_.add(out_, skewed_count(peer, comm_.rank()));
+    }
+  }
+
+  // Ranks 0 and 1 form a pair, and so on. A last rank that is left over exchanges with itself.
+  int partner() const { return std::min(comm_.rank() ^ 1, comm_.size() - 1); }
+
+  template <class Send, class Receive>
+  void ping_pong(const Send& send, const Receive& receive) const {
+    if (partner() == comm_.rank()) return void(std::memcpy(out_.data(), in_.data(), in_.bytes()));
+    if (comm_.rank() < partner()) send(partner());
+    receive(partner());
+    if (comm_.rank() > partner()) send(partner());
+  }
 
   unisono::Buffer allocate(size_t count, size_t side) {
     const size_t offset = work_.misalignment * (side + (2 * comm_.rank()));
@@ -126,6 +204,14 @@ class Lane {
   static float input(int rank, size_t index) { return static_cast<float>(rank + (index % 13)); }
 
   float expected(size_t index) const {
+    if (is(Collective::ping_pong)) return input(partner(), index);
+    if (is(Collective::skewed)) {
+      int sender = 0;
+      while (index >= skewed_count(sender, comm_.rank()))
+        index -= skewed_count(sender++, comm_.rank());
+      for (int lower = 0; lower < comm_.rank(); ++lower) index += skewed_count(sender, lower);
+      return input(sender, index);
+    }
     const auto from = static_cast<int>(index / block_);
     const size_t own = (comm_.rank() * block_) + (index % block_);
     if (is(Collective::all_gather)) return input(from, index % block_);
@@ -133,7 +219,7 @@ class Lane {
     if (is(Collective::broadcast)) return input(root_, index);
     float sum = 0;
     for (int rank = 0; rank < comm_.size(); ++rank)
-      sum += input(rank, is(Collective::all_reduce) ? index : own);
+      sum += input(rank, is(Collective::reduce_scatter) ? own : index);
     return sum;
   }
 
@@ -185,6 +271,8 @@ class Lane {
   std::vector<unisono::SymmetricArray<std::byte>> arrays_;
   unisono::Buffer in_;
   unisono::Buffer out_;
+  Division sent_;
+  Division received_;
 };
 
 }  // namespace race

@@ -4,7 +4,7 @@
 // times from separate runs cannot be compared. The contenders take turns in short bursts, and the
 // result is the median of the ratios of neighbouring bursts.
 //
-// Usage: race [--fresh] [--quick] ROW... [BYTES...], with the rows of contest_for(). Prints lines
+// Usage: race [--quick] ROW... [BYTES...], with the rows of contest_for(). Prints lines
 // of: row, bytes, the baseline's µs, the contender's µs, the ratio.
 #include <sched.h>
 
@@ -83,26 +83,34 @@ std::pair<Burst, Burst> contest_for(const std::string& row, Communicator& world,
       {"all-gather", Collective::all_gather},
       {"reduce-scatter", Collective::reduce_scatter},
       {"all-to-all", Collective::all_to_all},
-      {"broadcast", Collective::broadcast}};
+      {"skewed", Collective::skewed},
+      {"broadcast", Collective::broadcast},
+      {"ping-pong", Collective::ping_pong},
+      {"async", Collective::async}};
   if (collectives.contains(row)) work.collective = collectives.at(row);
+  if (row == "skewed-or-even") work.collective = Collective::all_to_all;
+  work.in_place = row == "symmetric-in-place" || row == "threads-in-place";
   const auto lane = std::make_shared<Lane>(world, work);
   const Burst mpi = [lane] { return lane->time_mpi(); };
   const Burst plain = [lane] { return lane->time_unisono(); };
 
   if (row == "ordinary" || collectives.contains(row)) return {mpi, plain};
-  if (row == "symmetric") return work.symmetric = true, std::pair(mpi, unisono_on(work));
-  if (row == "threads")
+  if (row == "symmetric" || row == "symmetric-in-place")
+    return work.symmetric = true, std::pair(mpi, unisono_on(work));
+  if (row == "threads" || row == "threads-in-place")
     return {mpi, [threads = std::make_shared<Threads>(world, work)] { return threads->time(); }};
   if (row == "bare-loop" && world.size() == 2)
     return {mpi, [loop = std::make_shared<BareLoop>(world, work)] { return loop->time(); }};
 
-  // For the remaining rows, the baseline is Unisono's own f32 all-reduce.
+  // For the remaining rows, the baseline is Unisono's own plain f32 call.
   if (row == "bf16" || row == "f16") {
     work.dtype = row == "f16" ? unisono::DType::f16 : unisono::DType::bf16;
   } else if (row == "unaligned") {
     work.misalignment = 5;
   } else if (row == "odd-count") {
     work.extra_elements = 1;
+  } else if (row == "skewed-or-even") {
+    work.collective = Collective::skewed;
   } else if (row == "in-place") {
     work.in_place = true;
   } else {
@@ -134,14 +142,11 @@ int main(int argc, char** argv) {
   int provided = 0;
   MPI_Init_thread(&argc, &argv, MPI_THREAD_FUNNELED, &provided);
   try {
-    bool fresh = false;
     bool quick = false;
     std::vector<std::string> rows;
     std::vector<size_t> sizes;
     for (const std::string argument : std::span(argv + 1, argv + argc)) {
-      if (argument == "--fresh") {
-        fresh = true;
-      } else if (argument == "--quick") {
+      if (argument == "--quick") {
         quick = true;
       } else if (argument.find_first_not_of("0123456789") == std::string::npos) {
         sizes.push_back(std::max<size_t>(std::stoull(argument), 1));
@@ -153,7 +158,7 @@ int main(int argc, char** argv) {
     if (sizes.empty()) sizes = {8, 1 << 10, 16 << 10, 256 << 10, 4 << 20, 64 << 20};
     auto world = unisono::connect_mpi(MPI_COMM_WORLD);
     for (const std::string& row : rows) {
-      for (const size_t bytes : sizes) race::run(row, world, {bytes, fresh, quick});
+      for (const size_t bytes : sizes) race::run(row, world, {bytes, quick});
     }
   } catch (const std::exception& error) {
     std::fprintf(stderr, "race: %s\n", error.what());
