@@ -55,8 +55,8 @@ class UNISONO_API Communicator {
   Communicator& operator=(Communicator&& other) noexcept;
 
   /// Waits for this rank's async calls, or aborts them if an exception is in flight, and leaves the
-  /// group. The destructor does not wait for the other ranks. Once the process is exiting, it gives
-  /// pending receives only a second.
+  /// group. The destructor does not wait for the other ranks. It cancels receives that have
+  /// no_timeout, and once the process is exiting it gives the others only a second.
   ~Communicator();
 
   /// False for an empty handle.

@@ -12,7 +12,8 @@ struct AsyncTag {};
 namespace unisono::inline abi2 {
 
 /// As a time-out: none. It is for a call that may rightly stay pending for the whole job, such as a
-/// receive of a stop signal. The loss of a rank still ends the call.
+/// receive of a stop signal. The loss of a rank still ends the call, and destroying the
+/// communicator cancels such a receive.
 inline constexpr std::chrono::milliseconds no_timeout = std::chrono::milliseconds::max();
 
 /// Says where a call runs. With the default executor, a call blocks the calling thread and throws
@@ -31,8 +32,9 @@ class Executor {
 
   /// The same executor, with a label that says which collective of the program a call is. Ranks
   /// that pass different labels get a `mismatch`, even if their calls are otherwise alike. The
-  /// empty label is the same as none. The executor only refers to `label`, and each call copies
-  /// what it needs. A send or receive has a tag instead, and is `invalid_argument` with a label.
+  /// empty label is the same as none. The executor only refers to `label`, which must be alive
+  /// whenever a call is made with the executor. An async call then keeps a copy. A send or receive
+  /// has a tag instead, and is `invalid_argument` with a label.
   constexpr Executor with_label(std::string_view label) const noexcept {
     Executor result = *this;
     result.label_ = label;

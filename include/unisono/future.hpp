@@ -33,7 +33,8 @@ class UNISONO_API Future {
 
   /// Waits like wait(), but for at most `timeout`. If the call has not ended by then, this throws
   /// `timeout` and names the ranks that the call is waiting for. The call itself goes on, with its
-  /// own time-out, so its buffers must stay alive. ready() tells the two time-outs apart.
+  /// own time-out, so its buffers must stay alive. ready() tells the two time-outs apart. To
+  /// name the ranks of a collective across hosts takes as long as Communicator::late_ranks().
   void wait(std::chrono::milliseconds timeout) const;
 
   /// Waits like wait(). For a `recv`, returns the rank that sent; for any other call, -1.

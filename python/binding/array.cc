@@ -180,20 +180,13 @@ void Array::write_back() const {
 }
 
 void Arrays::check_outputs() const {
-  if (!has_copies()) return;
+  if (std::ranges::none_of(arrays_, &Array::is_copy)) return;
   std::vector<Footprint> outputs;
   for (const Array& array : arrays_) {
     if (array.is_written()) outputs.push_back(array.footprint());
   }
   if (Footprint::any_overlap(std::move(outputs)))
     reject("the output has several elements in one place, so one result would overwrite another");
-}
-
-bool Arrays::depend_on(const Arrays& others) const {
-  return std::ranges::any_of(arrays_, [&](const Array& own) {
-    return std::ranges::any_of(others.arrays_,
-                               [&](const Array& other) { return own.depends_on(other); });
-  });
 }
 
 Buffer Arrays::add(nb::handle object, const char* role, Array::Use use) {

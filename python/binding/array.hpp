@@ -29,6 +29,8 @@ class Array {
   bool is_copy() const { return copy_ != nullptr; }
   bool is_written() const { return use_ == Use::write && buffer_.count() != 0; }
   Footprint footprint() const;
+  uintptr_t begin() const { return begin_; }
+  uintptr_t end() const { return end_; }
 
   // Whether a packed copy could go stale: the two arrays may overlap, at least one is written, and
   // at least one is a copy.
@@ -81,8 +83,7 @@ class Arrays {
 
   // Throws if two elements of the outputs share memory, where a packed copy would hide that.
   void check_outputs() const;
-  bool has_copies() const { return std::ranges::any_of(arrays_, &Array::is_copy); }
-  bool depend_on(const Arrays& others) const;
+  const std::list<Array>& all() const { return arrays_; }
   void read_again() const {
     for (const Array& array : arrays_) array.read_again();
   }

@@ -73,29 +73,6 @@ uint64_t* signal_in(Arrays& arrays, nb::handle signal) {
 
 }  // namespace
 
-bool Pending::try_finish() {
-  if (!arrays_) return true;
-  if (!future_.ready()) return false;
-  // A packed copy starts with its array's contents, so writing back is harmless even if the call
-  // wrote nothing.
-  arrays_->write_back();
-  const std::optional<Arrays> released = std::exchange(arrays_, std::nullopt);
-  return true;
-}
-
-int Pending::wait(nb::handle timeout) {
-  const auto limit =
-      timeout.is_none() ? no_timeout : duration_of("timeout", timeout, /*may_be_zero=*/true);
-  try {
-    const int source = waiting([&] { return future_.wait(limit), future_.source(); });
-    try_finish();
-    return source;
-  } catch (const Error&) {
-    try_finish();
-    throw;
-  }
-}
-
 struct Group::Setting {
   void read(const How& how) {
     returns_early = how.async_op || !how.stream.is_none();
@@ -117,6 +94,7 @@ struct Group::Setting {
   Executor executor;
   bool returns_early = false;
   bool is_collective = false;
+  bool is_standing = false;
   Arrays arrays;
 };
 
@@ -148,15 +126,16 @@ void Group::close(std::optional<double> grace) {
             : Clock::time_point::max();
   // The destructor keeps the other ranks from waiting for this one, so it does the waiting unless a
   // callback may still need the communicator.
-  if (!grace && std::ranges::none_of(pending_, &Pending::has_callback))
-    std::exchange(communicator_, nullptr).reset();
+  if (!grace && !pending_.has_callbacks()) std::exchange(communicator_, nullptr).reset();
   try {
-    for (reap(); !pending_.empty(); reap())
-      await_quietly(*std::shared_ptr(pending_.front()), limit);
+    for (pending_.reap(); const std::shared_ptr<Pending> call = pending_.oldest(); pending_.reap())
+      await_quietly(*call, limit);
+    std::exchange(communicator_, nullptr).reset();
+    pending_.reap();
   } catch (const Error&) {
-    pending_.clear();  // in a forked child, which has no calls under way
+    pending_ = {};  // in a forked child, which has no calls under way
+    communicator_.reset();
   }
-  std::exchange(communicator_, nullptr).reset();
 }
 
 std::shared_ptr<Communicator> Group::communicator() const {
@@ -164,52 +143,30 @@ std::shared_ptr<Communicator> Group::communicator() const {
   return communicator_;
 }
 
-// Releasing an array can run arbitrary Python code, which may re-enter this function. A long list
-// is swept only each time that it has doubled, and meanwhile loses its finished calls from the
-// front.
-void Group::reap() {
-  constexpr size_t kShortList = 16;
-  if (pending_.empty()) return;
-  auto taken = std::exchange(pending_, {});
-  const auto has_ended = [](const std::shared_ptr<Pending>& call) { return call->try_finish(); };
-  while (!taken.empty() && has_ended(taken.front())) taken.pop_front();
-  const bool sweeps = taken.size() <= kShortList || taken.size() >= next_sweep_;
-  if (sweeps) taken.remove_if(has_ended);
-  pending_.splice(pending_.begin(), taken);
-  next_sweep_ = sweeps ? 2 * pending_.size() : std::min(next_sweep_, 2 * pending_.size());
-  if (sweeps) may_have_copies_ = std::ranges::any_of(pending_, &Pending::has_copies);
-}
-
 template <class Body>
 nb::object Group::start(Setting& setting, const Body& body) {
   const std::shared_ptr<Communicator> comm = communicator();
-  // Collectives run in order, so each must see the results of earlier ones. A packed copy of a
-  // strided array would hide them, so wait for any earlier collective that shares such an array.
-  const auto is_needed = [&](const std::shared_ptr<Pending>& call) {
-    return call->comes_before(setting.arrays);
-  };
-  const bool has_copies = setting.arrays.has_copies();
-  while (setting.is_collective && (has_copies || may_have_copies_) &&
-         std::ranges::any_of(pending_, is_needed)) {
+  while (const std::shared_ptr<Pending> earlier =
+             setting.is_collective ? pending_.find_dependency(setting.arrays) : nullptr) {
     Signals::refuse_in_handler();
-    const std::shared_ptr<Pending> earlier = *std::ranges::find_if(pending_, is_needed);
     await_quietly(*earlier, std::chrono::steady_clock::time_point::max());
     earlier->try_finish();
     setting.arrays.read_again();
   }
-  reap();
+  pending_.reap();
   if (!setting.returns_early) {
     Future future = waiting([&] { return body(*comm); });
-    reap();
+    pending_.reap();
     setting.arrays.write_back();
     return nb::int_(future.source());
   }
   // The call must be in `pending_` before a signal handler's exception can propagate.
   std::optional<Future> future;
   const auto call = [&] {
-    may_have_copies_ |= has_copies;
-    return pending_.emplace_back(
-        std::make_shared<Pending>(*future, std::move(setting.arrays), setting.is_collective));
+    auto added = std::make_shared<Pending>(*future, std::move(setting.arrays));
+    added->is_standing = setting.is_standing;
+    pending_.add(added, setting.is_collective);
+    return added;
   };
   try {
     waiting([&] { return future = body(*comm); });
@@ -273,6 +230,9 @@ nb::object Group::transfers(const nb::list& transfers, How how) {
     batch.push_back(is_send ? Transfer::send(last, peer, tag) : Transfer::recv(last, peer, tag));
   }
   setting.arrays.check_outputs();
+  setting.is_standing = !how.timeout.is_none() &&
+                        duration_of("timeout", how.timeout) == no_timeout &&
+                        std::ranges::none_of(batch, &Transfer::is_send);
   return start(setting, [&](Communicator& comm) {
     return batch.size() == 1 && !batch[0].is_send()
                ? comm.recv(last, batch[0].peer(), batch[0].tag(), setting.executor)

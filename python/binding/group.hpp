@@ -1,37 +1,11 @@
 // A communicator, with the arrays of its calls that have not ended.
 #pragma once
 
-#include <list>
 #include <memory>
 
-#include "array.hpp"
+#include "pending.hpp"
 
 namespace unisono::python {
-
-// One async call, and the arrays that it uses. Every method needs the GIL.
-class Pending {
- public:
-  Pending(Future future, Arrays arrays, bool is_collective)
-      : future_(std::move(future)), arrays_(std::move(arrays)), is_collective_(is_collective) {}
-
-  // Returns whether the call has ended. If so, writes back strided outputs and releases the arrays.
-  bool try_finish();
-  // Waits for the call, and returns what Future::source does. `timeout` is None or seconds.
-  int wait(nb::handle timeout);
-  // Whether a later collective on the arrays `later` must first wait for this call's results.
-  bool comes_before(const Arrays& later) const {
-    return is_collective_ && arrays_ && later.depend_on(*arrays_);
-  }
-  bool has_copies() const { return arrays_ && arrays_->has_copies(); }
-  const Future& future() const { return future_; }
-
-  bool has_callback = false;
-
- private:
-  Future future_;
-  std::optional<Arrays> arrays_;
-  bool is_collective_;
-};
 
 // Where and for how long a call runs, as Python gave it.
 struct How {
@@ -78,14 +52,11 @@ class Group {
 
   template <class Body>
   nb::object start(Setting& setting, const Body& body);
-  void reap();
   void await_quietly(const Pending& call, std::chrono::steady_clock::time_point limit) const;
 
   std::shared_ptr<Communicator> communicator_;
   Options options_;
-  std::list<std::shared_ptr<Pending>> pending_;
-  size_t next_sweep_ = 0;         // the size of `pending_` at which reap() looks at all of it
-  bool may_have_copies_ = false;  // whether a call in `pending_` may have a packed copy
+  PendingCalls pending_;
 };
 
 }  // namespace unisono::python

@@ -34,7 +34,8 @@ std::chrono::milliseconds duration_of(const char* name, nb::handle seconds, bool
   double value = 0;
   const nb::object number =
       nb::hasattr(seconds, "total_seconds") ? seconds.attr("total_seconds")() : nb::borrow(seconds);
-  if (!nb::try_cast(number, value) || !(value > 0 || (may_be_zero && value == 0))) {
+  const bool is_valid = nb::try_cast(number, value) && (may_be_zero ? value >= 0 : value > 0);
+  if (!is_valid) {
     reject(std::string(name) + " is " + nb::repr(seconds).c_str() +
            ", and must be a positive number of seconds");
   }

@@ -20,6 +20,7 @@ struct Access {
     return executor;
   }
   static std::string_view label(const Executor& executor) { return executor.label_; }
+  static bool is_standing(const Executor& executor) { return executor.timeout_ == no_timeout; }
   static Millis timeout(const Executor& executor, const Options& options) {
     return executor.timeout_.value_or(options.timeout);
   }

@@ -130,6 +130,14 @@ std::optional<Error> DeferredBackend::failure() {
   return backend_ ? backend_->health().failure() : error_;
 }
 
+std::vector<int> DeferredBackend::awaited_by(const Completion* completion) {
+  return finished_ && backend_ ? backend_->transfers().awaited_by(completion) : std::vector<int>();
+}
+
+void DeferredBackend::cancel_receives(const Error& error, bool only_standing) {
+  if (finished_ && backend_) backend_->transfers().cancel_receives(error, only_standing);
+}
+
 std::vector<int> DeferredBackend::late_ranks() {
   return finished_ && backend_ ? backend_->health().late_ranks() : std::vector<int>();
 }

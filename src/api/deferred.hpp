@@ -46,6 +46,8 @@ class DeferredBackend final : public Backend, private GroupHealth, private Trans
   // Of these methods, only progress() waits for the connection.
   void post(std::span<const Transfer> transfers, Millis timeout, Completion& completion) override;
   void progress(FunctionRef<bool()> done) override;
+  std::vector<int> awaited_by(const Completion* completion) override;
+  void cancel_receives(const Error& error, bool only_standing) override;
   void fail(const Error& error) override;
   std::optional<Error> failure() override;
   std::optional<Error> check() override;

@@ -167,7 +167,11 @@ void Engine::check_transfers(std::span<const Transfer> transfers, const Executor
 void Engine::post(std::span<const Transfer> transfers, const Executor& executor, int* source,
                   Completion& completion) {
   check_transfers(transfers, executor);
-  const Millis timeout = Access::timeout(executor, options_);
+  // Only the call itself can ask to be standing, and not Options::timeout.
+  const Millis timeout =
+      Access::is_standing(executor)
+          ? no_timeout
+          : std::min(Access::timeout(executor, options_), no_timeout - Millis(1));
   if (source == nullptr) return backend_->transfers().post(transfers, timeout, completion);
   const Transfer receive = reporting_to(transfers[0], *source);
   backend_->transfers().post({&receive, 1}, timeout, completion);
@@ -192,18 +196,16 @@ Future Engine::submit_async(std::span<const Transfer> transfers, const Executor&
                             bool reports_source) {
   // Exit handlers run in reverse, so this one runs before a static Communicator is destroyed.
   std::call_once(watches_exit_, [] { std::ignore = std::atexit([] { is_exiting = true; }); });
-  std::vector<int> peers(transfers.size());
-  std::ranges::transform(transfers, peers.begin(), &Transfer::peer);
   transfers_.start();
   const auto state = std::make_shared<FutureState>(
       context_, CallTraits{.name = name_batch(transfers),
-                           .peers = std::move(peers),
                            .only_receives = std::ranges::none_of(transfers, &Transfer::is_send),
-                           .warns = Access::timeout(executor, options_) != no_timeout});
+                           .is_standing = Access::is_standing(executor)});
   Future future = Access::future(future_handle(state));
 
   // One task drives all batches, for as long as any is pending.
   auto* const batch = new AsyncTransfers(state, async_batches_);
+  state->set_batch(batch);
   auto error = caught([&] {
     if (async_batches_++ == 0)
       transfers_.post(
@@ -310,15 +312,17 @@ void Engine::wait_for_calls() {
   for (Backoff backoff; context_->unresolved != 0; backoff.pause()) {
     context_->poll_interrupt();
     if (context_->unresolved != context_->unresolved_receives) only_receives.restart();
+    if (!only_receives.expired()) continue;
+    const int rank = backend_->rank();
+    const bool cancels_all = is_exiting && only_receives.elapsed() >= kTimeAtExit;
+    context_->cancels_receives = cancels_all;
+    backend_->transfers().cancel_receives(
+        {Code::aborted, fmt::format("recv: rank {} destroyed its communicator", rank), {rank}},
+        !cancels_all);
     // A callback may still make calls of any kind.
-    if (only_receives.expired() && context_->unfinished_callbacks == 0 &&
+    if (context_->unfinished_callbacks == 0 &&
         context_->unresolved == context_->unresolved_receives)
       backend_->health().announce_closing();
-    if (is_exiting && only_receives.elapsed() >= kTimeAtExit) {
-      const int rank = backend_->rank();
-      backend_->health().fail(
-          {Code::peer_lost, fmt::format("rank {} exited with a receive pending", rank), {rank}});
-    }
   }
 }
 

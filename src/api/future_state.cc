@@ -1,7 +1,6 @@
 // Completion, waiting and callbacks of futures, and the public methods of Future.
 #include "api/future_state.hpp"
 
-#include <set>
 #include <thread>
 
 #include <fmt/format.h>
@@ -31,9 +30,11 @@ void FutureContext::poll_streams() {
   if (backend_ != nullptr) backend_->streams()->poll();
 }
 
-std::vector<int> FutureContext::late_ranks() {
+std::vector<int> FutureContext::late_ranks(const Completion* batch) {
   const std::scoped_lock lock(polling_mutex_);
-  return backend_ != nullptr ? backend_->health().late_ranks() : std::vector<int>();
+  if (backend_ == nullptr) return {};
+  return batch != nullptr ? backend_->transfers().awaited_by(batch)
+                          : backend_->health().late_ranks();
 }
 
 void FutureContext::abort_for(const Error& thrown) {
@@ -80,6 +81,10 @@ void FutureState::on_last_future_dropped() noexcept {
 
 void FutureState::report_if_unobserved(std::unique_lock<std::mutex> lock) {
   if (!is_dropped_ || observed_ || !error_) return;
+  // A receive that was left over at the end is no fault.
+  if (traits_.only_receives && (traits_.is_standing || context_->cancels_receives) &&
+      (error_->code() == Code::peer_lost || error_->code() == Code::aborted))
+    return;
   const Error error = *error_;
   lock.unlock();
   context_->fail({error.code(),
@@ -94,20 +99,15 @@ bool FutureState::ready() const {
 }
 
 Absence FutureState::absence() const {
-  std::set<int> ranks;
-  for (const int peer : traits_.peers.value_or(std::vector<int>())) {
-    for (const int rank : awaited_ranks(peer, context_->rank(), context_->size()))
-      ranks.insert(rank);
-  }
-  Absence absence{std::string(traits_.name), {ranks.begin(), ranks.end()}, "the call is pending"};
-  if (!traits_.peers && !traits_.is_on_stream) absence.ranks = context_->late_ranks();
+  Absence absence{std::string(traits_.name), {}, "the call is pending"};
+  if (!traits_.is_on_stream) absence.ranks = context_->late_ranks(traits_.batch);
   if (absence.ranks.empty()) absence.other = traits_.is_on_stream ? "its stream" : "its data";
   return done_ ? Absence() : absence;
 }
 
 void FutureState::wait_until_done(Millis timeout) {
   SupervisedWait wait(context_->rank(), timeout, context_->options());
-  if (traits_.warns) wait.skip_warning();
+  if (!traits_.is_standing) wait.skip_warning();
   // A GPU does not signal that a stream has passed a call, so poll, as cudaStreamSynchronize does.
   // After this long, the delay of waiting for the watchdog thread's next poll is negligible.
   constexpr Millis kTimeToPoll{20};

@@ -24,7 +24,6 @@ class FutureContext : public std::enable_shared_from_this<FutureContext> {
   FutureContext(Backend* backend, Options options)
       : backend_(backend),
         rank_(backend != nullptr ? backend->rank() : 0),
-        size_(backend != nullptr ? backend->size() : 1),
         options_(std::move(options)) {
     options_.keep_waiting = nullptr;
   }
@@ -33,14 +32,14 @@ class FutureContext : public std::enable_shared_from_this<FutureContext> {
   SerialThread& callbacks() { return callbacks_; }
 
   int rank() const { return rank_; }
-  int size() const { return size_; }
   const Options& options() const { return options_; }
 
   // These four do nothing if the backend is null, as it is after close().
   void fail(const Error& error);
   void poll_interrupt();
   void poll_streams();
-  std::vector<int> late_ranks();
+  // The ranks that `batch` waits for or, if that is null, that the latest collective waits for.
+  std::vector<int> late_ranks(const Completion* batch);
 
   // Detaches from the backend, which is about to be destroyed.
   void close();
@@ -53,6 +52,7 @@ class FutureContext : public std::enable_shared_from_this<FutureContext> {
   // How many of those only receive, and how many callbacks have not returned.
   std::atomic<size_t> unresolved_receives{0};
   std::atomic<size_t> unfinished_callbacks{0};
+  std::atomic<bool> cancels_receives{false};
 
  private:
   void abort_for(const Error& thrown);
@@ -64,7 +64,6 @@ class FutureContext : public std::enable_shared_from_this<FutureContext> {
   std::mutex mutex_;
   Backend* backend_;
   int rank_;
-  int size_;
   Options options_;
   SerialThread callbacks_{"unisono-notify"};
 };
@@ -72,12 +71,12 @@ class FutureContext : public std::enable_shared_from_this<FutureContext> {
 // What a Future knows of its call.
 struct CallTraits {
   std::string_view name;
-  // For sends and receives on the host: their peers, which may include any_source.
-  std::optional<std::vector<int>> peers = {};
+  // Identifies a batch of sends and receives on the host. It dangles once the call has ended.
+  const Completion* batch = nullptr;
   bool is_on_stream = false;
   bool only_receives = false;
-  // Whether the call warns of a long wait by itself. Transfers with no time-out do not.
-  bool warns = true;
+  // Transfers with no time-out give no warning of their own, and may be left over at the end.
+  bool is_standing = false;
 };
 
 // Thread-safe.
@@ -89,6 +88,7 @@ class FutureState {
     if (traits_.only_receives) ++context_->unresolved_receives;
   }
 
+  void set_batch(const Completion* batch) { traits_.batch = batch; }
   void resolve(std::optional<Error> error, int source = -1);
 
   // If the call fails and no one has seen the error, there is now no Future to report it, so the

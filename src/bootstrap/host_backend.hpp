@@ -42,6 +42,12 @@ class HostBackend final : public Backend, private GroupHealth, private Transfers
  private:
   void post(std::span<const Transfer> transfers, Millis timeout, Completion& completion) override;
   void progress(FunctionRef<bool()> done) override;
+  std::vector<int> awaited_by(const Completion* completion) override {
+    return mailbox_.awaited_by(completion);
+  }
+  void cancel_receives(const Error& error, bool only_standing) override {
+    mailbox_.cancel_receives(error, only_standing);
+  }
 
   void fail(const Error& error) override;
   std::optional<Error> failure() override;

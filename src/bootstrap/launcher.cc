@@ -6,6 +6,8 @@
 #include "bootstrap/launcher.hpp"
 
 #include <algorithm>
+#include <array>
+#include <span>
 
 #include <fmt/format.h>
 
@@ -25,6 +27,7 @@ struct NestedClaim : LaunchClaim {
   // Orders claims of equal depth, lowest innermost. Those arise when a daemon, which inherits
   // nothing, starts a process with both sets of variables, or when a container hides the ancestors.
   int tie_break = 0;
+  bool may_use_run_store = is(Kind::unisono_run);
 
   auto nesting() const { return std::pair(depth, tie_break); }
   bool is(Kind other) const { return kind == other; }
@@ -36,6 +39,18 @@ struct NestedClaim : LaunchClaim {
 using NestedClaims = std::vector<NestedClaim>;
 using NestedKind = LaunchClaim::Kind;
 
+// See NestedClaim::depth.
+size_t depth_of(std::span<const char* const> variables, const std::vector<Ancestor>& ancestry) {
+  size_t depth = 0;
+  for (size_t up = 0; up < ancestry.size(); ++up) {
+    const auto is_same = [&](const char* name) {
+      return ancestry[up].variable(name) == environment_variable(name).value_or("");
+    };
+    if (std::ranges::all_of(variables, is_same)) depth = up + 1;
+  }
+  return depth;
+}
+
 // Innermost first.
 NestedClaims order_by_nesting(const std::vector<LaunchClaim>& unordered) {
   const std::vector<Ancestor> ancestry =
@@ -43,12 +58,7 @@ NestedClaims order_by_nesting(const std::vector<LaunchClaim>& unordered) {
   NestedClaims claims;
   for (const LaunchClaim& each : unordered) {
     NestedClaim& claim = claims.emplace_back(NestedClaim{each});
-    for (size_t up = 0; up < ancestry.size(); ++up) {
-      const auto is_same = [&](const char* name) {
-        return ancestry[up].variable(name) == environment_variable(name).value_or("");
-      };
-      if (std::ranges::all_of(claim.variables, is_same)) claim.depth = up + 1;
-    }
+    claim.depth = depth_of(claim.variables, ancestry);
     if (!claim.is(NestedKind::slurm)) continue;
     // Whatever Slurm's task has from its start came through srun, from outside.
     const bool reaches_task = claim.depth > 0 && environment_variable("SLURM_TASK_PID") ==
@@ -83,20 +93,20 @@ const NestedClaim* innermost_launcher(const NestedClaims& claims) {
 }
 
 // RANK and WORLD_SIZE may come from a wrapper inside the launcher, or from a pod or a batch script
-// around it.
-const NestedClaim& choose_place(const NestedClaim& hand_set, const NestedClaim& launcher) {
-  if (hand_set.agrees_with(launcher)) return hand_set.depth < launcher.depth ? hand_set : launcher;
-  if (launcher.size == 1) return hand_set;
+// around it. Returns whether they count, rather than the launcher.
+bool hand_set_wins(const NestedClaim& hand_set, const NestedClaim& launcher) {
+  if (hand_set.agrees_with(launcher)) return hand_set.depth < launcher.depth;
+  if (launcher.size == 1) return true;
   if (hand_set.size == 1) {
     // Set inside the launcher, this may mean that each process is a job of its own.
     if (hand_set.depth < launcher.depth && !launcher.is(NestedKind::unisono_run))
       reject_conflict(hand_set, launcher);
-    return launcher;
+    return false;
   }
   // A wrapper that ends in exec() takes the place of Slurm's task, so that task proves nothing.
   if (hand_set.depth == launcher.depth && launcher.tie_break <= 0)
     reject_conflict(hand_set, launcher);
-  return hand_set.nesting() < launcher.nesting() ? hand_set : launcher;
+  return hand_set.nesting() < launcher.nesting();
 }
 
 // Whether the lack of a rank or a size in `partial` is no reason to distrust `chosen`.
@@ -120,8 +130,8 @@ bool can_ignore(const NestedClaim& partial, const NestedClaim& chosen, const Nes
 // The store of `unisono run` is only for its own ranks: each of those may start a job on it.
 std::optional<std::string> named_store(const NestedClaim& claim) {
   const std::optional<std::string> url = environment_variable("UNISONO_STORE");
-  const bool is_ours = claim.is(NestedKind::user) || claim.is(NestedKind::unisono_run);
-  return is_ours || url != environment_variable(kRunStoreVariable) ? url : std::nullopt;
+  return claim.may_use_run_store || url != environment_variable(kRunStoreVariable) ? url
+                                                                                   : std::nullopt;
 }
 
 // Jobs that share a store get keys of their own. Whoever can list the keys learns only 32 bits of
@@ -157,7 +167,7 @@ Launch make_launch(const NestedClaim& place, const NestedClaim& meeting) {
 
 // If `claim` has too little to connect with, the innermost claim that agrees and has enough. A
 // launcher borrows from RANK and WORLD_SIZE only in joint_meeting().
-const NestedClaim& find_meeting(const NestedClaim& claim, const NestedClaims& claims) {
+NestedClaim find_meeting(const NestedClaim& claim, const NestedClaims& claims) {
   if (!claim.problem || named_store(claim)) return claim;
   const auto found = std::ranges::find_if(claims, [&](const NestedClaim& other) {
     if (other.is(NestedKind::hand_set) && !claim.is(NestedKind::user)) return false;
@@ -181,10 +191,19 @@ NestedClaim joint_meeting(const NestedClaim& hand_set, const NestedClaim& launch
   return meeting;
 }
 
+// Whether the variables of some launcher were set further in than the store of `unisono run`.
+bool has_launcher_inside_run(const NestedClaims& claims) {
+  const size_t run_depth = depth_of(std::array{kRunStoreVariable}, read_ancestry());
+  return std::ranges::any_of(claims, [&](const NestedClaim& claim) {
+    return !claim.is(NestedKind::user) && !claim.is(NestedKind::hand_set) &&
+           claim.depth < run_depth;
+  });
+}
+
 }  // namespace
 
 std::optional<Launch> detect_launch() {
-  const NestedClaims claims = order_by_nesting(read_launch_claims());
+  NestedClaims claims = order_by_nesting(read_launch_claims());
   if (claims.empty()) {
     if (!environment_variable("UNISONO_STORE")) return std::nullopt;
     reject(
@@ -195,14 +214,21 @@ std::optional<Launch> detect_launch() {
     const auto found = std::ranges::find(claims, kind, &NestedClaim::kind);
     return found != claims.end() && found->is_complete() ? &*found : nullptr;
   };
-  if (const NestedClaim* own = complete(NestedKind::user))
+  if (NestedClaim* own = complete(NestedKind::user)) {
+    // A user may renumber the ranks of `unisono run`, but not share its store with an inner job.
+    own->may_use_run_store = !has_launcher_inside_run(claims);
+    if (!own->problem && own->size > 1 && !named_store(*own))
+      own->problem.emplace(Code::invalid_argument,
+                           "UNISONO_SIZE is set, but UNISONO_STORE is that of an outer unisono "
+                           "run. Give this job a store of its own");
     return make_launch(*own, find_meeting(*own, claims));
+  }
 
   const NestedClaim* launcher = innermost_launcher(claims);
   const NestedClaim* hand_set = complete(NestedKind::hand_set);
   const NestedClaim* chosen = launcher != nullptr ? launcher : hand_set;
   const bool has_both = launcher != nullptr && hand_set != nullptr;
-  if (has_both) chosen = &choose_place(*hand_set, *launcher);
+  if (has_both && hand_set_wins(*hand_set, *launcher)) chosen = hand_set;
   for (const NestedClaim& claim : claims) {
     if (claim.is_complete() || !claim.problem) continue;
     if (chosen == nullptr || claim.is(NestedKind::user) || !can_ignore(claim, *chosen, claims))

@@ -19,13 +19,14 @@ namespace {
 constexpr std::string_view kRootKey = "unisono/root";
 
 // The key through which others reach a root before they can connect to it. It holds the address of
-// a rank that needs TCP, or kSecondRoot. The root first sets it to the empty text, so that reading
-// it never waits. Its name is unique to one set-up.
+// a rank that needs TCP, or a second root's claim. The root first sets it to the empty text, so
+// that reading it never waits. Its name is unique to one set-up.
 std::string request_key(const JoinToken& root) {
   return fmt::format("unisono/{}/request", to_hex(root.name));
 }
 
-constexpr std::string_view kSecondRoot = "second root";
+// Starts the request of a root that claims the same group. That root's own request key follows.
+constexpr std::string_view kSecondRoot = "second root ";
 
 // A rank that has its own reason to refuse reports that, even if it found nobody to tell.
 template <class Body>
@@ -174,17 +175,23 @@ class StoreRoot {
  private:
   void look_at_store() {
     const std::string request = requests_.get(request_key(token_)).value_or("");
+    const bool is_claim = request.starts_with(kSecondRoot);
     // A root that has failed still listens, to tell the ranks why.
-    if (!request.empty() && request != kSecondRoot && root_.tcp_address().empty())
-      listen_on_tcp(request);
+    if (!request.empty() && !is_claim && root_.tcp_address().empty()) listen_on_tcp(request);
     if (root_.has_failed()) return;
-    if (request == kSecondRoot) throw second_root_error();
-
-    // Another rank 0 has overwritten our id, so each root may get ranks of the other's job.
+    if (is_claim) {
+      claim_at(request.substr(kSecondRoot.size()));
+      throw second_root_error();
+    }
+    // Another id under the root key may be a second rank 0, or only a stale read. So this root
+    // fails only if that one answers its claim.
     const std::optional<CliqueId> latest = requests_.get_id(kRootKey);
-    if (!latest || token_in(*latest).name == token_.name) return;
-    requests_.set(request_key(token_in(*latest)), kSecondRoot);
-    throw second_root_error();
+    if (latest && token_in(*latest).name != token_.name) claim_at(request_key(token_in(*latest)));
+  }
+
+  void claim_at(const std::string& key) {
+    if (std::exchange(claimed_at_, key) != key)
+      requests_.set(key, std::string(kSecondRoot) + request_key(token_));
   }
 
   void listen_on_tcp(const std::string& requester) {
@@ -209,6 +216,7 @@ class StoreRoot {
   Attempt& attempt_;
   JoinToken token_ = JoinToken::create();
   BootstrapRoot root_;
+  std::string claimed_at_;
 };
 
 std::unique_ptr<Backend> join_through_store(Store& store, Attempt& attempt) {
@@ -219,7 +227,8 @@ std::unique_ptr<Backend> join_through_store(Store& store, Attempt& attempt) {
     if (++misses[root.name] != 2) return;
     std::string own = "unknown";
     caught([&] { own = Address{Interface::choose(known_addresses(store)).ip, 1}.to_string(); });
-    if (requests.get(request_key(root)) != kSecondRoot) requests.set(request_key(root), own);
+    if (!requests.get(request_key(root)).value_or("").starts_with(kSecondRoot))
+      requests.set(request_key(root), own);
   };
   return join_root(attempt, [&] { return requests.get_id(kRootKey); }, request_tcp);
 }

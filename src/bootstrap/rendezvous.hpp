@@ -21,7 +21,8 @@ std::unique_ptr<Backend> connect_by_id(const CliqueId& id, Attempt& attempt);
 //   the root key until they reach rank 0.
 // - A rank that cannot reach rank 0's host gets and sets the request key. Rank 0 then listens on
 //   TCP too, and sets the root key once more. Until then nothing listens on the network.
-// - Rank 0 gets both keys now and then. Another id under the root key is a second rank 0.
+// - Rank 0 gets both keys now and then. If the root key has another id, that may be a second
+//   rank 0, and the two then write to each other's request keys.
 std::unique_ptr<Backend> connect_through_store(Store& store, Attempt& attempt);
 
 // The id that `store` has for `key`. The key's rank 0 makes one if there is none. It never changes

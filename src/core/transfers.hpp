@@ -4,6 +4,7 @@
 #include <atomic>
 #include <optional>
 #include <span>
+#include <vector>
 
 #include <unisono/error.hpp>
 #include <unisono/transfer.hpp>
@@ -51,6 +52,11 @@ class Transfers {
 
   // Drives every posted transfer until `done()` is true. A Completion must be what makes it true.
   virtual void progress(FunctionRef<bool()> done) = 0;
+
+  // The ranks that the batch of `completion` still waits for. None if that batch has ended.
+  virtual std::vector<int> awaited_by(const Completion* completion) = 0;
+  // Ends with `error` the receives that have no message yet, or only those that have no time-out.
+  virtual void cancel_receives(const Error& error, bool only_standing) = 0;
 
  protected:
   ~Transfers() = default;

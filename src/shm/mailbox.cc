@@ -95,6 +95,21 @@ void Mailbox::progress(FunctionRef<bool()> done) {
   }
 }
 
+std::vector<int> Mailbox::awaited_by(const Completion* completion) {
+  const auto held = lock();
+  const auto batch = std::ranges::find(batches_, completion, &Batch::completion);
+  return batch != batches_.end() ? absence_of(*batch).ranks : std::vector<int>();
+}
+
+void Mailbox::cancel_receives(const Error& error, bool only_standing) {
+  const auto held = lock();
+  for (Batch& batch : batches_) {
+    if (only_standing && !batch.is_standing()) continue;
+    for (Operation& operation : batch.operations) matcher_.cancel(operation, error);
+  }
+  end_batches();
+}
+
 void Mailbox::find_and_throw_mismatch() {
   const auto held = lock();
   if (auto error = matcher_.take_mismatch()) throw Error(*error);
@@ -172,11 +187,9 @@ void Mailbox::check_for_losses() {
         continue;
       const Error loss = member_.loss(name_transfer(member_, operation.transfer),
                                       member_.awaited_ranks(operation.peer));
-      // A standing receive is often left over when its source ends in good order. That is no reason
-      // to fail the ranks that are still working.
-      const bool is_left_over =
-          batch.is_standing() && member_.presence_of(loss.ranks()[0]) != Presence::dead;
-      if (!is_left_over || !matcher_.cancel(operation, loss)) throw Error(loss);
+      // A standing receive is often left over when its source ends. That is no reason to fail the
+      // ranks that are still working: any of them that needs the source will find it gone.
+      if (!batch.is_standing() || !matcher_.cancel(operation, loss)) throw Error(loss);
     }
   }
   end_batches();

@@ -31,13 +31,15 @@ struct Batch {
   std::optional<SupervisedWait> wait = {};
 };
 
-// Thread-safe. See Transfers for the contracts of post() and progress().
+// Thread-safe. See Transfers for the contracts of the methods of the same names.
 class Mailbox final : private Matcher::Peers {
  public:
   explicit Mailbox(Member& member);
 
   void post(std::span<const Transfer> transfers, Millis timeout, Completion& completion);
   void progress(FunctionRef<bool()> done);
+  std::vector<int> awaited_by(const Completion* completion);
+  void cancel_receives(const Error& error, bool only_standing);
 
   // Throws the `mismatch` of an eager send that had already completed, if there is one.
   void throw_late_mismatch() {

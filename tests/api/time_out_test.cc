@@ -6,6 +6,7 @@
 #include <thread>
 
 #include "core/deadline.hpp"
+#include "core/errors.hpp"
 #include "support/folder.hpp"
 #include "support/group.hpp"
 #include "support/hosts.hpp"
@@ -197,7 +198,44 @@ TEST_P(TimeOuts, ARankThatIsLeavingStillReceives) {
   });
 }
 
-TEST(Exit, DoesNotWaitForAReceive) {
+TEST_P(TimeOuts, StandingReceivesThatAreLeftOverFailNobody) {
+  const Gate gone;
+  run(4, [&](Communicator& comm) {
+    std::array stop{0};
+    std::array value{0};
+    const Executor standing = async.with_timeout(no_timeout);
+    comm.barrier();
+    if (comm.rank() < 2) {
+      std::optional<Code> ending;
+      comm.recv(stop, any_source, standing).on_done([&](const Error* error) {
+        ending = error->code();
+      });
+      comm = {};
+      EXPECT_EQ(ending, Code::aborted);
+      return gone.open();
+    }
+    comm.recv(stop, 0, standing);
+    gone.await(2);
+    std::this_thread::sleep_for(300ms);
+    comm.group({Transfer::send({value.data(), 0}, 5 - comm.rank()),
+                Transfer::recv({value.data(), 0}, 5 - comm.rank())});
+    comm = {};
+  });
+}
+
+TEST(TimeOut, OfAWaitNamesOnlyTheRanksThatHaveNotDelivered) {
+  auto group = in_process(3, test_options());
+  std::array<std::array<int, 1>, 3> values{};
+  const Future both =
+      group[0].group({Transfer::recv(values[1], 1), Transfer::recv(values[2], 2)}, async);
+  group[1].send(values[0], 0);
+  eventually([&] { return internal::caught([&] { both.wait(1ms); }).value().ranks().size() == 1; });
+  EXPECT_FAILS(both.wait(0ms), Code::timeout, {2});
+  group[2].send(values[0], 0);
+  both.wait();
+}
+
+TEST(Exit, DoesNotWaitForAReceiveAndFailsNobody) {
   const CliqueId id = CliqueId::create();
   Child leaver([&] {
     static Communicator comm = connect(id, 0, 2, {.timeout = 1h});
@@ -205,10 +243,11 @@ TEST(Exit, DoesNotWaitForAReceive) {
     comm.recv(never, 1, async);
     std::exit(0);
   });
-  const Communicator comm = connect(id, 1, 2, test_options());
+  Communicator comm = connect(id, 1, 2, test_options());
   eventually([&] { return leaver.has_ended(); });
   leaver.kill();
-  EXPECT_FAILS(throw Error(comm.health().error.value()), Code::peer_lost, {0}, {"receive pending"});
+  EXPECT_TRUE(comm.health());
+  EXPECT_FAILS(comm.barrier(), Code::peer_lost, {0});
 }
 
 TEST_P(TimeOuts, AnAbortMayGiveItsCause) {

@@ -17,6 +17,7 @@
 #include "support/hosts.hpp"
 #include "support/limit.hpp"
 #include "support/served_store.hpp"
+#include "support/usage.hpp"
 
 namespace unisono::test {
 namespace {
@@ -252,6 +253,7 @@ TEST(Connect, TakesMoreRanksThanTheSoftLimitHasDescriptors) {
 }
 
 TEST(Connect, ARootThatRunsOutOfDescriptorsTellsEveryRank) {
+  if (kIsSanitized) GTEST_SKIP() << "a sanitizer needs descriptors of its own";
   const CliqueId id = CliqueId::create();
   constexpr int kRanks = 40;
   run_ranks(Placement::processes, kRanks, [&](int rank) {

@@ -1,4 +1,5 @@
 // Connecting through a store that is slow, or that another job is using.
+#include <mutex>
 #include <thread>
 
 #include "support/folder.hpp"
@@ -57,6 +58,38 @@ TEST(SlowStore, DoesNotPutOffTheTimeOut) {
   const Folder folder;
   EXPECT_FAILS(connect(std::make_shared<LaggingStore>(folder.path, 1h), 0, 2, {.timeout = 900ms}),
                Code::timeout, {}, {"too little time"});
+}
+
+// Shows each write only after 100 ms, as a replica might.
+class StaleStore final : public Store {
+ public:
+  void set(std::string_view key, std::string_view value,
+           std::chrono::milliseconds /*timeout*/) override {
+    const std::scoped_lock lock(mutex_);
+    writers_.emplace_back([this, key = std::string(key), value = std::string(value)] {
+      std::this_thread::sleep_for(100ms);
+      inner_->set(key, value, 0ms);
+    });
+  }
+  std::optional<std::string> get(std::string_view key,
+                                 std::chrono::milliseconds /*timeout*/) override {
+    return inner_->get(key, 0ms);
+  }
+
+ private:
+  std::shared_ptr<Store> inner_ = memory_store();
+  std::mutex mutex_;
+  std::vector<std::jthread> writers_;
+};
+
+TEST(SharedStore, AStaleIdIsNoSecondRank0) {
+  const auto store = std::make_shared<StaleStore>();
+  for (int job = 0; job < 2; ++job) {
+    run_ranks(Placement::threads, 2, [&](int rank) {
+      Communicator comm = connect(store, rank, 2, test_options());
+      expect_usable(comm);
+    });
+  }
 }
 
 // Processes 0 and 1 are the ranks 0 and 1 of one job of 3, and process 2 is rank 0 of another.

@@ -8,6 +8,7 @@
 #include "core/errors.hpp"
 #include "support/hosts.hpp"
 #include "support/limit.hpp"
+#include "support/usage.hpp"
 
 namespace unisono::test {
 namespace {
@@ -126,6 +127,7 @@ bool succeeds_or_names_rank_one(const Hosts& hosts, const char* phrase,
 }
 
 TEST_F(HostsNetwork, ARankShortOfDescriptorsInSetUpSaysSo) {
+  if (kIsSanitized) GTEST_SKIP() << "a sanitizer needs descriptors of its own";
   const Hosts hosts(2);
   for (int left = 1; left < 100 && !HasFailure(); ++left) {
     SCOPED_TRACE(left);
@@ -151,6 +153,7 @@ TEST_F(HostsNetwork, ARankShortOfMemoryInSetUpSaysSo) {
 #endif
 
 TEST_F(HostsNetwork, ARankWithNoDescriptorToConnectOrAcceptSaysSo) {
+  if (kIsSanitized) GTEST_SKIP() << "a sanitizer needs descriptors of its own";
   const Hosts hosts(3);
   for (const int sender : {3, 5}) {
     const StartingLine line;
@@ -172,6 +175,7 @@ TEST_F(HostsNetwork, ARankWithNoDescriptorToConnectOrAcceptSaysSo) {
 }
 
 TEST_F(HostsNetwork, MoreClientsThanSpareDescriptorsAbortNobody) {
+  if (kIsSanitized) GTEST_SKIP() << "a sanitizer needs descriptors of its own";
   constexpr int kRanks = 12;
   std::vector<int> layout(kRanks, 0);
   layout.back() = 1;
@@ -235,7 +239,9 @@ bool ucx_reports_unmapping() {
   ucx_function<int8_t(int, int, Callback, void*)>("ucm_set_event_handler")(kUnmapped, 0, note,
                                                                            nullptr);
   reported = false;
-  internal::Mapping(internal::Fd(), 4096);
+  {
+    const internal::Mapping mapped_and_unmapped(internal::Fd(), 4096);
+  }
   return reported;
 }
 

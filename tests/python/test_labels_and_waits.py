@@ -78,3 +78,17 @@ def test_finished_calls_behind_a_standing_receive_release_their_arrays():
     sent[0].clear()  # raises while the library holds the buffer
     comm.send(np.ones(1), 0, 1)
     assert standing.source() == 0
+
+
+def test_strided_results_are_written_back_behind_a_standing_receive():
+    def body(comm):
+        standing = comm.recv(np.zeros(1), comm.rank, async_op=True, timeout=math.inf)
+        matrices = [np.ones((2, 2)) for _ in range(40)]
+        for matrix in matrices:
+            comm.all_reduce(matrix[:, 0], async_op=True)
+        comm.barrier()
+        assert all(matrix.tolist() == [[2, 1]] * 2 for matrix in matrices)
+        comm.send(np.ones(1), comm.rank)
+        standing.wait()
+
+    on_threads(2, body)

@@ -34,3 +34,8 @@ expect 2 'unisono run has started 1' "${prterun[@]}" "${ours[@]}" "${ask[@]}"
 expect 2 'Open MPI has started 2' env WORLD_SIZE=8 "${child[@]}" "${open_mpi[@]}" "${ask[@]}"
 expect 2 'RANK is not' "${open_mpi[@]}" "${child[@]}" env WORLD_SIZE=8 "${ask[@]}"
 expect 2 'rank 0 of 1 by RANK' "${open_mpi[@]}" "${child[@]}" env RANK=0 WORLD_SIZE=1 "${ask[@]}"
+
+# A user's own rank and size may use the store of unisono run, unless another launcher lies between.
+own=(env UNISONO_RANK=0 UNISONO_SIZE=5)
+expect 2 'has started 5' "${ours[@]}" "${child[@]}" "${own[@]}" "${ask[@]}"
+expect 2 'that of an outer unisono run' "${ours[@]}" "${child[@]}" "${open_mpi[@]}" "${own[@]}" "${ask[@]}"

@@ -20,6 +20,12 @@ extern "C" __attribute__((weak, visibility("default"))) int
 __lsan_do_recoverable_leak_check();  // NOLINT
 
 // Children start threads, whether or not their parent had any.
+// GCC 12's runtime misreads the thread-local blocks of a library that is loaded late, such as UCX,
+// and the leak check then crashes.
+extern "C" __attribute__((visibility("default"))) const char* __asan_default_options() {  // NOLINT
+  return "intercept_tls_get_addr=0";
+}
+
 extern "C" __attribute__((visibility("default"))) const char* __tsan_default_options() {  // NOLINT
   return "die_after_fork=0:halt_on_error=1";
 }

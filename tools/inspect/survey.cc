@@ -155,6 +155,7 @@ Survey survey(std::optional<int> pid) {
     Survey in_file;
     read_groups(file, in_file);
     std::vector<int> users;
+    users.reserve(file.holders.size());
     for (const auto& [own_pid, holder] : file.holders) users.push_back(holder.pid);
     for (const GroupReport& group : in_file.groups) {
       for (const RankReport& rank : group.ranks) {

@@ -7,6 +7,7 @@
 #include <cstdint>
 #include <cstdlib>
 #include <numeric>
+#include <ranges>
 #include <span>
 #include <vector>
 
@@ -31,9 +32,9 @@ class Footprint {
     for (; !axes_.empty() && axes_.back().stride == static_cast<ptrdiff_t>(run_); axes_.pop_back())
       run_ *= axes_.back().length;
     span_ = run_;
-    for (auto axis = axes_.rbegin(); axis != axes_.rend(); ++axis) {
-      is_nested_ &= static_cast<size_t>(axis->stride) >= span_;
-      span_ += (axis->length - 1) * axis->stride;
+    for (const Axis& axis : std::views::reverse(axes_)) {
+      is_nested_ &= static_cast<size_t>(axis.stride) >= span_;
+      span_ += (axis.length - 1) * axis.stride;
     }
   }
 
@@ -45,7 +46,8 @@ class Footprint {
     std::ranges::sort(arrays, {}, &Footprint::begin);
     for (auto first = arrays.begin(), last = first; first != arrays.end(); first = last) {
       uintptr_t end = first->end();
-      while (++last != arrays.end() && last->begin() < end) end = std::max(end, last->end());
+      for (++last; last != arrays.end() && last->begin() < end; ++last)
+        end = std::max(end, last->end());
       if ((last - first > 1 || !first->is_nested_) && marks_collide({first, last}, end))
         return true;
     }

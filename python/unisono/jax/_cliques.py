@@ -5,6 +5,9 @@ its next ones. Each process therefore numbers the runs of the programs that use 
 that fails in run n writes the cause to the store under n, and aborts the communicator. Peers that
 are in run n fail with that cause. Peers that had finished it meet the abort in a later run, and
 form a new communicator. They do so under that run's number, so only equal runs can meet.
+
+That needs all processes to have counted the same runs. After a time-out they may not have: the late
+process may never start the run. So from then on, no clique that spans processes is formed.
 """
 
 import contextlib
@@ -17,6 +20,7 @@ from jax._src import distributed
 
 from unisono import _core
 from unisono._errors import Error, PeerLostError
+from unisono._errors import TimeoutError as TimedOut
 from unisono._stores import Store
 from unisono._types import Options
 
@@ -47,6 +51,9 @@ class _CoordinatorStore:
             raise
 
 
+_JOB_STORE = _CoordinatorStore("unisono/")
+
+
 class Clique:
     """This process's part of an ordered list of devices. Thread-safe."""
 
@@ -66,6 +73,8 @@ class Clique:
 
     def renew(self, rank: int, run: int, options: Options) -> _core.Group:
         """A new communicator for a rank that has none, or whose own failed in an earlier run."""
+        if rank in self._held:
+            self._note(self._held[rank][1].health())
         self._check(run)
         if rank in self._held:
             formed, old = self._held[rank]
@@ -76,6 +85,7 @@ class Clique:
         try:
             group = self._form(rank, run, options)
         except Error as error:
+            self._note(error)
             self._check(run)
             raise Failed(_describe(error)) from error
         with self._lock:
@@ -122,7 +132,16 @@ class Clique:
             self._check(run)
         return group.result()
 
+    def _note(self, error: Error | None) -> None:
+        if isinstance(error, TimedOut) and not self._is_local:
+            _JOB_STORE.set("timed out", _describe(error).encode(), 0)
+
     def _check(self, run: int) -> None:
+        if not self._is_local and (cause := _JOB_STORE.get("timed out", 0)):
+            raise Failed(
+                f"{cause.decode(errors='replace')}. After that time-out, the processes may be at "
+                "different steps, so the job must be restarted"
+            )
         if cause := self._store.get(f"{run}/cause", 0):
             raise Failed(cause.decode(errors="replace"))
 

@@ -52,10 +52,11 @@ std::optional<std::string> site_setting(const Ucx& functions, const std::string&
   const char* value = unset;
   if (std::pair(functions.major, functions.minor) >= std::pair(1U, 15U)) {
     using Fill = ucs_status_t (*)(void*, Table*, const char*, int);
-    reinterpret_cast<Fill>(functions.fill_options)(&value, &table, "UCX_", 1);
+    reinterpret_cast<Fill>(functions.fill_options)(static_cast<void*>(&value), &table, "UCX_", 1);
   } else {
     using Fill = ucs_status_t (*)(void*, Field*, const char*, const char*, int);
-    reinterpret_cast<Fill>(functions.fill_options)(&value, &field, "UCX_", nullptr, 1);
+    reinterpret_cast<Fill>(functions.fill_options)(static_cast<void*>(&value), &field, "UCX_",
+                                                   nullptr, 1);
   }
   return value == unset ? std::nullopt : std::optional<std::string>(value);
 }

@@ -211,7 +211,7 @@ bool UcxMonitor::make_room() {
 
 Error UcxMonitor::shortage() const {
   const std::string logged = logged_error();
-  const Error error = shortage_error(shortage_);
+  Error error = shortage_error(shortage_);
   if (logged.empty()) return error;
   return {error.code(), fmt::format("{}. UCX says: {}", error.what(), logged)};
 }

@@ -229,6 +229,17 @@ def a_permute_waits_only_for_the_devices_that_it_connects():
         barrier("permuted")
 
 
+def a_skipped_step_never_pairs_with_the_next():
+    unisono.jax.enable(timeout=1)  # for the group in this order, which is new
+    step = mapped(lambda x: lax.psum(x, ("b", "a")))
+    barrier("compiled")
+    if index == 0:
+        fails(step, spread(1), "timeout")
+    barrier("timed out")
+    for value in (2, 3):
+        fails(step, spread(value), "must be restarted")
+
+
 def a_time_out_does_not_last():
     def nap(value):
         time.sleep(np.asarray(value).item())
@@ -251,6 +262,7 @@ if processes > 1:
     other_programs_do_not_pair_up()
     other_positions_do_not_pair_up()
     constants_and_paths_may_differ()
+    a_skipped_step_never_pairs_with_the_next()
 else:
     a_time_out_does_not_last()
 assert unisono.jax.skipped() == []

@@ -89,6 +89,34 @@ def stuck_callback(rank, size):
     touch("failed")
 
 
+def callback_waits_for_a_later_future(rank, size):
+    group, futures = brief_group(0.5), []
+    if rank == 1:
+        after_file("queued")
+        dist.barrier(group)
+        after_file("failed")
+        return
+    chained = dist.barrier(group, async_op=True).get_future().then(lambda _: futures[0].wait())
+    futures.append((work := dist.barrier(group, async_op=True)).get_future())
+    touch("queued")
+    for wait in (work.wait, chained.wait):
+        with pytest.raises(RuntimeError, match="stuck in a callback"):
+            wait()
+    touch("failed")
+
+
+def a_queued_call_keeps_its_memory(rank, size):
+    if rank == 1:
+        after_file("swapped")
+    dist.barrier(async_op=True)
+    first, other = torch.ones(2), torch.full((2,), 100.0)
+    tensor = first.view(2)
+    work = dist.all_reduce(tensor, async_op=True)
+    tensor.data = other
+    touch("swapped")
+    assert work.wait() and first.tolist() == [2, 2] and other.tolist() == [100, 100]
+
+
 def standing_receive(rank, size):
     group, stop = brief_group(0.2), torch.zeros(1)
     work = dist.irecv(stop, 0, group) if rank else None
@@ -173,6 +201,8 @@ def bad_tensors(rank, size):
         callback_order,
         callback_waits_for_a_later_call,
         stuck_callback,
+        callback_waits_for_a_later_future,
+        a_queued_call_keeps_its_memory,
         standing_receive,
         a_waits_time_out_wins,
         async_calls_do_not_block,
@@ -212,3 +242,16 @@ def python_store(rank, size, honours_time_outs):
 @pytest.mark.parametrize("honours_time_outs", [False, True])
 def test_a_store_in_python_needs_no_more_than_for_gloo(honours_time_outs):
     on_ranks(2, python_store, honours_time_outs)
+
+
+def test_ctrl_c_in_a_python_store_ends_the_set_up():
+    class Interrupted(LeastStore):
+        def __init__(self):
+            dist.Store.__init__(self)
+
+        def wait(self, *_):
+            raise KeyboardInterrupt
+
+    store = Interrupted()
+    with pytest.raises(KeyboardInterrupt):
+        dist.init_process_group("unisono", None, timedelta(seconds=30), 2, 1, store)

@@ -18,7 +18,7 @@ struct Clique {
   // Returns the number of the run that has XLA's id `id`, and counts it if it is new. The devices
   // of a process share an id, and XLA finishes one run of theirs before it starts the next.
   int64_t count_run(int64_t id) {
-    const std::lock_guard lock(mutex);
+    const std::scoped_lock lock(mutex);
     if (latest_id != id) ++runs;
     latest_id = id;
     return runs;
@@ -52,7 +52,7 @@ struct Arrangement {
 class Registry {
  public:
   void add(int64_t program, int64_t key, const Arrangement& arrangement) {
-    const std::lock_guard lock(mutex_);
+    const std::scoped_lock lock(mutex_);
     std::vector<Place>& places = places_[key];
     if (places.empty()) places = arrange(arrangement);
     for (size_t partition = 0; partition < places.size(); ++partition)
@@ -63,7 +63,7 @@ class Registry {
     thread_local std::map<int64_t, const std::vector<Place>*> known;
     auto& places = known[key];
     if (places == nullptr) {
-      const std::lock_guard lock(mutex_);
+      const std::scoped_lock lock(mutex_);
       places = &places_.at(key);
     }
     return places->at(partition);
@@ -73,7 +73,7 @@ class Registry {
     thread_local std::map<ProgramAndDevice, const std::set<Clique*>*> known;
     auto& cliques = known[{program, device}];
     if (cliques == nullptr) {
-      const std::lock_guard lock(mutex_);
+      const std::scoped_lock lock(mutex_);
       cliques = &uses_.at({program, device});
     }
     return *cliques;

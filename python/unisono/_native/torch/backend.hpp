@@ -28,7 +28,11 @@ class Backend final : public c10d::Backend {
     using namespace std::chrono_literals;
     const auto live = (std::scoped_lock(registry().mutex), registry().sessions);
     for (const auto& weak : live) {
-      if (const auto session = weak.lock()) session->drain(in_trouble ? 0s : 5s, 1s);
+      const auto session = weak.lock();
+      if (!session) continue;
+      session->drain(in_trouble ? 0s : 5s, 1s);
+      // No callback may run once the interpreter shuts down.
+      if (session->group().pending_receives != 0) session->close(0s);
     }
   }
 
@@ -191,12 +195,12 @@ class Backend final : public c10d::Backend {
     Request request(Type::REDUCE_SCATTER, "unisono:reduce_scatter", options);
     request.calls = std::max(outputs.size(), inputs.size());
     return run(request, flatten(inputs), outputs,
-               [inputs, reduction = options.reduceOp](const Call& call) {
-                 TORCH_CHECK(call.outputs.size() == inputs.size(),
+               [lists = Lists(inputs), reduction = options.reduceOp](const Call& call) {
+                 TORCH_CHECK(call.outputs.size() == lists.size(),
                              "each output needs one list of inputs");
                  const Op op = op_for(reduction, call.outputs[call.index]);
                  const Buffer out = call.staging.out(call.outputs[call.index]);
-                 Tensors blocks = inputs[call.index];
+                 Tensors blocks = lists.pick(call.index, call.inputs);
                  for (at::Tensor& block : blocks) block = Staging::scaled(block, reduction);
                  const std::vector<ConstBuffer> in = call.staging.in(blocks);
                  call.comm.reduce_scatter(in, out, op, call.executor);
@@ -232,9 +236,11 @@ class Backend final : public c10d::Backend {
                        std::vector<int64_t>& input_rows,
                        const c10d::AllToAllOptions& options) override {
     return run({Type::ALLTOALL_BASE, "unisono:all_to_all", options}, {input}, {output},
-               [=, size = size_](const Call& call) {
-                 const auto out = blocks_of(call.staging.out(output), output, output_rows, size);
-                 const auto in = blocks_of(call.staging.in(input), input, input_rows, size);
+               [output_rows, input_rows, size = size_](const Call& call) {
+                 const at::Tensor& to = call.outputs[0];
+                 const at::Tensor& from = call.inputs[0];
+                 const auto out = blocks_of(call.staging.out(to), to, output_rows, size);
+                 const auto in = blocks_of(call.staging.in(from), from, input_rows, size);
                  call.comm.all_to_all(in, out, call.executor);
                });
   }
@@ -274,6 +280,22 @@ class Backend final : public c10d::Backend {
   }
 
  private:
+  // Finds a list of tensors again, after flatten().
+  class Lists {
+   public:
+    explicit Lists(const TensorLists& lists) {
+      for (const Tensors& list : lists) starts_.push_back(starts_.back() + std::ssize(list));
+    }
+
+    size_t size() const { return starts_.size() - 1; }
+    Tensors pick(size_t index, const Tensors& all) const {
+      return {all.begin() + starts_[index], all.begin() + starts_[index + 1]};
+    }
+
+   private:
+    std::vector<ptrdiff_t> starts_{0};
+  };
+
   struct Registry {
     std::mutex mutex;
     std::vector<std::weak_ptr<Session>> sessions;
@@ -329,9 +351,9 @@ class Backend final : public c10d::Backend {
 
   Result all_gather_lists(Request request, const TensorLists& outputs, const Tensors& inputs) {
     request.calls = inputs.size();
-    return run(request, inputs, flatten(outputs), [outputs](const Call& call) {
-      TORCH_CHECK(outputs.size() == call.inputs.size(), "each input needs one list of outputs");
-      const std::vector<Buffer> out = call.staging.out(outputs[call.index]);
+    return run(request, inputs, flatten(outputs), [lists = Lists(outputs)](const Call& call) {
+      TORCH_CHECK(lists.size() == call.inputs.size(), "each input needs one list of outputs");
+      const std::vector<Buffer> out = call.staging.out(lists.pick(call.index, call.outputs));
       const int rank = call.comm.rank();
       const void* own = rank < std::ssize(out) ? out[rank].data() : nullptr;
       call.comm.all_gather(call.staging.in(call.inputs[call.index], own), out, call.executor);

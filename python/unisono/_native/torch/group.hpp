@@ -58,6 +58,12 @@ class Group {
     if (const auto comm = communicator()) comm->abort(cause);
   }
 
+  // After an abort: ends the calls that are queued behind a callback, which may be waiting for
+  // them.
+  void fail_queued_calls() const {
+    while (running == 0 && order->run_ahead()) continue;
+  }
+
   // For a wait that is behind other collectives: call this after each nap. Those have time-outs,
   // but their callbacks do not, so `idle` counts the time for which no collective has been running.
   void check_wait(int rank, std::chrono::milliseconds& idle) {
@@ -65,13 +71,17 @@ class Group {
     const bool is_interrupted = python::Signals::poll_ctrl_c();
     idle = running != 0 ? std::chrono::milliseconds(0) : idle + kNap;
     if (!is_interrupted && (idle <= timeout.load() || timed_waits != 0)) return;
-    const Error cause =
-        is_interrupted ? Error(Code::aborted, own + " was interrupted", {rank})
-                       : Error(Code::timeout,
-                               own + " is stuck in a callback of an earlier collective", {rank});
+    const Error cause = is_interrupted ? Error(Code::aborted, own + " was interrupted", {rank})
+                                       : Error(Code::timeout,
+                                               own +
+                                                   " is stuck in a callback of an earlier "
+                                                   "collective, for longer than the time-out",
+                                               {rank});
     abort(cause);
     // An aborted collective ends at once, and must end before its tensors are released.
-    if (running == 0) throw Error(cause);
+    if (running != 0) return;
+    fail_queued_calls();
+    throw Error(cause);
   }
 
   std::atomic<std::chrono::milliseconds> timeout;
@@ -79,6 +89,7 @@ class Group {
   std::atomic<int> running{0};  // collectives
   // Waits with a time-out of their own, which wins over the group's.
   std::atomic<int> timed_waits{0};
+  std::atomic<uint64_t> last_issued{0};  // see Session::issued_in_process
   std::atomic<int> pending_sends{0};
   std::atomic<int> pending_receives{0};
 

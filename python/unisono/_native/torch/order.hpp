@@ -53,17 +53,22 @@ class CallOrder : public std::enable_shared_from_this<CallOrder> {
     take_turn(lock, body);
   }
 
-  // For a callback that waits for a later collective: runs the next queued task within the
-  // callback's turn. Returns false if there is none, or if this thread does not have the turn.
+  // Runs the next queued task now, out of turn. Returns false if there is none. The caller must
+  // know that no collective is running.
   bool run_ahead() {
     std::function<void()> next;
-    if (const std::scoped_lock lock(mutex_); is_held_by_this_thread()) {
-      for (auto task = tasks_.begin(); task != tasks_.end() && !next; ++task)
+    {
+      const std::scoped_lock lock(mutex_);
+      for (auto task = tasks_.lower_bound(ahead_); task != tasks_.end() && !next; ++task) {
         next = std::exchange(task->second, nullptr);
+        ahead_ = task->first;
+      }
     }
     if (next) next();
     return next != nullptr;
   }
+
+  bool is_held_by_this_thread() const { return holder_ == std::this_thread::get_id(); }
 
   bool is_idle() {
     const std::scoped_lock lock(mutex_);
@@ -78,8 +83,6 @@ class CallOrder : public std::enable_shared_from_this<CallOrder> {
   }
 
  private:
-  bool is_held_by_this_thread() const { return holder_ == std::this_thread::get_id(); }
-
   void queue(uint64_t ticket, std::function<void()> task) {
     if (!has_thread_) std::thread([self = shared_from_this()] { self->serve(); }).detach();
     has_thread_ = true;
@@ -125,6 +128,7 @@ class CallOrder : public std::enable_shared_from_this<CallOrder> {
   std::map<uint64_t, std::function<void()>> tasks_;
   uint64_t issued_ = 0;
   uint64_t finished_ = 0;
+  uint64_t ahead_ = 0;  // run_ahead() has emptied all earlier tasks
   std::atomic<std::thread::id> holder_;
   bool has_thread_ = false;
   bool is_closed_ = false;

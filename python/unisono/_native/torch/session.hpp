@@ -35,8 +35,8 @@ class TorchStore final : public Store {
       return store_->check({key});
     } catch (const c10::DistError&) {
       throw;
-    } catch (const std::exception&) {
-      return appears(key, timeout);
+    } catch (const std::exception& error) {
+      return !is_interrupt(error) && appears(key, timeout);
     }
   }
 
@@ -45,9 +45,21 @@ class TorchStore final : public Store {
     try {
       store_->wait({key}, timeout);
       return true;
-    } catch (const std::exception&) {
+    } catch (const std::exception& error) {
+      is_interrupt(error);
       return false;
     }
+  }
+
+  // Whether the store's Python code was ended by Ctrl-C or the like. If so, set-up is interrupted.
+  static bool is_interrupt(const std::exception& error) {
+    const auto* raised = dynamic_cast<const pybind11::error_already_set*>(&error);
+    if (raised == nullptr) return false;
+    const pybind11::gil_scoped_acquire gil;
+    if (raised->matches(PyExc_Exception)) return false;
+    PyErr_SetObject(raised->type().ptr(), raised->value().ptr());
+    python::Signals::keep_current();
+    return true;
   }
 
   c10::intrusive_ptr<c10d::Store> store_;
@@ -118,18 +130,32 @@ class Session {
     auto work = make_work(request, inputs, std::move(outputs));
     // A collective in a callback always blocks. If it were queued, a callback that waited for it
     // would wait for itself.
+    if (!Work::in_callback()) group_->last_issued = ++issued_in_process();
     if (request.is_async && !Work::in_callback()) {
-      group_->order->post([=, group = group_, comm = std::move(comm), body = std::move(body)] {
-        Work::in_callback() = true;
-        execute(*group, *comm, request, inputs, *work, body);
+      group_->order->post([=, group = group_, comm = std::move(comm), body = std::move(body),
+                           in = as_they_are(inputs), out = as_they_are(work->outputs()),
+                           number = group_->last_issued.load()] {
+        const bool was_in_callback = std::exchange(Work::in_callback(), true);
+        const uint64_t outer = std::exchange(callback_origin(), number);
+        execute(*group, *comm, request, in, out, *work, body);
+        callback_origin() = outer;
+        Work::in_callback() = was_in_callback;
       });
       return work;
+    }
+    if (callback_origin() != 0 && callback_origin() < group_->last_issued &&
+        !group_->order->is_held_by_this_thread()) {
+      TORCH_WARN_ONCE(
+          "unisono: a callback of one process group makes a collective on another, which has been "
+          "given later collectives meanwhile. Their order may differ between ranks, and give wrong "
+          "results. Wait for the callback before you use that group again");
     }
     try {
       const python::WithoutGil released;
       Millis idle{0};
-      group_->order->run([&] { execute(*group_, *comm, request, inputs, *work, body); },
-                         Group::kNap, [&] { group_->check_wait(rank_, idle); });
+      group_->order->run(
+          [&] { execute(*group_, *comm, request, inputs, work->outputs(), *work, body); },
+          Group::kNap, [&] { group_->check_wait(rank_, idle); });
     } catch (const Error& error) {
       work->complete(to_torch(error));
     }
@@ -155,8 +181,8 @@ class Session {
   }
 
   // Waits for the pending calls, and aborts the communicator once that has lasted `grace`. After
-  // the collectives, sends get the group's time-out, and receives no more than
-  // `grace_for_receives`.
+  // the collectives, sends get the group's time-out. Receives that are left after
+  // `grace_for_receives` stay pending.
   void drain(Millis grace, Millis grace_for_receives) {
     using namespace std::chrono_literals;
     const std::shared_ptr<Communicator> comm = group_->communicator();
@@ -164,30 +190,60 @@ class Session {
     const python::WithoutGil released;
     Millis only_transfers{0};
     Millis only_receives{0};
+    Millis in_callbacks{0};
+    // After an abort, only a user's callback can still be running, and it may never return.
+    constexpr Millis kTimeForCallbacks{5000};
+    Millis since_abort{0};
     for (Millis waited{0};; ++waited) {
       const bool has_collectives = !group_->order->is_idle();
       const bool has_others = has_collectives || group_->pending_sends != 0;
       if (!has_others && group_->pending_receives == 0) break;
       only_transfers = has_collectives ? 0ms : only_transfers + 1ms;
+      in_callbacks = has_collectives && group_->running == 0 ? in_callbacks + 1ms : 0ms;
       only_receives = has_others ? 0ms : only_receives + 1ms;
+      if (only_receives > grace_for_receives) break;
       if (waited >= grace || only_transfers > group_->timeout.load() ||
-          only_receives > grace_for_receives || python::Signals::poll_ctrl_c())
+          python::Signals::poll_ctrl_c() || in_callbacks > group_->timeout.load()) {
         comm->abort();
+        group_->fail_queued_calls();
+        if (++since_abort > kTimeForCallbacks) break;
+      }
       std::this_thread::sleep_for(1ms);
     }
     python::Signals::defer();
   }
 
   // A receive that is still unmatched a second after the other calls have ended is taken to be
-  // abandoned, and is aborted.
-  void close() {
-    drain(no_timeout, std::chrono::seconds(1));
+  // abandoned. Destroying the communicator cancels it.
+  void close(Millis grace_for_receives = std::chrono::seconds(1)) {
+    drain(no_timeout, grace_for_receives);
     const python::WithoutGil released;
     if (owner_ == getpid()) group_->order->close();
     group_->exchange_communicator(nullptr);
   }
 
  private:
+  // The collectives that are issued outside callbacks are numbered, across all groups. A group's
+  // thread knows the number of the one whose callbacks it is running.
+  static std::atomic<uint64_t>& issued_in_process() {
+    static std::atomic<uint64_t> count{0};
+    return count;
+  }
+  static uint64_t& callback_origin() {
+    thread_local uint64_t number = 0;
+    return number;
+  }
+
+  // Copies the tensors' descriptions, so that a queued call is not affected by `tensor.data =
+  // other`. A sparse result needs the tensor itself.
+  static Tensors as_they_are(Tensors tensors) {
+    for (at::Tensor& tensor : tensors) {
+      if (tensor.defined() && tensor.has_storage() && !tensor.is_nested())
+        tensor = tensor.tensor_data();
+    }
+    return tensors;
+  }
+
   std::shared_ptr<Communicator> usable_communicator() const {
     std::shared_ptr<Communicator> comm = group_->communicator();
     TORCH_CHECK_WITH(DistBackendError, comm, "unisono: this process group has been destroyed");
@@ -200,10 +256,10 @@ class Session {
   // match, and then completes `work`.
   template <class Body>
   static void execute(Group& group, Communicator& comm, const Request& request,
-                      const Tensors& inputs, Work& work, const Body& body) noexcept {
+                      const Tensors& inputs, const Tensors& outputs, Work& work,
+                      const Body& body) noexcept {
     const Millis timeout = request.timeout.count() >= 0 ? request.timeout : group.timeout.load();
-    Call call{comm, work.staging(), with_timeout(std::max(timeout, Millis(1))), inputs,
-              work.outputs()};
+    Call call{comm, work.staging(), with_timeout(std::max(timeout, Millis(1))), inputs, outputs};
     std::exception_ptr failure;
     for (; call.index < request.calls; ++call.index) {
       const Counted running(group.running);

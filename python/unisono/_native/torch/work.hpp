@@ -135,7 +135,9 @@ class Work final : public c10d::Work {
 
   void await_collective(Millis timeout) {
     constexpr std::chrono::microseconds kYieldFor{200};
-    while (!isCompleted() && group_->order->run_ahead()) continue;
+    // A callback that waits for a later collective must run it, since the callback has the turn.
+    CallOrder& order = *group_->order;
+    while (!isCompleted() && order.is_held_by_this_thread() && order.run_ahead()) continue;
     for (const auto until = std::chrono::steady_clock::now() + kYieldFor;
          !isCompleted() && std::chrono::steady_clock::now() < until;)
       std::this_thread::yield();
