@@ -22,3 +22,6 @@ target_link_libraries(unisono_recovery PRIVATE unisono::unisono)
 
 unisono_add_executable(unisono_lists lists.cc)
 target_link_libraries(unisono_lists PRIVATE unisono::unisono)
+
+unisono_add_executable(unisono_kernels kernels.cc)
+target_link_libraries(unisono_kernels PRIVATE unisono_objects)

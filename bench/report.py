@@ -13,12 +13,18 @@ from pathlib import Path
 from string import Template
 from typing import NamedTuple
 
-HEADLINE = "with fresh inputs"
+HEADLINE = "against MPI"
 
 ROW_NAMES = {
     "ordinary": "All-reduce",
     "symmetric": "All-reduce on symmetric memory",
     "threads": "All-reduce among threads",
+    "symmetric-in-place": "All-reduce on symmetric memory, in place",
+    "threads-in-place": "All-reduce among threads, in place",
+    "async": "Async all-reduce, against `MPI_Iallreduce`",
+    "skewed": "Uneven all-to-all, against `MPI_Alltoallv`",
+    "skewed-or-even": "An uneven all-to-all, against an even one",
+    "ping-pong": "Send and receive, ping-pong",
     "bare-loop": "A bare loop, for reference",
     "all-gather": "All-gather",
     "reduce-scatter": "Reduce-scatter",
@@ -80,7 +86,7 @@ class Run:
 
 def name_size(size: int) -> str:
     power = (size.bit_length() - 1) // 10
-    return f"{size / 1024**power:g} {('B', 'KiB', 'MiB', 'GiB')[power]}"
+    return f"{size / 1024**power:.4g} {('B', 'KiB', 'MiB', 'GiB')[power]}"
 
 
 def name_peers(results: list[Result]) -> str:
@@ -187,8 +193,10 @@ def write_page(run: Run, path: Path) -> None:
         losses=list_losses(run),
         sweep=sweep_table(sweep),
         sweep_sizes=f"{name_size(sweep[0].size)} to {name_size(sweep[-1].size)}",
-        four_ranks=page_ratio(run.results("4 ranks")[0].ratio),
-        eight_ranks=page_ratio(run.results("8 ranks")[0].ratio),
+        four_ranks=table("4 ranks"),
+        eight_ranks=table("8 ranks"),
+        kernels="\n".join(run.texts("kernels")),
+        lists="\n".join(run.texts("lists")),
         types=table("against our own f32"),
         frameworks=table("torch", "jax"),
         ddp=example_ratio(run, "ddp"),

@@ -13,6 +13,8 @@ else()
 endif()
 add_library(unisono_objects OBJECT ${sources})
 unisono_configure(unisono_objects)
+# Lets one exported function inline another.
+target_compile_options(unisono_objects PRIVATE -fno-semantic-interposition)
 target_compile_definitions(unisono_objects PRIVATE UNISONO_VERSION="${PROJECT_VERSION}")
 target_include_directories(unisono_objects PUBLIC ${PROJECT_SOURCE_DIR}/include .)
 target_link_libraries(unisono_objects PUBLIC fmt::fmt hwy::hwy Threads::Threads ${CMAKE_DL_LIBS})

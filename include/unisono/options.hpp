@@ -73,6 +73,12 @@ struct Options {
   /// Polled by a call whose time-out has expired. The call goes on waiting for as long as this
   /// returns true. It must be thread-safe, and must neither throw nor call the library.
   std::function<bool()> keep_waiting = nullptr;
+
+  /// Lends the rank's other threads to large copies and reductions on one host. It must call
+  /// `task(0)` to `task(count - 1)`, on any threads, and return when all have returned. The tasks
+  /// never throw or block. The library asks only if the rank has cores to spare, and never for more
+  /// tasks than cores. It calls this from whichever thread is running the collective.
+  std::function<void(int count, const std::function<void(int)>& task)> parallel_for = nullptr;
 };
 
 }  // namespace unisono::inline abi2

@@ -12,6 +12,10 @@ struct Access {
     return executor.async_ || options.async_execution;
   }
 
+  // Whether a call blocks, runs on the host and has no label.
+  static bool is_plain(const Executor& executor, const Options& options) {
+    return !is_async(executor, options) && !executor.on_stream_ && executor.label_.empty();
+  }
   static bool has_stream(const Executor& executor) { return executor.on_stream_; }
   static Stream stream(const Executor& executor) { return executor.stream_; }
   static Executor with_stream(Executor executor, Stream stream) {

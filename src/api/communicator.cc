@@ -22,6 +22,30 @@ void release(std::unique_ptr<internal::Engine>& engine) noexcept {
   engine.reset();
 }
 
+[[gnu::noinline]] Future submit_unplanned(internal::Engine& engine, Collective collective,
+                                          const ConstBuffer& in, const Buffer& out, Op op, int root,
+                                          const Executor& executor) {
+  Call call(collective, in, out, op, root);
+  return engine.submit(call, executor);
+}
+
+// For a collective without lists.
+[[gnu::always_inline]] inline Future submit_whole(internal::Engine& engine, Collective collective,
+                                                  const ConstBuffer& in, const Buffer& out, Op op,
+                                                  int root, const Executor& executor) {
+  using internal::Access;
+  if (!Access::is_plain(executor, engine.options()))
+    return submit_unplanned(engine, collective, in, out, op, root, executor);
+  engine.run_by_plan(collective, in, out, op, root, Access::timeout(executor, engine.options()));
+  return {};
+}
+
+[[noreturn, gnu::cold, gnu::noinline]] void reject_empty() {
+  throw Error(Code::invalid_argument,
+              "this Communicator is empty: it was moved from, never connected, or split with "
+              "no_color");
+}
+
 }  // namespace
 
 Communicator::Communicator() noexcept = default;
@@ -38,11 +62,7 @@ Communicator& Communicator::operator=(Communicator&& other) noexcept {
 Communicator::~Communicator() { release(engine_); }
 
 internal::Engine& Communicator::engine() const {
-  if (!engine_) [[unlikely]] {
-    throw Error(Code::invalid_argument,
-                "this Communicator is empty: it was moved from, never connected, or split with "
-                "no_color");
-  }
+  if (!engine_) reject_empty();
   engine_->guard().throw_if_inherited();
   return *engine_;
 }
@@ -52,20 +72,17 @@ int Communicator::size() const { return engine().backend().size(); }
 
 Future Communicator::all_reduce(const ConstBuffer& in, const Buffer& out, Op op,
                                 const Executor& executor) {
-  Call call(Collective::all_reduce, in, out, op);
-  return engine().submit(call, executor);
+  return submit_whole(engine(), Collective::all_reduce, in, out, op, 0, executor);
 }
 
 Future Communicator::reduce(const ConstBuffer& in, const Buffer& out, int root, Op op,
                             const Executor& executor) {
-  Call call(Collective::reduce, in, out, op, root);
-  return engine().submit(call, executor);
+  return submit_whole(engine(), Collective::reduce, in, out, op, root, executor);
 }
 
 Future Communicator::reduce_scatter(const ConstBuffer& in, const Buffer& out, Op op,
                                     const Executor& executor) {
-  Call call(Collective::reduce_scatter, in, out, op);
-  return engine().submit(call, executor);
+  return submit_whole(engine(), Collective::reduce_scatter, in, out, op, 0, executor);
 }
 
 Future Communicator::reduce_scatter(ConstBufferList in, const Buffer& out, Op op,
@@ -76,8 +93,7 @@ Future Communicator::reduce_scatter(ConstBufferList in, const Buffer& out, Op op
 
 Future Communicator::all_gather(const ConstBuffer& in, const Buffer& out,
                                 const Executor& executor) {
-  Call call(Collective::all_gather, in, out);
-  return engine().submit(call, executor);
+  return submit_whole(engine(), Collective::all_gather, in, out, Op::sum, 0, executor);
 }
 
 Future Communicator::all_gather(const ConstBuffer& in, BufferList out, const Executor& executor) {
@@ -87,8 +103,7 @@ Future Communicator::all_gather(const ConstBuffer& in, BufferList out, const Exe
 
 Future Communicator::all_to_all(const ConstBuffer& in, const Buffer& out,
                                 const Executor& executor) {
-  Call call(Collective::all_to_all, in, out);
-  return engine().submit(call, executor);
+  return submit_whole(engine(), Collective::all_to_all, in, out, Op::sum, 0, executor);
 }
 
 Future Communicator::all_to_all(ConstBufferList in, BufferList out, const Executor& executor) {
@@ -98,20 +113,17 @@ Future Communicator::all_to_all(ConstBufferList in, BufferList out, const Execut
 
 Future Communicator::broadcast(const ConstBuffer& in, const Buffer& out, int root,
                                const Executor& executor) {
-  Call call(Collective::broadcast, in, out, Op::sum, root);
-  return engine().submit(call, executor);
+  return submit_whole(engine(), Collective::broadcast, in, out, Op::sum, root, executor);
 }
 
 Future Communicator::gather(const ConstBuffer& in, const Buffer& out, int root,
                             const Executor& executor) {
-  Call call(Collective::gather, in, out, Op::sum, root);
-  return engine().submit(call, executor);
+  return submit_whole(engine(), Collective::gather, in, out, Op::sum, root, executor);
 }
 
 Future Communicator::scatter(const ConstBuffer& in, const Buffer& out, int root,
                              const Executor& executor) {
-  Call call(Collective::scatter, in, out, Op::sum, root);
-  return engine().submit(call, executor);
+  return submit_whole(engine(), Collective::scatter, in, out, Op::sum, root, executor);
 }
 
 Future Communicator::permute(const ConstBuffer& in, const Buffer& out, std::optional<int> source,
@@ -123,8 +135,7 @@ Future Communicator::permute(const ConstBuffer& in, const Buffer& out, std::opti
 }
 
 Future Communicator::barrier(const Executor& executor) {
-  Call call(Collective::barrier);
-  return engine().submit(call, executor);
+  return submit_whole(engine(), Collective::barrier, {}, {}, Op::sum, 0, executor);
 }
 
 Future Communicator::refuse(const Error& cause, const Executor& executor) {

@@ -116,6 +116,20 @@ Future Engine::submit(Call& call, const Executor& executor, const Lists& lists) 
   return {};
 }
 
+void Engine::make_plan_and_run(Plan& plan, Collective collective, const ConstBuffer& in,
+                               const Buffer& out, Op op, int root, Millis timeout) {
+  Call call(collective, in, out, op, root);
+  call.timeout = timeout;
+  check_and_run(
+      call, [] {},
+      [&](const Call& checked) {
+        if (checked.refusal != nullptr) return backend_->run(checked);
+        plan.adopt({collective, in, out, op, root}, checked, in.data(), out.data());
+        backend_->prepare(plan);
+        plan.run(*backend_, plan, in.data(), out.data());
+      });
+}
+
 Future Engine::refuse(Collective collective, const std::string& why, const Executor& executor) {
   const Error cause(Code::invalid_argument, why);
   Call call(collective);
@@ -166,7 +180,6 @@ void Engine::check_transfers(std::span<const Transfer> transfers, const Executor
 // With a `source`, `transfers` must be a single receive, whose sender is written there.
 void Engine::post(std::span<const Transfer> transfers, const Executor& executor, int* source,
                   Completion& completion) {
-  check_transfers(transfers, executor);
   // Only the call itself can ask to be standing, and not Options::timeout.
   const Millis timeout =
       Access::is_standing(executor)
@@ -184,6 +197,9 @@ Future Engine::submit(std::span<const Transfer> transfers, const Executor& execu
   if (Access::is_async(executor, options_))
     return submit_async(transfers, executor, reports_source);
 
+  check_transfers(transfers, executor);
+  if (transfers.size() == 1 && backend_->transfers().complete_at_once(transfers[0]))
+    return Access::future(nullptr, reports_source ? transfers[0].peer() : -1);
   int source = -1;
   BlockingTransfers blocking;
   post(transfers, executor, reports_source ? &source : nullptr, blocking);
@@ -210,6 +226,7 @@ Future Engine::submit_async(std::span<const Transfer> transfers, const Executor&
     if (async_batches_++ == 0)
       transfers_.post(
           [this] { backend_->transfers().progress([&] { return async_batches_ == 0; }); });
+    check_transfers(transfers, executor);
     post(transfers, executor, reports_source ? &batch->source : nullptr, *batch);
   });
   if (error) batch->complete(std::move(error));

@@ -48,6 +48,19 @@ class Engine {
 
   Future submit(Call& call, const Executor& executor, const Lists& lists = {});
 
+  // Runs a blocking collective without lists or a label, by a Plan once its shape has been seen.
+  [[gnu::always_inline]] void run_by_plan(Collective collective, const ConstBuffer& in,
+                                          const Buffer& out, Op op, int root, Millis timeout) {
+    const Turn turn(turns_, turns_.take_ticket(), [this] { context_->poll_interrupt(); });
+    const CallShape shape(collective, in, out, op, root);
+    Plan& plan = plans_[shape.hash() >> (64 - kPlanBits)];
+    if (plan.shape != shape || !plan.suits(in.data(), out.data()) || timeout <= Millis(0)) [[unlikely]] {
+      return make_plan_and_run(plan, collective, in, out, op, root, timeout);
+    }
+    plan.call.timeout = timeout;
+    plan.run(*backend_, plan, in.data(), out.data());
+  }
+
   // Submits a collective whose arguments are too malformed to build a Call from. The rank still
   // takes part, so that all ranks get the error `why`.
   Future refuse(Collective collective, const std::string& why, const Executor& executor = {});
@@ -107,6 +120,10 @@ class Engine {
             Completion& completion);
   void check_transfers(std::span<const Transfer> transfers, const Executor& executor);
   void wait_for_calls();
+  void make_plan_and_run(Plan& plan, Collective collective, const ConstBuffer& in, const Buffer& out,
+ Op op, int root, Millis timeout);
+
+  static constexpr int kPlanBits = 5;
 
   ForkGuard guard_;
   std::vector<int> parent_ranks_;
@@ -116,6 +133,7 @@ class Engine {
   Checker checker_;
   Turns turns_;
   ListStorage lists_;  // used by the blocking call that holds the Turn
+  std::array<Plan, 1 << kPlanBits> plans_;  // likewise; a new shape replaces one of equal hash
   std::shared_ptr<FutureContext> context_;
   std::atomic<Streams*> used_streams_{nullptr};
   std::mutex async_mutex_;

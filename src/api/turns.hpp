@@ -31,11 +31,11 @@ class Turn {
   template <class BeforeSleep>
   Turn(Turns& turns, uint64_t ticket, const BeforeSleep& before_sleep)
       : turns_(turns), ticket_(ticket) {
-    await(turns.bell_, [&] { return turns.finished_ == ticket; }, before_sleep);
+    if (turns.finished_ != ticket) wait(turns, ticket, before_sleep);
   }
   Turn(const Turn&) = delete;
   Turn& operator=(const Turn&) = delete;
-  ~Turn() {
+  [[gnu::always_inline]] ~Turn() {
     // Release: pairs with the load of `finished_` in the next Turn's constructor.
     turns_.finished_.store(ticket_ + 1, std::memory_order_release);
     // Ringing costs a fence, so it is skipped if no later ticket is seen. Relaxed is enough: a
@@ -45,6 +45,11 @@ class Turn {
   }
 
  private:
+  template <class BeforeSleep>
+  [[gnu::noinline]] static void wait(Turns& turns, uint64_t ticket, BeforeSleep before_sleep) {
+    await(turns.bell_, [&] { return turns.finished_ == ticket; }, before_sleep);
+  }
+
   Turns& turns_;
   uint64_t ticket_;
 };

@@ -36,6 +36,16 @@ void HostBackend::run(const Call& call) {
   if (!is_step(call.collective)) mailbox_.throw_late_mismatch();
 }
 
+void HostBackend::prepare(Plan& plan) {
+  if (network_ || !prepare_plan(team_, plan)) return Backend::prepare(plan);
+  plan.run = [](Backend& backend, Plan& own, const void* in, void* out) {
+    auto& self = static_cast<HostBackend&>(backend);
+    const Team::InCall in_call(self.team_, Collective::all_reduce);
+    run_planned(self.team_, own, in, out);
+    self.mailbox_.throw_late_mismatch();
+  };
+}
+
 void HostBackend::run_step(const Call& call) {
   if (!network_) return run_call(team_, call);
   const ScopeExit afterwards([&] { spread_failure(); });

@@ -21,13 +21,17 @@ class HostBackend final : public Backend, private GroupHealth, private Transfers
   HostBackend(std::shared_ptr<Segment> segment, const GroupPosition& position,
               const Options& options);
 
-  void start() noexcept { member_.start(); }
+  void start() {
+    member_.start();
+    team_.start();
+  }
   // Only for a group that spans hosts. `contacts` are those of all ranks' endpoints.
   void connect_hosts(HostMap map, Endpoint endpoint, const std::vector<std::string>& contacts);
 
   Team& team() { return team_; }
 
   void run(const Call& call) override;
+  void prepare(Plan& plan) override;
   // In split.cc and shrink.cc.
   std::unique_ptr<Backend> split(int color, int key, const Options& options,
                                  const Error* refusal) override;
@@ -41,6 +45,9 @@ class HostBackend final : public Backend, private GroupHealth, private Transfers
 
  private:
   void post(std::span<const Transfer> transfers, Millis timeout, Completion& completion) override;
+  bool complete_at_once(const Transfer& transfer) override {
+    return !network_ && mailbox_.complete_at_once(transfer);
+  }
   void progress(FunctionRef<bool()> done) override;
   std::vector<int> awaited_by(const Completion* completion) override {
     return mailbox_.awaited_by(completion);

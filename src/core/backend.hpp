@@ -11,6 +11,7 @@
 #include "core/call.hpp"
 #include "core/health.hpp"
 #include "core/one_sided.hpp"
+#include "core/plan.hpp"
 #include "core/transfers.hpp"
 
 namespace unisono::internal {
@@ -36,6 +37,12 @@ class Backend {
 
   // Runs a call to completion. The call has either passed the Checker or carries a `refusal`.
   virtual void run(const Call& call) = 0;
+  // Sets how a plan is run, which by default is by run().
+  virtual void prepare(Plan& plan) {
+    plan.run = [](Backend& backend, Plan& own, const void* in, void* out) {
+      backend.run(own.with_buffers(in, out));
+    };
+  }
   // Returns null for no_color. `refusal` is this rank's argument error, if any: see Call::refusal.
   virtual std::unique_ptr<Backend> split(int color, int key, const Options& options,
                                          const Error* refusal) = 0;

@@ -27,6 +27,13 @@ class Doorbell {
     }
   }
 
+  // Whether a thread may be asleep. A waker may call this in place of ring().
+  bool is_armed() const {
+    std::atomic_thread_fence(std::memory_order_seq_cst);
+    // Relaxed: ordered by the fence, which pairs with the one in arm().
+    return (word_.load(std::memory_order_relaxed) & kArmed) != 0;
+  }
+
   uint32_t arm();
 
   // Returns once the bell has been rung since arm() returned `token`, or after `longest`. It may

@@ -39,6 +39,7 @@ Caches read_caches() {
     if (kibibytes == 0) continue;
     if (level == 2) found.level2_bytes = kibibytes << 10;
     if (level > 2) {
+      found.last_level_index = index;
       found.last_level_bytes = kibibytes << 10;
       found.last_level_cpus = std::max<size_t>(count_cpus(mask), 1);
     }
@@ -69,6 +70,24 @@ std::vector<int> allowed_cpus() {
     if (CPU_ISSET_S(cpu, sizeof(sets), sets.data())) cpus.push_back(cpu);
   }
   return cpus;
+}
+
+int (*described_cache_of)(int) = nullptr;
+
+// A cache is identified by the first CPU that uses it.
+std::optional<int> shared_cache_of(std::span<const int> cpus, int local_rank) {
+  if (described_cache_of != nullptr) return described_cache_of(local_rank);
+  if (cpus.size() > caches().last_level_cpus) return std::nullopt;
+  std::optional<int> shared;
+  for (const int cpu : cpus) {
+    int first = -1;
+    std::ifstream(fmt::format("/sys/devices/system/cpu/cpu{}/cache/index{}/shared_cpu_list", cpu,
+                              caches().last_level_index)) >>
+        first;
+    if (first < 0 || shared.value_or(first) != first) return std::nullopt;
+    shared = first;
+  }
+  return shared;
 }
 
 const Caches& caches() {

@@ -2,6 +2,8 @@
 #pragma once
 
 #include <cstddef>
+#include <optional>
+#include <span>
 #include <vector>
 
 namespace unisono::internal {
@@ -18,11 +20,18 @@ std::vector<int> allowed_cpus();
 struct Caches {
   size_t level2_bytes = size_t{512} << 10;
   size_t last_level_bytes = size_t{16} << 20;
+  int last_level_index = -1;   // in sysfs
   size_t last_level_cpus = 8;  // how many CPUs share one last-level cache
 };
 
 // Read from sysfs. A value that sysfs lacks keeps the typical default in Caches.
 const Caches& caches();
+
+// Identifies the last-level cache that all of `cpus` share, if they share one.
+std::optional<int> shared_cache_of(std::span<const int> cpus, int local_rank);
+
+// If set, this gives the result of shared_cache_of(). Tests describe other machines with it.
+extern int (*described_cache_of)(int local_rank);
 
 // Behaviour measured on particular processor families. Quirks affect only speed, never results.
 struct Quirks {
@@ -37,6 +46,13 @@ struct Quirks {
 
 // The quirks of this processor. Tests overwrite them to run the code paths of other processors.
 extern Quirks quirks;
+
+// Overwrites part of each cache line of a buffer that this core has just read, if that speeds up the
+// other core which will fill it next.
+inline void hand_back_lines(std::span<std::byte> buffer) {
+  if (!quirks.slow_to_regain_lines) return;
+  for (size_t at = 0; at < buffer.size(); at += kCacheLine) buffer[at] = std::byte{0};
+}
 
 // Prefetches a cache line for writing. On x86, GCC's builtin would prefetch for reading unless the
 // build targets a newer processor.

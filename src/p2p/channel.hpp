@@ -27,9 +27,11 @@ class Channel {
   virtual void pop() = 0;
   virtual void note_eager_matched() = 0;
 
+  // The size of the pieces in which a large message travels.
+  virtual size_t slot_bytes_for(size_t /*message_bytes*/) const { return Fifo::kSlotBytes; }
   // Writes piece number `slot` of a large message to one of the peer's FIFOs. Returns false if that
   // FIFO is full.
-  virtual bool write_slot(uint8_t fifo, uint64_t slot, ConstBytes piece) = 0;
+  virtual bool write_slot(uint8_t fifo, uint64_t slot, size_t slot_bytes, ConstBytes piece) = 0;
   // Tells the peer that this rank has emptied a slot of one of its own FIFOs.
   virtual void note_slot_read(uint8_t fifo) = 0;
 

@@ -48,7 +48,7 @@ Error message_mismatch(int sender, const Envelope& sent, int receiver, const Env
 
 // The part of the message that the operation's next slot holds.
 Bytes next_piece(const Operation& operation) {
-  return window(bytes_of(operation), operation.slots * Fifo::kSlotBytes, Fifo::kSlotBytes);
+  return window(bytes_of(operation), operation.slots * operation.slot_bytes, operation.slot_bytes);
 }
 
 }  // namespace
@@ -57,6 +57,27 @@ Channel& Matcher::channel_to(int rank) {
   Channel*& channel = peers_[rank].channel;
   if (channel == nullptr) channel = &group_.open_channel(rank);
   return *channel;
+}
+
+bool Matcher::send_at_once(const Transfer& send, Channel& channel) {
+  const ConstBuffer data = send.buffer();
+  const size_t bytes = data.bytes();
+  return channel.may_send_eagerly(bytes) &&
+         channel.push({Kind::eager, static_cast<uint8_t>(data.dtype()), 0, send.tag(), data.count(), 0},
+                      {static_cast<const std::byte*>(data.data()), bytes});
+}
+
+bool Matcher::receive_at_once(const Transfer& receive, Channel& channel) {
+  const ConstBuffer out = receive.buffer();
+  Cell* cell = channel.peek();
+  if (cell == nullptr || cell->envelope.kind != Kind::eager || cell->envelope.tag != receive.tag() ||
+      cell->envelope.count != out.count() || static_cast<DType>(cell->envelope.dtype) != out.dtype())
+    return false;
+  copy({Channel::data_of(*cell), out.bytes()}, static_cast<std::byte*>(const_cast<void*>(out.data())));
+  if (int* sender = receive.sender()) *sender = receive.peer();
+  channel.note_eager_matched();
+  channel.pop();
+  return true;
 }
 
 void Matcher::add_pending(int peer) {
@@ -186,6 +207,7 @@ void Matcher::take_answer(const Envelope& answer, int source) {
   }
   note_progress(send);
   send.fifo = answer.fifo;
+  send.slot_bytes = channel_to(source).slot_bytes_for(bytes_of(send).size());
   streaming_.push(send);
 }
 
@@ -251,6 +273,7 @@ void Matcher::answer_offers() {
     }
     note_progress(receive);
     granted_.set(receive.fifo);
+    receive.slot_bytes = channel_to(receive.peer).slot_bytes_for(bytes_of(receive).size());
     streaming_.push(receive);
   }
 }
@@ -258,7 +281,7 @@ void Matcher::answer_offers() {
 // Even an empty message fills one slot. After writing the last slot the sender must not touch the
 // FIFO again, because the receiver may grant it to another sender.
 void Matcher::write(Operation& send) {
-  if (channel_to(send.peer).write_slot(send.fifo, send.slots, next_piece(send))) {
+  if (channel_to(send.peer).write_slot(send.fifo, send.slots, send.slot_bytes, next_piece(send))) {
     note_progress(send);
     ++send.slots;
     if (next_piece(send).empty()) return finish_sending(send);
@@ -286,7 +309,10 @@ void Matcher::read(Operation& receive) {
   Fifo& fifo = fifos_[receive.fifo];
   if (fifo.slots_written == receive.slots) return streaming_.push(receive);
   const Bytes piece = next_piece(receive);
-  copy({fifo.slots.at(receive.slots % Fifo::kSlots).data(), piece.size()}, piece.data());
+  const Bytes slot(fifo.slot(receive.slots, receive.slot_bytes), piece.size());
+  const bool is_past_cache = bytes_of(receive).size() >= caches().last_level_bytes / 4;
+  copy(slot, piece.data(), is_past_cache ? Caching::streamed : Caching::cached);
+  hand_back_lines(slot);
   fifo.slots_read = ++receive.slots;
   channel_to(receive.peer).note_slot_read(receive.fifo);
   note_progress(receive);

@@ -86,7 +86,17 @@ struct Operands {
 template <class In, class Out, Op kOp, size_t kParts = 1>
 class Sweep {
  public:
+  // A pass of a few elements skips the set-up of the vector loops, which would take most of its time.
   static void run(const Pass& pass) {
+    constexpr size_t kFewestForVectors = 4;
+    const size_t count = pass.count * kParts;
+    if (count >= kFewestForVectors) return run_vectors(pass);
+    const Operands on(pass);
+    for (size_t at = 0; at < count; ++at) step(hn::CappedTag<Lane, 1>(), on, at);
+  }
+
+ private:
+  static HWY_NOINLINE void run_vectors(const Pass& pass) {
     const hn::ScalableTag<Lane> wide;
     const hn::CappedTag<Lane, 1> single;
     const size_t lanes = hn::Lanes(wide);
@@ -96,8 +106,10 @@ class Sweep {
     // A long pass first aligns its first output to a cache line. Streaming stores need the
     // alignment, and stores that straddle two lines are slow.
     constexpr size_t kAlignFromBytes = 4096;
+    constexpr size_t kStreamFromBytes = 256;
     size_t at = 0;
-    if (count * kOutBytes >= kAlignFromBytes) {
+    const bool is_streamed = pass.out[0].caching == Caching::streamed;
+    if (count * kOutBytes >= (is_streamed ? kStreamFromBytes : kAlignFromBytes)) {
       const size_t head = bytes_to_boundary(on.first, kCacheLine) / kOutBytes;
       for (; at < head; ++at) step(single, on, at);
       const auto streams = [&](const Destination& to) {
@@ -115,13 +127,16 @@ class Sweep {
         write(wide, on, at, tree<In, true>(wide, on, at * kInBytes),
               tree<In, true>(wide, on, (at + lanes) * kInBytes));
       }
+    } else if constexpr (kOp == Op::sum) {
+      for (; at + (2 * lanes) <= count; at += 2 * lanes) {
+        write(wide, on, at, tree<In, false>(wide, on, at * kInBytes),
+              tree<In, false>(wide, on, (at + lanes) * kInBytes));
+      }
     }
     for (; at + lanes <= count; at += lanes) step(wide, on, at);
     for (; at < count; ++at) step(single, on, at);
-    if (on.stream_first || on.stream_second) hwy::FlushStream();
   }
 
- private:
   using Lane = typename In::Lane;
   static constexpr size_t kInBytes = sizeof(typename In::Stored);
   static constexpr size_t kOutBytes = sizeof(typename Out::Stored);
@@ -333,7 +348,6 @@ HWY_INLINE size_t copy_vectors(const std::byte* from, std::byte* to, size_t at, 
     store(d, low, to + at, kStreamed);
     store(d, high, to + at + width, kStreamed);
   }
-  if (kStreamed) hwy::FlushStream();
   return at;
 }
 
@@ -364,6 +378,8 @@ Kernel find_kernel(DType in, DType out, Op op) {
 void vector_copy(const std::byte* from, std::byte* to, size_t bytes, Caching caching) {
   HWY_DYNAMIC_DISPATCH(vector_copy_here)(from, to, bytes, caching);
 }
+
+void flush_streams() { hwy::FlushStream(); }
 
 std::string_view simd_target() { return hwy::TargetName(HWY_DYNAMIC_DISPATCH(target_here)()); }
 

@@ -7,7 +7,8 @@
 
 namespace unisono::internal {
 
-// Computes out = ((in[0] op in[1]) op (in[2] op in[3])) / divisor. Absent inputs are left out.
+// Computes out = ((in[0] op in[1]) op (in[2] op in[3])) / divisor. Absent inputs are left out. A
+// kernel does not flush its streaming stores.
 struct Pass {
   static constexpr size_t kMaxInputs = 4;
   static constexpr size_t kMaxOutputs = 2;

@@ -5,7 +5,9 @@
 
 #include <algorithm>
 #include <array>
+#include <utility>
 
+#include "os/cpu.hpp"
 #include "reduce/float_mode.hpp"
 #include "reduce/pass.hpp"
 #include "reduce/subtree.hpp"
@@ -61,25 +63,27 @@ class Tree {
 [[gnu::noinline]] void reduce_by_tiles(DType dtype, Op op,
                                        std::span<const std::byte* const> sources,
                                        std::span<const Destination> destinations, size_t count,
-                                       size_t divisor) {
+                                       size_t offset, size_t divisor) {
   const Tree tree(dtype, op);
   const size_t element = size_of(dtype);
+  // The last pass writes two destinations. If there are more, the second is a tile to copy from.
+  const bool uses_tile = destinations.size() > Pass::kMaxOutputs;
+  const bool is_one_pass = !uses_tile && sources.size() <= Pass::kMaxInputs;
+  // A short first step makes the later ones start on a cache line, as streaming stores need.
+  const size_t to_line = -reinterpret_cast<uintptr_t>(destinations[0].data + offset) % kCacheLine;
+  size_t step = is_one_pass ? count : to_line >= element ? to_line / element : tree.tile_count();
   Tile tile;
-  for (size_t done = 0; done < count; done += tree.tile_count()) {
-    const size_t now = std::min(tree.tile_count(), count - done);
-    const size_t offset = done * element;
-    // The last pass writes a single destination directly. Several destinations are copied from a
-    // tile.
-    const bool alone = destinations.size() == 1;
-    const Destination result =
-        alone ? Destination{destinations[0].data + offset, destinations[0].caching}
-              : Destination{tile.bytes.data()};
-    tree.run(sources, offset, dtype,
-             {.in = {}, .out = {&result, 1}, .count = now, .divisor = divisor});
-    if (alone) continue;
-    for (const Destination& to : destinations) {
-      copy({result.data, now * element}, to.data + offset, to.caching);
-    }
+  for (size_t done = 0; done < count; done += std::exchange(step, tree.tile_count())) {
+    const size_t now = std::min(step, count - done);
+    const size_t at = offset + (done * element);
+    std::array<Destination, Pass::kMaxOutputs> out{destinations.front(), destinations.back()};
+    for (Destination& to : out) to.data += at;
+    if (uses_tile) out[1] = {tile.bytes.data()};
+    tree.run(sources, at, dtype,
+             {{}, std::span(out).first(std::min(destinations.size(), out.size())), now, divisor});
+    if (!uses_tile) continue;
+    for (const Destination& to : destinations.subspan(1))
+      vector_copy(tile.bytes.data(), to.data + at, now * element, to.caching);
   }
 }
 
@@ -134,15 +138,17 @@ void Reducer::fold(std::span<const Subtree> parts, std::span<const std::byte* co
 }
 
 void reduce(DType dtype, Op op, std::span<const std::byte* const> sources,
-            std::span<const Destination> destinations, size_t count) {
+            std::span<const Destination> destinations, size_t count, size_t offset) {
   if (count == 0) return;
   const DefaultFloatMode mode;
   const size_t divisor = op == Op::avg ? sources.size() : 1;
-  if (sources.size() <= Pass::kMaxInputs && destinations.size() <= Pass::kMaxOutputs) {
+  if (sources.size() <= Pass::kMaxInputs && destinations.size() <= Pass::kMaxOutputs && offset == 0) {
     find_kernel(dtype, dtype, op)({sources, destinations, count, divisor});
   } else {
-    reduce_by_tiles(dtype, op, sources, destinations, count, divisor);
+    reduce_by_tiles(dtype, op, sources, destinations, count, offset, divisor);
   }
+  if (std::ranges::count(destinations, Caching::streamed, &Destination::caching) != 0)
+    flush_streams();
 }
 
 }  // namespace unisono::internal

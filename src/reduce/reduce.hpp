@@ -25,11 +25,14 @@ constexpr DType accumulator_of(DType dtype) {
 
 // Reduces `count` elements of the sources, as a pairwise tree in source order, and writes the
 // result to every destination. Pointers may have any alignment, and a destination may be one of the
-// sources. `op` must be supported for `dtype`.
+// sources. `op` must be supported for `dtype`. All pointers are first moved on by `offset` bytes.
 void reduce(DType dtype, Op op, std::span<const std::byte* const> sources,
-            std::span<const Destination> destinations, size_t count);
+            std::span<const Destination> destinations, size_t count, size_t offset = 0);
 
+// With streaming stores, this must be followed by flush_streams().
 void vector_copy(const std::byte* from, std::byte* to, size_t bytes, Caching caching);
+// Orders earlier streaming stores before all later stores.
+void flush_streams();
 
 // The source and the destination must be disjoint or identical. If `from` is empty, the pointers
 // may be null.
@@ -43,6 +46,7 @@ inline void copy(std::span<const std::byte> from, std::byte* to,
       (reinterpret_cast<uintptr_t>(from.data()) ^ reinterpret_cast<uintptr_t>(to)) % 64 != 0;
   if (caching == Caching::streamed || (from.size() >= kLongBytes && is_skewed)) {
     vector_copy(from.data(), to, from.size(), caching);
+    if (caching == Caching::streamed) flush_streams();
   } else {
     std::memcpy(to, from.data(), from.size());
   }

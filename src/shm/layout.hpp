@@ -6,6 +6,7 @@
 
 #include <array>
 #include <atomic>
+#include <bit>
 #include <bitset>
 #include <cstddef>
 #include <cstdint>
@@ -32,7 +33,7 @@ inline constexpr const char* kSegmentLabel = "unisono-group";
 // for all, so ranks on cores with different cache sizes still agree on the layout.
 struct SegmentSpec {
   // A spec with a new id, and with sizes that suit this machine's caches.
-  static SegmentSpec for_ranks(int size);
+  static SegmentSpec for_ranks(int size, const Options& options = {});
 
   Token id = {};
   int32_t size = 0;
@@ -88,6 +89,27 @@ struct alignas(kLinePair) Flag {
 };
 static_assert(offsetof(Flag, payload) + sizeof(Flag::payload) == kCacheLine);
 
+// What the first flags of some ranks say, taken together.
+struct CallSummary {
+  static CallSummary of(const Flag& flag) {
+    return {std::bit_cast<uint64_t>(flag.signature), flag.block_bytes, flag.checksum};
+  }
+
+  void add(const CallSummary& other) {
+    signatures_differ |= other.signatures_differ || other.signature != signature;
+    blocks_differ |= other.blocks_differ || other.longest_block != longest_block;
+    longest_block = std::max(longest_block, other.longest_block);
+    checksum += other.checksum;
+  }
+
+  uint64_t signature;
+  uint64_t longest_block;
+  uint64_t checksum;
+  bool signatures_differ = false;
+  bool blocks_differ = false;
+};
+static_assert(sizeof(CallSummary) <= sizeof(Flag::payload));
+
 enum class Shrinking : uint32_t { not_yet, called, withdrawn };
 
 // These two functions decode a RankState::last_call.
@@ -123,6 +145,7 @@ struct RankState {
   uint64_t quota_owner;  // see CpuQuota
   Token process;
   int32_t pid;
+  int32_t cache;  // see shared_cache_of(); -1 for none
   std::atomic<int32_t> rank;  // its rank in the communicator
   std::atomic<Shrinking> shrinking;
 
@@ -131,9 +154,16 @@ struct RankState {
   std::bitset<kMaxRanksPerHost> survivors;  // by local rank
 };
 
-// A segment starts with the Header, then two Flags for each rank, then a RankState for each rank.
+// A team of more ranks uses the small stages and, if its ranks are bound to caches, two levels.
+inline constexpr int kMostInSmallTeam = 16;
+
+// Each rank has a flag of each kind for odd rounds, and one for even rounds. Only the leader of a set
+// of ranks raises the last two kinds: see shm/levels.hpp.
+enum class FlagKind : size_t { own, set, release };
+
+// A segment starts with the Header, then six Flags for each rank, then a RankState for each rank.
 inline size_t states_offset(size_t local_size) {
-  return sizeof(Header) + (2 * local_size * sizeof(Flag));
+  return sizeof(Header) + (6 * local_size * sizeof(Flag));
 }
 
 // What a receiver reports back to one sender: flow-control credits, and mismatches.

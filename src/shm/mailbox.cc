@@ -78,6 +78,21 @@ void Mailbox::post(std::span<const Transfer> transfers, Millis timeout, Completi
   member_.state().p2p_bell.ring();
 }
 
+bool Mailbox::complete_at_once(const Transfer& transfer) {
+  const int peer = transfer.peer();
+  if (peer == any_source || member_.failed() || member_.state().mismatch_reports != 0) return false;
+  const auto held = lock();
+  if (!batches_.empty()) return false;
+  RingChannel& ring = rings_[peer];
+  if (transfer.is_send()) {
+    member_.check_on(peer);
+    return member_.presence_of(peer) == Presence::joined && Matcher::send_at_once(transfer, ring);
+  }
+  return !matcher_.has_unexpected() && ring.fits_a_cell(transfer.buffer().bytes()) &&
+         member_.spin_briefly([&] { return ring.peek() != nullptr; }) &&
+         Matcher::receive_at_once(transfer, ring);
+}
+
 void Mailbox::progress(FunctionRef<bool()> done) {
   // The wait checks peers and deadlines only before it sleeps, and steady traffic keeps it awake.
   // Another batch may be stuck all that time, so this loop also checks periodically.

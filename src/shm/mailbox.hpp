@@ -37,6 +37,8 @@ class Mailbox final : private Matcher::Peers {
   explicit Mailbox(Member& member);
 
   void post(std::span<const Transfer> transfers, Millis timeout, Completion& completion);
+  // Only for a group on one host.
+  bool complete_at_once(const Transfer& transfer);
   void progress(FunctionRef<bool()> done);
   std::vector<int> awaited_by(const Completion* completion);
   void cancel_receives(const Error& error, bool only_standing);

@@ -39,7 +39,10 @@ Member::Member(std::shared_ptr<Segment> segment, GroupPosition position, Options
   if (!ranks_.empty()) header_.size = size_;
   for (int local = 0; local < std::ssize(ranks_); ++local)
     segment_->state_of(local).rank = ranks_[local];
-  for (const int cpu : allowed_cpus()) header_.cpus.at(cpu / 64) |= uint64_t{1} << (cpu % 64);
+  const std::vector<int> cpus = allowed_cpus();
+  for (const int cpu : cpus) header_.cpus.at(cpu / 64) |= uint64_t{1} << (cpu % 64);
+  own_cores_ = static_cast<int>(cpus.size());
+  if (local_size() > kMostInSmallTeam) state().cache = shared_cache_of(cpus, local_rank_).value_or(-1);
   state().process = process_identity();
   state().pid = getpid();
   if (quota_) state().quota_owner = quota_->owner;
@@ -143,6 +146,8 @@ void Member::start() noexcept {
     sharing_quota += segment_->state_of(local).quota_owner == quota_->owner ? 1 : 0;
   is_over_quota_ = quota_ && std::min(sharing_quota, cpus) > quota_->cpus;
   if (is_over_quota_) ++groups_over_quota();
+  own_cores_ = std::min(own_cores_, cpus / local_size());
+  if (quota_) own_cores_ = std::min(own_cores_, static_cast<int>(quota_->cpus / sharing_quota));
   spin_.configure(local_size() > cpus, &groups_over_quota());
 }
 

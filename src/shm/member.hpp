@@ -66,6 +66,11 @@ class Member {
     wait_slowly(bell, timeout, is_over, check_peers, describe);
   }
 
+  template <class Ready>
+  bool spin_briefly(const Ready& ready) const {
+    return spin_.spin_briefly(ready);
+  }
+
   // Runs the checks that wait() makes before a sleep, except the deadline's, for a caller that is
   // too busy to sleep.
   void supervise_now(FunctionRef<void()> check_peers);
@@ -75,6 +80,8 @@ class Member {
 
   // Call this once all ranks of the host have joined, and before other threads use the Member.
   void start() noexcept;
+  // How many cores this rank has to itself. Valid after start().
+  int own_cores() const { return own_cores_; }
   bool in_one_process() const { return in_one_process_; }
 
   bool shares_process_with(int local) const;
@@ -87,7 +94,7 @@ class Member {
   }
   Error first_failure_here() const;
 
-  void throw_if_failed() const {
+  [[gnu::always_inline]] void throw_if_failed() const {
     if (failed()) [[unlikely]] {
       throw failure();
     }
@@ -157,6 +164,7 @@ class Member {
   SpinPolicy spin_;
   std::optional<CpuQuota> quota_ = cpu_quota();
   bool is_over_quota_ = false;
+  int own_cores_ = 1;
   std::mutex failure_mutex_;
   std::atomic<uint64_t> checks_seen_{0};
   std::optional<Lifeline> lifeline_;

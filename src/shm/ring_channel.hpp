@@ -18,8 +18,10 @@ class RingChannel final : public Channel {
   RingChannel(const Segment& segment, int rank, int peer)
       : segment_(&segment), rank_(rank), peer_(peer) {}
 
+  bool fits_a_cell(size_t bytes) const { return bytes <= segment_->cell_bytes() - sizeof(Cell); }
+
   bool may_send_eagerly(size_t bytes) override {
-    return bytes <= segment_->cell_bytes() - sizeof(Cell) &&
+    return fits_a_cell(bytes) &&
            has_credit(eager_sent_, eager_matched_seen_, theirs().eager_matched);
   }
 
@@ -32,6 +34,10 @@ class RingChannel final : public Channel {
     // Release: pairs with the acquire in peek().
     cell.stamp.store(++cells_written_, std::memory_order_release);
     wake_peer();
+    // The peer still caches the next cell. Its first line is the one that the peer polls.
+    const auto* next = reinterpret_cast<std::byte*>(&segment_->cell(rank_, peer_, cells_written_));
+    for (size_t at = kLinePair; at < sizeof(Cell) + data.size(); at += kCacheLine)
+      prefetch_to_write(next + at);
     return true;
   }
 
@@ -52,10 +58,16 @@ class RingChannel final : public Channel {
     ours().eager_matched.store(++eager_matched_, std::memory_order_relaxed);
   }
 
-  bool write_slot(uint8_t fifo, uint64_t slot, ConstBytes piece) override {
+  // Writing the first piece overlaps with no reading, but each piece costs a cache miss on the counts.
+  size_t slot_bytes_for(size_t message_bytes) const override {
+    return std::clamp<size_t>(std::bit_floor(message_bytes / 8), 4 << 10, Fifo::kSlotBytes);
+  }
+
+  bool write_slot(uint8_t fifo, uint64_t slot, size_t slot_bytes, ConstBytes piece) override {
     Fifo& pipe = segment_->fifo(peer_, fifo);
-    if (pipe.slots_written - pipe.slots_read == Fifo::kSlots) return false;
-    copy(piece, pipe.slots.at(slot % Fifo::kSlots).data());
+    const uint64_t slots = pipe.buffer.size() / slot_bytes;
+    if (slot >= slots && slot - pipe.slots_read == slots) return false;
+    copy(piece, pipe.slot(slot, slot_bytes));
     pipe.slots_written = slot + 1;
     wake_peer();
     return true;

@@ -20,15 +20,18 @@ constexpr size_t round_up(size_t bytes, size_t unit) { return (bytes + unit - 1)
 
 }  // namespace
 
-SegmentSpec SegmentSpec::for_ranks(int size) {
+SegmentSpec SegmentSpec::for_ranks(int size, const Options& options) {
   check_fits_one_host(size);
   // Both stages (or the pair buffers), and the data that passes through them, should fit the L2
   // cache. With many ranks, though, each rank's share of a stage must stay large enough to pay for
   // the synchronisation of a round.
   constexpr size_t kLeastShare = 16 << 10;
-  constexpr size_t kLeast = 64 << 10;
+  constexpr size_t kLeast = 256 << 10;
   constexpr size_t kMost = 768 << 10;
-  const size_t wanted = std::max(caches().level2_bytes / 4, size * kLeastShare);
+  // A rank that brings threads has several L2 caches, and needs enough work in a round to divide.
+  const bool has_threads = options.parallel_for && std::ssize(allowed_cpus()) / size > 1;
+  const size_t wanted =
+      has_threads ? kMost : std::max(caches().level2_bytes / 4, size * kLeastShare);
   return {random_token(), size, round_up(std::clamp(wanted, kLeast, kMost), kPage)};
 }
 

@@ -47,8 +47,8 @@ class Segment {
   const Fd& memory() const { return memory_; }
 
   Header& header() const { return *at<Header>(0); }
-  Flag& flag(int rank, size_t parity) const {
-    return at<Flag>(sizeof(Header))[(parity * size()) + rank];
+  Flag& flag(int rank, size_t parity, FlagKind kind = FlagKind::own) const {
+    return at<Flag>(sizeof(Header))[(((2 * static_cast<size_t>(kind)) + parity) * size()) + rank];
   }
   RankState& state_of(int rank) const { return at<RankState>(offsets_.states)[rank]; }
   std::byte* stage(int rank, size_t parity) const {

@@ -22,34 +22,52 @@ Team::Team(Member& member)
       sequence_(segment_.spec().first_sequence),
       pair_buffers_(segment_) {}
 
+void Team::start() {
+  workers_ = Workers(member_.options(), member_.own_cores());
+  // A rank that was lost as the group formed has published nothing, but ends the first call anyway.
+  std::vector<int> caches(size_);
+  for (int rank = 0; rank < size_; ++rank) caches[rank] = segment_.state_of(rank).cache;
+  if (auto levels = Levels::find(caches, rank_)) levels_ = std::make_unique<Levels>(std::move(*levels));
+}
+
 bool Team::meet_first(const Round& round) {
   const Call& call = *std::exchange(proposed_, nullptr);
-  const Signature signature = Signature::of(call, last_algorithm());
-  const size_t block_bytes = call.block_bytes();
-  Flag& mine = round.flag(rank_);
-  mine.signature = signature;
-  mine.block_bytes = block_bytes;
-  mine.checksum = call.checksum;
-  timeout_ = call.timeout;
-  synchronise(round);
+  return meet_first(round, call, Signature::of(call, last_algorithm()), call.block_bytes());
+}
 
-  const bool uneven = call.shape().uneven();
-  bool same = call.refusal == nullptr;
-  uint64_t checksum = call.checksum;
-  longest_block_ = block_bytes;
-  for (int rank = 0; rank < size_; ++rank) {
-    if (rank == rank_) continue;
-    const Flag& theirs = round.flag(rank);
-    same &= std::bit_cast<uint64_t>(theirs.signature) == std::bit_cast<uint64_t>(signature);
-    same &= uneven || theirs.block_bytes == block_bytes;
-    checksum += theirs.checksum;
-    longest_block_ = std::max<size_t>(longest_block_, theirs.block_bytes);
-  }
-  if (same && checksum == 0) [[likely]] {
-    return true;
-  }
+bool Team::compare_in_detail(Round round, const Call& call) {
   return check_calls_match(*this, round, call);
 }
+
+void Team::wait(const Round& round, FunctionRef<bool()> ready, FunctionRef<void()> before_sleep) {
+  member_.wait(
+      bell_, timeout_, ready,
+      [&] {
+        before_sleep();
+        check_peers(round);
+      },
+      [&] { return member_.absence(call_name(), absent_from(round)); });
+}
+
+void Team::wait_for_all(Round round) {
+  int next = 0;
+  const auto all_arrived = [&] {
+    while (next < size_ && round.has_arrived(next)) ++next;
+    return next == size_;
+  };
+  wait(round, all_arrived, [] {});
+}
+
+CallSummary Team::meet_in_two_levels(Round round) {
+  const std::optional<CallSummary> all = levels_->meet(
+      segment_, round.sequence(), [&](FunctionRef<bool()> ready, FunctionRef<void()> before_sleep) {
+        wait(round, ready, before_sleep);
+      });
+  if (!all) throw_failure();
+  return *all;
+}
+
+void Team::throw_failure() const { throw member_.failure(); }
 
 std::vector<int> Team::absent_from(const Round& round) const {
   std::vector<int> ranks;

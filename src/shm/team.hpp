@@ -17,9 +17,11 @@
 #include "core/call.hpp"
 #include "os/cpu.hpp"
 #include "reduce/reduce.hpp"
+#include "shm/levels.hpp"
 #include "shm/member.hpp"
 #include "shm/pair_buffers.hpp"
 #include "shm/symmetric/heap.hpp"
+#include "shm/workers.hpp"
 
 namespace unisono::internal {
 
@@ -78,11 +80,16 @@ class Round {
 class alignas(kLinePair) Team {
  public:
   explicit Team(Member& member);
+  // Call this after Member::start().
+  void start();
 
   Member& member() const { return member_; }
   Heap& heap() { return heap_; }
   const Heap& heap() const { return heap_; }
   PairBuffers& pair_buffers() { return pair_buffers_; }
+  const Workers& workers() const { return workers_; }
+  // Null if the team has one level.
+  const Levels* levels() const { return levels_.get(); }
   int rank() const { return rank_; }
   int size() const { return size_; }
   size_t stage_bytes() const { return segment_.stage_bytes(); }
@@ -91,7 +98,7 @@ class alignas(kLinePair) Team {
   size_t share_bytes() const { return share_bytes_; }
 
   // Whether small calls use the small stages. In a small team, page tables cost little.
-  bool is_large() const { return size_ > 16; }
+  bool is_large() const { return size_ > kMostInSmallTeam; }
   std::byte* small_stage(const Round& round, int rank) const {
     return segment_.small_stage(rank, round.sequence() % 2);
   }
@@ -141,12 +148,32 @@ class alignas(kLinePair) Team {
 
   // Like meet(), but never compares the ranks' calls.
   void synchronise(const Round& round) {
-    const auto wait = [&](const auto& all_arrived) {
-      member_.wait(
-          bell_, timeout_, all_arrived, [&] { check_peers(round); },
-          [&] { return member_.absence(call_name(), absent_from(round)); });
-    };
-    if (!round.meet(rank_, size_, bell_, wait)) throw member_.failure();
+    levels_ ? void(meet_in_two_levels(round)) : meet_all(round);
+  }
+
+  // The first meeting of a call, for a caller that has its signature and block size at hand.
+  [[nodiscard, gnu::always_inline]] bool meet_first(const Round& round, const Call& call,
+                                                    Signature signature, size_t block_bytes) {
+    Flag& mine = round.flag(rank_);
+    mine.signature = signature;
+    mine.block_bytes = block_bytes;
+    mine.checksum = call.checksum;
+    timeout_ = call.timeout;
+    CallSummary all{std::bit_cast<uint64_t>(signature), block_bytes, call.checksum};
+    if (levels_) [[unlikely]] {
+      all = meet_in_two_levels(round);
+    } else {
+      meet_all(round);
+      for (int rank = 0; rank < size_; ++rank) {
+        if (rank != rank_) all.add(CallSummary::of(round.flag(rank)));
+      }
+    }
+    longest_block_ = all.longest_block;
+    if (!all.signatures_differ && all.checksum == 0 && call.refusal == nullptr &&
+        (!all.blocks_differ || call.shape().uneven())) [[likely]] {
+      return true;
+    }
+    return compare_in_detail(round, call);
   }
 
   // The ranks of this host that have not raised their flag in `round`. They are given as ranks of
@@ -156,7 +183,7 @@ class alignas(kLinePair) Team {
   // Call after a meeting. Prefetches for writing the cache lines that this rank will write in the
   // next round, assuming that it stages as much again. Peers still cache those lines, and
   // invalidating their copies would otherwise delay this rank's next flag.
-  void prepare_next_round(size_t stage_bytes) const {
+  [[gnu::always_inline]] void prepare_next_round(size_t stage_bytes) const {
     constexpr size_t kMostBytes = 2048;
     const Round next(segment_, sequence_ + 1);
     prefetch_to_write(&next.flag(rank_));
@@ -164,6 +191,9 @@ class alignas(kLinePair) Team {
       prefetch_to_write(next.stage(rank_) + at);
     }
   }
+
+  // The algorithm that ran the latest call with uneven blocks. It is the same on all ranks.
+  Algorithm last_uneven = Algorithm::one_shot;
 
   // The size of the longest block of any rank. Valid after the call's first meeting.
   size_t longest_block() const { return longest_block_; }
@@ -183,7 +213,19 @@ class alignas(kLinePair) Team {
 
  private:
   bool meet_first(const Round& round);
+  bool compare_in_detail(Round round, const Call& call);
+  CallSummary meet_in_two_levels(Round round);
+  void wait_for_all(Round round);
+  void wait(const Round& round, FunctionRef<bool()> ready, FunctionRef<void()> before_sleep);
   void check_peers(const Round& round) const;
+
+  [[gnu::always_inline]] void meet_all(const Round& round) {
+    const auto wait_for = [&](const auto& all_arrived) {
+      if (!member_.spin_briefly(all_arrived)) wait_for_all(round);
+    };
+    if (!round.meet(rank_, size_, bell_, wait_for)) throw_failure();
+  }
+  [[noreturn]] void throw_failure() const;
 
   Member& member_;
   const Segment& segment_;
@@ -203,6 +245,8 @@ class alignas(kLinePair) Team {
   size_t longest_block_ = 0;
 
   Heap heap_;
+  Workers workers_;
+  std::unique_ptr<Levels> levels_;
   // Not allocated separately, because they could then share cache lines with another thread's
   // lists.
   std::array<const std::byte*, kMaxRanksPerHost> sources_{};

@@ -217,6 +217,24 @@ TEST_P(Choice, RanksMayPreferDifferentAlgorithms) {
   });
 }
 
+// A disagreement would cost a round, and would end in one-shot.
+TEST(UnevenCalls, StayDirectWhenSomeRanksHaveLittleOrNothing) {
+  run_group(Placement::threads, 3, [](Communicator& comm) {
+    const std::array<size_t, 3> counts{0, 1, 50'000};
+    const std::vector<int> in(counts.at(comm.rank()), comm.rank());
+    std::vector<int> one(1);
+    std::vector<int> many(counts[2]);
+    for (int turn = 0; turn < 2; ++turn) {
+      const std::array<ConstBuffer, 3> sent{Buffer(), in, Buffer()};
+      std::array<Buffer, 3> received;
+      if (comm.rank() == 1) received = {Buffer(), one, many};
+      comm.all_to_all(sent, received);
+      EXPECT_EQ(comm.last_algorithm(), Algorithm::direct);
+    }
+    EXPECT_THAT(many, testing::Each(comm.rank() == 1 ? 2 : 0));
+  });
+}
+
 TEST_P(Results, NobodyLeavesABarrierBeforeAllEnter) {
   const Shared<std::atomic<int>> entered;
   run(4, [&](Communicator& comm) {

@@ -24,7 +24,8 @@ expect 2 "--collective: 'sum' is not one of .*all_gather" "${bench[@]}" -c sum
 expect 2 'avg has no meaning on i32' "${bench[@]}" -d i32 -o avg
 expect 2 'more than --max-size' "${bench[@]}" -b 2M -e 1M
 expect 2 'needs 4 B at least' "${bench[@]}" -s 3
-expect 0 'symmetric.* direct' "${bench[@]}" -n 2 -s 64K --symmetric
+expect 0 'symmetric.* direct' "${bench[@]}" -n 2 -s 64K --symmetric --in-place
+expect 0 'fresh data.*Wrong elements: 0 OK' "${bench[@]}" -n 2 -s 64K --fresh
 expect 1 'cannot write' sh -c "'$unisono' info >/dev/full"
 expect 2 'leave out' "$unisono" run -n 2 "${bench[@]}" -n 3
 

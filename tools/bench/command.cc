@@ -131,6 +131,7 @@ int run_plan(Plan plan, std::vector<std::string> arguments) {
   if (task.sendrecv && task.in_place) reject("--in-place: sendrecv has no such form");
 
   choose_platform(plan);
+  if (task.fresh && task.gpu) reject("--fresh is for the host backend");
   if (const auto launch = internal::detect_launch()) {
     if (plan.threads || plan.ranks.value_or(launch->size) != launch->size) {
       reject("{} has started {} processes, so leave out --threads and --ranks", launch->launcher,
@@ -182,6 +183,8 @@ Action define_bench(CLI::App& app) {
       ->type_name("NAME");
   app.add_flag("--symmetric", plan->task.symmetric, "Buffers are symmetric memory");
   app.add_flag("--in-place", plan->task.in_place, "The output is the input");
+  app.add_flag("--fresh", plan->task.fresh,
+               "Write the input before each call, and read the output after it");
   add_flag_value(app, "--algorithm", "NAME", plan->options.algorithm, parse_algorithm,
                  "Prefer inline, one-shot, two-shot, direct, vendor or multimem");
   add_flag_value(app, "--time", "TIME", plan->budget, internal::parse_duration,

@@ -3,6 +3,8 @@
 #include <algorithm>
 #include <cstring>
 
+#include "os/cpu.hpp"
+
 namespace unisono::tools {
 namespace {
 
@@ -104,8 +106,18 @@ void Workload::capture(size_t calls) {
   });
 }
 
+// Touching one byte of a cache line moves the whole line. The input keeps its values.
 void Workload::call() {
   if (replay_) return replay_();
+  if (!task_.fresh) return start();
+  auto* in = static_cast<volatile char*>(in_.data());
+  for (size_t at = 0; at < in_.bytes(); at += internal::kCacheLine) in[at] = char{in[at]};
+  start();
+  const auto* out = static_cast<const volatile char*>(out_.data());
+  for (size_t at = 0; at < out_.bytes(); at += internal::kCacheLine) std::ignore = char{out[at]};
+}
+
+void Workload::start() const {
   if (task_.sendrecv) {
     comm_.group({Transfer::send(in_, next()), Transfer::recv(out_, previous())}, executor_);
     return;

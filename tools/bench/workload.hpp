@@ -26,6 +26,7 @@ struct Task {
   Op op = Op::sum;
   bool in_place = false;
   bool symmetric = false;
+  bool fresh = false;  // each call also rewrites its input and reads its output
   std::optional<int> gpu = {};  // the GPU whose memory and stream the task uses
 };
 
@@ -51,6 +52,7 @@ class Workload {
   size_t count_wrong() const;
 
  private:
+  void start() const;
   Buffer allocate(size_t count);
   Buffer block(Buffer whole, int index) const;
   reference::Data pattern(int rank, int block) const;

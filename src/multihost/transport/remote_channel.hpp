@@ -26,7 +26,7 @@ class RemoteChannel final : public Channel {
   Cell* peek() override;
   void pop() override;
   void note_eager_matched() override;
-  bool write_slot(uint8_t fifo, uint64_t slot, ConstBytes piece) override;
+  bool write_slot(uint8_t fifo, uint64_t slot, size_t slot_bytes, ConstBytes piece) override;
   void note_slot_read(uint8_t fifo) override;
   uint64_t mark() override { return data_sent_; }
   bool has_delivered(uint64_t mark) override;

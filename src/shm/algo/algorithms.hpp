@@ -4,6 +4,7 @@
 #include <algorithm>
 
 #include "core/call.hpp"
+#include "core/plan.hpp"
 #include "shm/team.hpp"
 
 namespace unisono::internal {
@@ -11,6 +12,13 @@ namespace unisono::internal {
 // Chooses an algorithm and runs the call. Throws a Rejection if the arguments are bad or differ
 // between ranks, and the group's failure for any other error.
 void run_call(Team& team, const Call& call);
+
+// Prepares `plan` for run_planned(), if it is an all-reduce that fits in the flags. Returns whether.
+bool prepare_plan(const Team& team, Plan& plan);
+// Like run_call(). It is run_inline() with everything worked out that does not depend on the buffers.
+void run_planned(Team& team, Plan& plan, const void* in, void* out);
+// Call this on any exception from the middle of a call. Rethrows it as run_call() does.
+[[noreturn]] void end_failed_call(Team& team);
 
 // Each of the four algorithms calls Team::propose() itself, so that last_algorithm() names the code
 // that really ran. Each returns false, without having written any output, if another rank proposed
@@ -24,6 +32,8 @@ bool run_one_shot(Team& team, const Call& call);
 
 // Runs all_reduce and reduce.
 bool run_two_shot(Team& team, const Call& call);
+// The form that two-shot takes in a team with two levels.
+bool run_in_two_levels(Team& team, const Levels& levels, const Call& call);
 
 // Runs any call whose buffers the peers can access, unless an output overwrites an input that
 // another rank needs.
@@ -35,15 +45,17 @@ void await_peer_access(const Team& team);
 // The algorithm that this rank proposes. Another rank may choose differently.
 Algorithm choose_algorithm(const Team& team, const Call& call);
 
-// The algorithm that all ranks fall back to if their proposals differ.
-Algorithm common_algorithm(const Call& call);
+// The next proposal, after the ranks' proposals have differed `failures` times. The second of these
+// is the same on all ranks.
+Algorithm fall_back(const Team& team, const Call& call, int failures);
 
 // The local part of a collective that does not reduce, which is the same in every algorithm. Copies
 // this rank's own block, or zeroes the output of a permute that has no source. Covers the bytes
 // [offset, offset + length) of the block.
-inline void copy_own(const Call& call, int rank, size_t offset, size_t length, Caching caching) {
+inline void copy_own(const Team& team, const Call& call, size_t offset, size_t length, Caching caching) {
+  const int rank = team.rank();
   const Bytes own = window(call.destination(rank), offset, length);
-  copy(window(call.in.block(rank), offset, own.size()), own.data(), caching);
+  team.workers().copy(window(call.in.block(rank), offset, own.size()), own.data(), caching);
   if (call.collective == Collective::permute && !call.source) {
     std::ranges::fill(window(call.out.block(rank), offset, length), std::byte{0});
   }

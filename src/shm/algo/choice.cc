@@ -14,6 +14,14 @@ bool is_reduced_whole(const Call& call) {
   return call.shape().reduces && !call.shape().in.per_rank;
 }
 
+// The ranks of a call with lists may have blocks of any size, and some may be idle. Their choice must
+// not depend on that, or they would differ in every call.
+bool has_lists(const Call& call) { return call.in.list || call.out.list; }
+
+bool can_be_direct(const Team& team, const Call& call) {
+  return !call.overwrites_sent && (team.member().in_one_process() || team.heap().covers(call));
+}
+
 struct Row {
   Algorithm algorithm;
   bool (*can)(const Team&, const Call&);
@@ -30,7 +38,19 @@ constexpr auto kPaysForAMeeting = [](const Team& team, const Call& call) {
 // On two ranks, two-shot moves as many cache lines as one-shot, and saves only half of the
 // arithmetic.
 constexpr auto kPaysForTwoShots = [](const Team& team, const Call& call) {
+  if (team.levels() != nullptr) return true;
   return team.size() == 2 ? call.block_bytes() > 4 * kMeetingBytes : kPaysForAMeeting(team, call);
+};
+
+// Out of place, a direct reduction makes each rank take back the lines of its input that peers have
+// read, and fetch the lines of its output that peers have written. Staging passes the same lines to
+// and fro, which is faster until the buffers outgrow the caches.
+constexpr auto kSuitsDirect = [](const Team& team, const Call& call) {
+  if (!kPaysForAMeeting(team, call)) return has_lists(call) && team.last_uneven == Algorithm::direct;
+  if (!is_reduced_whole(call) || team.size() == 1) return true;
+  if (team.levels() != nullptr) return false;
+  return call.collective == Collective::reduce || call.in.whole.data() == call.out.whole.data() ||
+         team.caching_for(call) == Caching::streamed;
 };
 
 constexpr std::array kTable = {
@@ -39,13 +59,10 @@ constexpr std::array kTable = {
           const size_t blocks = call.shape().in.per_rank ? team.size() : 1;
           return call.block_bytes() * blocks <= sizeof(Flag::payload);
         },
-        kAlways},
-    Row{Algorithm::direct,
         [](const Team& team, const Call& call) {
-          return !call.overwrites_sent &&
-                 (team.member().in_one_process() || team.heap().covers(call));
-        },
-        kPaysForAMeeting},
+          return !has_lists(call) && (team.levels() == nullptr || !is_reduced_whole(call));
+        }},
+    Row{Algorithm::direct, can_be_direct, kSuitsDirect},
     Row{Algorithm::two_shot, [](const Team&, const Call& call) { return is_reduced_whole(call); },
         kPaysForTwoShots},
     Row{Algorithm::one_shot, kAlways, kAlways},
@@ -74,7 +91,10 @@ Algorithm choose_algorithm(const Team& team, const Call& call) {
   return first_that_suits(team, call);
 }
 
-Algorithm common_algorithm(const Call& call) {
+Algorithm fall_back(const Team& team, const Call& call, int failures) {
+  if (failures == 1 && call.shape().uneven() && can_be_direct(team, call) &&
+      team.member().options().algorithm == Algorithm::automatic)
+    return Algorithm::direct;
   return is_reduced_whole(call) ? Algorithm::two_shot : Algorithm::one_shot;
 }
 

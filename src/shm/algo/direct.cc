@@ -116,7 +116,7 @@ void reduce_directly(Team& team, const Call& call, const PeerBuffers& buffers,
       to = {buffers.block(rank, kOutput, me) + offset, team.caching_for(call)};
       if (++rank == team.size()) rank = 0;
     }
-    reduce(call.dtype, call.op, team.sources(), destinations, count_of(length, call.dtype));
+    team.workers().reduce(call.dtype, call.op, team.sources(), destinations, length);
   });
 }
 
@@ -128,16 +128,16 @@ void copy_directly(Team& team, const Call& call, const PeerBuffers& buffers,
   const Caching caching = team.caching_for(call);
   access.cover(0, call.block_bytes(), [&](size_t offset, size_t length) {
     if (call.shape().out.root_only) {
-      copy(window(call.in.block(me), offset, length),
+      team.workers().copy(window(call.in.block(me), offset, length),
            buffers.block(call.root, kOutput, me) + offset, caching);
       return;
     }
-    copy_own(call, me, offset, length, caching);
+    copy_own(team, call, offset, length, caching);
     for (int step = 1; step < team.size(); ++step) {
       const int rank = (me + step) % team.size();
       const Bytes out = window(call.destination(rank), offset, length);
       if (out.empty()) continue;
-      copy({buffers.block(rank, kInput, me) + offset, out.size()}, out.data(), caching);
+      team.workers().copy({buffers.block(rank, kInput, me) + offset, out.size()}, out.data(), caching);
     }
   });
 }

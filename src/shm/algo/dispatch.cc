@@ -21,20 +21,29 @@ bool try_algorithm(Team& team, const Call& call, Algorithm algorithm) {
 }  // namespace
 
 void run_call(Team& team, const Call& call) {
-  Member& member = team.member();
-  member.throw_if_failed();
+  team.member().throw_if_failed();
   try {
     if (call.refusal != nullptr) refuse(team, call);
     Algorithm algorithm = choose_algorithm(team, call);
-    while (!try_algorithm(team, call, algorithm)) algorithm = common_algorithm(call);
+    for (int failures = 1; !try_algorithm(team, call, algorithm); ++failures)
+      algorithm = fall_back(team, call, failures);
+    if (call.shape().uneven()) team.last_uneven = algorithm;
+  } catch (...) {
+    end_failed_call(team);
+  }
+}
+
+void end_failed_call(Team& team) {
+  try {
+    throw;
   } catch (const Rejection&) {
     throw;
   } catch (...) {
     // This rank has dropped out in the middle of a call, so the ranks' rounds are no longer in
     // step.
-    member.fail(current_error());
+    team.member().fail(current_error());
     await_peer_access(team);
-    throw member.failure();
+    throw team.member().failure();
   }
 }
 

@@ -30,9 +30,9 @@ template <class Staging>
       }
       const Bytes out = window(call.out.block(me), offset, step);
       const Destination to{out.data(), caching};
-      reduce(call.dtype, call.op, team.sources(), {&to, 1}, count_of(out.size(), call.dtype));
+      team.workers().reduce(call.dtype, call.op, team.sources(), {&to, 1}, out.size());
     } else {
-      copy_own(call, me, offset, step, caching);
+      copy_own(team, call, offset, step, caching);
       for (int rank = 0; rank < team.size(); ++rank) {
         if (rank != me)
           staging.take(round, rank, window(call.destination(rank), offset, step), caching);

@@ -69,12 +69,12 @@ class InStages {
   template <class Input>
   void put(const Round& round, const Input& input) const {
     if (!has_readers_) return;
-    copy(input(team_.rank()), round.stage(team_.rank()),
+    team_.workers().copy(input(team_.rank()), round.stage(team_.rank()),
          is_streamed_ ? Caching::streamed : Caching::cached);
   }
   static const std::byte* from(const Round& round, int rank) { return round.stage(rank); }
-  static void take(const Round& round, int rank, Bytes to, Caching caching) {
-    copy({from(round, rank), to.size()}, to.data(), caching);
+  void take(const Round& round, int rank, Bytes to, Caching caching) const {
+    team_.workers().copy({from(round, rank), to.size()}, to.data(), caching);
   }
   bool advance(bool has_more) const {
     if (!has_more) team_.prepare_next_round(is_streamed_ ? 0 : block_bytes_);
@@ -107,7 +107,7 @@ class InPairBuffers {
   void put(const Round& /*round*/, const Input& input) const {
     for (int reader = 0; reader < team_.size(); ++reader) {
       if (reader != team_.rank() && !call_.outgoing(reader).empty())
-        copy(input(reader), pair_buffers_.of(team_.rank(), reader) + used_);
+        team_.workers().copy(input(reader), pair_buffers_.of(team_.rank(), reader) + used_);
     }
   }
   std::byte* from(const Round& /*round*/, int rank) const {
@@ -115,15 +115,11 @@ class InPairBuffers {
   }
   void take(const Round& round, int rank, Bytes to, Caching caching) const {
     const Bytes staged(from(round, rank), to.size());
-    copy(staged, to.data(), caching);
+    team_.workers().copy(staged, to.data(), caching);
     if (staged.size() < kManyLinesBytes || !call_.outgoing(rank).empty()) return;
-    // While data keeps flowing one way, the sender is also the next to write these cache lines. On
-    // some processors it regains them faster if the reader has written to them too (see Quirks).
+    // While data keeps flowing one way, the sender is also the next to write these cache lines.
     pair_buffers_.last_sender = rank;
-    if (quirks.slow_to_regain_lines &&
-        (rank == last_sender_ || call_.block_bytes() > pair_buffers_.bytes())) {
-      for (size_t at = 0; at < staged.size(); at += kCacheLine) staged[at] = std::byte{0};
-    }
+    if (rank == last_sender_ || call_.block_bytes() > pair_buffers_.bytes()) hand_back_lines(staged);
   }
   bool advance(bool has_more) {
     used_ += step_;
@@ -179,6 +175,7 @@ class InSmallStagesOr {
   }
 
   void take(const Round& round, int rank, Bytes to, Caching caching) const {
+    if (to.empty()) return;
     if (!is_small(round.flag(rank).block_bytes)) return large_.take(round, rank, to, caching);
     copy({slot(round, rank, team_.rank()), to.size()}, to.data(), caching);
   }

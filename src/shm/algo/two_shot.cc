@@ -13,6 +13,8 @@ namespace unisono::internal {
 
 bool run_two_shot(Team& team, const Call& call) {
   team.propose(call, Algorithm::two_shot);
+  if (const Levels* levels = team.levels()) return run_in_two_levels(team, *levels, call);
+  const Workers& workers = team.workers();
   const int me = team.rank();
   const ConstBytes in = call.in.block(me);
   const Bytes out = call.out.block(me);
@@ -34,7 +36,7 @@ bool run_two_shot(Team& team, const Call& call) {
       return (is_small ? team.small_stage(round, rank) : round.stage(rank)) + (owner * slot_bytes);
     };
     for (int owner = 0; owner < team.size(); ++owner) {
-      if (owner != me) copy(chunk.of(in, owner), slot(me, owner));
+      if (owner != me) workers.copy(chunk.of(in, owner), slot(me, owner));
     }
 
     if (!team.meet(round)) return false;
@@ -42,7 +44,7 @@ bool run_two_shot(Team& team, const Call& call) {
     for (int owner = 0; owner < team.size(); ++owner) {
       const Bytes result = previous.of(out, owner);
       if (owner == me || result.empty() || previous_stage == nullptr) continue;
-      copy({previous_stage + (owner * slot_bytes), result.size()}, result.data(), caching);
+      workers.copy({previous_stage + (owner * slot_bytes), result.size()}, result.data(), caching);
     }
     if (offset >= in.size()) return true;
 
@@ -52,8 +54,7 @@ bool run_two_shot(Team& team, const Call& call) {
       team.sources()[rank] = rank == me ? chunk.of(in, me).data() : slot(rank, me);
       if (rank != me && wants_result(rank)) team.destinations()[wanted++] = {slot(rank, me)};
     }
-    reduce(call.dtype, call.op, team.sources(), team.destinations().first(wanted),
-           count_of(chunk.length(me), call.dtype));
+    workers.reduce(call.dtype, call.op, team.sources(), team.destinations().first(wanted), chunk.length(me));
     previous = chunk;
     previous_stage = slot(me, 0);
   }

@@ -8,6 +8,7 @@
 #include <thread>
 #include <torch/csrc/distributed/c10d/Store.hpp>
 
+#include "threads.hpp"
 #include "work.hpp"
 
 namespace unisono::pytorch {
@@ -100,6 +101,7 @@ class Session {
     group_->timeout = timeout;
     Options options{.timeout = timeout, .interrupted = &python::Signals::poll_ctrl_c};
     options.keep_waiting = [group = group_.get()] { return group->timed_waits != 0; };
+    if (at::get_num_threads() > 1) options.parallel_for = lend_threads;
     try {
       const python::WithoutGil released;
       group_->exchange_communicator(std::make_shared<Communicator>(

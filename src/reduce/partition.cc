@@ -1,17 +1,17 @@
-// Groups ranks by host, and cuts the reduction tree into pieces that each lie on one host.
-#include "multihost/host_map.hpp"
+// Groups ranks into sets, and cuts the reduction tree into pieces that each lie in one set.
+#include "reduce/partition.hpp"
 
 #include <map>
 
 namespace unisono::internal {
 
-HostMap::HostMap(std::span<const int> labels) : fewest_ranks_(static_cast<int>(labels.size())) {
-  std::map<int, int> host_by_label;
+Partition::Partition(std::span<const int> labels) : fewest_ranks_(static_cast<int>(labels.size())) {
+  std::map<int, int> set_by_label;
   for (const int label : labels) {
-    const auto [entry, is_new] = host_by_label.emplace(label, hosts());
+    const auto [entry, is_new] = set_by_label.emplace(label, sets());
     if (is_new) ranks_.emplace_back();
     ranks_[entry->second].push_back(ranks());
-    host_of_.push_back(entry->second);
+    set_of_.push_back(entry->second);
   }
   for (const std::vector<int>& own : ranks_) {
     std::vector<Subtree> forest;
@@ -20,9 +20,9 @@ HostMap::HostMap(std::span<const int> labels) : fewest_ranks_(static_cast<int>(l
     fewest_ranks_ = std::min(fewest_ranks_, static_cast<int>(own.size()));
   }
   std::ranges::sort(pieces_, {}, &Subtree::first);
-  pieces_on_.resize(hosts());
+  pieces_in_.resize(sets());
   for (int piece = 0; piece < std::ssize(pieces_); ++piece)
-    pieces_on_[host_of(pieces_[piece].first)].push_back(piece);
+    pieces_in_[set_of(pieces_[piece].first)].push_back(piece);
 }
 
 }  // namespace unisono::internal
