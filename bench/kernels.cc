@@ -62,8 +62,8 @@ void race_memory(std::span<const std::byte> in, std::span<std::byte> out) {
     const Outcome outcome =
         race([&] { copy(in.first(moved / 2), out.data(), Caching::streamed); },
              [&] { reduce(DType::f32, Op::sum, sources, {&to, 1}, bytes / sizeof(float)); });
-    std::printf("| %zu | %.1f | %.2f |\n", inputs, static_cast<double>(moved) / outcome.seconds / 1e9,
-                outcome.ratio);
+    std::printf("| %zu | %.1f | %.2f |\n", inputs,
+                static_cast<double>(moved) / outcome.seconds / 1e9, outcome.ratio);
   }
 }
 

@@ -113,7 +113,7 @@ std::vector<Communicator> create_ranks(const Registration& backend, int size,
     if (refusal) throw Error(*refusal);
     for (const DeviceRank& local : ranks) check_device(local.device);
     const auto hosts = std::make_shared<std::vector<std::unique_ptr<Backend>>>(
-        make_thread_group(SegmentSpec::for_ranks(size), resolved));
+        make_thread_group(SegmentSpec::for_ranks(size, resolved), resolved));
     const auto builder_for = [&](const DeviceRank& local) -> Connector {
       return [&backend, hosts, rank = local.rank](const Options& own) {
         return build(backend, std::move((*hosts)[rank]), own);

@@ -54,7 +54,8 @@ class Engine {
     const Turn turn(turns_, turns_.take_ticket(), [this] { context_->poll_interrupt(); });
     const CallShape shape(collective, in, out, op, root);
     Plan& plan = plans_[shape.hash() >> (64 - kPlanBits)];
-    if (plan.shape != shape || !plan.suits(in.data(), out.data()) || timeout <= Millis(0)) [[unlikely]] {
+    if (plan.shape != shape || !plan.suits(in.data(), out.data()) || timeout <= Millis(0))
+        [[unlikely]] {
       return make_plan_and_run(plan, collective, in, out, op, root, timeout);
     }
     plan.call.timeout = timeout;
@@ -120,8 +121,8 @@ class Engine {
             Completion& completion);
   void check_transfers(std::span<const Transfer> transfers, const Executor& executor);
   void wait_for_calls();
-  void make_plan_and_run(Plan& plan, Collective collective, const ConstBuffer& in, const Buffer& out,
- Op op, int root, Millis timeout);
+  void make_plan_and_run(Plan& plan, Collective collective, const ConstBuffer& in,
+                         const Buffer& out, Op op, int root, Millis timeout);
 
   static constexpr int kPlanBits = 5;
 
@@ -132,7 +133,7 @@ class Engine {
   Options options_;
   Checker checker_;
   Turns turns_;
-  ListStorage lists_;  // used by the blocking call that holds the Turn
+  ListStorage lists_;                       // used by the blocking call that holds the Turn
   std::array<Plan, 1 << kPlanBits> plans_;  // likewise; a new shape replaces one of equal hash
   std::shared_ptr<FutureContext> context_;
   std::atomic<Streams*> used_streams_{nullptr};

@@ -127,7 +127,8 @@ class GroupForming {
     if (is_leader()) {
       // Descriptors that have been sent, and not yet received, count against the sender's limit.
       allow_descriptors(inboxes_.size());
-      spec = SegmentSpec::for_ranks(static_cast<int>(position_.host_ranks.size()), attempt_.options);
+      spec =
+          SegmentSpec::for_ranks(static_cast<int>(position_.host_ranks.size()), attempt_.options);
       segment_ = Segment::create(spec, Sharing::processes);
       for (const JoinToken& inbox : inboxes_) deliver(inbox, segment_->memory());
     }

@@ -52,8 +52,9 @@ std::unique_ptr<Backend> HostBackend::split(int color, int key, const Options& o
   const std::vector<SegmentSpec> specs = steps.gather([&] {
     if (parents.empty() || position.host_ranks[0] != position.rank) return SegmentSpec();
     const bool is_threads = std::ranges::all_of(position.host_ranks, is_in_this_process);
-    segment = Segment::create(SegmentSpec::for_ranks(static_cast<int>(position.host_ranks.size()), options),
-                              is_threads ? Sharing::threads : Sharing::processes);
+    segment = Segment::create(
+        SegmentSpec::for_ranks(static_cast<int>(position.host_ranks.size()), options),
+        is_threads ? Sharing::threads : Sharing::processes);
     for (const int other : position.host_ranks) {
       if (!is_in_this_process(other)) deliver(requests[parents[other]].inbox, segment->memory());
     }

@@ -24,7 +24,8 @@ struct CallShape {
 
   // The top bits are the best.
   uint64_t hash() const {
-    return (in_count + (kind << 32) + (static_cast<uint64_t>(root + static_cast<int64_t>(op)) << 40) +
+    return (in_count + (kind << 32) +
+            (static_cast<uint64_t>(root + static_cast<int64_t>(op)) << 40) +
             (static_cast<uint64_t>(in_dtype) << 56)) *
            0x9e3779b97f4a7c15ULL;
   }
@@ -64,7 +65,9 @@ struct Plan {
   static uintptr_t gap_between(const void* in, const void* out) {
     return reinterpret_cast<uintptr_t>(out) - reinterpret_cast<uintptr_t>(in);
   }
-  bool are_apart(uintptr_t distance) const { return distance >= in_bytes && -distance >= out_bytes; }
+  bool are_apart(uintptr_t distance) const {
+    return distance >= in_bytes && -distance >= out_bytes;
+  }
 
   CallShape shape;
   size_t in_bytes = 0;

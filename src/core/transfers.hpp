@@ -50,8 +50,8 @@ class Transfers {
   virtual void post(std::span<const Transfer> transfers, Millis timeout,
                     Completion& completion) = 0;
 
-  // A shortcut for a blocking call: completes a small send, or a receive whose small message is here
-  // or about to be. Returns false, having done nothing, in any other case.
+  // A shortcut for a blocking call: completes a small send, or a receive whose small message is
+  // here or about to be. Returns false, having done nothing, in any other case.
   virtual bool complete_at_once(const Transfer& /*transfer*/) { return false; }
   // Drives every posted transfer until `done()` is true. A Completion must be what makes it true.
   virtual void progress(FunctionRef<bool()> done) = 0;

@@ -47,8 +47,8 @@ struct Quirks {
 // The quirks of this processor. Tests overwrite them to run the code paths of other processors.
 extern Quirks quirks;
 
-// Overwrites part of each cache line of a buffer that this core has just read, if that speeds up the
-// other core which will fill it next.
+// Overwrites part of each cache line of a buffer that this core has just read, if that speeds up
+// the other core which will fill it next.
 inline void hand_back_lines(std::span<std::byte> buffer) {
   if (!quirks.slow_to_regain_lines) return;
   for (size_t at = 0; at < buffer.size(); at += kCacheLine) buffer[at] = std::byte{0};

@@ -63,17 +63,20 @@ bool Matcher::send_at_once(const Transfer& send, Channel& channel) {
   const ConstBuffer data = send.buffer();
   const size_t bytes = data.bytes();
   return channel.may_send_eagerly(bytes) &&
-         channel.push({Kind::eager, static_cast<uint8_t>(data.dtype()), 0, send.tag(), data.count(), 0},
-                      {static_cast<const std::byte*>(data.data()), bytes});
+         channel.push(
+             {Kind::eager, static_cast<uint8_t>(data.dtype()), 0, send.tag(), data.count(), 0},
+             {static_cast<const std::byte*>(data.data()), bytes});
 }
 
 bool Matcher::receive_at_once(const Transfer& receive, Channel& channel) {
   const ConstBuffer out = receive.buffer();
   Cell* cell = channel.peek();
-  if (cell == nullptr || cell->envelope.kind != Kind::eager || cell->envelope.tag != receive.tag() ||
-      cell->envelope.count != out.count() || static_cast<DType>(cell->envelope.dtype) != out.dtype())
+  if (cell == nullptr || cell->envelope.kind != Kind::eager ||
+      cell->envelope.tag != receive.tag() || cell->envelope.count != out.count() ||
+      static_cast<DType>(cell->envelope.dtype) != out.dtype())
     return false;
-  copy({Channel::data_of(*cell), out.bytes()}, static_cast<std::byte*>(const_cast<void*>(out.data())));
+  copy({Channel::data_of(*cell), out.bytes()},
+       static_cast<std::byte*>(const_cast<void*>(out.data())));
   if (int* sender = receive.sender()) *sender = receive.peer();
   channel.note_eager_matched();
   channel.pop();

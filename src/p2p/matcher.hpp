@@ -36,7 +36,7 @@ struct Operation {
   int peer;     // any_source until a message is matched
   bool is_done = false;
   uint8_t fifo = 0;
-  uint64_t id = 0;     // of its offer; for a receive that has no message yet, its place in line
+  uint64_t id = 0;  // of its offer; for a receive that has no message yet, its place in line
   size_t slot_bytes = 0;
   uint64_t slots = 0;  // written or read so far
   uint64_t mark = 0;   // Channel::mark() after a send's last data
@@ -103,8 +103,8 @@ class Matcher {
   // Forgets all pending operations.
   void clear();
 
-  // These two bypass the Matcher for an eager message, and return false if they cannot. No operation
-  // may be pending, and for a receive there must be no unexpected message.
+  // These two bypass the Matcher for an eager message, and return false if they cannot. No
+  // operation may be pending, and for a receive there must be no unexpected message.
   static bool send_at_once(const Transfer& send, Channel& channel);
   static bool receive_at_once(const Transfer& receive, Channel& channel);
   bool has_unexpected() const { return !unexpected_.empty(); }

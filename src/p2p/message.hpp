@@ -35,7 +35,9 @@ struct Fifo {
   static constexpr size_t kSlotBytes = 32 << 10;
 
   // The buffer is divided anew for each message, into slots of a power of two up to kSlotBytes.
-  std::byte* slot(uint64_t number, size_t slot_bytes) { return &buffer[number * slot_bytes % buffer.size()]; }
+  std::byte* slot(uint64_t number, size_t slot_bytes) {
+    return &buffer[number * slot_bytes % buffer.size()];
+  }
 
   alignas(kLinePair) std::atomic<uint64_t> slots_written;
   alignas(kLinePair) std::atomic<uint64_t> slots_read;

@@ -86,7 +86,8 @@ struct Operands {
 template <class In, class Out, Op kOp, size_t kParts = 1>
 class Sweep {
  public:
-  // A pass of a few elements skips the set-up of the vector loops, which would take most of its time.
+  // A pass of a few elements skips the set-up of the vector loops, which would take most of its
+  // time.
   static void run(const Pass& pass) {
     constexpr size_t kFewestForVectors = 4;
     const size_t count = pass.count * kParts;

@@ -8,7 +8,8 @@
 
 namespace unisono::internal {
 
-// A set's lowest rank is its leader, and sets are numbered in the order of their leaders. Immutable.
+// A set's lowest rank is its leader, and sets are numbered in the order of their leaders.
+// Immutable.
 class Partition {
  public:
   // Ranks with equal `labels` share a set.

@@ -142,7 +142,8 @@ void reduce(DType dtype, Op op, std::span<const std::byte* const> sources,
   if (count == 0) return;
   const DefaultFloatMode mode;
   const size_t divisor = op == Op::avg ? sources.size() : 1;
-  if (sources.size() <= Pass::kMaxInputs && destinations.size() <= Pass::kMaxOutputs && offset == 0) {
+  if (sources.size() <= Pass::kMaxInputs && destinations.size() <= Pass::kMaxOutputs &&
+      offset == 0) {
     find_kernel(dtype, dtype, op)({sources, destinations, count, divisor});
   } else {
     reduce_by_tiles(dtype, op, sources, destinations, count, offset, divisor);

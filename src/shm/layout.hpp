@@ -24,7 +24,7 @@
 namespace unisono::internal {
 
 // Raise the version with any change to this file or to the set-up messages.
-inline constexpr uint32_t kProtocolVersion = 2;
+inline constexpr uint32_t kProtocolVersion = 3;
 
 // The name under which /proc shows a segment's file.
 inline constexpr const char* kSegmentLabel = "unisono-group";
@@ -145,7 +145,7 @@ struct RankState {
   uint64_t quota_owner;  // see CpuQuota
   Token process;
   int32_t pid;
-  int32_t cache;  // see shared_cache_of(); -1 for none
+  int32_t cache;              // see shared_cache_of(); -1 for none
   std::atomic<int32_t> rank;  // its rank in the communicator
   std::atomic<Shrinking> shrinking;
 
@@ -157,8 +157,8 @@ struct RankState {
 // A team of more ranks uses the small stages and, if its ranks are bound to caches, two levels.
 inline constexpr int kMostInSmallTeam = 16;
 
-// Each rank has a flag of each kind for odd rounds, and one for even rounds. Only the leader of a set
-// of ranks raises the last two kinds: see shm/levels.hpp.
+// Each rank has a flag of each kind for odd rounds, and one for even rounds. Only the leader of a
+// set of ranks raises the last two kinds: see shm/levels.hpp.
 enum class FlagKind : size_t { own, set, release };
 
 // A segment starts with the Header, then six Flags for each rank, then a RankState for each rank.

@@ -58,7 +58,8 @@ Levels::Levels(Partition sets, int rank) : sets_(std::move(sets)), rank_(rank) {
   }
 }
 
-std::optional<CallSummary> Levels::meet(const Segment& segment, uint64_t sequence, Wait wait) const {
+std::optional<CallSummary> Levels::meet(const Segment& segment, uint64_t sequence,
+                                        Wait wait) const {
   const auto raise = [&](FlagKind kind, const CallSummary* summary) {
     Flag& flag = segment.flag(rank_, sequence % 2, kind);
     if (summary != nullptr) std::memcpy(flag.payload.data(), summary, sizeof(*summary));

@@ -25,12 +25,14 @@ class Levels {
   const Partition& sets() const { return sets_; }
   int own_set() const { return sets_.set_of(rank_); }
   // The ranks whose flag of this kind the rank polls.
-  const std::vector<int>& polled(FlagKind kind) const { return polled_.at(static_cast<size_t>(kind)); }
+  const std::vector<int>& polled(FlagKind kind) const {
+    return polled_.at(static_cast<size_t>(kind));
+  }
   // Every rank, as a subtree of its own.
   std::span<const Subtree> leaves() const { return leaves_; }
 
-  // Raises this rank's flag, and calls `wait(ready, before_sleep)`. Returns nothing if some ranks are
-  // then still missing. The summary has a meaning only in a call's first round.
+  // Raises this rank's flag, and calls `wait(ready, before_sleep)`. Returns nothing if some ranks
+  // are then still missing. The summary has a meaning only in a call's first round.
   using Wait = FunctionRef<void(FunctionRef<bool()>, FunctionRef<void()>)>;
   std::optional<CallSummary> meet(const Segment& segment, uint64_t sequence, Wait wait) const;
 

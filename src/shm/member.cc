@@ -42,7 +42,8 @@ Member::Member(std::shared_ptr<Segment> segment, GroupPosition position, Options
   const std::vector<int> cpus = allowed_cpus();
   for (const int cpu : cpus) header_.cpus.at(cpu / 64) |= uint64_t{1} << (cpu % 64);
   own_cores_ = static_cast<int>(cpus.size());
-  if (local_size() > kMostInSmallTeam) state().cache = shared_cache_of(cpus, local_rank_).value_or(-1);
+  if (local_size() > kMostInSmallTeam)
+    state().cache = shared_cache_of(cpus, local_rank_).value_or(-1);
   state().process = process_identity();
   state().pid = getpid();
   if (quota_) state().quota_owner = quota_->owner;

@@ -58,7 +58,8 @@ class RingChannel final : public Channel {
     ours().eager_matched.store(++eager_matched_, std::memory_order_relaxed);
   }
 
-  // Writing the first piece overlaps with no reading, but each piece costs a cache miss on the counts.
+  // Writing the first piece overlaps with no reading, but each piece costs a cache miss on the
+  // counts.
   size_t slot_bytes_for(size_t message_bytes) const override {
     return std::clamp<size_t>(std::bit_floor(message_bytes / 8), 4 << 10, Fifo::kSlotBytes);
   }

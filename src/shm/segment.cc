@@ -29,7 +29,7 @@ SegmentSpec SegmentSpec::for_ranks(int size, const Options& options) {
   constexpr size_t kLeast = 256 << 10;
   constexpr size_t kMost = 768 << 10;
   // A rank that brings threads has several L2 caches, and needs enough work in a round to divide.
-  const bool has_threads = options.parallel_for && std::ssize(allowed_cpus()) / size > 1;
+  const bool has_threads = options.parallel_for && allowed_cpus().size() > 1;
   const size_t wanted =
       has_threads ? kMost : std::max(caches().level2_bytes / 4, size * kLeastShare);
   return {random_token(), size, round_up(std::clamp(wanted, kLeast, kMost), kPage)};

@@ -27,7 +27,8 @@ void Team::start() {
   // A rank that was lost as the group formed has published nothing, but ends the first call anyway.
   std::vector<int> caches(size_);
   for (int rank = 0; rank < size_; ++rank) caches[rank] = segment_.state_of(rank).cache;
-  if (auto levels = Levels::find(caches, rank_)) levels_ = std::make_unique<Levels>(std::move(*levels));
+  if (auto levels = Levels::find(caches, rank_))
+    levels_ = std::make_unique<Levels>(std::move(*levels));
 }
 
 bool Team::meet_first(const Round& round) {

@@ -192,8 +192,8 @@ class alignas(kLinePair) Team {
     }
   }
 
-  // The algorithm that ran the latest call with uneven blocks. It is the same on all ranks.
-  Algorithm last_uneven = Algorithm::one_shot;
+  // Whether the latest call with lists was large and direct.
+  bool lists_were_direct = false;
 
   // The size of the longest block of any rank. Valid after the call's first meeting.
   size_t longest_block() const { return longest_block_; }

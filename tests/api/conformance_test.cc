@@ -217,21 +217,21 @@ TEST_P(Choice, RanksMayPreferDifferentAlgorithms) {
   });
 }
 
-// A disagreement would cost a round, and would end in one-shot.
-TEST(UnevenCalls, StayDirectWhenSomeRanksHaveLittleOrNothing) {
+// An idle rank cannot know the others' sizes, so it expects what the last call with lists had.
+TEST(UnevenCalls, AnIdleRankFollowsTheLastOne) {
   run_group(Placement::threads, 3, [](Communicator& comm) {
-    const std::array<size_t, 3> counts{0, 1, 50'000};
-    const std::vector<int> in(counts.at(comm.rank()), comm.rank());
-    std::vector<int> one(1);
-    std::vector<int> many(counts[2]);
-    for (int turn = 0; turn < 2; ++turn) {
-      const std::array<ConstBuffer, 3> sent{Buffer(), in, Buffer()};
-      std::array<Buffer, 3> received;
-      if (comm.rank() == 1) received = {Buffer(), one, many};
-      comm.all_to_all(sent, received);
-      EXPECT_EQ(comm.last_algorithm(), Algorithm::direct);
-    }
-    EXPECT_THAT(many, testing::Each(comm.rank() == 1 ? 2 : 0));
+    const auto exchange = [&](size_t count) {
+      const std::vector<int> in(comm.rank() == 2 ? count : 0, 7);
+      std::vector<int> out(comm.rank() == 1 ? count : 0);
+      comm.all_to_all({Buffer(), in, Buffer()}, {Buffer(), Buffer(), out});
+      EXPECT_THAT(out, testing::Each(7));
+      return comm.last_algorithm();
+    };
+    EXPECT_EQ(exchange(1), Algorithm::one_shot);
+    EXPECT_EQ(exchange(50'000), Algorithm::direct);
+    check(comm, {.collective = Collective::all_to_all, .count = 1});
+    EXPECT_EQ(exchange(1), Algorithm::direct);
+    EXPECT_EQ(exchange(1), Algorithm::one_shot);
   });
 }
 

@@ -4,6 +4,7 @@
 
 #include "core/errors.hpp"
 #include "core/token.hpp"
+#include "os/cpu.hpp"
 #include "support/group.hpp"
 #include "support/limit.hpp"
 #include "support/trial.hpp"
@@ -156,7 +157,7 @@ TEST(SymmetricFailure, OfOneRanksAllocationReachesAll) {
     }
 #endif
     const SymmetricTrials symmetric(comm, 1 << 20);
-    check(comm, {.count = 10'000});
+    check(comm, {.count = 10'000, .in_place = true});
     EXPECT_EQ(comm.last_algorithm(), Algorithm::direct);
   });
 }
@@ -220,9 +221,21 @@ TEST_P(Symmetric, CollectivesGoZeroCopyByThemselves) {
     const SymmetricTrials symmetric(comm, 1 << 20);
     for (const Collective collective : all_collectives()) {
       if (collective == Collective::barrier) continue;
-      check(comm, {.collective = collective, .count = 10'001});
+      const bool in_place = collective == Collective::all_reduce;
+      check(comm, {.collective = collective, .count = 10'001, .in_place = in_place});
       EXPECT_EQ(comm.last_algorithm(), Algorithm::direct) << shape_of(collective).name;
     }
+  });
+}
+
+TEST_P(Symmetric, AnAllReduceOutOfPlaceIsStagedUntilItOutgrowsTheCache) {
+  run(2, [](Communicator& comm) {
+    const size_t large = internal::caches().last_level_bytes / 2;
+    const SymmetricTrials symmetric(comm, 3 * large);
+    check(comm, {.count = 10'001});
+    EXPECT_EQ(comm.last_algorithm(), Algorithm::two_shot);
+    check(comm, {.count = large / sizeof(float)});
+    EXPECT_EQ(comm.last_algorithm(), Algorithm::direct);
   });
 }
 

@@ -13,8 +13,10 @@ Report::Report(const Task& task, int ranks, std::string placement, bool as_json)
     : task_(task), ranks_(ranks), placement_(std::move(placement)), as_json_(as_json) {
   if (as_json_) return;
   fmt::print("# Unisono {}: {}{}{}, {} rank{} ({}), {}\n#\n", version(), task.name(),
-             task.in_place ? " in place" : "", std::string(task.symmetric ? " on symmetric memory" : "") + (task.fresh ? " with fresh data" : ""), ranks,
-             ranks == 1 ? "" : "s", placement_, internal::simd_target());
+             task.in_place ? " in place" : "",
+             std::string(task.symmetric ? " on symmetric memory" : "") +
+                 (task.fresh ? " with fresh data" : ""),
+             ranks, ranks == 1 ? "" : "s", placement_, internal::simd_target());
   constexpr std::string_view kHeading =
       "#{:>11} {:>11} {:>9} {:>8} {:>11} {:>8} {:>8} {:>7}{:>11}\n";
   fmt::print(kHeading, "size", "count", "type", "op", "time", "algbw", "busbw", "#wrong",
@@ -58,7 +60,7 @@ void Report::finish(uint64_t wrong) const {
                               {"op", op_name()},
                               {"in_place", task_.in_place},
                               {"symmetric", task_.symmetric},
-{"fresh", task_.fresh},
+                              {"fresh", task_.fresh},
                               {"wrong", wrong}};
   for (const Row& row : rows_) {
     json["rows"].push_back({{"bytes", row.bytes},

@@ -26,7 +26,7 @@ struct Task {
   Op op = Op::sum;
   bool in_place = false;
   bool symmetric = false;
-  bool fresh = false;  // each call also rewrites its input and reads its output
+  bool fresh = false;           // each call also rewrites its input and reads its output
   std::optional<int> gpu = {};  // the GPU whose memory and stream the task uses
 };
 

@@ -15,8 +15,7 @@ void RemoteChannel::on_control_message(const ControlHeader& head, ConstBytes bod
     send_receipt();
   } else if (head.kind == ControlKind::slot) {
     Fifo& fifo = member_.segment().fifo(member_.local_rank(), head.fifo % kFifos);
-    copy(window(body, 0, Fifo::kSlotBytes),
-         fifo.slot(fifo.slots_written, Fifo::kSlotBytes));
+    copy(window(body, 0, Fifo::kSlotBytes), fifo.slot(fifo.slots_written, Fifo::kSlotBytes));
     ++fifo.slots_written;
     ++ours_.arrived;
   } else if (head.kind == ControlKind::receipt) {
@@ -65,7 +64,8 @@ void RemoteChannel::pop() {
   cells_.pop_front();
 }
 
-bool RemoteChannel::write_slot(uint8_t fifo, uint64_t slot, size_t /*slot_bytes*/, ConstBytes piece) {
+bool RemoteChannel::write_slot(uint8_t fifo, uint64_t slot, size_t /*slot_bytes*/,
+                               ConstBytes piece) {
   const std::scoped_lock lock(mutex_);
   if (slot == 0) slots_read_.at(fifo) = 0;
   if (slot - slots_read_.at(fifo) == Fifo::kSlots) return false;

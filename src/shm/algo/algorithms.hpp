@@ -13,9 +13,11 @@ namespace unisono::internal {
 // between ranks, and the group's failure for any other error.
 void run_call(Team& team, const Call& call);
 
-// Prepares `plan` for run_planned(), if it is an all-reduce that fits in the flags. Returns whether.
+// Prepares `plan` for run_planned(), if it is an all-reduce that fits in the flags. Returns
+// whether.
 bool prepare_plan(const Team& team, Plan& plan);
-// Like run_call(). It is run_inline() with everything worked out that does not depend on the buffers.
+// Like run_call(). It is run_inline() with everything worked out that does not depend on the
+// buffers.
 void run_planned(Team& team, Plan& plan, const void* in, void* out);
 // Call this on any exception from the middle of a call. Rethrows it as run_call() does.
 [[noreturn]] void end_failed_call(Team& team);
@@ -48,11 +50,14 @@ Algorithm choose_algorithm(const Team& team, const Call& call);
 // The next proposal, after the ranks' proposals have differed `failures` times. The second of these
 // is the same on all ranks.
 Algorithm fall_back(const Team& team, const Call& call, int failures);
+// Call this when `algorithm` has run `call`. It guides the choice for later calls.
+void remember_choice(Team& team, const Call& call, Algorithm algorithm);
 
 // The local part of a collective that does not reduce, which is the same in every algorithm. Copies
 // this rank's own block, or zeroes the output of a permute that has no source. Covers the bytes
 // [offset, offset + length) of the block.
-inline void copy_own(const Team& team, const Call& call, size_t offset, size_t length, Caching caching) {
+inline void copy_own(const Team& team, const Call& call, size_t offset, size_t length,
+                     Caching caching) {
   const int rank = team.rank();
   const Bytes own = window(call.destination(rank), offset, length);
   team.workers().copy(window(call.in.block(rank), offset, own.size()), own.data(), caching);

@@ -14,8 +14,8 @@ bool is_reduced_whole(const Call& call) {
   return call.shape().reduces && !call.shape().in.per_rank;
 }
 
-// The ranks of a call with lists may have blocks of any size, and some may be idle. Their choice must
-// not depend on that, or they would differ in every call.
+// The ranks of a call with lists may have blocks of any size, and some may be idle. Their choice
+// must not depend on that, or they would differ in every call.
 bool has_lists(const Call& call) { return call.in.list || call.out.list; }
 
 bool can_be_direct(const Team& team, const Call& call) {
@@ -31,22 +31,24 @@ struct Row {
 constexpr auto kAlways = [](const Team&, const Call&) { return true; };
 
 // Direct and two-shot each pay for a second meeting in order to move less data than one-shot.
-constexpr auto kPaysForAMeeting = [](const Team& team, const Call& call) {
-  return call.block_bytes() * team.size() > 2 * kMeetingBytes;
-};
+bool pays_for_a_meeting(const Team& team, size_t block_bytes) {
+  return block_bytes * team.size() > 2 * kMeetingBytes;
+}
 
 // On two ranks, two-shot moves as many cache lines as one-shot, and saves only half of the
 // arithmetic.
 constexpr auto kPaysForTwoShots = [](const Team& team, const Call& call) {
   if (team.levels() != nullptr) return true;
-  return team.size() == 2 ? call.block_bytes() > 4 * kMeetingBytes : kPaysForAMeeting(team, call);
+  return team.size() == 2 ? call.block_bytes() > 4 * kMeetingBytes
+                          : pays_for_a_meeting(team, call.block_bytes());
 };
 
 // Out of place, a direct reduction makes each rank take back the lines of its input that peers have
 // read, and fetch the lines of its output that peers have written. Staging passes the same lines to
 // and fro, which is faster until the buffers outgrow the caches.
 constexpr auto kSuitsDirect = [](const Team& team, const Call& call) {
-  if (!kPaysForAMeeting(team, call)) return has_lists(call) && team.last_uneven == Algorithm::direct;
+  if (!pays_for_a_meeting(team, call.block_bytes()))
+    return has_lists(call) && team.lists_were_direct;
   if (!is_reduced_whole(call) || team.size() == 1) return true;
   if (team.levels() != nullptr) return false;
   return call.collective == Collective::reduce || call.in.whole.data() == call.out.whole.data() ||
@@ -89,6 +91,12 @@ Algorithm choose_algorithm(const Team& team, const Call& call) {
     }
   }
   return first_that_suits(team, call);
+}
+
+void remember_choice(Team& team, const Call& call, Algorithm algorithm) {
+  if (!has_lists(call)) return;
+  team.lists_were_direct =
+      algorithm == Algorithm::direct && pays_for_a_meeting(team, team.longest_block());
 }
 
 Algorithm fall_back(const Team& team, const Call& call, int failures) {

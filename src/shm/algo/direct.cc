@@ -107,13 +107,16 @@ void reduce_directly(Team& team, const Call& call, const PeerBuffers& buffers,
   const int first = shape.out.root_only ? call.root : me;
   const auto destinations = team.destinations().first(to_all ? team.size() : 1);
 
+  // In place, the reduction has just read the lines that it writes, so streaming saves nothing.
+  const bool is_in_place = call.in.whole.data() == call.out.whole.data();
+  const Caching caching = is_in_place ? Caching::cached : team.caching_for(call);
   access.cover(begin, bytes, [&](size_t offset, size_t length) {
     for (int rank = 0; rank < team.size(); ++rank) {
       team.sources()[rank] = buffers.block(rank, kInput, me) + offset;
     }
     int rank = first;
     for (Destination& to : destinations) {
-      to = {buffers.block(rank, kOutput, me) + offset, team.caching_for(call)};
+      to = {buffers.block(rank, kOutput, me) + offset, caching};
       if (++rank == team.size()) rank = 0;
     }
     team.workers().reduce(call.dtype, call.op, team.sources(), destinations, length);
@@ -129,7 +132,7 @@ void copy_directly(Team& team, const Call& call, const PeerBuffers& buffers,
   access.cover(0, call.block_bytes(), [&](size_t offset, size_t length) {
     if (call.shape().out.root_only) {
       team.workers().copy(window(call.in.block(me), offset, length),
-           buffers.block(call.root, kOutput, me) + offset, caching);
+                          buffers.block(call.root, kOutput, me) + offset, caching);
       return;
     }
     copy_own(team, call, offset, length, caching);
@@ -137,7 +140,8 @@ void copy_directly(Team& team, const Call& call, const PeerBuffers& buffers,
       const int rank = (me + step) % team.size();
       const Bytes out = window(call.destination(rank), offset, length);
       if (out.empty()) continue;
-      team.workers().copy({buffers.block(rank, kInput, me) + offset, out.size()}, out.data(), caching);
+      team.workers().copy({buffers.block(rank, kInput, me) + offset, out.size()}, out.data(),
+                          caching);
     }
   });
 }

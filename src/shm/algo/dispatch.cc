@@ -27,7 +27,7 @@ void run_call(Team& team, const Call& call) {
     Algorithm algorithm = choose_algorithm(team, call);
     for (int failures = 1; !try_algorithm(team, call, algorithm); ++failures)
       algorithm = fall_back(team, call, failures);
-    if (call.shape().uneven()) team.last_uneven = algorithm;
+    remember_choice(team, call, algorithm);
   } catch (...) {
     end_failed_call(team);
   }

@@ -49,7 +49,8 @@ void run_planned(Team& team, Plan& plan, const void* in, void* out) {
   try {
     const Round round = team.next_round();
     copy_few(static_cast<const std::byte*>(in), round.flag(team.rank()).payload.data(), bytes);
-    if (!team.meet_first(round, call, std::bit_cast<Signature>(plan.signature), bytes)) [[unlikely]] {
+    if (!team.meet_first(round, call, std::bit_cast<Signature>(plan.signature), bytes))
+        [[unlikely]] {
       return fall_back_from_plan(team, plan, in, out);
     }
     const auto sources = team.sources();

@@ -70,7 +70,7 @@ class InStages {
   void put(const Round& round, const Input& input) const {
     if (!has_readers_) return;
     team_.workers().copy(input(team_.rank()), round.stage(team_.rank()),
-         is_streamed_ ? Caching::streamed : Caching::cached);
+                         is_streamed_ ? Caching::streamed : Caching::cached);
   }
   static const std::byte* from(const Round& round, int rank) { return round.stage(rank); }
   void take(const Round& round, int rank, Bytes to, Caching caching) const {
@@ -119,7 +119,8 @@ class InPairBuffers {
     if (staged.size() < kManyLinesBytes || !call_.outgoing(rank).empty()) return;
     // While data keeps flowing one way, the sender is also the next to write these cache lines.
     pair_buffers_.last_sender = rank;
-    if (rank == last_sender_ || call_.block_bytes() > pair_buffers_.bytes()) hand_back_lines(staged);
+    if (rank == last_sender_ || call_.block_bytes() > pair_buffers_.bytes())
+      hand_back_lines(staged);
   }
   bool advance(bool has_more) {
     used_ += step_;

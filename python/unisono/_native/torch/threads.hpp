@@ -14,8 +14,8 @@
 
 namespace unisono::pytorch {
 
-// For Options::parallel_for. A queued call gets no threads, because they are busy with the work that
-// the call overlaps.
+// For Options::parallel_for. A queued call gets no threads, because they are busy with the work
+// that the call overlaps.
 //
 // at::parallel_for is inline, and would need this file to be built with PyTorch's own OpenMP. A
 // TensorIterator reaches the same threads through compiled code.
