@@ -11,9 +11,11 @@ source "$source_folder/scripts/lib/mpi.sh"
 
 ${has_hosts:-false} || skip 'network namespaces cannot be made'
 [[ $("$unisono" info) =~ network\ +UCX\ [0-9] ]] || skip 'there is no UCX'
-make_hosts 3
+make_hosts 10
 
 expect 0 'sum of 6 ranks: 21' run_on_hosts "$unisono" 3 2 "$build/bin/hello"
+# Ranks that leave together must not make UCX print warnings.
+expect 0 '^[^W]*sum of 40 ranks: 820[^W]*$' run_on_hosts "$unisono" 10 4 "$build/bin/hello"
 expect 0 '2 hosts, UCX .*Wrong elements: 0 OK' run_on_hosts "$unisono" 2 1 "$unisono" bench -s 8,1M --time 1ms
 expect 0 '^5 6 1$' "$unisono" run -n 2 --nnodes 3 --node-rank 2 --store "file://$work" \
   sh -c '[ $LOCAL_RANK = 0 ] || echo $UNISONO_RANK $UNISONO_SIZE $LOCAL_RANK'

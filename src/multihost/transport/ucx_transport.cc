@@ -5,6 +5,7 @@
 // endpoints, and UCX 1.13 aborts the process if a peer dies during the handshake. Eager tagged
 // messages over TCP need no handshake.
 #include <algorithm>
+#include <array>
 #include <cstring>
 #include <deque>
 #include <map>
@@ -68,6 +69,7 @@ class UcxTransport final : public Transport {
       }
       if (quiesce()) close_endpoints();
       is_quiescent = quiesce();
+      if (is_quiescent) discard_late_messages();
     });
     for (const std::deque<Request>* requests : {&bulk_, &others_, &arriving_}) {
       for (const Request& request : *requests) {
@@ -239,6 +241,22 @@ class UcxTransport final : public Transport {
     for (auto& [rank, peer] : peers_) {
       if (peer.endpoint != nullptr)
         track(others_, {ucx().ucp_ep_close_nbx(peer.endpoint, &forced), rank});
+    }
+  }
+
+  // Peers that leave at the same time say so, and UCX would print a warning for each such message
+  // that is never received. A long message is left, because receiving it could need the peer.
+  void discard_late_messages() {
+    const ucp_request_param_t how = parameters_for({});
+    std::array<std::byte, 256> ignored;
+    ucp_tag_recv_info_t found{};
+    const auto probe = [&](int remove) {
+      return ucx().ucp_tag_probe_nb(worker_.get(), kControlTag, ~ucp_tag_t{0}, remove, &found);
+    };
+    while (probe(0) != nullptr && found.length <= ignored.size()) {
+      void* request =
+          ucx().ucp_tag_msg_recv_nbx(worker_.get(), ignored.data(), ignored.size(), probe(1), &how);
+      if (UCS_PTR_IS_PTR(request)) ucx().ucp_request_free(request);
     }
   }
 
