@@ -3,6 +3,8 @@
 
 #include <unistd.h>
 
+#include <thread>
+
 #include "core/text.hpp"
 #include "net/wire.hpp"
 
@@ -97,7 +99,11 @@ Error BootstrapRoot::give_up(const Error& cause) {
 }
 
 void BootstrapRoot::serve(SupervisedWait::Describe describe) {
-  listener_.poll(kBootstrapNap);
+  if (const auto shortage = caught([&] { listener_.poll(kBootstrapNap); })) {
+    if (!failure_) throw Error(*shortage);
+    // Descriptors come free as the ranks that hold them hear of the failure.
+    std::this_thread::sleep_for(Millis(1));
+  }
   if (!next_check_.expired()) return;
   if (while_joining_ && !have_all_joined()) while_joining_();
   attempt_.wait.check(describe);

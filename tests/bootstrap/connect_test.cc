@@ -263,6 +263,25 @@ TEST(Connect, ARootThatRunsOutOfDescriptorsTellsEveryRank) {
   });
 }
 
+TEST(Connect, ARootThatRunsOutBeforeAnyRankHasSpokenStaysToTellThem) {
+  if (kIsSanitized) GTEST_SKIP() << "a sanitizer needs descriptors of its own";
+  const CliqueId id = CliqueId::create();
+  run_ranks(Placement::processes, 2, [&](int rank) {
+    if (rank == 0) {
+      const rlimit limit{32, 32};
+      ASSERT_EQ(setrlimit(RLIMIT_NOFILE, &limit), 0);
+    } else {
+      std::vector<internal::Fd> silent;
+      while (silent.size() < 32) {
+        if (internal::Fd socket = internal::connect_to(internal::token_in(id).name).socket)
+          silent.push_back(std::move(socket));
+      }
+      std::this_thread::sleep_for(200ms);
+    }
+    EXPECT_FAILS(connect(id, rank, 2, test_options()), Code::system, {0}, {"ulimit -n"});
+  });
+}
+
 TEST(Connect, NamesAStoppedRankAndNotItsNeighbourOnAnotherHost) {
   REQUIRE_HOSTS();
   const Hosts hosts(2);
