@@ -67,7 +67,10 @@ class RingChannel final : public Channel {
   bool write_slot(uint8_t fifo, uint64_t slot, size_t slot_bytes, ConstBytes piece) override {
     Fifo& pipe = segment_->fifo(peer_, fifo);
     const uint64_t slots = pipe.buffer.size() / slot_bytes;
-    if (slot >= slots && slot - pipe.slots_read == slots) return false;
+    // This equals `slot`. Loading it orders this sender after the FIFO's last one in a way that
+    // ThreadSanitizer can see, even if the receiver is another process.
+    const uint64_t written = pipe.slots_written;
+    if (written >= slots && written - pipe.slots_read == slots) return false;
     copy(piece, pipe.slot(slot, slot_bytes));
     pipe.slots_written = slot + 1;
     wake_peer();

@@ -31,5 +31,5 @@ for page in "$source_folder"/*.md "$source_folder"/docs/*.md; do
     target=${path:+${page%/*}/$path}
     [[ -e ${target:=$page} ]] || fail "$page links to $path"
     [[ -z $heading ]] || grep -qixE "#+ ${heading//-/[- ]}" "$target" || fail "$page links to $path#$heading"
-  done < <(sed '/^ *```/,/^ *```/d' "$page" | grep -oP '\]\(\K(?!https:)[^)]+')
+  done < <(sed '/^ *\x60\{3\}/,//d' "$page" | grep -oP '\]\(\K(?!https:)[^)]+')
 done
