@@ -83,7 +83,7 @@ struct CallTraits {
 class FutureState {
  public:
   FutureState(std::shared_ptr<FutureContext> context, CallTraits traits)
-      : context_(std::move(context)), traits_(std::move(traits)) {
+      : context_(std::move(context)), traits_(traits) {
     ++context_->unresolved;
     if (traits_.only_receives) ++context_->unresolved_receives;
   }
