@@ -117,9 +117,11 @@ def a_failure_in_an_ffi_call():
 
 
 def a_failure_in_a_loop():
-    step = mapped(
-        lambda x: lax.fori_loop(0, 9, lambda _, y: checked(y) - lax.pmin(x * 0 + 1, ALL), x)
-    )
+    # The collective depends on the loop's state, or XLA could move it out of the loop.
+    def body(_, y):
+        return checked(y) - lax.pmax(jnp.minimum(y, 1), ALL)
+
+    step = mapped(lambda x: lax.fori_loop(0, 9, body, x))
     fails(step, spread(20, 20, 4, 20), "bad batch")
     assert local(step(spread(20))) == own(11, 11, 11, 11)
 

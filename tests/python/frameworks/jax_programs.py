@@ -46,7 +46,8 @@ def every_collective(x):
         results += [lax.psum(x, axis), lax.pmax(x, axis), lax.pmin(x, axis)]
         results += [lax.all_gather(x, axis, axis=dim, tiled=True) for dim in (0, 1)]
         results += [lax.psum_scatter(x, axis, scatter_dimension=dim, tiled=True) for dim in (0, 1)]
-        results += [lax.all_to_all(x, axis, 1, 0, tiled=True), lax.ppermute(x, axis, [(0, 1)])]
+        in_order = axis if isinstance(axis, str) else tuple(sorted(axis))  # as JAX 0.12 demands
+        results += [lax.all_to_all(x, axis, 1, 0, tiled=True), lax.ppermute(x, in_order, [(0, 1)])]
     return results
 
 

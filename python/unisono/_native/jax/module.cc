@@ -254,7 +254,7 @@ XLA_FFI_DEFINE_HANDLER_SYMBOL(unisono_jax_collective, unisono::jax::run,
 
 extern "C" XLA_FFI_Error* unisono_jax_watch(XLA_FFI_CallFrame* frame) {
   // At registration XLA asks for the handler's API version, which any of our handlers can give.
-  const XLA_FFI_Extension_Base* extension = frame->extension_start;
+  const auto* extension = frame->extension_start;
   const bool is_query = extension != nullptr && extension->type == XLA_FFI_Extension_Metadata;
   return is_query ? unisono_jax_collective(frame) : unisono::jax::watch(frame);
 }
