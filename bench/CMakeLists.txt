@@ -25,3 +25,5 @@ target_link_libraries(unisono_lists PRIVATE unisono::unisono)
 
 unisono_add_executable(unisono_kernels kernels.cc)
 target_link_libraries(unisono_kernels PRIVATE unisono_objects)
+
+unisono_add_executable(unisono_delay_link delay_link.cc)

@@ -33,6 +33,7 @@ struct Work {
   // The offset of the input from alignment. The output and the next rank get different offsets.
   size_t misalignment = 0;
   size_t extra_elements = 0;
+  bool has_slow_link = false;  // so that few calls make a burst
 };
 
 // `skewed` is an all-to-all as in a mixture of experts: the last rank sends nothing, and each of
@@ -122,7 +123,7 @@ class Lane {
   template <class Call>
   double burst(const Call& call) {
     constexpr size_t kBytesInBurst = 32 << 20;
-    const size_t most_calls = comm_.size() > 2 ? 200 : 2000;
+    const size_t most_calls = work_.has_slow_link ? 10 : comm_.size() > 2 ? 200 : 2000;
     const size_t calls =
         work_.quick ? 2 : std::clamp<size_t>(kBytesInBurst / work_.bytes, 2, most_calls);
     for_samples([&](size_t i) { write(out_, i, work_.in_place ? input(comm_.rank(), i) : -1); });

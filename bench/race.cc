@@ -4,7 +4,7 @@
 // times from separate runs cannot be compared. The contenders take turns in short bursts, and the
 // result is the median of the ratios of neighbouring bursts.
 //
-// Usage: race [--quick] ROW... [BYTES...], with the rows of contest_for(). Prints lines
+// Usage: race [--quick] [--slow-link] ROW... [BYTES...], with the rows of contest_for(). Prints lines
 // of: row, bytes, the baseline's µs, the contender's µs, the ratio.
 #include <sched.h>
 
@@ -124,7 +124,7 @@ void run(const std::string& row, Communicator& world, const Work& work) {
   std::vector<double> theirs;
   std::vector<double> ours;
   std::vector<double> ratios;
-  const int full_turns = work.bytes > (16 << 20) ? 11 : 31;
+  const int full_turns = work.has_slow_link ? 5 : work.bytes > (16 << 20) ? 11 : 31;
   for (int turns = work.quick ? 1 : full_turns; turns > 0; --turns) {
     theirs.push_back(baseline());
     ours.push_back(contender());
@@ -142,23 +142,28 @@ int main(int argc, char** argv) {
   int provided = 0;
   MPI_Init_thread(&argc, &argv, MPI_THREAD_FUNNELED, &provided);
   try {
-    bool quick = false;
+    race::Work work{0, false};
     std::vector<std::string> rows;
     std::vector<size_t> sizes;
     for (const std::string argument : std::span(argv + 1, argv + argc)) {
       if (argument == "--quick") {
-        quick = true;
+        work.quick = true;
+      } else if (argument == "--slow-link") {
+        work.has_slow_link = true;
       } else if (argument.find_first_not_of("0123456789") == std::string::npos) {
         sizes.push_back(std::max<size_t>(std::stoull(argument), 1));
       } else {
         rows.push_back(argument);
       }
     }
-    if (sizes.empty() && quick) sizes = {8, 256 << 10};
+    if (sizes.empty() && work.quick) sizes = {8, 256 << 10};
     if (sizes.empty()) sizes = {8, 1 << 10, 16 << 10, 256 << 10, 4 << 20, 64 << 20};
     auto world = unisono::connect_mpi(MPI_COMM_WORLD);
     for (const std::string& row : rows) {
-      for (const size_t bytes : sizes) race::run(row, world, {bytes, quick});
+      for (const size_t bytes : sizes) {
+        work.bytes = bytes;
+        race::run(row, world, work);
+      }
     }
   } catch (const std::exception& error) {
     std::fprintf(stderr, "race: %s\n", error.what());

@@ -22,9 +22,9 @@ using namespace internal;
 int show_info(bool as_json) {
   const std::vector<BackendInfo> backends = Collectives::backends();
   const size_t cores = allowed_cpus().size();
-  std::string network;
-  if (const auto obstacle = caught([&] { network = Transport::library_version(); }))
-    network = obstacle->what();
+  std::string network = "TCP";
+  if (const auto obstacle = caught([&] { network += ", " + ucx_name(); }))
+    network += fmt::format(" only: {}", obstacle->what());
   if (as_json) {
     nlohmann::ordered_json info{{"version", version()},
                                 {"simd", simd_target()},

@@ -22,11 +22,22 @@ make_hosts() {
   for ((host = 1; host <= $1; host++)); do
     ip netns add "host$host"
     ip link add "port$host" up master switch type veth peer name eth0 netns "host$host"
-    ip -n "host$host" address add "10.0.0.$host/24" dev eth0
-    ip -n "host$host" link set lo up
-    ip -n "host$host" link set eth0 up
+    start_host "$host"
   done
   sleep 1 # until the kernel has seen the links come up
+}
+
+# start_host NUMBER: for a host that has its interface.
+start_host() {
+  ip -n "host$1" address add "10.0.0.$1/24" dev eth0
+  ip -n "host$1" link set lo up
+  ip -n "host$1" link set eth0 up
+}
+
+remove_hosts() {
+  local port
+  for port in $(ip -brief link show master switch | cut -d@ -f1); do ip link delete "$port"; done
+  ip -all netns delete
 }
 
 # run_on_hosts UNISONO HOSTS RANKS_EACH COMMAND...

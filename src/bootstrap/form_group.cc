@@ -4,7 +4,7 @@
 // 2. Each leader creates its host's segment, and passes the descriptor to the host's other ranks.
 //    Across hosts, each rank also opens its endpoint, and the root builds the table of all
 //    contacts.
-// 3. Each rank joins its segment. The table goes down a binary tree of leaders, over UCX. So the
+// 3. Each rank joins its segment. The table goes down a binary tree of leaders, over the transport. So the
 //    root sends it at most twice, and an interface that does not work shows here.
 // 4. Each leader shares the table with its host, and each rank starts its Network.
 #include "bootstrap/form_group.hpp"
@@ -27,9 +27,11 @@ using Texts = Bootstrap::Texts;
 struct Arrival {
   int32_t host_label;  // equal on the ranks of one host
   JoinToken inbox;
+  TransportKind transport;  // that this rank prefers
 };
 
-// The header of the root's answer in step 2. For a leader, each child's rank and contact follow.
+// The header of the root's answer in step 2. For a leader, the contact of its parent follows, and then
+// each child's rank and contact.
 struct Assignment {
   SegmentSpec segment;
   int32_t parent;  // of a leader in the tree, and otherwise -1
@@ -84,7 +86,7 @@ class GroupForming {
   // for their hosts, but only once all have arrived: a rank that held a host's socket and was then
   // stopped would keep others from reporting, and those would be blamed.
   void find_hosts() {
-    Arrival arrival{0, inbox_.emplace().token()};
+    Arrival arrival{0, inbox_.emplace().token(), TransportKind::tcp};
     const auto assign = [&](const Texts& reports) { return assign_hosts(reports); };
     const auto assign_if_one_host = [&](const Texts& reports) {
       return bootstrap_.tcp_address().empty() ? assign(reports) : kNoAnswers(reports);
@@ -92,6 +94,7 @@ class GroupForming {
     std::string assignment = bootstrap_.exchange(encode(arrival), assign_if_one_host, "");
     if (assignment.empty()) {
       arrival.host_label = find_host_label();
+      arrival.transport = Transport::preferred();
       assignment = bootstrap_.exchange(encode(arrival), assign, "");
     }
     const Texts answer = unbundle(assignment);
@@ -99,12 +102,17 @@ class GroupForming {
     position_.host_ranks = decode_all<int>(answer.at(0));
     root_address_ = answer.at(1);
     inboxes_ = decode_all<JoinToken>(answer.at(2));
+    transport_ = decode<TransportKind>(answer.at(3));
   }
 
   // Runs on the root. Tells each rank who shares its host, and each leader those ranks' inboxes.
   Texts assign_hosts(const Texts& reports) {
     std::vector<int> labels;
-    for (const std::string& report : reports) labels.push_back(decode<Arrival>(report).host_label);
+    auto transport = TransportKind::ucx;  // if every rank prefers it
+    for (const std::string& report : reports) {
+      labels.push_back(decode<Arrival>(report).host_label);
+      transport = std::min(transport, decode<Arrival>(report).transport);
+    }
     map_ = HostMap(labels);
     Texts answers(reports.size());
     for (int host = 0; host < map_.hosts(); ++host) {
@@ -115,7 +123,7 @@ class GroupForming {
       for (const int rank : std::span(ranks).subspan(1))
         inboxes += encode(decode<Arrival>(reports[rank]).inbox);
       for (const int rank : ranks)
-        answers[rank] = bundle({listed, bootstrap_.tcp_address(), rank == ranks[0] ? inboxes : ""});
+        answers[rank] = bundle({listed, bootstrap_.tcp_address(), rank == ranks[0] ? inboxes : "", encode(transport)});
     }
     return answers;
   }
@@ -139,7 +147,7 @@ class GroupForming {
         bootstrap_.check([] { return Absence{"connect", {}, "", "its network interface"}; });
       };
       report += endpoint_
-                    .emplace(Interface::choose({&root, 1}), attempt_.rank,
+                    .emplace(transport_, Interface::choose({&root, 1}), attempt_.rank,
                              attempt_.wait.deadline().left(), check)
                     .contact();
     }
@@ -159,9 +167,10 @@ class GroupForming {
     for (int rank = 0; rank < attempt_.size; ++rank) {
       const int host = map_.host_of(rank);
       const bool leads = rank == map_.leader_of(host);
-      Texts parts{encode(Assignment{decode<SegmentSpec>(reports[map_.leader_of(host)]),
-                                    leads && host > 0 ? map_.leader_of((host - 1) / 2) : -1,
-                                    table_.size()})};
+      const int parent = leads && host > 0 ? map_.leader_of((host - 1) / 2) : -1;
+      Texts parts{encode(Assignment{decode<SegmentSpec>(reports[map_.leader_of(host)]), parent,
+                                    table_.size()}),
+                  parent >= 0 ? contact_of(parent) : ""};
       for (const int child : {(2 * host) + 1, (2 * host) + 2}) {
         if (leads && child < map_.hosts())
           parts.push_back(encode(map_.leader_of(child)) + contact_of(map_.leader_of(child)));
@@ -173,49 +182,50 @@ class GroupForming {
 
   // ---- Step 3.
 
-  void join_segments(const Assignment& assignment, std::span<const std::string> children) {
+  void join_segments(const Assignment& assignment, std::span<const std::string> contacts) {
     backend_ = std::make_unique<HostBackend>(
         Segment::open(assignment.segment, inbox_.value().collect()), position_, attempt_.options);
-    if (spans_hosts()) pass_table_on(assignment, children);
+    if (spans_hosts()) pass_table_on(assignment, contacts[0], contacts.subspan(1));
     bootstrap_.exchange("", kNoAnswers, spans_hosts() ? interface_hint() : "");
     backend_->start();
   }
 
-  void pass_table_on(const Assignment& assignment, std::span<const std::string> children) {
+  void pass_table_on(const Assignment& assignment, const std::string& parent,
+                     std::span<const std::string> children) {
     Transport& transport = *endpoint_.value().transport;
     table_.resize(assignment.table_bytes);
     const Bytes table = std::as_writable_bytes(std::span(table_));
-    if (assignment.parent >= 0) transport.receive(assignment.parent, table);
-    wait_for(transport);
-    for (const std::string& child : children) {
-      transport.add_peer(decode<int>(child),
-                         Endpoint::transport_address(child.substr(sizeof(int))));
-      transport.send(decode<int>(child), table);
+    if (assignment.parent >= 0) {
+      const Route route{assignment.parent, Traffic::collectives};
+      transport.add_peer(route.peer, Endpoint::transport_address(parent));
+      wait_for(route, &RouteProgress::received, transport.receive(route, table));
     }
-    wait_for(transport);
+    for (const std::string& child : children) {
+      const Route route{decode<int>(child), Traffic::collectives};
+      transport.add_peer(route.peer, Endpoint::transport_address(child.substr(sizeof(int))));
+      wait_for(route, &RouteProgress::sent, transport.send(route, table));
+    }
   }
 
-  void wait_for(Transport& transport) {
+  void wait_for(Route route, Mark RouteProgress::* direction, Mark mark) {
+    Transport& transport = *endpoint_.value().transport;
     Deadline next_check(kBootstrapNap);
-    for (Backoff backoff; !transport.is_idle() || transport.unreported_lost_peer();) {
+    for (Backoff backoff; transport.progress_on(route).*direction < mark;) {
+      if (!transport.progress(nullptr)) backoff.pause();
       if (const std::optional<int> lost = transport.unreported_lost_peer()) {
         throw Error(Code::peer_lost,
-                    fmt::format("connect: rank {} has died, or UCX cannot reach it over {}. "
-                                "UCX_LOG_LEVEL=diag shows which",
-                                *lost, endpoint_.value().interface.name),
-                    {*lost});
+                    fmt::format("connect: rank {} has died, or {}", *lost, interface_hint()), {*lost});
       }
-      if (!transport.progress(nullptr)) backoff.pause();
       if (!next_check.expired()) continue;
-      bootstrap_.check([&] { return Absence{"connect", transport.awaited(), interface_hint()}; });
+      bootstrap_.check([&] { return Absence{"connect", {route.peer}, interface_hint()}; });
       next_check.restart();
     }
   }
 
   std::string interface_hint() const {
     return fmt::format(
-        "UCX may not reach it over {}. If that is the wrong interface, set UNISONO_INTERFACE",
-        endpoint_.value().interface.name);
+        "{} may not reach it over {}. If that is the wrong interface, set UNISONO_INTERFACE",
+        Transport::name_of(transport_), endpoint_.value().interface.name);
   }
 
   // ---- Step 4.
@@ -240,6 +250,7 @@ class GroupForming {
   std::optional<ReplyServer> label_server_;
   std::optional<Inbox> inbox_;
   std::string root_address_;
+  TransportKind transport_ = TransportKind::tcp;
   HostMap map_{std::span<const int>()};  // on the root
   std::vector<JoinToken> inboxes_;       // on a leader
   std::shared_ptr<Segment> segment_;     // on a leader

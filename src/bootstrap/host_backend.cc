@@ -107,6 +107,12 @@ std::vector<int> HostBackend::late_ranks() {
   return late;
 }
 
+// Peers give up their receives from a closing rank, so nothing may still be on its way to them. The
+// caller tries again.
+void HostBackend::announce_closing() {
+  if (!network_ || network_->have_sends_arrived()) member_.state().is_closing = true;
+}
+
 void HostBackend::publish(StreamProgress own) {
   member_.state().enqueued = own.enqueued;
   member_.state().finished = own.finished;

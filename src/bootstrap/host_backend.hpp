@@ -61,7 +61,7 @@ class HostBackend final : public Backend, private GroupHealth, private Transfers
   std::optional<Error> check() override;
   GroupStatus status() override;
   std::vector<int> late_ranks() override;
-  void announce_closing() override { member_.state().is_closing = true; }
+  void announce_closing() override;
   void publish(StreamProgress own) override;
   std::optional<StreamProgress> progress_of(int rank) override;
 

@@ -1,5 +1,5 @@
 // The shared memory in which the ranks of one host stage network traffic and record what they know
-// of other ranks. UCX is given no user buffer, so it cannot touch one after a call has failed.
+// of other ranks.
 #pragma once
 
 #include <atomic>
@@ -32,7 +32,9 @@ struct alignas(kCacheLine) AgreedFailure {
 };
 
 // The largest call summary, and so the most that one step of recursive doubling carries.
-inline constexpr size_t kSummaryBytes = 33 << 10;
+inline constexpr size_t kSummaryBytes = 65 << 10;
+// The pipeline's memory, for each rank of the host.
+inline constexpr size_t kPipelineBytes = 3584 << 10;
 
 // Pages are allocated when first touched. Thread-safe.
 class NetStaging {
@@ -47,29 +49,15 @@ class NetStaging {
   }
 
   // The range that holds all the buffers below, for registering with the transport.
-  Bytes buffers() const { return {memory_, (chunks_ * chunk_bytes_) + (3 * kSummaryBytes)}; }
-  std::byte* summary_buffer(size_t which) const { return chunk(chunks_) + (which * kSummaryBytes); }
-
-  // result(), input() and partial() each hold one chunk of the pipeline. Several chunks are in
-  // flight at once, so each has several buffers, which `sequence` selects in rotation.
-  size_t chunk_bytes() const { return chunk_bytes_; }
-  std::byte* result(size_t sequence) const { return chunk(sequence % 3); }
-  std::byte* input(int local_rank, size_t sequence) const {
-    return chunk(3 + local_size_ + (2 * local_rank) + (sequence % 2));
+  Bytes buffers() const { return {memory_, pipeline_bytes_ + (3 * kSummaryBytes)}; }
+  // Each call divides this up anew: see ChunkPlan.
+  std::byte* pipeline_memory() const { return memory_; }
+  std::byte* summary_buffer(size_t which) const {
+    return memory_ + pipeline_bytes_ + (which * kSummaryBytes);
   }
-  // The partial result of the piece (see HostMap) whose first rank is `local_rank`.
-  std::byte* partial(int local_rank, size_t sequence) const {
-    return input(static_cast<int>(local_size_) + local_rank, sequence);
-  }
-  // Receives other hosts' partial results. Its size is one chunk for each rank of this host.
-  std::byte* inbox() const { return chunk(3); }
 
  private:
-  std::byte* chunk(size_t index) const { return memory_ + (index * chunk_bytes_); }
-
-  size_t local_size_;
-  size_t chunks_ = 3 + (5 * local_size_);
-  size_t chunk_bytes_;
+  size_t pipeline_bytes_;
   std::byte* memory_;
 };
 

@@ -34,9 +34,10 @@ Interface once_ready(Interface interface, Millis time_left, FunctionRef<void()> 
 
 }  // namespace
 
-Endpoint::Endpoint(Interface chosen, int rank, Millis time_left, FunctionRef<void()> check)
-    : interface(once_ready(std::move(chosen), time_left, check)),
-      transport(Transport::open(interface, rank)),
+Endpoint::Endpoint(TransportKind chosen_kind, Interface chosen, int rank, Millis time_left, FunctionRef<void()> check)
+    : kind(chosen_kind),
+      interface(once_ready(std::move(chosen), time_left, check)),
+      transport(Transport::open(kind, interface, rank)),
       liveness(std::make_unique<LivenessListener>(interface)),
       acceptor_address{interface.ip, 0},
       acceptor_socket(listen_on(acceptor_address)) {}
@@ -54,6 +55,7 @@ Network::Network(Team& team, HostMap map, Endpoint endpoint,
                  const std::vector<std::string>& contacts)
     : member_(team.member()),
       map_(std::move(map)),
+      kind_(endpoint.kind),
       interface_(endpoint.interface),
       liveness_(std::move(endpoint.liveness)),
       acceptor_socket_(std::move(endpoint.acceptor_socket)),
@@ -70,13 +72,13 @@ Network::Network(Team& team, HostMap map, Endpoint endpoint,
 }
 
 Endpoint Network::open_endpoint(int rank, const Options& options) const {
-  return {interface_, rank, std::min(options.timeout, member_.options().timeout), [&] {
+  return {kind_, interface_, rank, std::min(options.timeout, member_.options().timeout), [&] {
             if (is_interrupted(options)) throw interruption(member_.rank());
           }};
 }
 
 std::string Network::describe() const {
-  return fmt::format("{} hosts, {} on {}", map_.hosts(), Transport::library_version(),
+  return fmt::format("{} hosts, {} on {}", map_.hosts(), Transport::name_of(kind_),
                      interface_.name);
 }
 

@@ -14,13 +14,14 @@ namespace unisono::internal {
 // group forms.
 struct Endpoint {
   // First waits for the interface: see Interface::await_ready().
-  Endpoint(Interface chosen, int rank, Millis time_left, FunctionRef<void()> check);
+  Endpoint(TransportKind chosen_kind, Interface chosen, int rank, Millis time_left, FunctionRef<void()> check);
 
   // The endpoint's addresses and secret, serialised for the other ranks.
   std::string contact() const;
   // The part of a contact that Transport::add_peer takes.
   static std::string transport_address(std::string_view contact);
 
+  TransportKind kind;
   Interface interface;
   std::unique_ptr<Transport> transport;
   std::unique_ptr<LivenessListener> liveness;
@@ -47,6 +48,12 @@ class Network {
   // Runs one collective, and only one at a time. Throws a Rejection, or else the group's failure.
   void run(const Call& call, Mailbox& mailbox) { run_across_hosts(net_, doubling_, mailbox, call); }
 
+  // Whether the other hosts hold all that this rank's finished sends have sent.
+  bool have_sends_arrived() {
+    return engine_.with_transport(
+        [](Transport& transport) { return transport.has_all_arrived(Traffic::transfers); });
+  }
+
   // See FailureDetector::spread_failure(). Call this before any error reaches the user, who may
   // then exit.
   void spread_failure() noexcept { detector_.spread_failure(); }
@@ -59,6 +66,7 @@ class Network {
  private:
   Member& member_;
   HostMap map_;
+  TransportKind kind_;
   Interface interface_;
   NetStaging staging_{member_.segment(), map_};
   std::unique_ptr<LivenessListener> liveness_;

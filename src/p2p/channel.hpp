@@ -10,6 +10,15 @@
 
 namespace unisono::internal {
 
+// One side of a large message whose offer has been granted.
+struct BulkTransfer {
+  Bytes data;
+  uint8_t fifo = 0;  // the receiver's, if both ranks are on one host
+  bool is_done = false;
+  uint64_t position = 0;  // for the channel's own use
+  uint64_t mark = 0;      // as from Channel::mark()
+};
+
 // For one thread at a time.
 class Channel {
  public:
@@ -18,27 +27,30 @@ class Channel {
   static std::byte* data_of(Cell& cell) { return reinterpret_cast<std::byte*>(&cell + 1); }
 
   // Whether a message of this size may be sent eagerly, together with its envelope. The peer must
-  // buffer eager messages until they are matched, so at most kRingCells may be unmatched.
+  // buffer eager messages until they are matched, so only a few may be unmatched.
   virtual bool may_send_eagerly(size_t bytes) = 0;
   // Sends an envelope, with its data if it is eager. Returns false if the ring is full.
   virtual bool push(const Envelope& envelope, ConstBytes data) = 0;
   // The oldest cell from the peer, if any. It stays valid until pop().
   virtual Cell* peek() = 0;
   virtual void pop() = 0;
-  virtual void note_eager_matched() = 0;
+  virtual void note_eager_matched(size_t bytes) = 0;
 
-  // The size of the pieces in which a large message travels.
-  virtual size_t slot_bytes_for(size_t /*message_bytes*/) const { return Fifo::kSlotBytes; }
-  // Writes piece number `slot` of a large message to one of the peer's FIFOs. Returns false if that
-  // FIFO is full.
-  virtual bool write_slot(uint8_t fifo, uint64_t slot, size_t slot_bytes, ConstBytes piece) = 0;
-  // Tells the peer that this rank has emptied a slot of one of its own FIFOs.
-  virtual void note_slot_read(uint8_t fifo) = 0;
+  // The receiver starts before it pushes its grant, and the sender as soon as it sees that.
+  virtual void start_receiving(BulkTransfer& receive) = 0;
+  virtual void start_sending(BulkTransfer& /*send*/) {}
+  // These two return whether the transfer has made progress.
+  virtual bool send_some(BulkTransfer& send) = 0;
+  virtual bool receive_some(BulkTransfer& receive) = 0;
+  // After the group has failed: ensures that nothing touches the data of unfinished transfers.
+  virtual void withdraw() {}
 
   // mark() returns a position that covers all data sent so far. has_delivered() says whether the
-  // data up to such a position has reached the peer's host.
+  // data up to such a position will reach the peer even if this process ends.
   virtual uint64_t mark() { return 0; }
   virtual bool has_delivered(uint64_t /*mark*/) { return true; }
+  // Whether data that the peer sent before it ended may still be on its way.
+  virtual bool may_yet_receive() { return false; }
 
   // Tells the peer that one of its eager messages differed from the receive in count or dtype. Only
   // one report can be pending at a time.

@@ -16,7 +16,7 @@ using Kind = Envelope::Kind;
 Envelope envelope_of(Kind kind, const Operation& operation) {
   const ConstBuffer buffer = operation.transfer.buffer();
   return {kind,           static_cast<uint8_t>(buffer.dtype()),
-          operation.fifo, operation.transfer.tag(),
+          operation.bulk.fifo, operation.transfer.tag(),
           buffer.count(), operation.id};
 }
 
@@ -24,6 +24,11 @@ Bytes bytes_of(const Operation& operation) {
   // The cast is safe: a receive was given a writable buffer, and a send never writes.
   const ConstBuffer buffer = operation.transfer.buffer();
   return {static_cast<std::byte*>(const_cast<void*>(buffer.data())), buffer.bytes()};
+}
+
+size_t eager_bytes(const Envelope& envelope) {
+  return envelope.kind == Kind::eager ? envelope.count * size_of(static_cast<DType>(envelope.dtype))
+                                      : 0;
 }
 
 // The oldest entry of `index` with this tag and source, or its end.
@@ -44,11 +49,6 @@ Error message_mismatch(int sender, const Envelope& sent, int receiver, const Env
           fmt::format("send with tag {}: rank {} sent {}, but rank {} expected {}", sent.tag,
                       sender, contents(sent), receiver, contents(wanted)),
           {sender, receiver}};
-}
-
-// The part of the message that the operation's next slot holds.
-Bytes next_piece(const Operation& operation) {
-  return window(bytes_of(operation), operation.slots * operation.slot_bytes, operation.slot_bytes);
 }
 
 }  // namespace
@@ -78,7 +78,7 @@ bool Matcher::receive_at_once(const Transfer& receive, Channel& channel) {
   copy({Channel::data_of(*cell), out.bytes()},
        static_cast<std::byte*>(const_cast<void*>(out.data())));
   if (int* sender = receive.sender()) *sender = receive.peer();
-  channel.note_eager_matched();
+  channel.note_eager_matched(out.bytes());
   channel.pop();
   return true;
 }
@@ -108,7 +108,11 @@ bool Matcher::cancel(Operation& receive, const Error& error) {
 }
 
 void Matcher::clear() {
-  for (const int rank : busy_peers_) peers_[rank] = {.channel = peers_[rank].channel};
+  for (const int rank : busy_peers_) {
+    Channel* channel = peers_[rank].channel;
+    if (channel != nullptr) channel->withdraw();
+    peers_[rank] = {.channel = channel};
+  }
   busy_peers_.clear();
   any_source_receives_ = 0;
   fresh_ = answering_ = streaming_ = done_ = {};
@@ -130,7 +134,7 @@ bool Matcher::advance() {
 
   answer_offers();
   OperationQueue streaming = std::exchange(streaming_, {});
-  while (Operation* next = streaming.pop()) next->transfer.is_send() ? write(*next) : read(*next);
+  while (Operation* next = streaming.pop()) move_data(*next);
   return moved_;
 }
 
@@ -193,9 +197,7 @@ void Matcher::take_message(int source, Cell& cell) {
     posted_.erase(oldest);
     return match(receive, source, envelope, data);
   }
-  const size_t bytes = envelope.kind == Kind::eager
-                           ? envelope.count * size_of(static_cast<DType>(envelope.dtype))
-                           : 0;
+  const size_t bytes = eager_bytes(envelope);
   unexpected_.emplace(Key{envelope.tag, source, ++last_id_},
                       Unexpected{envelope, {data, data + bytes, unexpected_.get_allocator()}});
 }
@@ -209,9 +211,9 @@ void Matcher::take_answer(const Envelope& answer, int source) {
     return finish(send);
   }
   note_progress(send);
-  send.fifo = answer.fifo;
-  send.slot_bytes = channel_to(source).slot_bytes_for(bytes_of(send).size());
+  send.bulk = {bytes_of(send), answer.fifo};
   streaming_.push(send);
+  channel_to(source).start_sending(send.bulk);
 }
 
 void Matcher::match(Operation& receive, int source, const Envelope& envelope,
@@ -234,7 +236,7 @@ void Matcher::match(Operation& receive, int source, const Envelope& envelope,
   } else {
     channel.report_mismatch({envelope, wanted});
   }
-  channel.note_eager_matched();
+  channel.note_eager_matched(eager_bytes(envelope));
   finish(receive);
 }
 
@@ -251,6 +253,7 @@ bool Matcher::send_envelope(OperationQueue& unsent) {
   unsent.pop();
   note_progress(send);
   if (eager) {
+    send.bulk.mark = channel.mark();
     finish_sending(send);
   } else {
     offered_.emplace(send.id, &send);
@@ -262,66 +265,43 @@ bool Matcher::send_envelope(OperationQueue& unsent) {
 void Matcher::answer_offers() {
   while (answering_.front() != nullptr && !granted_.all()) {
     Operation& receive = *answering_.pop();
-    for (receive.fifo = 0; granted_[receive.fifo];) ++receive.fifo;
-    Fifo& fifo = fifos_[receive.fifo];
-    fifo.slots_written = 0;
-    fifo.slots_read = 0;
-    const Kind kind = receive.error ? Kind::refusal : Kind::grant;
+    Channel& channel = channel_to(receive.peer);
+    receive.bulk = {bytes_of(receive)};
+    while (granted_[receive.bulk.fifo]) ++receive.bulk.fifo;
+    if (!receive.error) channel.start_receiving(receive.bulk);
     // A receive whose ring is full goes to the back, so that it holds up no other sender.
-    if (!channel_to(receive.peer).push(envelope_of(kind, receive), {}))
+    if (!channel.push(envelope_of(receive.error ? Kind::refusal : Kind::grant, receive), {}))
       return answering_.push(receive);
     if (receive.error) {
       finish(receive);
       continue;
     }
     note_progress(receive);
-    granted_.set(receive.fifo);
-    receive.slot_bytes = channel_to(receive.peer).slot_bytes_for(bytes_of(receive).size());
+    granted_.set(receive.bulk.fifo);
     streaming_.push(receive);
   }
 }
 
-// Even an empty message fills one slot. After writing the last slot the sender must not touch the
-// FIFO again, because the receiver may grant it to another sender.
-void Matcher::write(Operation& send) {
-  if (channel_to(send.peer).write_slot(send.fifo, send.slots, send.slot_bytes, next_piece(send))) {
-    note_progress(send);
-    ++send.slots;
-    if (next_piece(send).empty()) return finish_sending(send);
-  }
-  streaming_.push(send);
+void Matcher::move_data(Operation& operation) {
+  Channel& channel = channel_to(operation.peer);
+  const bool is_send = operation.transfer.is_send();
+  if (is_send ? channel.send_some(operation.bulk) : channel.receive_some(operation.bulk))
+    note_progress(operation);
+  if (!operation.bulk.is_done) return streaming_.push(operation);
+  if (is_send) return finish_sending(operation);
+  granted_.reset(operation.bulk.fifo);
+  finish(operation);
 }
 
-// A peer may take the data and then leave or die, and its acknowledgement may be lost. So a send
-// also counts as delivered if the peer has left, or if the send is part of a collective and the
-// peer is dead.
+// A peer may take the data and then leave, and its acknowledgement may be lost.
 bool Matcher::is_delivered(const Operation& send) {
-  if (channel_to(send.peer).has_delivered(send.mark)) return true;
-  const Presence presence = group_.presence_of(send.peer);
-  return presence == Presence::left ||
-         (presence == Presence::dead && send.transfer.tag() == kCollectiveTag);
+  return channel_to(send.peer).has_delivered(send.bulk.mark) ||
+         group_.presence_of(send.peer) == Presence::left;
 }
 
 void Matcher::finish_sending(Operation& send) {
-  Channel& channel = channel_to(send.peer);
-  send.mark = channel.mark();
-  channel.has_delivered(send.mark) ? finish(send) : peers_[send.peer].sent.push(send);
-}
-
-void Matcher::read(Operation& receive) {
-  Fifo& fifo = fifos_[receive.fifo];
-  if (fifo.slots_written == receive.slots) return streaming_.push(receive);
-  const Bytes piece = next_piece(receive);
-  const Bytes slot(fifo.slot(receive.slots, receive.slot_bytes), piece.size());
-  const bool is_past_cache = bytes_of(receive).size() >= caches().last_level_bytes / 4;
-  copy(slot, piece.data(), is_past_cache ? Caching::streamed : Caching::cached);
-  hand_back_lines(slot);
-  fifo.slots_read = ++receive.slots;
-  channel_to(receive.peer).note_slot_read(receive.fifo);
-  note_progress(receive);
-  if (!next_piece(receive).empty()) return streaming_.push(receive);
-  granted_.reset(receive.fifo);
-  finish(receive);
+  channel_to(send.peer).has_delivered(send.bulk.mark) ? finish(send)
+                                                      : peers_[send.peer].sent.push(send);
 }
 
 std::optional<Error> Matcher::take_mismatch() {

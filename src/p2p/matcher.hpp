@@ -4,7 +4,7 @@
 // A small message is eager: the data travels with its envelope, and the send is then done. A large
 // message uses a rendezvous: the sender first sends only an envelope, the offer. Once a receive
 // matches the offer, the receiver grants the sender one of its FIFOs, and the data flows through
-// that FIFO. No unmatched message holds a FIFO, so no order of posting can deadlock.
+// that FIFO, or else over the network. No unmatched message holds a FIFO, so no order of posting can deadlock.
 #pragma once
 
 #include <bitset>
@@ -21,7 +21,7 @@
 
 namespace unisono::internal {
 
-// The tag of the transfers that make up a collective across hosts. Users' tags are never negative.
+// The tag of the transfers that a collective across hosts makes within a host. Users' tags are never negative.
 inline constexpr int kCollectiveTag = -1;
 
 struct Batch;
@@ -35,11 +35,8 @@ struct Operation {
   bool* moved;  // set whenever the operation makes progress
   int peer;     // any_source until a message is matched
   bool is_done = false;
-  uint8_t fifo = 0;
   uint64_t id = 0;  // of its offer; for a receive that has no message yet, its place in line
-  size_t slot_bytes = 0;
-  uint64_t slots = 0;  // written or read so far
-  uint64_t mark = 0;   // Channel::mark() after a send's last data
+  BulkTransfer bulk;  // an eager send uses only its mark
   std::optional<Error> error;
   Operation* next = nullptr;  // in the OperationQueue that holds it
 };
@@ -80,13 +77,10 @@ class Matcher {
     ~Peers() = default;
   };
 
-  // `fifos` are this rank's own FIFOs, to which its peers write large messages.
-  Matcher(int rank, int size, Peers& peers, std::span<Fifo, kFifos> fifos,
-          std::pmr::memory_resource& memory)
+  Matcher(int rank, int size, Peers& peers, std::pmr::memory_resource& memory)
       : rank_(rank),
         size_(size),
         group_(peers),
-        fifos_(fifos),
         peers_(size),
         posted_(&memory),
         unexpected_(&memory),
@@ -152,15 +146,13 @@ class Matcher {
   void match(Operation& receive, int source, const Envelope& envelope, const std::byte* data);
   bool send_envelope(OperationQueue& unsent);
   void answer_offers();
-  void write(Operation& send);
+  void move_data(Operation& operation);
   void finish_sending(Operation& send);
   bool is_delivered(const Operation& send);
-  void read(Operation& receive);
 
   int rank_;
   int size_;
   Peers& group_;
-  std::span<Fifo, kFifos> fifos_;
   std::vector<Peer> peers_;
   std::vector<int> busy_peers_;
   size_t any_source_receives_ = 0;
@@ -170,7 +162,7 @@ class Matcher {
   std::pmr::map<Key, Unexpected> unexpected_;
   std::pmr::map<uint64_t, Operation*> offered_;  // sends that wait for a grant or a refusal, by id
   OperationQueue answering_;                     // receives that have yet to grant or refuse
-  OperationQueue streaming_;                     // operations that are using a FIFO
+  OperationQueue streaming_;                     // operations that are moving bulk data
   OperationQueue done_;
 
   std::bitset<kFifos> granted_;

@@ -23,9 +23,7 @@ Mailbox::Mailbox(Member& member)
       arena_(Fd(), kArenaBytes),
       arena_resource_(arena_.data(), arena_.bytes()),
       pool_({.max_blocks_per_chunk = 1024, .largest_required_pool_block = 4096}, &arena_resource_),
-      matcher_(member.rank(), member.size(), *this,
-               std::span<Fifo, kFifos>(&member.segment().fifo(member.local_rank(), 0), kFifos),
-               pool_),
+      matcher_(member.rank(), member.size(), *this, pool_),
       batches_(&pool_),
       ended_(&pool_) {
   rings_.reserve(member.local_size());

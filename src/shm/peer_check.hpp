@@ -23,7 +23,7 @@ class PeerCheck {
       if (rank == member.rank()) continue;
       const PeerState peer = member.peer_state(rank);
       unreachable_[rank] = peer.presence > Presence::joined;
-      gone_[rank] = unreachable_[rank] || peer.is_closing;
+      gone_[rank] = unreachable_[rank] ? !may_yet_receive(member, rank) : peer.is_closing;
       any_dead |= peer.presence == Presence::dead;
       all_gone_ &= gone_[rank];
       all_idle &= gone_[rank] || peer.blocked;
@@ -33,7 +33,7 @@ class PeerCheck {
     } else if (!stalemate_) {
       stalemate_.emplace(member.remote() != nullptr ? kStalemateAcrossHosts : kStalemate);
     }
-    return gone_.any();
+    return gone_.any() || unreachable_.any();
   }
 
   // Restarts the stalemate timer, because a batch of transfers has ended.
@@ -48,6 +48,10 @@ class PeerCheck {
   bool cannot_receive(int target) const { return unreachable_[target]; }
 
  private:
+  static bool may_yet_receive(const Member& member, int rank) {
+    return !member.local_rank_of(rank) && member.remote()->channel_to(rank).may_yet_receive();
+  }
+
   // How long all ranks must stay blocked to count as stuck. A rank that is about to wake still
   // appears blocked.
   static constexpr Millis kStalemate{30};

@@ -53,31 +53,47 @@ class RingChannel final : public Channel {
     wake_peer();
   }
 
-  void note_eager_matched() override {
+  void note_eager_matched(size_t /*bytes*/) override {
     // Relaxed: the counter guards no memory.
     ours().eager_matched.store(++eager_matched_, std::memory_order_relaxed);
   }
 
-  // Writing the first piece overlaps with no reading, but each piece costs a cache miss on the
-  // counts.
-  size_t slot_bytes_for(size_t message_bytes) const override {
-    return std::clamp<size_t>(std::bit_floor(message_bytes / 8), 4 << 10, Fifo::kSlotBytes);
+  void start_receiving(BulkTransfer& receive) override {
+    Fifo& fifo = segment_->fifo(rank_, receive.fifo);
+    fifo.slots_written = 0;
+    fifo.slots_read = 0;
   }
 
-  bool write_slot(uint8_t fifo, uint64_t slot, size_t slot_bytes, ConstBytes piece) override {
-    Fifo& pipe = segment_->fifo(peer_, fifo);
-    const uint64_t slots = pipe.buffer.size() / slot_bytes;
-    // This equals `slot`. Loading it orders this sender after the FIFO's last one in a way that
-    // ThreadSanitizer can see, even if the receiver is another process.
-    const uint64_t written = pipe.slots_written;
-    if (written >= slots && written - pipe.slots_read == slots) return false;
-    copy(piece, pipe.slot(slot, slot_bytes));
-    pipe.slots_written = slot + 1;
+  // A transfer's position counts slots, and even an empty message fills one. After writing the last
+  // slot the sender must not touch the FIFO again, because the receiver may grant it to another.
+  bool send_some(BulkTransfer& send) override {
+    Fifo& fifo = segment_->fifo(peer_, send.fifo);
+    const size_t slot_bytes = slot_bytes_for(send);
+    const uint64_t slots = fifo.buffer.size() >> std::countr_zero(slot_bytes);
+    // This equals the position. Loading it orders this sender after the FIFO's last one in a way
+    // that ThreadSanitizer can see, even if the receiver is another process.
+    const uint64_t written = fifo.slots_written;
+    if (written >= slots && written - fifo.slots_read == slots) return false;
+    copy(next_piece(send), fifo.slot(send.position, slot_bytes));
+    fifo.slots_written = ++send.position;
     wake_peer();
+    send.is_done = next_piece(send).empty();
     return true;
   }
 
-  void note_slot_read(uint8_t /*fifo*/) override { wake_peer(); }
+  bool receive_some(BulkTransfer& receive) override {
+    Fifo& fifo = segment_->fifo(rank_, receive.fifo);
+    if (fifo.slots_written == receive.position) return false;
+    const Bytes piece = next_piece(receive);
+    const Bytes slot(fifo.slot(receive.position, slot_bytes_for(receive)), piece.size());
+    const bool is_past_cache = receive.data.size() >= caches().last_level_bytes / 4;
+    copy(slot, piece.data(), is_past_cache ? Caching::streamed : Caching::cached);
+    hand_back_lines(slot);
+    fifo.slots_read = ++receive.position;
+    wake_peer();
+    receive.is_done = next_piece(receive).empty();
+    return true;
+  }
 
   void report_mismatch(const MismatchReport& report) override {
     if (ours().has_report != 0) return;
@@ -96,6 +112,18 @@ class RingChannel final : public Channel {
   }
 
  private:
+  // Writing the first piece overlaps with no reading, but each piece costs a cache miss on the
+  // counts.
+  static size_t slot_bytes_for(const BulkTransfer& transfer) {
+    return std::clamp<size_t>(std::bit_floor(transfer.data.size() / 8), 4 << 10, Fifo::kSlotBytes);
+  }
+
+  // The part of the message that the transfer's next slot holds.
+  static Bytes next_piece(const BulkTransfer& transfer) {
+    const size_t slot_bytes = slot_bytes_for(transfer);
+    return window(transfer.data, transfer.position * slot_bytes, slot_bytes);
+  }
+
   void wake_peer() const { segment_->state_of(peer_).p2p_bell.ring(); }
 
   // Whether fewer than kRingCells are outstanding. `seen` caches the peer's counter `returned`, so

@@ -8,7 +8,6 @@
 #include <fstream>
 
 #include "core/errors.hpp"
-#include "multihost/transport/transport.hpp"
 
 namespace unisono::test {
 namespace {
@@ -48,8 +47,7 @@ void shell_in(const Fd& space, const std::string& commands) {
 bool Hosts::are_possible() {
   const Shared<bool> possible;
   Child([&] {
-    *possible = unshare(CLONE_NEWNET) == 0 && mount_own_sysfs() &&
-                !internal::caught(internal::Transport::library_version);
+    *possible = unshare(CLONE_NEWNET) == 0 && mount_own_sysfs();
   }).join();
   return *possible;
 }

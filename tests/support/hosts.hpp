@@ -10,7 +10,7 @@
 
 #define REQUIRE_HOSTS()                        \
   if (!::unisono::test::Hosts::are_possible()) \
-  GTEST_SKIP() << "it needs UCX, and the right to make network namespaces"
+  GTEST_SKIP() << "it needs the right to make network namespaces"
 
 namespace unisono::test {
 

@@ -23,7 +23,7 @@ inline bool is_pairwise(const Call& call) {
 // bytes.
 //
 // run_pairwise() is for the calls for which is_pairwise() holds.
-void run_pairwise(const NetContext& net, Mailbox& mailbox, const Call& call, size_t longest);
+void run_pairwise(NetContext& net, Mailbox& mailbox, const Call& call, size_t longest);
 
 // run_pipeline() is for all other calls.
 void run_pipeline(NetContext& net, const Call& call, size_t longest);

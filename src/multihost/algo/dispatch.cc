@@ -58,9 +58,9 @@ void run_phases(NetContext& net, RecursiveDoubling& doubling, Mailbox& mailbox, 
     check_calls_match(net.team(), peers, call);
   }
   const bool is_done = longest == 0 || (summary.agrees != 0 && summary.has_inputs != 0);
+  if (!is_done && is_pairwise(call)) run_pairwise(net, mailbox, call, longest);
   if (!is_done && !is_pairwise(call)) run_pipeline(net, call, longest);
   net.confirm_delivery();
-  if (!is_done && is_pairwise(call)) run_pairwise(net, mailbox, call, longest);
 }
 
 }  // namespace
@@ -79,6 +79,7 @@ void run_across_hosts(NetContext& net, RecursiveDoubling& doubling, Mailbox& mai
     in_call = false;
     throw;
   } catch (...) {
+    net.withdraw();
     if (!member.failed()) member.fail(blame(member.current_call(), member.rank(), current_error()));
     throw member.failure();
   }

@@ -1,7 +1,7 @@
 // The waits, transfers and delivery acknowledgements of collectives across hosts.
 #include "multihost/algo/net_context.hpp"
 
-#include "net/wire.hpp"
+#include <set>
 
 namespace unisono::internal {
 
@@ -13,8 +13,7 @@ NetContext::NetContext(Team& team, const HostMap& map, const NetStaging& staging
       staging_(staging),
       engine_(engine),
       detector_(detector),
-      host_(map.host_of(rank())),
-      acks_(leads() ? map.hosts() : 0) {}
+      host_(map.host_of(rank())) {}
 
 // Returns once `ready()` holds or the group has failed. `awaited()` lists the ranks that the wait
 // still depends on, in ascending order.
@@ -24,9 +23,13 @@ void NetContext::wait(Doorbell& bell, FunctionRef<bool()> ready,
   std::optional<Deadline> ask_from;
   const auto check_peers = [&] {
     // A rank may do its part and then exit. So a rank counts as lost only if it is still awaited
-    // after it was seen to be gone.
+    // after it was seen to be gone, and all that it sent has come.
     std::vector<int> gone = awaited();
-    std::erase_if(gone, [&](int other) { return !member_.is_gone(other); });
+    std::erase_if(gone, [&](int other) {
+      return !member_.is_gone(other) || engine_.with_transport([&](Transport& transport) {
+        return transport.may_yet_receive({other, Traffic::collectives});
+      });
+    });
     const std::vector<int> ranks = awaited();
     std::erase_if(gone, [&](int other) { return !std::ranges::binary_search(ranks, other); });
     if (!gone.empty()) {
@@ -55,63 +58,77 @@ void NetContext::meet(const Round& round) {
   if (!round.meet(local_rank(), local_size(), bell, wait_for_all)) throw member_.failure();
 }
 
-NetContext::AckState& NetContext::begin_transfer_with(int host) {
-  AckState& acks = acks_[host];
-  if (!acks.expects_ack && !acks.must_send_ack) unconfirmed_hosts_.push_back(host);
-  return acks;
-}
-
-void NetContext::send(int host, ConstBytes data) {
-  begin_transfer_with(host).expects_ack = true;
-  engine_.with_transport([&](Transport& transport) { transport.send(map_.leader_of(host), data); });
-}
-
-void NetContext::receive(int host, Bytes data) {
-  begin_transfer_with(host).must_send_ack = true;
-  engine_.with_transport(
-      [&](Transport& transport) { transport.receive(map_.leader_of(host), data); });
-}
-
-void NetContext::complete() {
-  const auto is_idle = [&] {
-    return engine_.with_transport([](Transport& transport) { return transport.is_idle(); });
-  };
-  wait(member_.state().p2p_bell, is_idle, [&] {
-    return engine_.with_transport([](Transport& transport) { return transport.awaited(); });
+void NetContext::send(int rank, ConstBytes data) {
+  engine_.with_transport([&](Transport& transport) {
+    pending_.push_back({rank, &RouteProgress::sent, transport.send({rank, Traffic::collectives}, data)});
   });
-  if (!is_idle()) throw member_.failure();
+}
+
+void NetContext::receive(int rank, Bytes data) {
+  engine_.with_transport([&](Transport& transport) {
+    pending_.push_back(
+        {rank, &RouteProgress::received, transport.receive({rank, Traffic::collectives}, data)});
+  });
+}
+
+// Returns how far the route of the oldest unfinished transfer has got.
+Mark NetContext::pop_completed(Transport& transport, uint64_t count) {
+  for (; completed_ < count; pending_.pop_front(), ++completed_) {
+    const auto [peer, direction, mark] = pending_.front();
+    const RouteProgress progress = transport.progress_on({peer, Traffic::collectives});
+    if (progress.*direction < mark) return progress.*direction;
+    if (direction == &RouteProgress::sent && progress.delivered < mark) unconfirmed_[peer] = mark;
+  }
+  return 0;
+}
+
+std::vector<int> NetContext::awaited_peers() {
+  std::set<int> peers;
+  engine_.with_transport([&](Transport& transport) {
+    for (const auto [peer, direction, mark] : pending_) {
+      if (transport.progress_on({peer, Traffic::collectives}).*direction < mark) peers.insert(peer);
+    }
+  });
+  return {peers.begin(), peers.end()};
+}
+
+// The time-out starts again whenever data has moved, so that it does not limit a transfer's length.
+void NetContext::complete(uint64_t count) {
+  count = std::min(count, started());
+  const auto look = [&] {
+    const Mark position =
+        engine_.with_transport([&](Transport& transport) { return pop_completed(transport, count); });
+    return std::pair(completed_, position);
+  };
+  for (auto seen = look(); completed_ < count;) {
+    const auto before = seen;
+    wait(member_.state().p2p_bell, [&] { return (seen = look()) != before; },
+         [&] { return awaited_peers(); });
+    if (seen == before && (seen = look()) == before) throw member_.failure();
+  }
+}
+
+void NetContext::withdraw() {
+  engine_.with_transport([](Transport& transport) { transport.withdraw(Traffic::collectives); });
 }
 
 void NetContext::confirm_delivery() {
-  if (unconfirmed_hosts_.empty()) return;
-  engine_.with_transport([&](Transport& transport) {
-    for (const int host : unconfirmed_hosts_) {
-      AckState& acks = acks_[host];
-      if (std::exchange(acks.must_send_ack, false))
-        transport.send_control(map_.leader_of(host),
-                               as_wire(ControlHeader{ControlKind::delivered}));
-      if (std::exchange(acks.expects_ack, false)) ++acks.acks_expected;
-    }
-  });
-  // A host that is gone needs no more data, and its acknowledgement may have been lost with it.
+  if (unconfirmed_.empty()) return;
+  // A rank that is gone needs no more data, and its acknowledgement may have been lost with it.
   const auto all_confirmed = [&] {
-    return engine_.with_transport([&](Transport& /*transport*/) {
-      std::erase_if(unconfirmed_hosts_, [&](int host) {
-        const int leader = map_.leader_of(host);
-        return engine_.acks_from(leader) >= acks_[host].acks_expected ||
-               staging_.known_state(leader).gone_at != 0;
+    return engine_.with_transport([&](Transport& transport) {
+      std::erase_if(unconfirmed_, [&](const auto& sent) {
+        return transport.progress_on({sent.first, Traffic::collectives}).delivered >= sent.second ||
+               staging_.known_state(sent.first).gone_at != 0;
       });
-
-      return unconfirmed_hosts_.empty();
+      return unconfirmed_.empty();
     });
   };
   wait(member_.state().p2p_bell, all_confirmed, [&] {
     all_confirmed();
-    std::vector<int> leaders;
-    leaders.reserve(unconfirmed_hosts_.size());
-    for (const int host : unconfirmed_hosts_) leaders.push_back(map_.leader_of(host));
-    std::ranges::sort(leaders);
-    return leaders;
+    std::vector<int> peers;
+    for (const auto& [peer, mark] : unconfirmed_) peers.push_back(peer);
+    return peers;
   });
   // A faster host may have finished this call and then failed the group. This rank's result is
   // still valid, so only a time-out is thrown.

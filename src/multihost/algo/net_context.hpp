@@ -1,10 +1,13 @@
 // The primitives on which collectives across hosts are built: rounds with the ranks of the same
-// host and, for a host's leader, transfers with the other leaders. Every wait here ends on a
-// time-out, a lost peer or a failure of the group.
+// host, and transfers with the ranks of others. Every wait here ends on a time-out, a lost peer or a
+// failure of the group.
 #pragma once
 
+#include <deque>
+#include <map>
 #include <vector>
 
+#include "multihost/algo/schedule.hpp"
 #include "multihost/fault/failure_detector.hpp"
 
 namespace unisono::internal {
@@ -17,6 +20,7 @@ class NetContext {
 
   Team& team() const { return team_; }
   const HostMap& map() const { return map_; }
+  const HostTree& tree() const { return tree_; }
   const NetStaging& staging() const { return staging_; }
   int rank() const { return member_.rank(); }
   int host() const { return host_; }
@@ -29,38 +33,43 @@ class NetContext {
   // Waits for all ranks of this host to reach `round`, like Team::synchronise().
   void meet(const Round& round);
 
-  // For the host's leader only. send() and receive() start a transfer with the leader of `host`,
-  // and complete() waits for all transfers.
-  void send(int host, ConstBytes data);
-  void receive(int host, Bytes data);
-  void complete();
+  // These start a transfer with a rank of another host.
+  void send(int rank, ConstBytes data);
+  void receive(int rank, Bytes data);
+  // How many transfers have ever been started.
+  uint64_t started() const { return completed_ + pending_.size(); }
+  // Waits for the first `count` transfers, or for all.
+  void complete(uint64_t count = UINT64_MAX);
 
-  // Acknowledges the data received so far to its senders, and waits for the acknowledgements of the
-  // data sent. Call this after complete(). The process may then exit without losing data that a
-  // peer still needs.
+  // After complete(): waits until the process may exit without losing data that a peer still needs.
+  // Over TCP, that is so already.
   void confirm_delivery();
+  // After a failure: gives back the buffers of the unfinished transfers.
+  void withdraw();
 
  private:
-  // The state of the `delivered` acknowledgements between this host and another.
-  struct AckState {
-    bool must_send_ack = false;  // data has come from the host since the last confirm_delivery()
-    bool expects_ack = false;    // data has gone to the host since the last confirm_delivery()
-    uint64_t acks_expected = 0;  // over the life of the group
+  struct Pending {
+    int peer;
+    Mark RouteProgress::* direction;
+    Mark mark;
   };
 
-  AckState& begin_transfer_with(int host);
+  Mark pop_completed(Transport& transport, uint64_t count);
+  std::vector<int> awaited_peers();
   void wait(Doorbell& bell, FunctionRef<bool()> ready, FunctionRef<std::vector<int>()> awaited);
 
   Team& team_;
   Member& member_;
   const HostMap& map_;
+  HostTree tree_{map_};
   const NetStaging& staging_;
   ProgressEngine& engine_;
   FailureDetector& detector_;
   int host_;
   Millis timeout_{};
-  std::vector<AckState> acks_;
-  std::vector<int> unconfirmed_hosts_;
+  std::deque<Pending> pending_;
+  uint64_t completed_ = 0;
+  std::map<int, Mark> unconfirmed_;  // by peer
 };
 
 }  // namespace unisono::internal

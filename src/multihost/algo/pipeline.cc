@@ -1,14 +1,14 @@
 // Runs large reductions, all_gather and broadcast across hosts, a chunk at a time.
 //
-// Each host owns one slice of a chunk. The owner receives that slice of every partial result,
-// reduces it, and sends the result to the hosts that need it. That sends the least data that any
-// algorithm can, and keeps the order of the reduction tree on any number of hosts.
+// In a reduction, each slice of a chunk goes up a tree of hosts to its owner, and is reduced on the
+// way, in the order of the reduction tree. Results go down the same tree. Up to 8 hosts, that is one
+// exchange each way. It always sends the least data that any algorithm can.
 //
 // A chunk goes through four steps: stage_input, combine, exchange and collect. The ranks of a host
-// meet between steps, and four chunks are in flight at once. So while the leader has one chunk on
-// the network, the other ranks reduce the next.
+// meet between steps, and work on different chunks at once. So while the leader has chunks on the
+// network, the other ranks reduce the next. A rank that is alone on its host needs only exchange.
 #include "multihost/algo/algorithms.hpp"
-#include "multihost/algo/schedule.hpp"
+#include "multihost/algo/chunk_plan.hpp"
 
 namespace unisono::internal {
 namespace {
@@ -18,208 +18,231 @@ class Pipeline {
   Pipeline(NetContext& net, const Call& call, size_t longest)
       : net_(net),
         map_(net.map()),
-        staging_(net.staging()),
+        tree_(net.tree()),
         call_(call),
         shape_(call.shape()),
         reducer_{call.dtype, call.op, map_.ranks()},
-        element_(shape_.reduces ? size_of(call.dtype) : 1),
-        window_(elements_in_window() * element_),
-        chunks_((longest + window_ - 1) / window_) {
-    for (const int piece : map_.pieces_on(net.host())) {
-      const Subtree ranks = map_.pieces()[piece];
-      if (ranks.count == 1 && ranks.first == net.rank()) is_alone_ = true;
-    }
-  }
+        plan_(tree_, call, longest),
+        layout_(plan_.layout(map_.size_of_host(net.host()))),
+        is_direct_(plan_.is_direct(net.local_size())),
+        exchange_steps_(plan_.phases().size() * plan_.depth()),
+        in_flight_(std::min(plan_.chunks(), exchange_steps_ + 4)),
+        started_by_(plan_.depth()) {}
 
+  // Chunk c is staged at time c and combined at c + 1. It enters its first phase at c + 2, each
+  // later one depth() steps on, and is collected one step after the last has ended. Without other
+  // ranks to overlap with, the steps of 1 are left out.
   void run() {
-    // A rank that is alone on its host has nothing to overlap. It takes each chunk through all four
-    // steps at once, which keeps the chunk in its cache.
     const size_t lag = net_.local_size() > 1 ? 1 : 0;
-    for (size_t time = 0; time < chunks_ + (3 * lag); ++time) {
-      net_.meet(net_.team().next_round());
-      const auto stage = [&](size_t depth, void (Pipeline::*work)(size_t, size_t)) {
-        const size_t chunk = time - (depth * lag);
-        if (time >= depth * lag && chunk < chunks_) (this->*work)(chunk * window_, chunk * lag);
-      };
-      stage(0, &Pipeline::stage_input);
-      stage(1, &Pipeline::combine);
-      if (net_.leads()) stage(2, &Pipeline::exchange);
-      stage(3, &Pipeline::collect);
+    for (size_t time = 0; time < plan_.chunks() + exchange_steps_ + (3 * lag); ++time) {
+      if (lag != 0) net_.meet(net_.team().next_round());
+      if (InFlight* chunk = at(time, 0)) stage_input(*chunk = {plan_.chunk(time), time});
+      if (const InFlight* chunk = at(time, lag)) combine(*chunk);
+      if (net_.leads() && time >= 2 * lag) exchange(time - (2 * lag));
+      if (const InFlight* chunk = at(time, (3 * lag) + exchange_steps_)) collect(*chunk);
     }
   }
 
  private:
-  bool has_blocks() const { return shape_.in.per_rank || shape_.out.per_rank; }
+  struct Partial {
+    size_t slice;
+    Subtree ranks;
+    const std::byte* data;
+  };
 
-  // The window is the part of each block that one chunk holds. It is limited so that every host's
-  // inbox can hold the host's slice of all pieces.
-  size_t elements_in_window() const {
-    const size_t room =
-        staging_.chunk_bytes() / (shape_.reduces ? size_of(accumulator_of(call_.dtype)) : 1);
-    if (has_blocks()) return room / map_.ranks();
-    if (!shape_.reduces) return room;
-    return map_.hosts() *
-           std::min(room / map_.hosts(), room * map_.fewest_ranks() / map_.pieces().size());
+  struct InFlight : Chunk {
+    size_t index = 0;
+    std::vector<Partial> held = {};  // by the leader, to be sent or reduced
+  };
+
+  // The chunk that started `age` steps before `time`, if there is one.
+  InFlight* at(size_t time, size_t age) {
+    const bool exists = time >= age && time - age < plan_.chunks();
+    return exists ? &in_flight_[(time - age) % in_flight_.size()] : nullptr;
   }
 
-  // Lays out the chunk that starts at `offset` in each block. The chunk holds the window of the
-  // call's only block, or else one window per rank, grouped by host. Calls `visit(rank, at)` with
-  // each window's byte offset in the chunk, and returns the slice that each host owns.
+  std::byte* staged(const ChunkPlan::Ring& ring, size_t lane, size_t turn) const {
+    return net_.staging().pipeline_memory() + ring.at(lane, turn);
+  }
+
+  // Calls `visit(rank, at)` with the byte offset in the chunk of each rank's window. If the call
+  // has only one block, that counts as this rank's.
   template <class Visit>
-  Slices lay_out(size_t offset, const Visit& visit) const {
-    if (!has_blocks()) {
-      visit(net_.rank(), 0);
-      const auto idle = shape_.reduces ? std::nullopt : std::optional(map_.host_of(call_.root));
-      return Slices::even(std::min(window_, call_.block_bytes() - offset) / element_, map_.hosts(),
-                          idle);
-    }
-    Slices slices{{0}};
+  void for_each_window(const Chunk& chunk, const Visit& visit) const {
+    if (!plan_.has_blocks()) return visit(net_.rank(), 0);
     size_t at = 0;
-    for (int host = 0; host < map_.hosts(); ++host) {
-      for (const int rank : map_.ranks_on(host)) {
+    for (const Slice& slice : chunk.slices) {
+      for (const int rank : map_.ranks_on(slice.owner)) {
         visit(rank, at);
-        at += window(shape_.in.per_rank ? call_.in.block(rank) : ConstBytes(call_.out.block(rank)),
-                     offset, window_)
-                  .size();
+        at += plan_.window_of(rank, chunk).size();
       }
-      slices.bounds.push_back(at / element_);
     }
-    return slices;
   }
 
-  Slices slices_at(size_t offset) const {
-    return lay_out(offset, [](int /*rank*/, size_t /*at*/) {});
-  }
-
-  void pack(size_t offset, std::byte* to) const {
-    lay_out(offset, [&](int rank, size_t at) {
+  void pack(const Chunk& chunk, std::byte* to) const {
+    for_each_window(chunk, [&](int rank, size_t at) {
       if (shape_.in.per_rank || rank == net_.rank())
-        copy(window(call_.in.block(rank), offset, window_), to + at);
+        copy(window(call_.in.block(rank), chunk.offset, chunk.window_bytes), to + at);
     });
   }
 
-  // Whether the leader reduces its own slice straight from the user's input, without staging it.
-  bool reads_in_place() const { return is_alone_ && net_.leads() && !has_blocks(); }
+  // ---- The steps within a host.
 
-  void pack_partial(size_t offset, std::byte* to) const {
-    if (!reads_in_place()) return pack(offset, to);
-    const ConstBytes in = window(call_.in.block(0), offset, window_);
-    const Slices slices = slices_at(offset);
-    const size_t end = slices.bounds[net_.host() + 1] * element_;
-    copy(in.first(slices.first(net_.host()) * element_), to);
-    copy(in.subspan(end), to + end);
-  }
+  const std::vector<Subtree>& pieces() const { return tree_.partials(0, net_.host()); }
 
-  int local_rank_of(int rank) const { return net_.team().member().local_rank_of(rank).value(); }
-
-  void stage_input(size_t offset, size_t sequence) {
-    if (shape_.reduces && !is_alone_) pack(offset, staging_.input(net_.local_rank(), sequence));
+  void stage_input(const InFlight& chunk) const {
+    if (shape_.reduces && std::ranges::count(pieces(), Subtree{net_.rank(), 1}) == 0)
+      pack(chunk, staged(layout_.inputs, net_.local_rank(), chunk.index));
   }
 
   // Computes this host's partial results. The leader is busy with the network, so the other ranks
   // share the reduction.
-  void combine(size_t offset, size_t sequence) {
-    if (!shape_.reduces) return pack(offset, staging_.result(sequence));
-    if (is_alone_) pack_partial(offset, staging_.partial(net_.local_rank(), sequence));
-    if (net_.leads()) return;
-    const Slices shares = Slices::even(slices_at(offset).bounds.back(), net_.local_size(), 0);
-    const size_t first = shares.first(net_.local_rank());
-    for (const int piece : map_.pieces_on(net_.host())) {
-      const Subtree ranks = map_.pieces()[piece];
-      if (ranks.count == 1) continue;
-      const int first_local = local_rank_of(ranks.first);
+  void combine(const InFlight& chunk) {
+    if (is_direct_) return;
+    if (!shape_.reduces) return pack(chunk, staged(layout_.results, 0, chunk.index));
+    for (size_t lane = 0; lane < pieces().size(); ++lane) {
+      const Subtree piece = pieces()[lane];
+      std::byte* partial = staged(layout_.partials, lane, chunk.index);
+      if (piece == Subtree{net_.rank(), 1}) pack(chunk, partial);
+      if (piece.count == 1 || net_.leads()) continue;
+      const int first_local = net_.team().member().local_rank_of(piece.first).value();
       parts_.clear();
       data_.clear();
-      for (int i = 0; i < ranks.count; ++i) {
-        parts_.push_back({ranks.first + i, 1});
-        data_.push_back(staging_.input(first_local + i, sequence));
+      for (int i = 0; i < piece.count; ++i) {
+        parts_.push_back({piece.first + i, 1});
+        data_.push_back(staged(layout_.inputs, first_local + i, chunk.index));
       }
-      reducer_.fold(
-          parts_, data_, first, shares.count(net_.local_rank()),
-          staging_.partial(first_local, sequence) + (first * size_of(reducer_.type_of(ranks))));
+      const size_t first = chunk.count() * (net_.local_rank() - 1) / (net_.local_size() - 1);
+      const size_t end = chunk.count() * net_.local_rank() / (net_.local_size() - 1);
+      reducer_.fold(parts_, data_, first, end - first, partial + (first * element_of(piece)));
     }
   }
 
-  void exchange(size_t offset, size_t sequence) {
-    const int host = net_.host();
-    // Except in an all-reduce, a host may only send, and could run ever further ahead of the
-    // others. Waiting for acknowledgements bounds its lead.
-    constexpr size_t kMostChunksAhead = 2;
-    if (call_.collective != Collective::all_reduce && offset / window_ % kMostChunksAhead == 0 &&
-        offset != 0)
-      net_.confirm_delivery();
-    const int root = map_.host_of(call_.root);
-    const Slices slices = slices_at(offset);
-    const auto result_of = [&](int owner) {
-      return Bytes(staging_.result(sequence) + (slices.first(owner) * element_),
-                   slices.count(owner) * element_);
-    };
-    const auto post_result = [&](const Message& message) {
-      post(message, result_of(message.owner));
-    };
+  void collect(const InFlight& chunk) const {
+    for_each_window(chunk, [&](int rank, size_t at) {
+      if (rank != net_.rank() && (is_direct_ || !shape_.out.per_rank)) return;
+      const Bytes out = window(call_.out.block(rank), chunk.offset, chunk.window_bytes);
+      const Caching caching = net_.team().caching_for(call_);
+      if (!is_direct_)
+        return copy({staged(layout_.results, 0, chunk.index) + at, out.size()}, out.data(), caching);
+      if (!shape_.reduces)
+        copy(window(call_.in.block(rank), chunk.offset, out.size()), out.data(), caching);
+    });
+  }
 
-    if (shape_.reduces) {
-      finish_own_slice(slices, offset, sequence, result_of(host).data());
-    } else if (shape_.in.root_only) {
-      from_root(host, root, slices, post_result);
-      net_.complete();
+  // ---- The leader's exchange with other hosts.
+
+  size_t element_of(Subtree ranks) const { return size_of(reducer_.type_of(ranks)); }
+
+  // Memory that lasts for depth() steps.
+  std::byte* take_work(size_t bytes) { return std::exchange(work_, work_ + bytes); }
+
+  // Where `slice` lies in the caller's own input or output.
+  template <class Operand>
+  auto* in_place(const Operand& operand, const Chunk& chunk, const Slice& slice) const {
+    if (plan_.has_blocks()) return operand.block(map_.leader_of(slice.owner)).data() + chunk.offset;
+    return operand.block(0).data() + chunk.offset + (slice.first * plan_.element_bytes());
+  }
+
+  Bytes result_of(const InFlight& chunk, const Slice& slice) const {
+    const size_t bytes = slice.count * plan_.element_bytes();
+    if (!is_direct_ || (shape_.out.root_only && net_.host() != plan_.root_host()))
+      return {staged(layout_.results, 0, chunk.index) + (slice.first * plan_.element_bytes()), bytes};
+    // A host that only sends a slice sends it from its input.
+    const bool is_source =
+        !shape_.reduces && net_.host() == (shape_.rooted() ? plan_.root_host() : slice.owner);
+    if (is_source) return {const_cast<std::byte*>(in_place(call_.in, chunk, slice)), bytes};
+    return {in_place(call_.out, chunk, slice), bytes};
+  }
+
+  void exchange(size_t time) {
+    uint64_t& started = started_by_[time % plan_.depth()];
+    net_.complete(started);
+    work_ = staged(layout_.work, 0, time);
+    const std::vector<Phase>& phases = plan_.phases();
+    for (size_t next = 0; next <= phases.size(); ++next) {
+      InFlight* chunk = at(time, next * plan_.depth());
+      if (chunk == nullptr) continue;
+      if (next == 0 && shape_.reduces) hold_own_partials(*chunk);
+      if (next > 0 && phases[next - 1].kind == Phase::Kind::up)
+        reduce_held(*chunk, phases[next - 1].level);
+      if (next < phases.size()) start_phase(*chunk, phases[next]);
     }
-    if (shape_.in.per_rank) return;
-    const auto wants = [&](int other) {
-      return shape_.out.root_only ? other == root : !shape_.in.root_only || other != root;
+    started = net_.started();
+  }
+
+  void hold_own_partials(InFlight& chunk) const {
+    for (size_t index = 0; index < chunk.slices.size(); ++index) {
+      const Slice& slice = chunk.slices[index];
+      for (size_t lane = 0; slice.count != 0 && lane < pieces().size(); ++lane) {
+        const Subtree piece = pieces()[lane];
+        chunk.held.push_back({index, piece,
+                              is_direct_ ? in_place(call_.in, chunk, slice)
+                                         : staged(layout_.partials, lane, chunk.index) +
+                                               (slice.first * element_of(piece))});
+      }
+    }
+  }
+
+  // Partial results are sent in the order in which they are held.
+  void start_phase(InFlight& chunk, Phase phase) {
+    size_t next_held = 0;
+    const auto start = [&](const Message& message) {
+      const int peer = map_.leader_of(message.peer);
+      const Slice& slice = chunk.slices[message.slice];
+      if (phase.kind != Phase::Kind::up) {
+        const Bytes result = result_of(chunk, slice);
+        return message.is_send ? net_.send(peer, result) : net_.receive(peer, result);
+      }
+      const size_t bytes = slice.count * element_of(message.part);
+      if (!message.is_send) {
+        std::byte* inbox = take_work(bytes);
+        chunk.held.push_back({message.slice, message.part, inbox});
+        return net_.receive(peer, {inbox, bytes});
+      }
+      while (chunk.held[next_held].slice != message.slice) ++next_held;
+      net_.send(peer, {std::exchange(chunk.held[next_held++].data, nullptr), bytes});
     };
-    from_owners(host, slices, wants, post_result);
-    net_.complete();
+    for_each_message(tree_, phase, net_.host(), plan_.root_host(), chunk.slices, start);
+    std::erase_if(chunk.held, [](const Partial& partial) { return partial.data == nullptr; });
   }
 
-  void finish_own_slice(const Slices& slices, size_t offset, size_t sequence, std::byte* result) {
-    const int host = net_.host();
-    const size_t stride = slices.count(host) * size_of(accumulator_of(call_.dtype));
-    const auto slice_of = [&](int piece, int owner) {
-      const Subtree ranks = map_.pieces()[piece];
-      const size_t element = size_of(reducer_.type_of(ranks));
-      std::byte* start = map_.host_of(ranks.first) == host
-                             ? staging_.partial(local_rank_of(ranks.first), sequence) +
-                                   (slices.first(owner) * element)
-                             : staging_.inbox() + (piece * stride);
-      return Bytes(start, slices.count(owner) * element);
-    };
-    to_owners(map_, host, slices, [&](const Message& message) {
-      post(message, slice_of(message.piece, message.owner));
-    });
-    net_.complete();
-    data_.clear();
-    for (int piece = 0; piece < std::ssize(map_.pieces()); ++piece)
-      data_.push_back(slice_of(piece, host).data());
-    if (reads_in_place())
-      data_[map_.pieces_on(host)[0]] =
-          call_.in.block(0).data() + offset + (slices.first(host) * element_);
-    reducer_.fold(map_.pieces(), data_, 0, slices.count(host), result);
-  }
-
-  void post(const Message& message, Bytes data) const {
-    message.is_send ? net_.send(message.peer, data) : net_.receive(message.peer, data);
-  }
-
-  void collect(size_t offset, size_t sequence) {
-    const Caching caching = net_.team().caching_for(call_);
-    lay_out(offset, [&](int rank, size_t at) {
-      if (!shape_.out.per_rank && rank != net_.rank()) return;
-      const Bytes out = window(call_.out.block(rank), offset, window_);
-      copy({staging_.result(sequence) + at, out.size()}, out.data(), caching);
-    });
+  // Replaces the partial results of the parts of this host's group with those of the whole group.
+  void reduce_held(InFlight& chunk, int level) {
+    std::vector<Partial> held = std::exchange(chunk.held, {});
+    std::ranges::sort(held, {}, [](const Partial& it) { return std::pair(it.slice, it.ranks.first); });
+    for (auto next = held.begin(); next != held.end();) {
+      const size_t index = next->slice;
+      const Slice& slice = chunk.slices[index];
+      for (const Subtree node : tree_.partials(level, net_.host())) {
+        parts_.clear();
+        data_.clear();
+        for (int covered = 0; covered < node.count; covered += next++->ranks.count) {
+          parts_.push_back(next->ranks);
+          data_.push_back(next->data);
+        }
+        const bool is_final = level == tree_.top_level();
+        std::byte* out =
+            is_final ? result_of(chunk, slice).data() : take_work(slice.count * element_of(node));
+        reducer_.fold(parts_, data_, 0, slice.count, out);
+        if (!is_final) chunk.held.push_back({index, node, out});
+      }
+    }
   }
 
   NetContext& net_;
   const HostMap& map_;
-  const NetStaging& staging_;
+  const HostTree& tree_;
   const Call& call_;
   const Shape& shape_;
   Reducer reducer_;
-  size_t element_;
-  size_t window_;
-  size_t chunks_;
-  bool is_alone_ = false;  // whether this rank forms a piece (see HostMap) by itself
+  ChunkPlan plan_;
+  ChunkPlan::Layout layout_;
+  bool is_direct_;
+  size_t exchange_steps_;
+  std::vector<InFlight> in_flight_;
+  std::vector<uint64_t> started_by_;  // NetContext::started() after each of the last steps
+  std::byte* work_ = nullptr;
   std::vector<Subtree> parts_;
   std::vector<const std::byte*> data_;
 };

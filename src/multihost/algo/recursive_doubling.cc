@@ -5,6 +5,8 @@
 namespace unisono::internal {
 namespace {
 
+static_assert(kSummaryBytes <= kMaxMessageBytes);
+
 struct RecordHead {
   Subtree ranks;
   uint64_t bytes;
@@ -106,8 +108,9 @@ const std::byte* RecursiveDoubling::exchange_with_hosts(const Call& call, const 
     merge_into_ours(net_.team().sources());
   }
   for (const Step& step : steps_) {
-    if (step.sends) net_.send(step.peer, {ours, summary_header(ours).bytes});
-    if (step.receives) net_.receive(step.peer, {theirs, kSummaryBytes});
+    const int peer = net_.map().leader_of(step.peer);
+    if (step.sends) net_.send(peer, {ours, summary_header(ours).bytes});
+    if (step.receives) net_.receive(peer, {theirs, kSummaryBytes});
     net_.complete();
     if (step.is_final) return theirs;
     if (step.receives) merge_into_ours(std::array<const std::byte*, 2>{ours, theirs});

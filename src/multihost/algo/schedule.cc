@@ -4,15 +4,6 @@
 namespace unisono::internal {
 namespace {
 
-int count_hosts(const Slices& slices) { return static_cast<int>(slices.bounds.size()) - 1; }
-
-// Each host starts with its nearest neighbours, so that the hosts do not all send to the same one
-// first.
-void for_each_pair(int host, int hosts, FunctionRef<void(int to, int from)> visit) {
-  for (int distance = 1; distance < hosts; ++distance)
-    visit((host + distance) % hosts, (host + hosts - distance) % hosts);
-}
-
 int count_surplus(int hosts) {
   return hosts - static_cast<int>(std::bit_floor(static_cast<unsigned>(hosts)));
 }
@@ -59,39 +50,75 @@ size_t most_partials_in_a_step(const HostMap& map) {
   return most;
 }
 
-Slices Slices::even(size_t count, int hosts, std::optional<int> idle) {
-  const size_t owners = hosts - (idle ? 1 : 0);
-  Slices slices;
-  slices.bounds.reserve(hosts + 1);
-  for (int host = 0; host <= hosts; ++host)
-    slices.bounds.push_back(count * (host - (idle && host > *idle ? 1 : 0)) / owners);
-  return slices;
-}
-
-void to_owners(const HostMap& map, int host, const Slices& slices, Post post) {
-  for_each_pair(host, map.hosts(), [&](int to, int from) {
-    for (const int piece : map.pieces_on(from)) {
-      if (slices.count(host) != 0) post({from, false, host, piece});
+HostTree::HostTree(const HostMap& map) : map_(map), levels_(1) {
+  for (int host = 0; host < map.hosts(); ++host) {
+    std::vector<Subtree>& own = levels_[0].partials.emplace_back();
+    for (const int piece : map.pieces_on(host)) own.push_back(map.pieces()[piece]);
+  }
+  for (int level = 1; levels_.back().span < map.hosts(); ++level) {
+    const int span = level == 1 ? kFirstRadix : kRadix * levels_.back().span;
+    Level& next = levels_.emplace_back(Level{span});
+    for (int first = 0; first < map.hosts(); first += span) {
+      std::vector<Subtree> parts;
+      for_each_part(level, first, [&](int part) {
+        std::ranges::copy(partials(level - 1, part), std::back_inserter(parts));
+      });
+      std::ranges::sort(parts, {}, &Subtree::first);
+      std::vector<Subtree>& merged = next.partials.emplace_back();
+      for (const Subtree part : parts) append_subtree(merged, part, map.ranks());
+      // At level 1, at least one of the parts is the holder's own.
+      const size_t held =
+          parts.size() - (level == 1 ? 1 : 0) + (span < map.hosts() ? merged.size() : 0);
+      size_t& most = next.held_by_size[group_size(level, first)];
+      most = std::max(most, held);
     }
-    for (const int piece : map.pieces_on(host)) {
-      if (slices.count(to) != 0) post({to, true, to, piece});
-    }
-  });
+  }
 }
 
-void from_root(int host, int root, const Slices& slices, Post post) {
-  if (host != root && slices.count(host) != 0) post({root, false, host});
-  if (host != root) return;
-  for_each_pair(host, count_hosts(slices), [&](int to, int /*from*/) {
-    if (slices.count(to) != 0) post({to, true, to});
-  });
+int HostTree::holder(int level, int host, int owner) const {
+  const int first = first_host(level, host);
+  const int size = group_size(level, host);
+  return first + ((((owner - first) % size) + size) % size);
 }
 
-void from_owners(int host, const Slices& slices, FunctionRef<bool(int)> wants, Post post) {
-  for_each_pair(host, count_hosts(slices), [&](int to, int from) {
-    if (slices.count(from) != 0 && wants(host)) post({from, false, from});
-    if (slices.count(host) != 0 && wants(to)) post({to, true, host});
-  });
+void HostTree::for_each_part(int level, int host, FunctionRef<void(int)> visit) const {
+  const int first = first_host(level, host);
+  for (int part = first; part < first + group_size(level, host); part += levels_[level - 1].span)
+    visit(part);
+}
+
+size_t HostTree::most_partials_held(size_t slices) const {
+  size_t total = 0;
+  for (const Level& level : levels_) {
+    size_t most = 0;
+    for (const auto& [size, held] : level.held_by_size)
+      most = std::max(most, (slices + size - 1) / size * held);
+    total += most;
+  }
+  return total;
+}
+
+void for_each_message(const HostTree& tree, Phase phase, int host, int root,
+                      std::span<const Slice> slices, FunctionRef<void(const Message&)> visit) {
+  for (size_t index = 0; index < slices.size(); ++index) {
+    const int owner = slices[index].owner;
+    const auto pass = [&](int from, int to, Subtree part = {}) {
+      if (from != to && (host == from || host == to))
+        visit({host == from ? to : from, host == from, index, part});
+    };
+    if (slices[index].count == 0) continue;
+    if (phase.kind == Phase::Kind::from_root) pass(root, owner);
+    if (phase.kind == Phase::Kind::to_root) pass(owner, root);
+    if (phase.level == 0) continue;
+
+    const int upper = tree.holder(phase.level, host, owner);
+    const auto connect = [&](int part) {
+      const int lower = tree.holder(phase.level - 1, part, owner);
+      if (phase.kind == Phase::Kind::down) return lower != root ? pass(upper, lower) : void();
+      for (const Subtree partial : tree.partials(phase.level - 1, part)) pass(lower, upper, partial);
+    };
+    host == upper ? tree.for_each_part(phase.level, host, connect) : connect(host);
+  }
 }
 
 }  // namespace unisono::internal

@@ -1,7 +1,7 @@
 // The communication patterns between hosts, as pure functions: which host sends what to which.
 #pragma once
 
-#include <optional>
+#include <map>
 #include <vector>
 
 #include "core/function_ref.hpp"
@@ -25,37 +25,84 @@ std::vector<Step> doubling_steps(int host, int hosts);
 // The most partial results of a reduction that any one of doubling_steps() carries.
 size_t most_partials_in_a_step(const HostMap& map);
 
-// ---- Large calls, a chunk at a time. Each host owns a slice of the chunk.
+// ---- Large calls. The data is cut into slices, and each slice travels along a tree of hosts whose
+// root is the slice's owner.
 
-// Host h owns the elements from bounds[h] up to bounds[h + 1].
-struct Slices {
-  // Splits `count` elements as evenly as possible. The host `idle` gets none.
-  static Slices even(size_t count, int hosts, std::optional<int> idle = std::nullopt);
+// At level 0 each host is a group of its own. A group of level 1 has 8 consecutive hosts, and each
+// level above joins 4 groups, until one has all hosts. One host of a group, its holder, handles a
+// slice for the whole group. Slices with neighbouring owners have different holders, which spreads
+// the work, and no slice is ever cut, so messages keep their size as hosts are added.
+class HostTree {
+ public:
+  static constexpr int kFirstRadix = 8;
+  static constexpr int kRadix = 4;
 
-  size_t first(int host) const { return bounds[host]; }
-  size_t count(int host) const { return bounds[host + 1] - bounds[host]; }
+  explicit HostTree(const HostMap& map);
 
-  std::vector<size_t> bounds;
+  const HostMap& map() const { return map_; }
+  int top_level() const { return static_cast<int>(levels_.size()) - 1; }
+
+  // In these three, the group is the one that has `host` at `level`.
+  int holder(int level, int host, int owner) const;
+  // The partial results that the group's ranks reduce to, in rank order.
+  const std::vector<Subtree>& partials(int level, int host) const {
+    return levels_[level].partials[host / levels_[level].span];
+  }
+  // Calls `visit` with the first host of each of the group's parts, one level down.
+  void for_each_part(int level, int host, FunctionRef<void(int)> visit) const;
+
+  // At most how many partial results of one slice each a host receives or computes, over all levels,
+  // for `slices` slices with consecutive owners. The final results are not counted.
+  size_t most_partials_held(size_t slices) const;
+
+ private:
+  struct Level {
+    int span = 1;  // hosts in each group but the last
+    std::vector<std::vector<Subtree>> partials = {};
+    std::map<int, size_t> held_by_size = {};  // most_partials_held(1), by the size of the group
+  };
+
+  int first_host(int level, int host) const { return host - (host % levels_[level].span); }
+  int group_size(int level, int host) const {
+    return std::min(levels_[level].span, map_.hosts() - first_host(level, host));
+  }
+
+  const HostMap& map_;
+  std::vector<Level> levels_;
 };
 
-// One send or receive of the slice that the host `owner` owns. The slice is never empty.
+// A run of elements within a chunk.
+struct Slice {
+  int owner;
+  size_t first;
+  size_t count;
+};
+
+// One step of a slice's way.
+struct Phase {
+  enum class Kind : uint8_t {
+    up,         // partial results go from the holders one level down to the holder at `level`
+    down,       // the result goes the other way
+    from_root,  // the call's root sends to the owner
+    to_root,    // the owner sends to the call's root
+  };
+
+  Kind kind;
+  int level = 0;
+};
+
+// One send or receive. It is never empty.
 struct Message {
   int peer;
   bool is_send;
-  int owner;
-  int piece = 0;  // in to_owners(), the piece whose partial result the slice belongs to
+  size_t slice;
+  Subtree part = {};  // on the way up: which partial result
 };
 
-using Post = FunctionRef<void(const Message&)>;
-
-// Each function below posts the messages of one step, which are all in flight together. Any two
-// hosts post the messages between them in the same order, so sends match receives.
-
-// Every owner gets its slice of every partial result.
-void to_owners(const HostMap& map, int host, const Slices& slices, Post post);
-// Every owner gets its slice from `root`.
-void from_root(int host, int root, const Slices& slices, Post post);
-// Every host for which `wants` holds gets the slices of all owners.
-void from_owners(int host, const Slices& slices, FunctionRef<bool(int)> wants, Post post);
+// Lists the messages of `host` in one phase. Any two hosts list the messages between them in the
+// same order, so sends match receives. `root` is the host of the call's root, or else -1. On the way
+// down it gets nothing, since it has the data.
+void for_each_message(const HostTree& tree, Phase phase, int host, int root,
+                      std::span<const Slice> slices, FunctionRef<void(const Message&)> visit);
 
 }  // namespace unisono::internal

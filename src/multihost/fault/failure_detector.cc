@@ -45,7 +45,7 @@ FailureDetector::~FailureDetector() {
       send_control(rank, {ControlKind::leaving});
     }
     const Deadline deadline(kTimeToSpread);
-    for (Backoff backoff; !engine_.locked_transport().control_sends_done() && !deadline.expired();
+    for (Backoff backoff; !engine_.locked_transport().has_sent_all(Traffic::control) && !deadline.expired();
          backoff.pause())
       progress();
   });
@@ -99,7 +99,7 @@ std::optional<int> FailureDetector::monitor_of(int host) const {
 
 void FailureDetector::send_control(int rank, ControlHeader head, ConstBytes body) {
   if (presence_of(rank) == Presence::joined)
-    engine_.locked_transport().send_control(rank, as_wire(head), body);
+    engine_.locked_transport().send_message({rank, Traffic::control}, as_wire(head), body);
 }
 
 void FailureDetector::request_status(int rank, uint64_t call) {
@@ -159,7 +159,8 @@ void FailureDetector::on_status_reply(int host, ConstBytes states) {
   }
 }
 
-void FailureDetector::on_control_message(int from, ConstBytes message) {
+void FailureDetector::on_message(Route route, ConstBytes message) {
+  const int from = route.peer;
   const auto head = take<ControlHeader>(message);
   if (head.kind == ControlKind::status_request) send_status(from, head.value);
   if (head.kind == ControlKind::status_reply) on_status_reply(map_.host_of(from), message);

@@ -60,7 +60,7 @@ class FailureDetector final : public RemoteRanks, private ProgressEngine::Handle
     bool is_informed = false;
   };
 
-  void on_control_message(int from, ConstBytes message) override;
+  void on_message(Route route, ConstBytes message) override;
   void on_peer_lost(int rank) override { mark_gone(rank, Presence::dead); }
   void run_periodic_work() override;
 

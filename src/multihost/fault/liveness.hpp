@@ -1,9 +1,9 @@
 // Detects the death of a rank on another host, even while no call is waiting for that rank.
 //
 // Each rank listens on a TCP port, and accepts no connection while it runs. A monitor's connection
-// waits in the listen queue, and the kernel resets it when the process ends. UCX's connections
-// cannot serve this purpose: a forked child keeps them open, and over RDMA they notice a death only
-// after a time-out.
+// waits in the listen queue, and the kernel resets it when the process ends. The transport
+// cannot serve this purpose: a forked child keeps UCX's connections open, and over RDMA they notice
+// a death only after a time-out.
 #pragma once
 
 #include <string>

@@ -1,5 +1,5 @@
-// The control messages: everything that ranks on different hosts exchange, except the bulk data of
-// collectives. Each is a ControlHeader and a body.
+// The messages that ranks on different hosts exchange as control traffic. Each is a ControlHeader
+// and a body.
 #pragma once
 
 #include "shm/layout.hpp"
@@ -7,13 +7,10 @@
 namespace unisono::internal {
 
 enum class ControlKind : uint8_t {
-  // Point-to-point traffic, handled by a RemoteChannel. These kinds must come first.
-  envelope,  // an Envelope, and an eager message's data
-  slot,      // the data of the next slot of `fifo`
-  receipt,   // a RemoteChannel::Receipt
+  // Handled by a RemoteChannel. These kinds must come first.
+  credit,    // `value` is the RemoteChannel's total of credit returned
   mismatch,  // two Envelopes: what was sent, and what the receive wanted
 
-  delivered,       // acknowledges the collective data received since the last `delivered`
   status_request,  // `value` is the RankState::last_call that the sender waits in, or 0
   status_reply,    // a RankSnapshot for each rank of the sender's host
   death,           // rank `value` has died
@@ -24,8 +21,7 @@ enum class ControlKind : uint8_t {
 
 struct ControlHeader {
   ControlKind kind;
-  uint8_t fifo = 0;
-  std::array<uint8_t, 6> unused = {};
+  std::array<uint8_t, 7> unused = {};
   uint64_t value = 0;
 };
 

@@ -1,15 +1,15 @@
-// Replaces the UCX transport in a build without UCX. Opening a transport throws `unsupported`.
+// Replaces the UCX transport in a build without UCX. Opening it throws `unsupported`.
 #include "multihost/transport/transport.hpp"
 
 namespace unisono::internal {
 
-std::string Transport::library_version() {
+std::string ucx_name() {
   throw Error(Code::unsupported,
-              "this Unisono was built without UCX, which joins hosts: " UNISONO_WHY_NO_UCX);
+              "this Unisono was built without UCX, which RDMA needs: " UNISONO_WHY_NO_UCX);
 }
 
-std::unique_ptr<Transport> Transport::open(const Interface& /*interface*/, int /*rank*/) {
-  library_version();
+std::unique_ptr<Transport> open_ucx_transport(const Interface& /*interface*/, int /*rank*/) {
+  ucx_name();
   return nullptr;
 }
 

@@ -38,15 +38,14 @@ Channel& ProgressEngine::channel_to(int rank) {
   return locked_channel(rank);
 }
 
-void ProgressEngine::on_control_message(int from, ConstBytes message) {
-  if (from < 0 || from >= member_.size()) return;
+void ProgressEngine::on_message(Route from, ConstBytes message) {
+  if (from.peer < 0 || from.peer >= member_.size()) return;
   const auto cause = caught([&] {
+    if (from.traffic == Traffic::transfers) return locked_channel(from.peer).on_envelope(message);
     ConstBytes body = message;
     const auto head = take<ControlHeader>(body);
-    if (head.kind <= ControlKind::mismatch)
-      return locked_channel(from).on_control_message(head, body);
-    if (head.kind != ControlKind::delivered) return handler_->on_control_message(from, message);
-    ++acks_received_[from];
+    if (head.kind > ControlKind::mismatch) return handler_->on_message(from, message);
+    locked_channel(from.peer).on_control_message(head, body);
   });
   if (cause) fail_with(*cause);
 }

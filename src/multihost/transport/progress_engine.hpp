@@ -29,8 +29,8 @@ class ProgressEngine : private Transport::Listener {
   ProgressEngine& operator=(const ProgressEngine&) = delete;
   ~ProgressEngine() { stop(); }
 
-  // Starts the background thread. `handler` gets every control message except `delivered` and those
-  // of a RemoteChannel.
+  // Starts the background thread. `handler` gets every control message except those of a
+  // RemoteChannel.
   void start(Handler& handler);
   void stop();
 
@@ -41,8 +41,6 @@ class ProgressEngine : private Transport::Listener {
   }
   // For callers that already hold the transport's lock, such as the handler.
   Transport& locked_transport() { return *transport_; }
-  // How many `delivered` messages have come from `rank`. The caller must hold the transport's lock.
-  uint64_t acks_from(int rank) { return acks_received_[rank]; }
 
   // These three implement the RemoteRanks methods of the same names.
   Channel& channel_to(int rank);
@@ -50,7 +48,7 @@ class ProgressEngine : private Transport::Listener {
   void add_sleepers(int count);
 
  private:
-  void on_control_message(int from, ConstBytes message) override;
+  void on_message(Route from, ConstBytes message) override;
   void on_peer_lost(int rank) override { handler_->on_peer_lost(rank); }
   RemoteChannel& locked_channel(int rank);
   void fail_with(const Error& cause);
@@ -63,7 +61,6 @@ class ProgressEngine : private Transport::Listener {
   std::mutex mutex_;
   std::unique_ptr<Transport> transport_;
   std::map<int, RemoteChannel> channels_;
-  std::map<int, uint64_t> acks_received_;
   // Whether a waiting thread has called progress() since the background thread last checked.
   bool was_driven_ = false;
   std::atomic<int> sleepers_{0};

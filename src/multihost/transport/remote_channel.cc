@@ -1,26 +1,41 @@
-// Point-to-point traffic and its flow control, over control messages.
+// Point-to-point traffic with another host, and its flow control.
 #include "multihost/transport/remote_channel.hpp"
 
 #include "net/wire.hpp"
-#include "reduce/reduce.hpp"
 
 namespace unisono::internal {
+namespace {
+
+constexpr size_t kMostEagerBytes = 64 << 10;
+// The most that a receiver buffers for one sender.
+constexpr size_t kEagerCredit = 256 << 10;
+
+size_t credit_for(size_t bytes) { return std::max<size_t>(bytes, 4 << 10); }
+
+// A message has the layout of a Cell, whose stamp carries the total of credit returned.
+struct RemoteCell {
+  uint64_t credit_returned;
+  Envelope envelope;
+};
+static_assert(sizeof(RemoteCell) == sizeof(Cell));
+
+// Sets how far `transfer` has got, given how far its route has. Returns whether that is further.
+bool note_position(BulkTransfer& transfer, Mark position) {
+  transfer.is_done = position >= transfer.mark;
+  return std::exchange(transfer.position, position) != position || transfer.is_done;
+}
+
+}  // namespace
+
+void RemoteChannel::on_envelope(ConstBytes message) {
+  ConstBytes rest = message;
+  credit_regained_ = std::max(credit_regained_, take<RemoteCell>(rest).credit_returned);
+  cells_.emplace_back(message.begin(), message.end());
+}
 
 void RemoteChannel::on_control_message(const ControlHeader& head, ConstBytes body) {
-  if (head.kind == ControlKind::envelope) {
-    std::vector<std::byte>& cell = cells_.emplace_back(offsetof(Cell, envelope));
-    cell.insert(cell.end(), body.begin(), body.end());
-    if (take<Envelope>(body).kind != Envelope::Kind::eager) return;
-    ++ours_.arrived;
-    send_receipt();
-  } else if (head.kind == ControlKind::slot) {
-    Fifo& fifo = member_.segment().fifo(member_.local_rank(), head.fifo % kFifos);
-    copy(window(body, 0, Fifo::kSlotBytes), fifo.slot(fifo.slots_written, Fifo::kSlotBytes));
-    ++fifo.slots_written;
-    ++ours_.arrived;
-  } else if (head.kind == ControlKind::receipt) {
-    theirs_ = take<Receipt>(body);
-    if (head.fifo < kFifos) ++slots_read_.at(head.fifo);
+  if (head.kind == ControlKind::credit) {
+    credit_regained_ = std::max(credit_regained_, head.value);
   } else if (!report_) {
     const auto sent = take<Envelope>(body);
     report_.emplace(sent, take<Envelope>(body));
@@ -28,35 +43,36 @@ void RemoteChannel::on_control_message(const ControlHeader& head, ConstBytes bod
   }
 }
 
-void RemoteChannel::send_receipt(uint8_t fifo) {
-  transport_.send_control(peer_, as_wire(ControlHeader{ControlKind::receipt, fifo}),
-                          as_wire(ours_));
-}
-
-// The peer reports its matches in batches of kRingCells, so the limit is one batch more than a
-// shared-memory ring holds.
 bool RemoteChannel::may_send_eagerly(size_t bytes) {
-  constexpr size_t kEagerBytes = 4096;
   const std::scoped_lock lock(mutex_);
-  return bytes <= kEagerBytes && eager_sent_ - theirs_.eager_matched < 2 * kRingCells;
+  return bytes <= kMostEagerBytes &&
+         credit_taken_ + credit_for(bytes) <= credit_regained_ + kEagerCredit;
 }
 
-void RemoteChannel::note_eager_matched() {
+// Credit usually goes back with an envelope. Alone, it must travel as control traffic, because the
+// peer may have ended: see tcp_transport.cc.
+void RemoteChannel::note_eager_matched(size_t bytes) {
   const std::scoped_lock lock(mutex_);
-  if (++ours_.eager_matched % kRingCells == 0) send_receipt();
+  credit_owed_ += credit_for(bytes);
+  if (credit_owed_ - credit_returned_ < kEagerCredit / 2) return;
+  credit_returned_ = credit_owed_;
+  transport_.send_message({route_.peer, Traffic::control},
+                          as_wire(ControlHeader{.kind = ControlKind::credit, .value = credit_owed_}));
 }
 
 bool RemoteChannel::push(const Envelope& envelope, ConstBytes data) {
-  const std::pair head(ControlHeader{ControlKind::envelope}, envelope);
   const std::scoped_lock lock(mutex_);
-  transport_.send_control(peer_, std::as_bytes(std::span(&head, 1)), data);
-  if (envelope.kind == Envelope::Kind::eager) ++eager_sent_, ++data_sent_;
+  credit_returned_ = credit_owed_;
+  last_mark_ = transport_.send_message(route_, as_wire(RemoteCell{credit_owed_, envelope}), data);
+  if (envelope.kind == Envelope::Kind::eager) credit_taken_ += credit_for(data.size());
   return true;
 }
 
 Cell* RemoteChannel::peek() {
   const std::scoped_lock lock(mutex_);
-  return cells_.empty() ? nullptr : reinterpret_cast<Cell*>(cells_.front().data());
+  if (!cells_.empty()) return reinterpret_cast<Cell*>(cells_.front().data());
+  transport_.expect_message(route_);
+  return nullptr;
 }
 
 void RemoteChannel::pop() {
@@ -64,29 +80,46 @@ void RemoteChannel::pop() {
   cells_.pop_front();
 }
 
-bool RemoteChannel::write_slot(uint8_t fifo, uint64_t slot, size_t /*slot_bytes*/,
-                               ConstBytes piece) {
+// Both ranks start their transfers in the order of the grants, so sends match receives.
+void RemoteChannel::start_sending(BulkTransfer& send) {
   const std::scoped_lock lock(mutex_);
-  if (slot == 0) slots_read_.at(fifo) = 0;
-  if (slot - slots_read_.at(fifo) == Fifo::kSlots) return false;
-  transport_.send_control(peer_, as_wire(ControlHeader{ControlKind::slot, fifo}), piece);
-  ++data_sent_;
-  return true;
+  if (!send.data.empty()) send.mark = transport_.send(route_, send.data);
 }
 
-void RemoteChannel::note_slot_read(uint8_t fifo) {
+void RemoteChannel::start_receiving(BulkTransfer& receive) {
   const std::scoped_lock lock(mutex_);
-  send_receipt(fifo);
+  if (!receive.data.empty()) receive.mark = transport_.receive(route_, receive.data);
+}
+
+bool RemoteChannel::send_some(BulkTransfer& send) {
+  const std::scoped_lock lock(mutex_);
+  return note_position(send, transport_.progress_on(route_).sent);
+}
+
+bool RemoteChannel::receive_some(BulkTransfer& receive) {
+  const std::scoped_lock lock(mutex_);
+  return note_position(receive, transport_.progress_on(route_).received);
+}
+
+void RemoteChannel::withdraw() {
+  const std::scoped_lock lock(mutex_);
+  transport_.withdraw(Traffic::transfers);
 }
 
 bool RemoteChannel::has_delivered(uint64_t mark) {
   const std::scoped_lock lock(mutex_);
-  return theirs_.arrived >= mark;
+  return transport_.progress_on(route_).delivered >= mark;
+}
+
+bool RemoteChannel::may_yet_receive() {
+  const std::scoped_lock lock(mutex_);
+  return transport_.may_yet_receive(route_);
 }
 
 void RemoteChannel::report_mismatch(const MismatchReport& report) {
   const std::scoped_lock lock(mutex_);
-  transport_.send_control(peer_, as_wire(ControlHeader{ControlKind::mismatch}),
+  transport_.send_message({route_.peer, Traffic::control},
+                          as_wire(ControlHeader{ControlKind::mismatch}),
                           as_wire(std::array{report.first, report.second}));
 }
 

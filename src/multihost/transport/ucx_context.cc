@@ -7,13 +7,13 @@
 
 #include <csignal>
 #include <filesystem>
-#include <fstream>
 #include <map>
 #include <vector>
 
 #include "core/errors.hpp"
 #include "core/scope_exit.hpp"
 #include "core/text.hpp"
+#include "multihost/transport/transport.hpp"
 #include "os/library.hpp"
 #include "os/shared_by_id.hpp"
 
@@ -74,7 +74,7 @@ Library open_ucx(bool with_memory_hooks) {
   const ScopeExit afterwards([&] {
     if (!with_memory_hooks) unsetenv("UCX_MEM_EVENTS");
   });
-  return {"UCX, which joins hosts,", "libucp.so.0",
+  return {"UCX, which RDMA needs,", "libucp.so.0",
           "Install libucx0 with apt, or ucx from conda-forge"};
 }
 
@@ -159,23 +159,6 @@ std::atomic<int>& contexts_here() {
   return per_process<Count>().value;
 }
 
-// Returns ",device:port" for each active RDMA port, for appending to UCX_NET_DEVICES.
-std::string active_rdma_ports() {
-  namespace files = std::filesystem;
-  std::string names;
-  std::error_code ignored;
-  for (const auto& device : files::directory_iterator("/sys/class/infiniband", ignored)) {
-    for (const auto& port : files::directory_iterator(device.path() / "ports", ignored)) {
-      std::string state;
-      std::getline(std::ifstream(port.path() / "state"), state);
-      if (state.ends_with(" ACTIVE"))
-        names += fmt::format(",{}:{}", device.path().filename().string(),
-                             port.path().filename().string());
-    }
-  }
-  return names;
-}
-
 // Applies Unisono's settings, except where the user or the site has set the same variable.
 void configure(ucp_config_t* config, const Interface& interface) {
   const auto set = [&](const std::string& group, const std::string& name,
@@ -204,7 +187,7 @@ void configure(ucp_config_t* config, const Interface& interface) {
     caught([&] { set("TCP_", "BRIDGE_ENABLE", "y"); });
   // A blocking connect to a host that is cut off would outlast every deadline.
   set("TCP_", "CONN_NB", "y");
-  // Segments of this size move half a pipeline chunk in one system call. The send and receive sizes
+  // Segments of this size move one piece of bulk data in one system call. The send and receive sizes
   // must suit each other, so neither is set if the user has set one.
   if (site_setting(ucx(), "TCP_TX_SEG_SIZE") || site_setting(ucx(), "TCP_RX_SEG_SIZE")) return;
   set("TCP_", "TX_SEG_SIZE", "260K");

@@ -13,52 +13,11 @@
 #include <cstring>
 #include <map>
 
+#include "multihost/transport/spares.hpp"
 #include "os/imports.hpp"
 #include "os/shared_by_id.hpp"
 
 namespace unisono::internal {
-
-// Descriptors and address space that the process holds back, so that a rank that has run out can
-// still connect to other hosts and tell them. Thread-safe.
-class Spares {
- public:
-  void refill() {
-    const std::scoped_lock lock(mutex_);
-    while (held_.size() < kCount) {
-      Fd spare(eventfd(0, EFD_CLOEXEC));
-      if (!spare) throw shortage_error();
-      held_.push_back(std::move(spare));
-    }
-    if (memory_.data() == nullptr) memory_ = Mapping(Fd(), kBytes);
-  }
-
-  void release_memory() {
-    const std::scoped_lock lock(mutex_);
-    memory_ = {};
-  }
-
-  // Closes one, unless fewer than `keep` would be left.
-  bool release(size_t keep) {
-    const std::scoped_lock lock(mutex_);
-    if (held_.size() <= keep) return false;
-    held_.pop_back();
-    return true;
-  }
-
-  // Closes `socket`, but keeps its number taken, by a descriptor that never becomes readable.
-  void replace(int socket) {
-    const std::scoped_lock lock(mutex_);
-    dup3(held_.front().get(), socket, O_CLOEXEC);
-  }
-
- private:
-  static constexpr size_t kCount = 10;
-  static constexpr size_t kBytes = 16 << 20;
-
-  std::mutex mutex_;
-  std::vector<Fd> held_;
-  Mapping memory_;
-};
 
 namespace {
 
@@ -194,8 +153,8 @@ ucs_status_t hooked_grow_pool(void* pool, size_t* bytes, void** chunk) noexcept 
 
 UcxMonitor::UcxMonitor(Interface interface)
     : interface_(std::move(interface)),
-      spares_(shared_by_id<Spares>(Token(), [] { return std::make_shared<Spares>(); })) {
-  spares_->refill();
+      spares_(Spares::refilled()) {
+  spares_->reserve_memory();
 }
 
 void UcxMonitor::note_shortage(int number) noexcept {

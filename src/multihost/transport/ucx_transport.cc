@@ -1,32 +1,53 @@
-// The Transport over UCX: one worker per rank. Bulk data is tagged with the sender's rank, and all
-// control messages share one tag.
+// The Transport over UCX: one worker per rank. Bulk data is tagged with its route, and all messages
+// share one tag.
 //
-// Control messages are not UCX active messages, because those start with a handshake between
-// endpoints, and UCX 1.13 aborts the process if a peer dies during the handshake. Eager tagged
-// messages over TCP need no handshake.
+// UCX cannot take back a buffer that it has been given, and pins each one for RDMA. So bulk data
+// outside the registered range goes through buffers of the transport's own. A send's completion is
+// only local, and the end of the process would lose the data, so the receiver acknowledges it.
+//
+// Messages are not UCX active messages, because those start with a handshake between endpoints, and
+// UCX 1.13 aborts the process if a peer dies during the handshake. Eager tagged messages over TCP
+// need no handshake.
 #include <algorithm>
 #include <array>
 #include <cstring>
 #include <deque>
 #include <map>
 #include <mutex>
+#include <set>
 
 #include "core/backoff.hpp"
 #include "core/errors.hpp"
 #include "multihost/transport/transport.hpp"
 #include "multihost/transport/ucx_context.hpp"
+#include "net/wire.hpp"
 #include "os/process.hpp"
+#include "reduce/reduce.hpp"
 
 namespace unisono::internal {
 namespace {
 
-constexpr ucp_tag_t kControlTag = kMaxRanks;
+constexpr ucp_tag_t kMessageTag = 0;
 
-// Precedes each control message, so that the receiver can restore the order. A short message may
-// finish arriving before a longer one that was sent first.
+ucp_tag_t bulk_tag(int sender, Traffic traffic) {
+  return (static_cast<ucp_tag_t>(traffic) << 32) + sender;
+}
+
+// Bulk data travels in pieces, of which each direction of a route has a few in flight.
+constexpr size_t kPieceBytes = 256 << 10;
+constexpr size_t kPiecesInFlight = 4;
+static_assert(kPieceBytes >= kMaxMessageBytes);
+
+// Precedes each message, so that the receiver can restore the order. A short message may finish
+// arriving before a longer one that was sent first.
 struct SequenceHeader {
+  enum class Kind : uint8_t { message, message_ack, piece_ack };
+
   int32_t from;
   uint32_t number;
+  Traffic traffic;
+  Kind kind;
+  uint16_t unused = 0;
 };
 
 void leak_worker(std::initializer_list<std::shared_ptr<void>> parts) {
@@ -63,22 +84,22 @@ class UcxTransport final : public Transport {
     const UcxScope scope(*monitor_);
     bool is_quiescent = false;
     caught([&] {
-      for (const Request& request : bulk_) {
-        if (request.is_receive && request.handle != nullptr)
-          ucx().ucp_request_cancel(worker_.get(), request.handle);
+      for (const auto& [route, flow] : flows_) {
+        for (const Piece& piece : flow.in.pieces) {
+          if (UCS_PTR_IS_PTR(piece.handle)) ucx().ucp_request_cancel(worker_.get(), piece.handle);
+        }
       }
       if (quiesce()) close_endpoints();
       is_quiescent = quiesce();
       if (is_quiescent) discard_late_messages();
     });
-    for (const std::deque<Request>* requests : {&bulk_, &others_, &arriving_}) {
-      for (const Request& request : *requests) {
-        if (is_quiescent && request.handle != nullptr) ucx().ucp_request_free(request.handle);
-      }
-    }
-    if (!is_quiescent) caught([&] { leak_worker({worker_, context_, monitor_}); });
+    if (is_quiescent) free_requests();
+    if (!is_quiescent) caught([&] { leak_worker({worker_, context_, monitor_, buffers_}); });
     worker_.reset();
-    if (registration_ != nullptr) ucx().ucp_mem_unmap(context_.get(), registration_);
+    if (registered_.handle != nullptr) ucx().ucp_mem_unmap(context_.get(), registered_.handle);
+    for (const OwnBuffer& buffer : *buffers_) {
+      if (is_quiescent) ucx().ucp_mem_unmap(context_.get(), buffer.region.handle);
+    }
     context_.reset();
   }
 
@@ -99,45 +120,34 @@ class UcxTransport final : public Transport {
     addresses_[rank] = std::move(address);
   }
 
-  // The context has no registration cache, so UCX would otherwise register for each transfer.
   void register_memory(Bytes memory) override {
     const UcxScope scope(*monitor_);
-    ucp_mem_map_params_t wanted{};
-    wanted.field_mask = UCP_MEM_MAP_PARAM_FIELD_ADDRESS | UCP_MEM_MAP_PARAM_FIELD_LENGTH;
-    wanted.address = memory.data();
-    wanted.length = memory.size();
-    UNISONO_UCX(ucp_mem_map, context_.get(), &wanted, &registration_);
-    registered_ = memory;
+    registered_ = register_region(memory);
   }
 
-  void send(int to, ConstBytes data) override {
-    const UcxScope scope(*monitor_);
-    const ucp_request_param_t how = parameters_for(data);
-    if (ucp_ep_h endpoint = endpoint_of(to))
-      track(bulk_, {ucx().ucp_tag_send_nbx(endpoint, data.data(), data.size(), rank_, &how), to});
+  Mark send(Route to, ConstBytes data) override {
+    return post(to, &Flow::out, {const_cast<std::byte*>(data.data()), data.size()});
   }
+  Mark receive(Route from, Bytes data) override { return post(from, &Flow::in, data); }
 
-  void receive(int from, Bytes data) override {
-    const UcxScope scope(*monitor_);
-    const ucp_request_param_t how = parameters_for(data);
-    track(bulk_, {ucx().ucp_tag_recv_nbx(worker_.get(), data.data(), data.size(), from,
-                                         ~ucp_tag_t{0}, &how),
-                  from, true});
-  }
-
-  bool is_idle() override {
-    while (!bulk_.empty() && has_ended(bulk_.front())) bulk_.pop_front();
-    return bulk_.empty() && !monitor_->is_short();
-  }
-
-  std::vector<int> awaited() override {
-    std::vector<int> ranks;
-    for (Request& request : bulk_) {
-      if (!has_ended(request)) ranks.push_back(request.peer);
+  void withdraw(Traffic traffic) override {
+    for (auto& [route, flow] : flows_) {
+      if (route.traffic != traffic) continue;
+      flow.in.waiting.clear();
+      flow.out.waiting.clear();
+      for (Piece& piece : flow.in.pieces) piece.data = {};
     }
-    std::ranges::sort(ranks);
-    ranks.erase(std::unique(ranks.begin(), ranks.end()), ranks.end());
-    return ranks;
+  }
+
+  // A message is copied at once, so it counts as sent, but only behind the bulk data before it.
+  RouteProgress progress_on(Route route) override {
+    const Flow& flow = flows_[route];
+    const Mark sent = flow.out.is_idle() ? flow.out.posted : flow.out.done;
+    Mark delivered = sent;
+    for (const std::deque<Mark>* starts : {&flow.unacked_messages, &flow.unacked_pieces}) {
+      if (!starts->empty()) delivered = std::min(delivered, starts->front());
+    }
+    return {sent, delivered, flow.in.done};
   }
 
   std::vector<int> known_peers() const override {
@@ -153,38 +163,39 @@ class UcxTransport final : public Transport {
     return lost_.empty() ? std::nullopt : std::optional(lost_[0]);
   }
 
-  void send_control(int to, ConstBytes head, ConstBytes body) override {
+  Mark send_message(Route to, ConstBytes head, ConstBytes body) override {
     const UcxScope scope(*monitor_);
-    ucp_ep_h endpoint = endpoint_of(to);
-    if (endpoint == nullptr) return;
-    const SequenceHeader sequence{rank_, peers_[to].next_to_send++};
-    Request request{nullptr, to};
-    request.message.reserve(sizeof(sequence) + head.size() + body.size());
-    for (const ConstBytes part : {ConstBytes(std::as_bytes(std::span(&sequence, 1))), head, body})
-      request.message.insert(request.message.end(), part.begin(), part.end());
-    const ucp_request_param_t how = parameters_for({});
-    request.handle = ucx().ucp_tag_send_nbx(endpoint, request.message.data(),
-                                            request.message.size(), kControlTag, &how);
-    track(others_, std::move(request));
+    send_sequenced(to, SequenceHeader::Kind::message, head, body);
+    if (to.traffic == Traffic::control) return 0;
+    Flow& flow = flows_[to];
+    flow.unacked_messages.push_back(flow.out.posted);
+    return ++flow.out.posted;
   }
 
-  bool control_sends_done() override {
-    for (Request& request : others_) has_ended(request);
-    std::erase_if(others_, [](const Request& request) { return request.handle == nullptr; });
-    return others_.empty();
+  bool has_sent_all(Traffic /*traffic*/) override {
+    std::erase_if(sending_, [&](Request& request) {
+      poll_request(request.handle, request.peer);
+      return request.handle == nullptr;
+    });
+    return sending_.empty();
   }
 
   bool progress(Listener* listener) override {
     const UcxScope scope(*monitor_);
     bool moved = ucx().ucp_worker_progress(worker_.get()) != 0;
-    if (!others_.empty()) control_sends_done();
+    if (!sending_.empty()) has_sent_all(Traffic::control);
+    receive_messages(moved);
+    std::erase_if(busy_, [&](Route route) {
+      Flow& flow = flows_[route];
+      moved |= advance(route, flow);
+      return flow.in.is_idle() && flow.out.is_idle();
+    });
     if (monitor_->is_short() && !std::exchange(has_reported_shortage_, true))
       throw monitor_->shortage();
     if (listener == nullptr) return moved;
-    receive_control_messages();
     moved |= !received_.empty() || !lost_.empty();
     for (; !received_.empty(); received_.pop_front())
-      listener->on_control_message(received_.front().first, received_.front().second);
+      listener->on_message(received_.front().first, received_.front().second);
     for (const int rank : std::exchange(lost_, {})) listener->on_peer_lost(rank);
     return moved;
   }
@@ -195,7 +206,7 @@ class UcxTransport final : public Transport {
   }
 
  private:
-  using ControlBytes = std::vector<std::byte>;
+  using MessageBytes = std::vector<std::byte>;
 
   struct Peer {
     UcxTransport* transport = nullptr;
@@ -205,23 +216,171 @@ class UcxTransport final : public Transport {
     // The sequence numbers start just below the wrap-around, so that every test exercises it.
     uint32_t next_to_send = UINT32_MAX - 3;
     uint32_t next_to_deliver = next_to_send;
-    std::map<uint32_t, ControlBytes> out_of_order;
+    std::map<uint32_t, MessageBytes> out_of_order;
   };
 
   struct Request {
     void* handle;  // null once the request has ended
     int peer;
-    bool is_receive = false;
-    bool is_broken = false;
-    ControlBytes message = {};
+    MessageBytes message = {};
   };
+
+  struct Region {
+    Bytes memory;
+    ucp_mem_h handle = nullptr;
+  };
+
+  struct OwnBuffer {
+    Mapping mapping;
+    Region region;
+  };
+
+  struct Piece {
+    Bytes data;        // the caller's
+    OwnBuffer* own;    // null if `data` is registered
+    Mark end;
+    void* handle = nullptr;
+    bool is_broken = false;  // and so unfinished for good
+  };
+
+  struct Direction {
+    bool is_idle() const { return waiting.empty() && pieces.empty(); }
+
+    std::deque<std::pair<Bytes, Mark>> waiting;  // what UCX has yet to be given, and its end
+    std::deque<Piece> pieces;
+    Mark posted = 0;
+    Mark done = 0;
+  };
+
+  // The state of one route.
+  struct Flow {
+    Direction in;
+    Direction out;
+    // Where each starts.
+    std::deque<Mark> unacked_messages;
+    std::deque<Mark> unacked_pieces;
+  };
+
+  // ---- Bulk data.
+
+  // The context has no registration cache, so UCX would otherwise register for each transfer.
+  Region register_region(Bytes memory) {
+    ucp_mem_map_params_t wanted{};
+    wanted.field_mask = UCP_MEM_MAP_PARAM_FIELD_ADDRESS | UCP_MEM_MAP_PARAM_FIELD_LENGTH;
+    wanted.address = memory.data();
+    wanted.length = memory.size();
+    Region region{memory};
+    UNISONO_UCX(ucp_mem_map, context_.get(), &wanted, &region.handle);
+    return region;
+  }
+
+  OwnBuffer* take_buffer() {
+    if (free_buffers_.empty()) {
+      Mapping mapping(Fd(), kPieceBytes);
+      const Region region = register_region({mapping.data(), mapping.bytes()});
+      return &buffers_->emplace_back(OwnBuffer{std::move(mapping), region});
+    }
+    OwnBuffer* buffer = free_buffers_.back();
+    free_buffers_.pop_back();
+    return buffer;
+  }
+
+  Mark post(Route route, Direction Flow::* way, Bytes data) {
+    const UcxScope scope(*monitor_);
+    Flow& flow = flows_[route];
+    const Mark end = (flow.*way).posted += data.size();
+    (flow.*way).waiting.emplace_back(data, end);
+    busy_.insert(route);
+    advance(route, flow);
+    return end;
+  }
+
+  bool advance(Route route, Flow& flow) {
+    bool moved = false;
+    while (true) {
+      while (!flow.in.waiting.empty() && flow.in.pieces.size() < kPiecesInFlight)
+        start_receive(route, next_piece(flow.in));
+      while (!flow.out.waiting.empty() && flow.unacked_pieces.size() < kPiecesInFlight)
+        start_send(route, flow, next_piece(flow.out));
+      if (!finish_piece(route, flow.in, true) && !finish_piece(route, flow.out, false)) return moved;
+      moved = true;
+    }
+  }
+
+  Piece& next_piece(Direction& direction) {
+    auto& [rest, end] = direction.waiting.front();
+    const Bytes data = window(rest, 0, kPieceBytes);
+    const bool is_registered = reinterpret_cast<uintptr_t>(data.data()) -
+                                   reinterpret_cast<uintptr_t>(registered_.memory.data()) <
+                               registered_.memory.size();
+    OwnBuffer* own = is_registered ? nullptr : take_buffer();
+    rest = rest.subspan(data.size());
+    Piece& piece = direction.pieces.emplace_back(Piece{data, own, end - rest.size()});
+    if (rest.empty()) direction.waiting.pop_front();
+    return piece;
+  }
+
+  static std::byte* start_of(const Piece& piece) {
+    return piece.own != nullptr ? piece.own->mapping.data() : piece.data.data();
+  }
+
+  ucp_request_param_t parameters_for(const Piece& piece) const {
+    ucp_request_param_t how = host_parameters();
+    how.op_attr_mask |= UCP_OP_ATTR_FIELD_MEMH;
+    how.memh = piece.own != nullptr ? piece.own->region.handle : registered_.handle;
+    return how;
+  }
+
+  void start_send(Route to, Flow& flow, Piece& piece) {
+    flow.unacked_pieces.push_back(piece.end - piece.data.size());
+    copy(piece.data, start_of(piece));
+    const ucp_request_param_t how = parameters_for(piece);
+    if (ucp_ep_h endpoint = endpoint_of(to.peer))
+      piece.handle = ucx().ucp_tag_send_nbx(endpoint, start_of(piece), piece.data.size(),
+                                            bulk_tag(rank_, to.traffic), &how);
+  }
+
+  void start_receive(Route from, Piece& piece) {
+    const ucp_request_param_t how = parameters_for(piece);
+    piece.handle = ucx().ucp_tag_recv_nbx(worker_.get(), start_of(piece), piece.data.size(),
+                                          bulk_tag(from.peer, from.traffic), ~ucp_tag_t{0}, &how);
+  }
+
+  // A send that has failed counts as sent: the peer may have taken the data and ended.
+  bool finish_piece(Route route, Direction& direction, bool is_receive) {
+    if (direction.pieces.empty()) return false;
+    Piece& piece = direction.pieces.front();
+    piece.is_broken |= !poll_request(piece.handle, route.peer) && is_receive;
+    if (piece.handle != nullptr || piece.is_broken) return false;
+    if (is_receive) {
+      copy({start_of(piece), piece.data.size()}, piece.data.data());
+      send_sequenced(route, SequenceHeader::Kind::piece_ack);
+    }
+    if (piece.own != nullptr) free_buffers_.push_back(piece.own);
+    direction.done = piece.end;
+    direction.pieces.pop_front();
+    return true;
+  }
+
+  // ---- Shutting down.
+
+  void free_requests() {
+    const auto release = [](const auto& requests) {
+      for (const auto& request : requests) {
+        if (UCS_PTR_IS_PTR(request.handle)) ucx().ucp_request_free(request.handle);
+      }
+    };
+    release(sending_);
+    release(arriving_);
+    for (const auto& [route, flow] : flows_) release(flow.in.pieces), release(flow.out.pieces);
+  }
 
   // Drives the worker until a flush finds nothing to do. Returns false if that takes over 200 ms.
   bool quiesce() {
     const ucp_request_param_t plain{};
     for (const Deadline deadline(Millis(200)); !deadline.expired();) {
       void* flush = ucx().ucp_worker_flush_nbx(worker_.get(), &plain);
-      if (flush == nullptr && control_sends_done()) return true;
+      if (flush == nullptr && has_sent_all(Traffic::control)) return true;
       for (Backoff backoff; !deadline.expired();) {
         const bool moved = ucx().ucp_worker_progress(worker_.get()) != 0;
         if (!UCS_PTR_IS_PTR(flush) || ucx().ucp_request_check_status(flush) != UCS_INPROGRESS)
@@ -240,18 +399,18 @@ class UcxTransport final : public Transport {
     forced.flags = UCP_EP_CLOSE_FLAG_FORCE;
     for (auto& [rank, peer] : peers_) {
       if (peer.endpoint != nullptr)
-        track(others_, {ucx().ucp_ep_close_nbx(peer.endpoint, &forced), rank});
+        sending_.push_back({ucx().ucp_ep_close_nbx(peer.endpoint, &forced), rank});
     }
   }
 
   // Peers that leave at the same time say so, and UCX would print a warning for each such message
   // that is never received. A long message is left, because receiving it could need the peer.
   void discard_late_messages() {
-    const ucp_request_param_t how = parameters_for({});
+    const ucp_request_param_t how = host_parameters();
     std::array<std::byte, 256> ignored;
     ucp_tag_recv_info_t found{};
     const auto probe = [&](int remove) {
-      return ucx().ucp_tag_probe_nb(worker_.get(), kControlTag, ~ucp_tag_t{0}, remove, &found);
+      return ucx().ucp_tag_probe_nb(worker_.get(), kMessageTag, ~ucp_tag_t{0}, remove, &found);
     };
     while (probe(0) != nullptr && found.length <= ignored.size()) {
       void* request =
@@ -260,13 +419,29 @@ class UcxTransport final : public Transport {
     }
   }
 
-  void receive_control_messages() {
-    const ucp_request_param_t how = parameters_for({});
+  // ---- Messages.
+
+  void send_sequenced(Route to, SequenceHeader::Kind kind, ConstBytes head = {},
+                      ConstBytes body = {}) {
+    ucp_ep_h endpoint = endpoint_of(to.peer);
+    if (endpoint == nullptr) return;
+    const SequenceHeader sequence{rank_, peers_[to.peer].next_to_send++, to.traffic, kind};
+    Request& request = sending_.emplace_back(Request{nullptr, to.peer});
+    request.message.reserve(sizeof(sequence) + head.size() + body.size());
+    for (const ConstBytes part : {as_wire(sequence), head, body})
+      request.message.insert(request.message.end(), part.begin(), part.end());
+    const ucp_request_param_t how = host_parameters();
+    request.handle = ucx().ucp_tag_send_nbx(endpoint, request.message.data(),
+                                            request.message.size(), kMessageTag, &how);
+  }
+
+  void receive_messages(bool& moved) {
+    const ucp_request_param_t how = host_parameters();
     ucp_tag_recv_info_t found{};
     while (ucp_tag_message_h probed =
-               ucx().ucp_tag_probe_nb(worker_.get(), kControlTag, ~ucp_tag_t{0}, 1, &found)) {
+               ucx().ucp_tag_probe_nb(worker_.get(), kMessageTag, ~ucp_tag_t{0}, 1, &found)) {
       Request& request = arriving_.emplace_back(
-          Request{.handle = nullptr, .peer = -1, .message = ControlBytes(found.length)});
+          Request{.handle = nullptr, .peer = -1, .message = MessageBytes(found.length)});
       request.handle = ucx().ucp_tag_msg_recv_nbx(worker_.get(), request.message.data(),
                                                   found.length, probed, &how);
     }
@@ -277,23 +452,37 @@ class UcxTransport final : public Transport {
       if (status == UCS_INPROGRESS) return false;
       if (is_request) ucx().ucp_request_free(request.handle);
       if (status == UCS_ERR_NO_MEMORY) monitor_->note_shortage(ENOMEM);
-      if (status == UCS_OK && request.message.size() > sizeof(SequenceHeader))
-        enqueue_in_order(request.message);
+      if (status == UCS_OK && request.message.size() >= sizeof(SequenceHeader))
+        take_in_order(request.message);
+      moved = true;
       return true;
     });
   }
 
-  void enqueue_in_order(ConstBytes bytes) {
-    SequenceHeader sequence{};
-    std::memcpy(&sequence, bytes.data(), sizeof(sequence));
+  void take_in_order(const MessageBytes& arrived) {
+    ConstBytes bytes = arrived;
+    const auto sequence = take<SequenceHeader>(bytes);
     Peer& peer = peers_[sequence.from];
-    peer.out_of_order.emplace(sequence.number,
-                              ControlBytes(bytes.begin() + sizeof(sequence), bytes.end()));
-    while (auto next = peer.out_of_order.extract(peer.next_to_deliver)) {
-      received_.emplace_back(sequence.from, std::move(next.mapped()));
-      ++peer.next_to_deliver;
-    }
+    peer.out_of_order.emplace(sequence.number, arrived);
+    for (; auto next = peer.out_of_order.extract(peer.next_to_deliver); ++peer.next_to_deliver)
+      take_message(next.mapped());
   }
+
+  void take_message(ConstBytes bytes) {
+    using Kind = SequenceHeader::Kind;
+    const auto sequence = take<SequenceHeader>(bytes);
+    const Route from{sequence.from, sequence.traffic};
+    if (sequence.kind == Kind::message) {
+      received_.emplace_back(from, MessageBytes(bytes.begin(), bytes.end()));
+      if (from.traffic != Traffic::control) send_sequenced(from, Kind::message_ack);
+      return;
+    }
+    Flow& flow = flows_[from];
+    auto& unacked = sequence.kind == Kind::piece_ack ? flow.unacked_pieces : flow.unacked_messages;
+    if (!unacked.empty()) unacked.pop_front();
+  }
+
+  // ---- Endpoints and requests.
 
   static void on_error(void* peer, ucp_ep_h /*endpoint*/, ucs_status_t status) {
     UcxTransport& transport = *static_cast<Peer*>(peer)->transport;
@@ -329,36 +518,24 @@ class UcxTransport final : public Transport {
     return peer.is_lost ? nullptr : peer.endpoint;
   }
 
-  ucp_request_param_t parameters_for(ConstBytes data) const {
+  static ucp_request_param_t host_parameters() {
     ucp_request_param_t how{};
     how.op_attr_mask = UCP_OP_ATTR_FIELD_MEMORY_TYPE;
     how.memory_type = UCS_MEMORY_TYPE_HOST;
-    if (reinterpret_cast<uintptr_t>(data.data()) - reinterpret_cast<uintptr_t>(registered_.data()) <
-        registered_.size()) {
-      how.op_attr_mask |= UCP_OP_ATTR_FIELD_MEMH;
-      how.memh = registration_;
-    }
     return how;
   }
 
-  void track(std::deque<Request>& requests, Request request) {
-    if (UCS_PTR_IS_ERR(request.handle)) mark_broken(request, UCS_PTR_STATUS(request.handle));
-    if (request.handle != nullptr || request.is_broken) requests.push_back(std::move(request));
-  }
-
-  void mark_broken(Request& request, ucs_status_t status) {
-    request.handle = nullptr;
-    request.is_broken = request.is_receive;
-    mark_lost(request.peer, status);
-  }
-
-  bool has_ended(Request& request) {
-    if (request.handle == nullptr) return !request.is_broken;
-    const ucs_status_t status = ucx().ucp_request_check_status(request.handle);
-    if (status == UCS_INPROGRESS) return false;
-    ucx().ucp_request_free(std::exchange(request.handle, nullptr));
-    if (status != UCS_OK) mark_broken(request, status);
-    return !request.is_broken;
+  // `handle` is what a call of UCX returned. If the operation has ended, sets it to null. Returns
+  // false if the operation has failed.
+  bool poll_request(void*& handle, int peer) {
+    const bool is_request = UCS_PTR_IS_PTR(handle);
+    const ucs_status_t status =
+        is_request ? ucx().ucp_request_check_status(handle) : UCS_PTR_RAW_STATUS(handle);
+    if (status == UCS_INPROGRESS) return true;
+    if (is_request) ucx().ucp_request_free(handle);
+    handle = nullptr;
+    if (status != UCS_OK) mark_lost(peer, status);
+    return status == UCS_OK;
   }
 
   std::shared_ptr<UcxMonitor> monitor_;
@@ -366,25 +543,27 @@ class UcxTransport final : public Transport {
   std::shared_ptr<ucp_worker> worker_;
   int rank_;
   int events_ = -1;
-  Bytes registered_;
-  ucp_mem_h registration_ = nullptr;
+  Region registered_;
+  std::shared_ptr<std::deque<OwnBuffer>> buffers_ = std::make_shared<std::deque<OwnBuffer>>();
+  std::vector<OwnBuffer*> free_buffers_;
   std::vector<std::string> addresses_;
   std::map<int, Peer> peers_;
-  std::deque<Request> bulk_;
-  std::deque<Request> others_;
+  std::map<Route, Flow> flows_;
+  std::set<Route> busy_;
+  std::deque<Request> sending_;
   std::deque<Request> arriving_;
-  std::deque<std::pair<int, ControlBytes>> received_;
+  std::deque<std::pair<Route, MessageBytes>> received_;
   std::vector<int> lost_;
   bool has_reported_shortage_ = false;
 };
 
 }  // namespace
 
-std::string Transport::library_version() {
+std::string ucx_name() {
   return fmt::format("UCX {}.{}", ucx().major, ucx().minor);
 }
 
-std::unique_ptr<Transport> Transport::open(const Interface& interface, int rank) {
+std::unique_ptr<Transport> open_ucx_transport(const Interface& interface, int rank) {
   return std::make_unique<UcxTransport>(interface, rank);
 }
 

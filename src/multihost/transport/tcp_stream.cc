@@ -1,0 +1,169 @@
+// Writes and parses the frames of a TcpStream.
+#include "multihost/transport/tcp_stream.hpp"
+
+#include <sys/socket.h>
+
+#include "net/wire.hpp"
+
+namespace unisono::internal {
+namespace {
+
+// A longer write would leave the peer's data unread, and its own out of the cache, for too long.
+constexpr size_t kMostBytesInAWrite = 512 << 10;
+// Reading ahead saves a system call for a short frame, and costs a long one a copy of this much.
+constexpr size_t kReadAheadBytes = 33 << 10;
+
+}  // namespace
+
+void TcpStream::attach(Fd socket) {
+  socket_ = std::move(socket);
+  disable_nagle(socket_);
+}
+
+Mark TcpStream::enqueue(Send frame) {
+  queued_ += sizeof(Header) + frame.header.bytes;
+  if (!cannot_send_) sends_.push_back(std::move(frame));
+  if (can_write()) write();
+  return queued_;
+}
+
+Mark TcpStream::send(ConstBytes data) { return enqueue({{data.size(), 0}, {data}}); }
+
+Mark TcpStream::send_message(ConstBytes head, ConstBytes body) {
+  const Mark mark = enqueue({{head.size() + body.size(), 1}, {head, body}});
+  if (!has_sends()) return mark;
+  Send& waiting = sends_.back();
+  const auto cause = caught([&] {
+    for (const ConstBytes part : waiting.parts)
+      waiting.copy.insert(waiting.copy.end(), part.begin(), part.end());
+  });
+  waiting.parts = {waiting.copy};
+  if (!cause) return mark;
+  cannot_send_ = true;
+  throw Error(*cause);
+}
+
+Mark TcpStream::receive(Bytes data) {
+  receives_.push_back(data);
+  has_unparsed_ = parsed_ != filled_ || bulk_left_ != 0;
+  return posted_ += data.size();
+}
+
+// The connection stays open, or the peer would take this rank for dead.
+void TcpStream::withdraw() {
+  const auto is_bulk = [](const Send& frame) { return frame.header.is_message == 0; };
+  cannot_send_ |= std::ranges::any_of(sends_, is_bulk);
+  cannot_receive_ |= !receives_.empty();
+  if (cannot_send_) sends_.clear();
+  receives_.clear();
+}
+
+bool TcpStream::advance(OnMessage on_message) {
+  bool moved = can_write() && write();
+  if (has_unparsed_) moved |= parse(on_message);
+  if (!can_read() || !read()) return moved;
+  parse(on_message);
+  return true;
+}
+
+bool TcpStream::write() {
+  std::array<iovec, 48> parts;
+  size_t count = 0;
+  size_t total = 0;
+  size_t skip = front_written_;
+  for (const Send& frame : sends_) {
+    for (const ConstBytes whole : {as_wire(frame.header), frame.parts[0], frame.parts[1]}) {
+      const ConstBytes part = window(whole, skip, kMostBytesInAWrite - total);
+      skip -= std::min(skip, whole.size());
+      if (part.empty()) continue;
+      parts.at(count++) = {const_cast<std::byte*>(part.data()), part.size()};
+      total += part.size();
+    }
+    if (count + 3 > parts.size() || total == kMostBytesInAWrite) break;
+  }
+  msghdr message{};
+  message.msg_iov = parts.data();
+  message.msg_iovlen = count;
+  const ssize_t written = sendmsg(socket_.get(), &message, MSG_NOSIGNAL);
+  if (written < 0) {
+    if (errno == EAGAIN) is_writable_ = false;
+    if (errno == EFAULT || is_shortage(errno)) throw os_error("cannot send");
+    cannot_send_ = errno != EAGAIN;
+    return false;
+  }
+  sent_ += written;
+  front_written_ += written;
+  while (!sends_.empty() && front_written_ >= sizeof(Header) + sends_.front().header.bytes) {
+    front_written_ -= sizeof(Header) + sends_.front().header.bytes;
+    sends_.pop_front();
+  }
+  return true;
+}
+
+// Within a bulk frame, reads only as far as the next header, since more bulk data usually follows.
+bool TcpStream::read() {
+  if (parsed_ != 0) std::memmove(buffer_.data(), buffer_.data() + parsed_, filled_ - parsed_);
+  filled_ -= std::exchange(parsed_, 0);
+  const size_t room = bulk_left_ != 0 ? sizeof(Header) : std::max(kReadAheadBytes, message_bytes_);
+  if (buffer_.size() < room) buffer_.resize(room);
+
+  std::array<iovec, 2> parts{{{bulk_left_ != 0 ? receives_.front().data() : nullptr, bulk_left_},
+                              {buffer_.data() + filled_, room - filled_}}};
+  msghdr message{};
+  message.msg_iov = parts.data();
+  message.msg_iovlen = parts.size();
+  const ssize_t length = bulk_left_ != 0
+                             ? recvmsg(socket_.get(), &message, 0)
+                             : recv(socket_.get(), parts[1].iov_base, parts[1].iov_len, 0);
+  if (length < 0 && errno == EAGAIN) return is_readable_ = false;
+  if (length < 0 && (errno == EFAULT || is_shortage(errno))) throw os_error("cannot receive");
+  if (length <= 0) return cannot_receive_ = true;
+
+  const size_t direct = std::min<size_t>(length, bulk_left_);
+  if (direct != 0) note_received(direct);
+  filled_ += length - direct;
+  return true;
+}
+
+void TcpStream::note_received(size_t bytes) {
+  Bytes& rest = receives_.front();
+  bulk_left_ -= bytes;
+  received_ += bulk_left_ == 0 ? rest.size() : bytes;
+  rest = rest.subspan(bytes);
+  if (bulk_left_ == 0) receives_.pop_front();
+}
+
+bool TcpStream::parse(OnMessage on_message) {
+  has_unparsed_ = false;
+  const size_t start = parsed_;
+  while (true) {
+    ConstBytes rest(buffer_.data() + parsed_, filled_ - parsed_);
+    if (bulk_left_ != 0) {
+      if (receives_.empty()) break;
+      if (bulk_left_ > receives_.front().size())
+        throw Error(Code::system, "another host sent more data than was expected");
+      rest = window(rest, 0, bulk_left_);
+      if (rest.empty()) break;
+      std::memcpy(receives_.front().data(), rest.data(), rest.size());
+      parsed_ += rest.size();
+      note_received(rest.size());
+      continue;
+    }
+    if (rest.size() < sizeof(Header)) break;
+    const auto header = take<Header>(rest);
+    if (header.is_message == 0) {
+      parsed_ += sizeof(Header);
+      bulk_left_ = header.bytes;
+      continue;
+    }
+    if (header.bytes > kMaxMessageBytes)
+      throw Error(Code::system, "a message from another host is too long");
+    message_bytes_ = sizeof(Header) + header.bytes;
+    if (rest.size() < header.bytes) break;
+    parsed_ += std::exchange(message_bytes_, 0);
+    on_message(rest.first(header.bytes));
+  }
+  return parsed_ != start;
+}
+
+}  // namespace unisono::internal

@@ -1,0 +1,86 @@
+// The messages and bulk data of one route, as frames on one TCP connection. The kernel copies bulk
+// data straight from the sender's buffer, and straight to the receiver's.
+#pragma once
+
+#include <deque>
+#include <vector>
+
+#include "multihost/transport/transport.hpp"
+
+namespace unisono::internal {
+
+class TcpStream {
+ public:
+  using OnMessage = FunctionRef<void(ConstBytes)>;
+
+  // Until this is called, sends only queue.
+  void attach(Fd socket);
+  const Fd& socket() const { return socket_; }
+
+  // See Transport for these.
+  Mark send_message(ConstBytes head, ConstBytes body);
+  Mark send(ConstBytes data);
+  Mark receive(Bytes data);
+  void withdraw();
+  RouteProgress progress() const { return {sent_, sent_, received_}; }
+
+  // Makes at most one system call in each direction. Returns whether any bytes moved.
+  bool advance(OnMessage on_message);
+
+  // What epoll has reported, or what the caller means to find out by trying.
+  void assume_readable() { is_readable_ = true; }
+  void assume_writable() { is_writable_ = true; }
+
+  // Whether advance() has something to try.
+  bool can_advance() const { return can_write() || can_read() || has_unparsed_; }
+  bool has_sends() const { return !sends_.empty() && !cannot_send_; }
+  bool has_receives() const { return !receives_.empty() && is_open(); }
+  bool is_open() const { return socket_ && !cannot_receive_; }
+  // Whether more data may come, and would have somewhere to go.
+  bool is_reading() const { return is_open() && (bulk_left_ == 0 || !receives_.empty()); }
+
+ private:
+  struct Header {
+    uint64_t bytes : 63;
+    uint64_t is_message : 1;
+  };
+
+  struct Send {
+    Header header;
+    std::array<ConstBytes, 2> parts;
+    std::vector<std::byte> copy = {};  // of a message that has had to wait
+  };
+
+  bool can_write() const { return socket_ && is_writable_ && has_sends(); }
+  bool can_read() const { return is_readable_ && is_reading(); }
+  Mark enqueue(Send frame);
+  bool write();
+  bool read();
+  bool parse(OnMessage on_message);
+  void note_received(size_t bytes);
+
+  Fd socket_;
+  bool is_writable_ = true;
+  bool is_readable_ = true;
+  bool cannot_send_ = false;
+  bool cannot_receive_ = false;
+
+  std::deque<Send> sends_;
+  size_t front_written_ = 0;  // of the first frame in `sends_`, with its header
+  Mark queued_ = 0;
+  Mark sent_ = 0;
+
+  std::deque<Bytes> receives_;  // the first is cut down to its unfilled part
+  size_t bulk_left_ = 0;        // of the frame that is arriving
+  Mark posted_ = 0;
+  Mark received_ = 0;
+
+  // Bytes that were read before their destination was known, from `parsed_` up to `filled_`.
+  std::vector<std::byte> buffer_;
+  size_t parsed_ = 0;
+  size_t filled_ = 0;
+  size_t message_bytes_ = 0;  // of a message that is only partly in the buffer, with its header
+  bool has_unparsed_ = false;
+};
+
+}  // namespace unisono::internal
