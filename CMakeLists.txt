@@ -9,7 +9,7 @@ endif()
 option(BUILD_TESTING "Build the tests, the examples and the race against MPI" ${PROJECT_IS_TOP_LEVEL})
 option(UNISONO_WERROR "Treat warnings as errors" OFF)
 option(UNISONO_CUDA "Build the GPU backends, if nvcc 12.8 or later is found" ON)
-option(UNISONO_UCX "Build for several hosts, if UCX 1.13 or later is found" ON)
+option(UNISONO_UCX "Build for RDMA, if UCX 1.13 or later is found" ON)
 set(UNISONO_CUDA_ARCHITECTURES 80 90 100 CACHE STRING "GPUs to build for, oldest first")
 set(UNISONO_SANITIZE "" CACHE STRING "Sanitizers to build with, such as address,undefined or thread")
 

@@ -52,7 +52,8 @@ int main(int argc, char** argv) {
   std::deque<Frame> frames;
   std::vector<std::vector<char>> spare;
   while (true) {
-    const auto wait = frames.empty() ? std::chrono::milliseconds(100) : frames[0].due - Clock::now();
+    const auto wait =
+        frames.empty() ? std::chrono::milliseconds(100) : frames[0].due - Clock::now();
     const timespec timeout{0, std::max<long>(wait.count(), 0)};
     ppoll(taps.data(), taps.size(), &timeout, nullptr);
     for (size_t side = 0; side < taps.size(); ++side) {

@@ -4,8 +4,8 @@
 // times from separate runs cannot be compared. The contenders take turns in short bursts, and the
 // result is the median of the ratios of neighbouring bursts.
 //
-// Usage: race [--quick] [--slow-link] ROW... [BYTES...], with the rows of contest_for(). Prints lines
-// of: row, bytes, the baseline's µs, the contender's µs, the ratio.
+// Usage: race [--quick] [--slow-link] ROW... [BYTES...], with the rows of contest_for(). Prints
+// lines of: row, bytes, the baseline's µs, the contender's µs, the ratio.
 #include <sched.h>
 
 #include <cstdio>

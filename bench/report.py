@@ -81,7 +81,9 @@ class Run:
 
     def results(self, table: str) -> list[Result]:
         """Is empty only for a part that the run names as missing."""
-        return [] if table in self.missing else [Result.parse(*r) for r in self.records(table)]
+        if table.removeprefix("delayed ") in self.missing:
+            return []
+        return [Result.parse(*record) for record in self.records(table)]
 
 
 def name_size(size: int) -> str:
@@ -152,6 +154,7 @@ def list_losses(run: Run) -> str:
         "4 ranks": " on 4 ranks",
         "8 ranks": " on 8 ranks",
         "hosts": " across hosts",
+        "delayed hosts": " across a slow link",
         "torch": "",
         "jax": "",
     }
@@ -202,6 +205,7 @@ def write_page(run: Run, path: Path) -> None:
         ddp=example_ratio(run, "ddp"),
         decode=example_ratio(run, "decode"),
         hosts=table("hosts"),
+        delayed=table("delayed hosts"),
         footprint=bullets(run.texts("footprint")) if has_hosts else "Not measured.",
         recovery=bullets(run.texts("recovery")),
     )

@@ -1,5 +1,5 @@
 # UCX is loaded at run time, so only its headers are needed. Without them, UNISONO_WHY_NO_UCX gives the
-# reason and the remedy, which the library repeats to a program that asks for several hosts.
+# reason and the remedy, which the library repeats to a program that asks for UCX.
 set(UNISONO_HAS_UCX OFF)
 
 function(unisono_read_ucx_version folder result)
@@ -21,7 +21,7 @@ find_path(UNISONO_UCX_INCLUDE_DIR ucp/api/ucp_version.h)
 if(NOT UNISONO_UCX_INCLUDE_DIR)
   set(UNISONO_WHY_NO_UCX "UCX's headers were not found. Install UCX ${oldest_ucx} or later \
 (libucx-dev, or conda-forge's ucx), and build again")
-  message(STATUS "Building for one host only: ${UNISONO_WHY_NO_UCX}")
+  message(STATUS "Building without RDMA: ${UNISONO_WHY_NO_UCX}")
   return()
 endif()
 
@@ -29,11 +29,11 @@ unisono_read_ucx_version(${UNISONO_UCX_INCLUDE_DIR} ucx_version)
 if(ucx_version VERSION_LESS oldest_ucx)
   set(UNISONO_WHY_NO_UCX "UCX ${ucx_version} was too old. Install ${oldest_ucx} or later, such as \
 conda-forge's ucx, and build again with its prefix in CMAKE_PREFIX_PATH")
-  message(WARNING "Building for one host only: ${UNISONO_WHY_NO_UCX}")
+  message(WARNING "Building without RDMA: ${UNISONO_WHY_NO_UCX}")
   # A cached folder would hide a newer UCX from the next search.
   unset(UNISONO_UCX_INCLUDE_DIR CACHE)
   return()
 endif()
 
-message(STATUS "Building for several hosts, with UCX ${ucx_version}")
+message(STATUS "Building for RDMA, with UCX ${ucx_version}")
 set(UNISONO_HAS_UCX ON)

@@ -4,7 +4,8 @@
 // 2. Each leader creates its host's segment, and passes the descriptor to the host's other ranks.
 //    Across hosts, each rank also opens its endpoint, and the root builds the table of all
 //    contacts.
-// 3. Each rank joins its segment. The table goes down a binary tree of leaders, over the transport. So the
+// 3. Each rank joins its segment. The table goes down a binary tree of leaders, over the transport.
+// So the
 //    root sends it at most twice, and an interface that does not work shows here.
 // 4. Each leader shares the table with its host, and each rank starts its Network.
 #include "bootstrap/form_group.hpp"
@@ -30,8 +31,8 @@ struct Arrival {
   TransportKind transport;  // that this rank prefers
 };
 
-// The header of the root's answer in step 2. For a leader, the contact of its parent follows, and then
-// each child's rank and contact.
+// The header of the root's answer in step 2. For a leader, the contact of its parent follows, and
+// then each child's rank and contact.
 struct Assignment {
   SegmentSpec segment;
   int32_t parent;  // of a leader in the tree, and otherwise -1
@@ -123,7 +124,8 @@ class GroupForming {
       for (const int rank : std::span(ranks).subspan(1))
         inboxes += encode(decode<Arrival>(reports[rank]).inbox);
       for (const int rank : ranks)
-        answers[rank] = bundle({listed, bootstrap_.tcp_address(), rank == ranks[0] ? inboxes : "", encode(transport)});
+        answers[rank] = bundle(
+            {listed, bootstrap_.tcp_address(), rank == ranks[0] ? inboxes : "", encode(transport)});
     }
     return answers;
   }
@@ -214,7 +216,8 @@ class GroupForming {
       if (!transport.progress(nullptr)) backoff.pause();
       if (const std::optional<int> lost = transport.unreported_lost_peer()) {
         throw Error(Code::peer_lost,
-                    fmt::format("connect: rank {} has died, or {}", *lost, interface_hint()), {*lost});
+                    fmt::format("connect: rank {} has died, or {}", *lost, interface_hint()),
+                    {*lost});
       }
       if (!next_check.expired()) continue;
       bootstrap_.check([&] { return Absence{"connect", {route.peer}, interface_hint()}; });

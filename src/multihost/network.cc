@@ -34,7 +34,8 @@ Interface once_ready(Interface interface, Millis time_left, FunctionRef<void()> 
 
 }  // namespace
 
-Endpoint::Endpoint(TransportKind chosen_kind, Interface chosen, int rank, Millis time_left, FunctionRef<void()> check)
+Endpoint::Endpoint(TransportKind chosen_kind, Interface chosen, int rank, Millis time_left,
+                   FunctionRef<void()> check)
     : kind(chosen_kind),
       interface(once_ready(std::move(chosen), time_left, check)),
       transport(Transport::open(kind, interface, rank)),

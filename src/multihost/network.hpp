@@ -14,7 +14,8 @@ namespace unisono::internal {
 // group forms.
 struct Endpoint {
   // First waits for the interface: see Interface::await_ready().
-  Endpoint(TransportKind chosen_kind, Interface chosen, int rank, Millis time_left, FunctionRef<void()> check);
+  Endpoint(TransportKind chosen_kind, Interface chosen, int rank, Millis time_left,
+           FunctionRef<void()> check);
 
   // The endpoint's addresses and secret, serialised for the other ranks.
   std::string contact() const;

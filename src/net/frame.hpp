@@ -1,5 +1,5 @@
 // The framing of every socket message between ranks, or between a rank and a store. Traffic over
-// UCX does not use it.
+// The transports do not use it.
 //
 // On the wire: five little-endian 32-bit words (magic, kind, argument, key length, value length),
 // the key, and the value. The layout and the numbers of the kinds must never change, so that a TCP

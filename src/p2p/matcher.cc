@@ -15,9 +15,12 @@ using Kind = Envelope::Kind;
 
 Envelope envelope_of(Kind kind, const Operation& operation) {
   const ConstBuffer buffer = operation.transfer.buffer();
-  return {kind,           static_cast<uint8_t>(buffer.dtype()),
-          operation.bulk.fifo, operation.transfer.tag(),
-          buffer.count(), operation.id};
+  return {kind,
+          static_cast<uint8_t>(buffer.dtype()),
+          operation.bulk.fifo,
+          operation.transfer.tag(),
+          buffer.count(),
+          operation.id};
 }
 
 Bytes bytes_of(const Operation& operation) {

@@ -4,7 +4,8 @@
 // A small message is eager: the data travels with its envelope, and the send is then done. A large
 // message uses a rendezvous: the sender first sends only an envelope, the offer. Once a receive
 // matches the offer, the receiver grants the sender one of its FIFOs, and the data flows through
-// that FIFO, or else over the network. No unmatched message holds a FIFO, so no order of posting can deadlock.
+// that FIFO, or else over the network. No unmatched message holds a FIFO, so no order of posting
+// can deadlock.
 #pragma once
 
 #include <bitset>
@@ -21,7 +22,8 @@
 
 namespace unisono::internal {
 
-// The tag of the transfers that a collective across hosts makes within a host. Users' tags are never negative.
+// The tag of the transfers that a collective across hosts makes within a host. Users' tags are
+// never negative.
 inline constexpr int kCollectiveTag = -1;
 
 struct Batch;
@@ -35,7 +37,7 @@ struct Operation {
   bool* moved;  // set whenever the operation makes progress
   int peer;     // any_source until a message is matched
   bool is_done = false;
-  uint64_t id = 0;  // of its offer; for a receive that has no message yet, its place in line
+  uint64_t id = 0;    // of its offer; for a receive that has no message yet, its place in line
   BulkTransfer bulk;  // an eager send uses only its mark
   std::optional<Error> error;
   Operation* next = nullptr;  // in the OperationQueue that holds it

@@ -5,7 +5,7 @@
 
 namespace unisono::internal {
 
-Partition::Partition(std::span<const int> labels) : fewest_ranks_(static_cast<int>(labels.size())) {
+Partition::Partition(std::span<const int> labels) {
   std::map<int, int> set_by_label;
   for (const int label : labels) {
     const auto [entry, is_new] = set_by_label.emplace(label, sets());
@@ -17,7 +17,6 @@ Partition::Partition(std::span<const int> labels) : fewest_ranks_(static_cast<in
     std::vector<Subtree> forest;
     for (const int rank : own) append_subtree(forest, {rank, 1}, ranks());
     pieces_.insert(pieces_.end(), forest.begin(), forest.end());
-    fewest_ranks_ = std::min(fewest_ranks_, static_cast<int>(own.size()));
   }
   std::ranges::sort(pieces_, {}, &Subtree::first);
   pieces_in_.resize(sets());

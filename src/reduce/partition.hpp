@@ -21,7 +21,6 @@ class Partition {
   // In ascending order.
   const std::vector<int>& ranks_in(int set) const { return ranks_[set]; }
   int leader_of(int set) const { return ranks_[set][0]; }
-  int fewest_ranks() const { return fewest_ranks_; }
 
   // A piece is a largest subtree of the reduction tree whose ranks are all in one set. A set
   // contributes one partial result for each of its pieces. The list is in rank order.
@@ -34,7 +33,6 @@ class Partition {
   std::vector<std::vector<int>> ranks_;
   std::vector<Subtree> pieces_;
   std::vector<std::vector<int>> pieces_in_;
-  int fewest_ranks_;
 };
 
 }  // namespace unisono::internal

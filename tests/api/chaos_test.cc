@@ -243,7 +243,14 @@ TEST(Chaos, OnOneHost) { run_jobs(nullptr, 100); }
 TEST(Chaos, AcrossHosts) {
   REQUIRE_HOSTS();
   const Hosts hosts(3);
-  run_jobs(&hosts, 25);
+  run_jobs(&hosts, 15);
+}
+
+TEST(Chaos, AcrossHostsThatLosePackets) {
+  REQUIRE_HOSTS();
+  const Hosts hosts(3);
+  for (const int host : {0, 1, 2}) hosts.drop(host, "numgen random mod 100 < 1");
+  run_jobs(&hosts, 10);
 }
 
 TEST(Soak, NothingGrowsOverTenThousandConnects) {

@@ -80,6 +80,32 @@ TEST_F(HostsFailure, ARankMayEndAfterItsLastCallThoughPacketsAreLost) {
   }
 }
 
+// Until rank 0 has ended, its data cannot arrive. The news of its end can.
+TEST_F(HostsFailure, DataArrivesAfterItsSenderHasEnded) {
+  for (const bool is_send : {false, true}) {
+    Hosts hosts(2);
+    const Gate ended;
+    const Child mender([&] {
+      ended.await();
+      hosts.shell(1, "sleep 0.2; nft flush ruleset");
+    });
+    hosts.over("tcp").run({0, 1}, [&](Communicator& comm) {
+      std::vector<int> values(1000, comm.rank());
+      const auto pass = [&] {
+        if (!is_send) return void(comm.broadcast(values, 0));
+        comm.rank() == 0 ? void(comm.send(values, 1)) : void(comm.recv(values, 0));
+      };
+      pass();
+      comm.barrier();
+      std::ranges::fill(values, comm.rank() + 7);
+      if (comm.rank() == 0) hosts.drop(1, "ip length > 500");
+      pass();
+      if (comm.rank() == 0) ended.open(), die();
+      EXPECT_THAT(values, testing::Each(7));
+    });
+  }
+}
+
 TEST_F(HostsFailure, AFrozenRankIsNamedOnEveryOther) {
   const Hosts hosts(3);
   for (const auto& [victim, work] : {std::pair{2, 0}, {3, 1}, {4, 1}, {2, 2}}) {

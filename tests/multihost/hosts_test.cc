@@ -4,6 +4,7 @@
 #include <dlfcn.h>
 
 #include <csignal>
+#include <numeric>
 
 #include "core/errors.hpp"
 #include "support/conformance.hpp"
@@ -45,7 +46,7 @@ TEST_P(AcrossHosts, CallsOfSeveralChunks) {
     conformance::all_forms(conformance::on_host(comm), 9001);
     conformance::several_chunks(conformance::on_host(comm), 640 << 10, comm.size());
     const SymmetricTrials symmetric(comm, 8 << 20);
-    conformance::all_forms(conformance::on_host(comm), 9001);
+    conformance::all_forms(conformance::on_host(comm), 19'001);
   });
 }
 
@@ -53,7 +54,7 @@ TEST_P(AcrossHosts, EveryDTypeAndOp) {
   run([](Communicator& comm) {
     conformance::every_dtype_and_op(conformance::on_host(comm));
     conformance::every_dtype_and_op([&](Scenario scenario) {
-      scenario.count = (40'000 / size_of(scenario.dtype)) + 1;
+      scenario.count = (70'000 / size_of(scenario.dtype)) + 1;
       if (scenario.seed % 7 == 0) check(comm, scenario);
     });
   });
@@ -65,9 +66,48 @@ TEST_P(AcrossHosts, SplitIntoPartsOnOneHostOrSeveral) {
     Communicator across_hosts =
         comm.split(comm.size() > 2 && comm.rank() == 1 ? no_color : 0, -comm.rank());
     comm = {};
-    EXPECT_THAT(one_host.to_string(), testing::Not(testing::HasSubstr("UCX")));
+    EXPECT_THAT(one_host.to_string(), testing::Not(testing::HasSubstr("hosts")));
     expect_usable(one_host);
     if (across_hosts) conformance::all_forms(conformance::on_host(across_hosts), 9001);
+  });
+}
+
+// The tree of hosts has a second level from 9 hosts on, and a third from 33.
+TEST(ManyHosts, GiveTheReferencesBits) {
+  REQUIRE_HOSTS();
+  Layout one_each(34);
+  std::iota(one_each.begin(), one_each.end(), 0);
+  for (const Layout& layout : {Layout{0, 0, 1, 2, 3, 4, 4, 4, 5, 6, 7, 8, 9, 1, 10}, one_each}) {
+    Hosts(layout.back() + 1).run(layout, [](Communicator& comm) {
+      for (const Collective collective : all_collectives()) {
+        const size_t count = shape_of(collective).in.per_rank || shape_of(collective).out.per_rank
+                                 ? 1001
+                                 : (comm.size() < 32 ? 300'001 : 20'001);
+        check(comm, {.collective = collective, .count = count, .seed = 1});
+      }
+    });
+  }
+}
+
+TEST(Traffic, ASmallCallIsOneSegmentEachWay) {
+  REQUIRE_HOSTS();
+  Hosts(2).over("tcp").run({0, 1}, [](Communicator& comm) {
+    constexpr uint64_t kCalls = 2000;
+    std::array value{1};
+    const int peer = 1 - comm.rank();
+    const auto ping_pong = [&] {
+      if (comm.rank() == 0) comm.send(value, peer);
+      comm.recv(value, peer);
+      if (comm.rank() == 1) comm.send(value, peer);
+    };
+    for (const auto& call : {std::function<void()>(ping_pong),
+                             std::function<void()>([&] { comm.all_reduce(value, Op::max); })}) {
+      const uint64_t before = Hosts::segments_sent();
+      for (uint64_t done = 0; done < kCalls; ++done) call();
+      // A rank that is kept waiting also asks after its peer.
+      EXPECT_THAT(Hosts::segments_sent() - before,
+                  testing::AllOf(testing::Ge(kCalls - 1), testing::Le(kCalls * 3 / 2)));
+    }
   });
 }
 
@@ -191,7 +231,7 @@ TEST_F(HostsConnect, UsesABridgeOrALabelledAddress) {
 
 TEST_F(HostsConnect, SaysWhatIsWrongWithRankZeroOrAForkedChild) {
   const Folder folder;
-  Hosts(2).run_ranks({0, 1}, [&](int rank) {
+  Hosts(2).over("ucx").run_ranks({0, 1}, [&](int rank) {
     const auto join = [&](const char* prefix) {
       return connect(prefixed_store(file_store(folder.path), prefix), rank, 2, test_options());
     };
@@ -209,6 +249,28 @@ TEST_F(HostsConnect, SaysWhatIsWrongWithRankZeroOrAForkedChild) {
       EXPECT_FAILS(join("c"), Code::unsupported, {1}, {"forked"});
     }
 #endif
+  });
+}
+
+TEST_F(HostsConnect, UsesUcxOnlyIfAllRanksPreferIt) {
+  const Folder folder;
+  Hosts(2).run_ranks({0, 1}, [&](int rank) {
+    int groups = 0;
+    const auto join_with = [&](const char* first, const char* second) {
+      setenv("UNISONO_TRANSPORT", rank == 0 ? first : second, 1);
+      return connect(prefixed_store(file_store(folder.path), std::to_string(groups++)), rank, 2,
+                     test_options());
+    };
+    const auto expect_over = [](Communicator comm, const std::string& name) {
+      EXPECT_THAT(comm.split(0).to_string(), testing::HasSubstr("2 hosts, " + name));
+      expect_usable(comm);
+    };
+    expect_over(join_with("ucx", " UCX "), "UCX");
+    expect_over(join_with("ucx", "tcp"), "TCP");
+    expect_over(join_with("tcp", "ucx"), "TCP");
+    EXPECT_FAILS(join_with("tcp", "udp"), Code::invalid_argument, {1}, {"udp", "tcp or ucx"});
+    setenv("UCX_NET_DEVICES", "eth0", 1);
+    expect_over(join_with("", ""), "UCX");
   });
 }
 
@@ -310,7 +372,7 @@ TEST_F(HostsConnect, AsksLittleOfTheStoreAndConnectsLazily) {
   EXPECT_LE(*bytes, 16U * 600);
 }
 
-TEST_F(HostsConnect, LoadsUcxOnlyAcrossHostsAndLeavesSignalsAlone) {
+TEST_F(HostsConnect, LoadsUcxOnlyToUseItAndLeavesSignalsAlone) {
   const auto is_loaded = [] { return dlopen("libucp.so.0", RTLD_NOW | RTLD_NOLOAD) != nullptr; };
   const auto handlers = [] {
     std::vector<sighandler_t> all;
@@ -322,8 +384,10 @@ TEST_F(HostsConnect, LoadsUcxOnlyAcrossHostsAndLeavesSignalsAlone) {
     return all;
   };
   const auto before = handlers();
-  const Hosts hosts(2);
-  hosts.run({0, 0}, [&](Communicator& /*comm*/) { EXPECT_FALSE(is_loaded()); });
+  const auto expect_not_loaded = [&](Communicator& /*comm*/) { EXPECT_FALSE(is_loaded()); };
+  Hosts hosts(2);
+  hosts.over("tcp").run({0, 1}, expect_not_loaded);
+  hosts.over("ucx").run({0, 0}, expect_not_loaded);
   hosts.run({0, 1}, [&](Communicator& /*comm*/) {
     EXPECT_TRUE(is_loaded());
     EXPECT_EQ(handlers(), before);

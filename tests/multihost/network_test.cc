@@ -260,6 +260,7 @@ TEST_F(HostsNetwork, TheSitesUcxSettingsWin) {
          "UCX_DEBUG_SIGNO=SIGHUP\nUCX_TCP_RX_SEG_SIZE=64K\n";
   const Folder folder;
   hosts.run_ranks({0, 1}, [&](int rank) {
+    setenv("UNISONO_TRANSPORT", "ucx", 1);
     setenv("UCX_CONFIG_DIR", site.path.c_str(), 1);
     Communicator comm = connect(file_store(folder.path), rank, 2, test_options());
     expect_usable(comm);
@@ -272,7 +273,7 @@ TEST_F(HostsNetwork, TheSitesUcxSettingsWin) {
 
 TEST_F(HostsNetwork, AnotherUserOfUcxKeepsItsSettings) {
   const Folder folder;
-  Hosts(2).run_ranks({0, 1}, [&](int rank) {
+  Hosts(2).over("ucx").run_ranks({0, 1}, [&](int rank) {
     // On rank 0, the other user comes first.
     if (rank == 0) dlopen("libucp.so.0", RTLD_NOW);
     Communicator comm = connect(file_store(folder.path), rank, 2, test_options());

@@ -2,9 +2,10 @@
 #include "multihost/algo/schedule.hpp"
 
 #include <bitset>
-#include <numeric>
 
 #include "core/token.hpp"
+#include "multihost/algo/chunk_plan.hpp"
+#include "multihost/net_staging.hpp"
 #include "support/group.hpp"
 #include "support/trial.hpp"
 
@@ -64,80 +65,175 @@ TEST(Schedule, RecursiveDoublingTellsEveryHostOfEveryOtherOnceInLogSteps) {
   }
 }
 
-// Sends add a hash of their message and receives take it away, so only a perfect match leaves 0.
-struct Ledger {
-  explicit Ledger(const Slices& all)
-      : slices(all), sent(all.bounds.size()), received(all.bounds.size()) {}
+// A call of f32 whose longest block has `bytes`. No plan looks at the data.
+Call call_of(Collective collective, size_t bytes, int root = 0) {
+  Call call(collective, {}, {}, Op::sum, root);
+  call.dtype = DType::f32;
+  call.count = bytes / sizeof(float);
+  call.in.block_bytes = call.out.block_bytes = bytes;
+  static const std::byte nothing{};
+  call.in.whole = {&nothing, 0};
+  call.out.whole = {const_cast<std::byte*>(&nothing), 0};
+  return call;
+}
 
-  auto of(int host) {
-    return [this, host](const Message& message) {
-      const uint64_t from = message.is_send ? host : message.peer;
-      const uint64_t to = message.is_send ? message.peer : host;
-      const uint64_t hash = scramble((from << 48) + (to << 32) +
-                                     (static_cast<uint64_t>(message.owner) << 16) + message.piece);
-      balance += message.is_send ? hash : -hash;
-      (message.is_send ? sent : received)[host] += slices.count(message.owner);
-      if (!message.is_send)
-        arrivals +=
-            scramble((to << 32) + (static_cast<uint64_t>(message.owner) << 16) + message.piece);
-    };
+struct Cost {
+  bool operator==(const Cost&) const = default;
+  friend std::ostream& operator<<(std::ostream& out, const Cost& cost) {
+    return out << cost.trips << " trips, " << cost.messages << " messages of at least "
+               << cost.shortest << " bytes, " << cost.bytes << " bytes, " << cost.peers << " peers";
   }
 
-  const Slices& slices;
-  std::vector<size_t> sent;
-  std::vector<size_t> received;
-  uint64_t balance = 0;
-  uint64_t arrivals = 0;
+  size_t trips = 0;     // of one chunk
+  size_t messages = 0;  // these three at the busiest host
+  size_t bytes = 0;
+  size_t peers = 0;
+  size_t shortest = SIZE_MAX;
 };
 
-void expect_all_reduce(const HostMap& map, bool is_optimal) {
-  const int hosts = map.hosts();
-  const size_t count = (size_t{7} * hosts) + 3;
-  const Slices slices = Slices::even(count, hosts);
-  Ledger ledger(slices);
-  uint64_t wanted = 0;
-  for (int host = 0; host < hosts; ++host) {
-    to_owners(map, host, slices, ledger.of(host));
-    from_owners(host, slices, [](int) { return true; }, ledger.of(host));
-    const uint64_t to = static_cast<uint64_t>(host) << 32;
-    for (int piece = 0; piece < std::ssize(map.pieces()); ++piece) {
-      if (map.host_of(map.pieces()[piece].first) != host)
-        wanted += scramble(to + (to >> 16) + piece);
+// Runs a plan on all hosts, with counts of ranks for data. Checks that sends match receives in
+// order, that a host sends only what it has, and that each result reaches whoever needs it.
+class PlanRun {
+ public:
+  PlanRun(const HostMap& map, const Call& call)
+      : map_(map), shape_(call.shape()), tree_(map), plan_(tree_, call, call.block_bytes()) {
+    for (const HostSize host : map.sizes())
+      EXPECT_LE(plan_.layout(host).bytes, host.ranks * kPipelineBytes);
+    size_t elements = 0;
+    for (size_t index = 0; index < plan_.chunks(); ++index) {
+      const Chunk chunk = plan_.chunk(index);
+      elements += chunk.count();
+      run(chunk);
     }
-    for (uint64_t owner = 0; std::cmp_less(owner, hosts); ++owner)
-      wanted += std::cmp_equal(owner, host) ? 0 : scramble(to + (owner << 16));
+    EXPECT_EQ(elements * plan_.element_bytes(),
+              call.block_bytes() * (plan_.has_blocks() ? map.ranks() : 1));
   }
-  EXPECT_EQ(ledger.balance, 0U) << hosts;
-  EXPECT_EQ(ledger.arrivals, wanted) << hosts;
-  if (!is_optimal) return;
-  EXPECT_EQ(std::reduce(ledger.sent.begin(), ledger.sent.end()), 2 * count * (hosts - 1));
-  EXPECT_LE(std::ranges::max(ledger.sent), size_t{2} * (hosts - 1) * ((count / hosts) + 1));
-}
 
-TEST(Schedule, AnAllReduceDeliversEverySliceOnceAndSendsTheLeastPossible) {
-  for (const int hosts : kHostCounts) {
-    if (hosts != 4095) expect_all_reduce(consecutive(hosts, hosts == 4096 ? 8 : 1), true);
+  size_t total_bytes() const { return total_bytes_; }
+
+  Cost cost() const {
+    Cost cost{.trips = plan_.phases().size(), .shortest = shortest_};
+    for (const auto& [host, sent] : sent_) {
+      cost.messages = std::max(cost.messages, sent.messages);
+      cost.bytes = std::max(cost.bytes, sent.bytes);
+      cost.peers = std::max(cost.peers, sent.peers.size());
+    }
+    return cost;
   }
-  for (const int each : {2, 4, 8}) expect_all_reduce(consecutive(13, each), true);
-  for (uint64_t seed = 0; seed < 20; ++seed) expect_all_reduce(scattered(60, 9, seed), false);
-}
 
-TEST(Schedule, ABroadcastReachesEachHostOnce) {
-  for (const int hosts : {2, 3, 8, 100, 4096}) {
-    for (const size_t count : {size_t{1}, size_t{10'007}}) {
-      const int root = hosts / 3;
-      const Slices slices = Slices::even(count, hosts, root);
-      if (hosts == 4096 && count == 1) continue;
-      Ledger ledger(slices);
-      for (int host = 0; host < hosts; ++host) {
-        from_root(host, root, slices, ledger.of(host));
-        from_owners(host, slices, [&](int other) { return other != root; }, ledger.of(host));
-        ASSERT_EQ(ledger.received[host], host == root ? 0 : count);
-        ASSERT_LE(ledger.sent[host], count + hosts);
+ private:
+  struct Sent {
+    size_t messages = 0;
+    size_t bytes = 0;
+    std::set<int> peers;
+  };
+  // From, to, slice, and the partial result's first rank and number of ranks.
+  using Edge = std::array<int, 5>;
+
+  // How many ranks' inputs `host` has of a slice.
+  int& held(int host, size_t slice) { return held_[(slice * map_.hosts()) + host]; }
+
+  void run(const Chunk& chunk) {
+    held_.assign(chunk.slices.size() * map_.hosts(), 0);
+    for_each_holding(chunk, [&](int host, int owner, int& ranks) {
+      if (host == (shape_.rooted() ? plan_.root_host() : owner)) ranks = map_.ranks();
+      if (shape_.reduces) ranks = static_cast<int>(map_.ranks_on(host).size());
+    });
+    for (const Phase phase : plan_.phases()) run(chunk, phase);
+    int missing = 0;
+    for_each_holding(chunk, [&](int host, int owner, int& ranks) {
+      const int only = shape_.out.root_only ? plan_.root_host() : shape_.in.per_rank ? owner : host;
+      missing += host == only && ranks != map_.ranks() ? 1 : 0;
+    });
+    EXPECT_EQ(missing, 0);
+  }
+
+  void for_each_holding(const Chunk& chunk, FunctionRef<void(int, int, int&)> visit) {
+    for (size_t slice = 0; slice < chunk.slices.size(); ++slice) {
+      for (int host = 0; host < map_.hosts(); ++host)
+        visit(host, chunk.slices[slice].owner, held(host, slice));
+    }
+  }
+
+  void run(const Chunk& chunk, Phase phase) {
+    std::array<std::vector<Edge>, 2> listed;  // by receivers, and by senders
+    for (int host = 0; host < map_.hosts(); ++host) {
+      for_each_message(tree_, phase, host, plan_.root_host(), chunk.slices, [&](const Message& it) {
+        listed[it.is_send].push_back({it.is_send ? host : it.peer, it.is_send ? it.peer : host,
+                                      static_cast<int>(it.slice), it.part.first, it.part.count});
+      });
+    }
+    for (std::vector<Edge>& edges : listed)
+      std::ranges::stable_sort(edges, {}, [](const Edge& it) { return std::pair(it[0], it[1]); });
+    ASSERT_EQ(listed[0], listed[1]);
+    const bool is_up = phase.kind == Phase::Kind::up;
+    for (const auto [from, to, slice, first, count] : listed[0]) {
+      ASSERT_GE(held(from, slice), is_up ? count : map_.ranks());
+      held(from, slice) -= is_up ? count : 0;
+      held(to, slice) = is_up ? held(to, slice) + count : map_.ranks();
+      const size_t bytes = chunk.slices[slice].count * plan_.element_bytes();
+      Sent& sent = sent_[from];
+      ++sent.messages, sent.bytes += bytes, sent.peers.insert(to);
+      total_bytes_ += bytes;
+      shortest_ = std::min(shortest_, bytes);
+    }
+  }
+
+  const HostMap& map_;
+  const Shape& shape_;
+  HostTree tree_;
+  ChunkPlan plan_;
+  std::vector<int> held_;
+  std::map<int, Sent> sent_;
+  size_t total_bytes_ = 0;
+  size_t shortest_ = SIZE_MAX;
+};
+
+TEST(Schedule, LargeCallsDeliverEverySliceAndSendTheLeastPossible) {
+  for (const int hosts : {2, 3, 7, 8, 9, 13, 31, 33, 100, 257}) {
+    for (const int each : {1, 4}) {
+      SCOPED_TRACE(testing::Message() << hosts << " hosts of " << each);
+      const HostMap map = consecutive(hosts, each);
+      const auto sent = [&](Collective collective, size_t bytes) {
+        return PlanRun(map, call_of(collective, bytes, map.ranks() / 3)).total_bytes();
+      };
+      for (const size_t bytes : {size_t{4}, size_t{1'300'004}}) {
+        EXPECT_EQ(sent(Collective::all_reduce, bytes), 2 * bytes * (hosts - 1));
+        EXPECT_EQ(sent(Collective::broadcast, bytes), bytes * (hosts - 1));
+        EXPECT_LE(sent(Collective::reduce, bytes), bytes * hosts);
       }
-      EXPECT_EQ(ledger.balance, 0U);
+      for (const Collective collective : {Collective::all_gather, Collective::reduce_scatter})
+        EXPECT_EQ(sent(collective, 20'004), size_t{20'004} * map.ranks() * (hosts - 1));
     }
   }
+}
+
+TEST(Schedule, LargeCallsWorkWhereverTheRanksAre) {
+  for (uint64_t seed = 0; seed < 20; ++seed) {
+    const HostMap map = scattered(90, 3 + static_cast<int>(2 * seed), seed);
+    for (const Collective collective :
+         {Collective::all_reduce, Collective::reduce, Collective::broadcast, Collective::all_gather,
+          Collective::reduce_scatter})
+      EXPECT_GT(PlanRun(map, call_of(collective, 70'004, 41)).total_bytes(), 0U);
+  }
+}
+
+// docs/hosts.md has these figures.
+TEST(Schedule, MessagesKeepTheirSizeUpTo1024HostsOf8Ranks) {
+  constexpr size_t kKiB = 1 << 10;
+  constexpr size_t kBytes = 64 << 20;
+  const auto cost = [](int hosts, Collective collective) {
+    const bool has_blocks = shape_of(collective).uneven();
+    const Call call = call_of(collective, kBytes / (has_blocks ? hosts * 8 : 1));
+    return PlanRun(consecutive(hosts, 8), call).cost();
+  };
+  EXPECT_EQ(cost(2, Collective::all_reduce), (Cost{2, 256, kBytes, 1, 256 * kKiB}));
+  EXPECT_EQ(cost(8, Collective::all_reduce), (Cost{}));
+  EXPECT_EQ(cost(64, Collective::all_reduce), (Cost{}));
+  EXPECT_EQ(cost(1024, Collective::all_reduce), (Cost{}));
+  EXPECT_EQ(cost(1024, Collective::reduce_scatter), (Cost{}));
+  EXPECT_EQ(cost(1024, Collective::all_gather), (Cost{}));
+  EXPECT_EQ(cost(1024, Collective::broadcast), (Cost{}));
 }
 
 TEST(Schedule, ConsecutiveRanksNeedFewPartialResults) {

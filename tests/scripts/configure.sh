@@ -11,9 +11,9 @@ configure_with_ucx() {
     -DCMAKE_PREFIX_PATH="$work/ucx-$1"
 }
 
-expect 0 'one host only: UCX 1\.12 was too old' configure_with_ucx 12
+expect 0 'without RDMA: UCX 1\.12 was too old' configure_with_ucx 12
 grep -q 'UNISONO_WHY_NO_UCX=.*UCX 1\.12 was too old' out/compile_commands.json || fail 'the library is not told why'
 ! grep -q '"file": .*/ucx_' out/compile_commands.json || fail 'it would compile against the old UCX'
 
-expect 0 'several hosts, with UCX 1\.13' configure_with_ucx 13
+expect 0 'RDMA, with UCX 1\.13' configure_with_ucx 13
 grep -q '"file": .*/ucx_' out/compile_commands.json || fail 'it would not use the new UCX'

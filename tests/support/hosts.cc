@@ -6,6 +6,7 @@
 #include <unistd.h>
 
 #include <fstream>
+#include <sstream>
 
 #include "core/errors.hpp"
 
@@ -46,9 +47,7 @@ void shell_in(const Fd& space, const std::string& commands) {
 
 bool Hosts::are_possible() {
   const Shared<bool> possible;
-  Child([&] {
-    *possible = unshare(CLONE_NEWNET) == 0 && mount_own_sysfs();
-  }).join();
+  Child([&] { *possible = unshare(CLONE_NEWNET) == 0 && mount_own_sysfs(); }).join();
   return *possible;
 }
 
@@ -79,6 +78,7 @@ std::string Hosts::address_of(int host) const {
 void Hosts::enter(int host) const {
   if (setns(hosts_.at(host).get(), CLONE_NEWNET) != 0 || !mount_own_sysfs())
     throw internal::os_error("cannot enter a namespace");
+  if (transport_ != nullptr) setenv("UNISONO_TRANSPORT", transport_, 1);
 }
 
 void Hosts::shell(int host, const std::string& commands) const {
@@ -119,6 +119,18 @@ uint64_t Hosts::bytes_sent() {
   uint64_t bytes = 0;
   std::ifstream("/sys/class/net/eth0/statistics/tx_bytes") >> bytes;
   return bytes;
+}
+
+// The file's first line has the names of the counters, and its second their values.
+uint64_t Hosts::segments_sent() {
+  std::ifstream file("/proc/self/net/netstat");
+  std::string names;
+  std::getline(file, names);
+  std::istringstream words(names);
+  for (std::string name, value; words >> name && file >> value;) {
+    if (name == "TCPOrigDataSent") return std::stoull(value);
+  }
+  throw std::runtime_error("the kernel does not count segments");
 }
 
 }  // namespace unisono::test

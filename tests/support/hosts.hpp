@@ -28,6 +28,9 @@ class Hosts {
   // Drops the incoming packets that match an nftables expression.
   void drop(int host, const std::string& which = "") const;
 
+  // Gives the ranks that start from now on this UNISONO_TRANSPORT.
+  Hosts& over(const char* transport) { return transport_ = transport, *this; }
+
   // A process for each rank, on the host that `layout` gives for it.
   void run_ranks(const std::vector<int>& layout, const std::function<void(int)>& body) const;
   // Like run_ranks, with the ranks connected.
@@ -36,9 +39,12 @@ class Hosts {
 
   // The bytes that this process's host has sent so far.
   static uint64_t bytes_sent();
+  // Likewise, the TCP segments that carried new data.
+  static uint64_t segments_sent();
 
  private:
   bool ipv6_;
+  const char* transport_ = nullptr;
   internal::Fd bridge_;
   std::vector<internal::Fd> hosts_;
 };

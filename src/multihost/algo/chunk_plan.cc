@@ -89,10 +89,12 @@ ChunkPlan::Layout ChunkPlan::layout(HostSize host) const {
   const size_t result_phases = phases_.size() - (shape_.reduces ? tree_.top_level() : 0);
   const size_t stages = is_direct(host.ranks) ? 0 : 1;
   layout.work = add(1, depth_ + 1, tree_.most_partials_held(slices_) * slice_count_ * wide);
-  layout.inputs = add(shape_.reduces && host.ranks > host.pieces ? host.ranks : 0, 2, count * element_);
+  layout.inputs =
+      add(shape_.reduces && host.ranks > host.pieces ? host.ranks : 0, 2, count * element_);
   layout.partials = add(stages * host.pieces, depth_ + 2, count * wide);
   // In a reduce, the hosts other than the root's have no output to put a result in.
-  layout.results = add(shape_.out.root_only ? 1 : stages, (result_phases * depth_) + 3, count * element_);
+  layout.results =
+      add(shape_.out.root_only ? 1 : stages, (result_phases * depth_) + 3, count * element_);
   return layout;
 }
 
@@ -107,9 +109,11 @@ Chunk ChunkPlan::chunk(size_t index) const {
     const size_t bytes = slice_count_ / map.most_ranks() * element_;
     Chunk chunk{index / owner_groups_ * bytes, bytes, {}};
     const auto first = static_cast<int>(index % owner_groups_ * slices_);
-    for (int host = first; host < std::min(first + static_cast<int>(slices_), map.hosts()); ++host) {
+    for (int host = first; host < std::min(first + static_cast<int>(slices_), map.hosts());
+         ++host) {
       Slice slice{host, host == first ? 0 : chunk.count(), 0};
-      for (const int rank : map.ranks_on(host)) slice.count += window_of(rank, chunk).size() / element_;
+      for (const int rank : map.ranks_on(host))
+        slice.count += window_of(rank, chunk).size() / element_;
       chunk.slices.push_back(slice);
     }
     return chunk;

@@ -60,7 +60,8 @@ void NetContext::meet(const Round& round) {
 
 void NetContext::send(int rank, ConstBytes data) {
   engine_.with_transport([&](Transport& transport) {
-    pending_.push_back({rank, &RouteProgress::sent, transport.send({rank, Traffic::collectives}, data)});
+    pending_.push_back(
+        {rank, &RouteProgress::sent, transport.send({rank, Traffic::collectives}, data)});
   });
 }
 
@@ -96,14 +97,15 @@ std::vector<int> NetContext::awaited_peers() {
 void NetContext::complete(uint64_t count) {
   count = std::min(count, started());
   const auto look = [&] {
-    const Mark position =
-        engine_.with_transport([&](Transport& transport) { return pop_completed(transport, count); });
+    const Mark position = engine_.with_transport(
+        [&](Transport& transport) { return pop_completed(transport, count); });
     return std::pair(completed_, position);
   };
   for (auto seen = look(); completed_ < count;) {
     const auto before = seen;
-    wait(member_.state().p2p_bell, [&] { return (seen = look()) != before; },
-         [&] { return awaited_peers(); });
+    wait(
+        member_.state().p2p_bell, [&] { return (seen = look()) != before; },
+        [&] { return awaited_peers(); });
     if (seen == before && (seen = look()) == before) throw member_.failure();
   }
 }

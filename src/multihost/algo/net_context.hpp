@@ -1,6 +1,6 @@
 // The primitives on which collectives across hosts are built: rounds with the ranks of the same
-// host, and transfers with the ranks of others. Every wait here ends on a time-out, a lost peer or a
-// failure of the group.
+// host, and transfers with the ranks of others. Every wait here ends on a time-out, a lost peer or
+// a failure of the group.
 #pragma once
 
 #include <deque>

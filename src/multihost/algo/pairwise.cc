@@ -26,7 +26,8 @@ void run_pairwise(NetContext& net, Mailbox& mailbox, const Call& call, size_t lo
   const int ranks = net.map().ranks();
   const bool has_one_input = !call.shape().in.per_rank;
   const size_t chunk = std::min(longest, kBatchBytes);
-  const size_t steps_at_once = has_one_input ? ranks : std::min(kBatchBytes / chunk, kMostStepsAtOnce);
+  const size_t steps_at_once =
+      has_one_input ? ranks : std::min(kBatchBytes / chunk, kMostStepsAtOnce);
   std::byte* aside = net.staging().pipeline_memory() + (net.local_rank() * kPipelineBytes);
   std::vector<Transfer> local;
   uint64_t earlier_batches = 0;
@@ -34,7 +35,8 @@ void run_pairwise(NetContext& net, Mailbox& mailbox, const Call& call, size_t lo
   for (size_t offset = 0; offset < longest; offset += chunk) {
     for (int step = 0; step < ranks;) {
       // The only input of a permute is set aside once, before any receive can touch it.
-      if (call.overwrites_sent && has_one_input) copy(window(call.in.block(me), offset, chunk), aside);
+      if (call.overwrites_sent && has_one_input)
+        copy(window(call.in.block(me), offset, chunk), aside);
       local.clear();
       bool has_own_step = false;
       for (size_t index = 0; index < steps_at_once && step < ranks; ++index, ++step) {

@@ -1,8 +1,8 @@
 // Runs large reductions, all_gather and broadcast across hosts, a chunk at a time.
 //
 // In a reduction, each slice of a chunk goes up a tree of hosts to its owner, and is reduced on the
-// way, in the order of the reduction tree. Results go down the same tree. Up to 8 hosts, that is one
-// exchange each way. It always sends the least data that any algorithm can.
+// way, in the order of the reduction tree. Results go down the same tree. Up to 8 hosts, that is
+// one exchange each way. It always sends the least data that any algorithm can.
 //
 // A chunk goes through four steps: stage_input, combine, exchange and collect. The ranks of a host
 // meet between steps, and work on different chunks at once. So while the leader has chunks on the
@@ -124,7 +124,8 @@ class Pipeline {
       const Bytes out = window(call_.out.block(rank), chunk.offset, chunk.window_bytes);
       const Caching caching = net_.team().caching_for(call_);
       if (!is_direct_)
-        return copy({staged(layout_.results, 0, chunk.index) + at, out.size()}, out.data(), caching);
+        return copy({staged(layout_.results, 0, chunk.index) + at, out.size()}, out.data(),
+                    caching);
       if (!shape_.reduces)
         copy(window(call_.in.block(rank), chunk.offset, out.size()), out.data(), caching);
     });
@@ -147,7 +148,8 @@ class Pipeline {
   Bytes result_of(const InFlight& chunk, const Slice& slice) const {
     const size_t bytes = slice.count * plan_.element_bytes();
     if (!is_direct_ || (shape_.out.root_only && net_.host() != plan_.root_host()))
-      return {staged(layout_.results, 0, chunk.index) + (slice.first * plan_.element_bytes()), bytes};
+      return {staged(layout_.results, 0, chunk.index) + (slice.first * plan_.element_bytes()),
+              bytes};
     // A host that only sends a slice sends it from its input.
     const bool is_source =
         !shape_.reduces && net_.host() == (shape_.rooted() ? plan_.root_host() : slice.owner);
@@ -210,7 +212,8 @@ class Pipeline {
   // Replaces the partial results of the parts of this host's group with those of the whole group.
   void reduce_held(InFlight& chunk, int level) {
     std::vector<Partial> held = std::exchange(chunk.held, {});
-    std::ranges::sort(held, {}, [](const Partial& it) { return std::pair(it.slice, it.ranks.first); });
+    std::ranges::sort(held, {},
+                      [](const Partial& it) { return std::pair(it.slice, it.ranks.first); });
     for (auto next = held.begin(); next != held.end();) {
       const size_t index = next->slice;
       const Slice& slice = chunk.slices[index];

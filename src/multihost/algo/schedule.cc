@@ -115,7 +115,8 @@ void for_each_message(const HostTree& tree, Phase phase, int host, int root,
     const auto connect = [&](int part) {
       const int lower = tree.holder(phase.level - 1, part, owner);
       if (phase.kind == Phase::Kind::down) return lower != root ? pass(upper, lower) : void();
-      for (const Subtree partial : tree.partials(phase.level - 1, part)) pass(lower, upper, partial);
+      for (const Subtree partial : tree.partials(phase.level - 1, part))
+        pass(lower, upper, partial);
     };
     host == upper ? tree.for_each_part(phase.level, host, connect) : connect(host);
   }

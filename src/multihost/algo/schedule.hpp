@@ -51,8 +51,8 @@ class HostTree {
   // Calls `visit` with the first host of each of the group's parts, one level down.
   void for_each_part(int level, int host, FunctionRef<void(int)> visit) const;
 
-  // At most how many partial results of one slice each a host receives or computes, over all levels,
-  // for `slices` slices with consecutive owners. The final results are not counted.
+  // At most how many partial results of one slice each a host receives or computes, over all
+  // levels, for `slices` slices with consecutive owners. The final results are not counted.
   size_t most_partials_held(size_t slices) const;
 
  private:
@@ -100,8 +100,8 @@ struct Message {
 };
 
 // Lists the messages of `host` in one phase. Any two hosts list the messages between them in the
-// same order, so sends match receives. `root` is the host of the call's root, or else -1. On the way
-// down it gets nothing, since it has the data.
+// same order, so sends match receives. `root` is the host of the call's root, or else -1. On the
+// way down it gets nothing, since it has the data.
 void for_each_message(const HostTree& tree, Phase phase, int host, int root,
                       std::span<const Slice> slices, FunctionRef<void(const Message&)> visit);
 

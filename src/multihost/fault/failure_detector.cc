@@ -45,7 +45,8 @@ FailureDetector::~FailureDetector() {
       send_control(rank, {ControlKind::leaving});
     }
     const Deadline deadline(kTimeToSpread);
-    for (Backoff backoff; !engine_.locked_transport().has_sent_all(Traffic::control) && !deadline.expired();
+    for (Backoff backoff;
+         !engine_.locked_transport().has_sent_all(Traffic::control) && !deadline.expired();
          backoff.pause())
       progress();
   });

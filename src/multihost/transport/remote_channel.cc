@@ -56,8 +56,9 @@ void RemoteChannel::note_eager_matched(size_t bytes) {
   credit_owed_ += credit_for(bytes);
   if (credit_owed_ - credit_returned_ < kEagerCredit / 2) return;
   credit_returned_ = credit_owed_;
-  transport_.send_message({route_.peer, Traffic::control},
-                          as_wire(ControlHeader{.kind = ControlKind::credit, .value = credit_owed_}));
+  transport_.send_message(
+      {route_.peer, Traffic::control},
+      as_wire(ControlHeader{.kind = ControlKind::credit, .value = credit_owed_}));
 }
 
 bool RemoteChannel::push(const Envelope& envelope, ConstBytes data) {

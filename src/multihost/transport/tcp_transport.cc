@@ -1,8 +1,8 @@
 // The Transport over TCP sockets: one connection for each route, opened by whoever sends first.
 //
 // Data counts as delivered once the kernel has it, so no call waits for an acknowledgement. The
-// kernel goes on sending after the process has ended, unless the peer writes to the connection: that
-// resets it, and discards what has not arrived. Hence a connection for each kind of traffic:
+// kernel goes on sending after the process has ended, unless the peer writes to the connection:
+// that resets it, and discards what has not arrived. Hence a connection for each kind of traffic:
 //
 // - On that for collectives, the peer writes only what this rank reads before its call ends, and
 //   the next call's data. By then the peer has all of this call's.
@@ -179,7 +179,8 @@ class TcpTransport final : public Transport {
   }
 
   bool advance(Link& link, bool tries_directly, Listener* listener) {
-    const bool awaits_data = std::exchange(link.expects_message, false) || link.stream.has_receives();
+    const bool awaits_data =
+        std::exchange(link.expects_message, false) || link.stream.has_receives();
     if (tries_directly && awaits_data) link.stream.assume_readable();
     if (tries_directly) link.stream.assume_writable();
     return link.stream.advance([&](ConstBytes message) {

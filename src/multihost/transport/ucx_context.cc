@@ -187,8 +187,8 @@ void configure(ucp_config_t* config, const Interface& interface) {
     caught([&] { set("TCP_", "BRIDGE_ENABLE", "y"); });
   // A blocking connect to a host that is cut off would outlast every deadline.
   set("TCP_", "CONN_NB", "y");
-  // Segments of this size move one piece of bulk data in one system call. The send and receive sizes
-  // must suit each other, so neither is set if the user has set one.
+  // Segments of this size move one piece of bulk data in one system call. The send and receive
+  // sizes must suit each other, so neither is set if the user has set one.
   if (site_setting(ucx(), "TCP_TX_SEG_SIZE") || site_setting(ucx(), "TCP_RX_SEG_SIZE")) return;
   set("TCP_", "TX_SEG_SIZE", "260K");
   set("TCP_", "RX_SEG_SIZE", "260K");

@@ -152,8 +152,7 @@ ucs_status_t hooked_grow_pool(void* pool, size_t* bytes, void** chunk) noexcept 
 }  // namespace
 
 UcxMonitor::UcxMonitor(Interface interface)
-    : interface_(std::move(interface)),
-      spares_(Spares::refilled()) {
+    : interface_(std::move(interface)), spares_(Spares::refilled()) {
   spares_->reserve_memory();
 }
 

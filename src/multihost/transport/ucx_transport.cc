@@ -236,8 +236,8 @@ class UcxTransport final : public Transport {
   };
 
   struct Piece {
-    Bytes data;        // the caller's
-    OwnBuffer* own;    // null if `data` is registered
+    Bytes data;      // the caller's
+    OwnBuffer* own;  // null if `data` is registered
     Mark end;
     void* handle = nullptr;
     bool is_broken = false;  // and so unfinished for good
@@ -302,7 +302,8 @@ class UcxTransport final : public Transport {
         start_receive(route, next_piece(flow.in));
       while (!flow.out.waiting.empty() && flow.unacked_pieces.size() < kPiecesInFlight)
         start_send(route, flow, next_piece(flow.out));
-      if (!finish_piece(route, flow.in, true) && !finish_piece(route, flow.out, false)) return moved;
+      if (!finish_piece(route, flow.in, true) && !finish_piece(route, flow.out, false))
+        return moved;
       moved = true;
     }
   }
@@ -559,9 +560,7 @@ class UcxTransport final : public Transport {
 
 }  // namespace
 
-std::string ucx_name() {
-  return fmt::format("UCX {}.{}", ucx().major, ucx().minor);
-}
+std::string ucx_name() { return fmt::format("UCX {}.{}", ucx().major, ucx().minor); }
 
 std::unique_ptr<Transport> open_ucx_transport(const Interface& interface, int rank) {
   return std::make_unique<UcxTransport>(interface, rank);
