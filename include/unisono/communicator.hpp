@@ -205,6 +205,15 @@ class UNISONO_API Communicator {
   Communicator shrink();
   Communicator shrink(const Options& options);
 
+  /// As shrink(), but the ranks in `gone` count as dead: the call neither waits for them nor needs
+  /// them for its majority. If the two sides of a cut network name each other, both go on.
+  ///
+  /// All callers must name the same ranks, in any order, or they get `mismatch`. A named rank that
+  /// is alive gets `aborted`. Naming the caller itself, or a rank that does not exist, throws
+  /// `invalid_argument` and leaves this communicator as it was.
+  Communicator shrink_without(const std::vector<int>& gone);
+  Communicator shrink_without(const std::vector<int>& gone, const Options& options);
+
   /// For a communicator from shrink(), element r is the rank that its rank r had in the parent. For
   /// any other communicator, the list is empty. The list lives as long as the communicator.
   std::span<const int> parent_ranks() const;

@@ -187,8 +187,13 @@ UNISONO_API unisono_status unisono_split(unisono_comm* comm, int color, int key,
 /* With NULL options, `*survivors` takes those of `comm`. The caller still destroys `comm`. */
 UNISONO_API unisono_status unisono_shrink(unisono_comm* comm, const unisono_options* options,
                                           unisono_comm** survivors);
+/* As unisono_shrink, but the `count` ranks in `gone` count as dead. All callers name the same
+ * ranks. If the two sides of a cut network name each other, both go on. */
+UNISONO_API unisono_status unisono_shrink_without(unisono_comm* comm, const int* gone, size_t count,
+                                                  const unisono_options* options,
+                                                  unisono_comm** survivors);
 /* An array of unisono_size() entries: the rank that each member had before the shrink. NULL if
- * `comm` is not from unisono_shrink. */
+ * `comm` is not from a shrink. */
 UNISONO_API const int* unisono_parent_ranks(const unisono_comm* comm);
 
 UNISONO_API void unisono_comm_destroy(unisono_comm* comm);

@@ -58,9 +58,11 @@ void bind_forming(nb::module_& module, nb::class_<Group>& group) {
                         const Options& options) { return comm->split(color, key, options); });
       },
       nb::arg().none(), nb::arg().none(), nb::arg());
-  group.def("shrink", [](const Group& self, const nb::dict& given) {
-    return form(given, self.options(), [comm = self.communicator()](const Options& options) {
-      return comm->shrink(options);
+  group.def("shrink", [](const Group& self, const nb::list& without, const nb::dict& given) {
+    std::vector<int> gone;
+    for (const nb::handle rank : without) gone.push_back(int_of("without", rank));
+    return form(given, self.options(), [&gone, comm = self.communicator()](const Options& options) {
+      return comm->shrink_without(gone, options);
     });
   });
 }

@@ -318,14 +318,18 @@ class Communicator:
         group = self._group.split(color, key, options)
         return None if group is None else Communicator(group)
 
-    def shrink(self, **options: Unpack[Options]) -> Communicator:
+    def shrink(self, *, without: Iterable[int] = (), **options: Unpack[Options]) -> Communicator:
         """Fails this communicator, and forms a new group of the ranks that call this in time.
 
         The call does not wait for dead ranks. The callers must be a majority of the ranks not known
         to be dead. Without that majority, and on a rank that comes too late, the call raises
         `AbortedError`. Each rank may call it once.
+
+        The ranks in `without` count as dead, and raise `AbortedError` if they are not. All callers
+        must name the same ranks, or they raise `MismatchError`. If the two sides of a cut network
+        name each other, both go on.
         """
-        return Communicator(self._group.shrink(options))
+        return Communicator(self._group.shrink(list(without), options))
 
     def allocate(self, shape: int | Sequence[int], dtype: DTypeLike = np.float32) -> NDArray[Any]:
         """A collective: every rank gets its copy of a symmetric array of zeros.

@@ -176,12 +176,18 @@ Communicator Communicator::split(int color, int key, const Options& options) {
 
 Communicator Communicator::shrink() { return shrink(engine().options()); }
 
-Communicator Communicator::shrink(const Options& options) {
+Communicator Communicator::shrink(const Options& options) { return shrink_without({}, options); }
+
+Communicator Communicator::shrink_without(const std::vector<int>& gone) {
+  return shrink_without(gone, engine().options());
+}
+
+Communicator Communicator::shrink_without(const std::vector<int>& gone, const Options& options) {
   Options resolved;
   if (const std::optional<Error> cause = internal::resolve_options(options, resolved))
     throw internal::blame("shrink", rank(), *cause);
   Communicator survivors;
-  survivors.engine_ = engine().shrink(resolved);
+  survivors.engine_ = engine().shrink(gone, resolved);
   return survivors;
 }
 

@@ -33,7 +33,9 @@ class DeferredBackend final : public Backend, private GroupHealth, private Trans
                                  const Error* refusal) override {
     return connected().split(color, key, options, refusal);
   }
-  ShrinkResult shrink(const Options& options) override { return connected().shrink(options); }
+  ShrinkResult shrink(const std::vector<int>& gone, const Options& options) override {
+    return connected().shrink(gone, options);
+  }
   OneSided& one_sided() override { return connected().one_sided(); }
 
   Streams* streams() override { return connected().streams(); }

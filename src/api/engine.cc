@@ -304,12 +304,27 @@ OneSided& Engine::one_sided(std::string_view call, const Executor& executor) con
                                        "nvshmem has them on a stream"});
 }
 
-std::unique_ptr<Engine> Engine::shrink(const Options& options) {
+std::unique_ptr<Engine> Engine::shrink(std::vector<int> gone, const Options& options) {
+  const int rank = backend_->rank();
+  for (const int named : gone) {
+    if (named >= 0 && named < backend_->size() && named != rank) continue;
+    throw Error(Code::invalid_argument,
+                named == rank
+                    ? fmt::format("shrink: rank {} named itself as gone. Only the ranks that go on "
+                                  "call it",
+                                  rank)
+                    : fmt::format("shrink: rank {} named rank {} as gone, but the ranks are 0 to {}",
+                                  rank, named, backend_->size() - 1),
+                {rank});
+  }
+  std::ranges::sort(gone);
+  gone.erase(std::unique(gone.begin(), gone.end()), gone.end());
+
   if (has_shrunk_.exchange(true))
-    reject("shrink: rank {} has called it on this communicator before", backend_->rank());
+    reject("shrink: rank {} has called it on this communicator before", rank);
   if (const std::optional<Error> loss = backend_->health().check()) backend_->health().fail(*loss);
   abort("called shrink()");
-  ShrinkResult next = in_turn([&] { return backend_->shrink(options); });
+  ShrinkResult next = in_turn([&] { return backend_->shrink(gone, options); });
   auto engine = std::make_unique<Engine>(std::move(next.backend), options);
   engine->parent_ranks_ = std::move(next.parent_ranks);
   return engine;

@@ -91,7 +91,7 @@ class Engine {
       throw blame(call, backend_->rank(), *cause);
   }
 
-  std::unique_ptr<Engine> shrink(const Options& options);
+  std::unique_ptr<Engine> shrink(std::vector<int> gone, const Options& options);
   std::span<const int> parent_ranks() const { return parent_ranks_; }
 
   void abort(std::string_view how);

@@ -35,7 +35,7 @@ class HostBackend final : public Backend, private GroupHealth, private Transfers
   // In split.cc and shrink.cc.
   std::unique_ptr<Backend> split(int color, int key, const Options& options,
                                  const Error* refusal) override;
-  ShrinkResult shrink(const Options& options) override;
+  ShrinkResult shrink(const std::vector<int>& gone, const Options& options) override;
 
   GroupHealth& health() override { return *this; }
   Transfers& transfers() override { return *this; }

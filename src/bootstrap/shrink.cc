@@ -18,16 +18,18 @@ std::optional<Presence> presence_if_lost(const RankState& old) {
 
 }  // namespace
 
-ShrinkResult HostBackend::shrink(const Options& options) {
+ShrinkResult HostBackend::shrink(const std::vector<int>& gone, const Options& options) {
+  const GoneList own{rank(), gone};
+  if (!network_) publish_gone(member_, own);
   const ShrinkScope in_shrink(member_);
   if (!network_) {
-    std::vector<int> survivors = agree_on_survivors(member_, options);
+    std::vector<int> survivors = agree_on_survivors(member_, own, options);
     return {join_survivors(survivors, options), std::move(survivors)};
   }
 
   // The ranks that went on without us may all have ended since, and could not tell us.
   if (member_.segment().header().successor_at != 0) throw left_out_error(rank());
-  Endpoint endpoint = network_->start_shrink(options, acceptors_);
+  Endpoint endpoint = network_->start_shrink(gone, options, acceptors_);
   Acceptor& acceptor = *acceptors_.back();
   const ScopeExit afterwards([&] { acceptor.withdraw(); });
 
@@ -37,6 +39,7 @@ ShrinkResult HostBackend::shrink(const Options& options) {
     survivors.push_back(old);
     contacts.push_back(std::move(contact));
   }
+  claim_host_for(member_, survivors);
   std::unique_ptr<HostBackend> next = join_survivors(survivors, options);
   if (HostMap map = network_->map_of(survivors); map.hosts() > 1) {
     endpoint.transport->set_rank(next->rank());

@@ -46,8 +46,9 @@ class Backend {
   // Returns null for no_color. `refusal` is this rank's argument error, if any: see Call::refusal.
   virtual std::unique_ptr<Backend> split(int color, int key, const Options& options,
                                          const Error* refusal) = 0;
-  // Called once, after the communicator has failed.
-  virtual ShrinkResult shrink(const Options& options) = 0;
+  // Called once, after the communicator has failed. `gone` has the other ranks that the caller
+  // declares dead, ascending and each once.
+  virtual ShrinkResult shrink(const std::vector<int>& gone, const Options& options) = 0;
 
   // The methods below may be called from any thread.
 

@@ -89,7 +89,7 @@ HostMap Network::map_of(std::span<const int> parent_ranks) const {
   return HostMap(hosts);
 }
 
-Endpoint Network::start_shrink(const Options& options,
+Endpoint Network::start_shrink(const std::vector<int>& gone, const Options& options,
                                std::vector<std::shared_ptr<Acceptor>>& running) {
   const int rank = member_.rank();
   std::optional<Endpoint> endpoint;
@@ -98,7 +98,7 @@ Endpoint Network::start_shrink(const Options& options,
       caught([&] { contact = endpoint.emplace(open_endpoint(rank, options)).contact(); });
   const auto no_acceptor = caught([&] {
     running.push_back(std::make_shared<Acceptor>(
-        std::move(acceptor_socket_), acceptors_[rank].secret, rank, std::move(contact)));
+        std::move(acceptor_socket_), acceptors_[rank].secret, GoneList{rank, gone}, std::move(contact)));
   });
   if (const auto& cause = no_endpoint ? no_endpoint : no_acceptor)
     throw cause->ranks().empty() ? blame("shrink", rank, *cause) : *cause;

@@ -152,6 +152,8 @@ struct RankState {
   alignas(kLinePair) pthread_mutex_t lifeline;
   PackedError failure;
   std::bitset<kMaxRanksPerHost> survivors;  // by local rank
+  // The ranks that it named as gone in a shrink on one host. Written before `shrinking`.
+  std::bitset<kMaxRanksPerHost> named_gone;
 };
 
 // A team of more ranks uses the small stages and, if its ranks are bound to caches, two levels.

@@ -144,6 +144,97 @@ TEST_P(Shrink, NeedsAMajorityOfTheLiving) {
   });
 }
 
+TEST_P(Shrink, WithoutNamedRanksNeitherWaitsForThemNorCountsThem) {
+  const Gate formed;
+  const Gate told;
+  run(5, [&](Communicator& comm) {
+    const int rank = comm.rank();
+    if (rank != 1 && rank != 4) {
+      formed.await(2);
+      EXPECT_FAILS(comm.shrink(), Code::aborted, {rank}, {"as gone"});
+      return told.open();
+    }
+    for (const int bad : {-1, 5, rank})
+      EXPECT_FAILS(comm.shrink_without({0, bad}), Code::invalid_argument, {rank}, {"as gone"});
+    Communicator next =
+        comm.shrink_without(rank == 1 ? std::vector{0, 2, 3} : std::vector{3, 0, 2, 3});
+    EXPECT_THAT(next.parent_ranks(), testing::ElementsAre(1, 4));
+    expect_usable(next);
+    formed.open();
+    told.await(3);
+  });
+}
+
+// The named ranks are a majority, and react to the failure as they would to any other.
+TEST_P(Shrink, TellsNamedRanksThatAreAliveAndCallItToo) {
+  const Gate told;
+  run(5, [&](Communicator& comm) {
+    if (comm.rank() < 3) {
+      EXPECT_THROW(comm.barrier(), Error);
+      EXPECT_FAILS(comm.shrink(), Code::aborted, {comm.rank()}, {"as gone"});
+      return told.open();
+    }
+    if (comm.rank() == 4) told.await(3);
+    Communicator next = comm.shrink_without({0, 1, 2});
+    EXPECT_THAT(next.parent_ranks(), testing::ElementsAre(3, 4));
+    expect_usable(next);
+  });
+}
+
+TEST_P(Shrink, WithListsThatDifferIsAMismatchOnAllCallers) {
+  for (const int odd : {0, 2}) {
+    const Gate refused;
+    run(5, [&](Communicator& comm) {
+      if (comm.rank() == 4) return refused.await(4);
+      const auto error = internal::caught(
+          [&] { comm.shrink_without(comm.rank() == odd ? std::vector<int>() : std::vector{4}); });
+      refused.open();
+      EXPECT_EQ(error.value().code(), Code::mismatch) << error->what();
+      EXPECT_THAT(error->ranks(), testing::Contains(odd));
+      EXPECT_THAT(error->what(), testing::HasSubstr("named rank 4 as gone"));
+    });
+  }
+}
+
+TEST_P(Shrink, GivesAHostToOnlyOneOfTwoGroupsThatNameEachOther) {
+  const Shared<std::atomic<int>> groups;
+  const StartingLine line;
+  run(3, [&](Communicator& comm) {
+    line.await(3);
+    if (comm.rank() != 1) {
+      const auto error = internal::caught([&] {
+        Communicator next = comm.shrink_without({1, 2 - comm.rank()});
+        expect_usable(next);
+        ++*groups;
+      });
+      if (error) {
+        EXPECT_EQ(error->code(), Code::aborted) << error->what();
+      }
+    }
+    line.await(3);
+  });
+  EXPECT_EQ(*groups, 1);
+}
+
+// To each side, the other looks like a host that has lost power.
+TEST(ShrinkAcrossHosts, GivesAGroupToEachHalfOfACutThatNamesTheOther) {
+  REQUIRE_HOSTS();
+  const Hosts hosts(3);
+  const StartingLine line;
+  hosts.run({0, 0, 1, 2}, [&](Communicator& comm) {
+    comm.barrier();
+    line.await(4);
+    if (comm.rank() == 0)
+      hosts.drop(0), hosts.drop(1, "ip saddr 10.0.0.1"), hosts.drop(2, "ip saddr 10.0.0.1");
+    line.await(4);
+    EXPECT_THROW(comm.barrier(with_timeout(100ms)), Error);
+    const std::array<std::vector<int>, 2> sides{{{0, 1}, {2, 3}}};
+    Communicator next = comm.shrink_without(sides.at(1 - (comm.rank() / 2)));
+    EXPECT_THAT(next.parent_ranks(), testing::ElementsAreArray(sides.at(comm.rank() / 2)));
+    expect_usable(next);
+  });
+}
+
 TEST(ShrinkAcrossHosts, NeedsNeitherRankZeroNorItsStore) {
   REQUIRE_HOSTS();
   const Hosts hosts(3);
@@ -230,6 +321,18 @@ TEST(ShrinkInC, GivesTheOldNumbers) {
     EXPECT_EQ(unisono_barrier(next, nullptr, nullptr), UNISONO_OK);
     unisono_comm_destroy(next);
   });
+}
+
+TEST(ShrinkInC, LeavesOutNamedRanks) {
+  std::vector<Communicator> group = in_process(2);
+  unisono_comm comm{std::move(group[1])};
+  unisono_comm* next = nullptr;
+  EXPECT_EQ(unisono_shrink_without(&comm, nullptr, 1, nullptr, &next), UNISONO_INVALID_ARGUMENT);
+  EXPECT_TRUE(group[0].health());
+  const int gone = 0;
+  ASSERT_EQ(unisono_shrink_without(&comm, &gone, 1, nullptr, &next), UNISONO_OK);
+  EXPECT_THAT(std::span(unisono_parent_ranks(next), unisono_size(next)), testing::ElementsAre(1));
+  unisono_comm_destroy(next);
 }
 
 }  // namespace

@@ -199,6 +199,18 @@ TEST_P(GpuBackends, ShrinkAroundADeadRank) {
   });
 }
 
+TEST_P(GpuBackends, ShrinkWithoutALivingRank) {
+  const Gate formed;
+  run_to_failure([&](const GpuRank& own) {
+    if (GetParam() == "nvshmem") return;
+    if (own.gpu.rank == 1) return formed.await(2);
+    Communicator next = own.comm.shrink_without({1});
+    EXPECT_THAT(next.parent_ranks(), testing::ElementsAre(0, 2));
+    GpuRank{own.gpu, next}.check({Collective::all_reduce, 100, DType::i32});
+    formed.open();
+  });
+}
+
 TEST_P(GpuBackends, EndAWaitOnAnInterrupt) {
   static thread_local bool is_interrupted = false;
   Options options = test_options();

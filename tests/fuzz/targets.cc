@@ -72,7 +72,8 @@ void fuzz_errors(std::string_view input) {
 }
 
 void fuzz_election(std::string_view input) {
-  require(PaxosRequest::from_wire(input).to_wire() == input);
+  const std::string request = PaxosRequest::from_wire(input).to_wire();
+  require(PaxosRequest::from_wire(request).to_wire() == request);
   PaxosReply::from_wire(input);
 }
 

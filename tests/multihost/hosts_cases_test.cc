@@ -104,7 +104,7 @@ TEST_F(HostsCases, StraysAtAnAcceptorGetNothingAndHoldNothingUp) {
     const Token secret{1};
     if (rank == 0) {
       Address address{hosts.address_of(0)};
-      Acceptor acceptor(listen_on(address), secret, 0, "a contact");
+      Acceptor acceptor(listen_on(address), secret, {0}, "a contact");
       address.to_string().copy(where->data(), where->size() - 1);
       opened.open();
       tried.await();
@@ -121,7 +121,7 @@ TEST_F(HostsCases, StraysAtAnAcceptorGetNothingAndHoldNothingUp) {
     const auto count_replies = [&](const Token& shown, PaxosRequest::Kind kind) {
       FrameStream stream(dial());
       stream.queue({Frame::Kind::hello, to_hex(shown)});
-      stream.queue({Frame::Kind::message, "", PaxosRequest{kind, 1, 0, "a value"}.to_wire()});
+      stream.queue({Frame::Kind::message, "", PaxosRequest{kind, {1}, 0, "a value"}.to_wire()});
       stream.flush();
       int replies = 0;
       eventually([&] {

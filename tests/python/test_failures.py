@@ -294,3 +294,13 @@ def test_training_goes_on_without_a_killed_rank():
     output = run(*ranks(4, "--max-failures", 1), python("")[0], ROOT / "examples/python/survive.py")
     assert "going on with the old ranks [1, 2, 3]" in output
     assert "3 ranks found the slope 3.00" in output
+
+
+def test_shrink_leaves_out_named_ranks():
+    first, second = unisono.in_process(2)
+    for bad in ([1], [2], ["0"]):
+        with pytest.raises(unisono.InvalidArgumentError):
+            second.shrink(without=bad)
+    assert second.shrink(without={0}).parent_ranks == [1]
+    with pytest.raises(unisono.AbortedError, match="named as gone"):
+        first.shrink()

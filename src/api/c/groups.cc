@@ -123,6 +123,16 @@ unisono_status unisono_shrink(unisono_comm* comm, const unisono_options* options
   });
 }
 
+unisono_status unisono_shrink_without(unisono_comm* comm, const int* gone, size_t count,
+                                      const unisono_options* options, unisono_comm** survivors) {
+  return create(survivors, "survivors", [&] {
+    if (count != 0) required(gone, "gone");
+    const std::vector<int> ranks(gone, gone + count);
+    return options != nullptr ? comm_of(comm).shrink_without(ranks, options->value)
+                              : comm_of(comm).shrink_without(ranks);
+  });
+}
+
 const int* unisono_parent_ranks(const unisono_comm* comm) {
   std::span<const int> ranks;
   guarded([&] { ranks = comm_of(comm).parent_ranks(); });

@@ -80,12 +80,12 @@ class GpuBackend final : public Backend, private Streams {
     return part;
   }
 
-  ShrinkResult shrink(const Options& options) override {
+  ShrinkResult shrink(const std::vector<int>& gone, const Options& options) override {
     if (name_ == "nvshmem")
       throw Error(Code::unsupported, "shrink: NVSHMEM cannot go on without one of its ranks");
     Options own = options;
     own.device = info_.options.device;
-    ShrinkResult next = control_->shrink(own);
+    ShrinkResult next = control_->shrink(gone, own);
     next.backend = build_with(name_, std::move(next.backend), own);
     return next;
   }

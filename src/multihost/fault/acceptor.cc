@@ -11,19 +11,29 @@ constexpr Millis kProposerLease{1000};
 
 }  // namespace
 
-Acceptor::Acceptor(Fd socket, const Token& secret, int rank, std::string contact)
-    : rank_(rank),
+Acceptor::Acceptor(Fd socket, const Token& secret, GoneList gone, std::string contact)
+    : gone_(std::move(gone)),
       record_{.contact = std::move(contact)},
       server_(std::move(socket), to_hex(secret), kMaxPaxosBytes, [this](std::string_view request) {
         return answer(PaxosRequest::from_wire(request)).to_wire();
       }) {}
 
 PaxosReply Acceptor::answer(PaxosRequest request) {
+  if (request.kind == PaxosRequest::Kind::conflict && request.from.ranks == gone_.ranks) {
+    request.from = {decode<int>(request.text), decode_all<int>(request.text.substr(sizeof(int)))};
+  }
+  if (request.from.ranks != gone_.ranks) {
+    const std::scoped_lock lock(mutex_);
+    if (gone_.conflicts_with(request.from)) conflict_ = std::move(request.from);
+    return {.gone = gone_.ranks};
+  }
+
   if (request.kind == PaxosRequest::Kind::decide) learn(request.text);
   const std::scoped_lock lock(mutex_);
   PaxosReply::State& state = record_.state;
-  if (request.from < rank_) proposer_lease_.emplace(kProposerLease);
-  if (request.kind == PaxosRequest::Kind::ping && request.from < rank_) {
+  const bool is_from_lower = request.from.caller < gone_.caller;
+  if (is_from_lower) proposer_lease_.emplace(kProposerLease);
+  if (request.kind == PaxosRequest::Kind::ping && is_from_lower) {
     missing_.clear();
     for (const std::string& rank : unbundle(request.text)) missing_.push_back(decode<int>(rank));
   }
@@ -37,7 +47,12 @@ PaxosReply Acceptor::answer(PaxosRequest request) {
   // A value is long, so a reply carries it only to a proposer that may lack it.
   const bool sends_value = state.decided != 0 ? request.kind != PaxosRequest::Kind::decide
                                               : request.kind == PaxosRequest::Kind::prepare;
-  return {state, record_.contact, sends_value ? record_.value : ""};
+  return {state, record_.contact, sends_value ? record_.value : "", gone_.ranks};
+}
+
+std::optional<GoneList> Acceptor::conflict() {
+  const std::scoped_lock lock(mutex_);
+  return conflict_;
 }
 
 std::optional<std::string> Acceptor::value(Millis longest) {

@@ -15,7 +15,11 @@ namespace unisono::internal {
 class Acceptor {
  public:
   // `contact` is the Endpoint::contact() that the rank will have in the new group.
-  Acceptor(Fd socket, const Token& secret, int rank, std::string contact);
+  Acceptor(Fd socket, const Token& secret, GoneList gone, std::string contact);
+
+  const GoneList& gone() const { return gone_; }
+  // A list that conflicts with this rank's, if a request has shown one.
+  std::optional<GoneList> conflict();
 
   // Returns the decided value, waiting up to `longest` for a decision.
   std::optional<std::string> value(Millis longest = {});
@@ -34,13 +38,14 @@ class Acceptor {
  private:
   PaxosReply answer(PaxosRequest request);
 
-  int rank_;
+  const GoneList gone_;
 
   std::mutex mutex_;
   std::condition_variable decided_;
   PaxosReply record_;
   std::optional<Deadline> proposer_lease_;
   std::vector<int> missing_;
+  std::optional<GoneList> conflict_;
 
   ReplyServer server_;
 };

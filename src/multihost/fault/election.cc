@@ -23,15 +23,18 @@ class Election {
       : acceptor_(acceptor),
         addresses_(addresses),
         options_(options),
+        gone_(acceptor.gone()),
         rank_(member.rank()),
         size_(member.size()),
         wait_(rank_, options.timeout, options),
-        head_start_(head_start_of_others(member)) {}
+        head_start_(head_start_of_others(member, gone_)),
+        dead_(gone_.ranks.begin(), gone_.ranks.end()) {}
 
   std::string run() {
     while (true) {
       const bool follows = acceptor_.has_lower_proposer() || !head_start_.expired();
       if (auto value = acceptor_.value(Millis(follows ? 10 : 0))) return *value;
+      check_lists();
       check_time();
       if (acceptor_.has_lower_proposer()) {
         pings_.reset();
@@ -45,9 +48,9 @@ class Election {
  private:
   // How long this rank waits before it starts to propose. The wait grows with the number of lower
   // ranks that remain, so that proposers seldom compete.
-  static Millis head_start_of_others(const Member& member) {
+  static Millis head_start_of_others(const Member& member, const GoneList& gone) {
     unsigned before = 0;
-    for (int rank = 0; rank < member.rank(); ++rank) before += member.is_gone(rank) ? 0 : 1;
+    for (int rank = 0; rank < member.rank(); ++rank) before += member.is_gone(rank) || gone.names(rank) ? 0 : 1;
     return Millis(50) * std::bit_width(before);
   }
 
@@ -58,6 +61,24 @@ class Election {
       if (!dead_.contains(rank) && !present_.contains(rank)) ranks.push_back(rank);
     }
     return ranks;
+  }
+
+  // Throws if a rank that this one has not named passes another list. A proposer first tells all
+  // the ranks that it can reach, which would otherwise take it for dead once it has ended.
+  void check_lists() {
+    if (!conflict_) conflict_ = acceptor_.conflict();
+    if (!conflict_) return;
+    const GoneList other = *conflict_;
+    if (pings_) {
+      RequestBroadcast news(addresses_, {PaxosRequest::Kind::conflict, gone_, 0,
+                                         encode(other.caller) + encode_all(other.ranks)});
+      for (int rank = 0; rank < size_; ++rank) {
+        if (!dead_.contains(rank)) news.ask(rank);
+      }
+      for (Deadline silence(kSilence); !news.is_done() && !silence.expired();)
+        news.advance([&](int, const PaxosReply*) { silence.restart(); });
+    }
+    throw gone_.conflict_error(other);
   }
 
   void check_time() {
@@ -75,6 +96,7 @@ class Election {
   void on_reply(int rank, const PaxosReply* reply) {
     present_.erase(rank);
     if (reply == nullptr) return void(dead_.insert(rank));
+    if (reply->gone != gone_.ranks) return void(conflict_ = {rank, reply->gone});
     answered_.insert(rank);
     if (!reply->contact.empty()) present_.insert(rank);
     is_overdue_ |= reply->state.is_overdue != 0 && !reply->contact.empty();
@@ -88,11 +110,11 @@ class Election {
     if (!pings_ || next_ping_.expired()) {
       constexpr size_t kMostNamed = 1024;
       next_ping_.restart();
-      if (!pings_) pings_.emplace(addresses_, PaxosRequest{PaxosRequest::Kind::ping, rank_});
+      if (!pings_) pings_.emplace(addresses_, PaxosRequest{PaxosRequest::Kind::ping, gone_});
       std::vector<std::string> missing;
       for (const int rank : absent()) missing.push_back(encode(rank));
       missing.resize(std::min(missing.size(), kMostNamed));
-      pings_->set_request({PaxosRequest::Kind::ping, rank_, 0, bundle(missing)});
+      pings_->set_request({PaxosRequest::Kind::ping, gone_, 0, bundle(missing)});
       for (int rank = 0; rank < size_; ++rank) {
         if (!dead_.contains(rank)) pings_->ask(rank);
       }
@@ -100,7 +122,7 @@ class Election {
     pings_->advance([&](int rank, const PaxosReply* reply) { on_reply(rank, reply); });
     std::erase_if(answered_, [&](int rank) { return dead_.contains(rank); });
     const bool all_heard = std::cmp_equal(answered_.size() + dead_.size(), size_);
-    return (all_heard || is_overdue_) && is_majority(present_.size()) && !acceptor_.value();
+    return (all_heard || is_overdue_) && !conflict_ && is_majority(present_.size()) && !acceptor_.value();
   }
 
   // Sends `request` to the ranks that have answered a ping. Returns the replies that support its
@@ -148,15 +170,16 @@ class Election {
     const uint64_t ballot = (((highest_ballot_ / kMaxRanks) + 1) * kMaxRanks) + rank_;
     highest_ballot_ = ballot;
     const std::optional<std::string> value =
-        choose_value(run_phase({PaxosRequest::Kind::prepare, rank_, ballot}));
-    if (!value || run_phase({PaxosRequest::Kind::accept, rank_, ballot, *value}).empty()) return;
+        choose_value(run_phase({PaxosRequest::Kind::prepare, gone_, ballot}));
+    if (!value || run_phase({PaxosRequest::Kind::accept, gone_, ballot, *value}).empty()) return;
     acceptor_.learn(*value);
-    run_phase({PaxosRequest::Kind::decide, rank_, ballot, *value});
+    run_phase({PaxosRequest::Kind::decide, gone_, ballot, *value});
   }
 
   Acceptor& acceptor_;
   std::span<const AcceptorAddress> addresses_;
   const Options& options_;
+  const GoneList& gone_;
   int rank_;
   int size_;
   SupervisedWait wait_;
@@ -167,7 +190,8 @@ class Election {
   Deadline next_ping_{kPingEvery};
   std::set<int> answered_;
   std::set<int> present_;  // the ranks in `answered_` that have not withdrawn
-  std::set<int> dead_;
+  std::set<int> dead_;  // or named as gone
+  std::optional<GoneList> conflict_;
   bool is_overdue_ = false;  // whether the time-out of a present rank has passed
   uint64_t highest_ballot_ = 0;
 };
@@ -181,7 +205,10 @@ std::map<int, std::string> elect_survivors(const Member& member, Acceptor& accep
   std::string decision;
   if (const auto error =
           caught([&] { decision = Election(member, acceptor, addresses, options).run(); }))
-    throw error->code() == Code::aborted ? *error : blame("shrink", member.rank(), *error);
+ {
+    const bool is_worded = error->code() == Code::aborted || error->code() == Code::mismatch;
+    throw is_worded ? *error : blame("shrink", member.rank(), *error);
+  }
   for (const std::string& row : unbundle(decision))
     contacts[decode<int>(row)] = row.substr(sizeof(int));
   if (!contacts.contains(member.rank())) throw left_out_error(member.rank());

@@ -8,11 +8,15 @@
 //
 // A quorum is a majority of the ranks that are not known to be dead. The only proof of death is
 // that a rank's host refuses a connection to the rank's acceptor address. Silence proves nothing.
+//
+// The ranks that a caller names as gone count as dead for it. An acceptor votes only for proposers
+// that name the same ranks, so each list has an election of its own, with voters of its own.
 #pragma once
 
 #include <cstdint>
 #include <string>
 
+#include "core/gone_list.hpp"
 #include "core/token.hpp"
 #include "net/wire.hpp"
 
@@ -28,12 +32,16 @@ struct AcceptorAddress {
 inline constexpr size_t kMaxPaxosBytes = 256 << 20;
 
 struct PaxosRequest {
-  enum class Kind : uint32_t { ping, prepare, accept, decide };
+  enum class Kind : uint32_t { ping, prepare, accept, decide, conflict };
 
-  std::string to_wire() const { return encode(Head{kind, from, ballot}) + text; }
+  std::string to_wire() const {
+    return encode(Head{kind, from.caller, ballot}) + bundle({encode_all(from.ranks), text});
+  }
   static PaxosRequest from_wire(std::string_view wire) {
     const auto head = decode<Head>(wire);
-    return {head.kind, head.from, head.ballot, std::string(wire.substr(sizeof(Head)))};
+    std::vector<std::string> texts = unbundle(wire.substr(sizeof(Head)));
+    texts.resize(2);
+    return {head.kind, {head.from, decode_all<int>(texts[0])}, head.ballot, std::move(texts[1])};
   }
 
   struct Head {
@@ -43,19 +51,20 @@ struct PaxosRequest {
   };
 
   Kind kind;
-  int from;
+  GoneList from;
   uint64_t ballot = 0;
   // In `accept` and `decide`, the value. In `ping`, some of the ranks that are still missing.
+  // In `conflict`, a rank with another list than the proposer's, and then that list.
   std::string text = {};
 };
 
 struct PaxosReply {
-  std::string to_wire() const { return encode(state) + bundle({contact, value}); }
+  std::string to_wire() const { return encode(state) + bundle({contact, value, encode_all(gone)}); }
   static PaxosReply from_wire(std::string_view wire) {
     const auto state = decode<State>(wire);
     std::vector<std::string> texts = unbundle(wire.substr(sizeof(State)));
-    texts.resize(2);
-    return {state, std::move(texts[0]), std::move(texts[1])};
+    texts.resize(3);
+    return {state, std::move(texts[0]), std::move(texts[1]), decode_all<int>(texts[2])};
   }
 
   // The acceptor's state after it has handled the request.
@@ -69,6 +78,7 @@ struct PaxosReply {
   State state = {};
   std::string contact = {};  // empty if the rank has withdrawn
   std::string value = {};
+  std::vector<int> gone = {};  // the ranks that the acceptor's rank names as gone
 };
 
 }  // namespace unisono::internal
