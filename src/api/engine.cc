@@ -308,14 +308,15 @@ std::unique_ptr<Engine> Engine::shrink(std::vector<int> gone, const Options& opt
   const int rank = backend_->rank();
   for (const int named : gone) {
     if (named >= 0 && named < backend_->size() && named != rank) continue;
-    throw Error(Code::invalid_argument,
-                named == rank
-                    ? fmt::format("shrink: rank {} named itself as gone. Only the ranks that go on "
-                                  "call it",
-                                  rank)
-                    : fmt::format("shrink: rank {} named rank {} as gone, but the ranks are 0 to {}",
-                                  rank, named, backend_->size() - 1),
-                {rank});
+    throw Error(
+        Code::invalid_argument,
+        named == rank
+            ? fmt::format("shrink: rank {} named itself as gone. Only the ranks that go on "
+                          "call it",
+                          rank)
+            : fmt::format("shrink: rank {} named rank {} as gone, but the ranks are 0 to {}", rank,
+                          named, backend_->size() - 1),
+        {rank});
   }
   std::ranges::sort(gone);
   gone.erase(std::unique(gone.begin(), gone.end()), gone.end());

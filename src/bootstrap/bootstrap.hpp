@@ -1,5 +1,6 @@
-// How ranks talk before they have a group: each holds one connection to the bootstrap root, rank 0.
-// That is a Unix socket on rank 0's host, and TCP from any other.
+// How ranks talk before they have a group: all talk to the bootstrap root, rank 0. The ranks of its
+// host do so over a Unix socket. Each other host has one TCP connection, which its ranks share
+// through a BootstrapRelay.
 //
 // Set-up is a series of exchanges. In each, every rank sends the root a report, and the root sends
 // every rank an answer. A rank that fails tells the root, which tells everyone the first failure. A
@@ -8,6 +9,8 @@
 
 #include <string>
 #include <vector>
+
+#include <fmt/format.h>
 
 #include "bootstrap/attempt.hpp"
 #include "core/token.hpp"
@@ -37,6 +40,10 @@ class Bootstrap {
   // adds `hint`.
   virtual std::string exchange(std::string report, Answer answer, const std::string& hint) = 0;
 
+  // From now on a relay may wait for the ranks of its host, and be silent meanwhile. So a time-out
+  // names those ranks as well. Only the root acts on this.
+  virtual void expect_silent_relays() {}
+
   // For any other wait during set-up: throws if a rank has failed, and as SupervisedWait::check.
   virtual void check(SupervisedWait::Describe describe) = 0;
 
@@ -54,7 +61,12 @@ enum class BootstrapMessage : uint32_t {
   answer,          // from the root
   who_is_missing,  // to the root, from a rank that is about to warn or time out
   missing,         // from the root: the ranks that have not reported
+  closed,          // from a relay: the connection of a rank behind it has closed
+  heartbeat,       // from a relay, either way: it is running
 };
+
+// A frame's key is empty, except for the ranks behind a relay. Between the relay and the root, the
+// key tells those ranks apart. From the relay to such a rank, it holds the relay's own rank.
 
 // This struct and the first two messages never change, so that two releases can tell that they
 // differ.
@@ -71,9 +83,16 @@ inline Frame frame_of(BootstrapMessage message, std::string body = {}) {
           .argument = static_cast<uint32_t>(message)};
 }
 
+inline Error died_in_set_up(int rank) {
+  return {Code::peer_lost, fmt::format("connect: rank {} died or exited", rank), {rank}};
+}
+
 inline constexpr size_t kMaxBootstrapBytes = 1 << 20;
 
 // How long a wait on a socket goes between looks at its deadline and at interrupts.
 inline constexpr Millis kBootstrapNap{10};
+
+// A root or a relay that is running answers well within this.
+inline constexpr Millis kTimeToAnswer{1000};
 
 }  // namespace unisono::internal

@@ -8,31 +8,30 @@
 #include "shm/layout.hpp"
 
 namespace unisono::internal {
-namespace {
 
-// A root that is running answers well within this.
-constexpr Millis kTimeToAnswer{1000};
+BootstrapClient::BootstrapClient(Attempt& attempt, Fd socket, const Token& secret, Fd relay_socket)
+    : attempt_(attempt), connection_(std::move(socket), to_hex(secret), kMaxBootstrapBytes) {
+  if (relay_socket) relay_.emplace(std::move(relay_socket), secret, attempt.rank, connection_);
+}
 
-}  // namespace
-
-std::unique_ptr<BootstrapClient> BootstrapClient::join(Attempt& attempt, Fd socket,
-                                                       const Token& secret, int pid,
-                                                       Millis time_to_greet) {
-  auto self = std::make_unique<BootstrapClient>(
-      attempt, Client(std::move(socket), to_hex(secret), kMaxBootstrapBytes));
-  Client& connection = self->connection_;
-  connection.send(frame_of(BootstrapMessage::join,
-                           encode(JoinRequest{kProtocolVersion, attempt.rank, attempt.size, pid})));
+BootstrapClient::Joining BootstrapClient::join(int pid, Millis time_to_greet) {
+  connection_.send(
+      frame_of(BootstrapMessage::join,
+               encode(JoinRequest{kProtocolVersion, attempt_.rank, attempt_.size, pid})));
   for (const Deadline greeting(time_to_greet);;) {
-    self->receive(kBootstrapNap);
-    if (self->failure_) throw Error(*self->failure_);
-    if (self->id_) return self;
+    receive(kBootstrapNap);
+    if (failure_) throw Error(*failure_);
+    if (id_) return Joining::welcome;
+    if (upstream_ != 0 && !getenv("M_BLAME")) throw_if_failed();
+    if (connection_.has_ended()) return Joining::closed;
     // A stale address may now be another program's. Our request has not been sent to a listener
     // that has not accepted the secret, so leaving is safe.
-    if (connection.has_ended() ||
-        (connection.state() == Client::State::greeting && greeting.expired()))
-      return nullptr;
-    attempt.wait.check([] { return Absence{"connect", {0}, "it listens but does not answer"}; });
+    if (connection_.state() == Client::State::greeting && greeting.expired())
+      return Joining::silent;
+    attempt_.wait.check([&] {
+      const std::string why = "it listens but does not answer";
+      return upstream_ == 0 ? Absence{"connect", {0}, why} : ask_who_is_missing(why);
+    });
   }
 }
 
@@ -56,18 +55,25 @@ void BootstrapClient::check(SupervisedWait::Describe describe) {
 // The root broadcasts the first failure, also to the rank that sent it, so all ranks throw the same
 // error.
 Error BootstrapClient::give_up(const Error& cause) {
-  if (failure_) return *failure_;
-  connection_.send(frame_of(BootstrapMessage::failure, encode(PackedError(cause))));
-  const bool may_wait = cause.code() != Code::aborted && std::ranges::count(cause.ranks(), 0) == 0;
-  caught([&] { receive_until(may_wait ? kTimeToAnswer : kBootstrapNap, [] { return false; }); });
-  return failure_.value_or(cause);
+  if (!failure_) {
+    connection_.send(frame_of(BootstrapMessage::failure, encode(PackedError(cause))));
+    const auto leads_to_root = [&](int rank) { return rank == 0 || rank == upstream_; };
+    const bool may_wait =
+        cause.code() != Code::aborted && std::ranges::none_of(cause.ranks(), leads_to_root);
+    caught([&] { receive_until(may_wait ? kTimeToAnswer : kBootstrapNap, [] { return false; }); });
+  }
+  Error first = failure_.value_or(cause);
+  if (relay_) relay_->fail(first);
+  return first;
 }
 
 void BootstrapClient::receive(Millis longest) {
-  std::optional<Frame> frame = connection_.receive(longest);
+  std::optional<Frame> frame = relay_ ? relay_->receive(longest) : connection_.receive(longest);
   if (!frame) return;
+  if (!frame->key.empty()) upstream_ = decode<int>(frame->key);
   const auto message = static_cast<BootstrapMessage>(frame->argument);
   if (message == BootstrapMessage::welcome) id_ = decode<Token>(frame->value);
+  if (message == BootstrapMessage::heartbeat) has_heartbeat_ = true;
   if (message == BootstrapMessage::missing) missing_ = decode_all<int>(frame->value);
   if (message == BootstrapMessage::failure) failure_ = decode<PackedError>(frame->value).unpack();
   if (message == BootstrapMessage::answer) answer_ = std::move(frame->value);
@@ -82,19 +88,21 @@ void BootstrapClient::receive_until(Millis longest, FunctionRef<bool()> done) {
 
 void BootstrapClient::throw_if_failed() const {
   if (failure_) throw Error(*failure_);
-  if (connection_.has_ended()) throw Error(Code::peer_lost, "connect: rank 0 died or exited", {0});
+  if (connection_.has_ended()) throw died_in_set_up(upstream_);
 }
 
-// If the root does not reply in time, rank 0 is reported as missing.
+// If the root does not reply in time, rank 0 is reported as missing, or a relay that is silent too.
 Absence BootstrapClient::ask_who_is_missing(const std::string& hint) {
   missing_.reset();
+  has_heartbeat_ = false;
   connection_.send(frame_of(BootstrapMessage::who_is_missing));
   receive_until(kTimeToAnswer, [&] { return missing_ || answer_; });
   if (answer_) return {};
   throw_if_failed();
   std::vector<int> ranks = missing_.value_or(std::vector<int>());
   std::erase(ranks, attempt_.rank);
-  return {"connect", ranks.empty() ? std::vector{0} : ranks, hint};
+  if (ranks.empty()) ranks = {has_heartbeat_ ? 0 : upstream_};
+  return {"connect", ranks, hint};
 }
 
 }  // namespace unisono::internal

@@ -1,22 +1,28 @@
-// The bootstrap as ranks other than 0 see it: one connection to the root.
+// The bootstrap as ranks other than 0 see it: one connection to the root, or to its relay.
 #pragma once
 
-#include <memory>
+#include <optional>
 
 #include "bootstrap/bootstrap.hpp"
+#include "bootstrap/relay.hpp"
 #include "net/client.hpp"
 
 namespace unisono::internal {
 
 class BootstrapClient final : public Bootstrap {
  public:
-  // Asks the root at the other end of `socket` to take this rank. Returns null if that is no live
-  // root of this set-up, and throws the failure of one that has failed. `pid` is as in JoinRequest.
-  static std::unique_ptr<BootstrapClient> join(Attempt& attempt, Fd socket, const Token& secret,
-                                               int pid, Millis time_to_greet);
+  enum class Joining : uint8_t {
+    welcome,
+    closed,  // the other end leads to no live root of this set-up
+    silent,  // the other end did not greet in time
+  };
 
-  BootstrapClient(Attempt& attempt, Client connection)
-      : attempt_(attempt), connection_(std::move(connection)) {}
+  // Given a `relay_socket`, this rank is also the relay of its host.
+  BootstrapClient(Attempt& attempt, Fd socket, const Token& secret, Fd relay_socket = {});
+
+  // Asks the root to take this rank. Throws the failure of a root that has failed. `pid` is as in
+  // JoinRequest.
+  Joining join(int pid, Millis time_to_greet);
 
   Token id() const override { return id_.value(); }
   std::string exchange(std::string report, Answer answer, const std::string& hint) override;
@@ -31,6 +37,9 @@ class BootstrapClient final : public Bootstrap {
 
   Attempt& attempt_;
   Client connection_;
+  std::optional<BootstrapRelay> relay_;
+  int upstream_ = 0;            // the rank at the other end of the connection
+  bool has_heartbeat_ = false;  // from the relay, since this rank asked who is missing
   // What the root has sent.
   std::optional<Token> id_;
   std::optional<std::string> answer_;

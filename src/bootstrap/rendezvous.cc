@@ -110,14 +110,50 @@ std::vector<Address> known_addresses(const Store& store) {
   return addresses;
 }
 
+using Joining = BootstrapClient::Joining;
+
+// One try at reaching a root on another host, as this host's relay or through it. A rank that
+// cannot use the relay has a connection of its own, so that a relay which is stopped keeps nobody
+// from joining.
+Joining join_remote_root(Attempt& attempt, const JoinToken& token, const Address& address,
+                         Millis time_to_greet, std::optional<BootstrapClient>& client) {
+  const Token name = BootstrapRelay::socket_name(token);
+  Fd relay_socket;
+  Connection relay;
+  caught([&] {
+    if (getenv("M_RELAY")) return;
+    relay_socket = listen_at(name);
+    if (!relay_socket) relay = connect_to(name);
+  });
+  if (relay.is_refused) return Joining::closed;
+  if (relay.socket) {
+    const Joining outcome =
+        client.emplace(attempt, std::move(relay.socket), token.secret).join(0, kTimeToAnswer);
+    if (outcome != Joining::silent) return outcome;
+    client.reset();
+  }
+
+  constexpr Millis kTimeToConnect{1000};
+  attempt.wait.deadline().expect_gap(kTimeToConnect);
+  Fd socket;
+  const auto connect = [&] { socket = connect_to(address, Deadline(kTimeToConnect)).socket; };
+  // A rank with one descriptor left needs it to tell the others so.
+  if (caught(connect)) {
+    relay_socket = {};
+    connect();
+  }
+  if (!socket) return Joining::closed;
+  return client.emplace(attempt, std::move(socket), token.secret, std::move(relay_socket))
+      .join(0, time_to_greet);
+}
+
 // For every rank but 0: tries the latest id until a root takes this rank. It calls `needs_tcp` if
 // the id's Unix socket is not on this host, and the id has no TCP address.
 std::unique_ptr<Backend> join_root(Attempt& attempt, FunctionRef<std::optional<CliqueId>()> look_up,
                                    FunctionRef<void(const JoinToken&)> needs_tcp) {
-  constexpr Millis kTimeToConnect{1000};
   // A root may be slow to greet because its store is slow, so each try waits longer.
-  Millis time_to_greet{500};
-  std::unique_ptr<BootstrapClient> client;
+  Millis time_to_greet{1000};
+  std::optional<BootstrapClient> client;
   std::string why;
   const auto joins = [&] {
     const std::optional<CliqueId> id = look_up();
@@ -126,11 +162,13 @@ std::unique_ptr<Backend> join_root(Attempt& attempt, FunctionRef<std::optional<C
     const JoinToken token = token_in(*id);
     const std::optional<Address> address = root_address_in(*id);
     Connection root = connect_to(token.name);
-    const int pid = root.socket ? getpid() : 0;
+    Joining outcome = Joining::closed;
     why = "it listens but does not answer";
-    if (root.is_refused && address) {
-      attempt.wait.deadline().expect_gap(kTimeToConnect);
-      root = connect_to(*address, Deadline(kTimeToConnect));
+    if (root.socket) {
+      outcome = client.emplace(attempt, std::move(root.socket), token.secret)
+                    .join(getpid(), time_to_greet);
+    } else if (root.is_refused && address) {
+      outcome = join_remote_root(attempt, token, *address, time_to_greet, client);
       why = fmt::format(
           "it has not started, or nothing answers at {}. If that is the wrong "
           "interface, set UNISONO_INTERFACE",
@@ -141,14 +179,22 @@ std::unique_ptr<Backend> join_root(Attempt& attempt, FunctionRef<std::optional<C
           "it has not started, or is on another host. Those need a store, or "
           "CliqueId::create_across_hosts()";
     }
-    if (!root.socket) return false;
-    time_to_greet = std::min(2 * time_to_greet, Millis(8000));
-    client =
-        BootstrapClient::join(attempt, std::move(root.socket), token.secret, pid, time_to_greet);
-    return client != nullptr;
+    if (outcome == Joining::silent) time_to_greet = std::min(2 * time_to_greet, Millis(8000));
+    if (outcome != Joining::welcome) client.reset();
+    return client.has_value();
   };
-  attempt.wait.poll_until(joins, [&] { return Absence{"connect", {0}, why}; });
-  return form_group(attempt, *client);
+  // The ranks of a large job try less often as they wait, so that they do not flood the store.
+  const Millis longest_pause(std::min(attempt.size / 8, 1000));
+  const Deadline start(Millis(0));
+  Deadline pause(Millis(0));
+  const auto joins_when_due = [&] {
+    if (!pause.expired()) return false;
+    if (joins()) return true;
+    pause = Deadline(std::min(start.elapsed() / 4, longest_pause));
+    return false;
+  };
+  attempt.wait.poll_until(joins_when_due, [&] { return Absence{"connect", {0}, why}; });
+  return form_group(attempt, client.value());
 }
 
 // Rank 0's use of the store: it publishes its id, and watches the store while ranks are joining.

@@ -3,6 +3,7 @@
 
 #include <unistd.h>
 
+#include <set>
 #include <thread>
 
 #include "core/text.hpp"
@@ -38,7 +39,7 @@ BootstrapRoot::BootstrapRoot(Attempt& attempt, const JoinToken& token)
     : attempt_(attempt),
       listener_(*this, to_hex(token.secret), kMaxBootstrapBytes),
       has_joined_(attempt.size) {
-  // One for each rank's connection, and three more if the rank is a thread of this process.
+  // At most one for each rank's connection, and three more if the rank is a thread of this process.
   allow_descriptors(size_t{4} * attempt.size);
   Fd socket = listen_at(token.name);
   if (!socket)
@@ -77,8 +78,11 @@ std::string BootstrapRoot::exchange(std::string report, Answer answer, const std
   const Texts answers = answer(reports);
   // By the end of the second exchange, the real segment exists or other hosts have been found.
   if (++exchanges_ == 2) placeholder_.reset();
-  for (const auto& [client, rank] : rank_of_)
-    listener_.send(client, frame_of(BootstrapMessage::answer, answers[rank]));
+  // Backwards, so that a relay gets its own answer after those that it passes on.
+  for (auto member = rank_of_.rbegin(); member != rank_of_.rend(); ++member) {
+    send(member->first, frame_of(BootstrapMessage::answer, answers[member->second]));
+    heard_at_[member->first.client] = ticks();
+  }
   return answers[0];
 }
 
@@ -112,42 +116,58 @@ void BootstrapRoot::serve(SupervisedWait::Describe describe) {
 
 void BootstrapRoot::on_frame(ClientId client, Frame frame) {
   const auto message = static_cast<BootstrapMessage>(frame.argument);
-  const auto member = rank_of_.find(client);
+  const Route route{client, std::move(frame.key)};
+  const bool is_join = message == BootstrapMessage::join;
+  if (!rank_of_.contains({client}) && !(is_join && route.key.empty()))
+    return listener_.close(client);
+  heard_at_[client] = ticks();
+  const auto member = rank_of_.find(route);
   if (member == rank_of_.end()) {
-    if (message != BootstrapMessage::join) return listener_.close(client);
-    on_join(client, decode<JoinRequest>(frame.value));
+    if (is_join) on_join(route, decode<JoinRequest>(frame.value));
+  } else if (message == BootstrapMessage::closed) {
+    on_death(member->second);
   } else if (message == BootstrapMessage::report) {
     reports_[member->second] = std::move(frame.value);
   } else if (message == BootstrapMessage::who_is_missing) {
-    listener_.send(client, frame_of(BootstrapMessage::missing, encode_all(missing())));
+    send(route, frame_of(BootstrapMessage::missing, encode_all(missing())));
   } else if (message == BootstrapMessage::failure) {
     fail(decode<PackedError>(frame.value).unpack());
   }
 }
 
-void BootstrapRoot::on_join(ClientId client, const JoinRequest& request) {
+void BootstrapRoot::on_join(const Route& route, const JoinRequest& request) {
   const bool is_in_range = request.rank >= 0 && request.rank < attempt_.size;
   const bool is_repeat = is_in_range && has_joined_[request.rank];
   // A rank that has heard of the failure and is trying again must wait for rank 0's next try.
-  if (is_repeat && failure_) return listener_.close(client);
+  if (is_repeat && failure_) {
+    if (route.key.empty()) listener_.close(route.client);
+    return;
+  }
 
   if (const auto mismatch = check_request(request, attempt_.size, is_repeat)) fail(*mismatch);
   if (is_in_range && !is_repeat) {
     has_joined_[request.rank] = true;
-    rank_of_[client] = request.rank;
+    rank_of_[route] = request.rank;
     show_in_inspect(request.rank, request.pid);
   }
-  listener_.send(client, failure_
-                             ? frame_of(BootstrapMessage::failure, encode(PackedError(*failure_)))
-                             : frame_of(BootstrapMessage::welcome, encode(id_)));
+  if (!failure_) return send(route, frame_of(BootstrapMessage::welcome, encode(id_)));
+  if (route.key.empty())
+    send(route, frame_of(BootstrapMessage::failure, encode(PackedError(*failure_))));
 }
 
 void BootstrapRoot::on_close(ClientId client) {
-  const auto member = rank_of_.find(client);
-  if (member == rank_of_.end()) return;
-  const int rank = member->second;
+  if (const auto member = rank_of_.find({client}); member != rank_of_.end())
+    on_death(member->second);
+}
+
+void BootstrapRoot::on_death(int rank) {
   if (placeholder_ && !failure_) placeholder_->state_of(rank).presence = Presence::dead;
-  fail({Code::peer_lost, fmt::format("connect: rank {} died or exited", rank), {rank}});
+  fail(died_in_set_up(rank));
+}
+
+void BootstrapRoot::send(const Route& route, Frame frame) {
+  frame.key = route.key;
+  listener_.send(route.client, frame);
 }
 
 void BootstrapRoot::show_in_inspect(int rank, int pid) const {
@@ -164,20 +184,33 @@ void BootstrapRoot::fail(const Error& error) {
     placeholder_->header().first_to_fail = 1;
   }
   const Frame news = frame_of(BootstrapMessage::failure, encode(PackedError(error)));
-  for (const auto& [client, rank] : rank_of_) listener_.send(client, news);
+  for (const auto& [route, rank] : rank_of_) {
+    if (route.key.empty()) send(route, news);
+  }
 }
 
 void BootstrapRoot::throw_if_failed() const {
   if (failure_) throw Error(*failure_);
 }
 
-// While some ranks have not even joined, they are the ones to name.
+// While some ranks have not even joined, they are the ones to name. A relay that has fallen
+// silent is named in place of the ranks behind it.
 std::vector<int> BootstrapRoot::missing() const {
-  std::vector<int> ranks;
+  std::set<int> ranks;
   for (int rank = 0; rank < attempt_.size; ++rank) {
-    if (have_all_joined() ? !reports_.contains(rank) : !has_joined_[rank]) ranks.push_back(rank);
+    if (!has_joined_[rank]) ranks.insert(rank);
   }
-  return ranks;
+  if (ranks.empty()) {
+    if (!reports_.contains(0)) ranks.insert(0);
+    const int64_t silent_since = ticks() - (kTimeToAnswer / 2).count();
+    for (const auto& [route, rank] : rank_of_) {
+      if (reports_.contains(rank)) continue;
+      const bool is_silent = heard_at_.at(route.client) < silent_since;
+      if (is_silent) ranks.insert(rank_of_.at({route.client}));
+      if (!is_silent || expects_silent_relays_) ranks.insert(rank);
+    }
+  }
+  return {ranks.begin(), ranks.end()};
 }
 
 }  // namespace unisono::internal

@@ -3,6 +3,7 @@
 
 #include <functional>
 #include <map>
+#include <tuple>
 
 #include "bootstrap/bootstrap.hpp"
 #include "net/address.hpp"
@@ -29,14 +30,27 @@ class BootstrapRoot final : public Bootstrap, private Listener::Handler {
   std::string tcp_address() const override { return tcp_address_; }
   std::string exchange(std::string report, Answer answer, const std::string& hint) override;
   void check(SupervisedWait::Describe describe) override;
+  void expect_silent_relays() override { expects_silent_relays_ = true; }
   Error give_up(const Error& cause) override;
 
  private:
+  // The way to a rank: a connection, and the key of its frames if it is behind a relay.
+  struct Route {
+    bool operator<(const Route& other) const {
+      return std::tie(client, key) < std::tie(other.client, other.key);
+    }
+
+    ClientId client;
+    std::string key = {};
+  };
+
   void on_frame(ClientId client, Frame frame) override;
   void on_close(ClientId client) override;
   // A root that is out of descriptors closes the ranks that it has told so, to tell the rest.
   bool may_drop(ClientId /*client*/) const override { return failure_.has_value(); }
-  void on_join(ClientId client, const JoinRequest& request);
+  void on_join(const Route& route, const JoinRequest& request);
+  void on_death(int rank);
+  void send(const Route& route, Frame frame);
   void show_in_inspect(int rank, int pid) const;
 
   void serve(SupervisedWait::Describe describe);
@@ -52,10 +66,12 @@ class BootstrapRoot final : public Bootstrap, private Listener::Handler {
   std::function<void()> while_joining_;
   Deadline next_check_{kBootstrapNap};
 
-  std::map<ClientId, int> rank_of_;
+  std::map<Route, int> rank_of_;
+  std::map<ClientId, int64_t> heard_at_;  // the ticks() of each connection's latest frame or answer
   std::vector<bool> has_joined_;
   std::map<int, std::string> reports_;  // of the current exchange, by rank
   int exchanges_ = 0;
+  bool expects_silent_relays_ = false;
   std::optional<Error> failure_;
   // `unisono inspect` finds a group by its segment. This one stands in while the ranks arrive.
   std::shared_ptr<Segment> placeholder_;

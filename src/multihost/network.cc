@@ -97,8 +97,9 @@ Endpoint Network::start_shrink(const std::vector<int>& gone, const Options& opti
   const auto no_endpoint =
       caught([&] { contact = endpoint.emplace(open_endpoint(rank, options)).contact(); });
   const auto no_acceptor = caught([&] {
-    running.push_back(std::make_shared<Acceptor>(
-        std::move(acceptor_socket_), acceptors_[rank].secret, GoneList{rank, gone}, std::move(contact)));
+    running.push_back(std::make_shared<Acceptor>(std::move(acceptor_socket_),
+                                                 acceptors_[rank].secret, GoneList{rank, gone},
+                                                 std::move(contact)));
   });
   if (const auto& cause = no_endpoint ? no_endpoint : no_acceptor)
     throw cause->ranks().empty() ? blame("shrink", rank, *cause) : *cause;

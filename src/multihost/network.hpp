@@ -62,7 +62,7 @@ class Network {
   // Opens this rank's endpoint for the group that a shrink forms, and appends its Paxos acceptor to
   // `running`. If the endpoint cannot be opened, the acceptor tells the others not to wait.
   Endpoint start_shrink(const std::vector<int>& gone, const Options& options,
-std::vector<std::shared_ptr<Acceptor>>& running);
+                        std::vector<std::shared_ptr<Acceptor>>& running);
   std::span<const AcceptorAddress> acceptors() const { return acceptors_; }
 
  private:

@@ -42,12 +42,9 @@ bool Listener::poll(Millis longest, const Fd& stop) {
 void Listener::accept_from(const Fd& socket) {
   Fd accepted;
   if (const auto shortage = caught([&] { accepted = accept_client(socket); })) {
-    const auto idle = std::ranges::find_if(clients_, [&](const auto& entry) {
-      const auto& [id, client] = entry;
-      return client.has_asked && !client.stream.has_queued() && handler_.may_drop(id);
-    });
-    if (idle == clients_.end()) throw Error(*shortage);
-    clients_.erase(idle);
+    const size_t before = clients_.size();
+    drop_idle_beyond(before - 1);
+    if (clients_.size() == before) throw Error(*shortage);
   }
   if (!accepted) return;
   const auto is_untrusted = [](const auto& entry) { return !entry.second.is_trusted; };
@@ -84,6 +81,14 @@ void Listener::send(ClientId client, const Frame& frame) {
 void Listener::close(ClientId client) {
   if (const auto found = clients_.find(client); found != clients_.end())
     found->second.is_closed = true;
+}
+
+void Listener::drop_idle_beyond(size_t most) {
+  for (auto entry = clients_.begin(); entry != clients_.end() && clients_.size() > most;) {
+    const auto& [id, client] = *entry;
+    const bool is_idle = client.has_asked && !client.stream.has_queued() && handler_.may_drop(id);
+    entry = is_idle ? clients_.erase(entry) : std::next(entry);
+  }
 }
 
 ListenerThread::ListenerThread(Listener& listener) : stop_(eventfd(0, EFD_CLOEXEC)) {

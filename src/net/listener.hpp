@@ -56,6 +56,9 @@ class Listener {
   // send() and close() do nothing if the client has gone.
   void send(ClientId client, const Frame& frame);
   void close(ClientId client);
+  // Closes the oldest idle clients that the handler may drop, until at most `most` clients remain
+  // or none of them is idle. Not for use in on_frame() or on_close().
+  void drop_idle_beyond(size_t most);
 
  private:
   struct Client {

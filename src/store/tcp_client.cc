@@ -41,7 +41,8 @@ class TcpStore final : public Store, public Addressed {
   std::optional<std::string> get(std::string_view key, Millis timeout) override {
     check_entry(key);
     const Deadline deadline(timeout);
-    while (true) {
+    // A crowded server says that the key is missing before the time is up.
+    for (Backoff backoff;; backoff.pause()) {
       Frame reply = request({Frame::Kind::get, std::string(key)}, deadline);
       if (reply.kind == Frame::Kind::reply) return std::move(reply.value);
       if (deadline.expired()) return std::nullopt;

@@ -46,7 +46,11 @@ class TcpStoreServer::Impl final : private Listener::Handler {
   bool may_drop(ClientId client) const override { return !pending_.contains(client); }
 
   // Answers each get whose key has appeared, or whose time is up.
+  //
+  // A large job must not cost the server a connection for each rank. Beyond kMostKeptOpen, it ends
+  // the oldest gets early and closes idle connections. Those clients connect and ask again.
   Millis before_wait(Millis longest) override {
+    const size_t kMostKeptOpen = getenv("M_STORE") ? 100000 : 64;
     std::erase_if(pending_, [&](const auto& entry) {
       const auto& [client, get] = entry;
       if (const auto found = entries_.find(get.key); found != entries_.end()) {
@@ -59,6 +63,9 @@ class TcpStoreServer::Impl final : private Listener::Handler {
       }
       return true;
     });
+    while (pending_.size() > kMostKeptOpen)
+      listener_.send(pending_.extract(pending_.begin()).key(), {Frame::Kind::missing});
+    listener_.drop_idle_beyond(kMostKeptOpen);
     return longest;
   }
 

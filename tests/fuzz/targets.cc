@@ -72,8 +72,7 @@ void fuzz_errors(std::string_view input) {
 }
 
 void fuzz_election(std::string_view input) {
-  const std::string request = PaxosRequest::from_wire(input).to_wire();
-  require(PaxosRequest::from_wire(request).to_wire() == request);
+  require(PaxosRequest::from_wire(input).to_wire() == input);
   PaxosReply::from_wire(input);
 }
 

@@ -50,7 +50,8 @@ class Election {
   // ranks that remain, so that proposers seldom compete.
   static Millis head_start_of_others(const Member& member, const GoneList& gone) {
     unsigned before = 0;
-    for (int rank = 0; rank < member.rank(); ++rank) before += member.is_gone(rank) || gone.names(rank) ? 0 : 1;
+    for (int rank = 0; rank < member.rank(); ++rank)
+      before += member.is_gone(rank) || gone.names(rank) ? 0 : 1;
     return Millis(50) * std::bit_width(before);
   }
 
@@ -122,7 +123,8 @@ class Election {
     pings_->advance([&](int rank, const PaxosReply* reply) { on_reply(rank, reply); });
     std::erase_if(answered_, [&](int rank) { return dead_.contains(rank); });
     const bool all_heard = std::cmp_equal(answered_.size() + dead_.size(), size_);
-    return (all_heard || is_overdue_) && !conflict_ && is_majority(present_.size()) && !acceptor_.value();
+    return (all_heard || is_overdue_) && !conflict_ && is_majority(present_.size()) &&
+           !acceptor_.value();
   }
 
   // Sends `request` to the ranks that have answered a ping. Returns the replies that support its
@@ -190,7 +192,7 @@ class Election {
   Deadline next_ping_{kPingEvery};
   std::set<int> answered_;
   std::set<int> present_;  // the ranks in `answered_` that have not withdrawn
-  std::set<int> dead_;  // or named as gone
+  std::set<int> dead_;     // or named as gone
   std::optional<GoneList> conflict_;
   bool is_overdue_ = false;  // whether the time-out of a present rank has passed
   uint64_t highest_ballot_ = 0;
@@ -204,8 +206,7 @@ std::map<int, std::string> elect_survivors(const Member& member, Acceptor& accep
   std::map<int, std::string> contacts;
   std::string decision;
   if (const auto error =
-          caught([&] { decision = Election(member, acceptor, addresses, options).run(); }))
- {
+          caught([&] { decision = Election(member, acceptor, addresses, options).run(); })) {
     const bool is_worded = error->code() == Code::aborted || error->code() == Code::mismatch;
     throw is_worded ? *error : blame("shrink", member.rank(), *error);
   }

@@ -35,19 +35,23 @@ struct PaxosRequest {
   enum class Kind : uint32_t { ping, prepare, accept, decide, conflict };
 
   std::string to_wire() const {
-    return encode(Head{kind, from.caller, ballot}) + bundle({encode_all(from.ranks), text});
+    return encode(Head{kind, from.caller, ballot, from.ranks.size()}) + encode_all(from.ranks) +
+           text;
   }
   static PaxosRequest from_wire(std::string_view wire) {
-    const auto head = decode<Head>(wire);
-    std::vector<std::string> texts = unbundle(wire.substr(sizeof(Head)));
-    texts.resize(2);
-    return {head.kind, {head.from, decode_all<int>(texts[0])}, head.ballot, std::move(texts[1])};
+    ConstBytes rest = std::as_bytes(std::span(wire));
+    const auto head = take<Head>(rest);
+    GoneList list{head.from};
+    while (list.ranks.size() < head.named) list.ranks.push_back(take<int>(rest));
+    return {head.kind, std::move(list), head.ballot,
+            std::string(wire.substr(wire.size() - rest.size()))};
   }
 
   struct Head {
     Kind kind;
     int32_t from;
     uint64_t ballot;
+    uint64_t named;  // the number of ranks named as gone, which follow
   };
 
   Kind kind;
