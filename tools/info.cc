@@ -13,6 +13,7 @@
 #include "multihost/transport/transport.hpp"
 #include "os/cpu.hpp"
 #include "reduce/reduce.hpp"
+#include "store/pmix_client.hpp"
 
 namespace unisono::tools {
 namespace {
@@ -25,11 +26,14 @@ int show_info(bool as_json) {
   std::string network = "TCP";
   if (const auto obstacle = caught([&] { network += ", " + ucx_name(); }))
     network += fmt::format(" only: {}", obstacle->what());
+  std::string pmix;
+  if (const auto obstacle = caught([&] { pmix = pmix_version(); })) pmix = obstacle->what();
   if (as_json) {
     nlohmann::ordered_json info{{"version", version()},
                                 {"simd", simd_target()},
                                 {"cores", cores},
                                 {"network", network},
+                                {"pmix", pmix},
                                 {"level2_cache_bytes", caches().level2_bytes},
                                 {"last_level_cache_bytes", caches().last_level_bytes}};
     for (const auto& [name, platform, priority, available, reason] : backends) {
@@ -43,8 +47,9 @@ int show_info(bool as_json) {
     return 0;
   }
   fmt::print("version   {}\nSIMD      {}\ncores     {}\n", version(), simd_target(), cores);
-  fmt::print("caches    {} second-level, {} last-level\nnetwork   {}\nbackends\n",
+  fmt::print("caches    {} second-level, {} last-level\nnetwork   {}\n",
              format_size(caches().level2_bytes), format_size(caches().last_level_bytes), network);
+  fmt::print("PMIx      {}\nbackends\n", pmix);
   for (const auto& [name, platform, priority, available, reason] : backends) {
     fmt::print("  {:<8}{}: {}\n", name, available ? "available" : "not available", reason);
   }

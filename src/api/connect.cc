@@ -4,11 +4,13 @@
 #include <unisono/collectives.hpp>
 #include <unisono/connect.hpp>
 
+#include "api/options.hpp"
 #include "bootstrap/clique_id.hpp"
 #include "bootstrap/launcher.hpp"
 #include "core/errors.hpp"
 #include "core/text.hpp"
 #include "os/shared_by_id.hpp"
+#include "store/pmix_store.hpp"
 
 namespace unisono {
 namespace {
@@ -71,8 +73,17 @@ Communicator connect_through_url(const Launch& launch, const Options& options) {
 }  // namespace
 
 Communicator abi2::connect(const Options& options) {
-  const std::optional<Launch> launch = detect_launch();
+  Options resolved;
+  resolve_options(options, resolved);  // an error in them is reported to all ranks, later
+  const std::optional<Launch> launch = detect_launch(resolved);
   if (!launch) return connect(id_of(JoinToken::create()), 0, 1, options);
+  if (launch->uses_pmix) {
+    // One store object for concurrent set-ups, as in connect_through_url().
+    const auto store = shared_by_id<Store>(digest("pmix\n" + launch->prefix), [&] {
+      return prefixed_store(pmix_store(launch->rank), launch->prefix);
+    });
+    return connect(store, launch->rank, launch->size, options);
+  }
   if (!launch->store.empty()) {
     Communicator comm = connect_through_url(*launch, options);
     // Rank 0 must not begin its next set-up on a server that another rank is about to close.

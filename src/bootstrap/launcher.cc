@@ -109,6 +109,12 @@ bool hand_set_wins(const NestedClaim& hand_set, const NestedClaim& launcher) {
   return hand_set.nesting() < launcher.nesting();
 }
 
+// Either may be null.
+const NestedClaim* choose_between(const NestedClaim* hand_set, const NestedClaim* launcher) {
+  if (hand_set == nullptr) return launcher;
+  return launcher == nullptr || hand_set_wins(*hand_set, *launcher) ? hand_set : launcher;
+}
+
 // Whether the lack of a rank or a size in `partial` is no reason to distrust `chosen`.
 bool can_ignore(const NestedClaim& partial, const NestedClaim& chosen, const NestedClaims& claims) {
   const bool is_outside = partial.nesting() > chosen.nesting();
@@ -125,6 +131,16 @@ bool can_ignore(const NestedClaim& partial, const NestedClaim& chosen, const Nes
   if (!chosen.is(NestedKind::hand_set)) return is_outside;
   return chosen.size == 1 ? is_outside && partial.rank == 0
                           : is_outside || partial.agrees_with(chosen);
+}
+
+// Asking makes this process the launcher's client, so only a process that would otherwise be
+// refused does it. With RANK and WORLD_SIZE of several ranks, that might not be all of them.
+bool needs_size_from_pmix(const NestedClaim& claim, const NestedClaim* hand_set,
+                          const NestedClaims& claims) {
+  if (!claim.is(NestedKind::sizeless) || !claim.has_pmix || !claim.rank) return false;
+  if (hand_set != nullptr && hand_set->size > 1) return false;
+  const NestedClaim* chosen = choose_between(hand_set, innermost_launcher(claims));
+  return chosen == nullptr || !can_ignore(claim, *chosen, claims);
 }
 
 // The store of `unisono run` is only for its own ranks: each of those may start a job on it.
@@ -159,6 +175,9 @@ Launch make_launch(const NestedClaim& place, const NestedClaim& meeting) {
     launch.store = "tcp://" + meeting.store_address->to_string();
     launch.token = to_hex(digest(meeting.job + token));
     launch.serves_store = meeting.serves_store;
+  } else if (meeting.spans_hosts && meeting.has_pmix) {
+    launch.uses_pmix = true;
+    launch.prefix = key_prefix(meeting.job, token);
   } else {
     launch.job = meeting.launcher + '\n' + meeting.job + '\n' + meeting.local_job;
   }
@@ -202,7 +221,7 @@ bool has_launcher_inside_run(const NestedClaims& claims) {
 
 }  // namespace
 
-std::optional<Launch> detect_launch() {
+std::optional<Launch> detect_launch(const Options& options) {
   NestedClaims claims = order_by_nesting(read_launch_claims());
   if (claims.empty()) {
     if (!environment_variable("UNISONO_STORE")) return std::nullopt;
@@ -224,18 +243,19 @@ std::optional<Launch> detect_launch() {
     return make_launch(*own, find_meeting(*own, claims));
   }
 
-  const NestedClaim* launcher = innermost_launcher(claims);
   const NestedClaim* hand_set = complete(NestedKind::hand_set);
-  const NestedClaim* chosen = launcher != nullptr ? launcher : hand_set;
-  const bool has_both = launcher != nullptr && hand_set != nullptr;
-  if (has_both && hand_set_wins(*hand_set, *launcher)) chosen = hand_set;
+  for (NestedClaim& claim : claims) {
+    if (needs_size_from_pmix(claim, hand_set, claims)) ask_for_size(claim, options);
+  }
+  const NestedClaim* launcher = innermost_launcher(claims);
+  const NestedClaim* chosen = choose_between(hand_set, launcher);
   for (const NestedClaim& claim : claims) {
     if (claim.is_complete() || !claim.problem) continue;
     if (chosen == nullptr || claim.is(NestedKind::user) || !can_ignore(claim, *chosen, claims))
       throw Error(*claim.problem);
   }
   if (chosen == nullptr) return std::nullopt;
-  if (has_both && hand_set->size == launcher->size)
+  if (launcher != nullptr && hand_set != nullptr && hand_set->size == launcher->size)
     return make_launch(*chosen, joint_meeting(*hand_set, find_meeting(*launcher, claims)));
   return make_launch(*chosen, find_meeting(*chosen, claims));
 }

@@ -4,6 +4,8 @@
 #include <optional>
 #include <string>
 
+#include <unisono/options.hpp>
+
 namespace unisono::internal {
 
 // `unisono run` repeats its rank and size, as "RANK/SIZE", and its store in these variables. That
@@ -24,6 +26,9 @@ struct Launch {
   std::string prefix = {};
   std::string job = {};
 
+  // Whether the launcher's PMIx server is the store. `prefix` applies to it too.
+  bool uses_pmix = false;
+
   // Set, on all ranks, if the rank that serves a TCP store need not be rank 0. It says whether this
   // rank is the one.
   std::optional<bool> serves_store = {};
@@ -31,6 +36,7 @@ struct Launch {
 
 // Returns nothing if no launcher started this process. Throws `invalid_argument` if the variables
 // are malformed, too few to connect with, or those of two launchers that cannot be put in order.
-std::optional<Launch> detect_launch();
+// Under a launcher that tells the size only through PMIx, it waits for that as `options` say.
+std::optional<Launch> detect_launch(const Options& options = {});
 
 }  // namespace unisono::internal

@@ -14,6 +14,7 @@
 #include "core/text.hpp"
 #include "core/token.hpp"
 #include "os/ancestry.hpp"
+#include "store/pmix_client.hpp"
 
 namespace unisono::internal {
 namespace {
@@ -74,10 +75,10 @@ class ClaimReader {
     return first_set(names) != nullptr && number(names, 1, INT_MAX) != one_host;
   }
 
-  // MPI launchers do not tell a rank where rank 0 runs, so they suffice only for one host.
+  // MPI launchers do not tell a rank where rank 0 runs, so without PMIx they suffice for one host.
   void require_one_host(Names names, int one_host) const {
     claim_.spans_hosts = differs(names, one_host);
-    if (!claim_.spans_hosts) return;
+    if (!claim_.spans_hosts || claim_.has_pmix) return;
     reject(
         "{} says that this job spans hosts. Pass UNISONO_STORE=tcp://FIRST_HOST:PORT and "
         "UNISONO_TOKEN to all ranks, or use connect_mpi",
@@ -150,12 +151,20 @@ void read_torchrun(ClaimReader claim) {
   claim->store_address = {claim.text({"MASTER_ADDR"}), port};
 }
 
+// Slurm's PMIx server does not count, because it cannot publish.
+bool has_pmix_server() {
+  return first_set({"PMIX_SERVER_URI2", "PMIX_SERVER_URI21", "PMIX_SERVER_URI3", "PMIX_SERVER_URI4",
+                    "PMIX_SERVER_URI41"}) != nullptr &&
+         !value_of("PMIX_NAMESPACE").starts_with("slurm.");
+}
+
 void read_open_mpi(ClaimReader claim) {
   if (!claim.begin(ClaimKind::other, "Open MPI", {"OMPI_COMM_WORLD_RANK", "OMPI_COMM_WORLD_SIZE"}))
     return;
   const int size = claim.place({"OMPI_COMM_WORLD_RANK"}, {"OMPI_COMM_WORLD_SIZE"});
   claim->job = join_values({"PMIX_NAMESPACE", "OMPI_MCA_ess_base_jobid"});
   claim->local_job = value_of("PMIX_SERVER_URI2");
+  claim->has_pmix = has_pmix_server();
   claim.require_one_host({"OMPI_COMM_WORLD_LOCAL_SIZE"}, size);
   if (size > 1) claim.require({"PMIX_NAMESPACE", "OMPI_MCA_ess_base_jobid"});
 }
@@ -289,6 +298,9 @@ void read_pmix(ClaimReader claim) {
     return;
   if (!claim.begin(ClaimKind::sizeless, "A PMIx launcher such as prterun", {"PMIX_RANK"})) return;
   claim->variables.push_back("PMIX_NAMESPACE");
+  claim->job = value_of("PMIX_NAMESPACE");
+  claim->local_job = value_of("PMIX_SERVER_URI2");
+  claim->has_pmix = has_pmix_server();
   claim.rank_only("PMIX_RANK");
 }
 
@@ -305,6 +317,15 @@ std::vector<LaunchClaim> read_launch_claims() {
     if (!claim.launcher.empty()) claims.push_back(std::move(claim));
   }
   return claims;
+}
+
+void ask_for_size(LaunchClaim& claim, const Options& options) {
+  SupervisedWait wait(claim.rank.value_or(0), options.timeout, options);
+  const PmixJob job = ask_pmix_for_job(wait);
+  claim.kind = ClaimKind::other;
+  claim.size = job.size;
+  claim.spans_hosts = job.ranks_on_this_host != job.size;
+  claim.problem.reset();
 }
 
 }  // namespace unisono::internal

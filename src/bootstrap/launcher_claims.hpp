@@ -7,6 +7,7 @@
 #include <vector>
 
 #include <unisono/error.hpp>
+#include <unisono/options.hpp>
 
 #include "net/address.hpp"
 
@@ -38,6 +39,7 @@ struct LaunchClaim {
   std::string job = {};
 
   bool spans_hosts = false;
+  bool has_pmix = false;  // whether PMIx can tell the size, and be the store across hosts
   std::optional<Address> store_address = {};  // where a rank can serve a store for the others
   std::optional<bool> serves_store = {};      // as in Launch
 
@@ -46,5 +48,8 @@ struct LaunchClaim {
 
 // In order of preference, for claims that agree and are nested equally deep.
 std::vector<LaunchClaim> read_launch_claims();
+
+// Completes a sizeless claim that has PMIx.
+void ask_for_size(LaunchClaim& claim, const Options& options);
 
 }  // namespace unisono::internal

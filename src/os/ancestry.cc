@@ -25,6 +25,16 @@ std::string_view Ancestor::variable(std::string_view name) const {
   return {};
 }
 
+std::string Ancestor::mapped_file(const std::string& name) const {
+  std::istringstream maps(read_process_file(std::to_string(pid), "maps"));
+  for (std::string line; std::getline(maps, line);) {
+    const size_t slash = line.rfind('/');
+    if (slash != std::string::npos && line.compare(slash + 1, name.size(), name) == 0)
+      return line.substr(line.find('/'));
+  }
+  return {};
+}
+
 std::vector<Ancestor> read_ancestry() {
   constexpr size_t kMostAncestors = 256;  // a pid that is reused meanwhile could close a cycle
   std::vector<Ancestor> ancestry;

@@ -15,6 +15,10 @@ struct Ancestor {
 
   // The value that the process started with. It is empty if the variable was not set.
   std::string_view variable(std::string_view name) const;
+
+  // The path of a file that the process has mapped now, and whose name starts with `name`. It is
+  // empty if there is none.
+  std::string mapped_file(const std::string& name) const;
 };
 
 // This process, its parent, and so on, as far as /proc shows them.

@@ -22,7 +22,6 @@ export UNISONO_TIMEOUT=60s OMPI_ALLOW_RUN_AS_ROOT=1 OMPI_ALLOW_RUN_AS_ROOT_CONFI
 export hello=$build/bin/hello
 torchrun=("$2" -m torch.distributed.run --no-python)
 open_mpi=(mpiexec.openmpi --oversubscribe --bind-to none)
-# shellcheck disable=SC2034  # used by name below
 open_mpi_5=("$3/mpiexec" --map-by :oversubscribe --bind-to none)
 prterun=("$3/prterun" --allow-run-as-root --map-by :oversubscribe --bind-to none)
 mpich=(mpiexec.mpich -launcher fork)
@@ -52,6 +51,7 @@ groups 3 srun -N1 -n3 "$hello"
 groups '4 4' srun -N2 -n4 sh -c '$hello && $hello'
 groups 3 srun -N2 -n3 --mpi=pmi2 "$hello"
 groups 3 srun -N2 -n3 --mpi=pmix "$hello"
+groups '4 4' srun -N2 -n4 --mpi=pmix "$build/bin/unisono_steps" load connect init connect barrier finalize
 groups 3 srun -n1 -w host2 "$hello" : -n2 -w host1 "$hello"
 groups 3 salloc -N2 -n16 srun -n1 "$hello" : -n2 "$hello"
 groups 3 srun -n3 --distribution=arbitrary -w host2,host1,host2 "$hello"
@@ -74,8 +74,12 @@ for launcher in open_mpi open_mpi_5 mpich; do
   groups '3 3' "${mpi[@]}" -n 2 "${ours[@]}" -n 3 "$hello"
 done
 refused 'UNISONO_RANK=\$PMI_ID' "${mpich[@]}" -pmi-port -n 2 "$hello"
-refused 'UNISONO_RANK=\$PMIX_RANK' "${prterun[@]}" -n 2 "$hello"
-refused 'UNISONO_RANK=\$PMIX_RANK' "${pod[@]}" "${prterun[@]}" -n 2 "$hello"
+groups 1 "${prterun[@]}" -n 1 "$hello"
+groups '3 3' "${prterun[@]}" -n 3 sh -c '$hello && $hello'
+groups 2 "${pod[@]}" "${prterun[@]}" -n 2 "$hello"
+groups '3 3' "${prterun[@]}" -n 2 "${ours[@]}" -n 3 "$hello"
+groups 2 "${ours[@]}" -n 1 "${prterun[@]}" -n 2 "$hello"
+groups 2 srun -n1 --mpi=pmix "${prterun[@]}" -n 2 "$hello"
 own=(env UNISONO_SIZE=2 "UNISONO_STORE=file://$work/store")
 groups 2 "${own[@]}" "${mpich[@]}" -pmi-port -n 2 sh -c 'UNISONO_RANK=$PMI_ID exec $hello'
 groups 2 "${own[@]}" "${prterun[@]}" -n 2 sh -c 'UNISONO_RANK=$PMIX_RANK exec $hello'
@@ -98,6 +102,8 @@ done
 
 # MPI and unisono run, with Slurm
 groups 3 "${batch[@]}" -N1 -n3 --wrap "${open_mpi[*]} -n 3 $hello"
+groups 4 "${batch[@]}" -N2 -n4 --wrap "${open_mpi[*]} $hello"
+groups 4 "${batch[@]}" -N2 -n4 --wrap "${open_mpi_5[*]} $hello"
 groups '3 3' srun -N2 -n2 "${mpich[@]}" -hosts localhost -n 3 "$hello"
 groups '3 3' srun -N2 -n2 "${ours[@]}" -n 3 "$hello"
 groups 2 "${ours[@]}" -n 1 srun -N2 -n2 "$hello"
