@@ -22,7 +22,7 @@ BootstrapClient::Joining BootstrapClient::join(int pid, Millis time_to_greet) {
     receive(kBootstrapNap);
     if (failure_) throw Error(*failure_);
     if (id_) return Joining::welcome;
-    if (upstream_ != 0 && !getenv("M_BLAME")) throw_if_failed();
+    if (upstream_ != 0) throw_if_failed();
     if (connection_.has_ended()) return Joining::closed;
     // A stale address may now be another program's. Our request has not been sent to a listener
     // that has not accepted the secret, so leaving is safe.

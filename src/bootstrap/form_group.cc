@@ -234,7 +234,7 @@ class GroupForming {
   // ---- Step 4.
 
   void connect_hosts() {
-    if (!getenv("M_BLAME")) bootstrap_.expect_silent_relays();
+    bootstrap_.expect_silent_relays();
     Team& team = backend_->team();
     run_call(team, make_broadcast(std::as_writable_bytes(std::span(table_)), 0, team.rank(),
                                   attempt_.options.timeout));

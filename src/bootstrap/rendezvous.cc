@@ -121,7 +121,6 @@ Joining join_remote_root(Attempt& attempt, const JoinToken& token, const Address
   Fd relay_socket;
   Connection relay;
   caught([&] {
-    if (getenv("M_RELAY")) return;
     relay_socket = listen_at(name);
     if (!relay_socket) relay = connect_to(name);
   });

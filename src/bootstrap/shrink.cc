@@ -18,8 +18,7 @@ std::optional<Presence> presence_if_lost(const RankState& old) {
 
 }  // namespace
 
-ShrinkResult HostBackend::shrink(const std::vector<int>& named, const Options& options) {
-  const std::vector<int> gone = getenv("M_GONE") ? std::vector<int>() : named;
+ShrinkResult HostBackend::shrink(const std::vector<int>& gone, const Options& options) {
   const GoneList own{rank(), gone};
   if (!network_) publish_gone(member_, own);
   const ShrinkScope in_shrink(member_);

@@ -50,7 +50,7 @@ class TcpStoreServer::Impl final : private Listener::Handler {
   // A large job must not cost the server a connection for each rank. Beyond kMostKeptOpen, it ends
   // the oldest gets early and closes idle connections. Those clients connect and ask again.
   Millis before_wait(Millis longest) override {
-    const size_t kMostKeptOpen = getenv("M_STORE") ? 100000 : 64;
+    constexpr size_t kMostKeptOpen = 64;
     std::erase_if(pending_, [&](const auto& entry) {
       const auto& [client, get] = entry;
       if (const auto found = entries_.find(get.key); found != entries_.end()) {
