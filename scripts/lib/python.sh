@@ -19,3 +19,16 @@ require_venv() {
 
 # shellcheck disable=SC2034
 framework_packages=(torch==2.13.0 jax==0.10.2 expecttest transformers)
+# shellcheck disable=SC2034
+trainer_packages=(accelerate==1.16.0 lightning==2.6.6 deepspeed==0.20.4 torchft==0.2.0 'opentelemetry-sdk==1.39.*')
+
+# require_environment NAME PYTHON_VERSION [UV_ARGUMENTS...]: a separate environment, for packages that
+# conflict with those in $venv. It is in $environments/NAME, with a Python from conda-forge.
+environments=$PWD/build/environments
+require_environment() {
+  local prefix=$environments/$1
+  [[ -x $prefix/bin/python ]] ||
+    micromamba create --quiet --yes --prefix "$prefix" --channel conda-forge "python=$2" >&2
+  [[ -x $venv/bin/uv ]] || require_venv uv
+  (($# == 2)) || "$venv/bin/uv" pip install --quiet --python "$prefix/bin/python" "${@:3}"
+}
