@@ -228,12 +228,15 @@ TEST(Schedule, MessagesKeepTheirSizeUpTo1024HostsOf8Ranks) {
     return PlanRun(consecutive(hosts, 8), call).cost();
   };
   EXPECT_EQ(cost(2, Collective::all_reduce), (Cost{2, 256, kBytes, 1, 256 * kKiB}));
-  EXPECT_EQ(cost(8, Collective::all_reduce), (Cost{}));
-  EXPECT_EQ(cost(64, Collective::all_reduce), (Cost{}));
-  EXPECT_EQ(cost(1024, Collective::all_reduce), (Cost{}));
-  EXPECT_EQ(cost(1024, Collective::reduce_scatter), (Cost{}));
-  EXPECT_EQ(cost(1024, Collective::all_gather), (Cost{}));
-  EXPECT_EQ(cost(1024, Collective::broadcast), (Cost{}));
+  // The least that a host can send to reduce or to gather: all but its own share.
+  const auto least = [](size_t hosts) { return kBytes / hosts * (hosts - 1); };
+  constexpr size_t kSlice = 64 * kKiB;
+  EXPECT_EQ(cost(8, Collective::all_reduce), (Cost{2, 1792, 2 * least(8), 7, kSlice}));
+  EXPECT_EQ(cost(64, Collective::all_reduce), (Cost{6, 2016, 2 * least(64), 11, kSlice}));
+  EXPECT_EQ(cost(1024, Collective::all_reduce), (Cost{10, 2046, 2 * least(1024), 17, kSlice}));
+  EXPECT_EQ(cost(1024, Collective::reduce_scatter), (Cost{5, 1023, least(1024), 17, kSlice}));
+  EXPECT_EQ(cost(1024, Collective::all_gather), (Cost{5, 1023, least(1024), 17, kSlice}));
+  EXPECT_EQ(cost(1024, Collective::broadcast), (Cost{6, 2037, 2037 * kSlice, 1016, kSlice}));
 }
 
 TEST(Schedule, ConsecutiveRanksNeedFewPartialResults) {
