@@ -22,9 +22,10 @@ Error::Error(Code code, const std::string& message, std::vector<int> ranks)
 namespace internal {
 
 Error os_error(std::string_view action, int number) {
+  const char* remedy = number == ENFILE ? ". Raise fs.file-max" : "";
+  if (number == EMFILE) remedy = ". Raise ulimit -n";
   return {number == ENOMEM ? Code::out_of_memory : Code::system,
-          fmt::format("{}: {}{}", action, std::generic_category().message(number),
-                      number == EMFILE ? ". Raise ulimit -n" : "")};
+          fmt::format("{}: {}{}", action, std::generic_category().message(number), remedy)};
 }
 
 Error current_error() {

@@ -155,6 +155,7 @@ Fd listen_on(Address& address) {
       return listener;
     }
     const int number = errno;
+    if (is_shortage(number)) throw shortage_error(number);
     why = std::generic_category().message(number);
     if (number == EADDRINUSE) break;  // clients would try the address in use before the others
   }

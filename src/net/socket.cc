@@ -17,9 +17,7 @@ bool is_shortage(int number) {
 Error shortage_error(int number) {
   if (number == ENOMEM || number == ENOBUFS)
     return {Code::out_of_memory, "out of memory or locked memory. Check ulimit -v and ulimit -l"};
-  return {Code::system,
-          fmt::format("{}. Raise {}", os_error("cannot open a descriptor", number).what(),
-                      number == EMFILE ? "ulimit -n" : "fs.file-max")};
+  return os_error("cannot open a descriptor", number);
 }
 
 bool poll_for(std::span<pollfd> watched, Millis longest) {

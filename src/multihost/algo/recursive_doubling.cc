@@ -29,6 +29,9 @@ std::byte* add_record(std::byte* summary, Subtree ranks, size_t bytes) {
   return reinterpret_cast<std::byte*>(head + 1);
 }
 
+// A rank's block for itself need not travel, unless it is reduced on the way.
+bool omits_own_block(const Call& call) { return call.shape().in.per_rank && !call.shape().reduces; }
+
 }  // namespace
 
 CallDescriptor descriptor_of(const Call& call) {
@@ -79,17 +82,20 @@ bool RecursiveDoubling::fits(const Call& call, size_t record_bytes) const {
 void RecursiveDoubling::write_own(const Call& call, std::byte* to) const {
   const size_t stride = call.block_bytes();
   const int blocks = call.shape().in.per_rank ? net_.map().ranks() : 1;
-  const bool carries_input = stride <= kSummaryBytes && fits(call, stride * blocks);
+  const size_t bytes = stride * (blocks - (omits_own_block(call) ? 1 : 0));
+  const bool carries_input = stride <= kSummaryBytes && fits(call, bytes);
   new (to) SummaryHeader{descriptor_of(call), sizeof(SummaryHeader), call.refusal == nullptr,
                          carries_input};
   if (!carries_input || stride == 0 || (call.shape().in.root_only && call.root != net_.rank()))
     return;
 
-  std::byte* data = add_record(to, {net_.rank(), 1}, stride * blocks);
-  for (int block = 0; block < blocks; ++block, data += stride) {
+  std::byte* data = add_record(to, {net_.rank(), 1}, bytes);
+  for (int block = 0; block < blocks; ++block) {
+    if (block == net_.rank() && omits_own_block(call)) continue;
     const ConstBytes in = call.in.block(block);
     copy(in, data);
     std::memset(data + in.size(), 0, stride - in.size());
+    data += stride;
   }
 }
 
@@ -181,8 +187,15 @@ void RecursiveDoubling::deliver(const Call& call, const std::byte* summary) {
   read_records(summary);
   for (const auto& [ranks, data] : records_) {
     const Bytes out = call.shape().reduces ? call.out.block(me) : call.destination(ranks.first);
-    const size_t offset = call.shape().in.per_rank ? data.size() / net_.map().ranks() * me : 0;
-    copy(data.subspan(offset, out.size()), out.data());
+    if (!omits_own_block(call)) {
+      const size_t offset = call.shape().in.per_rank ? data.size() / net_.map().ranks() * me : 0;
+      copy(data.subspan(offset, out.size()), out.data());
+    } else if (ranks.first == me) {
+      copy(call.in.block(me), out.data());
+    } else {
+      const size_t stride = data.size() / (net_.map().ranks() - 1);
+      copy(data.subspan(stride * (me > ranks.first ? me - 1 : me), out.size()), out.data());
+    }
   }
   if (call.collective == Collective::permute && !call.source)
     std::ranges::fill(call.out.block(me), std::byte{0});
