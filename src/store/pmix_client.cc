@@ -126,10 +126,10 @@ std::string PmixClient::look_up(const std::string& key) {
 
 void PmixClient::connect() {
   if (is_connected_) return;
-  const int status = libpmix().init(&job_, nullptr, 0);
-  // Without a server, libpmix carries on as a job of one process.
-  if (status == pmix::kUnreachable) libpmix().finalize(nullptr, 0);
-  check_pmix(status, "PMIx_Init");
+  // Without a server, libpmix carries on as a job of one process. Another PMIx_Init would then
+  // succeed, and PMIx_Finalize would crash.
+  if (init_status_ != pmix::kUnreachable) init_status_ = libpmix().init(&job_, nullptr, 0);
+  check_pmix(init_status_, "PMIx_Init");
   job_.rank = pmix::kWholeJob;
   is_connected_ = true;
   [[maybe_unused]] static const int registered = std::atexit([] {

@@ -43,7 +43,9 @@ class PmixClient {
   std::timed_mutex mutex_;  // guards task_
   std::optional<Task> task_;
   std::atomic<bool> is_connected_ = false;
-  pmix::Proc job_{};  // belongs to the running task
+  // These two belong to the running task.
+  pmix::Proc job_{};
+  int init_status_ = pmix::kSuccess;
 };
 
 struct PmixJob {
