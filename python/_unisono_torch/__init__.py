@@ -1,4 +1,4 @@
-"""The hook that every `import torch` runs. It does not load Unisono, and never raises."""
+"""The entry points for PyTorch. Every `import torch` loads this, so it does not load Unisono."""
 
 import contextlib
 from typing import Any
@@ -22,8 +22,18 @@ def _create(options: Any, _backend_options: Any) -> Any:
 
 
 def register() -> None:
+    from torch.distributed import Backend
+
+    Backend.register_backend("unisono", _create, extended_api=True, devices=["cpu"])
+
+
+def on_import() -> None:
+    """Registers the backend, unless this torch looks for it by itself when a job names it."""
     with contextlib.suppress(Exception):
         from torch.distributed import Backend
 
-        Backend.register_backend("unisono", _create, extended_api=True, devices=["cpu"])
-        Backend._plugins = _Plugins(Backend._plugins)
+        if hasattr(Backend, "_ensure_backend_registered"):
+            Backend.UNISONO = "unisono"
+        else:
+            register()
+            Backend._plugins = _Plugins(Backend._plugins)

@@ -99,13 +99,17 @@ struct Group::Setting {
 };
 
 Group::Group(Communicator communicator, Options options)
-    // Destroying a Communicator waits for its callbacks, which take the GIL, so release the GIL.
-    : communicator_(new Communicator(std::move(communicator)),
-                    [](Communicator* last) {
-                      const WithoutGil released;
-                      delete last;
-                    }),
-      options_(std::move(options)) {}
+    : Group(std::make_shared<Communicator>(std::move(communicator)), std::move(options)) {}
+
+Group::Group(std::shared_ptr<Communicator> communicator, Options options)
+    : options_(std::move(options)) {
+  // Destroying a Communicator waits for its callbacks, which take the GIL, so release the GIL.
+  Communicator* const pointer = communicator.get();
+  communicator_ = {pointer, [owner = std::move(communicator)](Communicator* /*same*/) mutable {
+                     const WithoutGil released;
+                     owner.reset();
+                   }};
+}
 
 // Polls, because Future::wait would mark the call's error as observed.
 void Group::await_quietly(const Pending& call, std::chrono::steady_clock::time_point limit) const {

@@ -20,6 +20,7 @@ struct How {
 class Group {
  public:
   Group(Communicator communicator, Options options);
+  Group(std::shared_ptr<Communicator> communicator, Options options);
   Group(const Group&) = delete;
   Group& operator=(const Group&) = delete;
   ~Group() {

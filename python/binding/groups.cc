@@ -39,6 +39,11 @@ void bind_forming(nb::module_& module, nb::class_<Group>& group) {
       return connect(native, rank, size, options);
     });
   });
+  // The capsule is from the PyTorch backend, which goes on using the communicator.
+  module.def("adopt", [](const nb::capsule& capsule, const nb::dict& given) {
+    return std::make_unique<Group>(*static_cast<std::shared_ptr<Communicator>*>(capsule.data()),
+                                   options_of(given, {}));
+  });
   module.def("in_process", [](int size, const nb::dict& given) {
     const Options options = options_of(given, {});
     nb::list groups;

@@ -97,6 +97,7 @@ NB_MODULE(_core, module) {
     }
   });
   module.attr("version") = unisono::version();
+  module.def("signal_state", [] { return static_cast<void*>(Signals::state()); });
   module.def("set_main_thread", &Signals::set_main_thread);
   module.def("end_callbacks", &Visit::end_all);
   module.def("forget_callbacks", &Visit::forget_all);

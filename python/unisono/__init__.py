@@ -65,9 +65,10 @@ __all__ = [
 
 if _typing.TYPE_CHECKING:
     from unisono import jax as jax
+    from unisono import torch as torch
 else:
 
     def __getattr__(name: str) -> object:
-        if name == "jax":
-            return _importlib.import_module("unisono.jax")
+        if name in ("jax", "torch"):
+            return _importlib.import_module(f"unisono.{name}")
         raise AttributeError(f"module 'unisono' has no attribute {name!r}")

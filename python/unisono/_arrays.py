@@ -1,7 +1,9 @@
-"""Arrays that come by DLPack, and NumPy's views of symmetric memory."""
+"""Arrays that come by DLPack, and views of symmetric memory."""
 
 from __future__ import annotations
 
+import sys
+import weakref
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
@@ -9,8 +11,6 @@ import numpy as np
 from unisono._errors import InvalidArgumentError
 
 if TYPE_CHECKING:
-    from numpy.typing import NDArray
-
     from unisono import _core
     from unisono._types import Array, Stream
 
@@ -49,7 +49,7 @@ def export_dlpack(array: Array, role: str, stream: int | None) -> object:
 
 
 class _Copy:
-    """One rank's copy of a symmetric array, as the base of NumPy's views."""
+    """One rank's copy of a symmetric array, as the base of its views."""
 
     def __init__(self, allocation: _core.Allocation, rank: int, size: int) -> None:
         self.allocation = allocation
@@ -63,16 +63,48 @@ class _Copy:
         }
 
 
-def view_of(allocation: _core.Allocation, rank: int, size: int) -> NDArray[np.uint8]:
-    return np.asarray(_Copy(allocation, rank, size))
+# A tensor does not show what owns its memory, so that is found by its storage's address.
+_behind_tensors: weakref.WeakValueDictionary[int, _Copy] = weakref.WeakValueDictionary()
 
 
-def peer_view(array: NDArray[Any], rank: int) -> NDArray[Any]:
-    base: object = array
+def _is_torch(value: object, kind: str) -> bool:
+    return isinstance(value, getattr(sys.modules.get("torch"), kind, ()))
+
+
+def sample_of(dtype: Any) -> Array:
+    """An empty array or tensor."""
+    if _is_torch(dtype, "dtype"):
+        return sys.modules["torch"].empty(0, dtype=dtype, device="cpu")
+    return np.empty(0, dtype)
+
+
+def _flat_tensor(copy: _Copy, like: Array) -> Array:
+    if copy.size == 0:
+        return like.new_empty(0)
+    # A second view of a copy shares the first one's owner, which then lives as long as either.
+    copy = _behind_tensors.setdefault(copy.address, copy)
+    return sys.modules["torch"].from_numpy(np.asarray(copy)).view(like.dtype)
+
+
+def own_view(allocation: _core.Allocation, rank: int, count: int, sample: Array) -> Array:
+    copy = _Copy(allocation, rank, count * sample.itemsize)
+    if _is_torch(sample, "Tensor"):
+        return _flat_tensor(copy, sample)
+    return np.ndarray(count, sample.dtype, np.asarray(copy))
+
+
+def peer_view(array: Array, rank: int) -> Array:
+    is_tensor = _is_torch(array, "Tensor")
+    if is_tensor and array.untyped_storage().nbytes() == 0:
+        return array
+    base = _behind_tensors.get(array.untyped_storage().data_ptr()) if is_tensor else array
     while isinstance(base, np.ndarray):
         base = base.base
     if not isinstance(base, _Copy):
         raise InvalidArgumentError("peer: the array is not from allocate(), nor a view of one")
-    theirs = view_of(base.allocation, rank, base.size)
+    theirs = _Copy(base.allocation, rank, base.size)
+    if is_tensor:
+        flat = _flat_tensor(theirs, array)
+        return flat.as_strided(array.shape, array.stride(), array.storage_offset())
     offset = array.ctypes.data - base.address if array.size else 0
-    return np.ndarray(array.shape, array.dtype, theirs, offset, array.strides)
+    return np.ndarray(array.shape, array.dtype, np.asarray(theirs), offset, array.strides)

@@ -6,7 +6,7 @@ import math
 import operator
 import sys
 from collections.abc import Iterable, Sequence
-from typing import TYPE_CHECKING, Any, Final, NamedTuple, get_args
+from typing import TYPE_CHECKING, Any, Final, NamedTuple, TypeVar, cast, get_args, overload
 
 import numpy as np
 
@@ -19,6 +19,8 @@ from unisono._types import Array, Blocks, Compare, Op, Options, Seconds, SignalO
 if TYPE_CHECKING:
     from numpy.typing import DTypeLike, NDArray
     from typing_extensions import Self, Unpack
+
+ArrayT = TypeVar("ArrayT")
 
 ANY_SOURCE: Final = -1
 """As the source of a `recv` or `wait_signal`: whichever rank comes first."""
@@ -331,33 +333,37 @@ class Communicator:
         """
         return Communicator(self._group.shrink(list(without), options))
 
-    def allocate(self, shape: int | Sequence[int], dtype: DTypeLike = np.float32) -> NDArray[Any]:
+    @overload
+    def allocate(self, shape: int | Sequence[int], dtype: DTypeLike = ...) -> NDArray[Any]: ...
+    @overload
+    def allocate(self, shape: int | Sequence[int], dtype: object) -> Any: ...
+    def allocate(self, shape: int | Sequence[int], dtype: Any = np.float32) -> Any:
         """A collective: every rank gets its copy of a symmetric array of zeros.
 
-        A collective whose arrays are views of symmetric arrays on all ranks works on them directly,
-        without a copy through staging buffers.
+        That is a tensor if `dtype` is one of torch's, and otherwise a NumPy array. A collective
+        whose arrays are views of symmetric arrays on all ranks works on them directly, without a
+        copy through staging buffers.
         """
 
-        def describe() -> tuple[int, NDArray[Any]]:
+        def describe() -> tuple[int, Array]:
             lengths = [
                 operator.index(n) for n in (shape if isinstance(shape, Sequence) else [shape])
             ]
             count = math.prod(lengths)
             if any(length < 0 for length in lengths) or count > sys.maxsize:
                 raise InvalidArgumentError(f"no array can have the shape {shape}")
-            return count, np.empty(0, dtype)
+            return count, _arrays.sample_of(dtype)
 
         allocation = self._group.allocate(describe)
         count, sample = describe()
-        memory = _arrays.view_of(allocation, self.rank, count * sample.itemsize)
-        return np.ndarray(shape, sample.dtype, memory)
+        return _arrays.own_view(allocation, self.rank, count, sample).reshape(shape)
 
-    def peer(self, array: NDArray[Any], rank: int) -> NDArray[Any]:
-        """Given a view of a symmetric array, the same view of the copy that `rank` owns.
+    def peer(self, array: ArrayT, rank: int) -> ArrayT:
+        """Given a view of a symmetric array or tensor, the same view of the copy that `rank` owns.
 
         `rank` must be on this host.
         """
-        return _arrays.peer_view(array, rank)
+        return cast("ArrayT", _arrays.peer_view(array, rank))
 
     def put(self, remote: NDArray[Any], local: Array, target: int) -> None:
         """Copies `local` into `target`'s copy of `remote`, a view of a symmetric array."""

@@ -3,19 +3,22 @@
 import atexit
 import functools
 import importlib.util
-import os
+import inspect
 import sys
 import sysconfig
-import threading
 from pathlib import Path
 from typing import Any
 
 import torch
+import torch.distributed as dist
 
-from unisono import _compile
+from unisono import _compile, _core
+from unisono._errors import UnsupportedError
 
 
 def recipe() -> _compile.Recipe:
+    if torch.__version__ < (2, 9):
+        raise UnsupportedError(f"Unisono needs torch 2.9 or later, not {torch.__version__}")
     root = Path(torch.__file__).parent
     # Conda keeps the headers and libraries of torch in its prefix.
     homes = [root, Path(sys.prefix)]
@@ -39,20 +42,16 @@ def recipe() -> _compile.Recipe:
 
 
 @functools.cache
-def _native() -> Any:
+def native() -> Any:
     spec = importlib.util.spec_from_file_location("_unisono_c10d", _compile.built(recipe()))
     assert spec is not None and spec.loader is not None
     module = importlib.util.module_from_spec(spec)
     spec.loader.exec_module(module)
-
-    def note_main_thread() -> None:
-        module.set_main_thread(threading.main_thread().ident)
-
-    note_main_thread()
-    os.register_at_fork(after_in_child=note_main_thread)
+    blocking = tuple(inspect.unwrap(call).__code__ for call in (dist.send, dist.recv))
+    module.start(_core.signal_state(), blocking)
     atexit.register(lambda: module.drain_all(hasattr(sys, "last_value")))
     return module
 
 
 def create(options: Any) -> Any:
-    return _native().create(options.store, options.group_rank, options.group_size, options.timeout)
+    return native().create(options.store, options.group_rank, options.group_size, options.timeout)

@@ -19,8 +19,6 @@ require_venv() {
 
 # shellcheck disable=SC2034
 framework_packages=(torch==2.13.0 jax==0.10.2 expecttest transformers)
-# shellcheck disable=SC2034
-trainer_packages=(accelerate==1.16.0 lightning==2.6.6 deepspeed==0.20.4 torchft==0.2.0 'opentelemetry-sdk==1.39.*')
 
 # require_environment NAME PYTHON_VERSION [UV_ARGUMENTS...]: a separate environment, for packages that
 # conflict with those in $venv. It is in $environments/NAME, with a Python from conda-forge.
@@ -31,4 +29,16 @@ require_environment() {
     micromamba create --quiet --yes --prefix "$prefix" --channel conda-forge "python=$2" >&2
   [[ -x $venv/bin/uv ]] || require_venv uv
   (($# == 2)) || "$venv/bin/uv" pip install --quiet --python "$prefix/bin/python" "${@:3}"
+}
+
+# install_package PREFIX: builds a wheel for the Python in PREFIX, and installs it there. It is built with
+# the dev preset's settings, in a folder beside that preset's, so that the library's objects come from
+# the compiler cache.
+install_package() {
+  local pip=("$1/bin/python" -m pip --quiet --disable-pip-version-check)
+  use_compiler_cache
+  rm -rf build/dist build/wheel
+  "${pip[@]}" wheel --no-deps --wheel-dir build/dist --config-settings=build-dir=build/wheel \
+    --config-settings=cmake.define.{UNISONO_WERROR=ON,UNISONO_CUDA_ARCHITECTURES=80} .
+  "${pip[@]}" install --no-compile --root-user-action=ignore --force-reinstall --no-deps build/dist/unisono-*.whl
 }

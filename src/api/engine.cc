@@ -219,6 +219,14 @@ Future Engine::submit_async(std::span<const Transfer> transfers, const Executor&
                            .is_standing = Access::is_standing(executor)});
   Future future = Access::future(future_handle(state));
 
+  bool is_sent = false;
+  caught([&] {
+    if (transfers.size() != 1 || !transfers[0].is_send()) return;
+    check_transfers(transfers, executor);
+    is_sent = backend_->transfers().complete_at_once(transfers[0]);
+  });
+  if (is_sent) return state->resolve(std::nullopt), future;
+
   // One task drives all batches, for as long as any is pending.
   auto* const batch = new AsyncTransfers(state, async_batches_);
   state->set_batch(batch);

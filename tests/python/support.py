@@ -1,4 +1,5 @@
 import re
+import socket
 import subprocess
 import sys
 import textwrap
@@ -34,6 +35,11 @@ def run(*command, status=0, **settings):
     )
     assert result.returncode == status, result.stdout
     return result.stdout
+
+
+def free_port():
+    with socket.create_server(("127.0.0.1", 0)) as probe:
+        return probe.getsockname()[1]
 
 
 def python(code):

@@ -78,8 +78,23 @@ class WithGil {
 // Runs Python's signal handlers while the main thread waits in the library.
 class Signals {
  public:
+  // Only the main thread touches the members but the first.
+  struct State {
+    unsigned long main_thread;
+    std::chrono::steady_clock::time_point last_poll;
+    bool is_handling;
+    bool raised;
+    PyObject* type;
+    PyObject* value;
+    PyObject* traceback;
+  };
+
+  // The PyTorch backend adopts the extension module's state, since they may share a communicator.
+  static State* state() { return state_; }
+  static void adopt(State* state) { state_ = state; }
+
   // Call this with the GIL held, when the module loads.
-  static void set_main_thread(unsigned long id) { main_thread_ = id; }
+  static void set_main_thread(unsigned long id) { state_->main_thread = id; }
 
   // For Options::interrupted: these run the pending handlers, and return whether one has raised.
   // poll_ctrl_c() runs them only on Ctrl-C, and leaves other signals until the call has returned.
@@ -89,7 +104,7 @@ class Signals {
   // Throws inside a signal handler that has interrupted a call. A new call from there would queue
   // behind the interrupted one, which cannot end until the handler returns.
   static void refuse_in_handler() {
-    if (PyThread_get_thread_ident() != main_thread_ || !is_handling_) return;
+    if (PyThread_get_thread_ident() != state_->main_thread || !state_->is_handling) return;
     throw Error(
         Code::invalid_argument,
         "a signal handler cannot communicate while it interrupts a call. Have it set a flag");
@@ -100,55 +115,51 @@ class Signals {
   static void defer() {
     if (!have_raised()) return;
     const PyGILState_STATE state = PyGILState_Ensure();
-    raised_ = false;
-    for (PyObject* part : {type_, value_, traceback_}) Py_XDECREF(part);
+    state_->raised = false;
+    for (PyObject* part : {state_->type, state_->value, state_->traceback}) Py_XDECREF(part);
     PyErr_SetInterrupt();
     PyGILState_Release(state);
   }
 
   // Saves Python's current exception as one that a signal handler raised. Needs the GIL.
   static void keep_current() {
-    if (PyThread_get_thread_ident() != main_thread_ || raised_) return PyErr_Clear();
-    PyErr_Fetch(&type_, &value_, &traceback_);
-    raised_ = true;
+    if (PyThread_get_thread_ident() != state_->main_thread || state_->raised) return PyErr_Clear();
+    PyErr_Fetch(&state_->type, &state_->value, &state_->traceback);
+    state_->raised = true;
   }
 
-  static bool have_raised() { return PyThread_get_thread_ident() == main_thread_ && raised_; }
+  static bool have_raised() {
+    return PyThread_get_thread_ident() == state_->main_thread && state_->raised;
+  }
 
   // Makes the saved exception Python's current one. Needs the GIL, and have_raised().
   static void restore() {
-    raised_ = false;
-    PyErr_Restore(type_, value_, traceback_);
+    state_->raised = false;
+    PyErr_Restore(state_->type, state_->value, state_->traceback);
   }
 
  private:
   static bool run_handlers(bool only_for_ctrl_c) {
     using namespace std::chrono_literals;
-    if (PyThread_get_thread_ident() != main_thread_ || Py_IsInitialized() == 0) return false;
+    if (PyThread_get_thread_ident() != state_->main_thread || Py_IsInitialized() == 0) return false;
     // Polls are spaced out, because taking the GIL from a busy thread takes milliseconds.
     const auto now = std::chrono::steady_clock::now();
-    if (raised_ || is_handling_ || now - last_poll_ < 50ms) return raised_;
-    last_poll_ = now;
+    if (state_->raised || state_->is_handling || now - state_->last_poll < 50ms)
+      return state_->raised;
+    state_->last_poll = now;
     const PyGILState_STATE state = PyGILState_Ensure();
     if (PyErr_Occurred() == nullptr && (!only_for_ctrl_c || PyOS_InterruptOccurred() != 0)) {
       if (only_for_ctrl_c) PyErr_SetInterrupt();  // the check above cleared the signal
-      is_handling_ = true;
+      state_->is_handling = true;
       if (PyErr_CheckSignals() != 0) keep_current();
-      is_handling_ = false;
+      state_->is_handling = false;
     }
     PyGILState_Release(state);
-    return raised_;
+    return state_->raised;
   }
 
-  static inline unsigned long main_thread_ = 0;
-
-  // Only the main thread touches the members below.
-  static inline std::chrono::steady_clock::time_point last_poll_;
-  static inline bool is_handling_ = false;
-  static inline bool raised_ = false;
-  static inline PyObject* type_ = nullptr;
-  static inline PyObject* value_ = nullptr;
-  static inline PyObject* traceback_ = nullptr;
+  static inline State own_state_{};
+  static inline State* state_ = &own_state_;
 };
 
 }  // namespace unisono::python

@@ -81,7 +81,9 @@ def groups_of(instruction: Any, partitions: int) -> list[list[int]]:
         listed = instruction.listed_groups.groups or instruction.replica_groups
         groups = [list(group.ids) for group in listed]
     everyone = list(range(partitions))
-    are_replicas = instruction.opcode != "all-to-all" and not instruction.use_global_device_ids
+    are_replicas = not (
+        instruction.opcode.endswith("all-to-all") or instruction.use_global_device_ids
+    )
     # To XLA, no groups mean one group of all. A group of replicas has all their partitions.
     if not groups or (are_replicas and groups == [[0]]):
         return [everyone]

@@ -38,7 +38,8 @@ class _Kind(enum.IntEnum):
     PASS copies its operand, GATE only waits for its operands, and BEGIN counts the run.
     """
 
-    ALL_REDUCE, ALL_GATHER, REDUCE_SCATTER, ALL_TO_ALL, PERMUTE, PASS, GATE, BEGIN = range(8)
+    ALL_REDUCE, ALL_GATHER, REDUCE_SCATTER, ALL_TO_ALL, PERMUTE, RAGGED_ALL_TO_ALL = range(6)
+    PASS, GATE, BEGIN = range(6, 9)
 
 
 _KINDS = {
@@ -47,6 +48,7 @@ _KINDS = {
     "reduce-scatter": _Kind.REDUCE_SCATTER,
     "all-to-all": _Kind.ALL_TO_ALL,
     "collective-permute": _Kind.PERMUTE,
+    "ragged-all-to-all": _Kind.RAGGED_ALL_TO_ALL,
 }
 _OTHER_COLLECTIVES = ("all-", "collective-", "ragged-all-", "reduce-scatter-")
 
@@ -113,7 +115,7 @@ def _op_of(reducer: Any, types: set[int]) -> int:
     return _OPS[root.opcode]
 
 
-def _check_layouts(instruction: Any, pairs: list[tuple[Any, Any]]) -> None:
+def _check_layouts(dimensions: Sequence[int], pairs: list[tuple[Any, Any]]) -> None:
     """Unisono sees flat arrays, so each rank's block must be contiguous in the layout."""
     for operand, result in pairs:
         for shape in (operand, result):
@@ -128,9 +130,20 @@ def _check_layouts(instruction: Any, pairs: list[tuple[Any, Any]]) -> None:
             ]
             for shape in (operand, result)
         ]
-        divided = [axis for axis in instruction.dimensions if axis in orders[0]]
+        divided = [axis for axis in dimensions if axis in orders[0]]
         if orders[0] != orders[1] or (divided and orders[0][-1:] != divided):
             raise _Unfit("its blocks are not contiguous")
+
+
+def _check_rows(operands: list[Any], result: Any) -> None:
+    """A ragged all-to-all moves rows, so each must be contiguous, and in the same order."""
+    for shape in (*operands[:2], result):
+        _check_layouts([], [(shape, shape)])
+        axes = [axis for axis in shape.layout.minor_to_major if shape.dimensions[axis] != 1]
+        if axes != sorted(axes, reverse=True):
+            raise _Unfit("its rows are not contiguous")
+    if any(len(shape.dimensions) != 1 for shape in operands[2:]):
+        raise _Unfit("its offsets and sizes have several dimensions")
 
 
 def _plan(
@@ -145,10 +158,13 @@ def _plan(
         raise _Unfit("it has a field that Unisono does not know, such as a new form of groups")
     operands = [shapes[operand] for operand in instruction.operand_ids]
     results = _hlo.leaves(instruction.shape)
+    if kind == _Kind.RAGGED_ALL_TO_ALL:
+        _check_rows(operands, results[0])
+        operands = [operands[1]]  # the array that the result is a changed copy of
     types = {shape.element_type for shape in operands}
     if len(operands) != len(results) or not types.issubset(_DTYPES):
         raise _Unfit("Unisono lacks its element type")
-    _check_layouts(instruction, list(zip(operands, results, strict=True)))
+    _check_layouts(instruction.dimensions, list(zip(operands, results, strict=True)))
 
     devices = [partition.ids[0] for partition in module.assignment.partitions]
     try:

@@ -109,12 +109,39 @@ def compare(program, *arguments, leftovers=0, tolerance=0, repeats=1, **how):
                 )
 
 
+def check_ragged(dtype, index_type, rows_of_output=9):
+    """Two slices for each peer along "b", some empty, with gaps. XLA has no such call to compare."""
+    sizes = np.array([[[1, 0], [2, 1]], [[3, 1], [0, 2]]], index_type)  # by sender and receiver
+    starts = np.array([[[4, 0], [0, 1]], [[0, 5], [9, 3]]], index_type)
+    places = np.array([[[8, 3], [0, 6]], [[1, 5], [2, 3]]], index_type)
+
+    def program(x):
+        me, blank = lax.axis_index("b"), jnp.full((rows_of_output, 3), 9, dtype)
+        lists = starts, sizes, places, sizes.swapaxes(0, 1)
+        own = (jnp.asarray(each)[me].ravel() for each in lists)
+        return lax.ragged_all_to_all(x, blank, *own, axis_name="b")
+
+    whole = np.arange(12 * 6).reshape(12, 6).astype(dtype)
+    expected = np.full((2, rows_of_output, 2, 3), 9, dtype)
+    x = jax.make_array_from_callback(whole.shape, NamedSharding(MESH, BOTH), whole.__getitem__)
+    result = jax.block_until_ready(jax.jit(per_device(program))(x))
+    for (sender, receiver, n), size in np.ndenumerate(sizes):
+        rows = whole.reshape(2, 6, 2, 3)[:, starts[sender, receiver, n] :, sender][:, :size]
+        expected[:, places[sender, receiver, n] :, receiver][:, :size] = rows
+    for shard in result.addressable_shards:
+        np.testing.assert_array_equal(shard.data, expected.reshape(-1, 6)[shard.index])
+
+
 compare(per_device(every_collective), values(8, 16))
+check_ragged(np.float32, np.int32)
 compare(per_device(independent), values(256, 256), repeats=20)
 compare(per_device(control_flow), values(256, 256), repeats=20)
 weights = values(16, 32, spec=P(None, "b")), values(32, 16, spec=P("b", "a"))
 compare(training_step, *weights, values(8, 16, spec=P("a")), tolerance=1e-4)
 if processes == 1:
+    check_ragged(jnp.bfloat16, np.uint8)
+    with np.testing.assert_raises_regex(Exception, "1 rows at row 8 is outside the output"):
+        check_ragged(np.float32, np.int32, rows_of_output=8)
     for dtype in (np.int32, jnp.bfloat16):
         compare(per_device(every_collective), values(8, 16, dtype=dtype))
     # XLA widens every type that Unisono lacks, so force a fallback by removing a collective.

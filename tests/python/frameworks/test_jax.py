@@ -1,11 +1,10 @@
 import os
-import socket
 import sys
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import pytest
-from support import code_in, python, run
+from support import ROOT, code_in, free_port, python, run
 
 PROGRAMS = sys.executable, Path(__file__).with_name("jax_programs.py")
 FAULTS = sys.executable, Path(__file__).with_name("jax_faults.py")
@@ -21,9 +20,12 @@ def test_devices_of_one_process():
     assert "all agree" in run(*PROGRAMS)
 
 
+def test_a_dropless_mixture_of_experts_equals_a_dense_one():
+    assert "equal the dense" in run(sys.executable, ROOT / "examples/python/moe.py")
+
+
 def on_processes(program, processes):
-    with socket.create_server(("127.0.0.1", 0)) as probe:
-        port = probe.getsockname()[1]
+    port = free_port()
     with ThreadPoolExecutor(processes) as pool:
         return list(pool.map(lambda index: run(*program, processes, index, port), range(processes)))
 

@@ -48,6 +48,10 @@ def every_collective(rank, size, async_op, strided):
     expect(dist.reduce(x := tensor(own), 1, **how), x, [total, size] if rank == 1 else own)
     expect(dist.broadcast(x := tensor(own), 1, **how), x, [1, 1])
     expect(dist.all_gather(x := zeros(), tensor(own), **how), x, everyones)
+    if hasattr(dist, "gather_single"):
+        x = tensor([0] * 2 * size)
+        work = dist.gather_single(tensor(own), x if rank == 1 else None, 1, **how)
+        expect(work, x, everyones if rank == 1 else [0] * 2 * size)
     x = tensor([0] * 2 * size)
     expect(
         dist.all_gather_into_tensor(x, x[2 * rank :][:2].copy_(tensor(own)), **how), x, everyones

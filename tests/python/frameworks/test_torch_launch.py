@@ -1,12 +1,11 @@
 """Starting a job, with no import of Unisono in it."""
 
 import os
-import socket
 import sys
 from pathlib import Path
 
 import pytest
-from support import ROOT, code_in, python, ranks, run
+from support import ROOT, code_in, free_port, python, ranks, run
 
 import unisono
 
@@ -26,8 +25,7 @@ if __name__ == "__main__":
 
 
 def torchrun():
-    with socket.create_server(("127.0.0.1", 0)) as probe:
-        place = f"--master-addr=127.0.0.1 --master-port={probe.getsockname()[1]}".split()
+    place = "--master-addr=127.0.0.1", f"--master-port={free_port()}"
     return sys.executable, "-m", "torch.distributed.run", "--nproc-per-node=2", *place
 
 

@@ -9,6 +9,7 @@
 #include <string_view>
 
 #include "cliques.hpp"
+#include "ragged.hpp"
 
 namespace unisono::jax {
 namespace {
@@ -22,6 +23,7 @@ enum class Kind : int32_t {
   reduce_scatter,
   all_to_all,
   permute,
+  ragged_all_to_all,
   pass,
   gate,
   begin
@@ -146,6 +148,11 @@ ffi::Error run(ffi::Context context, ffi::RemainingArgs args, ffi::RemainingRets
       rest.remove_prefix(label.size() + 1);
       return with_label(label);
     };
+    if (kind == Kind::ragged_all_to_all) {
+      const auto operand = [&](size_t index) { return *args.get<ffi::AnyBuffer>(index + 1); };
+      const Ragged call{operand(0), operand(1), operand(2), operand(3), operand(4), operand(5)};
+      return call.run(comm, out(0), next_label());
+    }
     if (kind == Kind::all_to_all && count > 1) {
       std::vector<ConstBuffer> from;
       std::vector<Buffer> to;

@@ -1,9 +1,12 @@
 // Each of c10d's collectives, as calls on a Communicator.
 #pragma once
 
+#include <torch/version.h>
+
 #include <numeric>
 #include <torch/csrc/distributed/c10d/Backend.hpp>
 
+#include "reduction.hpp"
 #include "session.hpp"
 #include "sparse.hpp"
 
@@ -36,6 +39,8 @@ class Backend final : public c10d::Backend {
     }
   }
 
+  const Session& session() const { return *session_; }
+
   // NOLINTNEXTLINE(readability-const-return-type)
   const std::string getBackendName() const override { return "unisono"; }
   c10::intrusive_ptr<Options> getBackendOptions() override {
@@ -65,6 +70,22 @@ class Backend final : public c10d::Backend {
                                           const c10::intrusive_ptr<Options>& options,
                                           const int& rank, const int& size) override {
     return c10::make_intrusive<Backend>(store, rank, size, options->timeout);
+  }
+
+  // A collective, which returns a symmetric tensor. A CPU has no index.
+  bool supportsTensorAlloc(c10::DeviceIndex device) override { return device < 0; }
+  at::Tensor allocateTensor(long count, at::TensorOptions options) override {
+    const auto memory = std::make_shared<SymmetricBuffer>();
+    const at::ScalarType type = options.dtype().toScalarType();
+    Request request(Type::UNKNOWN, "unisono:allocate");
+    request.is_async = false;
+    run(request, {}, {}, [=](const Call& call) {
+      TORCH_CHECK(count >= 0 && options.device().is_cpu(), "only a CPU tensor can be allocated");
+      const std::optional<DType> dtype = dtype_for(type);
+      *memory = dtype ? call.comm.allocate(count, *dtype)
+                      : call.comm.allocate(count * at::elementSize(type), DType::u8);
+    });
+    return at::from_blob(memory->buffer().data(), {count}, [memory](void* /*data*/) {}, options);
   }
 
   // Coalesced calls still start at once. The only effect is that one Work represents them all.
@@ -104,15 +125,16 @@ class Backend final : public c10d::Backend {
   }
 
   Result reduce(Tensors& tensors, const c10d::ReduceOptions& options) override {
-    return run({Type::REDUCE, "unisono:reduce", options}, tensors, tensors,
-               [root = root_of(options), reduction = options.reduceOp](const Call& call) {
-                 const at::Tensor& tensor = only(call.outputs);
-                 const Op op = op_for(reduction, tensor);
-                 const Buffer out = root == call.comm.rank() ? call.staging.out(tensor) : Buffer();
-                 const ConstBuffer in =
-                     call.staging.in(Staging::scaled(tensor, reduction), out.data());
-                 call.comm.reduce(in, out, root, op, call.executor);
-               });
+    return run(
+        {Type::REDUCE, "unisono:reduce", options}, tensors, tensors,
+        [root = root_of(options), reduction = options.reduceOp](const Call& call) {
+          const at::Tensor& tensor = only(call.outputs);
+          const Reduction how(reduction, tensor);
+          const Buffer out = root == call.comm.rank() ? call.staging.out(tensor) : Buffer();
+          const ConstBuffer in = call.staging.in(Staging::scaled(tensor, reduction), out.data());
+          how.run(out, call.comm.size(), call.executor,
+                  [&](Op op, Executor executor) { call.comm.reduce(in, out, root, op, executor); });
+        });
   }
 
   Result broadcast(Tensors& tensors, const c10d::BroadcastOptions& options) override {
@@ -176,6 +198,19 @@ class Backend final : public c10d::Backend {
                });
   }
 
+#if TORCH_VERSION_MAJOR > 2 || TORCH_VERSION_MINOR >= 16
+  Result gather_single(at::Tensor& output, at::Tensor& input,
+                       const c10d::GatherOptions& options) override {
+    const bool is_root = options.rootRank == rank_;
+    return run({Type::GATHER, "unisono:gather", options}, {input},
+               is_root ? Tensors{output} : Tensors(), [root = root_of(options)](const Call& call) {
+                 const Buffer out =
+                     call.outputs.empty() ? Buffer() : call.staging.out(call.outputs[0]);
+                 call.comm.gather(call.staging.in(call.inputs[0]), out, root, call.executor);
+               });
+  }
+#endif
+
   Result scatter(Tensors& outputs, TensorLists& inputs,
                  const c10d::ScatterOptions& options) override {
     return run({Type::SCATTER, "unisono:scatter", options}, flatten(inputs), outputs,
@@ -198,12 +233,14 @@ class Backend final : public c10d::Backend {
                [lists = Lists(inputs), reduction = options.reduceOp](const Call& call) {
                  TORCH_CHECK(call.outputs.size() == lists.size(),
                              "each output needs one list of inputs");
-                 const Op op = op_for(reduction, call.outputs[call.index]);
+                 const Reduction how(reduction, call.outputs[call.index]);
                  const Buffer out = call.staging.out(call.outputs[call.index]);
                  Tensors blocks = lists.pick(call.index, call.inputs);
                  for (at::Tensor& block : blocks) block = Staging::scaled(block, reduction);
                  const std::vector<ConstBuffer> in = call.staging.in(blocks);
-                 call.comm.reduce_scatter(in, out, op, call.executor);
+                 how.run(out, call.comm.size(), call.executor, [&](Op op, Executor executor) {
+                   call.comm.reduce_scatter(in, out, op, executor);
+                 });
                });
   }
 
@@ -220,7 +257,7 @@ class Backend final : public c10d::Backend {
                      inputs,
                      [reduction = options.reduceOp](const Call& call, const at::Tensor& input,
                                                     const at::Tensor& output) {
-                       const Op op = op_for(reduction, output);
+                       const Reduction how(reduction, output);
                        const Buffer out = call.staging.out(output);
                        // For an in-place call, the output is this rank's block of the input, which
                        // then starts here.
@@ -228,7 +265,9 @@ class Backend final : public c10d::Backend {
                                           (out.bytes() * call.comm.rank());
                        const ConstBuffer in = call.staging.in(Staging::scaled(input, reduction),
                                                               reinterpret_cast<const void*>(start));
-                       call.comm.reduce_scatter(in, out, op, call.executor);
+                       how.run(out, call.comm.size(), call.executor, [&](Op op, Executor executor) {
+                         call.comm.reduce_scatter(in, out, op, executor);
+                       });
                      });
   }
 
@@ -342,11 +381,12 @@ class Backend final : public c10d::Backend {
 
   static void all_reduce(const Call& call, const at::Tensor& tensor,
                          const c10d::ReduceOp& reduction) {
-    const Op op = op_for(reduction, tensor);
+    const Reduction how(reduction, tensor);
     const Buffer out = call.staging.out(tensor);
     const bool is_scaled = reduction.op_ == c10d::ReduceOp::PREMUL_SUM;
-    call.comm.all_reduce(is_scaled ? call.staging.in(Staging::scaled(tensor, reduction)) : out, out,
-                         op, call.executor);
+    const ConstBuffer in = is_scaled ? call.staging.in(Staging::scaled(tensor, reduction)) : out;
+    how.run(out, call.comm.size(), call.executor,
+            [&](Op op, Executor executor) { call.comm.all_reduce(in, out, op, executor); });
   }
 
   Result all_gather_lists(Request request, const TensorLists& outputs, const Tensors& inputs) {

@@ -5,12 +5,25 @@
 #include "backend.hpp"
 
 PYBIND11_MODULE(_unisono_c10d, module) {
+  using unisono::python::Signals;
   using unisono::pytorch::Backend;
+  using Shared = std::shared_ptr<unisono::Communicator>;
+  module.def("start", [](void* signal_state, const pybind11::tuple& blocking_transfers) {
+    Signals::adopt(static_cast<Signals::State*>(signal_state));
+    unisono::pytorch::Caller::set_blocking_transfers(blocking_transfers);
+  });
   module.def("create", [](const c10::intrusive_ptr<c10d::Store>& store, int rank, int size,
                           std::chrono::milliseconds timeout) {
     return c10::intrusive_ptr<c10d::Backend>(
         c10::make_intrusive<Backend>(store, rank, size, timeout));
   });
+  // Returns the communicator in a capsule and the time-out, or None for another kind of backend.
+  module.def("share", [](const c10::intrusive_ptr<c10d::Backend>& any) -> pybind11::object {
+    const auto* backend = dynamic_cast<const Backend*>(any.get());
+    if (backend == nullptr) return pybind11::none();
+    const pybind11::capsule capsule(new Shared(backend->session().usable_communicator()),
+                                    [](void* shared) { delete static_cast<Shared*>(shared); });
+    return pybind11::make_tuple(capsule, backend->session().group().timeout.load());
+  });
   module.def("drain_all", &Backend::drain_all);
-  module.def("set_main_thread", &unisono::python::Signals::set_main_thread);
 }

@@ -8,6 +8,7 @@
 #include <thread>
 #include <torch/csrc/distributed/c10d/Store.hpp>
 
+#include "caller.hpp"
 #include "threads.hpp"
 #include "work.hpp"
 
@@ -100,7 +101,10 @@ class Session {
       : rank_(rank) {
     group_->timeout = timeout;
     Options options{.timeout = timeout, .interrupted = &python::Signals::poll_ctrl_c};
-    options.keep_waiting = [group = group_.get()] { return group->timed_waits != 0; };
+    options.keep_waiting = [weak = std::weak_ptr(group_)] {
+      const std::shared_ptr<Group> group = weak.lock();
+      return group && group->timed_waits != 0;
+    };
     if (at::get_num_threads() > 1) options.parallel_for = lend_threads;
     try {
       const python::WithoutGil released;
@@ -116,6 +120,14 @@ class Session {
   ~Session() { close(); }
 
   Group& group() const { return *group_; }
+
+  std::shared_ptr<Communicator> usable_communicator() const {
+    std::shared_ptr<Communicator> comm = group_->communicator();
+    TORCH_CHECK_WITH(DistBackendError, comm, "unisono: this process group has been destroyed");
+    python::Signals::refuse_in_handler();
+    std::ignore = comm->rank();  // throws in a forked child, which lacks the group's thread
+    return comm;
+  }
 
   c10::intrusive_ptr<Work> make_work(const Request& request, const Tensors& inputs,
                                      Tensors outputs) const {
@@ -167,7 +179,7 @@ class Session {
     return work;
   }
 
-  // Starts the send or receive that `body(call)` makes.
+  // Runs or starts the send or receive that `body(call)` makes.
   template <class Body>
   c10::intrusive_ptr<Work> transfer(const Request& request, const Tensors& tensors,
                                     const Body& body) {
@@ -175,10 +187,21 @@ class Session {
     check_readable(only(tensors));
     auto work = make_work(request, tensors, tensors);
     const c10::AutoGradMode no_grad(false);
-    const bool sends = request.type == c10d::OpType::SEND;
-    Work::follow(
-        work, body(Call{*comm, work->staging(), async.with_timeout(no_timeout), tensors, tensors}),
-        sends ? group_->pending_sends : group_->pending_receives);
+    const auto make = [&](Executor executor) {
+      return body(Call{*comm, work->staging(), executor, tensors, tensors});
+    };
+    if (!Caller::waits_at_once()) {
+      const bool sends = request.type == c10d::OpType::SEND;
+      Work::follow(work, make(async.with_timeout(no_timeout)),
+                   sends ? group_->pending_sends : group_->pending_receives);
+      return work;
+    }
+    try {
+      const python::WithoutGil released;
+      work->complete_transfer(make(with_timeout(group_->timeout)));
+    } catch (const Error& error) {
+      work->complete(to_torch(error));
+    }
     return work;
   }
 
@@ -244,14 +267,6 @@ class Session {
         tensor = tensor.tensor_data();
     }
     return tensors;
-  }
-
-  std::shared_ptr<Communicator> usable_communicator() const {
-    std::shared_ptr<Communicator> comm = group_->communicator();
-    TORCH_CHECK_WITH(DistBackendError, comm, "unisono: this process group has been destroyed");
-    python::Signals::refuse_in_handler();
-    std::ignore = comm->rank();  // throws in a forked child, which lacks the group's thread
-    return comm;
   }
 
   // Makes all of the request's calls even if one fails, so that the ranks' sequences of calls still

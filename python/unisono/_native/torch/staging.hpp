@@ -41,16 +41,6 @@ inline std::optional<DType> dtype_for(at::ScalarType type) {
   return std::nullopt;
 }
 
-// The Op for a reduction of `tensor`. PREMUL_SUM becomes a sum of inputs from Staging::scaled().
-inline Op op_for(const c10d::ReduceOp& op, const at::Tensor& tensor) {
-  TORCH_CHECK(dtype_for(tensor.scalar_type()), "tensors of ", tensor.scalar_type(),
-              " can be moved, but not reduced");
-  static constexpr std::array kOps{Op::sum,     Op::avg,    Op::prod,    Op::min, Op::max,
-                                   Op::bit_and, Op::bit_or, Op::bit_xor, Op::sum};
-  TORCH_CHECK(op.op_ < kOps.size(), "there is no such ReduceOp");
-  return kOps[op.op_];
-}
-
 inline const at::Tensor& only(const std::vector<at::Tensor>& tensors) {
   TORCH_CHECK(tensors.size() == 1, "it takes one tensor from each rank, not ", tensors.size());
   return tensors[0];

@@ -47,13 +47,24 @@ class Work final : public c10d::Work {
     if (future) resolve(*future);
   }
 
+  // Like complete(), with the outcome of a send or receive that has ended.
+  void complete_transfer(const Future& call) {
+    try {
+      source_ = call.source();
+    } catch (const Error& error) {
+      return complete(to_torch(error));
+    }
+    complete(nullptr);
+  }
+
   // Completes `work` when its send or receive ends. `pending` counts it until its callbacks return.
   static void follow(const c10::intrusive_ptr<Work>& work, Future call, std::atomic<int>& pending) {
+    if (call.ready()) return work->complete_transfer(call);
     work->transfer_ = std::move(call);
     ++pending;
     work->transfer_->on_done([work, &pending](const Error* /*error*/) {
       in_callback() = true;
-      work->complete_transfer();
+      work->complete_transfer(work->transfer_.value());
       --pending;
     });
   }
@@ -121,16 +132,7 @@ class Work final : public c10d::Work {
       // The group's time-out is fatal: a receive that stayed pending would take a later message.
       if (!call.ready()) group_->abort(error);
     }
-    complete_transfer();
-  }
-
-  void complete_transfer() {
-    try {
-      source_ = transfer_.value().source();
-    } catch (const Error& error) {
-      return complete(to_torch(error));
-    }
-    complete(nullptr);
+    complete_transfer(call);
   }
 
   void await_collective(Millis timeout) {

@@ -1,0 +1,35 @@
+"""The entry points for vLLM. They do nothing, and load nothing, unless UNISONO_VLLM is on."""
+
+import os
+
+_ON, _OFF = ("1", "true", "yes", "on"), ("", "0", "false", "no", "off")
+
+
+def _is_wanted() -> bool:
+    value = os.environ.get("UNISONO_VLLM", "")
+    if value.strip().lower() not in _ON + _OFF:
+        raise ValueError(f"UNISONO_VLLM is {value!r}, and must be 1 or 0")
+    return value.strip().lower() in _ON
+
+
+def platform() -> str | None:
+    if not _is_wanted():
+        return None
+    from vllm.platforms import cpu_platform_plugin
+
+    return cpu_platform_plugin() and "_unisono_vllm.cpu_platform.UnisonoPlatform"
+
+
+def check() -> None:
+    """vLLM ignores the errors of a platform plug-in, so this one raises them."""
+    if not _is_wanted():
+        return
+    from vllm.platforms import current_platform
+
+    if not current_platform.is_cpu():
+        raise RuntimeError("UNISONO_VLLM needs a build of vLLM for CPUs")
+    if current_platform.dist_backend != "unisono":
+        raise RuntimeError(
+            "UNISONO_VLLM is set, but vLLM has not loaded Unisono's platform. Unset "
+            "VLLM_TARGET_DEVICE, with which it skips all platform plug-ins"
+        )

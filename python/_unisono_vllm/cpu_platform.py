@@ -1,0 +1,21 @@
+"""vLLM's platform for this processor, with Unisono for its collectives."""
+
+from typing import Any
+
+from vllm.platforms import cpu_platform_plugin
+from vllm.utils.import_utils import resolve_obj_by_qualname
+
+_Platform: Any = resolve_obj_by_qualname(cpu_platform_plugin())
+
+
+class UnisonoPlatform(_Platform):
+    dist_backend = "unisono"
+
+    @classmethod
+    def get_device_communicator_cls(cls) -> str:
+        return "_unisono_vllm.communicator.UnisonoCommunicator"
+
+    @classmethod
+    def use_custom_op_collectives(cls) -> bool:
+        """Keeps collectives blocking in a compiled model. Traced, each would become async."""
+        return True
