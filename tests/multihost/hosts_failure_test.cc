@@ -106,6 +106,28 @@ TEST_F(HostsFailure, DataArrivesAfterItsSenderHasEnded) {
   }
 }
 
+TEST_F(HostsFailure, AReplyThatNobodyReceivesCostsNoDataOfARankThatLeaves) {
+  Hosts hosts(2);
+  const Gate sent;
+  hosts.over("tcp").run({0, 1}, [&](Communicator& comm) {
+    std::vector<int> values(1000, comm.rank());
+    comm.rank() == 0 ? comm.send(values, 1) : comm.recv(values, 0);
+    comm.barrier();
+    if (comm.rank() == 0) {
+      std::this_thread::sleep_for(50ms);
+      hosts.drop(1);
+      comm.send(std::vector(1000, 7), 1);
+      return sent.open();
+    }
+    sent.await();
+    std::this_thread::sleep_for(50ms);
+    comm.send(values, 0);
+    hosts.shell(1, "nft flush ruleset");
+    comm.recv(values, 0);
+    EXPECT_THAT(values, testing::Each(7));
+  });
+}
+
 TEST_F(HostsFailure, AFrozenRankIsNamedOnEveryOther) {
   const Hosts hosts(3);
   for (const auto& [victim, work] : {std::pair{2, 0}, {3, 1}, {4, 1}, {2, 2}}) {

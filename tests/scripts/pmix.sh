@@ -24,7 +24,7 @@ export OMPI_ALLOW_RUN_AS_ROOT=1 OMPI_ALLOW_RUN_AS_ROOT_CONFIRM=1 OMPI_MCA_pml=ob
 export OMPI_MCA_plm_rsh_agent=$hosts_agent PRTE_MCA_plm_ssh_agent=$hosts_agent OMPI_MCA_mpi_yield_when_idle=1
 export PRTE_ALLOW_RUN_AS_ROOT=1 PRTE_ALLOW_RUN_AS_ROOT_CONFIRM=1
 
-on_first_host() { "$hosts_agent" 10.0.0.1 "$(printf '%q ' timeout 60 "$@")"; }
+on_first_host() { "$hosts_agent" 10.0.0.1 "$(printf '%q ' timeout --kill-after 5 60 "$@")"; }
 launch() { on_first_host "$launcher" -n 4 -H 10.0.0.1:2,10.0.0.2:2 --bind-to none "$@"; }
 
 # sums COUNT COMMAND...: the job succeeds, and prints that many sums.
@@ -70,9 +70,9 @@ OMPI_MCA_oob_tcp_if_include=eth0 PRTE_MCA_oob_tcp_if_include=eth0 PRTE_MCA_prte_
   sums 1 env UNISONO_TIMEOUT=20s "$steps" connect
 ip -n host1 link delete decoy
 
-# A launcher that has stopped answering.
-frozen='trap "kill -CONT $PPID" EXIT; kill -STOP $PPID; UNISONO_TIMEOUT=1s $steps connect'
-expect 1 'PMIx server' on_first_host "$launcher" -n 2 -H 10.0.0.1,10.0.0.2 --bind-to none sh -c "$frozen"
+# A launcher that has stopped answering. The ranks end with 0, or Open MPI 4 may hang as it aborts the job.
+frozen='trap "kill -CONT $PPID" EXIT; kill -STOP $PPID; UNISONO_TIMEOUT=1s $steps connect; true'
+expect 0 'PMIx server' on_first_host "$launcher" -n 2 -H 10.0.0.1,10.0.0.2 --bind-to none sh -c "$frozen"
 
 [[ -n ${3:-} ]] || exit 0
 sums 2 "$steps" connect init barrier finalize sum
@@ -81,4 +81,4 @@ sums 3 "$steps" connect connect close connect _exit
 sums 3 "$steps" load connect init barrier connect finalize sum
 sums 1 env UNISONO_STORE="file://$work/store" "$steps" connect
 expect 0 '2 hosts, .*Wrong elements: 0 OK' launch "$unisono" bench -s 8 --time 1ms
-expect 1 'PMIx server' on_first_host "$launcher" -n 1 sh -c "$frozen"
+expect 0 'PMIx server' on_first_host "$launcher" -n 1 sh -c "$frozen"

@@ -76,7 +76,8 @@ bool ChunkPlan::fits() const {
   });
 }
 
-// The numbers of turns follow from how long the pipeline uses each buffer: see Pipeline::run().
+// A ring needs a turn for each chunk that may use it at once. That is `depth_` chunks for each phase
+// on the network that reads it, and one for each step of Pipeline::run() that writes or reads it.
 ChunkPlan::Layout ChunkPlan::layout(HostSize host) const {
   Layout layout;
   const auto add = [&](size_t lanes, size_t turns, size_t bytes) {

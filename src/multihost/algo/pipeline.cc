@@ -2,7 +2,7 @@
 //
 // In a reduction, each slice of a chunk goes up a tree of hosts to its owner, and is reduced on the
 // way, in the order of the reduction tree. Results go down the same tree. Up to 8 hosts, that is
-// one exchange each way. It always sends the least data that any algorithm can.
+// one exchange each way.
 //
 // A chunk goes through four steps: stage_input, combine, exchange and collect. The ranks of a host
 // meet between steps, and work on different chunks at once. So while the leader has chunks on the

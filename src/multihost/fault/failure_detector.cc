@@ -40,6 +40,12 @@ FailureDetector::~FailureDetector() {
   spread_failure();
   engine_.stop();
   caught([&] {
+    // Once a connection is closed, any message from its peer discards what has not arrived.
+    const Deadline arrival(Millis(1000));
+    for (Backoff backoff; !engine_.locked_transport().has_all_arrived(Traffic::transfers) &&
+                          !member_.failed() && !arrival.expired();
+         backoff.pause())
+      progress();
     for (const int rank : engine_.locked_transport().known_peers()) {
       if (member_.failed()) send_failure(rank);
       send_control(rank, {ControlKind::leaving});

@@ -6,7 +6,8 @@
 //
 // - On that for collectives, the peer writes only what this rank reads before its call ends, and
 //   the next call's data. By then the peer has all of this call's.
-// - On that for transfers, the peer writes only for a transfer that this rank has a part in.
+// - On that for transfers, the peer writes only for a transfer that this rank has a part in,
+//   unless it sends what nobody receives. A rank that leaves in order outwaits that risk.
 // - Whatever may come at any time, such as a status request, is control traffic.
 #include <linux/sockios.h>
 #include <sys/epoll.h>

@@ -171,7 +171,11 @@ void configure(ucp_config_t* config, const Interface& interface) {
   const std::string rdma = active_rdma_ports();
   set("", "NET_DEVICES", interface.name + rdma);
   // Over TCP, UCX's rendezvous protocol saves no copy, and costs a round trip.
-  if (rdma.empty()) set("", "RNDV_THRESH", "inf");
+  // Over RDMA, messages must stay below both limits, because their memory is not registered. UCX
+  // would register it each time, and some versions crash if such a rendezvous loses its peer.
+  static_assert(kMaxMessageBytes < (150 << 10));
+  set("", "RNDV_THRESH", rdma.empty() ? "inf" : "160K");
+  if (!rdma.empty()) set("", "ZCOPY_THRESH", "160K");
   // UCX's keep-alives need the endpoint handshake that ucx_transport.cc avoids. TCP's would break
   // an idle connection to a host that is suspended for half a minute.
   if (rdma.empty()) set("", "KEEPALIVE_INTERVAL", "inf");

@@ -79,6 +79,7 @@ def deepspeed():
     config = {
         "train_micro_batch_size_per_gpu": 4,
         "zero_optimization": {"stage": 3, "stage3_param_persistence_threshold": 0},
+        "gradient_clipping": 0,
         "zero_allow_untested_optimizer": True,
     }
     engine, *_ = deepspeed.initialize(model=model, optimizer=optimizer, config=config)
