@@ -116,7 +116,8 @@ TEST_F(HostsFailure, AReplyThatNobodyReceivesCostsNoDataOfARankThatLeaves) {
     if (comm.rank() == 0) {
       std::this_thread::sleep_for(50ms);
       hosts.drop(1);
-      comm.send(std::vector(1000, 7), 1);
+      std::ranges::fill(values, 7);
+      comm.send(values, 1);
       return sent.open();
     }
     sent.await();
