@@ -1,4 +1,4 @@
-"""Races an f32 sum on 2 ranks against each framework's own, in alternating bursts.
+"""Races calls and steps on 2 ranks against each framework's own, in alternating bursts.
 
 unisono run -n 2 python bench/frameworks.py torch
 python bench/frameworks.py jax
@@ -31,9 +31,9 @@ class Race:
     def calls_for(self, size: int, most: int) -> int:
         return 4 if self.quick else max(4, min(most, (32 << 20) // size))
 
-    def run(self, peer: str, version: str, contest: Contest, reports: bool = True) -> None:
+    def run(self, row: str, peer: str, version: str, contest: Contest, reports: bool) -> None:
         if reports and not self.records:
-            print(f"{'':11} {peer:>13} {'Unisono':>13}")
+            print(f"{row:11} {peer:>13} {'Unisono':>13}")
         for size in SIZES[:2] if self.quick else SIZES:
             theirs, ours = contest(size)
             theirs(), ours()
@@ -41,7 +41,7 @@ class Race:
             micros = [statistics.median(times) * 1e6 for times in zip(*pairs, strict=True)]
             ratio = statistics.median(a / b for a, b in pairs)
             if self.records:
-                figures = f"{self.framework} {size} {micros[0]:.3f} {micros[1]:.3f} {ratio:.3f}"
+                figures = f"{row} {size} {micros[0]:.3f} {micros[1]:.3f} {ratio:.3f}"
                 line = f"{self.framework};{peer} ({version});{figures}"
             else:
                 line = f"{size:9} B {micros[0]:10.1f} us {micros[1]:10.1f} us {ratio:7.1f}x"
@@ -71,10 +71,33 @@ def race_torch(race: Race) -> None:
 
         return burst
 
-    def contest(size: int) -> tuple[Burst, Burst]:
-        return burst_of(size, gloo), burst_of(size, None)
+    def pipeline_of(size: int, group: Any) -> Burst:
+        """Two stages of next to no work. Activations go forward, and gradients come back."""
+        steps, values = race.calls_for(size, 100), torch.empty(size // 4)
 
-    race.run("Gloo", f"PyTorch {torch.__version__}", contest, reports=dist.get_rank() == 0)
+        def burst() -> float:
+            values.zero_()
+            dist.barrier(group)
+            start = time.perf_counter()
+            for _ in range(steps):
+                if dist.get_rank() == 0:
+                    dist.send(values.add_(1), 1, group)
+                    dist.recv(values, 1, group)
+                else:
+                    dist.recv(values, 0, group)
+                    dist.send(values.add_(1), 0, group)
+            seconds = time.perf_counter() - start
+            assert (values == 2 * steps).all()
+            return seconds / steps
+
+        return burst
+
+    for row, make in ("torch", burst_of), ("pipeline", pipeline_of):
+
+        def contest(size: int, make: Callable[[int, Any], Burst] = make) -> tuple[Burst, Burst]:
+            return make(size, gloo), make(size, None)
+
+        race.run(row, "Gloo", f"PyTorch {torch.__version__}", contest, dist.get_rank() == 0)
     dist.destroy_process_group()
 
 
@@ -111,13 +134,39 @@ def race_jax(race: Race) -> None:
 
         return burst
 
-    def contest(size: int) -> tuple[Burst, Burst]:
-        unisono.jax.disable()
-        theirs = burst_of(size)
-        unisono.jax.enable()
-        return theirs, burst_of(size)
+    def experts_of(size: int) -> Burst:
+        """One program a step. 256 tokens go to two experts and back, padded to `size` bytes."""
+        steps, width = race.calls_for(size, 50), max(size // (4 * 256), 1)
 
-    race.run("XLA", f"JAX {jax.__version__}", contest)
+        def step(tokens: Any) -> Any:
+            chosen = jax.nn.one_hot((tokens[:, 0] > 0).astype(int), 2).T[:, :, None]
+            arrived = jax.lax.all_to_all(chosen * tokens, "x", 0, 0)
+            return jax.lax.all_to_all(-arrived, "x", 0, 0).sum(0)
+
+        tokens = jax.random.normal(jax.random.key(0), (256, width))
+        values = jax.device_put(tokens, jax.NamedSharding(mesh, spec))
+        sharded = jax.shard_map(step, mesh=mesh, in_specs=spec, out_specs=spec, check_vma=False)
+        program = jax.jit(sharded).lower(values).compile()
+
+        def burst() -> float:
+            start, result = time.perf_counter(), values
+            for _ in range(steps):
+                result = program(result).block_until_ready()
+            seconds = time.perf_counter() - start
+            assert (jax.device_get(result) == jax.device_get(tokens) * (-1) ** steps).all()
+            return seconds / steps
+
+        return burst
+
+    for row, make in ("jax", burst_of), ("experts", experts_of):
+
+        def contest(size: int, make: Callable[[int], Burst] = make) -> tuple[Burst, Burst]:
+            unisono.jax.disable()
+            theirs = make(size)
+            unisono.jax.enable()
+            return theirs, make(size)
+
+        race.run(row, "XLA", f"JAX {jax.__version__}", contest, reports=True)
     assert not unisono.jax.skipped()
 
 

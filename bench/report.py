@@ -36,7 +36,9 @@ ROW_NAMES = {
     "odd-count": "An odd count",
     "in-place": "In place",
     "torch": "`dist.all_reduce`, against Gloo",
+    "pipeline": "A pipeline step of `dist.send` and `dist.recv`, against Gloo",
     "jax": "`lax.psum`, against XLA in one process",
+    "experts": "A step with two padded `lax.all_to_all` of 256 tokens, against XLA",
 }
 
 

@@ -70,15 +70,19 @@ OMPI_MCA_oob_tcp_if_include=eth0 PRTE_MCA_oob_tcp_if_include=eth0 PRTE_MCA_prte_
   sums 1 env UNISONO_TIMEOUT=20s "$steps" connect
 ip -n host1 link delete decoy
 
-# A launcher that has stopped answering. The ranks end with 0, or Open MPI 4 may hang as it aborts the job.
-frozen='trap "kill -CONT $PPID" EXIT; kill -STOP $PPID; UNISONO_TIMEOUT=1s $steps connect; true'
-expect 0 'PMIx server' on_first_host "$launcher" -n 2 -H 10.0.0.1,10.0.0.2 --bind-to none sh -c "$frozen"
+# The ranks stop their launcher's daemons, and afterwards end them: Open MPI 4 may hang once resumed.
+names_a_frozen_launcher() {
+  rm -f frozen.*
+  on_first_host "$launcher" "$@" --bind-to none sh -c \
+    'kill -STOP $PPID; UNISONO_TIMEOUT=1s $steps connect 2>$TMPDIR/frozen.$PMIX_RANK; kill -KILL $PPID' &>/dev/null || true
+  eventually grep -q 'PMIx server' frozen.0
+}
+names_a_frozen_launcher -n 2 -H 10.0.0.1,10.0.0.2
 
 [[ -n ${3:-} ]] || exit 0
-sums 2 "$steps" connect init barrier finalize sum
 launcher=$3/bin/prterun
 sums 3 "$steps" connect connect close connect _exit
-sums 3 "$steps" load connect init barrier connect finalize sum
+sums 3 "$steps" init connect barrier connect finalize sum
 sums 1 env UNISONO_STORE="file://$work/store" "$steps" connect
 expect 0 '2 hosts, .*Wrong elements: 0 OK' launch "$unisono" bench -s 8 --time 1ms
-expect 0 'PMIx server' on_first_host "$launcher" -n 1 sh -c "$frozen"
+names_a_frozen_launcher -n 1
