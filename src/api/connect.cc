@@ -79,10 +79,13 @@ Communicator abi2::connect(const Options& options) {
   if (!launch) return connect(id_of(JoinToken::create()), 0, 1, options);
   if (launch->uses_pmix) {
     // One store object for concurrent set-ups, as in connect_through_url().
-    const auto store = shared_by_id<Store>(digest("pmix\n" + launch->prefix), [&] {
-      return prefixed_store(pmix_store(launch->rank), launch->prefix);
-    });
-    return connect(store, launch->rank, launch->size, options);
+    const auto open = [&] { return prefixed_store(pmix_store(launch->rank), launch->prefix); };
+    Communicator comm = connect(shared_by_id<Store>(digest("pmix\n" + launch->prefix), open),
+                                launch->rank, launch->size, options);
+    // PMIx 5 drops a client that disconnects from any fence that is under way. So no rank may go on
+    // to MPI_Init until all have disconnected.
+    comm.barrier();
+    return comm;
   }
   if (!launch->store.empty()) {
     Communicator comm = connect_through_url(*launch, options);

@@ -54,15 +54,19 @@ void check_pmix(int status, const char* function) {
                                         function, libpmix().error_string(status), kWithoutPmix));
 }
 
-// Whether this process has loaded an MPI, and has yet to call MPI_Init.
-bool mpi_is_yet_to_start() {
-  void* open_mpi = dlopen("libmpi.so.40", RTLD_LAZY | RTLD_NOLOAD);
-  const auto ask = reinterpret_cast<int (*)(int*)>(
-      dlsym(open_mpi != nullptr ? open_mpi : RTLD_DEFAULT, "MPI_Initialized"));
+// Whether this process has loaded Open MPI 4, and has yet to call MPI_Init. Both questions may be
+// asked before that call.
+bool open_mpi_4_is_yet_to_start() {
+  const std::unique_ptr<void, int (*)(void*)> mpi(dlopen("libmpi.so.40", RTLD_LAZY | RTLD_NOLOAD),
+                                                  dlclose);
+  if (!mpi) return false;
+  std::array<char, 8192> version{};
+  int length = 0;
   int has_started = 1;
-  if (ask != nullptr) ask(&has_started);
-  if (open_mpi != nullptr) dlclose(open_mpi);
-  return has_started == 0;
+  reinterpret_cast<int (*)(char*, int*)>(dlsym(mpi.get(), "MPI_Get_library_version"))(
+      version.data(), &length);
+  reinterpret_cast<int (*)(int*)>(dlsym(mpi.get(), "MPI_Initialized"))(&has_started);
+  return has_started == 0 && std::string_view(version.data()).starts_with("Open MPI v4.");
 }
 
 using PmixAllocation = std::unique_ptr<void, void (*)(void*)>;
@@ -95,7 +99,7 @@ bool PmixClient::run(Millis timeout, std::function<void()> request) {
 }
 
 void PmixClient::release() {
-  if (!mpi_is_yet_to_start()) disconnect();
+  if (!open_mpi_4_is_yet_to_start()) disconnect();
 }
 
 std::string PmixClient::get(const char* key) {

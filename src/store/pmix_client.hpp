@@ -23,8 +23,8 @@ class PmixClient {
   // whether it ended in time. If not, it goes on, and later requests wait for it.
   bool run(Millis timeout, std::function<void()> request);
 
-  // Once this rank has disconnected, MPI_Init fails in Open MPI 4, and now and then hangs in 5. If
-  // that call may still come, the connection stays until exit().
+  // Open MPI 4's MPI_Init fails once this rank has disconnected. If that call may still come, the
+  // connection stays until exit(). Open MPI 5's fails unless the rank has disconnected.
   void release();
 
   // ---- Only inside a request. Each connects if need be.
