@@ -5,6 +5,7 @@ text is a line of race.cc's output.
 """
 
 import argparse
+import json
 import re
 import statistics
 from collections import defaultdict
@@ -181,6 +182,18 @@ def example_ratio(run: Run, name: str) -> str:
     return page_ratio(float(speeds["unisono"]) / float(speeds["gloo"]))
 
 
+def vllm_ratio(run: Run, peer: str) -> str:
+    """Our speed over the peer's, from what vllm_decode.py printed."""
+    lines = [] if "vllm" in run.missing else run.texts("vllm")
+    results = {result["collectives"]: result for result in map(json.loads, lines)}
+    if peer not in results:
+        return "Not measured"
+    ours, theirs = results["unisono"], results[peer]
+    if ours["tokens"] != theirs["tokens"]:
+        raise SystemExit(f"vLLM decoded other tokens on Unisono than on {peer}")
+    return page_ratio(ours["tokens_a_second"] / theirs["tokens_a_second"])
+
+
 def write_page(run: Run, path: Path) -> None:
     def table(*names: str) -> str:
         results = [result for name in names for result in run.results(name)]
@@ -206,6 +219,8 @@ def write_page(run: Run, path: Path) -> None:
         frameworks=table("torch", "jax"),
         ddp=example_ratio(run, "ddp"),
         decode=example_ratio(run, "decode"),
+        vllm=vllm_ratio(run, "gloo"),
+        vllm_own=vllm_ratio(run, "vllm"),
         hosts=table("hosts"),
         delayed=table("delayed hosts"),
         footprint=bullets(run.texts("footprint")) if has_hosts else "Not measured.",

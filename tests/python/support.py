@@ -50,10 +50,9 @@ def ranks(size, *flags):
     return "unisono", "run", "-n", size, "--timeout", "60s", *flags
 
 
-def code_in(page):
-    """A command that runs the one Python block of a page of the docs."""
-    (code,) = re.findall(r"```python\n(.*?)```", (ROOT / page).read_text(), re.DOTALL)
-    return python(code)
+def code_in(page, index=0):
+    """A command that runs a Python block of a page of the docs."""
+    return python(re.findall(r"```python\n(.*?)```", (ROOT / page).read_text(), re.DOTALL)[index])
 
 
 def released_block(name, check=""):

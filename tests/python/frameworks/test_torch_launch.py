@@ -51,6 +51,7 @@ def test_unisono_run(program):
 
 def test_the_docs_code_runs():
     run(*ranks(2), *code_in("docs/pytorch.md"))
+    run(*ranks(2), *code_in("docs/pytorch.md", 1))
 
 
 @pytest.mark.long
