@@ -19,6 +19,7 @@ using Action = std::function<int(const std::vector<std::string>& arguments)>;
 Action define_run(CLI::App& app);
 Action define_bench(CLI::App& app);
 Action define_inspect(CLI::App& app);
+Action define_trace(CLI::App& app);
 Action define_info(CLI::App& app);
 
 }  // namespace unisono::tools

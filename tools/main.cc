@@ -26,7 +26,8 @@ struct Subcommand {
 constexpr std::array kSubcommands = {
     Subcommand{"run", "Start a program as several ranks", define_run},
     Subcommand{"bench", "Measure a collective and check its results", define_bench},
-    Subcommand{"inspect", "Show what the running jobs are waiting for", define_inspect},
+    Subcommand{"inspect", "Show which rank a job is waiting for", define_inspect},
+    Subcommand{"trace", "Merge a job's UNISONO_TRACE into a file for Perfetto", define_trace},
     Subcommand{"info", "Show the version, the machine and the backends", define_info},
 };
 

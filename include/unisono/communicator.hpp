@@ -1,5 +1,6 @@
 #pragma once
 
+#include <chrono>
 #include <cstdint>
 #include <initializer_list>
 #include <memory>
@@ -36,6 +37,23 @@ struct Health {
   explicit operator bool() const noexcept { return !error.has_value(); }
 };
 
+/// One rank's totals since it joined its group. Subtract two of them for rates.
+struct Statistics {
+  /// Collectives that have begun, and sends and receives.
+  std::uint64_t calls = 0;
+  std::uint64_t transfers = 0;
+  /// The sum of their sizes. A collective's size is the longer of its input and its output.
+  std::uint64_t bytes = 0;
+  /// In how many collectives on host memory this rank was the last to arrive. If ranks arrive
+  /// together, several may count the call, or none.
+  std::uint64_t last_arrivals = 0;
+  /// Time spent waiting for other ranks or the network, without the first few microseconds of each
+  /// wait. A wait counts once it has ended. Waits on a GPU do not count.
+  std::chrono::nanoseconds waited{};
+  /// Time since the rank joined.
+  std::chrono::nanoseconds elapsed{};
+};
+
 /// One rank's handle on a group. Move-only.
 ///
 /// Every rank must make the same collectives in the same order. Each collective waits for all ranks
@@ -65,6 +83,10 @@ class UNISONO_API Communicator {
   /// This rank's number, from 0 to size() - 1, and how many ranks the group has.
   int rank() const;
   int size() const;
+
+  /// The group's name, and this rank's number in the whole job: see Options::name and job_ranks.
+  const std::string& name() const;
+  int job_rank() const;
 
   /// Every rank gets the reduction of all inputs.
   Future all_reduce(const ConstBuffer& in, const Buffer& out, Op op = Op::sum,
@@ -294,6 +316,9 @@ class UNISONO_API Communicator {
 
   /// The algorithm that ran this rank's latest collective, or `automatic` before the first.
   Algorithm last_algorithm() const;
+
+  /// The figures from which `unisono inspect` finds a straggler. The call does not wait.
+  Statistics statistics() const;
 
   /// One line for a log, such as "rank 1 of 4 (host, processes)".
   std::string to_string() const;

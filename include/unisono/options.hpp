@@ -4,6 +4,7 @@
 #include <functional>
 #include <string>
 #include <string_view>
+#include <vector>
 
 #include <unisono/export.h>
 
@@ -79,6 +80,14 @@ struct Options {
   /// never throw or block. The library asks only if the rank has cores to spare, and never for more
   /// tasks than cores. It calls this from whichever thread is running the collective.
   std::function<void(int count, const std::function<void(int)>& task)> parallel_for = nullptr;
+
+  /// The group's name in messages, `unisono inspect` and traces. If it is empty, a split is named
+  /// after its parent and its color, and a shrink or a grow keeps the parent's name.
+  std::string name = {};
+
+  /// For a group that is part of a larger job: the number of each rank in that job. If it is empty,
+  /// that is the rank itself. A split, a shrink or a grow works the numbers out, and ignores this.
+  std::vector<int> job_ranks = {};
 };
 
 }  // namespace unisono::inline abi2

@@ -126,6 +126,9 @@ UNISONO_API unisono_status unisono_options_set_reproducible(unisono_options* opt
 UNISONO_API unisono_status unisono_options_set_multimem(unisono_options* options, int wanted);
 UNISONO_API unisono_status unisono_options_set_blocking_communicators(unisono_options* options,
                                                                       int wanted);
+UNISONO_API unisono_status unisono_options_set_name(unisono_options* options, const char* name);
+UNISONO_API unisono_status unisono_options_set_job_ranks(unisono_options* options, const int* ranks,
+                                                         size_t count);
 UNISONO_API unisono_status unisono_options_set_interrupted(unisono_options* options,
                                                            int (*interrupted)(void* user),
                                                            void* user);
@@ -198,14 +201,29 @@ UNISONO_API const int* unisono_parent_ranks(const unisono_comm* comm);
 
 UNISONO_API void unisono_comm_destroy(unisono_comm* comm);
 
-/* Both give -1 on an error. */
+/* These give -1 or NULL on an error. The name lives as long as `comm`. */
 UNISONO_API int unisono_rank(const unisono_comm* comm);
+UNISONO_API int unisono_job_rank(const unisono_comm* comm);
+UNISONO_API const char* unisono_name(const unisono_comm* comm);
 UNISONO_API int unisono_size(const unisono_comm* comm);
 
 UNISONO_API unisono_status unisono_abort(unisono_comm* comm);
 UNISONO_API unisono_status unisono_health(const unisono_comm* comm);
 UNISONO_API unisono_status unisono_last_algorithm(const unisono_comm* comm,
                                                   unisono_algorithm* algorithm);
+
+/* The fields of the C++ struct Statistics. */
+typedef int32_t unisono_statistic;
+enum {
+  UNISONO_CALLS = 0,
+  UNISONO_TRANSFERS = 1,
+  UNISONO_BYTES = 2,
+  UNISONO_LAST_ARRIVALS = 3,
+  UNISONO_WAITED_NANOS = 4,
+  UNISONO_ELAPSED_NANOS = 5
+};
+UNISONO_API unisono_status unisono_get_statistic(const unisono_comm* comm, unisono_statistic which,
+                                                 uint64_t* value);
 
 /* ---- Where calls run. The last two parameters of each collective, send and receive are an
  * executor and a future.

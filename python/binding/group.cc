@@ -103,6 +103,7 @@ Group::Group(Communicator communicator, Options options)
 
 Group::Group(std::shared_ptr<Communicator> communicator, Options options)
     : options_(std::move(options)) {
+  options_.name.clear();  // the groups that come from this one are named after it
   // Destroying a Communicator waits for its callbacks, which take the GIL, so release the GIL.
   Communicator* const pointer = communicator.get();
   communicator_ = {pointer, [owner = std::move(communicator)](Communicator* /*same*/) mutable {

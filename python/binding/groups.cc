@@ -145,6 +145,15 @@ void bind_groups(nb::module_& module) {
   nb::class_<Group> group(module, "Group");
   group.def("rank", [](const Group& self) { return self.communicator()->rank(); })
       .def("size", [](const Group& self) { return self.communicator()->size(); })
+      .def("job_rank", [](const Group& self) { return self.communicator()->job_rank(); })
+      .def("name", [](const Group& self) { return self.communicator()->name(); })
+      .def("statistics",
+           [](const Group& self) {
+             using Seconds = std::chrono::duration<double>;
+             const Statistics all = self.communicator()->statistics();
+             return nb::make_tuple(all.calls, all.transfers, all.bytes, all.last_arrivals,
+                                   Seconds(all.waited).count(), Seconds(all.elapsed).count());
+           })
       .def("parent_ranks",
            [](const Group& self) {
              const std::span<const int> ranks = self.communicator()->parent_ranks();

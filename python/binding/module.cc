@@ -73,6 +73,11 @@ Options options_of(const nb::dict& given, Options base) {
       base.blocking_communicators = static_cast<bool>(nb::bool_(value));
     } else if (name == "share_on_split") {
       base.share_on_split = static_cast<bool>(nb::bool_(value));
+    } else if (name == "name") {
+      if (!nb::try_cast(value, base.name)) reject("the name must be a str");
+    } else if (name == "job_ranks") {
+      base.job_ranks.clear();
+      for (const nb::handle rank : value) base.job_ranks.push_back(int_of("a job rank", rank));
     } else if (name == "max_channels") {
       base.max_channels = int_of("max_channels", value);
     } else {

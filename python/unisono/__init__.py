@@ -10,7 +10,7 @@ import importlib as _importlib
 import typing as _typing
 
 from unisono import _core
-from unisono._communicator import ANY_SOURCE, Communicator, Transfer
+from unisono._communicator import ANY_SOURCE, Communicator, Statistics, Transfer
 from unisono._connect import CliqueId, connect, in_process
 from unisono._errors import (
     AbortedError,
@@ -51,6 +51,7 @@ __all__ = [
     "Options",
     "OutOfMemoryError",
     "PeerLostError",
+    "Statistics",
     "Store",
     "TcpStoreServer",
     "Transfer",

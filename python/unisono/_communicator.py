@@ -43,6 +43,22 @@ class Transfer(NamedTuple):
         return cls(False, array, source, tag)
 
 
+class Statistics(NamedTuple):
+    """One rank's totals since it joined its group. Times are in seconds."""
+
+    calls: int
+    """Collectives that have begun."""
+    transfers: int
+    """Sends and receives."""
+    bytes: int
+    """The sum of their sizes. A collective's size is the longer of its input and its output."""
+    last_arrivals: int
+    """In how many collectives this rank was the last to arrive."""
+    waited: float
+    """Time in waits that have ended, for other ranks or the network."""
+    elapsed: float
+
+
 def _index_of(what: str, name: str, choices: object) -> int:
     names = get_args(choices)
     if name not in names:
@@ -79,6 +95,16 @@ class Communicator:
     @property
     def size(self) -> int:
         return self._group.size()
+
+    @property
+    def name(self) -> str:
+        """The option `name`, or for a split one that is made from its parent's."""
+        return self._group.name()
+
+    @property
+    def job_rank(self) -> int:
+        """This rank's number in the whole job. It stays the same in splits and shrinks."""
+        return self._group.job_rank()
 
     @property
     def parent_ranks(self) -> list[int]:
@@ -419,6 +445,10 @@ class Communicator:
     def health(self) -> Error | None:
         """Why the communicator has failed, or which rank has died. None if all is well."""
         return self._group.health()
+
+    def statistics(self) -> Statistics:
+        """The figures from which `unisono inspect` finds a straggler."""
+        return Statistics(*self._group.statistics())
 
     def close(self) -> None:
         """Waits for this rank's async calls, and leaves the group, as dropping the object does."""

@@ -41,3 +41,7 @@ class Options(TypedDict, total=False):
     """Lets communicators split from this one share its NCCL resources, and so its failures."""
     max_channels: int
     """The most blocks that a GPU collective may run on."""
+    name: str
+    """The group's name in messages, `unisono inspect` and traces."""
+    job_ranks: Sequence[int]
+    """For a group that is part of a larger job: the number of each rank in that job."""

@@ -69,6 +69,8 @@ internal::Engine& Communicator::engine() const {
 
 int Communicator::rank() const { return engine().backend().rank(); }
 int Communicator::size() const { return engine().backend().size(); }
+const std::string& Communicator::name() const { return engine().options().name; }
+int Communicator::job_rank() const { return internal::job_rank_of(engine().options(), rank()); }
 
 Future Communicator::all_reduce(const ConstBuffer& in, const Buffer& out, Op op,
                                 const Executor& executor) {
@@ -158,7 +160,9 @@ Future Communicator::group(std::span<const Transfer> transfers, const Executor& 
 }
 
 Communicator Communicator::split(int color, int key) {
-  return split(color, key, engine().options());
+  Options inherited = engine().options();
+  inherited.name.clear();
+  return split(color, key, inherited);
 }
 
 Communicator Communicator::split(int color, int key, const Options& options) {
@@ -259,6 +263,8 @@ std::vector<int> Communicator::late_ranks() const {
 Health Communicator::health() const { return {engine().backend().health().check()}; }
 
 Algorithm Communicator::last_algorithm() const { return engine().backend().last_algorithm(); }
+
+Statistics Communicator::statistics() const { return engine().backend().health().statistics(); }
 
 std::string Communicator::to_string() const {
   if (!engine_) return "empty communicator";

@@ -146,6 +146,14 @@ void DeferredBackend::announce_closing() {
   if (finished_ && backend_) backend_->health().announce_closing();
 }
 
+Activity* DeferredBackend::activity() {
+  return finished_ && backend_ ? backend_->health().activity() : nullptr;
+}
+
+Statistics DeferredBackend::statistics() {
+  return finished_ && backend_ ? backend_->health().statistics() : Statistics();
+}
+
 Algorithm DeferredBackend::last_algorithm() const {
   return finished_ && backend_ ? backend_->last_algorithm() : Algorithm::automatic;
 }

@@ -29,11 +29,11 @@ class DeferredBackend final : public Backend, private GroupHealth, private Trans
   std::unique_ptr<Backend> take();
 
   void run(const Call& call) override { connected().run(call); }
-  std::unique_ptr<Backend> split(int color, int key, const Options& options,
+  std::unique_ptr<Backend> split(int color, int key, Options& options,
                                  const Error* refusal) override {
     return connected().split(color, key, options, refusal);
   }
-  ShrinkResult shrink(const std::vector<int>& gone, const Options& options) override {
+  ShrinkResult shrink(const std::vector<int>& gone, Options& options) override {
     return connected().shrink(gone, options);
   }
   OneSided& one_sided() override { return connected().one_sided(); }
@@ -56,6 +56,8 @@ class DeferredBackend final : public Backend, private GroupHealth, private Trans
   GroupStatus status() override;
   std::vector<int> late_ranks() override;
   void announce_closing() override;
+  Activity* activity() override;
+  Statistics statistics() override;
 
   struct Posted {
     std::vector<Transfer> transfers;

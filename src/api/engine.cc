@@ -6,6 +6,7 @@
 #include <fmt/format.h>
 
 #include "api/access.hpp"
+#include "core/activity.hpp"
 #include "core/backoff.hpp"
 #include "core/errors.hpp"
 
@@ -39,6 +40,8 @@ class AsyncTransfers final : public Completion {
     state_->resolve(std::move(error), source);
     --pending_;
   }
+
+  bool is_awaited() const override { return state_->is_awaited(); }
 
   int source = -1;
 
@@ -231,9 +234,12 @@ Future Engine::submit_async(std::span<const Transfer> transfers, const Executor&
   auto* const batch = new AsyncTransfers(state, async_batches_);
   state->set_batch(batch);
   auto error = caught([&] {
-    if (async_batches_++ == 0)
-      transfers_.post(
-          [this] { backend_->transfers().progress([&] { return async_batches_ == 0; }); });
+    if (async_batches_++ == 0) {
+      transfers_.post([this] {
+        WaitTimer::is_background = true;
+        backend_->transfers().progress([&] { return async_batches_ == 0; });
+      });
+    }
     check_transfers(transfers, executor);
     post(transfers, executor, reports_source ? &batch->source : nullptr, *batch);
   });
@@ -312,7 +318,7 @@ OneSided& Engine::one_sided(std::string_view call, const Executor& executor) con
                                        "nvshmem has them on a stream"});
 }
 
-std::unique_ptr<Engine> Engine::shrink(std::vector<int> gone, const Options& options) {
+std::unique_ptr<Engine> Engine::shrink(std::vector<int> gone, Options options) {
   const int rank = backend_->rank();
   for (const int named : gone) {
     if (named >= 0 && named < backend_->size() && named != rank) continue;

@@ -13,6 +13,7 @@
 #include "core/backend.hpp"
 #include "core/checker.hpp"
 #include "core/errors.hpp"
+#include "core/naming.hpp"
 #include "os/serial_thread.hpp"
 
 namespace unisono::internal {
@@ -88,10 +89,10 @@ class Engine {
   template <class Body>
   void check(std::string_view call, const Body& body) {
     if (const auto cause = caught([&] { body(checker_); }))
-      throw blame(call, backend_->rank(), *cause);
+      throw with_group_note(blame(call, backend_->rank(), *cause), options_, backend_->rank());
   }
 
-  std::unique_ptr<Engine> shrink(std::vector<int> gone, const Options& options);
+  std::unique_ptr<Engine> shrink(std::vector<int> gone, Options options);
   std::span<const int> parent_ranks() const { return parent_ranks_; }
 
   void abort(std::string_view how);

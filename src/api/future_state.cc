@@ -8,7 +8,9 @@
 #include <unisono/executor.hpp>
 #include <unisono/future.hpp>
 
+#include "core/activity.hpp"
 #include "core/errors.hpp"
+#include "core/scope_exit.hpp"
 #include "core/wait.hpp"
 
 namespace unisono {
@@ -28,6 +30,12 @@ void FutureContext::poll_interrupt() {
 void FutureContext::poll_streams() {
   const std::scoped_lock lock(polling_mutex_);
   if (backend_ != nullptr) backend_->streams()->poll();
+}
+
+void FutureContext::count_wait(Clock::duration waited) {
+  const std::scoped_lock lock(polling_mutex_);
+  if (Activity* activity = backend_ != nullptr ? backend_->health().activity() : nullptr)
+    activity->waited_nanos += waited.count();
 }
 
 std::vector<int> FutureContext::late_ranks(const Completion* batch) {
@@ -106,6 +114,12 @@ Absence FutureState::absence() const {
 }
 
 void FutureState::wait_until_done(Millis timeout) {
+  ++waiters_;
+  // The wait of a collective is counted by the thread that runs it.
+  const ScopeExit afterwards([&, start = Clock::now()] {
+    --waiters_;
+    if (traits_.batch != nullptr) context_->count_wait(Clock::now() - start);
+  });
   SupervisedWait wait(context_->rank(), timeout, context_->options());
   if (!traits_.is_standing) wait.skip_warning();
   // A GPU does not signal that a stream has passed a call, so poll, as cudaStreamSynchronize does.

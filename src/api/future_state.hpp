@@ -34,10 +34,11 @@ class FutureContext : public std::enable_shared_from_this<FutureContext> {
   int rank() const { return rank_; }
   const Options& options() const { return options_; }
 
-  // These four do nothing if the backend is null, as it is after close().
+  // These five do nothing if the backend is null, as it is after close().
   void fail(const Error& error);
   void poll_interrupt();
   void poll_streams();
+  void count_wait(Clock::duration waited);
   // The ranks that `batch` waits for or, if that is null, that the latest collective waits for.
   std::vector<int> late_ranks(const Completion* batch);
 
@@ -96,6 +97,7 @@ class FutureState {
   void on_last_future_dropped() noexcept;
 
   bool ready() const;
+  bool is_awaited() const { return waiters_ != 0; }
 
   // Waits for the call. Returns the sender of a receive, or throws the call's error.
   int wait(Millis timeout);
@@ -116,6 +118,7 @@ class FutureState {
   std::optional<Error> error_;  // `error_` and `source_` never change once `done_` is set
   int source_ = -1;
   std::atomic<bool> done_{false};
+  std::atomic<int> waiters_{0};
   Doorbell bell_;
 };
 

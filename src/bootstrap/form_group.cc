@@ -5,13 +5,13 @@
 //    Across hosts, each rank also opens its endpoint, and the root builds the table of all
 //    contacts.
 // 3. Each rank joins its segment. The table goes down a binary tree of leaders, over the transport.
-// So the
-//    root sends it at most twice, and an interface that does not work shows here.
+//    So the root sends it at most twice, and an interface that does not work shows here.
 // 4. Each leader shares the table with its host, and each rank starts its Network.
 #include "bootstrap/form_group.hpp"
 
 #include "bootstrap/host_backend.hpp"
 #include "core/backoff.hpp"
+#include "core/naming.hpp"
 #include "core/text.hpp"
 #include "net/client.hpp"
 #include "net/descriptor_passing.hpp"
@@ -48,6 +48,7 @@ class GroupForming {
 
   std::unique_ptr<Backend> run() {
     if (attempt_.refusal) throw Error(*attempt_.refusal);
+    position_.group_id = public_id(bootstrap_.id());
     find_hosts();
     const Texts answer = create_segments();
     join_segments(decode<Assignment>(answer.at(0)), std::span(answer).subspan(1));
@@ -272,7 +273,9 @@ std::unique_ptr<Backend> form_group(Attempt& attempt, Bootstrap& bootstrap) {
     return forming.run();
   } catch (...) {
     const Error cause = current_error();
-    throw bootstrap.give_up(cause.ranks().empty() ? blame("connect", attempt.rank, cause) : cause);
+    throw with_group_note(
+        bootstrap.give_up(cause.ranks().empty() ? blame("connect", attempt.rank, cause) : cause),
+        attempt.options, attempt.rank);
   }
 }
 

@@ -3,6 +3,7 @@
 
 #include <set>
 
+#include "core/naming.hpp"
 #include "core/scope_exit.hpp"
 #include "shm/algo/algorithms.hpp"
 
@@ -27,20 +28,37 @@ GroupPosition HostBackend::position_among(std::span<const int> parent_ranks) con
     if (parent_ranks[index] == rank()) position.rank = index;
     if (member_.local_rank_of(parent_ranks[index])) position.host_ranks.push_back(index);
   }
+  // Groups that come from this one in the same call differ in their first rank. A shrink is no
+  // collective, and its callers may have made different numbers of calls.
+  const uint64_t call = member_.state().shrinking == Shrinking::not_yet ? team_.call_number() : 0;
+  if (!parent_ranks.empty())
+    position.group_id = scramble(scramble(member_.state().group_id + call) + parent_ranks[0]);
   return position;
 }
 
 void HostBackend::run(const Call& call) {
   const Team::InCall in_call(team_, call.collective);
+  if (is_step(call.collective)) return run_step(call);
+  member_.activity().collective_bytes.add(call.bytes());
+  member_.tracer() != nullptr ? run_traced(call, *member_.tracer()) : run_step(call);
+  mailbox_.throw_late_mismatch();
+}
+
+void HostBackend::run_traced(const Call& call, const Tracer& tracer) {
+  const TraceSpan span = tracer.begin(call, team_.call_number());
+  bool has_failed = true;
+  const ScopeExit afterwards([&] { span.end(has_failed); });
   run_step(call);
-  if (!is_step(call.collective)) mailbox_.throw_late_mismatch();
+  span.set_algorithm(team_.last_algorithm());
+  has_failed = false;
 }
 
 void HostBackend::prepare(Plan& plan) {
-  if (network_ || !prepare_plan(team_, plan)) return Backend::prepare(plan);
+  if (network_ || member_.tracer() != nullptr || !prepare_plan(team_, plan)) return Backend::prepare(plan);
   plan.run = [](Backend& backend, Plan& own, const void* in, void* out) {
     auto& self = static_cast<HostBackend&>(backend);
     const Team::InCall in_call(self.team_, Collective::all_reduce);
+    self.member_.activity().collective_bytes.add(own.in_bytes);
     run_planned(self.team_, own, in, out);
     self.mailbox_.throw_late_mismatch();
   };
@@ -81,7 +99,7 @@ std::optional<Error> HostBackend::check() {
   member_.check_lifelines();
   const std::vector<int> dead = member_.ranks_that_are(Presence::dead);
   if (dead.empty()) return std::nullopt;
-  return member_.loss("health", dead);
+  return with_group_note(member_.loss("health", dead), member_.options(), rank());
 }
 
 GroupStatus HostBackend::status() {
@@ -139,9 +157,10 @@ std::vector<std::unique_ptr<Backend>> make_thread_group(const SegmentSpec& spec,
   const auto segment = Segment::create(spec, Sharing::threads);
   std::vector<std::unique_ptr<HostBackend>> ranks;
   ranks.reserve(spec.size);
+  const uint64_t id = public_id(spec.id);
   for (int rank = 0; rank < spec.size; ++rank)
     ranks.push_back(
-        std::make_unique<HostBackend>(segment, GroupPosition{rank, spec.size}, options));
+        std::make_unique<HostBackend>(segment, GroupPosition{rank, spec.size, {}, id}, options));
   for (const auto& rank : ranks) rank->start();
   return {std::make_move_iterator(ranks.begin()), std::make_move_iterator(ranks.end())};
 }

@@ -33,9 +33,9 @@ class HostBackend final : public Backend, private GroupHealth, private Transfers
   void run(const Call& call) override;
   void prepare(Plan& plan) override;
   // In split.cc and shrink.cc.
-  std::unique_ptr<Backend> split(int color, int key, const Options& options,
+  std::unique_ptr<Backend> split(int color, int key, Options& options,
                                  const Error* refusal) override;
-  ShrinkResult shrink(const std::vector<int>& gone, const Options& options) override;
+  ShrinkResult shrink(const std::vector<int>& gone, Options& options) override;
 
   GroupHealth& health() override { return *this; }
   Transfers& transfers() override { return *this; }
@@ -62,17 +62,20 @@ class HostBackend final : public Backend, private GroupHealth, private Transfers
   GroupStatus status() override;
   std::vector<int> late_ranks() override;
   void announce_closing() override;
+  Activity* activity() override { return &member_.activity(); }
+  Statistics statistics() override { return member_.state().statistics(); }
+  const Tracer* tracer() override { return member_.tracer(); }
   void publish(StreamProgress own) override;
   std::optional<StreamProgress> progress_of(int rank) override;
 
   // Runs a call without counting it, as one step of a split or an allocation.
   void run_step(const Call& call);
+  void run_traced(const Call& call, const Tracer& tracer);
   void spread_failure() noexcept;
 
   // This rank's position in a new group whose ranks are, in order, `parent_ranks` of ours.
   GroupPosition position_among(std::span<const int> parent_ranks) const;
-  std::unique_ptr<HostBackend> join_survivors(std::span<const int> survivors,
-                                              const Options& options);
+  std::unique_ptr<HostBackend> join_survivors(std::span<const int> survivors, Options& options);
 
   // The Paxos acceptors of earlier shrinks. They tell a late rank that it was excluded, so that it
   // does not take the survivors for dead and form a second group.

@@ -6,6 +6,7 @@
 #include <set>
 #include <thread>
 
+#include "core/naming.hpp"
 #include "core/text.hpp"
 #include "net/wire.hpp"
 
@@ -50,6 +51,9 @@ BootstrapRoot::BootstrapRoot(Attempt& attempt, const JoinToken& token)
   // Only `unisono inspect` reads this segment. A group that is too large for one host has none.
   caught([&] {
     placeholder_ = Segment::create(SegmentSpec::for_ranks(attempt.size), Sharing::threads);
+    write_text(attempt.options.name, placeholder_->state_of(0).group_name);
+    for (int rank = 0; rank < attempt.size; ++rank)
+      placeholder_->state_of(rank).job_rank = job_rank_of(attempt.options, rank);
   });
   show_in_inspect(0, getpid());
 }
@@ -173,6 +177,7 @@ void BootstrapRoot::send(const Route& route, Frame frame) {
 void BootstrapRoot::show_in_inspect(int rank, int pid) const {
   if (!placeholder_) return;
   placeholder_->state_of(rank).pid = pid;
+  placeholder_->state_of(rank).activity.joined_at = Clock::now().time_since_epoch().count();
   placeholder_->state_of(rank).presence = Presence::joined;
 }
 

@@ -2,6 +2,7 @@
 // across several. Then each host's survivors join a new segment, which lies further on in the old
 // one's file, so that no rank needs anything from another that may be dying.
 #include "bootstrap/host_backend.hpp"
+#include "core/naming.hpp"
 #include "core/scope_exit.hpp"
 #include "multihost/fault/election.hpp"
 #include "shm/survivors.hpp"
@@ -18,7 +19,7 @@ std::optional<Presence> presence_if_lost(const RankState& old) {
 
 }  // namespace
 
-ShrinkResult HostBackend::shrink(const std::vector<int>& gone, const Options& options) {
+ShrinkResult HostBackend::shrink(const std::vector<int>& gone, Options& options) {
   const GoneList own{rank(), gone};
   if (!network_) publish_gone(member_, own);
   const ShrinkScope in_shrink(member_);
@@ -51,7 +52,8 @@ ShrinkResult HostBackend::shrink(const std::vector<int>& gone, const Options& op
 // Never fails because of another rank. A rank that has gone since the agreement stays a member, and
 // the new group's first call finds it lost.
 std::unique_ptr<HostBackend> HostBackend::join_survivors(std::span<const int> survivors,
-                                                         const Options& options) {
+                                                         Options& options) {
+  name_after(member_.options(), survivors, "", options);
   const GroupPosition position = position_among(survivors);
   const auto local_size = static_cast<int>(position.host_ranks.size());
   std::unique_ptr<HostBackend> backend;

@@ -5,6 +5,7 @@
 #include <unisono/communicator.hpp>
 
 #include "bootstrap/host_backend.hpp"
+#include "core/naming.hpp"
 #include "net/descriptor_passing.hpp"
 
 namespace unisono::internal {
@@ -28,7 +29,7 @@ std::vector<int> ranks_of_color(const std::vector<SplitRequest>& requests, int c
 
 }  // namespace
 
-std::unique_ptr<Backend> HostBackend::split(int color, int key, const Options& options,
+std::unique_ptr<Backend> HostBackend::split(int color, int key, Options& options,
                                             const Error* refusal) {
   const Team::InCall in_call(team_, Collective::split);
   const Steps steps(Collective::split, rank(), size(), member_.options().timeout,
@@ -43,6 +44,7 @@ std::unique_ptr<Backend> HostBackend::split(int color, int key, const Options& o
   });
   const std::vector<int> parents = ranks_of_color(requests, color);
   const GroupPosition position = position_among(parents);
+  name_after(member_.options(), parents, fmt::format("split {}", color), options);
 
   // 2. On each host, the first rank of each part creates its segment and passes it on.
   const auto is_in_this_process = [&](int new_rank) {

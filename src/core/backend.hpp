@@ -43,12 +43,14 @@ class Backend {
       backend.run(own.with_buffers(in, out));
     };
   }
+  // These two complete `options` with the new group's name and job ranks.
+
   // Returns null for no_color. `refusal` is this rank's argument error, if any: see Call::refusal.
-  virtual std::unique_ptr<Backend> split(int color, int key, const Options& options,
+  virtual std::unique_ptr<Backend> split(int color, int key, Options& options,
                                          const Error* refusal) = 0;
   // Called once, after the communicator has failed. `gone` has the other ranks that the caller
   // declares dead, ascending and each once.
-  virtual ShrinkResult shrink(const std::vector<int>& gone, const Options& options) = 0;
+  virtual ShrinkResult shrink(const std::vector<int>& gone, Options& options) = 0;
 
   // The methods below may be called from any thread.
 

@@ -115,6 +115,12 @@ struct Operand {
   size_t block_bytes = 0;
   size_t stride = 0;
 
+  size_t bytes() const {
+    size_t total = list ? 0 : whole.bytes();
+    for (const B& buffer : list.value_or(std::span<const B>())) total += buffer.bytes();
+    return total;
+  }
+
   // The block that is sent to, or received from, `rank`.
   std::span<Byte> block(int rank) const {
     if (list) return {static_cast<Byte*>((*list)[rank].data()), (*list)[rank].bytes()};
@@ -156,6 +162,8 @@ struct Call {
 
   const Shape& shape() const { return shape_of(collective); }
   size_t block_bytes() const { return count * size_of(dtype); }
+  // The call's size in statistics and traces.
+  size_t bytes() const { return std::max(in.bytes(), out.bytes()); }
 
   // The data that this rank sends to `rank`. Empty if there is none.
   ConstBytes outgoing(int rank) const {

@@ -5,9 +5,12 @@
 #include <optional>
 #include <vector>
 
-#include <unisono/error.hpp>
+#include <unisono/communicator.hpp>
 
 namespace unisono::internal {
+
+struct Activity;
+class Tracer;
 
 // A rank goes from `absent` to `joined`, and then to either `left` or `dead`.
 enum class Presence : uint32_t { absent, joined, left, dead };
@@ -43,6 +46,12 @@ class GroupHealth {
   // Tells the others that this rank only waits for its last receives, and will then leave. From now
   // on it counts as gone for every call but a send.
   virtual void announce_closing() = 0;
+
+  // Null until the rank has connected.
+  virtual Activity* activity() = 0;
+  virtual Statistics statistics() = 0;
+  // Null unless UNISONO_TRACE is set.
+  virtual const Tracer* tracer() { return nullptr; }
 
   // Ranks share their StreamProgress so that a GPU backend can tell which rank holds up a stream.
   // progress_of() returns nothing for a rank on another host.

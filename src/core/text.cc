@@ -108,6 +108,17 @@ std::string quote(std::string_view text, size_t most_bytes) {
   return quoted + "'";
 }
 
+void write_text(std::string_view text, std::span<char> field) {
+  size_t length = std::min(text.size(), field.size());
+  while (length != 0 && length < text.size() && (text[length] & 0xc0) == 0x80) --length;
+  std::ranges::fill(field.subspan(text.copy(field.data(), length)), '\0');
+}
+
+std::string read_text(std::span<const char> field) {
+  const std::string_view text(field.data(), field.size());
+  return std::string(text.substr(0, text.find_last_not_of('\0') + 1));
+}
+
 std::string_view trim(std::string_view text) {
   constexpr std::string_view kBlanks = " \t\r\n";
   text.remove_prefix(std::min(text.find_first_not_of(kBlanks), text.size()));

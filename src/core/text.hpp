@@ -27,6 +27,11 @@ std::string format_duration(std::chrono::milliseconds duration);
 // A user's text for a message: in quotes, on one line, and cut short after `most_bytes`.
 std::string quote(std::string_view text, size_t most_bytes);
 
+// A text in a field of fixed size, which is padded with zeros. A longer text is cut between two
+// characters.
+void write_text(std::string_view text, std::span<char> field);
+std::string read_text(std::span<const char> field);
+
 std::string_view trim(std::string_view text);
 std::string lowercase(std::string_view text);
 

@@ -26,6 +26,11 @@ Token digest(std::string_view text) {
   return std::bit_cast<Token>(state);
 }
 
+uint64_t public_id(const Token& secret) {
+  const Token hash = digest("id\n" + std::string(secret.begin(), secret.end()));
+  return std::bit_cast<std::array<uint64_t, 2>>(hash)[0];
+}
+
 bool same_secret(std::span<const unsigned char> a, std::span<const unsigned char> b) {
   if (a.size() != b.size()) return false;
   unsigned difference = 0;

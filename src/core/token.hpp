@@ -17,6 +17,9 @@ Token random_token();
 // A hash that gives the same result on every host. It is not cryptographic.
 Token digest(std::string_view text);
 
+// An id that may be shown, from a token that may not: 64 bits of a digest.
+uint64_t public_id(const Token& secret);
+
 // Compares two secrets in constant time, so the timing does not reveal where they differ.
 bool same_secret(std::span<const unsigned char> a, std::span<const unsigned char> b);
 

@@ -22,6 +22,8 @@ class Completion {
 
   // Whether one of the user's threads is blocked until the batch ends.
   virtual bool blocks() const { return false; }
+  // Whether a thread is waiting for the batch right now, in the call or on its Future.
+  virtual bool is_awaited() const { return blocks(); }
 
  protected:
   ~Completion() = default;

@@ -7,6 +7,7 @@
 
 #include "core/backoff.hpp"
 #include "core/errors.hpp"
+#include "core/naming.hpp"
 #include "core/text.hpp"
 
 namespace unisono::internal {
@@ -54,12 +55,13 @@ std::optional<Error> SupervisedWait::check_deadline(Describe describe) {
       fmt::format("{}: rank {} waited {} for {}{}{}", absence.call, rank_, format_duration(waited),
                   absence.other.empty() ? name_ranks(absence.ranks) : std::string(absence.other),
                   absence.detail.empty() ? "" : "; ", absence.detail);
+  const std::string note = group_note(*options_, rank_, absence.ranks);
   if (expired) {
-    return Error(Code::timeout, text + ". If that is only slowness, raise the time-out",
+    return Error(Code::timeout, text + ". If that is only slowness, raise the time-out" + note,
                  absence.ranks);
   }
   warned_ = true;
-  std::fputs(fmt::format("unisono: warning: {}. Still waiting\n", text).c_str(), stderr);
+  std::fputs(fmt::format("unisono: warning: {}. Still waiting{}\n", text, note).c_str(), stderr);
   return std::nullopt;
 }
 

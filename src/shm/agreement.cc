@@ -9,6 +9,7 @@
 #include <fmt/format.h>
 
 #include "core/errors.hpp"
+#include "core/naming.hpp"
 #include "core/text.hpp"
 #include "core/vote.hpp"
 
@@ -250,8 +251,12 @@ class MismatchSearch {
 
 }  // namespace
 
-bool check_calls_match(const Team& team, PeerCalls& peers, const Call& call) {
+bool check_calls_match(const Team& team, PeerCalls& peers, const Call& call) try {
   return MismatchSearch(team, peers, call).run();
+} catch (const Rejection& rejection) {
+  // All ranks get the same text, so the note is about the ranks at fault alone.
+  const int first = rejection.ranks().empty() ? 0 : rejection.ranks()[0];
+  throw Rejection(with_group_note(rejection, team.member().options(), first));
 }
 
 bool check_calls_match(Team& team, const Round& round, const Call& call) {

@@ -13,6 +13,7 @@
 
 #include <unisono/options.hpp>
 
+#include "core/activity.hpp"
 #include "core/call.hpp"
 #include "core/doorbell.hpp"
 #include "core/errors.hpp"
@@ -24,7 +25,7 @@
 namespace unisono::internal {
 
 // Raise the version with any change to this file or to the set-up messages.
-inline constexpr uint32_t kProtocolVersion = 4;
+inline constexpr uint32_t kProtocolVersion = 5;
 
 // The name under which /proc shows a segment's file.
 inline constexpr const char* kSegmentLabel = "unisono-group";
@@ -121,6 +122,7 @@ inline std::string name_last_call(uint64_t last_call) {
 // The state that one rank publishes to the other ranks of its host.
 struct RankState {
   bool is_blocked() const { return blocked_on_transfers != 0 || blocked_on_signals != 0; }
+  Statistics statistics() const { return activity.totals(number_of_call(last_call) + enqueued); }
 
   // Written in each call. Read only to diagnose or recover from a stall or a failure.
   alignas(kLinePair) std::atomic<uint64_t> last_call;  // the call's number * 256 + its Collective
@@ -130,12 +132,11 @@ struct RankState {
   std::atomic<uint32_t> blocked_on_transfers;
   std::atomic<uint32_t> blocked_on_signals;
   std::atomic<uint32_t> inside;  // nonzero while the rank may access its peers' buffers
+  Activity activity;
 
-  // Written only once a wait has gone to sleep. Times are from ticks().
+  // Written only once a collective has gone to sleep, and in a shrink.
   std::atomic<uint64_t> delayed_call;  // encoded like last_call
-  std::atomic<int64_t> delayed_since;
-  std::atomic<int64_t> blocked_since;
-  std::atomic<int32_t> blocked_by;  // a rank, or any_source
+  std::atomic<int64_t> delayed_since;  // from ticks()
 
   // Read often, and seldom written.
   alignas(kLinePair) std::atomic<Presence> presence;
@@ -148,6 +149,11 @@ struct RankState {
   int32_t cache;              // see shared_cache_of(); -1 for none
   std::atomic<int32_t> rank;  // its rank in the communicator
   std::atomic<Shrinking> shrinking;
+
+  // For `unisono inspect`. Written before `presence`.
+  uint64_t group_id;
+  int32_t job_rank;
+  std::array<char, 80> group_name;
 
   alignas(kLinePair) pthread_mutex_t lifeline;
   PackedError failure;

@@ -69,6 +69,10 @@ void Mailbox::post(std::span<const Transfer> transfers, Millis timeout, Completi
     for (const Transfer& transfer : transfers)
       batch.operations.emplace_back(transfer, batch, batch.has_moved);
     // Nothing below can throw.
+    if (!batch.is_collective) {
+      member_.activity().transfers.add(transfers);
+      if (const Tracer* tracer = member_.tracer()) batch.trace = tracer->begin(transfers);
+    }
     for (Operation& operation : batch.operations) matcher_.post(operation);
     std::pmr::list<Batch>& list = transfers.empty() ? ended_ : batches_;
     list.splice(list.end(), fresh);
@@ -80,15 +84,17 @@ bool Mailbox::complete_at_once(const Transfer& transfer) {
   const int peer = transfer.peer();
   if (peer == any_source || member_.failed() || member_.state().mismatch_reports != 0) return false;
   const auto held = lock();
-  if (!batches_.empty()) return false;
+  if (!batches_.empty() || member_.tracer() != nullptr) return false;
   RingChannel& ring = rings_[peer];
-  if (transfer.is_send()) {
-    member_.check_on(peer);
-    return member_.presence_of(peer) == Presence::joined && Matcher::send_at_once(transfer, ring);
-  }
-  return !matcher_.has_unexpected() && ring.fits_a_cell(transfer.buffer().bytes()) &&
-         member_.spin_briefly([&] { return ring.peek() != nullptr; }) &&
-         Matcher::receive_at_once(transfer, ring);
+  if (transfer.is_send()) member_.check_on(peer);
+  const bool is_done =
+      transfer.is_send()
+          ? member_.presence_of(peer) == Presence::joined && Matcher::send_at_once(transfer, ring)
+          : !matcher_.has_unexpected() && ring.fits_a_cell(transfer.buffer().bytes()) &&
+                member_.spin_briefly([&] { return ring.peek() != nullptr; }) &&
+                Matcher::receive_at_once(transfer, ring);
+  if (is_done) member_.activity().transfers.add({&transfer, 1});
+  return is_done;
 }
 
 void Mailbox::progress(FunctionRef<bool()> done) {
@@ -158,6 +164,8 @@ bool Mailbox::end_batches() {
   if (ended_.empty()) return false;
   for (; !ended_.empty(); ended_.pop_front()) {
     Batch& batch = ended_.front();
+    batch.trace.end(batch.error.has_value());
+    if (batch.is_published) member_.activity().for_transfers.withdraw();
     batch.completion->complete(batch.error || batch.is_collective ? std::move(batch.error)
                                                                   : matcher_.take_mismatch());
   }
@@ -180,12 +188,44 @@ void Mailbox::check_batches() {
       if (operation.is_done) continue;
       if (RemoteRanks* remote = member_.remote()) remote->refresh(operation.peer);
       if (batch.completion->blocks() && !batch.is_collective)
-        member_.note_block(member_.state().blocked_on_transfers, operation.peer);
+        member_.state().blocked_on_transfers = 1;
     }
   }
+  publish_wait();
   constexpr Millis kLongestPause{500};
   next_check_ = Deadline(std::min(10 * check.elapsed(), kLongestPause));
   check_deadlines();
+}
+
+// Shows `unisono inspect` the batch that has stalled for longest. One that a thread waits for comes
+// first. A standing batch counts only then.
+void Mailbox::publish_wait() {
+  const auto urgency = [](const Batch& batch) {
+    return std::pair(batch.completion->is_awaited(), -batch.stalled_since);
+  };
+  Batch* oldest = nullptr;
+  for (Batch& batch : batches_) {
+    batch.is_published = false;
+    const bool counts =
+        !batch.is_collective && (!batch.is_standing() || batch.completion->is_awaited());
+    if (!counts || batch.has_moved || batch.stalled_since == 0)
+      batch.stalled_since = counts ? ticks() : 0;
+    if (counts && (oldest == nullptr || urgency(batch) > urgency(*oldest))) oldest = &batch;
+  }
+  PublishedWait& published = member_.activity().for_transfers;
+  if (oldest == nullptr) return published.withdraw();
+
+  std::array<int, PublishedWait::kMostPeers> peers{};
+  size_t count = 0;
+  std::string_view call;
+  for (const Operation& operation : oldest->operations) {
+    if (operation.is_done || count == peers.size()) continue;
+    if (count == 0) call = name_batch({&operation.transfer, 1});
+    if (std::count(peers.begin(), peers.begin() + count, operation.peer) == 0)
+      peers.at(count++) = operation.peer;
+  }
+  published.publish(oldest->stalled_since, call, std::span(peers).first(count));
+  oldest->is_published = true;
 }
 
 void Mailbox::check_for_losses() {
@@ -211,8 +251,9 @@ void Mailbox::check_for_losses() {
 void Mailbox::check_deadlines() {
   bool has_warned = false;
   for (Batch& batch : batches_) {
+    const bool has_moved = std::exchange(batch.has_moved, false);
     if (batch.is_standing()) continue;
-    if (std::exchange(batch.has_moved, false) || !batch.wait)
+    if (has_moved || !batch.wait)
       batch.wait.emplace(member_.rank(), batch.timeout, member_.options());
     // One warning stands for all async batches that are stuck at the same time.
     if (has_warned && !batch.completion->blocks()) batch.wait->skip_warning();

@@ -29,6 +29,10 @@ struct Batch {
   std::optional<Error> error = {};
   // The batch's time-out. It starts at the first check after the batch last made progress.
   std::optional<SupervisedWait> wait = {};
+  // Since when it has held a thread up, or been due, without moving. From ticks(), or 0.
+  int64_t stalled_since = 0;
+  bool is_published = false;
+  TraceSpan trace = {};
 };
 
 // Thread-safe. See Transfers for the contracts of the methods of the same names.
@@ -63,6 +67,7 @@ class Mailbox final : private Matcher::Peers {
   void check_batches();
   void check_for_losses();
   void check_deadlines();
+  void publish_wait();
   Absence absence_of(const Batch& batch);
 
   Member& member_;

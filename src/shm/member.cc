@@ -8,7 +8,9 @@
 
 #include <fmt/format.h>
 
+#include "core/naming.hpp"
 #include "core/scope_exit.hpp"
+#include "core/text.hpp"
 #include "os/cpu.hpp"
 #include "os/process.hpp"
 
@@ -34,7 +36,13 @@ Member::Member(std::shared_ptr<Segment> segment, GroupPosition position, Options
       ranks_(size_ == local_size() ? std::vector<int>() : std::move(position.host_ranks)),
       local_rank_(local_rank_of(position.rank).value()),
       state_(segment_->state_of(local_rank_)),
-      options_(std::move(options)) {
+      options_(std::move(options)),
+      tracer_(Tracer::open(options_, position.group_id, position.rank)) {
+  check_job_ranks(options_, size_);
+  state().group_id = position.group_id;
+  state().job_rank = job_rank_of(options_, position.rank);
+  write_text(options_.name, state().group_name);
+  activity().joined_at = Clock::now().time_since_epoch().count();
   // For `unisono inspect`, which also shows the ranks that never join.
   if (!ranks_.empty()) header_.size = size_;
   for (int local = 0; local < std::ssize(ranks_); ++local)
@@ -85,6 +93,7 @@ void Member::wait_slowly(Doorbell& bell, Millis timeout, FunctionRef<bool()> is_
   // anyway.
   constexpr Millis kLongestNapAcrossHosts{20};
   if (is_over()) return;
+  const WaitTimer timer(activity());
   const auto progress_and_test = [&] {
     if (remote_ != nullptr) remote_->progress();
     return is_over();
@@ -119,15 +128,9 @@ void Member::supervise_now(FunctionRef<void()> check_peers) {
 // Records when the current collective began to wait, for `unisono inspect`.
 void Member::note_delay() const {
   const uint64_t call = state_.last_call;
-  if (state_.delayed_call == call) return;
+  if (state_.delayed_call == call || number_of_call(call) == state_.returned) return;
   state_.delayed_since = ticks();
   state_.delayed_call = call;
-}
-
-void Member::note_block(std::atomic<uint32_t>& cause, int source) const {
-  if (!state_.is_blocked()) state_.blocked_since = ticks();
-  state_.blocked_by = source;
-  cause = 1;
 }
 
 std::string Member::current_call() const { return name_last_call(state_.last_call); }
@@ -161,7 +164,7 @@ Error Member::first_failure_here() const {
 void Member::fail(const Error& error) {
   const std::scoped_lock lock(failure_mutex_);
   if (failed()) return;
-  state().failure = PackedError(error);
+  state().failure = PackedError(with_group_note(error, options_, rank()));
   uint32_t nobody = 0;
   header_.first_to_fail.compare_exchange_strong(nobody, local_rank_ + 1);
   ring_all();

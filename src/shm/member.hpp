@@ -13,6 +13,7 @@
 #include "core/call.hpp"
 #include "core/wait.hpp"
 #include "os/container.hpp"
+#include "os/tracer.hpp"
 #include "shm/lifeline.hpp"
 #include "shm/remote_ranks.hpp"
 #include "shm/segment.hpp"
@@ -25,6 +26,8 @@ struct GroupPosition {
   int size = 1;
   // The ranks on the same host, ascending. May be left empty if all ranks are on that host.
   std::vector<int> host_ranks = {};
+  // The same on all hosts, and different for each group. It is no secret.
+  uint64_t group_id = 0;
 };
 
 // A segment holds the ranks of one host, and a "local rank" is an index among them. A plain "rank"
@@ -42,6 +45,9 @@ class Member {
   Segment& segment() const { return *segment_; }
   const Options& options() const { return options_; }
   RankState& state() const { return state_; }
+  Activity& activity() const { return state_.activity; }
+  // Null unless UNISONO_TRACE is set.
+  const Tracer* tracer() const { return tracer_.get(); }
 
   // Call this before other threads use the Member.
   void set_remote(RemoteRanks* remote) { remote_ = remote; }
@@ -138,10 +144,6 @@ class Member {
                             std::memory_order_relaxed);
   }
 
-  // Publishes that one of the user's threads is blocked on a message or signal from `source`.
-  // `unisono inspect` and the peers' PeerCheck read this.
-  void note_block(std::atomic<uint32_t>& cause, int source) const;
-
  private:
   // "rank 2's last collective was barrier #40", for the first few of `ranks`.
   std::string describe_last_calls(std::span<const int> ranks) const;
@@ -160,6 +162,7 @@ class Member {
   RankState& state_;
   RemoteRanks* remote_ = nullptr;
   Options options_;
+  std::unique_ptr<Tracer> tracer_;
   bool in_one_process_ = true;
   SpinPolicy spin_;
   std::optional<CpuQuota> quota_ = cpu_quota();

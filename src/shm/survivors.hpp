@@ -12,7 +12,10 @@ namespace unisono::internal {
 // shows as withdrawn, and no other rank waits for it.
 class ShrinkScope {
  public:
-  explicit ShrinkScope(const Member& member) : member_(member) { publish(Shrinking::called); }
+  explicit ShrinkScope(const Member& member) : member_(member) {
+    member.state().delayed_since = ticks();
+    publish(Shrinking::called);
+  }
   ShrinkScope(const ShrinkScope&) = delete;
   ShrinkScope& operator=(const ShrinkScope&) = delete;
   ~ShrinkScope() { publish(Shrinking::withdrawn); }

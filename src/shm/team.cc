@@ -68,6 +68,17 @@ CallSummary Team::meet_in_two_levels(Round round) {
   return *all;
 }
 
+// Two levels are there so that no rank reads all flags. So a rank looks only in some calls, chosen
+// so that they do not follow the program's own period.
+void Team::sample_last_arrival(Round round) {
+  constexpr uint64_t kOneIn = 16;
+  if (scramble(calls_) % kOneIn != 0) return;
+  for (int rank = 0; rank < size_; ++rank) {
+    if (rank != rank_ && !round.has_arrived(rank)) return;
+  }
+  count_last_arrival(kOneIn);
+}
+
 void Team::throw_failure() const { throw member_.failure(); }
 
 std::vector<int> Team::absent_from(const Round& round) const {

@@ -13,6 +13,7 @@
 #include <array>
 #include <cstdint>
 #include <span>
+#include <utility>
 
 #include "core/call.hpp"
 #include "os/cpu.hpp"
@@ -120,6 +121,13 @@ class alignas(kLinePair) Team {
     Team& team_;
   };
 
+  uint64_t call_number() const { return calls_; }
+
+  // Counts the current call, once, as `weight` calls to which this rank was the last to arrive.
+  void count_last_arrival(uint64_t weight = 1) {
+    if (std::exchange(last_arrival_, calls_) != calls_) member_.activity().last_arrivals.add(weight);
+  }
+
   // The current call's name in messages, such as "all_reduce #41".
   std::string call_name() const { return calls_ == 0 ? "set-up" : name_call(collective_, calls_); }
 
@@ -148,7 +156,7 @@ class alignas(kLinePair) Team {
 
   // Like meet(), but never compares the ranks' calls.
   void synchronise(const Round& round) {
-    levels_ ? void(meet_in_two_levels(round)) : meet_all(round);
+    levels_ ? void(meet_in_two_levels(round)) : meet_all(round, /*is_first=*/false);
   }
 
   // The first meeting of a call, for a caller that has its signature and block size at hand.
@@ -161,9 +169,10 @@ class alignas(kLinePair) Team {
     timeout_ = call.timeout;
     CallSummary all{std::bit_cast<uint64_t>(signature), block_bytes, call.checksum};
     if (levels_) [[unlikely]] {
+      sample_last_arrival(round);
       all = meet_in_two_levels(round);
     } else {
-      meet_all(round);
+      meet_all(round, /*is_first=*/true);
       for (int rank = 0; rank < size_; ++rank) {
         if (rank != rank_) all.add(CallSummary::of(round.flag(rank)));
       }
@@ -215,12 +224,14 @@ class alignas(kLinePair) Team {
   bool meet_first(const Round& round);
   bool compare_in_detail(Round round, const Call& call);
   CallSummary meet_in_two_levels(Round round);
+  void sample_last_arrival(Round round);
   void wait_for_all(Round round);
   void wait(const Round& round, FunctionRef<bool()> ready, FunctionRef<void()> before_sleep);
   void check_peers(const Round& round) const;
 
-  [[gnu::always_inline]] void meet_all(const Round& round) {
+  [[gnu::always_inline]] void meet_all(const Round& round, bool is_first) {
     const auto wait_for = [&](const auto& all_arrived) {
+      if (is_first && all_arrived()) return count_last_arrival();
       if (!member_.spin_briefly(all_arrived)) wait_for_all(round);
     };
     if (!round.meet(rank_, size_, bell_, wait_for)) throw_failure();
@@ -238,6 +249,7 @@ class alignas(kLinePair) Team {
   PairBuffers pair_buffers_;
 
   uint64_t calls_ = 0;
+  uint64_t last_arrival_ = 0;  // the latest call that count_last_arrival() has counted
   Collective collective_ = Collective::barrier;
   const Call* proposed_ = nullptr;
   std::atomic<Algorithm> algorithm_ = Algorithm::automatic;

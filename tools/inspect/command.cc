@@ -1,87 +1,96 @@
 // unisono inspect
-#include <array>
 #include <memory>
+#include <thread>
 
 #include <climits>
 #include <fmt/format.h>
-#include <nlohmann/json.hpp>
 
 #include "commands.hpp"
+#include "core/errors.hpp"
 #include "core/text.hpp"
 #include "flags.hpp"
-#include "inspect/verdict.hpp"
+#include "inspect/json.hpp"
+#include "inspect/survey.hpp"
+#include "inspect/table.hpp"
 
 namespace unisono::tools {
 namespace {
 
-const char* state_of(const RankReport& rank) {
-  if (rank.life == RankReport::Life::running) {
-    return std::array{"outside", "in call", "in transfer", "in connect", "in shrink"}.at(
-        static_cast<size_t>(rank.doing));
-  }
-  return std::array{"absent", "", "stopped", "left", "dead"}.at(static_cast<size_t>(rank.life));
-}
+constexpr int kStuck = 3;
 
-void print_as_json(const Survey& found) {
-  using Json = nlohmann::ordered_json;
-  Json groups = Json::array();
-  for (const GroupReport& group : found.groups) {
-    Json ranks;
-    for (const RankReport& rank : group.ranks) {
-      const double seconds =
-          std::chrono::duration<double>(rank.waited.value_or(internal::Millis())).count();
-      ranks.push_back({{"rank", rank.rank},
-                       {"pid", rank.pid ? Json(*rank.pid) : Json()},
-                       {"state", state_of(rank)},
-                       {"call", rank.call.empty() ? Json() : Json(rank.call)},
-                       {"sequence", rank.sequence},
-                       {"in_call", rank.doing == RankReport::Doing::collective},
-                       {"waited_seconds", rank.waited ? Json(seconds) : Json()}});
+struct Inspection {
+  // Prints the survey, and returns the exit status.
+  int show(const Survey& found) const {
+    const std::vector<JobReport> jobs = find_jobs(found);
+    if (json) {
+      fmt::print("{}\n", json_of(found, jobs, /*indents=*/!watches));
+    } else {
+      print_jobs(jobs, all ? Shown::all : watches ? Shown::active : Shown::news);
     }
-    groups.push_back({{"size", group.size}, {"ranks", ranks}, {"verdict", verdict_on(group)}});
+    if (found.other_versions != 0)
+      fmt::print(stderr, "unisono: left out {} from another version\n", found.other_versions);
+    const auto is_stuck = [&](const JobReport& job) {
+      return fail_after && job.verdict.longest_wait >= *fail_after;
+    };
+    return std::ranges::any_of(jobs, is_stuck) ? kStuck : 0;
   }
-  fmt::print("{}\n", Json{{"groups", groups}}.dump(2, ' ', false, Json::error_handler_t::replace));
-}
 
-void print_as_table(const Survey& found) {
-  if (found.groups.empty()) fmt::print("No communicator is open.\n");
-  for (const GroupReport& group : found.groups) {
-    const auto here = static_cast<int>(group.ranks.size());
-    fmt::print("{}A group of {}{}\n", &group == found.groups.data() ? "" : "\n", group.size,
-               here < group.size ? fmt::format(", with {} on this host", here) : "");
-    fmt::print("{:>6} {:>8}  {:<12} {:<30} {}\n", "rank", "pid", "state", "call", "waited");
-    for (const RankReport& rank : group.ranks) {
-      const bool is_current = rank.doing == RankReport::Doing::collective;
-      const std::string call =
-          rank.call.empty()
-              ? "-"
-              : fmt::format("{}{} #{}", is_current ? "" : "after ", rank.call, rank.sequence);
-      fmt::print("{:>6} {:>8}  {:<12} {:<30} {}\n", rank.rank,
-                 rank.pid ? std::to_string(*rank.pid) : "-", state_of(rank), call,
-                 rank.waited ? internal::format_duration(*rank.waited) : "-");
+  int watch() const {
+    for (Survey before = survey(pid);;) {
+      std::this_thread::sleep_for(interval.value_or(std::chrono::seconds(2)));
+      Survey now;
+      internal::caught([&] { now = survey(pid); });  // the process may have ended
+      Survey change = now;
+      change.subtract(before);
+      const int status = show(change);
+      if (!json) fmt::print("\n");
+      if (status != 0 || now.groups.empty() || std::fflush(stdout) != 0) return status;
+      before = std::move(now);
     }
-    fmt::print("Verdict: {}.\n", verdict_on(group));
   }
-}
+
+  int run() {
+    using internal::Millis;
+    watches |= interval.has_value();
+    if (interval == Millis(0)) internal::reject("--interval: it must be more than 0");
+    if (fail_after && *fail_after < Millis(500))
+      internal::reject("--fail-after: it must be at least 500ms, since shorter waits are normal");
+    if (files.empty()) return watches ? watch() : show(survey(pid));
+    if (pid || watches) internal::reject("--merge reads files, and takes no PID and no --watch");
+    Survey merged;
+    for (const std::string& file : files) merge_json(file, merged);
+    return show(merged);
+  }
+
+  std::optional<int> pid;
+  std::optional<internal::Millis> fail_after;
+  std::optional<internal::Millis> interval;
+  std::vector<std::string> files;
+  bool json = false;
+  bool all = false;
+  bool watches = false;
+};
 
 }  // namespace
 
 Action define_inspect(CLI::App& app) {
-  const auto pid = std::make_shared<std::optional<int>>();
+  const auto asked = std::make_shared<Inspection>();
   add_flag_value(
-      app, "pid", "PID", *pid,
+      app, "pid", "PID", asked->pid,
       [](std::string_view name, std::string_view text) {
         return internal::parse_int(name, text, 1, INT_MAX);
       },
       "Only the groups of this process and of those that it started");
-  const CLI::Option* json = app.add_flag("--json")->description("Print JSON");
-  return [pid, json](const auto& /*arguments*/) {
-    const Survey found = survey(*pid);
-    (json->count() != 0 ? print_as_json : print_as_table)(found);
-    if (found.other_versions != 0)
-      fmt::print(stderr, "unisono: left out {} from another version\n", found.other_versions);
-    return 0;
-  };
+  app.add_flag("--json", asked->json, "Print JSON");
+  app.add_flag("--all", asked->all, "Also show the groups that have nothing to report");
+  app.add_flag("--watch", asked->watches, "Show the latest rates again and again");
+  add_flag_value(app, "--interval", "TIME", asked->interval, internal::parse_duration,
+                 "How often --watch does so (default: 2s)");
+  add_flag_value(app, "--fail-after", "TIME", asked->fail_after, internal::parse_duration,
+                 "Exit with status 3 if a rank has waited this long");
+  app.add_option("--merge", asked->files, "Read the --json of several hosts, and not this host")
+      ->type_name("FILE");
+  return [asked](const auto& /*arguments*/) { return asked->run(); };
 }
 
 }  // namespace unisono::tools

@@ -12,6 +12,7 @@
 #include <memory>
 
 #include "core/errors.hpp"
+#include "core/text.hpp"
 #include "os/handles.hpp"
 #include "shm/layout.hpp"
 
@@ -90,9 +91,61 @@ RankReport::Life life_in(const RankState& state, const std::optional<ProcessStat
   return holder && holder->is_stopped ? stopped : running;
 }
 
+struct ThisHost {
+  ThisHost() {
+    std::array<char, 256> text{};
+    gethostname(text.data(), text.size() - 1);
+    name = text.data();
+    std::string boot;
+    std::ifstream("/proc/sys/kernel/random/boot_id") >> boot;
+    std::error_code ignored;
+    id = fmt::format("{:016x}", public_id(digest(
+                                    boot + fs::read_symlink("/proc/self/ns/pid", ignored).string())));
+  }
+
+  std::string name;
+  std::string id;  // of the space in which pids are unique. Hosts may share a name
+};
+
+void add_wait(const PublishedWait& wait, WaitReport::Kind kind, RankReport& report) {
+  if (wait.since == 0) return;
+  const std::vector<char> name(wait.name.begin(), wait.name.end());
+  const auto peers =
+      std::span(wait.peers).first(std::min<size_t>(wait.peer_count, wait.peers.size()));
+  report.waits.push_back({kind, read_text(name), Millis(ticks() - wait.since), wait.sequence,
+                          {peers.begin(), peers.end()}});
+}
+
+void find_waits(const RankState& state, const Header& header, RankReport& report) {
+  using Doing = RankReport::Doing;
+  using Kind = WaitReport::Kind;
+  const Millis delayed(ticks() - state.delayed_since);
+  if (header.is_formed == 0) {
+    report.doing = Doing::connect;
+    return report.waits.push_back(
+        {Kind::connect, "connect", std::chrono::duration_cast<Millis>(report.totals.elapsed)});
+  }
+  if (state.shrinking == Shrinking::called) {
+    report.doing = Doing::shrink;
+    return report.waits.push_back({Kind::shrink, "shrink", delayed});
+  }
+  const bool is_in_call = report.sequence != state.returned;
+  if (is_in_call && state.delayed_call == state.last_call)
+    report.waits.push_back({Kind::collective, report.call, delayed, report.sequence});
+  add_wait(state.activity.for_transfers, Kind::transfer, report);
+  add_wait(state.activity.for_signal, Kind::transfer, report);
+  if (is_in_call || state.is_blocked())
+    report.totals.waited += report.longest_wait().value_or(Millis(0));
+  report.doing = is_in_call                                   ? Doing::collective
+                 : state.is_blocked() || !report.waits.empty() ? Doing::transfer
+                 : state.activity.for_stream.since != 0        ? Doing::stream
+                                                               : Doing::nothing;
+  add_wait(state.activity.for_stream, Kind::stream, report);
+}
+
 RankReport report_on(const RankState& state, int index, const Header& header,
                      const SegmentFile& file) {
-  using enum RankReport::Doing;
+  static const ThisHost host;
   const auto found = file.holders.find(state.pid);
   std::optional<ProcessStatus> holder;
   if (found != file.holders.end()) holder = found->second;
@@ -100,25 +153,16 @@ RankReport report_on(const RankState& state, int index, const Header& header,
   if (!holder && header.is_formed == 0 && state.pid != 0) holder.emplace(state.pid);
   RankReport report{header.size != 0 ? state.rank.load() : index};
   report.life = life_in(state, holder);
+  report.job_rank = state.pid != 0 || state.job_rank != 0 ? state.job_rank : report.rank;
+  report.host = host.name;
   if (state.pid != 0) report.pid = holder ? holder->pid : state.pid;
+  if (report.pid) report.process = fmt::format("{}/{}", host.id, *report.pid);
+  report.enqueued = state.enqueued;
+  report.totals = state.statistics();
   report.sequence = number_of_call(state.last_call);
   if (const size_t kind = state.last_call & 0xff; report.sequence != 0 && kind < kShapes.size())
     report.call = kShapes[kind].name;
-  if (!report.is_alive()) return report;
-
-  if (header.is_formed == 0) {
-    report.doing = connect;
-  } else if (state.shrinking == Shrinking::called) {
-    report.doing = shrink;
-  } else if (report.sequence != state.returned) {
-    report.doing = collective;
-    if (state.delayed_call == state.last_call)
-      report.waited = Millis(ticks() - state.delayed_since);
-  } else if (state.is_blocked()) {
-    report.doing = transfer;
-    report.waited = Millis(ticks() - state.blocked_since);
-    report.source = state.blocked_by;
-  }
+  if (report.is_alive()) find_waits(state, header, report);
   return report;
 }
 
@@ -136,6 +180,8 @@ void read_groups(const SegmentFile& file, Survey& found) {
           memory, start + states_offset(local_size) + (index * sizeof(RankState)));
       if (!state) return;
       group.ranks.push_back(report_on(*state, index, *header, file));
+      if (state->group_id != 0) group.id = fmt::format("{:016x}", state->group_id);
+      if (group.name.empty()) group.name = read_text(state->group_name);
       if (std::cmp_equal(header->first_to_fail.load(), index + 1))
         group.failure = state->failure.unpack().what();
     }
@@ -164,7 +210,7 @@ Survey survey(std::optional<int> pid) {
     }
     if (pid && std::ranges::none_of(users, [&](int user) { return descends_from(user, *pid); }))
       continue;
-    found.groups.insert(found.groups.end(), in_file.groups.begin(), in_file.groups.end());
+    for (GroupReport& group : in_file.groups) found.add(std::move(group));
     found.other_versions += in_file.other_versions;
   }
   return found;

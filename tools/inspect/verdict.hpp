@@ -1,12 +1,32 @@
+// Sorts groups into jobs, and says in one sentence what holds each job up.
 #pragma once
 
 #include <string>
+#include <vector>
 
-#include "inspect/survey.hpp"
+#include "inspect/report.hpp"
 
 namespace unisono::tools {
 
-// Who waits for whom, in one sentence.
-std::string verdict_on(const GroupReport& group);
+struct Verdict {
+  std::string text;
+  // The ranks at the ends of the chains of waits, those of a deadlock, or the straggler.
+  std::vector<int> at_fault = {};
+  internal::Millis longest_wait = {};
+};
+
+// Groups that are joined by the processes they share.
+struct JobReport {
+  std::vector<const GroupReport*> groups;
+  Verdict verdict;  // with the job's numbers for ranks
+};
+
+std::vector<JobReport> find_jobs(const Survey& found);
+
+// The verdict on one group alone, with its own numbers for ranks.
+Verdict verdict_on(const GroupReport& group);
+
+// Whether the group has a long wait, a failure, a straggler, or a rank that is stopped or dead.
+bool has_news(const GroupReport& group);
 
 }  // namespace unisono::tools

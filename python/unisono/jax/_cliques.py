@@ -109,6 +109,7 @@ class Clique:
             group.abort()
 
     def _form(self, rank: int, run: int, options: Options) -> _core.Group:
+        options = {"name": "jax", **options, "job_ranks": self._devices}
         if not self._is_local:
             return self._connect(rank, run, options)
         with self._lock:

@@ -57,6 +57,18 @@ unisono_status unisono_options_set_blocking_communicators(unisono_options* optio
   return guarded([&] { edit(options).blocking_communicators = wanted != 0; });
 }
 
+unisono_status unisono_options_set_name(unisono_options* options, const char* name) {
+  return guarded([&] { edit(options).name = required(name, "name"); });
+}
+
+unisono_status unisono_options_set_job_ranks(unisono_options* options, const int* ranks,
+                                             size_t count) {
+  return guarded([&] {
+    if (count != 0) required(ranks, "ranks");
+    edit(options).job_ranks.assign(ranks, ranks + count);
+  });
+}
+
 unisono_status unisono_options_set_interrupted(unisono_options* options, int (*interrupted)(void*),
                                                void* user) {
   return guarded([&] {
@@ -147,6 +159,18 @@ int unisono_rank(const unisono_comm* comm) {
   return rank;
 }
 
+int unisono_job_rank(const unisono_comm* comm) {
+  int rank = -1;
+  guarded([&] { rank = comm_of(comm).job_rank(); });
+  return rank;
+}
+
+const char* unisono_name(const unisono_comm* comm) {
+  const char* name = nullptr;
+  guarded([&] { name = comm_of(comm).name().c_str(); });
+  return name;
+}
+
 int unisono_size(const unisono_comm* comm) {
   int size = -1;
   guarded([&] { size = comm_of(comm).size(); });
@@ -167,5 +191,17 @@ unisono_status unisono_last_algorithm(const unisono_comm* comm, unisono_algorith
   return guarded([&] {
     *required(algorithm, "algorithm") =
         static_cast<unisono_algorithm>(comm_of(comm).last_algorithm());
+  });
+}
+
+unisono_status unisono_get_statistic(const unisono_comm* comm, unisono_statistic which,
+                                     uint64_t* value) {
+  return guarded([&] {
+    const Statistics all = comm_of(comm).statistics();
+    const std::array values{all.calls, all.transfers, all.bytes, all.last_arrivals,
+                            static_cast<uint64_t>(all.waited.count()),
+                            static_cast<uint64_t>(all.elapsed.count())};
+    if (which < 0 || which >= std::ssize(values)) reject("the statistic {} is unknown", which);
+    *required(value, "value") = values.at(which);
   });
 }

@@ -2,12 +2,14 @@
 // control plane: the host backend over the same ranks, which also carries set-up and failures.
 #include <algorithm>
 
+#include "core/activity.hpp"
 #include "cuda/backend/watchdog.hpp"
 #include "cuda/driver/device_array.hpp"
 #include "cuda/gpu_stream.hpp"
 #include "cuda/nccl/library.hpp"
 #include "cuda/nvshmem/library.hpp"
 #include "cuda/platform.hpp"
+#include "os/tracer.hpp"
 
 namespace unisono::internal {
 namespace {
@@ -60,13 +62,12 @@ class GpuBackend final : public Backend, private Streams {
     control_->run(call);
   }
 
-  std::unique_ptr<Backend> split(int color, int key, const Options& options,
+  std::unique_ptr<Backend> split(int color, int key, Options& options,
                                  const Error* refusal) override {
-    Options own = options;
-    own.device = info_.options.device;
+    options.device = info_.options.device;
     std::unique_ptr<GpuBackend> part;
-    if (auto control = control_->split(color, key, own, refusal))
-      part = std::make_unique<GpuBackend>(name_, std::move(control), own);
+    if (auto control = control_->split(color, key, options, refusal))
+      part = std::make_unique<GpuBackend>(name_, std::move(control), options);
     const Steps steps(*control_, info_.options.timeout, Collective::split);
     steps.together([&] {
       if (part) part->open();
@@ -80,13 +81,12 @@ class GpuBackend final : public Backend, private Streams {
     return part;
   }
 
-  ShrinkResult shrink(const std::vector<int>& gone, const Options& options) override {
+  ShrinkResult shrink(const std::vector<int>& gone, Options& options) override {
     if (name_ == "nvshmem")
       throw Error(Code::unsupported, "shrink: NVSHMEM cannot go on without one of its ranks");
-    Options own = options;
-    own.device = info_.options.device;
-    ShrinkResult next = control_->shrink(gone, own);
-    next.backend = build_with(name_, std::move(next.backend), own);
+    options.device = info_.options.device;
+    ShrinkResult next = control_->shrink(gone, options);
+    next.backend = build_with(name_, std::move(next.backend), options);
     return next;
   }
 
@@ -113,10 +113,18 @@ class GpuBackend final : public Backend, private Streams {
 
  private:
   void enqueue(const Call& call, Stream stream, Done done) override {
+    GroupHealth& group = control_->health();
+    group.activity()->collective_bytes.add(call.bytes());
+    TraceSpan span;
+    if (const Tracer* tracer = group.tracer()) {
+      span = tracer->begin(call, group.progress_of(rank()).value().enqueued + 1,
+                           TraceRecord::kOnStream);
+      done = ending(span, std::move(done));
+    }
     watchdog_->launch({call.shape().name, {stream, call.timeout}, std::nullopt, std::move(done)},
                       [&](CUstream on) {
                         if (call.refusal != nullptr) throw Error(*call.refusal);
-                        on_stream_ = transport_->run(call, on);
+                        span.set_algorithm(on_stream_ = transport_->run(call, on));
                       });
   }
 
@@ -127,8 +135,21 @@ class GpuBackend final : public Backend, private Streams {
     }
     std::ranges::sort(peers);
     peers.erase(std::unique(peers.begin(), peers.end()), peers.end());
+    GroupHealth& group = control_->health();
+    if (const Tracer* tracer = group.tracer())
+      done = ending(tracer->begin(transfers, TraceRecord::kOnStream), std::move(done));
     watchdog_->launch({name_batch(transfers), when, std::move(peers), std::move(done)},
-                      [&](CUstream on) { transport_->run(transfers, on); });
+                      [&](CUstream on) {
+                        group.activity()->stream_transfers.add(transfers);
+                        transport_->run(transfers, on);
+                      });
+  }
+
+  static Done ending(TraceSpan span, Done done) {
+    return [span, done = std::move(done)](std::optional<Error> error) {
+      span.end(error.has_value());
+      done(std::move(error));
+    };
   }
 
   void poll() override { watchdog_->poll(); }

@@ -1,6 +1,7 @@
 // The watchdog's tracking of enqueued calls, and its thread's checks for time-outs and lost peers.
 #include "cuda/backend/watchdog.hpp"
 
+#include "core/activity.hpp"
 #include "os/process.hpp"
 
 namespace unisono::internal {
@@ -211,6 +212,7 @@ void Watchdog::check_pending() {
   // any rank fails the group.
   if (const auto death = has_captured_ ? control.health().check() : std::nullopt)
     control.health().fail(*death);
+  publish_wait();
   if (queues_.empty()) return;
 
   const std::vector<int> gone = control.health().status().gone;
@@ -224,6 +226,21 @@ void Watchdog::check_pending() {
   }
   lock.unlock();
   if (is_interrupted(info_.options)) control.health().fail(interruption(control.rank()));
+}
+
+// Shows `unisono inspect` the call that has been the oldest of its stream for longest.
+void Watchdog::publish_wait() {
+  const Pending* oldest = nullptr;
+  for (auto& [stream, queue] : queues_) {
+    if (queue.empty()) continue;
+    Pending& call = queue.front();
+    if (call.due_since == 0) call.due_since = ticks();
+    if (oldest == nullptr || call.due_since < oldest->due_since) oldest = &call;
+  }
+  PublishedWait& published = info_.control.health().activity()->for_stream;
+  if (oldest == nullptr) return published.withdraw();
+  published.publish(oldest->due_since, oldest->work.name,
+                    oldest->work.peers.value_or(std::vector<int>()), oldest->number);
 }
 
 std::optional<Error> Watchdog::find_loss(Pending& call, const std::vector<int>& gone) {

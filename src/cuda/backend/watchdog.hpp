@@ -49,6 +49,7 @@ class Watchdog {
     CUevent begun = nullptr;  // recorded before the call; null for a collective
     CUevent ended = nullptr;  // recorded after the call; null until that is enqueued
     std::optional<SupervisedWait> wait = {};  // starts when the call is the oldest of its stream
+    int64_t due_since = 0;  // the start of `wait`, from ticks()
     std::optional<Deadline> grace = {};  // starts when a rank that the call needs is found gone
   };
   using CallQueue = std::list<Pending>;
@@ -61,6 +62,7 @@ class Watchdog {
   void fail_stuck_calls();
   void take_finished(CallQueue& finished);
   void check_pending();
+  void publish_wait();
   std::optional<Error> find_loss(Pending& call, const std::vector<int>& gone);
   Absence absence_of(const Pending& call) const;
   void recycle(CallQueue& calls);

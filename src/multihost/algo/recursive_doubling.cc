@@ -47,6 +47,7 @@ RecursiveDoubling::RecursiveDoubling(NetContext& net)
 SummaryHeader RecursiveDoubling::run(const Call& call) {
   Team& team = net_.team();
   team.set_last_algorithm(Algorithm::one_shot);
+  const Clock::time_point arrival = Clock::now();
   const Round round = team.next_round();
   write_own(call, round.stage(net_.local_rank()));
   net_.meet(round);
@@ -59,6 +60,8 @@ SummaryHeader RecursiveDoubling::run(const Call& call) {
     summary = result.stage(0);
   }
   SummaryHeader header = summary_header(summary);
+  if (header.shortest_stay == stay_ && stay_ != UINT64_MAX) team.count_last_arrival();
+  stay_ = (static_cast<uint64_t>((Clock::now() - arrival).count()) * kMaxRanks) + net_.rank();
   if (header.descriptor.checksum != 0) header.agrees = 0;
   if (header.agrees != 0 && header.has_inputs != 0) deliver(call, summary);
   return header;
@@ -85,7 +88,7 @@ void RecursiveDoubling::write_own(const Call& call, std::byte* to) const {
   const size_t bytes = stride * (blocks - (omits_own_block(call) ? 1 : 0));
   const bool carries_input = stride <= kSummaryBytes && fits(call, bytes);
   new (to) SummaryHeader{descriptor_of(call), sizeof(SummaryHeader), call.refusal == nullptr,
-                         carries_input};
+                         carries_input, stay_};
   if (!carries_input || stride == 0 || (call.shape().in.root_only && call.root != net_.rank()))
     return;
 
@@ -147,6 +150,7 @@ void RecursiveDoubling::merge(const Call& call, std::span<const std::byte* const
     if (next.has_inputs == 0 || (shape.reduces && !is_as_long)) all.has_inputs = 0;
     all.descriptor.block_bytes = std::max(all.descriptor.block_bytes, next.descriptor.block_bytes);
     all.descriptor.checksum += next.descriptor.checksum;
+    all.shortest_stay = std::min(all.shortest_stay, next.shortest_stay);
   }
   all.bytes = sizeof(SummaryHeader);
   new (to) SummaryHeader(all);

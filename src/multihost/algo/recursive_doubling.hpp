@@ -14,11 +14,15 @@
 namespace unisono::internal {
 
 // The header of a call summary. Records with the inputs follow it.
-struct SummaryHeader {
+struct alignas(16) SummaryHeader {
   CallDescriptor descriptor;  // with the longest block, and the sum of the checksums
   uint32_t bytes;             // of the whole summary, records included
   uint16_t agrees;
   uint16_t has_inputs;
+  // The least of the ranks' times in the previous call's recursive doubling, in nanoseconds, times
+  // kMaxRanks, plus that rank. All ranks end at about the same time, so that one had arrived last.
+  // Unlike the times of arrival, this does not need the hosts' clocks to agree.
+  uint64_t shortest_stay;
 };
 
 CallDescriptor descriptor_of(const Call& call);
@@ -48,6 +52,7 @@ class RecursiveDoubling {
   NetContext& net_;
   std::vector<Step> steps_;
   size_t most_partials_;
+  uint64_t stay_ = UINT64_MAX;  // as in SummaryHeader::shortest_stay
   std::vector<Record> records_;
   std::vector<Subtree> parts_;
   std::vector<Subtree> forest_;

@@ -76,7 +76,9 @@ uint64_t Window::wait_signal(const SignalWait& wait) {
   std::optional<PeerCheck> peers;
   const auto check_peers = [&] {
     if (!peers) peers.emplace();
-    member_.note_block(member_.state().blocked_on_signals, wait.source);
+    member_.state().blocked_on_signals = 1;
+    PublishedWait& published = member_.activity().for_signal;
+    if (published.since == 0) published.publish(ticks(), "wait_signal", {&wait.source, 1});
     // A rank may signal and then leave, so read the signal again after seeing that the rank has
     // gone.
     if (peers->update(member_) && peers->is_lost(wait.source) && !holds())
@@ -86,7 +88,10 @@ uint64_t Window::wait_signal(const SignalWait& wait) {
   member_.wait(
       member_.state().p2p_bell, wait.when.timeout, [&] { return arrived = holds(); }, check_peers,
       [&] { return member_.absence(name(), member_.awaited_ranks(wait.source)); });
-  if (peers) member_.state().blocked_on_signals = 0;
+  if (peers) {
+    member_.state().blocked_on_signals = 0;
+    member_.activity().for_signal.withdraw();
+  }
   if (!arrived && !holds()) throw member_.failure();
   return seen;
 }
