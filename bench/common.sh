@@ -65,7 +65,7 @@ race_every_mpi() {
 }
 
 collective_rows=(ordinary all-gather reduce-scatter all-to-all skewed broadcast)
-main_rows=(ordinary symmetric threads symmetric-in-place threads-in-place "${collective_rows[@]:1}" ping-pong async)
+main_rows=(ordinary symmetric threads symmetric-in-place threads-in-place "${collective_rows[@]:1}" ping-pong async own-op)
 
 # The races on one host that docs/performance.md shows.
 race_for_the_page() {

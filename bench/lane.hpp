@@ -20,7 +20,8 @@ enum class Collective {
   skewed,
   broadcast,
   ping_pong,
-  async
+  async,
+  own_op
 };
 
 struct Work {
@@ -38,7 +39,7 @@ struct Work {
 
 // `skewed` is an all-to-all as in a mixture of experts: the last rank sends nothing, and each of
 // the others sends over half of its input to the next rank. `async` is an all-reduce that is waited
-// for at once. Data is always fresh: each call's output is read, and its input rewritten.
+// for at once, and `own_op` one whose sum is a plain loop of the user's. Data is always fresh: each call's output is read, and its input rewritten.
 class Lane {
  public:
   Lane(unisono::Communicator& comm, const Work& work) : comm_(comm), work_(work) {
@@ -62,6 +63,8 @@ class Lane {
       switch (work_.collective) {
         case Collective::all_reduce:
           return comm_.all_reduce(in_, out_);
+        case Collective::own_op:
+          return comm_.all_reduce(in_, out_, own_sum());
         case Collective::all_gather:
           return comm_.all_gather(in_, out_);
         case Collective::reduce_scatter:
@@ -91,6 +94,8 @@ class Lane {
         case Collective::all_reduce:
           return MPI_Allreduce(work_.in_place ? MPI_IN_PLACE : in_.data(), out_.data(), count,
                                MPI_FLOAT, MPI_SUM, world);
+        case Collective::own_op:
+          return MPI_Allreduce(in_.data(), out_.data(), count, MPI_FLOAT, own_mpi_sum(), world);
         case Collective::all_gather:
           return MPI_Allgather(in_.data(), count, MPI_FLOAT, out_.data(), count, MPI_FLOAT, world);
         case Collective::reduce_scatter:
@@ -159,6 +164,26 @@ class Lane {
     std::vector<int> starts;
     std::vector<unisono::Buffer> blocks;
   };
+
+  static unisono::Op own_sum() {
+    static const auto sum = unisono::Reduction::of<float>("sum", std::plus());
+    return sum;
+  }
+
+  // It is declared to commute, which leaves MPI all its algorithms.
+  static MPI_Op own_mpi_sum() {
+    static MPI_Op sum = [] {
+      MPI_Op op = MPI_OP_NULL;
+      MPI_Op_create(
+          [](void* __restrict in, void* __restrict inout, int* count, MPI_Datatype* /*type*/) {
+            for (int i = 0, end = *count; i < end; ++i)
+              static_cast<float*>(inout)[i] += static_cast<float*>(in)[i];
+          },
+          1, &op);
+      return op;
+    }();
+    return sum;
+  }
 
   bool is(Collective collective) const { return work_.collective == collective; }
   bool exchanges() const { return is(Collective::all_to_all) || is(Collective::skewed); }

@@ -86,6 +86,7 @@ std::pair<Burst, Burst> contest_for(const std::string& row, Communicator& world,
       {"skewed", Collective::skewed},
       {"broadcast", Collective::broadcast},
       {"ping-pong", Collective::ping_pong},
+      {"own-op", Collective::own_op},
       {"async", Collective::async}};
   if (collectives.contains(row)) work.collective = collectives.at(row);
   if (row == "skewed-or-even") work.collective = Collective::all_to_all;

@@ -23,6 +23,7 @@ ROW_NAMES = {
     "symmetric-in-place": "All-reduce on symmetric memory, in place",
     "threads-in-place": "All-reduce among threads, in place",
     "async": "Async all-reduce, against `MPI_Iallreduce`",
+    "own-op": "All-reduce with a plain loop of your own, against `MPI_Op_create`",
     "skewed": "Uneven all-to-all, against `MPI_Alltoallv`",
     "skewed-or-even": "An uneven all-to-all, against an even one",
     "ping-pong": "Send and receive, ping-pong",

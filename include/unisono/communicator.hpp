@@ -26,6 +26,7 @@ class Engine;
 namespace unisono::inline abi2 {
 
 class Memory;
+class Store;
 
 /// As the color of a split: this rank joins no group.
 inline constexpr int no_color = -1;
@@ -235,6 +236,17 @@ class UNISONO_API Communicator {
   /// `invalid_argument` and leaves this communicator as it was.
   Communicator shrink_without(const std::vector<int>& gone);
   Communicator shrink_without(const std::vector<int>& gone, const Options& options);
+
+  /// A blocking collective: forms a new group of this one's ranks, which keep their numbers, and of
+  /// the newcomers that are waiting in join() on `store`. With no store, that is the job's own, as
+  /// under `unisono run`. The new communicator takes this one's options.
+  ///
+  /// If nobody is waiting the result is an empty handle, so a loop may ask at every step. With
+  /// `at_least`, the call waits for that many newcomers, and otherwise throws `timeout`.
+  ///
+  /// This communicator stays as it was, whether or not the call succeeds, unless one of its own
+  /// ranks is lost or late. On the nvshmem backend the call is `unsupported`.
+  Communicator grow(int at_least = 0, std::shared_ptr<Store> store = nullptr);
 
   /// For a communicator from shrink(), element r is the rank that its rank r had in the parent. For
   /// any other communicator, the list is empty. The list lives as long as the communicator.

@@ -26,6 +26,12 @@ UNISONO_API Communicator connect(std::shared_ptr<Store> store, int rank, int siz
 UNISONO_API Communicator connect(const CliqueId& id, int rank, int size,
                                  const Options& options = {});
 
+/// Waits until a running group calls Communicator::grow on the same store, and becomes one of its
+/// last ranks. The backend and the name are the group's. Throws `timeout` if no group asks.
+UNISONO_API Communicator join(std::shared_ptr<Store> store, const Options& options = {});
+/// The same on the job's own store: that of `unisono run`, or UNISONO_STORE.
+UNISONO_API Communicator join(const Options& options = {});
+
 /// A whole group in this process, in rank order. Give each communicator to one thread.
 UNISONO_API std::vector<Communicator> in_process(int size, const Options& options = {});
 

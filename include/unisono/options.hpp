@@ -82,11 +82,11 @@ struct Options {
   std::function<void(int count, const std::function<void(int)>& task)> parallel_for = nullptr;
 
   /// The group's name in messages, `unisono inspect` and traces. If it is empty, a split is named
-  /// after its parent and its color, and a shrink or a grow keeps the parent's name.
+  /// after its parent and its color, and a shrink keeps the parent's name.
   std::string name = {};
 
   /// For a group that is part of a larger job: the number of each rank in that job. If it is empty,
-  /// that is the rank itself. A split, a shrink or a grow works the numbers out, and ignores this.
+  /// that is the rank itself. A split, a shrink or a join works the numbers out, and ignores this.
   std::vector<int> job_ranks = {};
 };
 

@@ -33,7 +33,8 @@ enum class DType {
   c128
 };
 
-/// How a reduction combines elements. docs/numerics.md says which apply to each DType.
+/// How a reduction combines elements. docs/numerics.md says which apply to each DType. A Reduction
+/// converts to a further value.
 enum class Op { sum, prod, min, max, avg, bit_and, bit_or, bit_xor };
 
 /// The bytes in one element, or 0 for a value that is no DType.

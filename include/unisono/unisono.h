@@ -133,6 +133,17 @@ UNISONO_API unisono_status unisono_options_set_interrupted(unisono_options* opti
                                                            int (*interrupted)(void* user),
                                                            void* user);
 
+/* ---- Reductions of your own, with the contract of the C++ class Reduction. `combine` returns 0,
+ * or else fails the communicator. `user` must live until the calls that use the op have ended. */
+
+typedef int (*unisono_combine_fn)(void* user, const void* left, const void* right, void* out,
+                                  size_t count);
+UNISONO_API unisono_status unisono_op_create(const char* name, size_t element_bytes,
+                                             unisono_combine_fn combine, void* user,
+                                             unisono_op* op);
+/* Does nothing to a built-in op. */
+UNISONO_API void unisono_op_destroy(unisono_op op);
+
 /* ---- Stores. */
 
 /* The callbacks of a store of your own, with the contract of the C++ class Store. Return
@@ -195,6 +206,13 @@ UNISONO_API unisono_status unisono_shrink(unisono_comm* comm, const unisono_opti
 UNISONO_API unisono_status unisono_shrink_without(unisono_comm* comm, const int* gone, size_t count,
                                                   const unisono_options* options,
                                                   unisono_comm** survivors);
+/* A NULL store is the job's own. If no newcomer is waiting, `*grown` becomes NULL. The caller still
+ * destroys `comm`. */
+UNISONO_API unisono_status unisono_grow(unisono_comm* comm, int at_least,
+                                        const unisono_store* store, unisono_comm** grown);
+UNISONO_API unisono_status unisono_join(const unisono_store* store, const unisono_options* options,
+                                        unisono_comm** comm);
+
 /* An array of unisono_size() entries: the rank that each member had before the shrink. NULL if
  * `comm` is not from a shrink. */
 UNISONO_API const int* unisono_parent_ranks(const unisono_comm* comm);

@@ -12,6 +12,7 @@
 #include <unisono/future.hpp>
 #include <unisono/narrow_float.hpp>
 #include <unisono/options.hpp>
+#include <unisono/reduction.hpp>
 #include <unisono/store.hpp>
 #include <unisono/symmetric.hpp>
 #include <unisono/transfer.hpp>

@@ -187,11 +187,20 @@ nb::object Group::collective(std::string_view name, nb::handle in, nb::handle ou
   Setting setting;
   setting.is_collective = true;
   Collective call{name};
+  std::array<nb::object, 2> views;
   std::optional<Error> refusal;
   try {
     setting.read(how);
     if (!root.is_none()) call.root = int_of(name == "permute" ? "source" : "root", root);
     require_arrays(name, in, out);
+    if (!op.is_none() && !nb::isinstance<nb::str>(op) && nb::hasattr(op, "_native")) {
+      call.op = nb::cast<const Reduction&>(op.attr("_native"));
+      views[0] = op.attr("_view")(in);
+      views[1] = in.is(out) ? views[0] : op.attr("_view")(out);
+      std::tie(in, out) = std::pair(views[0], views[1]);
+    } else if (!op.is_none()) {
+      call.op = enum_of("op", op, Op::bit_xor);
+    }
     const bool both_lists = name == "all_to_all";
     const bool only_reads =
         name == "broadcast" && in.is(out) && call.root == communicator()->rank();
@@ -204,7 +213,6 @@ nb::object Group::collective(std::string_view name, nb::handle in, nb::handle ou
       reject("the input and the output must both be arrays, or both be lists");
     if (call.in.list && name == "all_gather") reject("the input must be an array");
     setting.arrays.check_outputs();
-    if (!op.is_none()) call.op = enum_of("op", op, Op::bit_xor);
     if (!targets.is_none()) {
       for (const nb::handle target : targets) call.targets.push_back(int_of("a target", target));
     }

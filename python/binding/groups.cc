@@ -63,6 +63,25 @@ void bind_forming(nb::module_& module, nb::class_<Group>& group) {
                         const Options& options) { return comm->split(color, key, options); });
       },
       nb::arg().none(), nb::arg().none(), nb::arg());
+  group.def(
+      "grow",
+      [](const Group& self, nb::handle at_least, nb::handle store) {
+        const auto asked = or_refuse(self, [&] {
+          return std::pair(int_of("at_least", at_least), store.is_none() ? nullptr : store_of(store));
+        });
+        return form({}, self.options(), [&, comm = self.communicator()](const Options& /*kept*/) {
+          return comm->grow(asked.first, asked.second);
+        });
+      },
+      nb::arg().none(), nb::arg().none());
+  module.def(
+      "join",
+      [](nb::handle store, const nb::dict& given) {
+        return form(given, {}, [native = store.is_none() ? nullptr : store_of(store)](const Options& options) {
+          return native ? join(native, options) : join(options);
+        });
+      },
+      nb::arg().none(), nb::arg());
   group.def("shrink", [](const Group& self, const nb::list& without, const nb::dict& given) {
     std::vector<int> gone;
     for (const nb::handle rank : without) gone.push_back(int_of("without", rank));
@@ -107,6 +126,27 @@ void bind_calls(nb::module_& module, nb::class_<Group>& group) {
             return self.transfers(transfers, {async_op, stream, timeout});
           },
           nb::arg(), nb::arg(), any, any);
+}
+
+void bind_reduction(nb::module_& module) {
+  nb::class_<Reduction>(module, "Reduction")
+      .def("__init__", [](Reduction* self, std::string name, size_t bytes, nb::handle function) {
+        const auto combine = [bytes, shared = share(function)](const void* left, const void* right,
+                                                               void* out, size_t count) {
+          const Visit visit;
+          if (!visit.is_admitted()) throw Error(Code::aborted, "Python is shutting down");
+          const auto view = [&](const void* data, int access) {
+            return nb::steal(PyMemoryView_FromMemory(static_cast<char*>(const_cast<void*>(data)),
+                                                     static_cast<Py_ssize_t>(count * bytes), access));
+          };
+          try {
+            (*shared)(view(left, PyBUF_READ), view(right, PyBUF_READ), view(out, PyBUF_WRITE));
+          } catch (const nb::python_error& raised) {
+            throw Error(Code::aborted, nb::repr(raised.value()).c_str());
+          }
+        };
+        new (self) Reduction(std::move(name), bytes, combine);
+      });
 }
 
 void bind_symmetric(nb::module_& module, nb::class_<Group>& group) {
@@ -185,6 +225,7 @@ void bind_groups(nb::module_& module) {
           nb::arg().none());
   bind_forming(module, group);
   bind_calls(module, group);
+  bind_reduction(module);
   bind_symmetric(module, group);
 }
 

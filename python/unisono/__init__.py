@@ -11,7 +11,7 @@ import typing as _typing
 
 from unisono import _core
 from unisono._communicator import ANY_SOURCE, Communicator, Statistics, Transfer
-from unisono._connect import CliqueId, connect, in_process
+from unisono._connect import CliqueId, connect, in_process, join
 from unisono._errors import (
     AbortedError,
     Error,
@@ -26,6 +26,7 @@ from unisono._errors import (
 from unisono._errors import SystemError as SystemError
 from unisono._errors import TimeoutError as TimeoutError
 from unisono._future import Future
+from unisono._reduction import Reduction
 from unisono._stores import (
     Store,
     TcpStoreServer,
@@ -51,6 +52,7 @@ __all__ = [
     "Options",
     "OutOfMemoryError",
     "PeerLostError",
+    "Reduction",
     "Statistics",
     "Store",
     "TcpStoreServer",
@@ -59,6 +61,7 @@ __all__ = [
     "connect",
     "file_store",
     "in_process",
+    "join",
     "memory_store",
     "prefixed_store",
     "tcp_store",

@@ -14,6 +14,8 @@ from unisono import _arrays, _core
 from unisono._errors import Error, InvalidArgumentError
 from unisono._future import Future
 from unisono._lifetime import close_at_exit
+from unisono._reduction import Reduction
+from unisono._stores import Store
 from unisono._types import Array, Blocks, Compare, Op, Options, Seconds, SignalOp, Stream
 
 if TYPE_CHECKING:
@@ -119,7 +121,7 @@ class Communicator:
     def all_reduce(
         self,
         array: Array,
-        op: Op = "sum",
+        op: Op | Reduction = "sum",
         *,
         out: Array | None = None,
         async_op: bool = False,
@@ -139,7 +141,7 @@ class Communicator:
         self,
         array: Array,
         root: int,
-        op: Op = "sum",
+        op: Op | Reduction = "sum",
         *,
         out: Array | None = None,
         async_op: bool = False,
@@ -160,7 +162,7 @@ class Communicator:
         self,
         blocks: Blocks,
         out: Array,
-        op: Op = "sum",
+        op: Op | Reduction = "sum",
         *,
         async_op: bool = False,
         stream: Stream | None = None,
@@ -358,6 +360,18 @@ class Communicator:
         name each other, both go on.
         """
         return Communicator(self._group.shrink(list(without), options))
+
+    def grow(self, at_least: int = 0, store: Store | None = None) -> Communicator | None:
+        """A collective: a new group of these ranks, and of those that wait in `join` on `store`.
+
+        The members keep their numbers. With no store, that is the job's own, as under `unisono
+        run`. If nobody is waiting the result is None, so a loop may ask at every step. With
+        `at_least`, the call waits for that many newcomers, and otherwise raises `TimeoutError`.
+
+        This communicator stays as it was, unless one of its own ranks is lost or late.
+        """
+        group = self._group.grow(at_least, store)
+        return None if group is None else Communicator(group)
 
     @overload
     def allocate(self, shape: int | Sequence[int], dtype: DTypeLike = ...) -> NDArray[Any]: ...

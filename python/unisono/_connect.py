@@ -65,6 +65,14 @@ def connect(
     return Communicator(_core.connect_through(store, rank, size, options))
 
 
+def join(store: Store | None = None, **options: Unpack[Options]) -> Communicator:
+    """Waits until a running group calls `grow` on the same store, and becomes one of its last ranks.
+
+    With no store, that is the job's own: that of `unisono run`, or UNISONO_STORE.
+    """
+    return Communicator(_core.join(store, options))
+
+
 def in_process(size: int, **options: Unpack[Options]) -> list[Communicator]:
     """A whole group in this process, in rank order. Give each communicator to one thread."""
     return [Communicator(group) for group in _core.in_process(size, options)]

@@ -53,5 +53,24 @@ def native() -> Any:
     return module
 
 
+def _description(options: Any) -> str:
+    if hasattr(options, "group_desc"):
+        return str(options.group_desc)
+    # An older torch gives a backend its `group_desc` only after it has connected.
+    frame = inspect.currentframe()
+    while frame is not None and frame.f_code.co_name != "_new_process_group_helper":
+        frame = frame.f_back
+    return str(frame and frame.f_locals.get("group_desc") or "")
+
+
 def create(options: Any) -> Any:
-    return native().create(options.store, options.group_rank, options.group_size, options.timeout)
+    name = _description(options)
+    return native().create(
+        options.store,
+        options.group_rank,
+        options.group_size,
+        options.timeout,
+        {"default_pg": "", "undefined": options.group_id, "": options.group_id}.get(name, name),
+        options.global_ranks_in_group,
+        not getattr(options, "enable_reconfigure", False),
+    )

@@ -20,7 +20,7 @@ Compare: TypeAlias = Literal["eq", "ne", "gt", "ge", "lt", "le"]
 
 
 class Options(TypedDict, total=False):
-    """The keyword arguments of `connect`, `in_process`, `split` and `shrink`."""
+    """The keyword arguments of `connect`, `join`, `in_process`, `split` and `shrink`."""
 
     timeout: Seconds | None
     """How long to wait for a late rank: 10 minutes, or UNISONO_TIMEOUT."""

@@ -65,6 +65,7 @@ def process_group(
     """Forms a group of `size` ranks that meet in `store`, apart from the default group."""
     kind = dist.ProcessGroup.BackendType.CUSTOM
     group = dist.ProcessGroup(store, rank, size)
-    group._register_backend(_CPU, kind, _torch.native().create(store, rank, size, timeout))
+    backend = _torch.native().create(store, rank, size, timeout, "", [], True)
+    group._register_backend(_CPU, kind, backend)
     group._set_default_backend(kind)
     return group

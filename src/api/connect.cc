@@ -4,6 +4,7 @@
 #include <unisono/collectives.hpp>
 #include <unisono/connect.hpp>
 
+#include "api/creation.hpp"
 #include "api/options.hpp"
 #include "bootstrap/clique_id.hpp"
 #include "bootstrap/launcher.hpp"
@@ -71,6 +72,16 @@ Communicator connect_through_url(const Launch& launch, const Options& options) {
 }
 
 }  // namespace
+
+std::shared_ptr<Store> internal::open_job_store() {
+  std::optional<Launch> launch = detect_launch();
+  if (!launch || launch->store.empty() || launch->serves_store.has_value()) {
+    throw Error(Code::unsupported,
+                "this job has no store that lasts. Pass one, or start it with unisono run");
+  }
+  launch->serves_store = false;
+  return NamedStore(*launch).client;
+}
 
 Communicator abi2::connect(const Options& options) {
   Options resolved;

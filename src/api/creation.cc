@@ -29,6 +29,13 @@ void check_ranks(int size, std::span<const DeviceRank> ranks) {
   if (const auto twice = find_repeat(numbers)) reject("rank {} is listed twice", *twice);
 }
 
+Options on_device(Options options, int device) {
+  options.device = device;
+  return options;
+}
+
+}  // namespace
+
 std::unique_ptr<Backend> build(const Registration& backend, std::unique_ptr<Backend> host,
                                const Options& options) {
   if (backend.build_on == nullptr) return host;
@@ -36,13 +43,6 @@ std::unique_ptr<Backend> build(const Registration& backend, std::unique_ptr<Back
   resolve_options(options, resolved);
   return backend.build_on(std::move(host), resolved);
 }
-
-Options on_device(Options options, int device) {
-  options.device = device;
-  return options;
-}
-
-}  // namespace
 
 Rendezvous rendezvous_by_id(std::string name, std::function<CliqueId(const Options&)> find_id,
                             int size, std::shared_ptr<Store> store) {

@@ -12,6 +12,13 @@
 
 namespace unisono::internal {
 
+// Builds `backend` on top of a connected host backend. All ranks must call it.
+std::unique_ptr<Backend> build(const Registration& backend, std::unique_ptr<Backend> host,
+                               const Options& options);
+
+// The store of `unisono run`, or of UNISONO_STORE. Throws `unsupported` if the job has none.
+std::shared_ptr<Store> open_job_store();
+
 // How ranks find those of other processes.
 struct Rendezvous {
   // Identifies the store or clique id. A rank's set-ups with the same name run in order.

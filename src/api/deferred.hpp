@@ -38,6 +38,7 @@ class DeferredBackend final : public Backend, private GroupHealth, private Trans
   }
   OneSided& one_sided() override { return connected().one_sided(); }
 
+  std::string_view name() override { return connected().name(); }
   Streams* streams() override { return connected().streams(); }
   GroupHealth& health() override { return *this; }
   Transfers& transfers() override { return *this; }

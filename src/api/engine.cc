@@ -25,6 +25,7 @@ struct AsyncCall {
   ListStorage lists = {};
   std::vector<int> targets = {};
   std::string label = {};
+  std::shared_ptr<const CustomOp> custom = {};
   std::optional<Error> refusal = {};
   uint64_t ticket = 0;
 };
@@ -106,8 +107,10 @@ void Engine::check_and_run(Call& call, const Prepare& prepare, const Run& run) {
 Future Engine::submit(Call& call, const Executor& executor, const Lists& lists) {
   call.timeout = Access::timeout(executor, options_);
   call.label = Access::label(executor);
+  const std::shared_ptr<const CustomOp> custom = find_custom_op(call.op);
+  call.custom = custom.get();
   if (Access::has_stream(executor)) return submit_on_stream(call, executor, lists);
-  if (Access::is_async(executor, options_)) return submit_async(call, lists);
+  if (Access::is_async(executor, options_)) return submit_async(call, lists, custom);
   in_turn([&] {
     check_and_run(
         call,
@@ -123,10 +126,12 @@ void Engine::make_plan_and_run(Plan& plan, Collective collective, const ConstBuf
                                const Buffer& out, Op op, int root, Millis timeout) {
   Call call(collective, in, out, op, root);
   call.timeout = timeout;
+  const std::shared_ptr<const CustomOp> custom = find_custom_op(op);
+  call.custom = custom.get();
   check_and_run(
       call, [] {},
       [&](const Call& checked) {
-        if (checked.refusal != nullptr) return backend_->run(checked);
+        if (checked.refusal != nullptr || custom) return backend_->run(checked);
         plan.adopt({collective, in, out, op, root}, checked, in.data(), out.data());
         backend_->prepare(plan);
         plan.run(*backend_, plan, in.data(), out.data());
@@ -140,8 +145,10 @@ Future Engine::refuse(Collective collective, const std::string& why, const Execu
   return submit(call, executor);
 }
 
-Future Engine::submit_async(const Call& call, const Lists& lists) {
+Future Engine::submit_async(const Call& call, const Lists& lists,
+                            std::shared_ptr<const CustomOp> custom) {
   const auto pending = std::make_shared<AsyncCall>(call);
+  pending->custom = std::move(custom);
   pending->refusal = caught([&] {
     if (call.refusal != nullptr) throw Error(*call.refusal);
     pending->lists.adopt(pending->call, lists);
@@ -268,6 +275,8 @@ Future Engine::submit_on_stream(Call& call, const Executor& executor, const List
   return enqueue(call.shape().name, executor, -1, [&](Streams* streams, Streams::Done done) {
     const auto prepare = [&] {
       if (streams == nullptr) throw lack_of_streams();
+      if (call.custom != nullptr)
+        throw Error(Code::unsupported, "a reduction of your own runs only on host memory");
       lists_.adopt(call, lists);
     };
     const auto run = [&](const Call& checked) {

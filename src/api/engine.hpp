@@ -100,6 +100,9 @@ class Engine {
   // Waits for every async call and callback, before the rank leaves.
   void drain();
 
+  // Opened by the first grow() that needs it, in its turn.
+  std::shared_ptr<Store> job_store;
+
  private:
   template <class Body>
   auto with_ticket(uint64_t ticket, const Body& body) {
@@ -115,7 +118,7 @@ class Engine {
   Future enqueue(std::string_view name, const Executor& executor, int source,
                  FunctionRef<void(Streams*, Streams::Done)> body);
 
-  Future submit_async(const Call& call, const Lists& lists);
+  Future submit_async(const Call& call, const Lists& lists, std::shared_ptr<const CustomOp> custom);
   Future submit_async(std::span<const Transfer> transfers, const Executor& executor,
                       bool reports_source);
   void post(std::span<const Transfer> transfers, const Executor& executor, int* source,

@@ -60,6 +60,9 @@ class Backend {
   // Null if the backend works on host memory alone.
   virtual Streams* streams() { return nullptr; }
 
+  // As in the Registration.
+  virtual std::string_view name() { return "host"; }
+
   // For Communicator::last_algorithm and to_string.
   virtual Algorithm last_algorithm() const = 0;
   virtual std::string describe() const = 0;

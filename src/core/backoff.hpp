@@ -10,8 +10,8 @@ namespace unisono::internal {
 // Sleeps between tries, for a condition that offers nothing to block on.
 class Backoff {
  public:
-  void pause() {
-    std::this_thread::sleep_for(next_);
+  void pause(std::chrono::microseconds most = kLongest) {
+    std::this_thread::sleep_for(std::min(next_, most));
     next_ = std::min(next_ * 2, kLongest);
   }
 

@@ -16,6 +16,7 @@
 #include <unisono/error.hpp>
 #include <unisono/transfer.hpp>
 
+#include "core/custom_op.hpp"
 #include "core/deadline.hpp"
 
 namespace unisono::internal {
@@ -33,6 +34,7 @@ enum class Collective : uint8_t {
   barrier,
   split,
   allocate,
+  grow,
   set_up,
   refused,
 };
@@ -69,6 +71,7 @@ inline constexpr std::array kShapes = {
     Shape{.name = "barrier"},
     Shape{.name = "split", .out = {.per_rank = true}},
     Shape{.name = "allocate", .out = {.per_rank = true}},
+    Shape{.name = "grow", .out = {.per_rank = true}},
     Shape{.name = "set-up", .out = {.per_rank = true}},
     Shape{.name = "collective"},
 };
@@ -143,6 +146,8 @@ struct Call {
   Output out;
   Op op;
   int root;
+  // What `op` stands for, if it is a user's. `op` itself then differs between processes.
+  const CustomOp* custom = nullptr;
   // The rank that a permute receives from. For a broadcast or scatter, the Checker sets it to the
   // root.
   std::optional<int> source;
@@ -153,7 +158,7 @@ struct Call {
   // The Checker sets these four fields, and also empties an operand that this rank ignores.
   DType dtype = DType::u8;
   size_t count = 0;              // elements in this rank's longest block
-  uint64_t checksum = 0;         // sums to 0 over the ranks if they agree on label and block sizes
+  uint64_t checksum = 0;         // sums to 0 over the ranks if they agree on names and block sizes
   bool overwrites_sent = false;  // an output is an input that another rank needs
 
   // The error in this rank's arguments, if they are invalid. The rank still takes part in such a
@@ -162,6 +167,12 @@ struct Call {
 
   const Shape& shape() const { return shape_of(collective); }
   size_t block_bytes() const { return count * size_of(dtype); }
+  // The unit that a reduction cannot cut, and the longest run of them within `bytes`. Every length
+  // that the algorithms use is a multiple of all built-in types.
+  size_t element_bytes() const { return custom != nullptr ? custom->element_bytes : size_of(dtype); }
+  size_t whole_elements(size_t bytes) const {
+    return custom != nullptr ? bytes - (bytes % custom->element_bytes) : bytes;
+  }
   // The call's size in statistics and traces.
   size_t bytes() const { return std::max(in.bytes(), out.bytes()); }
 

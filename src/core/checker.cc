@@ -8,6 +8,7 @@
 
 #include "core/errors.hpp"
 #include "core/repeat.hpp"
+#include "core/text.hpp"
 #include "core/token.hpp"
 
 namespace unisono::internal {
@@ -87,10 +88,22 @@ void lay_out(const char* role, Operand<B, Byte>& operand, bool per_rank, size_t 
 }
 
 void check_op(DType dtype, Op op, bool has_dtype) {
+  if (is_custom(op)) reject("the op is that of a reduction which has been destroyed");
   if (op < Op::sum || op > Op::bit_xor) reject("the op {} is unknown", static_cast<int>(op));
   if (has_dtype && !is_supported(dtype, op)) {
     reject_pair(dtype, op);
   }
+}
+
+[[gnu::noinline]] void check_custom_op(Call& call, int ranks) {
+  const CustomOp& custom = *call.custom;
+  for (int rank = 0; rank < (call.in.list ? ranks : 1); ++rank) {
+    if (const size_t bytes = call.in.block(rank).size(); bytes % custom.element_bytes != 0) {
+      reject("a block has {} bytes, but the elements of the reduction {} have {} each", bytes,
+             quote(custom.name, 80), custom.element_bytes);
+    }
+  }
+  call.op = Op::sum;  // equal on all ranks, which compare the name instead
 }
 
 // One term of Call::checksum. The sender adds the term and the receiver subtracts it, so the two
@@ -170,7 +183,11 @@ void Checker::check_as(Collective collective, Call& call) {
   lay_out("input", call.in, shape.in.per_rank, size_, dtype);
   lay_out("output", call.out, shape.out.per_rank, size_, dtype);
   call.dtype = dtype.get();
-  if (shape.reduces) check_op(call.dtype, call.op, dtype.stated());
+  if (call.custom != nullptr) {
+    check_custom_op(call, size_);
+  } else if (shape.reduces) {
+    check_op(call.dtype, call.op, dtype.stated());
+  }
 
   const size_t element = size_of(call.dtype);
   const size_t own_in = call.in.block(rank_).size();
@@ -184,8 +201,8 @@ void Checker::check_as(Collective collective, Call& call) {
 
   if (permutes) check_permute(call);
   if (shape.uneven()) count_blocks(call);
-  if (!call.label.empty()) [[unlikely]] {
-    add_label(call);
+  if (!call.label.empty() || call.custom != nullptr) [[unlikely]] {
+    add_names(call);
   }
   check_overlap(shape, call);
 }
@@ -205,9 +222,10 @@ void Checker::check_as(Collective collective, Call& call) {
 }
 
 // Each rank adds a term for its edge to the next rank of a ring, and subtracts the term for the
-// previous rank's edge. So the terms cancel if all labels are equal, and no label adds nothing.
-[[gnu::noinline]] void Checker::add_label(Call& call) const {
-  const uint64_t hash = hash_label(call.label);
+// previous rank's edge. So the terms cancel if all ranks have the same label and custom op. A rank
+// with neither adds nothing.
+[[gnu::noinline]] void Checker::add_names(Call& call) const {
+  const uint64_t hash = hash_label(call.label) + (call.custom != nullptr ? call.custom->hash : 0);
   call.checksum +=
       checksum_term(rank_, size_, hash) - checksum_term((rank_ + size_ - 1) % size_, size_, hash);
 }

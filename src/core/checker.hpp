@@ -49,7 +49,7 @@ class Checker {
   void check_permute(Call& call);
   void check_as(Collective collective, Call& call);
   void check_overlap(const Shape& shape, Call& call);
-  void add_label(Call& call) const;
+  void add_names(Call& call) const;
   void count_blocks(Call& call) const;
 
   int rank_;

@@ -21,6 +21,7 @@ bool is_interrupted(const Options& options) noexcept {
 }
 
 Error interruption(int rank) {
+  if (rank == kNewcomer) return {Code::aborted, "the newcomer was interrupted"};
   return {Code::aborted, fmt::format("rank {} was interrupted", rank), {rank}};
 }
 
@@ -52,7 +53,7 @@ std::optional<Error> SupervisedWait::check_deadline(Describe describe) {
   if (absence.ranks.empty() && absence.other.empty())
     return std::nullopt;  // the awaited ranks have just arrived
   const std::string text =
-      fmt::format("{}: rank {} waited {} for {}{}{}", absence.call, rank_, format_duration(waited),
+      fmt::format("{}: {} waited {} for {}{}{}", absence.call, rank_ == kNewcomer ? "the newcomer" : fmt::format("rank {}", rank_), format_duration(waited),
                   absence.other.empty() ? name_ranks(absence.ranks) : std::string(absence.other),
                   absence.detail.empty() ? "" : "; ", absence.detail);
   const std::string note = group_note(*options_, rank_, absence.ranks);

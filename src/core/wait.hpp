@@ -31,6 +31,9 @@ bool is_interrupted(const Options& options) noexcept;
 // The `aborted` error of a rank whose Options::interrupted returned true.
 Error interruption(int rank);
 
+// As the rank of a wait: a process that is yet to join a group.
+inline constexpr int kNewcomer = -1;
+
 // One wait by one rank. The time-out runs from construction, and `options` must outlive the wait.
 class SupervisedWait {
  public:

@@ -8,6 +8,7 @@
 #include <utility>
 
 #include "os/cpu.hpp"
+#include "reduce/custom.hpp"
 #include "reduce/float_mode.hpp"
 #include "reduce/pass.hpp"
 #include "reduce/subtree.hpp"
@@ -105,9 +106,7 @@ void fold_tile(const Reducer& reducer, std::span<const Subtree> parts,
     const DType in = reducer.type_of(parts[0]);
     return Tree(in, reducer.op).run(data, first * size_of(in), result, pass);
   }
-  const unsigned ranks = parts.back().first + parts.back().count - parts[0].first;
-  const int middle = parts[0].first + static_cast<int>(std::bit_floor(ranks - 1));
-  const size_t left = std::ranges::lower_bound(parts, middle, {}, &Subtree::first) - parts.begin();
+  const size_t left = parts_on_left(parts);
 
   const DType accumulator = accumulator_of(reducer.dtype);
   std::array<Tile, 2> halves;
@@ -124,6 +123,11 @@ void fold_tile(const Reducer& reducer, std::span<const Subtree> parts,
 
 void Reducer::fold(std::span<const Subtree> parts, std::span<const std::byte* const> data,
                    size_t first, size_t count, std::byte* out) const {
+  if (custom != nullptr) {
+    const Destination to{out};
+    return reduce_custom(*custom, parts, data, first * custom->element_bytes, {&to, 1},
+                         count * custom->element_bytes);
+  }
   const DefaultFloatMode mode;
   const Subtree node{parts[0].first, parts.back().first + parts.back().count - parts[0].first};
   const DType result = type_of(node);

@@ -6,6 +6,7 @@
 #include <span>
 #include <vector>
 
+#include "core/custom_op.hpp"
 #include "reduce/reduce.hpp"
 
 namespace unisono::internal {
@@ -32,12 +33,23 @@ inline void append_subtree(std::vector<Subtree>& forest, Subtree next, int ranks
   forest.push_back(next);
 }
 
+// How many of `parts`, two or more that make up one node, are under the node's left child.
+inline size_t parts_on_left(std::span<const Subtree> parts) {
+  const unsigned ranks = parts.back().first + parts.back().count - parts[0].first;
+  const int middle = parts[0].first + static_cast<int>(std::bit_floor(ranks - 1));
+  return std::ranges::lower_bound(parts, middle, {}, &Subtree::first) - parts.begin();
+}
+
 // One reduction over a whole communicator.
 struct Reducer {
   // The dtype of a node's value. Leaves and the root have the caller's dtype, and the partial
   // results between them have the accumulator's.
   DType type_of(Subtree node) const {
     return node.count == 1 || node.count == ranks ? dtype : accumulator_of(dtype);
+  }
+
+  size_t element_bytes(Subtree node) const {
+    return custom != nullptr ? custom->element_bytes : size_of(type_of(node));
   }
 
   // Combines the partial results of `parts`, which together make up one node, into that node's
@@ -49,6 +61,7 @@ struct Reducer {
   DType dtype;
   Op op;
   int ranks;
+  const CustomOp* custom = nullptr;  // if set, it replaces `dtype` and `op`
 };
 
 }  // namespace unisono::internal

@@ -23,7 +23,7 @@ struct Traffic {
   uint64_t expected;
 };
 
-struct QuotedLabel {
+struct NamedHash {
   static constexpr size_t kMostShown = 200;
 
   uint64_t hash;
@@ -80,6 +80,7 @@ class MismatchSearch {
     require(
         "called", [](const CallDescriptor& descriptor) { return descriptor.signature.collective; },
         [](uint64_t value) { return std::string(kShapes.at(value).name); });
+    if (checksum != 0 && call_.shape().reduces) check_custom_ops();
     check_dtypes();
     require(
         "passed op", [](const CallDescriptor& descriptor) { return descriptor.signature.op; },
@@ -133,20 +134,35 @@ class MismatchSearch {
     throw Rejection(Error(first.code(), text, refusers));
   }
 
-  void check_labels() {
-    QuotedLabel own{hash_label(call_.label), {}};
-    quote(call_.label, QuotedLabel::kMostShown).copy(own.text.data(), own.text.size() - 1);
+  // Compares what the checksum has a hash of. `text` is how the error words this rank's.
+  void require_same_name(uint64_t hash, const std::string& text) {
+    NamedHash own{hash, {}};
+    write_text(text, own.text);
     peers_.exchange_details(std::as_bytes(std::span(&own, 1)));
-    const auto label_of = [&](int rank) {
-      return reinterpret_cast<const QuotedLabel*>(peers_.details_of(rank));
+    const auto name_of = [&](int rank) {
+      return reinterpret_cast<const NamedHash*>(peers_.details_of(rank));
     };
-    require_all([&](int rank) { return label_of(rank)->hash; }, "passed",
-                [&](uint64_t hash) {
+    require_all([&](int rank) { return name_of(rank)->hash; }, "passed",
+                [&](uint64_t value) {
                   int rank = 0;
-                  while (label_of(rank)->hash != hash) ++rank;
-                  return hash == 0 ? "no label"
-                                   : std::string("the label ") + label_of(rank)->text.data();
+                  while (name_of(rank)->hash != value) ++rank;
+                  return read_text(name_of(rank)->text);
                 });
+  }
+
+  void check_labels() {
+    require_same_name(hash_label(call_.label),
+                      call_.label.empty() ? "no label"
+                                          : "the label " + quote(call_.label, NamedHash::kMostShown));
+  }
+
+  void check_custom_ops() {
+    const CustomOp* custom = call_.custom;
+    if (custom == nullptr)
+      return require_same_name(static_cast<uint64_t>(call_.op), fmt::format("op {}", to_string(call_.op)));
+    require_same_name(custom->hash,
+                      fmt::format("the reduction {} of {}-byte elements",
+                                  quote(custom->name, NamedHash::kMostShown), custom->element_bytes));
   }
 
   // A rank that passes only default-constructed buffers is left out of the comparison of dtypes.

@@ -8,6 +8,7 @@
 #include "core/call.hpp"
 #include "core/function_ref.hpp"
 #include "os/cpu.hpp"
+#include "reduce/custom.hpp"
 #include "reduce/reduce.hpp"
 
 namespace unisono::internal {
@@ -33,6 +34,15 @@ class Workers {
     divide(from.size(), [&](size_t offset, size_t bytes) {
       internal::copy(from.subspan(offset, bytes), to + offset, caching);
     });
+  }
+
+  // A custom op may throw, which a lent thread's task must not, so it runs on this thread alone.
+  void reduce(const Call& call, std::span<const std::byte* const> sources,
+              std::span<const Destination> destinations, size_t bytes) const {
+    if (call.custom != nullptr) [[unlikely]] {
+      return reduce_custom(*call.custom, {}, sources, 0, destinations, bytes);
+    }
+    reduce(call.dtype, call.op, sources, destinations, bytes);
   }
 
   void reduce(DType dtype, Op op, std::span<const std::byte* const> sources,

@@ -63,6 +63,8 @@ Action define_run(CLI::App& app) {
                  "After a rank fails, how long the others get to end (default: 3s)");
   add_flag_value(app, "--max-failures", "N", job->max_failures, parse_from(0),
                  "How many ranks of this node may fail, for a program that shrinks (default: 0)");
+  add_flag_value(app, "--max-restarts", "N", job->max_restarts, parse_from(0),
+                 "How often to start a failed rank again, for a program that grows (default: 0)");
 
   return [job, node, &app](const auto& /*arguments*/) {
     job->command = app.remaining();

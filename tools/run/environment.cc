@@ -48,7 +48,8 @@ Settings settings_for(const Job& job, const TcpStoreServer* store) {
   return settings;
 }
 
-void set_rank(Settings& settings, int rank, int local_rank) {
+void set_rank(Settings& settings, int rank, int local_rank, int restarts) {
+  settings["UNISONO_RESTARTS"] = std::to_string(restarts);
   settings["LOCAL_RANK"] = std::to_string(local_rank);
   settings["UNISONO_RANK"] = settings["RANK"] = std::to_string(rank);
   settings[internal::kRunPlaceVariable] = fmt::format("{}/{}", rank, settings["UNISONO_SIZE"]);

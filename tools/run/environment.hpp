@@ -17,7 +17,7 @@ using Settings = std::map<std::string, std::string>;
 Settings settings_for(const Job& job, const TcpStoreServer* store);
 
 // Adds or replaces the variables that differ between ranks.
-void set_rank(Settings& settings, int rank, int local_rank);
+void set_rank(Settings& settings, int rank, int local_rank, int restarts);
 
 // This process's environment, overridden by `settings`, as NAME=value.
 std::vector<std::string> environment_with(const Settings& settings);

@@ -19,6 +19,7 @@ struct Job {
   std::optional<std::chrono::milliseconds> timeout = {};  // becomes UNISONO_TIMEOUT
 
   int max_failures = 0;  // how many ranks of each node may fail without failing the job
+  int max_restarts = 0;  // how often each node starts a failed rank again, before that counts
 
   // After a rank fails, how long the others get to end by themselves.
   std::chrono::milliseconds grace = std::chrono::seconds(3);

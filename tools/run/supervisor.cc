@@ -39,7 +39,8 @@ rlimit raise_file_limit(const Job& job) {
   constexpr rlim_t kSpare = 24;
   rlimit original{};
   getrlimit(RLIMIT_NOFILE, &original);
-  const rlim_t needed = kSpare + (job.ranks * (job.prefix ? 3 : 1));  // the store, and two pipes
+  // The store, and two pipes. For a restart, both ends of those stay open.
+  const rlim_t needed = kSpare + (job.ranks * (!job.prefix ? 1 : job.max_restarts != 0 ? 5 : 3));
   if (original.rlim_max < needed) {
     throw Error(Code::system, fmt::format("run: this needs {} open files, and ulimit -Hn allows {}",
                                           needed, original.rlim_max));
@@ -51,7 +52,8 @@ rlimit raise_file_limit(const Job& job) {
 
 class Supervisor {
  public:
-  explicit Supervisor(const Job& job) : job_(job), file_limit_(raise_file_limit(job)) {
+  Supervisor(const Job& job, const sigset_t& rank_mask)
+      : job_(job), rank_mask_(rank_mask), file_limit_(raise_file_limit(job)), slots_(job.ranks) {
     if (job.store.empty()) store_.emplace();
     if (job.store.starts_with("tcp://") && job.node == 0)
       store_.emplace(job.store.substr(6), environment_variable("UNISONO_TOKEN").value_or(""));
@@ -61,30 +63,19 @@ class Supervisor {
   ~Supervisor() { signal_all(SIGKILL); }
 
   // False if the program cannot be run.
-  bool start(const sigset_t& rank_mask, Relay& relay) {
-    const std::vector<CpuSet> shares = job_.bind ? share_cpus(job_.ranks) : std::vector<CpuSet>();
-    const Fd nothing(open("/dev/null", O_RDONLY | O_CLOEXEC));
-    Settings settings = settings_for(job_, store_ ? &*store_ : nullptr);
-
+  bool start(Relay& relay) {
+    if (job_.bind) shares_ = share_cpus(job_.ranks);
+    settings_ = settings_for(job_, store_ ? &*store_ : nullptr);
     for (int local = 0; local < job_.ranks; ++local) {
       const int rank = (job_.node * job_.ranks) + local;
-      set_rank(settings, rank, local);
       const std::string prefix = fmt::format("[{}] ", rank);
-      const Fd out = job_.prefix ? relay.add(prefix, STDOUT_FILENO) : Fd();
-      const Fd err = job_.prefix ? relay.add(prefix, STDERR_FILENO) : Fd();
-      const pid_t pid = spawn({job_.command,
-                               environment_with(settings),
-                               rank_mask,
-                               file_limit_,
-                               shares.empty() ? nullptr : &shares[local],
-                               {rank == 0 ? -1 : nothing.get(), out.get(), err.get()}});
-      if (pid < 0) {
-        say(fmt::format("cannot run '{}': {}", job_.command[0],
-                        std::generic_category().message(-pid)));
-        status_ = pid == -ENOENT ? 127 : 126;
+      if (job_.prefix)
+        slots_[local] = {relay.add(prefix, STDOUT_FILENO), relay.add(prefix, STDERR_FILENO)};
+      if (const int error = start_rank(rank); error != 0) {
+        status_ = error == ENOENT ? 127 : 126;
         return false;
       }
-      running_[pid] = rank;
+      if (job_.max_restarts == 0) slots_[local] = {};
     }
     return true;
   }
@@ -107,6 +98,7 @@ class Supervisor {
       if (watched[0].revents == 0) continue;
       unsigned char signal = 0;
       if (read(signal_pipe.get(), &signal, 1) != 1) return false;
+      is_ending_ |= signal != SIGUSR1 && signal != SIGUSR2;
       signal_all(signal);
     }
     return true;
@@ -115,6 +107,43 @@ class Supervisor {
   int status() const { return status_; }
 
  private:
+  // What a rank keeps when it is restarted.
+  struct Slot {
+    Fd out = {};
+    Fd err = {};
+    int restarts = 0;
+  };
+
+  // Returns the errno if the program cannot be run.
+  int start_rank(int rank) {
+    const int local = rank % job_.ranks;
+    const Slot& slot = slots_[local];
+    const Fd nothing(open("/dev/null", O_RDONLY | O_CLOEXEC));
+    set_rank(settings_, rank, local, slot.restarts);
+    const pid_t pid = spawn({job_.command,
+                             environment_with(settings_),
+                             rank_mask_,
+                             file_limit_,
+                             shares_.empty() ? nullptr : &shares_[local],
+                             {rank == 0 ? -1 : nothing.get(), slot.out.get(), slot.err.get()}});
+    if (pid < 0) {
+      say(fmt::format("cannot run '{}': {}", job_.command[0], std::generic_category().message(-pid)));
+      return -pid;
+    }
+    running_[pid] = rank;
+    return 0;
+  }
+
+  // A rank is not restarted if the job is ending, or if there is nobody left for it to join.
+  bool restart(int rank, int status) {
+    if (restarts_ == job_.max_restarts || is_ending_ || grace_ || (running_.empty() && job_.nodes == 1))
+      return false;
+    say(name_end(rank, status) + "; starting it again");
+    ++restarts_;
+    ++slots_[rank % job_.ranks].restarts;
+    return start_rank(rank) == 0;
+  }
+
   void signal_all(int signal) const {
     for (const auto& [pid, rank] : running_) kill(pid, signal);
   }
@@ -134,7 +163,9 @@ class Supervisor {
     int status = 0;
     for (pid_t pid = 0; (pid = waitpid(-1, &status, WNOHANG)) > 0;) {
       const auto ended = running_.extract(pid);
-      if (ended && status != 0 && !termination_) note_failure(ended.mapped(), status);
+      if (!ended || termination_) continue;
+      is_ending_ |= status == 0;
+      if (status != 0 && !restart(ended.mapped(), status)) note_failure(ended.mapped(), status);
     }
   }
 
@@ -157,11 +188,17 @@ class Supervisor {
   }
 
   const Job& job_;
+  sigset_t rank_mask_;
   rlimit file_limit_;
+  std::vector<Slot> slots_;  // by local rank
+  std::vector<CpuSet> shares_;
+  Settings settings_;
   std::optional<TcpStoreServer> store_;
   std::map<pid_t, int> running_;
   int status_ = 0;
   int failures_ = 0;
+  int restarts_ = 0;
+  bool is_ending_ = false;  // a rank has finished, or the user has sent a signal to end the job
   bool killed_ = false;
   std::optional<Deadline> grace_;  // from the first failure
   std::optional<Deadline> termination_;
@@ -177,8 +214,8 @@ int supervise(const Job& job, const Fd& signal_pipe, const sigset_t& rank_mask) 
   int status = 0;
   // The store is closed before the clean-up, which needs descriptors of its own.
   const auto trouble = caught([&] {
-    Supervisor supervisor(job);
-    if (supervisor.start(rank_mask, relay)) {
+    Supervisor supervisor(job, rank_mask);
+    if (supervisor.start(relay)) {
       // The relay has its own thread, because the reader of our output may be slow.
       relaying = start_thread("unisono-relay", [&] { caught([&] { relay.run(); }); });
       wanted = supervisor.watch(signal_pipe);

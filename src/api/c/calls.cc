@@ -60,6 +60,21 @@ size_t own_count(const Communicator& comm, const size_t* counts) {
 
 }  // namespace
 
+unisono_status unisono_op_create(const char* name, size_t element_bytes, unisono_combine_fn combine,
+                                 void* user, unisono_op* op) {
+  return guarded([&] {
+    required(op, "op");
+    required(combine, "combine");
+    const auto checked = [=](const void* left, const void* right, void* out, size_t count) {
+      if (const int status = combine(user, left, right, out, count); status != 0)
+        throw Error(Code::aborted, fmt::format("the status {}", status));
+    };
+    *op = static_cast<unisono_op>(add_custom_op({required(name, "name"), element_bytes, checked}));
+  });
+}
+
+void unisono_op_destroy(unisono_op op) { remove_custom_op(static_cast<Op>(op)); }
+
 unisono_status unisono_executor_create(unisono_executor** executor) {
   return create(executor, "executor", [] { return std::nullopt; });
 }

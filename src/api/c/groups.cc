@@ -145,6 +145,24 @@ unisono_status unisono_shrink_without(unisono_comm* comm, const int* gone, size_
   });
 }
 
+unisono_status unisono_grow(unisono_comm* comm, int at_least, const unisono_store* store,
+                            unisono_comm** grown) {
+  return guarded([&] {
+    Communicator& parent = comm_of(comm);
+    if (grown == nullptr)
+      return Access::engine(parent).refuse(Collective::grow, "the argument 'grown' is NULL").wait();
+    Communicator made = parent.grow(at_least, store != nullptr ? store->value : nullptr);
+    *grown = made ? new unisono_comm{std::move(made)} : nullptr;
+  });
+}
+
+unisono_status unisono_join(const unisono_store* store, const unisono_options* options,
+                            unisono_comm** comm) {
+  return create(comm, "comm", [&] {
+    return store != nullptr ? join(store->value, options_of(options)) : join(options_of(options));
+  });
+}
+
 const int* unisono_parent_ranks(const unisono_comm* comm) {
   std::span<const int> ranks;
   guarded([&] { ranks = comm_of(comm).parent_ranks(); });

@@ -91,6 +91,7 @@ class GpuBackend final : public Backend, private Streams {
   }
 
   OneSided& one_sided() override { return window_ ? *window_ : control_->one_sided(); }
+  std::string_view name() override { return name_; }
   Streams* streams() override { return this; }
 
   Transfers& transfers() override { return control_->transfers(); }

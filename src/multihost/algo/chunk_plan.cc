@@ -36,7 +36,7 @@ ChunkPlan::ChunkPlan(const HostTree& tree, const Call& call, size_t longest)
     : tree_(tree),
       call_(call),
       shape_(call.shape()),
-      element_(shape_.reduces ? size_of(call.dtype) : 1),
+      element_(shape_.reduces ? call.element_bytes() : 1),
       count_(longest / element_),
       root_host_(shape_.rooted() ? tree.map().host_of(call.root) : -1),
       phases_(phases_of(shape_, tree.top_level())) {
@@ -85,7 +85,7 @@ ChunkPlan::Layout ChunkPlan::layout(HostSize host) const {
     layout.bytes += lanes * turns * ring.bytes;
     return ring;
   };
-  const size_t wide = shape_.reduces ? size_of(accumulator_of(call_.dtype)) : 0;
+  const size_t wide = !shape_.reduces ? 0 : call_.custom != nullptr ? element_ : size_of(accumulator_of(call_.dtype));
   const size_t count = slices_ * slice_count_;
   const size_t result_phases = phases_.size() - (shape_.reduces ? tree_.top_level() : 0);
   const size_t stages = is_direct(host.ranks) ? 0 : 1;

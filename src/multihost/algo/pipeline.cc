@@ -21,7 +21,7 @@ class Pipeline {
         tree_(net.tree()),
         call_(call),
         shape_(call.shape()),
-        reducer_{call.dtype, call.op, map_.ranks()},
+        reducer_{call.dtype, call.op, map_.ranks(), call.custom},
         plan_(tree_, call, longest),
         layout_(plan_.layout(map_.size_of_host(net.host()))),
         is_direct_(plan_.is_direct(net.local_size())),
@@ -133,7 +133,7 @@ class Pipeline {
 
   // ---- The leader's exchange with other hosts.
 
-  size_t element_of(Subtree ranks) const { return size_of(reducer_.type_of(ranks)); }
+  size_t element_of(Subtree ranks) const { return reducer_.element_bytes(ranks); }
 
   // Memory that lasts for depth() steps.
   std::byte* take_work(size_t bytes) { return std::exchange(work_, work_ + bytes); }

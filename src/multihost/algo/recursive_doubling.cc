@@ -71,7 +71,7 @@ SummaryHeader RecursiveDoubling::run(const Call& call) {
 // `record_bytes`.
 bool RecursiveDoubling::fits(const Call& call, size_t record_bytes) const {
   const Shape& shape = call.shape();
-  if (shape.reduces)
+  if (shape.reduces && call.custom == nullptr)
     record_bytes = count_of(record_bytes, call.dtype) * size_of(accumulator_of(call.dtype));
   const size_t records = shape.reduces        ? most_partials_
                          : shape.in.root_only ? 1
@@ -81,14 +81,14 @@ bool RecursiveDoubling::fits(const Call& call, size_t record_bytes) const {
 }
 
 // Writes this rank's summary, with its input if that fits. Uneven blocks are padded to this rank's
-// longest.
+// longest, but a user's function must not be given padding.
 void RecursiveDoubling::write_own(const Call& call, std::byte* to) const {
   const size_t stride = call.block_bytes();
   const int blocks = call.shape().in.per_rank ? net_.map().ranks() : 1;
   const size_t bytes = stride * (blocks - (omits_own_block(call) ? 1 : 0));
-  const bool carries_input = stride <= kSummaryBytes && fits(call, bytes);
+  const bool carries_input = stride <= kSummaryBytes && fits(call, bytes) && !(call.custom != nullptr && call.in.list);
   new (to) SummaryHeader{descriptor_of(call), sizeof(SummaryHeader), call.refusal == nullptr,
-                         carries_input, stay_};
+                         carries_input, stay_, call.custom != nullptr ? call.custom->hash : 0};
   if (!carries_input || stride == 0 || (call.shape().in.root_only && call.root != net_.rank()))
     return;
 
@@ -145,7 +145,7 @@ void RecursiveDoubling::merge(const Call& call, std::span<const std::byte* const
     const SummaryHeader& next = summary_header(summary);
     const bool is_as_long = next.descriptor.block_bytes == all.descriptor.block_bytes;
     if (next.agrees == 0 || next.descriptor.signature != all.descriptor.signature ||
-        !(is_as_long || shape.uneven()))
+        next.custom_op != all.custom_op || !(is_as_long || shape.uneven()))
       all.agrees = 0;
     if (next.has_inputs == 0 || (shape.reduces && !is_as_long)) all.has_inputs = 0;
     all.descriptor.block_bytes = std::max(all.descriptor.block_bytes, next.descriptor.block_bytes);
@@ -165,8 +165,8 @@ void RecursiveDoubling::merge(const Call& call, std::span<const std::byte* const
     return;
   }
 
-  const Reducer reducer{call.dtype, call.op, net_.map().ranks()};
-  const size_t count = call.count * (shape.in.per_rank ? reducer.ranks : 1);
+  const Reducer reducer{call.dtype, call.op, net_.map().ranks(), call.custom};
+  const size_t count = call.block_bytes() / call.element_bytes() * (shape.in.per_rank ? reducer.ranks : 1);
   parts_.clear();
   pointers_.clear();
   forest_.clear();
@@ -181,7 +181,7 @@ void RecursiveDoubling::merge(const Call& call, std::span<const std::byte* const
     while (end < parts_.size() && parts_[end].first < node.first + node.count) ++end;
     reducer.fold(std::span(parts_).subspan(first, end - first),
                  std::span(pointers_).subspan(first, end - first), 0, count,
-                 add_record(to, node, count * size_of(reducer.type_of(node))));
+                 add_record(to, node, count * reducer.element_bytes(node)));
   }
 }
 

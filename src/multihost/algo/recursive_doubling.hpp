@@ -23,6 +23,8 @@ struct alignas(16) SummaryHeader {
   // kMaxRanks, plus that rank. All ranks end at about the same time, so that one had arrived last.
   // Unlike the times of arrival, this does not need the hosts' clocks to agree.
   uint64_t shortest_stay;
+  // CustomOp::hash, or 0. The checksum shows a difference only after inputs have been combined.
+  uint64_t custom_op;
 };
 
 CallDescriptor descriptor_of(const Call& call);

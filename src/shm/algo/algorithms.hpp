@@ -26,6 +26,8 @@ void run_planned(Team& team, Plan& plan, const void* in, void* out);
 // that really ran. Each returns false, without having written any output, if another rank proposed
 // a different algorithm.
 
+// Only one-shot and two-shot run a custom op.
+
 // Runs any call whose input fits in Flag::payload.
 bool run_inline(Team& team, const Call& call);
 

@@ -19,7 +19,7 @@ bool is_reduced_whole(const Call& call) {
 bool has_lists(const Call& call) { return call.in.list || call.out.list; }
 
 bool can_be_direct(const Team& team, const Call& call) {
-  return !call.overwrites_sent && (team.member().in_one_process() || team.heap().covers(call));
+  return !call.overwrites_sent && call.custom == nullptr && (team.member().in_one_process() || team.heap().covers(call));
 }
 
 struct Row {
@@ -59,7 +59,7 @@ constexpr std::array kTable = {
     Row{Algorithm::inlined,
         [](const Team& team, const Call& call) {
           const size_t blocks = call.shape().in.per_rank ? team.size() : 1;
-          return call.block_bytes() * blocks <= sizeof(Flag::payload);
+          return call.block_bytes() * blocks <= sizeof(Flag::payload) && call.custom == nullptr;
         },
         [](const Team& team, const Call& call) {
           return !has_lists(call) && (team.levels() == nullptr || !is_reduced_whole(call));

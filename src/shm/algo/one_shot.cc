@@ -14,7 +14,7 @@ template <class Staging>
   const int me = team.rank();
   const Caching caching = team.caching_for(call);
   Staging staging(team, shape, call);
-  const size_t step = staging.step();
+  const size_t step = call.whole_elements(staging.step());
 
   size_t offset = 0;
   do {
@@ -30,7 +30,7 @@ template <class Staging>
       }
       const Bytes out = window(call.out.block(me), offset, step);
       const Destination to{out.data(), caching};
-      team.workers().reduce(call.dtype, call.op, team.sources(), {&to, 1}, out.size());
+      team.workers().reduce(call, team.sources(), {&to, 1}, out.size());
     } else {
       copy_own(team, call, offset, step, caching);
       for (int rank = 0; rank < team.size(); ++rank) {

@@ -9,12 +9,12 @@
 
 namespace unisono::internal {
 
-// A range of bytes, cut into one slice for each rank in whole cache lines. The last ranks may get a
+// A range of bytes, cut into one slice for each rank in whole units. The last ranks may get a
 // shorter slice, or an empty one.
 class Slicing {
  public:
-  Slicing(size_t begin, size_t bytes, int ranks)
-      : begin_(begin), bytes_(bytes), step_(lines_each(bytes, ranks) * kCacheLine) {}
+  Slicing(size_t begin, size_t bytes, int ranks, size_t unit = kCacheLine)
+      : begin_(begin), bytes_(bytes), step_((bytes + (ranks * unit) - 1) / (ranks * unit) * unit) {}
 
   size_t offset(int rank) const { return begin_ + start(rank); }
   size_t length(int rank) const { return start(rank + 1) - start(rank); }
@@ -25,10 +25,6 @@ class Slicing {
   }
 
  private:
-  static size_t lines_each(size_t bytes, size_t ranks) {
-    return (((bytes + kCacheLine - 1) / kCacheLine) + ranks - 1) / ranks;
-  }
-
   size_t start(int rank) const { return std::min(rank * step_, bytes_); }
 
   size_t begin_;

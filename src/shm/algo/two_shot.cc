@@ -13,16 +13,19 @@ namespace unisono::internal {
 
 bool run_two_shot(Team& team, const Call& call) {
   team.propose(call, Algorithm::two_shot);
-  if (const Levels* levels = team.levels()) return run_in_two_levels(team, *levels, call);
+  if (team.levels() != nullptr && call.custom == nullptr)
+    return run_in_two_levels(team, *team.levels(), call);
   const Workers& workers = team.workers();
   const int me = team.rank();
   const ConstBytes in = call.in.block(me);
   const Bytes out = call.out.block(me);
   const Caching caching = team.caching_for(call);
   const bool is_small = team.is_large() && in.size() <= kSmallStageBytes;
+  const size_t unit = call.custom != nullptr ? call.custom->element_bytes : kCacheLine;
+  const size_t share_bytes = call.whole_elements(team.share_bytes());
   const size_t slot_bytes =
-      is_small ? Slicing(0, in.size(), team.size()).length(0) : team.share_bytes();
-  const size_t chunk_bytes = team.share_bytes() * team.size();
+      is_small ? Slicing(0, in.size(), team.size(), unit).length(0) : share_bytes;
+  const size_t chunk_bytes = share_bytes * team.size();
   const auto wants_result = [&](int rank) {
     return !call.shape().out.root_only || rank == call.root;
   };
@@ -31,7 +34,7 @@ bool run_two_shot(Team& team, const Call& call) {
   const std::byte* previous_stage = nullptr;
   for (size_t offset = 0;; offset += chunk_bytes) {
     const Round round = team.next_round();
-    const Slicing chunk(offset, window(in, offset, chunk_bytes).size(), team.size());
+    const Slicing chunk(offset, window(in, offset, chunk_bytes).size(), team.size(), unit);
     const auto slot = [&](int rank, int owner) {
       return (is_small ? team.small_stage(round, rank) : round.stage(rank)) + (owner * slot_bytes);
     };
@@ -54,7 +57,7 @@ bool run_two_shot(Team& team, const Call& call) {
       team.sources()[rank] = rank == me ? chunk.of(in, me).data() : slot(rank, me);
       if (rank != me && wants_result(rank)) team.destinations()[wanted++] = {slot(rank, me)};
     }
-    workers.reduce(call.dtype, call.op, team.sources(), team.destinations().first(wanted),
+    workers.reduce(call, team.sources(), team.destinations().first(wanted),
                    chunk.length(me));
     previous = chunk;
     previous_stage = slot(me, 0);

@@ -4,6 +4,8 @@
 #include <torch/version.h>
 
 #include <numeric>
+#include <random>
+#include <set>
 #include <torch/csrc/distributed/c10d/Backend.hpp>
 
 #include "reduction.hpp"
@@ -19,10 +21,21 @@ class Backend final : public c10d::Backend {
   using Type = c10d::OpType;
 
  public:
-  Backend(const c10::intrusive_ptr<c10d::Store>& store, int rank, int size,
-          std::chrono::milliseconds timeout)
-      : c10d::Backend(rank, size), session_(open(store, rank, size, timeout)) {
+  // The backend is unusable until connect() or reconfigure(). Of `options`, only the time-out, the
+  // name and the job's ranks count.
+  Backend(c10::intrusive_ptr<c10d::Store> store, int rank, int size, unisono::Options options)
+      : c10d::Backend(rank, size),
+        store_(std::move(store)),
+        options_(std::move(options)),
+        session_(open(options_.timeout)) {
     init();
+  }
+
+  void connect(const std::string& prefix = "") {
+    session_->form(options_, [&](const unisono::Options& options) {
+      return unisono::connect(prefixed_store(std::make_shared<TorchStore>(store_), prefix), rank_,
+                              size_, options);
+    });
   }
 
   // Ends the pending calls of every backend at exit. The wait is bounded because an exit handler
@@ -63,14 +76,69 @@ class Backend final : public c10d::Backend {
                                           const c10::intrusive_ptr<Options>& options) override {
     const auto own = std::ranges::find(ranks, rank_);
     if (own == ranks.end()) return nullptr;
-    return merge(store, options, static_cast<int>(own - ranks.begin()),
-                 static_cast<int>(ranks.size()));
+    unisono::Options part{.timeout = options->timeout, .name = options->group_name};
+    for (const int rank : ranks)
+      part.job_ranks.push_back(options_.job_ranks.empty() ? rank : options_.job_ranks.at(rank));
+    return connected(store, static_cast<int>(own - ranks.begin()), static_cast<int>(ranks.size()), part);
   }
   c10::intrusive_ptr<c10d::Backend> merge(const c10::intrusive_ptr<c10d::Store>& store,
                                           const c10::intrusive_ptr<Options>& options,
                                           const int& rank, const int& size) override {
-    return c10::make_intrusive<Backend>(store, rank, size, options->timeout);
+    return connected(store, rank, size, {.timeout = options->timeout, .name = options->group_name});
   }
+
+#if TORCH_VERSION_MAJOR > 2 || TORCH_VERSION_MINOR >= 10
+  bool supportsShrinking() const override { return true; }
+  c10::intrusive_ptr<c10d::Backend> shrink(const std::vector<int64_t>& excluded, int flags,
+                                           const c10::intrusive_ptr<Options>& options) override {
+    using namespace std::chrono_literals;
+    const std::shared_ptr<Communicator> old = session_->usable_communicator();
+    const bool aborts = flags != 0;
+    session_->drain(aborts ? 0ms : no_timeout, 0ms);
+    const std::vector<int> gone(excluded.begin(), excluded.end());
+    unisono::Options next{.timeout = options ? options->timeout : session_->group().timeout.load(),
+                          .name = options_.name};
+    for (int rank = 0; rank < size_; ++rank) {
+      if (std::ranges::count(gone, rank) == 0)
+        next.job_ranks.push_back(options_.job_ranks.empty() ? rank : options_.job_ranks[rank]);
+    }
+    const auto below = std::ranges::count_if(gone, [&](int rank) { return rank < rank_; });
+    auto backend = c10::make_intrusive<Backend>(store_, rank_ - below, next.job_ranks.size(), next);
+    backend->session_->form(next, [&](const unisono::Options& completed) {
+      Communicator survivors = old->shrink_without(gone, completed);
+      // PyTorch works the new ranks out from the list, so no other rank may be missing.
+      for (int rank = 0; rank < size_; ++rank) {
+        if (std::ranges::count(gone, rank) + std::ranges::count(survivors.parent_ranks(), rank) == 0)
+          throw Error(Code::peer_lost, c10::str("shrink_group: rank ", rank, " is gone, but was not excluded"), {rank});
+      }
+      return survivors;
+    });
+    return backend;
+  }
+#endif
+
+#ifdef C10D_BACKEND_HAS_RECONFIGURE
+  bool supportsReconfigure() const override { return true; }
+  c10d::ReconfigureHandle get_reconfigure_handle() const override { return handle_; }
+  // The ranks meet in the store that they were created with.
+  Result reconfigure(const c10d::ReconfigureOptions& options) override {
+    std::vector<std::string> handles;
+    std::visit([&](const auto& all) { handles.assign(all.begin(), all.end()); }, options.handles);
+    if (options.handles.index() == 0) std::ranges::sort(handles);
+    TORCH_CHECK(std::ranges::count(handles, handle_) == 1,
+                "unisono: the handles must have this rank's own, once");
+    TORCH_CHECK(uuids_.insert(options.uuid).second, "unisono: the uuid ", options.uuid,
+                " was already used");
+    rank_ = static_cast<int>(std::ranges::find(handles, handle_) - handles.begin());
+    size_ = static_cast<int>(handles.size());
+    options_.job_ranks.clear();
+    options_.timeout = options.timeout.value_or(session_->group().timeout.load());
+    connect(c10::str("reconfigure/", options.uuid, "/"));
+    auto work = session_->make_work({Type::UNKNOWN, "unisono:reconfigure"}, {}, {});
+    work->complete(nullptr);
+    return work;
+  }
+#endif
 
   // A collective, which returns a symmetric tensor. A CPU has no index.
   bool supportsTensorAlloc(c10::DeviceIndex device) override { return device < 0; }
@@ -129,7 +197,7 @@ class Backend final : public c10d::Backend {
         {Type::REDUCE, "unisono:reduce", options}, tensors, tensors,
         [root = root_of(options), reduction = options.reduceOp](const Call& call) {
           const at::Tensor& tensor = only(call.outputs);
-          const Reduction how(reduction, tensor);
+          const ReduceRecipe how(reduction, tensor);
           const Buffer out = root == call.comm.rank() ? call.staging.out(tensor) : Buffer();
           const ConstBuffer in = call.staging.in(Staging::scaled(tensor, reduction), out.data());
           how.run(out, call.comm.size(), call.executor,
@@ -233,7 +301,7 @@ class Backend final : public c10d::Backend {
                [lists = Lists(inputs), reduction = options.reduceOp](const Call& call) {
                  TORCH_CHECK(call.outputs.size() == lists.size(),
                              "each output needs one list of inputs");
-                 const Reduction how(reduction, call.outputs[call.index]);
+                 const ReduceRecipe how(reduction, call.outputs[call.index]);
                  const Buffer out = call.staging.out(call.outputs[call.index]);
                  Tensors blocks = lists.pick(call.index, call.inputs);
                  for (at::Tensor& block : blocks) block = Staging::scaled(block, reduction);
@@ -257,7 +325,7 @@ class Backend final : public c10d::Backend {
                      inputs,
                      [reduction = options.reduceOp](const Call& call, const at::Tensor& input,
                                                     const at::Tensor& output) {
-                       const Reduction how(reduction, output);
+                       const ReduceRecipe how(reduction, output);
                        const Buffer out = call.staging.out(output);
                        // For an in-place call, the output is this rank's block of the input, which
                        // then starts here.
@@ -345,9 +413,15 @@ class Backend final : public c10d::Backend {
     return *instance;
   }
 
-  static std::shared_ptr<Session> open(const c10::intrusive_ptr<c10d::Store>& store, int rank,
-                                       int size, std::chrono::milliseconds timeout) {
-    auto session = std::make_shared<Session>(store, rank, size, timeout);
+  static c10::intrusive_ptr<Backend> connected(const c10::intrusive_ptr<c10d::Store>& store, int rank,
+                                               int size, const unisono::Options& options) {
+    auto backend = c10::make_intrusive<Backend>(store, rank, size, options);
+    backend->connect();
+    return backend;
+  }
+
+  static std::shared_ptr<Session> open(std::chrono::milliseconds timeout) {
+    auto session = std::make_shared<Session>(timeout);
     const std::scoped_lock lock(registry().mutex);
     std::erase_if(registry().sessions, [](const auto& weak) { return weak.expired(); });
     registry().sessions.push_back(session);
@@ -381,7 +455,7 @@ class Backend final : public c10d::Backend {
 
   static void all_reduce(const Call& call, const at::Tensor& tensor,
                          const c10d::ReduceOp& reduction) {
-    const Reduction how(reduction, tensor);
+    const ReduceRecipe how(reduction, tensor);
     const Buffer out = call.staging.out(tensor);
     const bool is_scaled = reduction.op_ == c10d::ReduceOp::PREMUL_SUM;
     const ConstBuffer in = is_scaled ? call.staging.in(Staging::scaled(tensor, reduction)) : out;
@@ -441,7 +515,13 @@ class Backend final : public c10d::Backend {
     return blocks;
   }
 
+  c10::intrusive_ptr<c10d::Store> store_;
+  unisono::Options options_;
   std::shared_ptr<Session> session_;
+#ifdef C10D_BACKEND_HAS_RECONFIGURE
+  std::string handle_ = c10::str("unisono:", std::random_device()(), "-", std::random_device()());
+  std::set<int64_t> uuids_;
+#endif
   std::atomic<uint64_t> requests_{0};
   std::atomic<std::thread::id> batcher_;  // the one thread that may touch `batch_`
   std::vector<c10::intrusive_ptr<Work>> batch_;

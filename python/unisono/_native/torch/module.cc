@@ -13,9 +13,12 @@ PYBIND11_MODULE(_unisono_c10d, module) {
     unisono::pytorch::Caller::set_blocking_transfers(blocking_transfers);
   });
   module.def("create", [](const c10::intrusive_ptr<c10d::Store>& store, int rank, int size,
-                          std::chrono::milliseconds timeout) {
-    return c10::intrusive_ptr<c10d::Backend>(
-        c10::make_intrusive<Backend>(store, rank, size, timeout));
+                          std::chrono::milliseconds timeout, const std::string& name,
+                          const std::vector<int>& job_ranks, bool connects) {
+    const auto backend = c10::make_intrusive<Backend>(
+        store, rank, size, unisono::Options{.timeout = timeout, .name = name, .job_ranks = job_ranks});
+    if (connects) backend->connect();
+    return c10::intrusive_ptr<c10d::Backend>(backend);
   });
   // Returns the communicator in a capsule and the time-out, or None for another kind of backend.
   module.def("share", [](const c10::intrusive_ptr<c10d::Backend>& any) -> pybind11::object {

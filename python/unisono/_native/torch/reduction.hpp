@@ -7,9 +7,9 @@ namespace unisono::pytorch {
 
 // A reduction of tensors of one type. PREMUL_SUM is a sum of inputs from Staging::scaled(). AVG on
 // integers is as in NCCL: a sum that wraps, and then a division that rounds towards zero.
-class Reduction {
+class ReduceRecipe {
  public:
-  Reduction(const c10d::ReduceOp& op, const at::Tensor& tensor)
+  ReduceRecipe(const c10d::ReduceOp& op, const at::Tensor& tensor)
       : divides_(op.op_ == c10d::ReduceOp::AVG &&
                  at::isIntegralType(tensor.scalar_type(), /*includeBool=*/false)) {
     TORCH_CHECK(dtype_for(tensor.scalar_type()), "tensors of ", tensor.scalar_type(),

@@ -97,33 +97,39 @@ class Session {
   using Tensors = std::vector<at::Tensor>;
 
  public:
-  Session(const c10::intrusive_ptr<c10d::Store>& store, int rank, int size, Millis timeout)
-      : rank_(rank) {
-    group_->timeout = timeout;
-    Options options{.timeout = timeout, .interrupted = &python::Signals::poll_ctrl_c};
-    options.keep_waiting = [weak = std::weak_ptr(group_)] {
-      const std::shared_ptr<Group> group = weak.lock();
-      return group && group->timed_waits != 0;
-    };
-    if (at::get_num_threads() > 1) options.parallel_for = lend_threads;
-    try {
-      const python::WithoutGil released;
-      group_->exchange_communicator(std::make_shared<Communicator>(
-          connect(std::make_shared<TorchStore>(store), rank, size, options)));
-    } catch (const Error& error) {
-      answer_signals();
-      std::rethrow_exception(to_torch(error));
-    }
-  }
+  // The session has no communicator until form().
+  explicit Session(Millis timeout) { group_->timeout = timeout; }
   Session(const Session&) = delete;
   Session& operator=(const Session&) = delete;
   ~Session() { close(); }
 
   Group& group() const { return *group_; }
 
+  // Replaces the communicator with what `make` returns, given `options` as completed here. Calls
+  // that are pending on the old one fail.
+  void form(Options options, const std::function<Communicator(const Options&)>& make) {
+    options.interrupted = &python::Signals::poll_ctrl_c;
+    options.keep_waiting = [weak = std::weak_ptr(group_)] {
+      const std::shared_ptr<Group> group = weak.lock();
+      return group && group->timed_waits != 0;
+    };
+    if (at::get_num_threads() > 1) options.parallel_for = lend_threads;
+    drain(Millis(0), Millis(0));
+    try {
+      const python::WithoutGil released;
+      group_->exchange_communicator(nullptr);
+      const auto comm = std::make_shared<Communicator>(make(options));
+      rank_ = comm->rank();
+      group_->exchange_communicator(comm);
+    } catch (const Error& error) {
+      answer_signals();
+      std::rethrow_exception(to_torch(error));
+    }
+  }
+
   std::shared_ptr<Communicator> usable_communicator() const {
     std::shared_ptr<Communicator> comm = group_->communicator();
-    TORCH_CHECK_WITH(DistBackendError, comm, "unisono: this process group has been destroyed");
+    TORCH_CHECK_WITH(DistBackendError, comm, "unisono: this process group has been destroyed, or is yet to be configured");
     python::Signals::refuse_in_handler();
     std::ignore = comm->rank();  // throws in a forked child, which lacks the group's thread
     return comm;
@@ -307,7 +313,7 @@ class Session {
     }
   }
 
-  int rank_;
+  std::atomic<int> rank_{0};
   std::shared_ptr<Group> group_ = std::make_shared<Group>();
   pid_t owner_ = getpid();
 };

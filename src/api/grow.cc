@@ -1,0 +1,165 @@
+// Communicator::grow and join. Once rank 0 has invited the newcomers, all connect as any group does.
+// The members' own part is a series of steps on the old communicator, so they agree on the outcome.
+#include <set>
+
+#include <unisono/connect.hpp>
+
+#include "api/access.hpp"
+#include "api/creation.hpp"
+#include "api/options.hpp"
+#include "bootstrap/admission.hpp"
+#include "bootstrap/rendezvous.hpp"
+#include "core/steps.hpp"
+
+namespace unisono {
+namespace internal {
+namespace {
+
+// The newcomers answered a moment ago, so one that takes longer than this has died. The members
+// should not be held up for their whole time-out.
+Millis time_to_form(const Options& options) {
+  return std::min<Millis>(options.timeout, std::chrono::seconds(30));
+}
+
+// The set-up gives up once `is_futile()` is true.
+Communicator form_grown(const std::shared_ptr<Store>& store, const Invitation& invitation,
+                        Options options, const std::function<bool()>& is_futile) {
+  options.name = invitation.name;
+  options.job_ranks = invitation.job_ranks;
+  options.backend = invitation.backend;
+  Attempt attempt = start_attempt(invitation.rank, static_cast<int>(options.job_ranks.size()), options);
+  Options watchful = attempt.options;
+  watchful.interrupted = [&] { return is_futile() || is_interrupted(options); };
+  attempt.wait = SupervisedWait(invitation.rank, time_to_form(options), watchful);
+  const std::string prefix = fmt::format("unisono/grow/{}/", to_hex(invitation.id));
+  std::unique_ptr<Backend> host = connect_through_store(*prefixed_store(store, prefix), attempt);
+  return Access::communicator(
+      build(find_backend(registry(), invitation.backend), std::move(host), options), attempt.options);
+}
+
+// Newcomers get the least numbers that are free, so a replacement gets that of the rank that died.
+std::vector<int> job_ranks_with(const Options& options, int size, int newcomers) {
+  std::vector<int> ranks(size);
+  for (int rank = 0; rank < size; ++rank) ranks[rank] = job_rank_of(options, rank);
+  const std::set<int> taken(ranks.begin(), ranks.end());
+  for (int number = 0; std::ssize(ranks) < size + newcomers; ++number) {
+    if (!taken.contains(number)) ranks.push_back(number);
+  }
+  return ranks;
+}
+
+class Growth {
+ public:
+  Growth(Engine& engine, int at_least, std::shared_ptr<Store> store)
+      : engine_(engine),
+        backend_(engine.backend()),
+        options_(engine.options()),
+        at_least_(at_least),
+        store_(std::move(store)) {}
+
+  Communicator run() {
+    const Roll roll = wait_for_newcomers();
+    if (roll.newcomers == 0) return {};
+    const Invitation invitation = invitation_for(backend_.rank(), roll);
+    Communicator grown;
+    const std::optional<Error> cause = caught([&] {
+      grown = form_grown(store_, invitation, options_,
+                         [&] { return backend_.health().check().has_value(); });
+    });
+
+    // One rank may give up long before another does.
+    const Millis slack = time_to_form(options_);
+    const Steps steps(backend_, std::min(options_.timeout, Millis::max() - slack) + slack,
+                      Collective::grow);
+    const std::vector<int> failed = steps.gather([&] { return cause ? 1 : 0; });
+    const auto first = std::ranges::find(failed, 1) - failed.begin();
+    if (first == backend_.size()) return grown;
+    const Error error =
+        steps.gather([&] { return cause ? PackedError(*cause) : PackedError(); })[first].unpack();
+    throw Error(error.code(), fmt::format("grow: the new group did not form: {}", error.what()),
+                {error.ranks().begin(), error.ranks().end()});
+  }
+
+ private:
+  // What rank 0 has found so far.
+  struct Roll {
+    enum class State { open, closed, expired };
+
+    Token id = {};
+    int newcomers = 0;
+    State state = State::open;
+  };
+
+  Invitation invitation_for(int rank, const Roll& roll) const {
+    return {roll.id, rank, job_ranks_with(options_, backend_.size(), roll.newcomers), options_.name,
+            std::string(backend_.name())};
+  }
+
+  Roll wait_for_newcomers() {
+    const Steps steps(backend_, options_.timeout, Collective::grow);
+    WaitDeadline deadline(options_.timeout);
+    for (Backoff backoff;;) {
+      const Roll roll = steps.gather([&] {
+        check_arguments();
+        return backend_.rank() == 0 ? call_roll(deadline.has_expired()) : Roll();
+      })[0];
+      if (roll.state == Roll::State::closed) return roll;
+      if (roll.state == Roll::State::expired) {
+        throw Error(Code::timeout, fmt::format("grow: only {} of the newcomers came within {}",
+                                               roll.newcomers, format_duration(options_.timeout)));
+      }
+      if (is_interrupted(options_)) backend_.health().fail(interruption(backend_.rank()));
+      if (backend_.rank() == 0) backoff.pause(Millis(2));
+    }
+  }
+
+  void check_arguments() {
+    if (at_least_ < 0) reject("at_least is {}, and must not be negative", at_least_);
+    if (backend_.name() == "nvshmem") throw Error(Code::unsupported, "NVSHMEM cannot take in ranks");
+    if (store_) return;
+    if (!engine_.job_store) engine_.job_store = open_job_store();
+    store_ = engine_.job_store;
+  }
+
+  Roll call_roll(bool is_late) {
+    if (!admission_) admission_.emplace(*store_);
+    const bool is_quiet = admission_->poll();
+    Roll roll{admission_->id(), admission_->accepted()};
+    if (roll.newcomers < at_least_) {
+      if (is_late) roll.state = Roll::State::expired;
+    } else if (is_quiet || is_late) {
+      check_rank_and_size(0, backend_.size() + roll.newcomers);
+      if (roll.newcomers != 0) admission_->invite(invitation_for(backend_.size(), roll));
+      roll.state = Roll::State::closed;
+    }
+    return roll;
+  }
+
+  Engine& engine_;
+  Backend& backend_;
+  const Options& options_;
+  int at_least_;
+  std::shared_ptr<Store> store_;
+  std::optional<Admission> admission_;  // on rank 0
+};
+
+}  // namespace
+}  // namespace internal
+
+Communicator Communicator::grow(int at_least, std::shared_ptr<Store> store) {
+  internal::Engine& parent = engine();
+  return parent.in_turn([&] { return internal::Growth(parent, at_least, std::move(store)).run(); });
+}
+
+// NOLINTNEXTLINE(performance-unnecessary-value-param): as connect() takes it
+Communicator abi2::join(std::shared_ptr<Store> store, const Options& options) {
+  using namespace internal;
+  if (!store) reject("join: the store is null");
+  Options resolved;
+  if (const std::optional<Error> cause = resolve_options(options, resolved)) throw Error(*cause);
+  return form_grown(store, await_invitation(*store, resolved), resolved, [] { return false; });
+}
+
+Communicator abi2::join(const Options& options) { return join(internal::open_job_store(), options); }
+
+}  // namespace unisono
