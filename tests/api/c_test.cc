@@ -44,6 +44,54 @@ void expect_connects(const std::function<unisono_status(int, unisono_comm**)>& c
   });
 }
 
+TEST(C, AnOpOfYourOwnAndStatistics) {
+  run_pair([](unisono_comm* comm, int rank) {
+    const auto subtract = [](void* status, const void* left, const void* right, void* out, size_t /*one*/) {
+      *static_cast<int*>(out) = *static_cast<const int*>(left) - *static_cast<const int*>(right);
+      return *static_cast<int*>(status);
+    };
+    int status = 0;
+    unisono_op op = UNISONO_SUM;
+    EXPECT_EQ(unisono_op_create("minus", 4, nullptr, nullptr, &op), UNISONO_INVALID_ARGUMENT);
+    EXPECT_OK(unisono_op_create("minus", 4, subtract, &status, &op));
+    int value = rank == 0 ? 7 : 3;
+    EXPECT_OK(unisono_all_reduce(comm, &value, &value, 1, UNISONO_I32, op, nullptr, nullptr));
+    EXPECT_EQ(value, 4);
+    uint64_t total = 0;
+    EXPECT_OK(unisono_get_statistic(comm, UNISONO_BYTES, &total));
+    EXPECT_EQ(total, 4U);
+    EXPECT_EQ(unisono_get_statistic(comm, 6, &total), UNISONO_INVALID_ARGUMENT);
+    status = 9;
+    EXPECT_EQ(unisono_all_reduce(comm, &value, &value, 1, UNISONO_I32, op, nullptr, nullptr), UNISONO_ABORTED);
+    EXPECT_THAT(unisono_last_error(), HasSubstr("'minus' threw: the status 9"));
+    unisono_op_destroy(op);
+  });
+}
+
+TEST(C, GrowsANamedGroup) {
+  unisono_store* store = nullptr;
+  unisono_options* options = nullptr;
+  unisono_comm* first = nullptr;
+  const int job_rank = 4;
+  EXPECT_OK(unisono_memory_store(&store));
+  EXPECT_OK(unisono_options_create(&options));
+  EXPECT_OK(unisono_options_set_name(options, "dp"));
+  EXPECT_OK(unisono_options_set_job_ranks(options, &job_rank, 1));
+  EXPECT_OK(unisono_in_process(1, options, &first));
+  unisono_comm* none = first;
+  EXPECT_OK(unisono_grow(first, 0, store, &none));
+  EXPECT_EQ(none, nullptr);
+  expect_connects([&](int rank, unisono_comm** comm) {
+    const unisono_status status = rank == 0 ? unisono_grow(first, 1, store, comm) : unisono_join(store, nullptr, comm);
+    EXPECT_STREQ(unisono_name(*comm), "dp");
+    EXPECT_EQ(unisono_job_rank(*comm), rank == 0 ? 4 : 0);
+    return status;
+  });
+  unisono_comm_destroy(first);
+  unisono_options_destroy(options);
+  unisono_store_destroy(store);
+}
+
 TEST(C, LabelsAndAWaitWithATimeOut) {
   const Gate timed_out;
   run_pair([&](unisono_comm* comm, int rank) {

@@ -1,6 +1,6 @@
 // Random calls under random kills, stops, delays and aborts. Every call must give the right result
-// or one of the contract's errors, after which the ranks shrink and go on. scripts/chaos runs it
-// longer.
+// or one of the contract's errors, after which the ranks shrink and go on. Newcomers join meanwhile,
+// and are struck too. scripts/chaos runs it longer.
 //
 // The seed fixes the layouts, the calls and the faults, but not where in a call each fault lands.
 
@@ -20,6 +20,7 @@ namespace unisono::test {
 namespace {
 
 constexpr int kMostChaoticRanks = 6;
+constexpr int kMostChaoticProcesses = 16;
 constexpr auto kChaosTimeout = 300ms;
 
 class Dice {
@@ -34,28 +35,73 @@ class Dice {
   uint64_t state_;
 };
 
-// State that the ranks of one job share with the test. Ranks go by their numbers before any shrink,
-// and sets of ranks are bit masks.
+// State that the processes of one job share with the test. They go by the order in which they were
+// started, and sets of them are bit masks.
 struct Board {
   std::atomic<uint32_t> connected;
   std::atomic<uint32_t> gone;  // killed, or about to end
   std::atomic<uint32_t> to_abort;
   std::atomic<int> is_over;
-  std::array<std::atomic<uint32_t>, 4096> groups;  // the members, after each number of shrinks
+  std::array<std::atomic<uint32_t>, 4096> groups;  // the members, after each number of changes
   std::atomic<uint64_t> calls;
   std::atomic<uint64_t> shrinks;
+  std::atomic<uint64_t> grows;
 };
 
 class Player {
  public:
-  Player(Communicator comm, uint64_t seed, Board& board)
-      : comm_(std::move(comm)),
+  Player(std::shared_ptr<Store> store, int number, uint64_t seed, Board& board)
+      : store_(std::move(store)),
         seed_(seed),
         board_(board),
-        bit_(1U << comm_.rank()),
-        own_dice_(seed + bit_),
-        members_(comm_.size()) {
+        number_(number),
+        bit_(1U << number),
+        own_dice_(seed + bit_) {}
+
+  void start(int size) {
+    comm_ = connect(store_, number_, size, test_options()).split(0, 0, {.timeout = 10 * kChaosTimeout});
+    members_.resize(size);
     std::iota(members_.begin(), members_.end(), 0);
+    run();
+  }
+
+  // A set-up may fail, if one of its ranks is struck. The newcomer then asks again.
+  void enter() {
+    while (!comm_ && !has_left() && board_.is_over == 0)
+      internal::caught([&] { adopt(join(store_, {.timeout = kChaosTimeout})); });
+    if (comm_) run();
+    board_.gone |= bit_;
+  }
+
+ private:
+  // The ranks of a new group learn who is in it. A rank on which that fails leaves the job, since it
+  // cannot tell which group the others go on with.
+  void adopt(Communicator grown) {
+    const std::array own{static_cast<uint64_t>(number_), generation_};
+    std::vector<uint64_t> all(2UL * grown.size());
+    if (internal::caught([&] { grown.all_gather(own, all, with_timeout(kChaosTimeout)); })) {
+      board_.gone |= bit_;
+      return;
+    }
+    members_.clear();
+    for (size_t at = 0; at < all.size(); at += 2) members_.push_back(static_cast<int>(all[at]));
+    generation_ = all[1] + 1;
+    board_.grows += grown.rank() == 0 ? 1 : 0;
+    const std::scoped_lock lock(mutex_);
+    comm_ = std::move(grown);
+  }
+
+  bool has_left() const { return (board_.gone & bit_) != 0; }
+
+  // Returns whether the group has grown. A set-up that fails leaves it as it was.
+  bool grow() {
+    Communicator grown;
+    const std::optional<Error> error = internal::caught([&] { grown = comm_.grow(0, store_); });
+    if (error && std::string_view(error->what()).find("did not form") == std::string_view::npos)
+      throw Error(*error);
+    if (!grown) return false;
+    adopt(std::move(grown));
+    return true;
   }
 
   void run() {
@@ -71,9 +117,8 @@ class Player {
     board_.gone |= bit_;
   }
 
- private:
   void work() {
-    for (Dice dice(seed_ ^ (generation_ << 32)); !testing::Test::HasFailure();) {
+    for (Dice dice(seed_ ^ (generation_ << 32)); !testing::Test::HasFailure() && !has_left();) {
       if (dice.one_in(8)) {
         const uint64_t colors = dice.roll();
         Communicator part =
@@ -86,6 +131,7 @@ class Player {
       std::array is_over{board_.is_over.load()};
       comm_.all_reduce(is_over, Op::max, with_timeout(kChaosTimeout));
       if (is_over[0] != 0) return;
+      if (grow()) dice = Dice(seed_ ^ (generation_ << 32));
     }
   }
 
@@ -148,9 +194,11 @@ class Player {
   }
 
   std::mutex mutex_;  // keeps the aborting thread out while `comm_` is replaced
+  std::shared_ptr<Store> store_;
   Communicator comm_;
   uint64_t seed_;
   Board& board_;
+  int number_;
   uint32_t bit_;
   Dice own_dice_;
   std::vector<int> members_;
@@ -167,6 +215,7 @@ struct Toll {
   uint64_t aborts = 0;
   uint64_t calls = 0;
   uint64_t shrinks = 0;
+  uint64_t grows = 0;
 };
 
 void strike(Dice& dice, const std::vector<Child>& ranks, Board& board, Toll& toll) {
@@ -196,18 +245,24 @@ void run_job(uint64_t seed, const Hosts* hosts, int longest_calm, Toll& toll) {
   const Shared<Board> board;
   const Folder folder;
   std::vector<Child> ranks;
-  ranks.reserve(size);
-  for (int rank = 0; rank < size; ++rank) {
-    ranks.emplace_back([&, host = dice.below(3)] {
+  ranks.reserve(kMostChaoticProcesses);
+  const auto start_process = [&] {
+    ranks.emplace_back([&, number = static_cast<int>(ranks.size()), host = dice.below(3)] {
       if (hosts != nullptr) hosts->enter(host);
       const Usage before = Usage::now();
-      Player(connect(file_store(folder.path), rank, size, test_options()), seed, *board).run();
+      {
+        Player player(file_store(folder.path), number, seed, *board);
+        number < size ? player.start(size) : player.enter();
+      }
       // Not checked across hosts, where UCX keeps some handles for the life of the process.
       if (hosts == nullptr) expect_no_more_handles_than(before);
     });
-  }
+  };
+  for (int rank = 0; rank < size; ++rank) start_process();
   eventually([&] { return board->connected == (1U << size) - 1; });
-  for (int left = 12; left > 0 && std::popcount(board->gone.load()) < size - 1; --left) {
+  for (int left = 12; left > 0 && std::popcount(board->connected & ~board->gone) > 1; --left) {
+    const auto alive = std::ssize(ranks) - std::popcount(board->gone.load());
+    if (alive <= size && ranks.size() < kMostChaoticProcesses && dice.one_in(2)) start_process();
     // Half of the faults follow the previous one at once, while the ranks still recover.
     std::this_thread::sleep_for(dice.below(dice.one_in(2) ? 3000 : longest_calm * 1000) * 1us);
     strike(dice, ranks, *board, toll);
@@ -218,6 +273,7 @@ void run_job(uint64_t seed, const Hosts* hosts, int longest_calm, Toll& toll) {
   ++toll.jobs;
   toll.calls += board->calls;
   toll.shrinks += board->shrinks;
+  toll.grows += board->grows;
 }
 
 void run_jobs(const Hosts* hosts, int faults) {
@@ -233,8 +289,8 @@ void run_jobs(const Hosts* hosts, int faults) {
        (std::cmp_less(toll.faults(), faults) || std::cmp_less(toll.calls, calls));
        ++seed)
     run_job(seed, hosts, hosts != nullptr ? 600 : calls != 0 ? 400 : 60, toll);
-  fmt::print("{} jobs, {} kills, {} stops, {} aborts, {} shrinks, {} right calls\n", toll.jobs,
-             toll.kills, toll.stops, toll.aborts, toll.shrinks, toll.calls);
+  fmt::print("{} jobs, {} kills, {} stops, {} aborts, {} shrinks, {} grows, {} right calls\n", toll.jobs,
+             toll.kills, toll.stops, toll.aborts, toll.shrinks, toll.grows, toll.calls);
   EXPECT_GT(toll.calls, 0U);
 }
 

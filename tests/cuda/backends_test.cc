@@ -6,6 +6,8 @@
 #include <unisono/unisono.h>
 
 #include "api/c/handles.hpp"
+#include "core/activity.hpp"
+#include "support/folder.hpp"
 
 namespace unisono::test {
 namespace {
@@ -208,6 +210,49 @@ TEST_P(GpuBackends, ShrinkWithoutALivingRank) {
     EXPECT_THAT(next.parent_ranks(), testing::ElementsAre(0, 2));
     GpuRank{own.gpu, next}.check({Collective::all_reduce, 100, DType::i32});
     formed.open();
+  });
+}
+
+TEST_P(GpuBackends, GrowByANewcomer) {
+  const Folder folder;
+  run([&](const GpuRank& own) {
+    const auto store = file_store(folder.path);
+    if (GetParam() == "nvshmem") {
+      EXPECT_FAILS(own.comm.grow(0, store), Code::unsupported, {0, 1, 2}, {"NVSHMEM"});
+      return;
+    }
+    Options options = internal::Access::engine(own.comm).options();
+    options.backend.clear();
+    Communicator pair = own.comm.split(own.gpu.rank < 2 ? 0 : no_color);
+    Communicator grown = pair ? pair.grow(1, store) : join(store, options);
+    EXPECT_THAT(grown.to_string(), testing::HasSubstr(GetParam() + " on GPU"));
+    for (const Collective collective : all_collectives())
+      GpuRank{own.gpu, grown}.check({collective, 100, DType::i32});
+    if (pair) GpuRank{own.gpu, pair}.check({.count = 100, .dtype = DType::i32});
+  });
+}
+
+TEST_P(GpuBackends, PublishTheirWaitsAndTotals) {
+  const Gate seen;
+  run([&](const GpuRank& own) {
+    own.all_reduce().wait();
+    const Statistics before = own.comm.statistics();
+    const auto& wait = internal::Access::engine(own.comm).backend().health().activity()->for_stream;
+    if (own.gpu.rank == 2) seen.await(2);
+    const Future call = own.all_reduce();
+    if (own.gpu.rank != 2) eventually([&] { return wait.since != 0 && wait.sequence == 2; });
+    seen.open();
+    call.wait();
+    eventually([&] { return wait.since == 0; });
+    EXPECT_EQ(own.comm.statistics().calls - before.calls, 1U);
+    EXPECT_EQ(own.comm.statistics().bytes - before.bytes, 400U);
+  });
+}
+
+TEST_P(GpuBackends, RefuseAReductionOfYourOwnOnAStream) {
+  run_on_gpus({.backend = GetParam(), .ranks = 1}, [](const GpuRank& own) {
+    EXPECT_FAILS(own.comm.all_reduce(own.gpu.at(0, 1, DType::i32), Reduction::of<int>("sum", std::plus()), own.executor()),
+                 Code::unsupported, {0}, {"only on host memory"});
   });
 }
 

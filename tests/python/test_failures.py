@@ -2,6 +2,7 @@ import pickle
 import signal
 import subprocess
 import time
+from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 import pytest
@@ -290,10 +291,24 @@ def test_a_forked_child_cannot_use_or_harm_a_communicator():
     assert run(*ranks(2), *python(program)) == ""
 
 
-def test_training_goes_on_without_a_killed_rank():
-    output = run(*ranks(4, "--max-failures", 1), python("")[0], ROOT / "examples/python/survive.py")
-    assert "going on with the old ranks [1, 2, 3]" in output
-    assert "3 ranks found the slope 3.00" in output
+def test_training_goes_on_without_a_killed_rank_and_ends_at_full_size():
+    output = run(*ranks(4, "--max-restarts", 1), python("")[0], ROOT / "examples/python/survive.py")
+    assert output.index("going on with 3 ranks") < output.index("going on with 4 ranks")
+    assert "4 ranks found the slope 3.00" in output
+
+
+def test_a_group_grows_through_a_store():
+    store = unisono.memory_store()
+    (first,) = unisono.in_process(1, name="dp", timeout=60)
+    assert first.grow(store=store) is None
+    with pytest.raises(unisono.InvalidArgumentError, match="at_least"):
+        first.grow("one", store)
+    with pytest.raises(unisono.UnsupportedError, match="no store"):
+        unisono.join()
+    with ThreadPoolExecutor(1) as pool:
+        joining = pool.submit(unisono.join, store, timeout=60)
+        grown, newcomer = first.grow(1, store), joining.result()
+    assert (grown.size, newcomer.rank, newcomer.name) == (2, 1, "dp")
 
 
 def test_shrink_leaves_out_named_ranks():

@@ -38,6 +38,15 @@ def group_with_verdict(pid, pattern):
     pytest.fail(f"the verdict never came: {groups}")
 
 
+def job_with_verdict(pid, pattern):
+    for _ in range(600):
+        jobs = json.loads(run("unisono", "inspect", pid, "--json"))["jobs"]
+        if len(jobs) == 1 and re.fullmatch(pattern, jobs[0]["verdict"]):
+            return jobs[0]
+        time.sleep(0.1)
+    pytest.fail(f"the verdict never came: {jobs}")
+
+
 def test_it_names_the_rank_that_the_others_wait_for_even_if_all_are_stopped():
     code = """
 for call in range(1, 119):
@@ -62,7 +71,7 @@ for call in range(1, 119):
             os.kill(rank["pid"], signal.SIGSTOP)
         group_with_verdict(pid, verdict + " and whose process is stopped")
         table = run("unisono", "inspect")
-        assert re.search(rf" 2 +{group['ranks'][2]['pid']} +stopped +after all_reduce #117", table)
+        assert re.search(rf" 2 +2 +{group['ranks'][2]['pid']} +stopped +after all_reduce #117", table)
         assert "PAYLOAD" not in table
 
 
@@ -71,18 +80,30 @@ for call in range(1, 119):
     [
         (
             "comm.recv(bytearray(1), 1 - r)",
-            r"rank 0 has waited .* with rank 1; rank 1 has waited .* with rank 0",
+            "deadlock: rank 0 has .* in recv for rank 1, which has .* in recv for rank 0",
+        ),
+        (
+            "r or comm.recv(bytearray(1), 1, async_op=True, timeout=float('inf')).wait()",
+            "rank 0 has waited .* in recv for rank 1, which is waiting for nobody",
+        ),
+        (
+            "sending = r and comm.send(bytearray(1 << 24), 0, async_op=True)",
+            "rank 1 has waited .* in send for rank 0, which is waiting for nobody",
+        ),
+        (
+            "s = comm.allocate(1, 'u8'); r or comm.wait_signal(s, 'eq', 1, unisono.ANY_SOURCE)",
+            "rank 0 has waited .* in wait_signal for any rank",
         ),
         ("r and os._exit(1)", "no rank has waited long; rank 1 has died"),
         ("r and comm.abort()", r"the communicator has failed: rank 1 called abort\(\)"),
-        ("r and comm.shrink()", "rank 1 is in shrink, waiting for rank 0"),
+        ("r and comm.shrink()", "rank 1 has waited .* in shrink for rank 0, .*"),
         (
             "comm = comm.shrink(); r or comm.barrier()",
             "rank 0 has .* barrier #1 for rank 1, which has made no call",
         ),
         (
             "r or unisono.connect(unisono.CliqueId.create(), 0, 3)",
-            "rank 0 is in connect, waiting for ranks 1 and 2",
+            "rank 0 has .* in connect for rank 1, which has not connected, and for rank 2, .*",
         ),
         (
             "r or (pair := unisono.in_process(2))[1].barrier()",
@@ -98,16 +119,91 @@ def test_it_explains_other_ways_to_be_stuck(code, verdict):
 def test_it_finds_a_stuck_connect_by_the_pid_of_any_rank(tmp_path):
     code = f"store = unisono.file_store({str(tmp_path)!r}); unisono.connect(store, r, 3)"
     with job(2, code) as pid:
-        verdict = "ranks 0 and 1 are in connect, waiting for rank 2"
+        verdict = "ranks 0 and 1 have waited .* in connect for rank 2, which has not connected"
         second = group_with_verdict(pid, verdict)["ranks"][1]["pid"]
         os.kill(second, signal.SIGSTOP)
-        assert re.search(rf" 1 +{second} +stopped .*\n.* absent", run("unisono", "inspect", second))
+        assert re.search(rf" 1 +1 +{second} +stopped .*\n.* absent", run("unisono", "inspect", second))
 
 
 def test_it_shows_only_what_it_is_asked_for():
     with unisono.connect(), subprocess.Popen(["sleep", "600"]) as other:
-        assert "A group of 1" in run("unisono", "inspect", os.getpid())
+        assert "A group of 1" in run("unisono", "inspect", "--all", os.getpid())
+        assert "A group of 1" not in run("unisono", "inspect", os.getpid())
         assert run("unisono", "inspect", other.pid) == "No communicator is open.\n"
         other.kill()
     assert "there is no process" in run("unisono", "inspect", 2**31 - 1, status=2)
     assert "not a whole number" in run("unisono", "inspect", "me", status=2)
+    assert "at least 500ms" in run("unisono", "inspect", "--fail-after", "1ms", status=2)
+
+
+GRID = """
+tp = comm.split(r // 2, name="tp")
+dp = comm.split(r % 2, name="dp")
+alone = comm.split(r)
+"""
+CHAIN = (
+    r"rank 3 holds up ranks 0 and 2: .*rank 2, which has waited .* in barrier #1 of group 'tp' "
+    "for rank 3, which has made no call"
+)
+
+
+def test_it_follows_a_chain_across_groups_and_hosts(tmp_path):
+    with job(4, GRID + "r in (1, 3) and time.sleep(600)\nr and tp.barrier()\ndp.barrier()") as pid:
+        assert job_with_verdict(pid, CHAIN)["at_fault"] == [3]
+        table = run("unisono", "inspect", pid, "--fail-after", "0.5 S", status=3)
+        assert table.count("Verdict") == 1 and table.count("Group '") == 2
+        assert "7 groups of this job of 4 processes have nothing to report" in table
+        run("unisono", "inspect", pid, "--fail-after", "1h")
+        whole = json.loads(run("unisono", "inspect", pid, "--json"))
+
+    # As if ranks 0 and 1 were on one host, and ranks 2 and 3 on another.
+    files = tmp_path / "0", tmp_path / "1"
+    for host, file in enumerate(files):
+        groups = [
+            {**group, "ranks": here}
+            for group in whole["groups"]
+            if (here := [rank for rank in group["ranks"] if rank["job_rank"] // 2 == host])
+        ]
+        file.write_text(json.dumps({"groups": groups}))
+    assert "of group 'dp' for other hosts" in run("unisono", "inspect", "--merge", files[0])
+    assert re.search(CHAIN, run("unisono", "inspect", "--merge", *files, files[0]))
+    files[0].write_text('{"groups": [{"size": 2}]}')
+    assert "is not the output" in run("unisono", "inspect", "--merge", *files, status=2)
+    assert "cannot read" in run("unisono", "inspect", "--merge", tmp_path / "none", status=2)
+
+
+def test_it_finds_a_deadlock_across_groups():
+    with job(4, GRID + "(tp if r in (0, 3) else dp).barrier()") as pid:
+        found = job_with_verdict(pid, "deadlock: rank 0 has (.* for rank .){4}")
+        assert found["at_fault"] == [0, 1, 2, 3]
+
+
+def test_a_standing_receive_is_no_wait():
+    code = "standing = comm.recv(bytearray(1), 1 - r, async_op=True, timeout=float('inf'))\n"
+    with job(2, code + "r or comm.barrier()\ntime.sleep(600)") as pid:
+        job_with_verdict(pid, "rank 0 has waited [^0]* s in barrier #1 for rank 1, which has made no call")
+
+
+def test_it_finds_a_straggler_that_makes_others_late_too():
+    code = "while True:\n  time.sleep(0.06 if r == 3 else 0.02); tp.barrier(); dp.barrier()"
+    verdict = r"rank 3 was last in \d+% of calls of group '..', and the others waited \d+% of the time"
+    with job(4, GRID + code) as pid:
+        assert job_with_verdict(pid, verdict)["at_fault"] == [3]
+        command = "unisono", "inspect", str(pid), "--watch", "--interval", "1.5s", "--json"
+        with subprocess.Popen(command, stdout=subprocess.PIPE) as watcher:
+            first, second = (json.loads(watcher.stdout.readline()) for _ in range(2))
+            watcher.kill()
+        assert re.fullmatch(verdict, second["jobs"][0]["verdict"])
+        before, after = (each["groups"][1]["ranks"][0] for each in (first, second))
+        assert after["totals"]["calls"] == after["sequence"] - before["sequence"]
+
+
+def test_programs_read_names_and_totals():
+    (comm,) = unisono.in_process(1, name="job", job_ranks=[5])
+    part = comm.split(2)
+    assert (part.name, part.split(0).name, part.job_rank) == ("job/split 2", "job/split 2/split 0", 5)
+    before = comm.statistics()
+    comm.all_reduce(bytearray(12))
+    after = comm.statistics()
+    assert (after.calls - before.calls, after.bytes, after.transfers) == (1, 12, 0)
+    assert after.elapsed > before.elapsed

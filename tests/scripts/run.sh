@@ -45,6 +45,13 @@ expect 137 'rank 0 was ended by signal 9' "$unisono" run -n 1 sh -c 'kill -9 $$'
 expect 0 'rank 1 exited with status 7; the others go on' "$unisono" run -n 2 --grace 1ms --max-failures 1 \
   sh -c '[ $UNISONO_RANK = 1 ] && exit 7; sleep 0.2'
 expect 7 '' "$unisono" run -n 3 --max-failures 1 sh -c 'exit 7'
+# A restarted rank keeps its place and its prefix. It is not restarted without end, nor alone.
+expect 0 '^\[1\] back 1 2$' "$unisono" run -n 2 --prefix --max-restarts 2 sh -c '
+  [ $UNISONO_RANK = 0 ] && { until [ -e back ]; do sleep 0.01; done; exit; }
+  [ $UNISONO_RESTARTS = 2 ] || exit 7; echo back $UNISONO_RANK $UNISONO_RESTARTS; touch back'
+expect 7 'status 7; starting it again' "$unisono" run -n 2 --grace 1ms --max-restarts 1 \
+  sh -c '[ $UNISONO_RANK = 1 ] && exit 7; exec sleep 600'
+expect 7 '^unisono run: rank 0 exited with status 7$' "$unisono" run -n 1 --max-restarts 1 sh -c 'exit 7'
 expect 2 'would leave no rank' "$unisono" run -n 2 --max-failures 2 true
 expect 0 '^0 1 127.0.0.1 [0-9]+$' "$unisono" run -n 1 sh -c 'echo $RANK $WORLD_SIZE $MASTER_ADDR $MASTER_PORT'
 

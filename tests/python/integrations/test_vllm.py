@@ -35,7 +35,8 @@ def test_tokens_equal_gloos(flags):
 
 
 def test_a_pipeline_gives_the_same_tokens():
-    assert decode("unisono", "--pipeline") == decode("gloo")
+    # In eager mode, vLLM's own model runner fails in a pipeline, whatever the backend.
+    assert decode("unisono", "--compiled", "--pipeline") == decode("gloo", "--compiled")
 
 
 def test_only_the_variable_turns_it_on():
