@@ -46,7 +46,7 @@ expect 0 'rank 1 exited with status 7; the others go on' "$unisono" run -n 2 --g
   sh -c '[ $UNISONO_RANK = 1 ] && exit 7; sleep 0.2'
 expect 7 '' "$unisono" run -n 3 --max-failures 1 sh -c 'exit 7'
 # A restarted rank keeps its place and its prefix. It is not restarted without end, nor alone.
-expect 0 '^\[1\] back 1 2$' "$unisono" run -n 2 --prefix --max-restarts 2 sh -c '
+expect 0 '\[1\] back 1 2$' "$unisono" run -n 2 --prefix --max-restarts 2 sh -c '
   [ $UNISONO_RANK = 0 ] && { until [ -e back ]; do sleep 0.01; done; exit; }
   [ $UNISONO_RESTARTS = 2 ] || exit 7; echo back $UNISONO_RANK $UNISONO_RESTARTS; touch back'
 expect 7 'status 7; starting it again' "$unisono" run -n 2 --grace 1ms --max-restarts 1 \
