@@ -39,7 +39,8 @@ struct Work {
 
 // `skewed` is an all-to-all as in a mixture of experts: the last rank sends nothing, and each of
 // the others sends over half of its input to the next rank. `async` is an all-reduce that is waited
-// for at once, and `own_op` one whose sum is a plain loop of the user's. Data is always fresh: each call's output is read, and its input rewritten.
+// for at once, and `own_op` one whose sum is a plain loop of the user's. Data is always fresh: each
+// call's output is read, and its input rewritten.
 class Lane {
  public:
   Lane(unisono::Communicator& comm, const Work& work) : comm_(comm), work_(work) {

@@ -25,7 +25,9 @@ constexpr int kBlockDepth = 32;
 float input(int row, int k) { return bf16(std::sin(static_cast<float>((row * 131) + k))); }
 float weight(int k, int column) { return bf16(std::cos(static_cast<float>((k * 67) + column))); }
 
-bf16 add(bf16 left, bf16 right) { return bf16(static_cast<float>(left) + static_cast<float>(right)); }
+bf16 add(bf16 left, bf16 right) {
+  return bf16(static_cast<float>(left) + static_cast<float>(right));
+}
 
 // One element of the product, over `count` blocks from `first`.
 bf16 subtree(int row, int column, int first, int count) {
@@ -69,8 +71,8 @@ int count_differences(unisono::Op op) {
 }  // namespace
 
 int main() {
-  const auto rounded_sum =
-      unisono::Reduction::of<bf16>("rounded sum", [](bf16 left, bf16 right) { return add(left, right); });
+  const auto rounded_sum = unisono::Reduction::of<bf16>(
+      "rounded sum", [](bf16 left, bf16 right) { return add(left, right); });
   const int ours = count_differences(rounded_sum);
   std::printf("With Op::sum, %d elements differ from those on 1 rank.\n",
               count_differences(unisono::Op::sum));

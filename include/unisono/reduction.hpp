@@ -43,8 +43,8 @@ class UNISONO_API Reduction {
 
   /// From a function of two elements, `T combine(const T& left, const T& right)`.
   template <class T, class Function>
-    requires std::is_trivially_copyable_v<T> && (alignof(T) <= 16) &&
-             std::is_invocable_r_v<T, const Function&, const T&, const T&>
+    requires std::is_trivially_copyable_v<T> &&
+             (alignof(T) <= 16) && std::is_invocable_r_v<T, const Function&, const T&, const T&>
   static Reduction of(std::string name, Function combine) {
     return {std::move(name), sizeof(T),
             [combine](const void* __restrict left, const void* __restrict right,

@@ -67,7 +67,8 @@ void bind_forming(nb::module_& module, nb::class_<Group>& group) {
       "grow",
       [](const Group& self, nb::handle at_least, nb::handle store) {
         const auto asked = or_refuse(self, [&] {
-          return std::pair(int_of("at_least", at_least), store.is_none() ? nullptr : store_of(store));
+          return std::pair(int_of("at_least", at_least),
+                           store.is_none() ? nullptr : store_of(store));
         });
         return form({}, self.options(), [&, comm = self.communicator()](const Options& /*kept*/) {
           return comm->grow(asked.first, asked.second);
@@ -77,9 +78,10 @@ void bind_forming(nb::module_& module, nb::class_<Group>& group) {
   module.def(
       "join",
       [](nb::handle store, const nb::dict& given) {
-        return form(given, {}, [native = store.is_none() ? nullptr : store_of(store)](const Options& options) {
-          return native ? join(native, options) : join(options);
-        });
+        return form(given, {},
+                    [native = store.is_none() ? nullptr : store_of(store)](const Options& options) {
+                      return native ? join(native, options) : join(options);
+                    });
       },
       nb::arg().none(), nb::arg());
   group.def("shrink", [](const Group& self, const nb::list& without, const nb::dict& given) {
@@ -137,7 +139,8 @@ void bind_reduction(nb::module_& module) {
           if (!visit.is_admitted()) throw Error(Code::aborted, "Python is shutting down");
           const auto view = [&](const void* data, int access) {
             return nb::steal(PyMemoryView_FromMemory(static_cast<char*>(const_cast<void*>(data)),
-                                                     static_cast<Py_ssize_t>(count * bytes), access));
+                                                     static_cast<Py_ssize_t>(count * bytes),
+                                                     access));
           };
           try {
             (*shared)(view(left, PyBUF_READ), view(right, PyBUF_READ), view(out, PyBUF_WRITE));

@@ -35,7 +35,9 @@ class Reduction:
     ) -> None:
         element = self._element = np.dtype(dtype)
         if not isinstance(name, str) or not callable(combine) or element.hasobject:
-            raise InvalidArgumentError("a Reduction needs a str, a function, and a dtype of numbers")
+            raise InvalidArgumentError(
+                "a Reduction needs a str, a function, and a dtype of numbers"
+            )
 
         def on_memory(*memory: memoryview) -> None:
             left, right, out = (np.frombuffer(each, element) for each in memory)

@@ -1,5 +1,6 @@
-// Communicator::grow and join. Once rank 0 has invited the newcomers, all connect as any group does.
-// The members' own part is a series of steps on the old communicator, so they agree on the outcome.
+// Communicator::grow and join. Once rank 0 has invited the newcomers, all connect as any group
+// does. The members' own part is a series of steps on the old communicator, so they agree on the
+// outcome.
 #include <set>
 
 #include <unisono/connect.hpp>
@@ -27,14 +28,16 @@ Communicator form_grown(const std::shared_ptr<Store>& store, const Invitation& i
   options.name = invitation.name;
   options.job_ranks = invitation.job_ranks;
   options.backend = invitation.backend;
-  Attempt attempt = start_attempt(invitation.rank, static_cast<int>(options.job_ranks.size()), options);
+  Attempt attempt =
+      start_attempt(invitation.rank, static_cast<int>(options.job_ranks.size()), options);
   Options watchful = attempt.options;
   watchful.interrupted = [&] { return is_futile() || is_interrupted(options); };
   attempt.wait = SupervisedWait(invitation.rank, time_to_form(options), watchful);
   const std::string prefix = fmt::format("unisono/grow/{}/", to_hex(invitation.id));
   std::unique_ptr<Backend> host = connect_through_store(*prefixed_store(store, prefix), attempt);
   return Access::communicator(
-      build(find_backend(registry(), invitation.backend), std::move(host), options), attempt.options);
+      build(find_backend(registry(), invitation.backend), std::move(host), options),
+      attempt.options);
 }
 
 // Newcomers get the least numbers that are free, so a replacement gets that of the rank that died.
@@ -115,7 +118,8 @@ class Growth {
 
   void check_arguments() {
     if (at_least_ < 0) reject("at_least is {}, and must not be negative", at_least_);
-    if (backend_.name() == "nvshmem") throw Error(Code::unsupported, "NVSHMEM cannot take in ranks");
+    if (backend_.name() == "nvshmem")
+      throw Error(Code::unsupported, "NVSHMEM cannot take in ranks");
     if (store_) return;
     if (!engine_.job_store) engine_.job_store = open_job_store();
     store_ = engine_.job_store;
@@ -160,6 +164,8 @@ Communicator abi2::join(std::shared_ptr<Store> store, const Options& options) {
   return form_grown(store, await_invitation(*store, resolved), resolved, [] { return false; });
 }
 
-Communicator abi2::join(const Options& options) { return join(internal::open_job_store(), options); }
+Communicator abi2::join(const Options& options) {
+  return join(internal::open_job_store(), options);
+}
 
 }  // namespace unisono

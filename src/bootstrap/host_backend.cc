@@ -54,7 +54,8 @@ void HostBackend::run_traced(const Call& call, const Tracer& tracer) {
 }
 
 void HostBackend::prepare(Plan& plan) {
-  if (network_ || member_.tracer() != nullptr || !prepare_plan(team_, plan)) return Backend::prepare(plan);
+  if (network_ || member_.tracer() != nullptr || !prepare_plan(team_, plan))
+    return Backend::prepare(plan);
   plan.run = [](Backend& backend, Plan& own, const void* in, void* out) {
     auto& self = static_cast<HostBackend&>(backend);
     const Team::InCall in_call(self.team_, Collective::all_reduce);

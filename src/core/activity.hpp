@@ -66,12 +66,13 @@ struct Activity {
   // `calls` is the number of collectives, which the rank publishes anyway.
   Statistics totals(uint64_t calls) const {
     using std::chrono::nanoseconds;
-    return {calls,
-            transfers.count.get() + stream_transfers.count.get(),
-            collective_bytes.get() + transfers.bytes.get() + stream_transfers.bytes.get(),
-            last_arrivals.get(),
-            nanoseconds(waited_nanos),
-            joined_at != 0 ? Clock::now().time_since_epoch() - nanoseconds(joined_at) : nanoseconds()};
+    return {
+        calls,
+        transfers.count.get() + stream_transfers.count.get(),
+        collective_bytes.get() + transfers.bytes.get() + stream_transfers.bytes.get(),
+        last_arrivals.get(),
+        nanoseconds(waited_nanos),
+        joined_at != 0 ? Clock::now().time_since_epoch() - nanoseconds(joined_at) : nanoseconds()};
   }
 
   Counter collective_bytes;

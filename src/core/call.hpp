@@ -169,7 +169,9 @@ struct Call {
   size_t block_bytes() const { return count * size_of(dtype); }
   // The unit that a reduction cannot cut, and the longest run of them within `bytes`. Every length
   // that the algorithms use is a multiple of all built-in types.
-  size_t element_bytes() const { return custom != nullptr ? custom->element_bytes : size_of(dtype); }
+  size_t element_bytes() const {
+    return custom != nullptr ? custom->element_bytes : size_of(dtype);
+  }
   size_t whole_elements(size_t bytes) const {
     return custom != nullptr ? bytes - (bytes % custom->element_bytes) : bytes;
   }

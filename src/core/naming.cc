@@ -30,7 +30,8 @@ void check_job_ranks(const Options& options, int size) {
 void name_after(const Options& parent, std::span<const int> parent_ranks, std::string_view how,
                 Options& options) {
   if (options.name.empty())
-    options.name = fmt::format("{}{}{}", parent.name, parent.name.empty() || how.empty() ? "" : "/", how);
+    options.name =
+        fmt::format("{}{}{}", parent.name, parent.name.empty() || how.empty() ? "" : "/", how);
   options.job_ranks.clear();
   for (const int rank : parent_ranks) options.job_ranks.push_back(job_rank_of(parent, rank));
 }

@@ -52,10 +52,11 @@ std::optional<Error> SupervisedWait::check_deadline(Describe describe) {
   const Absence absence = describe();
   if (absence.ranks.empty() && absence.other.empty())
     return std::nullopt;  // the awaited ranks have just arrived
-  const std::string text =
-      fmt::format("{}: {} waited {} for {}{}{}", absence.call, rank_ == kNewcomer ? "the newcomer" : fmt::format("rank {}", rank_), format_duration(waited),
-                  absence.other.empty() ? name_ranks(absence.ranks) : std::string(absence.other),
-                  absence.detail.empty() ? "" : "; ", absence.detail);
+  const std::string text = fmt::format(
+      "{}: {} waited {} for {}{}{}", absence.call,
+      rank_ == kNewcomer ? "the newcomer" : fmt::format("rank {}", rank_), format_duration(waited),
+      absence.other.empty() ? name_ranks(absence.ranks) : std::string(absence.other),
+      absence.detail.empty() ? "" : "; ", absence.detail);
   const std::string note = group_note(*options_, rank_, absence.ranks);
   if (expired) {
     return Error(Code::timeout, text + ". If that is only slowness, raise the time-out" + note,

@@ -1,8 +1,8 @@
-// The file in which a process records its calls under UNISONO_TRACE. It is a ring of records, mapped
-// into memory, so it is bounded, and complete however the process ends.
+// The file in which a process records its calls under UNISONO_TRACE. It is a ring of records,
+// mapped into memory, so it is bounded, and complete however the process ends.
 //
-// Users keep these files. A change to the layout needs a new version, and `unisono trace` must go on
-// reading the old ones.
+// Users keep these files. A change to the layout needs a new version, and `unisono trace` must go
+// on reading the old ones.
 #pragma once
 
 #include <array>

@@ -22,9 +22,10 @@ struct CustomTree {
     const size_t left = parts.empty() ? std::bit_floor(sources.size() - 1) : parts_on_left(parts);
     const size_t left_parts = std::min(left, parts.size());
     std::array<CustomTile, 2> halves;
-    custom.combine(value_of(parts.first(left_parts), sources.first(left), halves[0].bytes.data()),
-                   value_of(parts.subspan(left_parts), sources.subspan(left), halves[1].bytes.data()),
-                   out, count);
+    custom.combine(
+        value_of(parts.first(left_parts), sources.first(left), halves[0].bytes.data()),
+        value_of(parts.subspan(left_parts), sources.subspan(left), halves[1].bytes.data()), out,
+        count);
     return out;
   }
 

@@ -152,17 +152,19 @@ class MismatchSearch {
 
   void check_labels() {
     require_same_name(hash_label(call_.label),
-                      call_.label.empty() ? "no label"
-                                          : "the label " + quote(call_.label, NamedHash::kMostShown));
+                      call_.label.empty()
+                          ? "no label"
+                          : "the label " + quote(call_.label, NamedHash::kMostShown));
   }
 
   void check_custom_ops() {
     const CustomOp* custom = call_.custom;
     if (custom == nullptr)
-      return require_same_name(static_cast<uint64_t>(call_.op), fmt::format("op {}", to_string(call_.op)));
-    require_same_name(custom->hash,
-                      fmt::format("the reduction {} of {}-byte elements",
-                                  quote(custom->name, NamedHash::kMostShown), custom->element_bytes));
+      return require_same_name(static_cast<uint64_t>(call_.op),
+                               fmt::format("op {}", to_string(call_.op)));
+    require_same_name(custom->hash, fmt::format("the reduction {} of {}-byte elements",
+                                                quote(custom->name, NamedHash::kMostShown),
+                                                custom->element_bytes));
   }
 
   // A rank that passes only default-constructed buffers is left out of the comparison of dtypes.

@@ -125,7 +125,8 @@ class alignas(kLinePair) Team {
 
   // Counts the current call, once, as `weight` calls to which this rank was the last to arrive.
   void count_last_arrival(uint64_t weight = 1) {
-    if (std::exchange(last_arrival_, calls_) != calls_) member_.activity().last_arrivals.add(weight);
+    if (std::exchange(last_arrival_, calls_) != calls_)
+      member_.activity().last_arrivals.add(weight);
   }
 
   // The current call's name in messages, such as "all_reduce #41".

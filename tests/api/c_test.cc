@@ -46,7 +46,8 @@ void expect_connects(const std::function<unisono_status(int, unisono_comm**)>& c
 
 TEST(C, AnOpOfYourOwnAndStatistics) {
   run_pair([](unisono_comm* comm, int rank) {
-    const auto subtract = [](void* status, const void* left, const void* right, void* out, size_t /*one*/) {
+    const auto subtract = [](void* status, const void* left, const void* right, void* out,
+                             size_t /*one*/) {
       *static_cast<int*>(out) = *static_cast<const int*>(left) - *static_cast<const int*>(right);
       return *static_cast<int*>(status);
     };
@@ -62,7 +63,8 @@ TEST(C, AnOpOfYourOwnAndStatistics) {
     EXPECT_EQ(total, 4U);
     EXPECT_EQ(unisono_get_statistic(comm, 6, &total), UNISONO_INVALID_ARGUMENT);
     status = 9;
-    EXPECT_EQ(unisono_all_reduce(comm, &value, &value, 1, UNISONO_I32, op, nullptr, nullptr), UNISONO_ABORTED);
+    EXPECT_EQ(unisono_all_reduce(comm, &value, &value, 1, UNISONO_I32, op, nullptr, nullptr),
+              UNISONO_ABORTED);
     EXPECT_THAT(unisono_last_error(), HasSubstr("'minus' threw: the status 9"));
     unisono_op_destroy(op);
   });
@@ -82,7 +84,8 @@ TEST(C, GrowsANamedGroup) {
   EXPECT_OK(unisono_grow(first, 0, store, &none));
   EXPECT_EQ(none, nullptr);
   expect_connects([&](int rank, unisono_comm** comm) {
-    const unisono_status status = rank == 0 ? unisono_grow(first, 1, store, comm) : unisono_join(store, nullptr, comm);
+    const unisono_status status =
+        rank == 0 ? unisono_grow(first, 1, store, comm) : unisono_join(store, nullptr, comm);
     EXPECT_STREQ(unisono_name(*comm), "dp");
     EXPECT_EQ(unisono_job_rank(*comm), rank == 0 ? 4 : 0);
     return status;

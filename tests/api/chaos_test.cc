@@ -1,6 +1,6 @@
 // Random calls under random kills, stops, delays and aborts. Every call must give the right result
-// or one of the contract's errors, after which the ranks shrink and go on. Newcomers join meanwhile,
-// and are struck too. scripts/chaos runs it longer.
+// or one of the contract's errors, after which the ranks shrink and go on. Newcomers join
+// meanwhile, and are struck too. scripts/chaos runs it longer.
 //
 // The seed fixes the layouts, the calls and the faults, but not where in a call each fault lands.
 
@@ -59,7 +59,8 @@ class Player {
         own_dice_(seed + bit_) {}
 
   void start(int size) {
-    comm_ = connect(store_, number_, size, test_options()).split(0, 0, {.timeout = 10 * kChaosTimeout});
+    comm_ =
+        connect(store_, number_, size, test_options()).split(0, 0, {.timeout = 10 * kChaosTimeout});
     members_.resize(size);
     std::iota(members_.begin(), members_.end(), 0);
     run();
@@ -74,8 +75,8 @@ class Player {
   }
 
  private:
-  // The ranks of a new group learn who is in it. A rank on which that fails leaves the job, since it
-  // cannot tell which group the others go on with.
+  // The ranks of a new group learn who is in it. A rank on which that fails leaves the job, since
+  // it cannot tell which group the others go on with.
   void adopt(Communicator grown) {
     const std::array own{static_cast<uint64_t>(number_), generation_};
     std::vector<uint64_t> all(2UL * grown.size());
@@ -289,8 +290,8 @@ void run_jobs(const Hosts* hosts, int faults) {
        (std::cmp_less(toll.faults(), faults) || std::cmp_less(toll.calls, calls));
        ++seed)
     run_job(seed, hosts, hosts != nullptr ? 600 : calls != 0 ? 400 : 60, toll);
-  fmt::print("{} jobs, {} kills, {} stops, {} aborts, {} shrinks, {} grows, {} right calls\n", toll.jobs,
-             toll.kills, toll.stops, toll.aborts, toll.shrinks, toll.grows, toll.calls);
+  fmt::print("{} jobs, {} kills, {} stops, {} aborts, {} shrinks, {} grows, {} right calls\n",
+             toll.jobs, toll.kills, toll.stops, toll.aborts, toll.shrinks, toll.grows, toll.calls);
   EXPECT_GT(toll.calls, 0U);
 }
 

@@ -14,7 +14,9 @@ TEST_P(Names, AndJobRanksFollowSplitsAndShrinks) {
   Options options = test_options();
   options.name = "world";
   const Gate compared;
-  run(4, [&](Communicator& world) {
+  run(
+      4,
+      [&](Communicator& world) {
         Communicator half = world.split(world.rank() / 2, -world.rank());
         const std::string name = "world/split " + std::to_string(world.rank() / 2);
         EXPECT_EQ(half.name(), name);
@@ -28,16 +30,19 @@ TEST_P(Names, AndJobRanksFollowSplitsAndShrinks) {
         compared.open();
         compared.await(2);
         if (half.rank() == 0) return void(half = {});
-        EXPECT_FAILS(half.barrier(), Code::peer_lost, {0}, {"in the job, rank 0 is 3, rank 1 is 2]"});
+        EXPECT_FAILS(half.barrier(), Code::peer_lost, {0},
+                     {"in the job, rank 0 is 3, rank 1 is 2]"});
         const Communicator alone = half.shrink();
         EXPECT_EQ(std::pair(alone.name(), alone.job_rank()), std::pair(name, 2));
-      }, options);
+      },
+      options);
 }
 
 TEST(Name, AndJobRanksEndAMessageOnlyIfTheySaySomething) {
   const auto message_with = [](Options options) {
     options.timeout = 10ms;
-    return std::string(internal::caught([&] { in_process(2, options)[0].barrier(); }).value().what());
+    return std::string(
+        internal::caught([&] { in_process(2, options)[0].barrier(); }).value().what());
   };
   EXPECT_THAT(message_with({}), testing::EndsWith("raise the time-out"));
   EXPECT_THAT(message_with({.name = "a\n{}"}), testing::EndsWith("time-out [group 'a\\x0a{}']"));
@@ -63,7 +68,8 @@ TEST_P(Totals, CountCallsBytesAndWhoWasLast) {
       } else {
         arrived.open();
       }
-      step % 2 == 0 ? comm.all_reduce({values.data(), 2}) : comm.all_gather(Buffer(values).slice(2UL * comm.rank(), 2), values);
+      step % 2 == 0 ? comm.all_reduce({values.data(), 2})
+                    : comm.all_gather(Buffer(values).slice(2UL * comm.rank(), 2), values);
     }
     if (comm.rank() == 0) comm.send(values, 2);
     if (comm.rank() == 2) comm.recv(values, 0, async).wait();

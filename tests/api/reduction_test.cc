@@ -14,7 +14,8 @@ template <size_t kWords>
 struct Digest {
   static Digest of(int rank, size_t index) {
     Digest leaf;
-    for (size_t word = 0; word < kWords; ++word) leaf.words.at(word) = (rank * 7919) + (index * 31) + word + 1;
+    for (size_t word = 0; word < kWords; ++word)
+      leaf.words.at(word) = (rank * 7919) + (index * 31) + word + 1;
     return leaf;
   }
 
@@ -22,14 +23,16 @@ struct Digest {
     EXPECT_NE(left, Digest()) << "padding";
     Digest node;
     for (size_t word = 0; word < kWords; ++word)
-      node.words.at(word) = (left.words.at(word) * 3) + (right.words.at((word + 1) % kWords) * 5) + 1;
+      node.words.at(word) =
+          (left.words.at(word) * 3) + (right.words.at((word + 1) % kWords) * 5) + 1;
     return node;
   }
 
   static Digest tree(int first, unsigned count, size_t index) {
     if (count == 1) return of(first, index);
     const unsigned left = std::bit_floor(count - 1);
-    return combine(tree(first, left, index), tree(first + static_cast<int>(left), count - left, index));
+    return combine(tree(first, left, index),
+                   tree(first + static_cast<int>(left), count - left, index));
   }
 
   bool operator==(const Digest&) const = default;
@@ -74,7 +77,8 @@ void check_every_reduction(Communicator& comm, size_t count) {
   const size_t longest = out.size();
   std::vector<ConstBuffer> blocks;
   for (size_t rank = 0; std::cmp_less(rank, comm.size()); ++rank)
-    blocks.emplace_back(as_buffer(in).slice(rank * longest * sizeof(T), (longest - std::min(rank, longest)) * sizeof(T)));
+    blocks.emplace_back(as_buffer(in).slice(rank * longest * sizeof(T),
+                                            (longest - std::min(rank, longest)) * sizeof(T)));
   out.resize(blocks[comm.rank()].bytes() / sizeof(T));
   comm.reduce_scatter(blocks, as_buffer(out), op);
   expect_trees(out, longest * comm.rank());
@@ -127,12 +131,16 @@ TEST_P(OwnReduction, IsComparedByNameAndSize) {
     std::vector<int> values(6, 1);
     const auto unless_last = [&](Op usual, Op last) { return comm.rank() == 2 ? last : usual; };
     EXPECT_FAILS(comm.all_reduce(values, unless_last(sum, odd)), Code::mismatch, {2},
-                 {"rank 2 passed the reduction 'odd' of 4-byte elements, ranks 0 and 1 passed the reduction 'sum'"});
+                 {"rank 2 passed the reduction 'odd' of 4-byte elements, ranks 0 and 1 passed the "
+                  "reduction 'sum'"});
     EXPECT_FAILS(comm.all_reduce(values, unless_last(sum, wide)), Code::mismatch, {2}, {"8-byte"});
-    EXPECT_FAILS(comm.all_reduce(values, unless_last(sum, Op::sum)), Code::mismatch, {2}, {"rank 2 passed op sum"});
-    EXPECT_FAILS(comm.all_reduce({values.data(), 3}, wide), Code::invalid_argument, {0, 1, 2}, {"12 bytes"});
+    EXPECT_FAILS(comm.all_reduce(values, unless_last(sum, Op::sum)), Code::mismatch, {2},
+                 {"rank 2 passed op sum"});
+    EXPECT_FAILS(comm.all_reduce({values.data(), 3}, wide), Code::invalid_argument, {0, 1, 2},
+                 {"12 bytes"});
     const Op destroyed = Reduction("gone", 4, never);
-    EXPECT_FAILS(comm.all_reduce(values, unless_last(sum, destroyed)), Code::invalid_argument, {2}, {"destroyed"});
+    EXPECT_FAILS(comm.all_reduce(values, unless_last(sum, destroyed)), Code::invalid_argument, {2},
+                 {"destroyed"});
     comm.all_reduce(values, sum);
     EXPECT_EQ(values, std::vector<int>(6, 3));
   });
@@ -155,7 +163,8 @@ TEST_P(OwnReduction, ThatThrowsFailsTheCommunicatorAndNamesTheRank) {
 TEST(OwnReductionOf, AnAsyncCallOutlivesItsObject) {
   auto group = in_process(2, test_options());
   std::array<std::array<int, 1>, 2> values{{{7}, {3}}};
-  const Future first = group[0].all_reduce(values[0], Reduction::of<int>("minus", std::minus()), async);
+  const Future first =
+      group[0].all_reduce(values[0], Reduction::of<int>("minus", std::minus()), async);
   group[1].all_reduce(values[1], Reduction::of<int>("minus", std::minus()));
   first.wait();
   EXPECT_EQ(std::pair(values[0][0], values[1][0]), std::pair(4, 4));

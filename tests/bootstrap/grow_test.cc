@@ -50,7 +50,8 @@ TEST(Growing, GivesAReplacementTheNumberOfTheRankThatDied) {
   const StartingLine ready;
   run_ranks(Placement::processes, 4, [&](int index) {
     const auto store = file_store(folder.path);
-    Communicator comm = index < 3 ? connect(store, index, 3, test_options()) : join(store, test_options());
+    Communicator comm =
+        index < 3 ? connect(store, index, 3, test_options()) : join(store, test_options());
     if (index < 3) {
       ready.await(3);
       if (index == 0) die();
@@ -66,7 +67,8 @@ TEST(Growing, GivesAReplacementTheNumberOfTheRankThatDied) {
 
 TEST(Growing, IgnoresTheRequestOfANewcomerThatHasGivenUp) {
   const auto store = memory_store();
-  EXPECT_FAILS(join(store, {.timeout = 20ms}), Code::timeout, {}, {"the newcomer waited", "grow()"});
+  EXPECT_FAILS(join(store, {.timeout = 20ms}), Code::timeout, {},
+               {"the newcomer waited", "grow()"});
   run_group(Placement::threads, 2, [&](Communicator& comm) {
     EXPECT_FALSE(comm.grow(0, store));
     expect_usable(comm);
@@ -97,7 +99,8 @@ TEST(Growing, ThatFailsLeavesTheOldGroupAsItWas) {
   const StartingLine ready;
   run_ranks(Placement::processes, 3, [&](int index) {
     const auto store = file_store(folder.path);
-    if (index == 2) return alone.await(2), void(join(std::make_shared<FatalStore>(store), test_options()));
+    if (index == 2)
+      return alone.await(2), void(join(std::make_shared<FatalStore>(store), test_options()));
     Communicator comm = connect(store, index, 2, test_options());
     ready.await(2);
     comm = comm.split(0, 0, {.timeout = 2s});

@@ -251,7 +251,8 @@ TEST_P(GpuBackends, PublishTheirWaitsAndTotals) {
 
 TEST_P(GpuBackends, RefuseAReductionOfYourOwnOnAStream) {
   run_on_gpus({.backend = GetParam(), .ranks = 1}, [](const GpuRank& own) {
-    EXPECT_FAILS(own.comm.all_reduce(own.gpu.at(0, 1, DType::i32), Reduction::of<int>("sum", std::plus()), own.executor()),
+    EXPECT_FAILS(own.comm.all_reduce(own.gpu.at(0, 1, DType::i32),
+                                     Reduction::of<int>("sum", std::plus()), own.executor()),
                  Code::unsupported, {0}, {"only on host memory"});
   });
 }

@@ -71,7 +71,9 @@ for call in range(1, 119):
             os.kill(rank["pid"], signal.SIGSTOP)
         group_with_verdict(pid, verdict + " and whose process is stopped")
         table = run("unisono", "inspect")
-        assert re.search(rf" 2 +2 +{group['ranks'][2]['pid']} +stopped +after all_reduce #117", table)
+        assert re.search(
+            rf" 2 +2 +{group['ranks'][2]['pid']} +stopped +after all_reduce #117", table
+        )
         assert "PAYLOAD" not in table
 
 
@@ -122,7 +124,9 @@ def test_it_finds_a_stuck_connect_by_the_pid_of_any_rank(tmp_path):
         verdict = "ranks 0 and 1 have waited .* in connect for rank 2, which has not connected"
         second = group_with_verdict(pid, verdict)["ranks"][1]["pid"]
         os.kill(second, signal.SIGSTOP)
-        assert re.search(rf" 1 +1 +{second} +stopped .*\n.* absent", run("unisono", "inspect", second))
+        assert re.search(
+            rf" 1 +1 +{second} +stopped .*\n.* absent", run("unisono", "inspect", second)
+        )
 
 
 def test_it_shows_only_what_it_is_asked_for():
@@ -181,12 +185,16 @@ def test_it_finds_a_deadlock_across_groups():
 def test_a_standing_receive_is_no_wait():
     code = "standing = comm.recv(bytearray(1), 1 - r, async_op=True, timeout=float('inf'))\n"
     with job(2, code + "r or comm.barrier()\ntime.sleep(600)") as pid:
-        job_with_verdict(pid, "rank 0 has waited [^0]* s in barrier #1 for rank 1, which has made no call")
+        job_with_verdict(
+            pid, "rank 0 has waited [^0]* s in barrier #1 for rank 1, which has made no call"
+        )
 
 
 def test_it_finds_a_straggler_that_makes_others_late_too():
     code = "while True:\n  time.sleep(0.06 if r == 3 else 0.02); tp.barrier(); dp.barrier()"
-    verdict = r"rank 3 was last in \d+% of calls of group '..', and the others waited \d+% of the time"
+    verdict = (
+        r"rank 3 was last in \d+% of calls of group '..', and the others waited \d+% of the time"
+    )
     with job(4, GRID + code) as pid:
         assert job_with_verdict(pid, verdict)["at_fault"] == [3]
         command = "unisono", "inspect", str(pid), "--watch", "--interval", "1.5s", "--json"
@@ -201,7 +209,11 @@ def test_it_finds_a_straggler_that_makes_others_late_too():
 def test_programs_read_names_and_totals():
     (comm,) = unisono.in_process(1, name="job", job_ranks=[5])
     part = comm.split(2)
-    assert (part.name, part.split(0).name, part.job_rank) == ("job/split 2", "job/split 2/split 0", 5)
+    assert (part.name, part.split(0).name, part.job_rank) == (
+        "job/split 2",
+        "job/split 2/split 0",
+        5,
+    )
     before = comm.statistics()
     comm.all_reduce(bytearray(12))
     after = comm.statistics()

@@ -132,8 +132,8 @@ void merge_json(const std::string& path, Survey& into) {
     }
   });
   if (error) {
-    internal::reject("{} is not the output of `unisono inspect --json`, of 0.2.0 or later: {}", path,
-                     error->what());
+    internal::reject("{} is not the output of `unisono inspect --json`, of 0.2.0 or later: {}",
+                     path, error->what());
   }
 }
 

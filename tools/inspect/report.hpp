@@ -53,7 +53,7 @@ struct GroupReport {
   // Its name in quotes, or else its size.
   std::string title() const;
 
-  int size = 0;  // including the ranks on other hosts
+  int size = 0;         // including the ranks on other hosts
   std::string id = {};  // empty early in connect
   std::string name = {};
   std::vector<RankReport> ranks = {};  // ascending

@@ -99,8 +99,9 @@ struct ThisHost {
     std::string boot;
     std::ifstream("/proc/sys/kernel/random/boot_id") >> boot;
     std::error_code ignored;
-    id = fmt::format("{:016x}", public_id(digest(
-                                    boot + fs::read_symlink("/proc/self/ns/pid", ignored).string())));
+    id = fmt::format(
+        "{:016x}",
+        public_id(digest(boot + fs::read_symlink("/proc/self/ns/pid", ignored).string())));
   }
 
   std::string name;
@@ -112,7 +113,10 @@ void add_wait(const PublishedWait& wait, WaitReport::Kind kind, RankReport& repo
   const std::vector<char> name(wait.name.begin(), wait.name.end());
   const auto peers =
       std::span(wait.peers).first(std::min<size_t>(wait.peer_count, wait.peers.size()));
-  report.waits.push_back({kind, read_text(name), Millis(ticks() - wait.since), wait.sequence,
+  report.waits.push_back({kind,
+                          read_text(name),
+                          Millis(ticks() - wait.since),
+                          wait.sequence,
                           {peers.begin(), peers.end()}});
 }
 
@@ -136,7 +140,7 @@ void find_waits(const RankState& state, const Header& header, RankReport& report
   add_wait(state.activity.for_signal, Kind::transfer, report);
   if (is_in_call || state.is_blocked())
     report.totals.waited += report.longest_wait().value_or(Millis(0));
-  report.doing = is_in_call                                   ? Doing::collective
+  report.doing = is_in_call                                    ? Doing::collective
                  : state.is_blocked() || !report.waits.empty() ? Doing::transfer
                  : state.activity.for_stream.since != 0        ? Doing::stream
                                                                : Doing::nothing;

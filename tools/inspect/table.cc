@@ -44,11 +44,12 @@ void print_group(const GroupReport& group, bool with_hosts) {
   for (const RankReport& rank : group.ranks) {
     const Statistics& totals = rank.totals;
     const std::optional<internal::Millis> waited = rank.longest_wait();
-    fmt::print(kRow, rank.rank, rank.job_rank, rank.pid ? std::to_string(*rank.pid) : "-",
-               rank.state(), name_call_of(rank), waited ? internal::format_duration(*waited) : "-",
-               per_second(totals.calls + totals.transfers, totals), per_second(totals.bytes, totals),
-               fmt::format("{:.0f}%", 100 * waiting_share(totals)),
-               fmt::format("{:.0f}%", 100 * last_share(totals)), with_hosts ? "  " + rank.host : "");
+    fmt::print(
+        kRow, rank.rank, rank.job_rank, rank.pid ? std::to_string(*rank.pid) : "-", rank.state(),
+        name_call_of(rank), waited ? internal::format_duration(*waited) : "-",
+        per_second(totals.calls + totals.transfers, totals), per_second(totals.bytes, totals),
+        fmt::format("{:.0f}%", 100 * waiting_share(totals)),
+        fmt::format("{:.0f}%", 100 * last_share(totals)), with_hosts ? "  " + rank.host : "");
   }
 }
 

@@ -31,7 +31,8 @@ class Wording {
     const auto failed = std::ranges::find_if(
         groups_, [](const GroupReport* group) { return group->failure.has_value(); });
     if (failed != groups_.end()) {
-      add(fmt::format("{} has failed: {}", groups_.size() > 1 ? (*failed)->title() : "the communicator",
+      add(fmt::format("{} has failed: {}",
+                      groups_.size() > 1 ? (*failed)->title() : "the communicator",
                       (*failed)->failure.value_or("")));
     }
     if (clauses_ == 0) tell_straggler();
@@ -48,7 +49,8 @@ class Wording {
 
   void add(const std::string& clause) {
     if (clauses_ <= kMostClauses)
-      verdict_.text += (clauses_ == 0 ? "" : "; ") + (clauses_ < kMostClauses ? clause : "and more");
+      verdict_.text +=
+          (clauses_ == 0 ? "" : "; ") + (clauses_ < kMostClauses ? clause : "and more");
     ++clauses_;
   }
 
@@ -103,9 +105,10 @@ class Wording {
     if (rank.life == Life::absent) return ", which has not connected";
     std::string text;
     if (wait.kind == Kind::collective) {
-      text = rank.sequence == 0               ? ", which has made no call"
-             : rank.sequence >= wait.sequence ? ", which has begun it"
-                                              : fmt::format(", whose last call was #{}", rank.sequence);
+      text = rank.sequence == 0 ? ", which has made no call"
+             : rank.sequence >= wait.sequence
+                 ? ", which has begun it"
+                 : fmt::format(", whose last call was #{}", rank.sequence);
     }
     const char* joint = text.empty() ? ", " : " and ";
     if (rank.life == Life::stopped) return text + joint + "whose process is stopped";
@@ -160,7 +163,8 @@ class Wording {
       if (last.needs_any || !graph_.nodes[node].waits.empty() || !blamed_.insert(node).second)
         continue;
       ends.push_back(node);
-      whom += (whom.empty() ? "" : ", and for ") + names({node}) + describe_end(*rank, *last.report);
+      whom +=
+          (whom.empty() ? "" : ", and for ") + names({node}) + describe_end(*rank, *last.report);
     }
     if (ends.size() > kMostClauses) whom = names(ends);
     const auto is_same = [&](const Wait* other) { return other->is_same_call(last); };
@@ -249,7 +253,8 @@ Verdict verdict_on(const GroupReport& group) {
 
 bool has_news(const GroupReport& group) {
   const auto stands_out = [&](const RankReport& rank) {
-    const bool is_ill = rank.life == RankReport::Life::stopped || rank.life == RankReport::Life::dead;
+    const bool is_ill =
+        rank.life == RankReport::Life::stopped || rank.life == RankReport::Life::dead;
     return (is_ill && group.size > 1) || std::ranges::any_of(rank.waits, &WaitReport::is_notable);
   };
   return group.failure || find_straggler(group) || std::ranges::any_of(group.ranks, stands_out);

@@ -14,7 +14,8 @@ bool holds_up(const RankReport& rank, const WaitReport& wait) {
       return rank.is_alive() && std::ranges::count(rank.waits, wait.kind, &WaitReport::kind) == 0;
     default:
       if (wait.sequence == 0) return std::ranges::count(wait.peers, rank.rank) != 0;
-      return (wait.kind == WaitReport::Kind::stream ? rank.enqueued : rank.sequence) < wait.sequence;
+      return (wait.kind == WaitReport::Kind::stream ? rank.enqueued : rank.sequence) <
+             wait.sequence;
   }
 }
 
@@ -54,7 +55,8 @@ WaitGraph::WaitGraph(std::span<const GroupReport* const> groups, bool as_job) {
   std::ranges::stable_sort(waits, std::greater(), [](const Wait& it) { return it.report->waited; });
   for (size_t index = 0; index < waits.size(); ++index) {
     nodes[waits[index].node].waits.push_back(index);
-    for (const Target& target : waits[index].targets) nodes[target.node].awaited_in.push_back(index);
+    for (const Target& target : waits[index].targets)
+      nodes[target.node].awaited_in.push_back(index);
   }
 }
 
@@ -120,7 +122,8 @@ std::vector<size_t> WaitGraph::find_deadlock() const {
   for (size_t node = std::find(is_free.begin(), is_free.end(), false) - is_free.begin();
        node < nodes.size();) {
     const size_t wait = nodes[node].waits[0];
-    if (const auto seen = std::ranges::find(path, wait); seen != path.end()) return {seen, path.end()};
+    if (const auto seen = std::ranges::find(path, wait); seen != path.end())
+      return {seen, path.end()};
     path.push_back(wait);
     node = std::ranges::find_if_not(waits[wait].targets, is_target_free)->node;
   }

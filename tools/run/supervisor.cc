@@ -127,7 +127,8 @@ class Supervisor {
                              shares_.empty() ? nullptr : &shares_[local],
                              {rank == 0 ? -1 : nothing.get(), slot.out.get(), slot.err.get()}});
     if (pid < 0) {
-      say(fmt::format("cannot run '{}': {}", job_.command[0], std::generic_category().message(-pid)));
+      say(fmt::format("cannot run '{}': {}", job_.command[0],
+                      std::generic_category().message(-pid)));
       return -pid;
     }
     running_[pid] = rank;
@@ -136,7 +137,8 @@ class Supervisor {
 
   // A rank is not restarted if the job is ending, or if there is nobody left for it to join.
   bool restart(int rank, int status) {
-    if (restarts_ == job_.max_restarts || is_ending_ || grace_ || (running_.empty() && job_.nodes == 1))
+    if (restarts_ == job_.max_restarts || is_ending_ || grace_ ||
+        (running_.empty() && job_.nodes == 1))
       return false;
     say(name_end(rank, status) + "; starting it again");
     ++restarts_;

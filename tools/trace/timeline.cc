@@ -86,7 +86,8 @@ class TimelineWriter {
   }
 
   void describe(const char* what, int process, int thread, const char* key, const Json& value) {
-    emit({{"ph", "M"}, {"name", what}, {"pid", process}, {"tid", thread}, {"args", {{key, value}}}});
+    emit(
+        {{"ph", "M"}, {"name", what}, {"pid", process}, {"tid", thread}, {"args", {{key, value}}}});
   }
 
   int lane_for(const TraceRecord& record, int64_t end, Rank& rank) {

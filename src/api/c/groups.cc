@@ -216,7 +216,10 @@ unisono_status unisono_get_statistic(const unisono_comm* comm, unisono_statistic
                                      uint64_t* value) {
   return guarded([&] {
     const Statistics all = comm_of(comm).statistics();
-    const std::array values{all.calls, all.transfers, all.bytes, all.last_arrivals,
+    const std::array values{all.calls,
+                            all.transfers,
+                            all.bytes,
+                            all.last_arrivals,
                             static_cast<uint64_t>(all.waited.count()),
                             static_cast<uint64_t>(all.elapsed.count())};
     if (which < 0 || which >= std::ssize(values)) reject("the statistic {} is unknown", which);

@@ -49,7 +49,7 @@ class Watchdog {
     CUevent begun = nullptr;  // recorded before the call; null for a collective
     CUevent ended = nullptr;  // recorded after the call; null until that is enqueued
     std::optional<SupervisedWait> wait = {};  // starts when the call is the oldest of its stream
-    int64_t due_since = 0;  // the start of `wait`, from ticks()
+    int64_t due_since = 0;                    // the start of `wait`, from ticks()
     std::optional<Deadline> grace = {};  // starts when a rank that the call needs is found gone
   };
   using CallQueue = std::list<Pending>;

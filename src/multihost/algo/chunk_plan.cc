@@ -76,8 +76,9 @@ bool ChunkPlan::fits() const {
   });
 }
 
-// A ring needs a turn for each chunk that may use it at once. That is `depth_` chunks for each phase
-// on the network that reads it, and one for each step of Pipeline::run() that writes or reads it.
+// A ring needs a turn for each chunk that may use it at once. That is `depth_` chunks for each
+// phase on the network that reads it, and one for each step of Pipeline::run() that writes or reads
+// it.
 ChunkPlan::Layout ChunkPlan::layout(HostSize host) const {
   Layout layout;
   const auto add = [&](size_t lanes, size_t turns, size_t bytes) {
@@ -85,7 +86,9 @@ ChunkPlan::Layout ChunkPlan::layout(HostSize host) const {
     layout.bytes += lanes * turns * ring.bytes;
     return ring;
   };
-  const size_t wide = !shape_.reduces ? 0 : call_.custom != nullptr ? element_ : size_of(accumulator_of(call_.dtype));
+  const size_t wide = !shape_.reduces           ? 0
+                      : call_.custom != nullptr ? element_
+                                                : size_of(accumulator_of(call_.dtype));
   const size_t count = slices_ * slice_count_;
   const size_t result_phases = phases_.size() - (shape_.reduces ? tree_.top_level() : 0);
   const size_t stages = is_direct(host.ranks) ? 0 : 1;

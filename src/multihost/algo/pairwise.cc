@@ -26,8 +26,9 @@ void run_pairwise(NetContext& net, Mailbox& mailbox, const Call& call, size_t lo
   const int ranks = net.map().ranks();
   const bool has_one_input = !call.shape().in.per_rank;
   const size_t chunk = std::min(longest, kBatchBytes);
-  const size_t steps_at_once =
-      call.collective == Collective::permute ? ranks : std::min(kBatchBytes / chunk, kMostStepsAtOnce);
+  const size_t steps_at_once = call.collective == Collective::permute
+                                   ? ranks
+                                   : std::min(kBatchBytes / chunk, kMostStepsAtOnce);
   std::byte* aside = net.staging().pipeline_memory() + (net.local_rank() * kPipelineBytes);
   std::vector<Transfer> local;
   uint64_t earlier_batches = 0;

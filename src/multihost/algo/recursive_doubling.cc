@@ -86,9 +86,14 @@ void RecursiveDoubling::write_own(const Call& call, std::byte* to) const {
   const size_t stride = call.block_bytes();
   const int blocks = call.shape().in.per_rank ? net_.map().ranks() : 1;
   const size_t bytes = stride * (blocks - (omits_own_block(call) ? 1 : 0));
-  const bool carries_input = stride <= kSummaryBytes && fits(call, bytes) && !(call.custom != nullptr && call.in.list);
-  new (to) SummaryHeader{descriptor_of(call), sizeof(SummaryHeader), call.refusal == nullptr,
-                         carries_input, stay_, call.custom != nullptr ? call.custom->hash : 0};
+  const bool carries_input =
+      stride <= kSummaryBytes && fits(call, bytes) && !(call.custom != nullptr && call.in.list);
+  new (to) SummaryHeader{descriptor_of(call),
+                         sizeof(SummaryHeader),
+                         call.refusal == nullptr,
+                         carries_input,
+                         stay_,
+                         call.custom != nullptr ? call.custom->hash : 0};
   if (!carries_input || stride == 0 || (call.shape().in.root_only && call.root != net_.rank()))
     return;
 
@@ -166,7 +171,8 @@ void RecursiveDoubling::merge(const Call& call, std::span<const std::byte* const
   }
 
   const Reducer reducer{call.dtype, call.op, net_.map().ranks(), call.custom};
-  const size_t count = call.block_bytes() / call.element_bytes() * (shape.in.per_rank ? reducer.ranks : 1);
+  const size_t count =
+      call.block_bytes() / call.element_bytes() * (shape.in.per_rank ? reducer.ranks : 1);
   parts_.clear();
   pointers_.clear();
   forest_.clear();

@@ -19,7 +19,8 @@ bool is_reduced_whole(const Call& call) {
 bool has_lists(const Call& call) { return call.in.list || call.out.list; }
 
 bool can_be_direct(const Team& team, const Call& call) {
-  return !call.overwrites_sent && call.custom == nullptr && (team.member().in_one_process() || team.heap().covers(call));
+  return !call.overwrites_sent && call.custom == nullptr &&
+         (team.member().in_one_process() || team.heap().covers(call));
 }
 
 struct Row {

@@ -57,8 +57,7 @@ bool run_two_shot(Team& team, const Call& call) {
       team.sources()[rank] = rank == me ? chunk.of(in, me).data() : slot(rank, me);
       if (rank != me && wants_result(rank)) team.destinations()[wanted++] = {slot(rank, me)};
     }
-    workers.reduce(call, team.sources(), team.destinations().first(wanted),
-                   chunk.length(me));
+    workers.reduce(call, team.sources(), team.destinations().first(wanted), chunk.length(me));
     previous = chunk;
     previous_stage = slot(me, 0);
   }

@@ -38,7 +38,9 @@ def test_shrink_group(flags):
 def reconfigures(rank, size):
     dist.destroy_process_group()
     store = dist.FileStore("again", size)
-    dist.init_process_group("unisono", store=store, rank=rank, world_size=size, enable_reconfigure=True)
+    dist.init_process_group(
+        "unisono", store=store, rank=rank, world_size=size, enable_reconfigure=True
+    )
     with pytest.raises(dist.DistBackendError, match="yet to be configured"):
         dist.barrier()
     store.set(f"handle {rank}", dist._get_reconfigure_handle())

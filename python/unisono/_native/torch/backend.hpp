@@ -79,7 +79,8 @@ class Backend final : public c10d::Backend {
     unisono::Options part{.timeout = options->timeout, .name = options->group_name};
     for (const int rank : ranks)
       part.job_ranks.push_back(options_.job_ranks.empty() ? rank : options_.job_ranks.at(rank));
-    return connected(store, static_cast<int>(own - ranks.begin()), static_cast<int>(ranks.size()), part);
+    return connected(store, static_cast<int>(own - ranks.begin()), static_cast<int>(ranks.size()),
+                     part);
   }
   c10::intrusive_ptr<c10d::Backend> merge(const c10::intrusive_ptr<c10d::Store>& store,
                                           const c10::intrusive_ptr<Options>& options,
@@ -108,8 +109,11 @@ class Backend final : public c10d::Backend {
       Communicator survivors = old->shrink_without(gone, completed);
       // PyTorch works the new ranks out from the list, so no other rank may be missing.
       for (int rank = 0; rank < size_; ++rank) {
-        if (std::ranges::count(gone, rank) + std::ranges::count(survivors.parent_ranks(), rank) == 0)
-          throw Error(Code::peer_lost, c10::str("shrink_group: rank ", rank, " is gone, but was not excluded"), {rank});
+        if (std::ranges::count(gone, rank) + std::ranges::count(survivors.parent_ranks(), rank) ==
+            0)
+          throw Error(Code::peer_lost,
+                      c10::str("shrink_group: rank ", rank, " is gone, but was not excluded"),
+                      {rank});
       }
       return survivors;
     });
@@ -413,8 +417,9 @@ class Backend final : public c10d::Backend {
     return *instance;
   }
 
-  static c10::intrusive_ptr<Backend> connected(const c10::intrusive_ptr<c10d::Store>& store, int rank,
-                                               int size, const unisono::Options& options) {
+  static c10::intrusive_ptr<Backend> connected(const c10::intrusive_ptr<c10d::Store>& store,
+                                               int rank, int size,
+                                               const unisono::Options& options) {
     auto backend = c10::make_intrusive<Backend>(store, rank, size, options);
     backend->connect();
     return backend;

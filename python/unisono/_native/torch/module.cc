@@ -16,7 +16,8 @@ PYBIND11_MODULE(_unisono_c10d, module) {
                           std::chrono::milliseconds timeout, const std::string& name,
                           const std::vector<int>& job_ranks, bool connects) {
     const auto backend = c10::make_intrusive<Backend>(
-        store, rank, size, unisono::Options{.timeout = timeout, .name = name, .job_ranks = job_ranks});
+        store, rank, size,
+        unisono::Options{.timeout = timeout, .name = name, .job_ranks = job_ranks});
     if (connects) backend->connect();
     return c10::intrusive_ptr<c10d::Backend>(backend);
   });

@@ -129,7 +129,8 @@ class Session {
 
   std::shared_ptr<Communicator> usable_communicator() const {
     std::shared_ptr<Communicator> comm = group_->communicator();
-    TORCH_CHECK_WITH(DistBackendError, comm, "unisono: this process group has been destroyed, or is yet to be configured");
+    TORCH_CHECK_WITH(DistBackendError, comm,
+                     "unisono: this process group has been destroyed, or is yet to be configured");
     python::Signals::refuse_in_handler();
     std::ignore = comm->rank();  // throws in a forked child, which lacks the group's thread
     return comm;
