@@ -66,7 +66,7 @@ def connect(
 
 
 def join(store: Store | None = None, **options: Unpack[Options]) -> Communicator:
-    """Waits until a running group calls `grow` on the same store, and becomes one of its last ranks.
+    """Waits until a running group calls `grow` on the same store, and joins it as a last rank.
 
     With no store, that is the job's own: that of `unisono run`, or UNISONO_STORE.
     """

@@ -55,6 +55,6 @@ class Reduction:
             return array
         if array.dtype != self._element.base:
             raise InvalidArgumentError(
-                f"an array has the type {array.dtype}, but the reduction is for {self._element.base}"
+                f"an array is {array.dtype}, but the reduction is for {self._element.base}"
             )
         return array[..., None].view(np.uint8) if array.dtype.names else array

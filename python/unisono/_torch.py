@@ -60,7 +60,7 @@ def _description(options: Any) -> str:
     frame = inspect.currentframe()
     while frame is not None and frame.f_code.co_name != "_new_process_group_helper":
         frame = frame.f_back
-    return str(frame and frame.f_locals.get("group_desc") or "")
+    return str(frame.f_locals.get("group_desc") or "") if frame else ""
 
 
 def create(options: Any) -> Any:

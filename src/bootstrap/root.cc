@@ -3,6 +3,7 @@
 
 #include <unistd.h>
 
+#include <ranges>
 #include <set>
 #include <thread>
 
@@ -83,9 +84,9 @@ std::string BootstrapRoot::exchange(std::string report, Answer answer, const std
   // By the end of the second exchange, the real segment exists or other hosts have been found.
   if (++exchanges_ == 2) placeholder_.reset();
   // Backwards, so that a relay gets its own answer after those that it passes on.
-  for (auto member = rank_of_.rbegin(); member != rank_of_.rend(); ++member) {
-    send(member->first, frame_of(BootstrapMessage::answer, answers[member->second]));
-    heard_at_[member->first.client] = ticks();
+  for (const auto& [route, rank] : std::views::reverse(rank_of_)) {
+    send(route, frame_of(BootstrapMessage::answer, answers[rank]));
+    heard_at_[route.client] = ticks();
   }
   return answers[0];
 }

@@ -4,6 +4,8 @@
 #include <set>
 #include <thread>
 
+#include "api/access.hpp"
+#include "bootstrap/host_backend.hpp"
 #include "support/group.hpp"
 #include "support/trial.hpp"
 
@@ -140,6 +142,11 @@ TEST_P(Transfers, ThatDifferAreAMismatchForBoth) {
     std::array small{7};
     if (comm.rank() == 0) comm.send(Buffer(small.data(), 1, DType::f32), 1);
     sent.await(2);
+    // Across hosts the report has a connection of its own, and a collective may overtake it.
+    if (comm.rank() == 0 && GetParam() == Placement::hosts) {
+      auto& host = dynamic_cast<internal::HostBackend&>(internal::Access::engine(comm).backend());
+      eventually([&] { return host.team().member().state().mismatch_reports != 0; });
+    }
     EXPECT_FAILS(comm.rank() == 0 ? comm.barrier() : comm.recv(small, 0), mismatch, {0, 1},
                  {"sent 1 element of f32", "expected 1 element of i32"});
     if (comm.rank() == 1) comm.barrier();

@@ -38,12 +38,12 @@ def test_a_ufunc_a_struct_and_a_matrix(count):
 def test_errors_name_the_rank():
     def body(comm):
         add = unisono.Reduction("add", np.add, "f4")
-        with pytest.raises(unisono.InvalidArgumentError, match="rank 1: .* float64, but"):
+        with pytest.raises(unisono.InvalidArgumentError, match=r"rank 1: .* float64, but"):
             comm.all_reduce(np.ones(2, "f8" if comm.rank else "f4"), add)
         with pytest.raises(unisono.MismatchError, match="the reduction 'add'"):
             comm.all_reduce(np.ones(2, "f4"), add if comm.rank else "sum")
         fails = unisono.Reduction("add", lambda a, b, _: a + b + 1 // (1 - comm.rank), "f4")
-        with pytest.raises(unisono.AbortedError, match="rank 1: .* threw: ZeroDivisionError"):
+        with pytest.raises(unisono.AbortedError, match=r"rank 1: .* threw: ZeroDivisionError"):
             comm.all_reduce(np.ones(2, "f4"), fails)
             comm.barrier()
 

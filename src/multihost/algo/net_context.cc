@@ -106,7 +106,8 @@ void NetContext::complete(uint64_t count) {
     wait(
         member_.state().p2p_bell, [&] { return (seen = look()) != before; },
         [&] { return awaited_peers(); });
-    if (seen == before && (seen = look()) == before) throw member_.failure();
+    if (seen == before) seen = look();
+    if (seen == before) throw member_.failure();
   }
 }
 
@@ -129,6 +130,7 @@ void NetContext::confirm_delivery() {
   wait(member_.state().p2p_bell, all_confirmed, [&] {
     all_confirmed();
     std::vector<int> peers;
+    peers.reserve(unconfirmed_.size());
     for (const auto& [peer, mark] : unconfirmed_) peers.push_back(peer);
     return peers;
   });

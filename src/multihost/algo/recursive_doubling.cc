@@ -87,7 +87,7 @@ void RecursiveDoubling::write_own(const Call& call, std::byte* to) const {
   const int blocks = call.shape().in.per_rank ? net_.map().ranks() : 1;
   const size_t bytes = stride * (blocks - (omits_own_block(call) ? 1 : 0));
   const bool carries_input =
-      stride <= kSummaryBytes && fits(call, bytes) && !(call.custom != nullptr && call.in.list);
+      stride <= kSummaryBytes && fits(call, bytes) && (call.custom == nullptr || !call.in.list);
   new (to) SummaryHeader{descriptor_of(call),
                          sizeof(SummaryHeader),
                          call.refusal == nullptr,

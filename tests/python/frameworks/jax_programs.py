@@ -110,7 +110,7 @@ def compare(program, *arguments, leftovers=0, tolerance=0, repeats=1, **how):
 
 
 def check_ragged(dtype, index_type, rows_of_output=9):
-    """Two slices for each peer along "b", some empty, with gaps. XLA has no such call to compare."""
+    """Two slices for each peer along "b", some empty, with gaps. XLA has none to compare with."""
     sizes = np.array([[[1, 0], [2, 1]], [[3, 1], [0, 2]]], index_type)  # by sender and receiver
     starts = np.array([[[4, 0], [0, 1]], [[0, 5], [9, 3]]], index_type)
     places = np.array([[[8, 3], [0, 6]], [[1, 5], [2, 3]]], index_type)

@@ -23,9 +23,9 @@ struct Ragged {
     const size_t ranks = comm.size();
     const size_t slices = send_sizes.element_count() / ranks;
 
-    std::vector<int64_t> sent_to;
-    for (size_t index = 0; index < ranks * slices; ++index)
-      sent_to.push_back(number(output_offsets, index));
+    std::vector<int64_t> sent_to(ranks * slices);
+    for (size_t index = 0; index < sent_to.size(); ++index)
+      sent_to[index] = number(output_offsets, index);
     std::vector<int64_t> received_at(sent_to.size());
     comm.all_to_all(sent_to, received_at, executor);
 
