@@ -20,32 +20,32 @@ inputs = np.random.default_rng(comm.job_rank).normal(size=256)
 targets = 3 * inputs
 
 
-def go_on_with(group: unisono.Communicator) -> unisono.Communicator:
-    # Some ranks may have finished the step that failed on others, and a newcomer has no state at
-    # all. So all take that of rank 0, which is never a newcomer.
-    group.broadcast(state, 0)
-    if group.rank == 0:
-        print(f"step {state[0]:g}: going on with {group.size} ranks")
-    return group
-
-
-if is_replacement:
-    go_on_with(comm)
+has_changed, has_failed = is_replacement, False
 
 while state[0] < STEPS:
     if doomed and state[0] == 20:
         os.kill(os.getpid(), signal.SIGKILL)
+    if has_failed:
+        comm, has_changed, has_failed = comm.shrink(), True, False
     try:
+        # Some ranks may have finished the step that failed on others, and a newcomer has no state
+        # at all. So all take that of rank 0.
+        if has_changed:
+            comm.broadcast(state, 0)
+            has_changed = False
+            if comm.rank == 0:
+                print(f"step {state[0]:g}: going on with {comm.size} ranks")
         # These steps are far quicker than Python starts, so the last one waits for the replacement.
         is_last = state[0] == STEPS - 1
         if comm.size < full_size and (grown := comm.grow(at_least=int(is_last))):
-            comm = go_on_with(grown)
+            comm, has_changed = grown, True
+            continue
         gradient = np.array([np.mean((state[1] * inputs - targets) * inputs)])
         comm.all_reduce(gradient, "avg")
         state += 1, -0.1 * gradient[0]
     # A rank that notices first and shrinks may abort the calls of the others.
     except (unisono.PeerLostError, unisono.AbortedError):
-        comm = go_on_with(comm.shrink())
+        has_failed = True
 
 if comm.rank == 0:
     print(f"{comm.size} ranks found the slope {state[1]:.2f}")

@@ -316,7 +316,7 @@ class UNISONO_API Communicator {
   /// Fails the communicator: every rank's pending and later calls end with `aborted`.
   void abort();
   /// Like abort(), but all ranks get `cause` as the error.
-  void abort(const Error& cause);
+  void abort_with(const Error& cause);
 
   /// The ranks that have not reached this rank's latest collective on the host. Across hosts this
   /// asks the others, which takes up to 0.1 s, or 1.2 s if one is silent.

@@ -83,7 +83,7 @@ struct PlanOptions {
   /// peers.
   unsigned max_blocks = cuda::max_blocks;
 
-  /// If false, is_supported always returns false, so that a runtime which asks uses its fallback.
+  /// If false, is_supported and suits return false, so that a runtime which asks uses its fallback.
   bool enabled = true;
 };
 
@@ -118,7 +118,7 @@ class UNISONO_API AllReducePlan {
   /// Call prepare first. If the clique spans processes, the first query for which there is a kernel
   /// is a blocking collective on the clique. Each process makes that query once for all its
   /// devices, while none of them is in initialize.
-  bool is_supported(std::size_t count, DType dtype, Op op);
+  bool suits(std::size_t count, DType dtype, Op op);
 
   /// Acquires the clique from `cliques`, and waits for no rank. The clique's options give the
   /// time-out.

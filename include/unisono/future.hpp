@@ -35,7 +35,7 @@ class UNISONO_API Future {
   /// `timeout` and names the ranks that the call is waiting for. The call itself goes on, with its
   /// own time-out, so its buffers must stay alive. ready() tells the two time-outs apart. To
   /// name the ranks of a collective across hosts takes as long as Communicator::late_ranks().
-  void wait(std::chrono::milliseconds timeout) const;
+  void wait_for(std::chrono::milliseconds timeout) const;
 
   /// Waits like wait(). For a `recv`, returns the rank that sent; for any other call, -1.
   int source() const;

@@ -86,7 +86,8 @@ struct Options {
   std::string name = {};
 
   /// For a group that is part of a larger job: the number of each rank in that job. If it is empty,
-  /// that is the rank itself. A split, a shrink or a join works the numbers out, and ignores this.
+  /// that is the rank itself. A split or a shrink works the numbers out, and ignores this. For
+  /// join(), it may hold one number: the one that the newcomer wants.
   std::vector<int> job_ranks = {};
 };
 

@@ -222,7 +222,7 @@ UNISONO_API void unisono_comm_destroy(unisono_comm* comm);
 /* These give -1 or NULL on an error. The name lives as long as `comm`. */
 UNISONO_API int unisono_rank(const unisono_comm* comm);
 UNISONO_API int unisono_job_rank(const unisono_comm* comm);
-UNISONO_API const char* unisono_name(const unisono_comm* comm);
+UNISONO_API const char* unisono_comm_name(const unisono_comm* comm);
 UNISONO_API int unisono_size(const unisono_comm* comm);
 
 UNISONO_API unisono_status unisono_abort(unisono_comm* comm);
@@ -233,12 +233,12 @@ UNISONO_API unisono_status unisono_last_algorithm(const unisono_comm* comm,
 /* The fields of the C++ struct Statistics. */
 typedef int32_t unisono_statistic;
 enum {
-  UNISONO_CALLS = 0,
-  UNISONO_TRANSFERS = 1,
-  UNISONO_BYTES = 2,
-  UNISONO_LAST_ARRIVALS = 3,
-  UNISONO_WAITED_NANOS = 4,
-  UNISONO_ELAPSED_NANOS = 5
+  UNISONO_STAT_CALLS = 0,
+  UNISONO_STAT_TRANSFERS = 1,
+  UNISONO_STAT_BYTES = 2,
+  UNISONO_STAT_LAST_ARRIVALS = 3,
+  UNISONO_STAT_WAITED_NANOS = 4,
+  UNISONO_STAT_ELAPSED_NANOS = 5
 };
 UNISONO_API unisono_status unisono_get_statistic(const unisono_comm* comm, unisono_statistic which,
                                                  uint64_t* value);

@@ -12,6 +12,12 @@ class UnisonoPlatform(_Platform):
     dist_backend = "unisono"
 
     @classmethod
+    def check_and_update_config(cls, vllm_config: Any) -> None:
+        """Our compiled graphs differ from vLLM's own, so they need other keys in its cache."""
+        super().check_and_update_config(vllm_config)
+        vllm_config.additional_config["unisono"] = True
+
+    @classmethod
     def get_device_communicator_cls(cls) -> str:
         return "_unisono_vllm.communicator.UnisonoCommunicator"
 

@@ -64,6 +64,17 @@ void require_arrays(std::string_view name, nb::handle in, nb::handle out) {
   if (out.is_none() && name != "reduce" && name != "gather") reject("the output is None");
 }
 
+// A user's reduction must get the type that it was made for.
+void require_type_of(nb::handle sample, const Arrays& arrays) {
+  const DType wanted = Array(sample, "the reduction", Use::read, {}).buffer().dtype();
+  for (const Array& array : arrays.all()) {
+    if (const DType given = array.buffer().dtype(); given != wanted) {
+      reject("an array is " + std::string(to_string(given)) + ", but the reduction is for " +
+             std::string(to_string(wanted)));
+    }
+  }
+}
+
 uint64_t* signal_in(Arrays& arrays, nb::handle signal) {
   const Buffer buffer = arrays.add_in_place(signal, "signal", Use::write);
   if (buffer.dtype() != DType::u64 || buffer.count() != 1)
@@ -213,6 +224,7 @@ nb::object Group::collective(std::string_view name, nb::handle in, nb::handle ou
       reject("the input and the output must both be arrays, or both be lists");
     if (call.in.list && name == "all_gather") reject("the input must be an array");
     setting.arrays.check_outputs();
+    if (views[0]) require_type_of(nb::object(op.attr("_sample")), setting.arrays);
     if (!targets.is_none()) {
       for (const nb::handle target : targets) call.targets.push_back(int_of("a target", target));
     }

@@ -144,8 +144,10 @@ void bind_reduction(nb::module_& module) {
           };
           try {
             (*shared)(view(left, PyBUF_READ), view(right, PyBUF_READ), view(out, PyBUF_WRITE));
-          } catch (const nb::python_error& raised) {
-            throw Error(Code::aborted, nb::repr(raised.value()).c_str());
+          } catch (nb::python_error& raised) {
+            const std::string summary = nb::repr(raised.value()).c_str();
+            raised.discard_as_unraisable(*shared);  // prints the traceback
+            throw Error(Code::aborted, summary);
           }
         };
         new (self) Reduction(std::move(name), bytes, combine);

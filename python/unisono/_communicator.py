@@ -6,6 +6,7 @@ import math
 import operator
 import sys
 from collections.abc import Iterable, Sequence
+from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any, Final, NamedTuple, TypeVar, cast, get_args, overload
 
 import numpy as np
@@ -45,7 +46,8 @@ class Transfer(NamedTuple):
         return cls(False, array, source, tag)
 
 
-class Statistics(NamedTuple):
+@dataclass(frozen=True)
+class Statistics:
     """One rank's totals since it joined its group. Times are in seconds."""
 
     calls: int
@@ -361,7 +363,7 @@ class Communicator:
         """
         return Communicator(self._group.shrink(list(without), options))
 
-    def grow(self, at_least: int = 0, store: Store | None = None) -> Communicator | None:
+    def grow(self, at_least: int = 0, *, store: Store | None = None) -> Communicator | None:
         """A collective: a new group of these ranks, and of those that wait in `join` on `store`.
 
         The members keep their numbers. With no store, that is the job's own, as under `unisono

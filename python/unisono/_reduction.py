@@ -17,9 +17,9 @@ if TYPE_CHECKING:
 class Reduction:
     """An op of your own, for `all_reduce`, `reduce` and `reduce_scatter` on host memory.
 
-    `combine(left, right, out)` gets three NumPy arrays of `dtype`, and fills `out`, as a ufunc such
-    as `np.logaddexp` does, or returns the result. It must not keep the arrays, nor call Unisono. If
-    it raises, the communicator fails with `AbortedError`.
+    `combine(left, right)` gets two NumPy arrays of `dtype`, and returns one of the same shape, as
+    `np.logaddexp` does. It must not keep the arrays, nor call Unisono. If it raises, the
+    communicator fails with `AbortedError`.
 
     `left` comes from the lower ranks, so the function need not commute, and the result has the same
     bits at any size and placement. It must do the same on all ranks, which compare `name`.
@@ -30,7 +30,7 @@ class Reduction:
     def __init__(
         self,
         name: str,
-        combine: Callable[[NDArray[Any], NDArray[Any], NDArray[Any]], object],
+        combine: Callable[[NDArray[Any], NDArray[Any]], NDArray[Any]],
         dtype: DTypeLike,
     ) -> None:
         element = self._element = np.dtype(dtype)
@@ -41,11 +41,15 @@ class Reduction:
 
         def on_memory(*memory: memoryview) -> None:
             left, right, out = (np.frombuffer(each, element) for each in memory)
-            result = combine(left, right, out)
-            if result is not None and result is not out:
-                out[...] = result
+            result = combine(left, right)
+            if np.shape(result) != out.shape:
+                raise ValueError(f"it returned the shape {np.shape(result)}, not {out.shape}")
+            out[...] = result
 
+        # The library sees a struct as bytes, so its fields must be in the name that ranks compare.
+        name += f" on {element.base}" if element.base.names and name.strip() else ""
         self._native = _core.Reduction(name, element.itemsize, on_memory)
+        self._sample = self._view(np.empty(0, element.base))
 
     def _view(self, array: Any) -> Any:
         """`array`, or a list of them, in a type that the library has."""

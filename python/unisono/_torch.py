@@ -41,6 +41,30 @@ def recipe() -> _compile.Recipe:
     return found
 
 
+def _mend_shrink_group(module: Any) -> None:
+    """PyTorch marks any shrunk CPU backend as Gloo. DDP then casts it to that, and crashes."""
+    c10d = dist.distributed_c10d
+    original = getattr(c10d, "_create_shrunk_process_group", None)
+    if original is None:
+        return
+
+    def create_shrunk(backend: Any, *arguments: Any, **named: Any) -> Any:
+        group = original(backend, *arguments, **named)
+        if module.share(backend) is not None:
+            kind = dist.ProcessGroup.BackendType.CUSTOM
+            marked, group = (
+                group,
+                dist.ProcessGroup(group.get_group_store(), group.rank(), group.size()),
+            )
+            group._register_backend(torch.device("cpu"), kind, backend)
+            group._set_default_backend(kind)
+            group._set_group_name(marked.group_name)
+            group._set_group_desc(marked.group_desc)
+        return group
+
+    vars(c10d)["_create_shrunk_process_group"] = create_shrunk
+
+
 @functools.cache
 def native() -> Any:
     spec = importlib.util.spec_from_file_location("_unisono_c10d", _compile.built(recipe()))
@@ -49,6 +73,7 @@ def native() -> Any:
     spec.loader.exec_module(module)
     blocking = tuple(inspect.unwrap(call).__code__ for call in (dist.send, dist.recv))
     module.start(_core.signal_state(), blocking)
+    _mend_shrink_group(module)
     atexit.register(lambda: module.drain_all(hasattr(sys, "last_value")))
     return module
 
@@ -65,12 +90,14 @@ def _description(options: Any) -> str:
 
 def create(options: Any) -> Any:
     name = _description(options)
+    if name in ("", "undefined"):
+        name = f"pg {options.group_id}"
     return native().create(
         options.store,
         options.group_rank,
         options.group_size,
         options.timeout,
-        {"default_pg": "", "undefined": options.group_id, "": options.group_id}.get(name, name),
+        "" if name == "default_pg" else name,
         options.global_ranks_in_group,
         not getattr(options, "enable_reconfigure", False),
     )

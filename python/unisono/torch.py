@@ -54,9 +54,11 @@ def allocate(
     """A collective: every rank of `group` gets its copy of a symmetric tensor of zeros.
 
     The group's calls work on such tensors, and on views of them, without a copy through staging
-    buffers. Like any call of `communicator(group)`, this needs the async collectives to have ended.
+    buffers.
     """
-    return communicator(group).allocate(shape, dtype or torch.get_default_dtype())
+    comm = communicator(group)
+    dist.barrier(group)  # waits for the group's async collectives
+    return comm.allocate(shape, dtype or torch.get_default_dtype())
 
 
 def process_group(

@@ -254,7 +254,7 @@ void Communicator::quiet(const Executor& executor) {
 
 void Communicator::abort() { engine().abort("called abort()"); }
 
-void Communicator::abort(const Error& cause) { engine().backend().health().fail(cause); }
+void Communicator::abort_with(const Error& cause) { engine().backend().health().fail(cause); }
 
 std::vector<int> Communicator::late_ranks() const {
   return engine().backend().health().late_ranks();

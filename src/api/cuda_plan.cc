@@ -102,7 +102,7 @@ bool AllReducePlan::is_supported(DType dtype, Op op) const noexcept {
                             state_->options.strategy.value_or(Strategy::one_shot));
 }
 
-bool AllReducePlan::is_supported(size_t count, DType dtype, Op op) {
+bool AllReducePlan::suits(size_t count, DType dtype, Op op) {
   state_->require_clique();
   if (!is_supported(dtype, op) || count > PTRDIFF_MAX / size_of(dtype)) return false;
   const std::optional<GpuTopology> topology = state_->survey();

@@ -171,9 +171,9 @@ bool Future::ready() const { return !state_ || state_->ready(); }
 
 void Future::wait() const { source(); }
 
-void Future::wait(std::chrono::milliseconds timeout) const {
+void Future::wait_for(std::chrono::milliseconds timeout) const {
   if (timeout.count() < 0)
-    internal::reject("wait: the time-out is {} ms, and must not be negative", timeout.count());
+    internal::reject("wait_for: the time-out is {} ms, and must not be negative", timeout.count());
   if (state_) state_->wait(timeout);
 }
 

@@ -9,8 +9,11 @@
 #include "api/creation.hpp"
 #include "api/options.hpp"
 #include "bootstrap/admission.hpp"
+#include "bootstrap/launcher.hpp"
 #include "bootstrap/rendezvous.hpp"
+#include "core/scope_exit.hpp"
 #include "core/steps.hpp"
+#include "net/wire.hpp"
 
 namespace unisono {
 namespace internal {
@@ -40,15 +43,27 @@ Communicator form_grown(const std::shared_ptr<Store>& store, const Invitation& i
       attempt.options);
 }
 
-// Newcomers get the least numbers that are free, so a replacement gets that of the rank that died.
-std::vector<int> job_ranks_with(const Options& options, int size, int newcomers) {
+// A newcomer gets the number that it wishes for if that is free, and otherwise the least that is.
+std::vector<int> job_ranks_with(const Options& options, int size, std::vector<int> wishes) {
   std::vector<int> ranks(size);
   for (int rank = 0; rank < size; ++rank) ranks[rank] = job_rank_of(options, rank);
-  const std::set<int> taken(ranks.begin(), ranks.end());
-  for (int number = 0; std::ssize(ranks) < size + newcomers; ++number) {
-    if (!taken.contains(number)) ranks.push_back(number);
+  std::set<int> taken(ranks.begin(), ranks.end());
+  for (int& wish : wishes) {
+    if (!taken.insert(wish).second) wish = -1;
+  }
+  int least = 0;
+  for (const int wish : wishes) {
+    while (wish < 0 && !taken.insert(least).second) ++least;
+    ranks.push_back(wish < 0 ? least : wish);
   }
   return ranks;
+}
+
+// The rank of this process in its job, if `unisono run` has restarted it, and otherwise -1.
+int restarted_rank() {
+  const bool is_restarted = environment_variable("UNISONO_RESTARTS").value_or("0") != "0";
+  const std::optional<Launch> launch = is_restarted ? detect_launch() : std::nullopt;
+  return launch ? launch->rank : -1;
 }
 
 class Growth {
@@ -63,7 +78,11 @@ class Growth {
   Communicator run() {
     const Roll roll = wait_for_newcomers();
     if (roll.newcomers == 0) return {};
-    const Invitation invitation = invitation_for(backend_.rank(), roll);
+    const std::string wishes =
+        Steps(backend_, options_.timeout, Collective::grow).gather_texts([&] {
+          return admission_ ? encode_all(admission_->wishes()) : "";
+        })[0];
+    const Invitation invitation = invitation_for(backend_.rank(), roll.id, decode_all<int>(wishes));
     Communicator grown;
     const std::optional<Error> cause = caught([&] {
       grown = form_grown(store_, invitation, options_,
@@ -93,8 +112,8 @@ class Growth {
     State state = State::open;
   };
 
-  Invitation invitation_for(int rank, const Roll& roll) const {
-    return {roll.id, rank, job_ranks_with(options_, backend_.size(), roll.newcomers), options_.name,
+  Invitation invitation_for(int rank, const Token& id, std::vector<int> wishes) const {
+    return {id, rank, job_ranks_with(options_, backend_.size(), std::move(wishes)), options_.name,
             std::string(backend_.name())};
   }
 
@@ -126,15 +145,15 @@ class Growth {
   }
 
   Roll call_roll(bool is_late) {
-    if (!admission_) admission_.emplace(*store_);
-    const bool is_quiet = admission_->poll();
-    Roll roll{admission_->id(), admission_->accepted()};
-    if (roll.newcomers < at_least_) {
-      if (is_late) roll.state = Roll::State::expired;
-    } else if (is_quiet || is_late) {
+    if (!admission_) admission_.emplace(*store_, at_least_);
+    const bool is_complete = admission_->poll();
+    const std::vector<int> wishes = admission_->wishes();
+    Roll roll{admission_->id(), static_cast<int>(wishes.size())};
+    if (!is_complete && !is_late) return roll;
+    roll.state = roll.newcomers < at_least_ ? Roll::State::expired : Roll::State::closed;
+    if (roll.state == Roll::State::closed && roll.newcomers != 0) {
       check_rank_and_size(0, backend_.size() + roll.newcomers);
-      if (roll.newcomers != 0) admission_->invite(invitation_for(backend_.size(), roll));
-      roll.state = Roll::State::closed;
+      admission_->invite(invitation_for(backend_.size(), roll.id, wishes));
     }
     return roll;
   }
@@ -161,11 +180,21 @@ Communicator abi2::join(std::shared_ptr<Store> store, const Options& options) {
   if (!store) reject("join: the store is null");
   Options resolved;
   if (const std::optional<Error> cause = resolve_options(options, resolved)) throw Error(*cause);
-  return form_grown(store, await_invitation(*store, resolved), resolved, [] { return false; });
+  const int wish =
+      options.job_ranks.size() == 1 ? std::max(options.job_ranks[0], -1) : restarted_rank();
+  return form_grown(store, await_invitation(*store, wish, resolved), resolved,
+                    [] { return false; });
 }
 
 Communicator abi2::join(const Options& options) {
-  return join(internal::open_job_store(), options);
+  using namespace internal;
+  const std::shared_ptr<Store> store = open_job_store();
+  const auto tell_launcher = [&, rank = restarted_rank()](const std::string& value) {
+    if (rank >= 0) caught([&] { store->set(waiting_key(rank), value, std::chrono::seconds(1)); });
+  };
+  tell_launcher(environment_variable("UNISONO_RESTARTS").value_or(""));
+  const ScopeExit afterwards([&] { tell_launcher(""); });
+  return join(store, options);
 }
 
 }  // namespace unisono

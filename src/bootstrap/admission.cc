@@ -26,15 +26,28 @@ std::string read_now(Store& store, const std::string& key) {
 
 }  // namespace
 
+std::string waiting_key(int rank) { return fmt::format("unisono/run/waiting/{}", rank); }
+
+std::vector<int> Admission::wishes() const {
+  std::vector<int> ranks(accepted_.size());
+  std::ranges::transform(accepted_, ranks.begin(), [](const std::string& newcomer) {
+    return parse_int("a newcomer's rank", newcomer.substr(newcomer.find('/') + 1), -1, INT32_MAX);
+  });
+  return ranks;
+}
+
+void Admission::offer_to(const std::string& newcomer) {
+  store_.set(join_key(newcomer + "/reply"), bundle({encode(id_)}), kTimeToStore);
+  offered_.emplace_back(newcomer, Deadline(kTimeToAccept));
+}
+
 bool Admission::poll() {
   const std::string offer = bundle({encode(id_)});
   const std::string request = read_now(store_, join_key("request"));
   if (!request.empty()) {
     if (std::ranges::count(accepted_, request) == 0 &&
-        std::ranges::count(offered_, request, &decltype(offered_)::value_type::first) == 0) {
-      store_.set(join_key(request + "/reply"), offer, kTimeToStore);
-      offered_.emplace_back(request, Deadline(kTimeToAccept));
-    }
+        std::ranges::count(offered_, request, &decltype(offered_)::value_type::first) == 0)
+      offer_to(request);
     store_.set(join_key("request"), "", kTimeToStore);
   }
   std::erase_if(offered_, [&](const auto& each) {
@@ -42,7 +55,15 @@ bool Admission::poll() {
     if (accepts) accepted_.push_back(each.first);
     return accepts || each.second.expired();
   });
-  return request.empty() && offered_.empty();
+  if (std::ssize(accepted_) < at_least_) {
+    has_kept_waiting_ |= !accepted_.empty() && offered_.empty();
+    return false;
+  }
+  if (!request.empty() || !offered_.empty()) return false;
+  if (!std::exchange(has_kept_waiting_, false)) return true;
+  id_ = random_token();
+  for (const std::string& newcomer : std::exchange(accepted_, {})) offer_to(newcomer);
+  return false;
 }
 
 void Admission::invite(Invitation invitation) {
@@ -54,8 +75,8 @@ void Admission::invite(Invitation invitation) {
   }
 }
 
-Invitation await_invitation(Store& store, const Options& options) {
-  const std::string own = to_hex(random_token());
+Invitation await_invitation(Store& store, int wish, const Options& options) {
+  const std::string own = fmt::format("{}/{}", to_hex(random_token()), wish);
   std::vector<std::string> parts;
   std::string offer;
   Deadline next_request(Millis(0));
@@ -70,6 +91,7 @@ Invitation await_invitation(Store& store, const Options& options) {
       next_request = Deadline(2 * kTimeToAccept);
     } else if (parts.size() <= 1 && is_free && next_request.expired()) {
       store.set(join_key("request"), own, kTimeToStore);
+      if (!offer.empty()) next_request = Deadline(2 * kTimeToAccept);
     }
   };
 

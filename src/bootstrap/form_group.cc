@@ -16,6 +16,7 @@
 #include "net/client.hpp"
 #include "net/descriptor_passing.hpp"
 #include "net/listener.hpp"
+#include "net/socket.hpp"
 #include "net/wire.hpp"
 #include "shm/algo/algorithms.hpp"
 
@@ -213,8 +214,9 @@ class GroupForming {
   void wait_for(Route route, Mark RouteProgress::* direction, Mark mark) {
     Transport& transport = *endpoint_.value().transport;
     Deadline next_check(kBootstrapNap);
-    for (Backoff backoff; transport.progress_on(route).*direction < mark;) {
-      if (!transport.progress(nullptr)) backoff.pause();
+    while (transport.progress_on(route).*direction < mark) {
+      pollfd events{transport.progress(nullptr) ? -1 : transport.arm(), POLLIN, 0};
+      if (events.fd >= 0) poll_for({&events, 1}, kBootstrapNap);
       if (const std::optional<int> lost = transport.unreported_lost_peer()) {
         throw Error(Code::peer_lost,
                     fmt::format("connect: rank {} has died, or {}", *lost, interface_hint()),

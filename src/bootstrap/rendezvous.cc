@@ -6,6 +6,7 @@
 #include "bootstrap/client.hpp"
 #include "bootstrap/clique_id.hpp"
 #include "bootstrap/form_group.hpp"
+#include "bootstrap/placeholder.hpp"
 #include "bootstrap/root.hpp"
 #include "core/text.hpp"
 #include "net/interface.hpp"
@@ -186,13 +187,21 @@ std::unique_ptr<Backend> join_root(Attempt& attempt, FunctionRef<std::optional<C
   const Millis longest_pause(std::min(attempt.size / 8, 1000));
   const Deadline start(Millis(0));
   Deadline pause(Millis(0));
+  // Without a root, nobody else shows `unisono inspect` that this rank waits.
+  constexpr Millis kShowAfter{200};
+  std::shared_ptr<Segment> placeholder;
   const auto joins_when_due = [&] {
+    if (!placeholder && start.elapsed() > kShowAfter) {
+      placeholder = make_placeholder(attempt, std::array{0, attempt.rank});
+      show_as_joined(placeholder, 1, getpid());
+    }
     if (!pause.expired()) return false;
     if (joins()) return true;
     pause = Deadline(std::min(start.elapsed() / 4, longest_pause));
     return false;
   };
   attempt.wait.poll_until(joins_when_due, [&] { return Absence{"connect", {0}, why}; });
+  placeholder.reset();
   return form_group(attempt, client.value());
 }
 

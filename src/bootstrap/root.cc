@@ -3,11 +3,12 @@
 
 #include <unistd.h>
 
+#include <numeric>
 #include <ranges>
 #include <set>
 #include <thread>
 
-#include "core/naming.hpp"
+#include "bootstrap/placeholder.hpp"
 #include "core/text.hpp"
 #include "net/wire.hpp"
 
@@ -49,14 +50,10 @@ BootstrapRoot::BootstrapRoot(Attempt& attempt, const JoinToken& token)
   listener_.listen(std::move(socket));
   has_joined_[0] = true;
 
-  // Only `unisono inspect` reads this segment. A group that is too large for one host has none.
-  caught([&] {
-    placeholder_ = Segment::create(SegmentSpec::for_ranks(attempt.size), Sharing::threads);
-    write_text(attempt.options.name, placeholder_->state_of(0).group_name);
-    for (int rank = 0; rank < attempt.size; ++rank)
-      placeholder_->state_of(rank).job_rank = job_rank_of(attempt.options, rank);
-  });
-  show_in_inspect(0, getpid());
+  std::vector<int> ranks(attempt.size);
+  std::iota(ranks.begin(), ranks.end(), 0);
+  placeholder_ = make_placeholder(attempt, ranks);
+  show_as_joined(placeholder_, 0, getpid());
 }
 
 Address BootstrapRoot::listen_on_tcp(Address address) {
@@ -153,7 +150,7 @@ void BootstrapRoot::on_join(const Route& route, const JoinRequest& request) {
   if (is_in_range && !is_repeat) {
     has_joined_[request.rank] = true;
     rank_of_[route] = request.rank;
-    show_in_inspect(request.rank, request.pid);
+    show_as_joined(placeholder_, request.rank, request.pid);
   }
   if (!failure_) return send(route, frame_of(BootstrapMessage::welcome, encode(id_)));
   if (route.key.empty())
@@ -173,13 +170,6 @@ void BootstrapRoot::on_death(int rank) {
 void BootstrapRoot::send(const Route& route, Frame frame) {
   frame.key = route.key;
   listener_.send(route.client, frame);
-}
-
-void BootstrapRoot::show_in_inspect(int rank, int pid) const {
-  if (!placeholder_) return;
-  placeholder_->state_of(rank).pid = pid;
-  placeholder_->state_of(rank).activity.joined_at = Clock::now().time_since_epoch().count();
-  placeholder_->state_of(rank).presence = Presence::joined;
 }
 
 void BootstrapRoot::fail(const Error& error) {

@@ -51,7 +51,6 @@ class BootstrapRoot final : public Bootstrap, private Listener::Handler {
   void on_join(const Route& route, const JoinRequest& request);
   void on_death(int rank);
   void send(const Route& route, Frame frame);
-  void show_in_inspect(int rank, int pid) const;
 
   void serve(SupervisedWait::Describe describe);
   void fail(const Error& error);
@@ -73,7 +72,6 @@ class BootstrapRoot final : public Bootstrap, private Listener::Handler {
   int exchanges_ = 0;
   bool expects_silent_relays_ = false;
   std::optional<Error> failure_;
-  // `unisono inspect` finds a group by its segment. This one stands in while the ranks arrive.
   std::shared_ptr<Segment> placeholder_;
 };
 

@@ -43,11 +43,12 @@ struct PublishedWait {
   static constexpr size_t kMostPeers = 8;
 
   // `ranks` may have any_source. A collective on a stream gives its `number` instead.
-  void publish(int64_t start, std::string_view call, std::span<const int> ranks,
+  void publish(int64_t start, std::string_view call, std::span<const int> ranks, bool blocks,
                uint64_t number = 0) {
     for (size_t i = 0; i < name.size(); ++i) name.at(i) = i < call.size() ? call[i] : '\0';
     peer_count = std::min(ranks.size(), kMostPeers);
     for (size_t i = 0; i < std::min(ranks.size(), kMostPeers); ++i) peers.at(i) = ranks[i];
+    is_async = !blocks;
     sequence = number;
     since = start;
   }
@@ -58,6 +59,7 @@ struct PublishedWait {
   std::atomic<int64_t> since;  // from ticks(), or 0 if there is no wait
   std::atomic<uint64_t> sequence;
   std::atomic<uint64_t> peer_count;
+  std::atomic<bool> is_async;  // no thread is known to be waiting for the call
   std::array<std::atomic<int32_t>, kMostPeers> peers;
   std::array<std::atomic<char>, 16> name;
 };

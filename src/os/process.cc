@@ -2,6 +2,7 @@
 #include "os/process.hpp"
 
 #include <pthread.h>
+#include <unistd.h>
 
 #include <csignal>
 #include <system_error>
@@ -47,6 +48,12 @@ const Token& process_identity() {
     Token token = random_token();
   };
   return per_process<Identity>().token;
+}
+
+bool is_library_thread() {
+  std::array<char, 16> name{};
+  pthread_getname_np(pthread_self(), name.data(), name.size());
+  return gettid() != getpid() && std::string_view(name.data()).starts_with("unisono-");
 }
 
 std::thread start_thread(const char* name, std::function<void()> body) {

@@ -224,7 +224,8 @@ void Mailbox::publish_wait() {
     if (std::count(peers.begin(), peers.begin() + count, operation.peer) == 0)
       peers.at(count++) = operation.peer;
   }
-  published.publish(oldest->stalled_since, call, std::span(peers).first(count));
+  published.publish(oldest->stalled_since, call, std::span(peers).first(count),
+                    oldest->completion->is_awaited());
   oldest->is_published = true;
 }
 

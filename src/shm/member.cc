@@ -130,6 +130,7 @@ void Member::note_delay() const {
   const uint64_t call = state_.last_call;
   if (state_.delayed_call == call || number_of_call(call) == state_.returned) return;
   state_.delayed_since = ticks();
+  state_.is_delayed_async = is_library_thread();
   state_.delayed_call = call;
 }
 

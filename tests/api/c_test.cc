@@ -59,7 +59,7 @@ TEST(C, AnOpOfYourOwnAndStatistics) {
     EXPECT_OK(unisono_all_reduce(comm, &value, &value, 1, UNISONO_I32, op, nullptr, nullptr));
     EXPECT_EQ(value, 4);
     uint64_t total = 0;
-    EXPECT_OK(unisono_get_statistic(comm, UNISONO_BYTES, &total));
+    EXPECT_OK(unisono_get_statistic(comm, UNISONO_STAT_BYTES, &total));
     EXPECT_EQ(total, 4U);
     EXPECT_EQ(unisono_get_statistic(comm, 6, &total), UNISONO_INVALID_ARGUMENT);
     status = 9;
@@ -86,7 +86,7 @@ TEST(C, GrowsANamedGroup) {
   expect_connects([&](int rank, unisono_comm** comm) {
     const unisono_status status =
         rank == 0 ? unisono_grow(first, 1, store, comm) : unisono_join(store, nullptr, comm);
-    EXPECT_STREQ(unisono_name(*comm), "dp");
+    EXPECT_STREQ(unisono_comm_name(*comm), "dp");
     EXPECT_EQ(unisono_job_rank(*comm), rank == 0 ? 4 : 0);
     return status;
   });

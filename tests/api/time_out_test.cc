@@ -53,7 +53,7 @@ void wait_in_every_way(Communicator& comm) {
   const Future transfer =
       comm.rank() == 0 ? comm.recv(value, 1, brief) : comm.send(value, 0, brief);
   const Future barrier = comm.barrier(brief);
-  transfer.wait(1s);
+  transfer.wait_for(1s);
   barrier.wait();
   EXPECT_EQ(value[0], 1);
 }
@@ -95,16 +95,17 @@ TEST_P(TimeOuts, AWaitNamesTheLateRankAndLeavesTheCallPending) {
       const Future receive = comm.recv(message, 1, async);
       arrived.await(2);
       eventually([&] { return comm.late_ranks() == std::vector{1}; });
-      EXPECT_FAILS(sum.wait(20ms), Code::timeout, {1}, {"all_reduce: rank 0 waited", "pending"});
-      EXPECT_FAILS(receive.wait(0ms), Code::timeout, {1}, {"recv"});
-      EXPECT_FAILS(receive.wait(-1ms), Code::invalid_argument, {});
+      EXPECT_FAILS(sum.wait_for(20ms), Code::timeout, {1},
+                   {"all_reduce: rank 0 waited", "pending"});
+      EXPECT_FAILS(receive.wait_for(0ms), Code::timeout, {1}, {"recv"});
+      EXPECT_FAILS(receive.wait_for(-1ms), Code::invalid_argument, {});
       EXPECT_FALSE(sum.ready());
       timed_out.open();
-      receive.wait(1min);
+      receive.wait_for(1min);
       EXPECT_EQ(message[0], 1);
     }
     if (comm.rank() == 1) comm.send(message, 0);
-    sum.wait(no_timeout);
+    sum.wait_for(no_timeout);
     EXPECT_EQ(value[0], 3);
     comm.barrier();
   });
@@ -123,7 +124,7 @@ TEST_P(TimeOuts, NameTheWaiterByItsRankInTheCommunicator) {
 TEST(TimeOut, OfACallHoldsDuringALongerWait) {
   auto group = in_process(2, test_options());
   const Future future = group[0].barrier(async.with_timeout(30ms));
-  EXPECT_FAILS(future.wait(1min), Code::timeout, {1}, {"barrier #1"});
+  EXPECT_FAILS(future.wait_for(1min), Code::timeout, {1}, {"barrier #1"});
   EXPECT_TRUE(future.ready());
 }
 
@@ -144,7 +145,7 @@ TEST(TimeOut, NoneGivesNoWarningUntilSomebodyWaits) {
   std::this_thread::sleep_for(150ms);
   EXPECT_EQ(testing::internal::GetCapturedStderr(), "");
   testing::internal::CaptureStderr();
-  EXPECT_FAILS(standing.wait(100ms), Code::timeout, {1});
+  EXPECT_FAILS(standing.wait_for(100ms), Code::timeout, {1});
   EXPECT_THAT(testing::internal::GetCapturedStderr(), testing::HasSubstr("for rank 1"));
   const std::array seven{7};
   group[1].send(seven, 0);
@@ -229,8 +230,9 @@ TEST(TimeOut, OfAWaitNamesOnlyTheRanksThatHaveNotDelivered) {
   const Future both =
       group[0].group({Transfer::recv(values[1], 1), Transfer::recv(values[2], 2)}, async);
   group[1].send(values[0], 0);
-  eventually([&] { return internal::caught([&] { both.wait(1ms); }).value().ranks().size() == 1; });
-  EXPECT_FAILS(both.wait(0ms), Code::timeout, {2});
+  eventually(
+      [&] { return internal::caught([&] { both.wait_for(1ms); }).value().ranks().size() == 1; });
+  EXPECT_FAILS(both.wait_for(0ms), Code::timeout, {2});
   group[2].send(values[0], 0);
   both.wait();
 }
@@ -252,7 +254,7 @@ TEST(Exit, DoesNotWaitForAReceiveAndFailsNobody) {
 
 TEST_P(TimeOuts, AnAbortMayGiveItsCause) {
   run(2, [](Communicator& comm) {
-    if (comm.rank() == 0) comm.abort({Code::out_of_memory, "no room for the batch", {0}});
+    if (comm.rank() == 0) comm.abort_with({Code::out_of_memory, "no room for the batch", {0}});
     EXPECT_FAILS(comm.barrier(), Code::out_of_memory, {0}, {"no room for the batch"});
   });
 }

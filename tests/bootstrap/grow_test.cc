@@ -75,6 +75,23 @@ TEST(Growing, IgnoresTheRequestOfANewcomerThatHasGivenUp) {
   });
 }
 
+TEST(Growing, DoesNotInviteANewcomerThatAcceptedAndThenLeft) {
+  const auto store = memory_store();
+  const Gate left;
+  run_ranks(Placement::threads, 4, [&](int index) {
+    if (index == 1) {
+      EXPECT_FAILS(join(store, {.timeout = 300ms}), Code::timeout, {});
+      return left.open();
+    }
+    if (index > 1) left.await();
+    Options options = test_options();
+    if (index > 1) options.job_ranks = {10 * index};
+    Communicator grown =
+        index == 0 ? in_process(1, options)[0].grow(2, store) : join(store, options);
+    EXPECT_EQ(std::pair(grown.size(), grown.job_rank()), std::pair(3, 10 * index));
+  });
+}
+
 // Ends its process as soon as it sees an invitation, which is longer than any other value.
 class FatalStore final : public Store {
  public:

@@ -177,7 +177,7 @@ TEST(GpuPlan, ShowsItsOptionsAndCanBeSwitchedOff) {
     EXPECT_EQ(known.kernel->name, "custom_rotate");
     EXPECT_EQ(known.kernel->shared_bytes, 64U << 10);
     EXPECT_FALSE(own.plan.is_supported(DType::f32, Op::sum));
-    EXPECT_FALSE(own.plan.is_supported(100, DType::f32, Op::sum));
+    EXPECT_FALSE(own.plan.suits(100, DType::f32, Op::sum));
     EXPECT_FAILS(own.plan.initialize(own.device), Code::unsupported, {}, {"enabled"});
   });
 }
@@ -194,9 +194,9 @@ TEST(GpuPlan, SaysWhatSuitsItsDevicesBeforeItAllocates) {
       if (own.gpu.rank == 1 || setting.placement != Placement::threads)
         setenv("SIMULATOR_DEFECT", ("out_of_memory," + (has_defect ? defect : "")).c_str(), 1);
       own.comm.barrier();
-      EXPECT_EQ(own.plan.is_supported(1000, DType::f32, Op::sum), small) << defect;
-      EXPECT_EQ(own.plan.is_supported(4 << 20, DType::f32, Op::sum), large) << defect;
-      EXPECT_FALSE(own.plan.is_supported(1000, DType::i16, Op::sum));
+      EXPECT_EQ(own.plan.suits(1000, DType::f32, Op::sum), small) << defect;
+      EXPECT_EQ(own.plan.suits(4 << 20, DType::f32, Op::sum), large) << defect;
+      EXPECT_FALSE(own.plan.suits(1000, DType::i16, Op::sum));
     });
   };
   for (const Placement placement : {Placement::threads, Placement::processes}) {
@@ -217,7 +217,7 @@ TEST(GpuPlan, AnswersWhileAnotherDeviceInitializes) {
     if (own.gpu.rank == 0) {
       started.await();
       std::this_thread::sleep_for(50ms);
-      EXPECT_TRUE(own.plan.is_supported(100, DType::f32, Op::sum));
+      EXPECT_TRUE(own.plan.suits(100, DType::f32, Op::sum));
     }
     started.open();
     own.plan.initialize(own.device);

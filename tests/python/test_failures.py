@@ -297,17 +297,46 @@ def test_training_goes_on_without_a_killed_rank_and_ends_at_full_size():
     assert "4 ranks found the slope 3.00" in output
 
 
+@pytest.mark.parametrize(
+    ("members", "status"),
+    [("os._exit(7)", 7), ("c.rank == 2 and os._exit(7); c.shrink()", 0)],
+)
+def test_the_launcher_ends_replacements_that_nobody_will_take_in(members, status):
+    program = f"""
+        import os, unisono
+        c = unisono.join() if os.environ["UNISONO_RESTARTS"] != "0" else unisono.connect()
+        {members}
+        """
+    output = run(*ranks(3, "--max-restarts", 3), *python(program), status=status)
+    assert "no group left to join" in output
+
+
+def test_a_restarted_rank_keeps_its_number_in_the_job():
+    program = """
+        import os, unisono
+        if os.environ["UNISONO_RESTARTS"] != "0":
+            assert unisono.join().job_rank == 2
+        else:
+            comm = unisono.connect()
+            part = comm.split(comm.rank > 0)
+            comm.rank == 2 and os._exit(1)
+            comm.rank == 1 and part.shrink().grow(1)
+            comm.shrink()
+        """
+    run(*ranks(3, "--max-restarts", 1), *python(program))
+
+
 def test_a_group_grows_through_a_store():
     store = unisono.memory_store()
     (first,) = unisono.in_process(1, name="dp", timeout=60)
     assert first.grow(store=store) is None
     with pytest.raises(unisono.InvalidArgumentError, match="at_least"):
-        first.grow("one", store)
+        first.grow("one", store=store)
     with pytest.raises(unisono.UnsupportedError, match="no store"):
         unisono.join()
     with ThreadPoolExecutor(1) as pool:
         joining = pool.submit(unisono.join, store, timeout=60)
-        grown, newcomer = first.grow(1, store), joining.result()
+        grown, newcomer = first.grow(1, store=store), joining.result()
     assert (grown.size, newcomer.rank, newcomer.name) == (2, 1, "dp")
 
 

@@ -86,15 +86,23 @@ for call in range(1, 119):
         ),
         (
             "r or comm.recv(bytearray(1), 1, async_op=True, timeout=float('inf')).wait()",
-            "rank 0 has waited .* in recv for rank 1, which is waiting for nobody",
+            "rank 0 has waited .* in recv for rank 1, which is blocked in no call",
         ),
         (
             "sending = r and comm.send(bytearray(1 << 24), 0, async_op=True)",
-            "rank 1 has waited .* in send for rank 0, which is waiting for nobody",
+            "no rank has waited long; rank 1 has had an async send pending for .*",
         ),
         (
             "s = comm.allocate(1, 'u8'); r or comm.wait_signal(s, 'eq', 1, unisono.ANY_SOURCE)",
             "rank 0 has waited .* in wait_signal for any rank",
+        ),
+        (
+            "later = comm.barrier(async_op=True) if r else comm.recv(bytearray(1), 1)",
+            "deadlock, unless a rank is busy beside its async call: .* in async barrier #1 .*",
+        ),
+        (
+            "r and unisono.connect(unisono.CliqueId.create(), 2, 3)",
+            "rank 2 has waited .* in connect for rank 0, which has not connected",
         ),
         ("r and os._exit(1)", "no rank has waited long; rank 1 has died"),
         ("r and comm.abort()", r"the communicator has failed: rank 1 called abort\(\)"),
@@ -147,7 +155,7 @@ alone = comm.split(r)
 """
 CHAIN = (
     r"rank 3 holds up ranks 0 and 2: .*rank 2, which has waited .* in barrier #1 of group 'tp' "
-    "for rank 3, which has made no call"
+    "for rank 3, which has made no call in it"
 )
 
 
@@ -182,6 +190,65 @@ def test_it_finds_a_deadlock_across_groups():
         assert found["at_fault"] == [0, 1, 2, 3]
 
 
+def test_a_pending_async_call_hides_no_deadlock():
+    code = "later = r < 2 and comm.barrier(async_op=True)\nr < 2 and comm.recv(bytearray(1), 1 - r)"
+    with job(3, code + "\ntime.sleep(600)") as pid:
+        assert job_with_verdict(pid, "deadlock: .*")["at_fault"] == [0, 1]
+
+
+def test_a_rank_that_skips_a_new_group_is_a_deadlock():
+    code = (
+        "unisono.connect(unisono.CliqueId.create(), 0, 2, name='new') if r == 0 else comm.barrier()"
+    )
+    with job(2, code) as pid:
+        assert job_with_verdict(pid, "deadlock: .* in connect of group 'new' .*")["at_fault"] == [
+            0,
+            1,
+        ]
+
+
+def test_a_group_that_has_timed_out_is_stuck():
+    code = (
+        "try: r or comm.barrier(timeout=0.01)\nexcept unisono.TimeoutError: pass\ntime.sleep(600)"
+    )
+    with job(2, code) as pid:
+        assert job_with_verdict(pid, "the communicator has failed: .*")["at_fault"] == [1]
+        run(
+            "unisono",
+            "inspect",
+            pid,
+            "--watch",
+            "--interval",
+            "1ms",
+            "--fail-after",
+            "1h",
+            status=3,
+        )
+
+
+@pytest.mark.parametrize(
+    ("totals", "verdict"),
+    [
+        ([(17, 5, 0.1), (17, 4, 0.25), (17, 4, 0.25)], "no rank has waited long"),
+        ([(170, 150, 0.1), (170, 10, 0.25), (170, 10, 0.25)], "rank 0 was last in 88% of calls, "),
+        ([(170, 50, 0.01), (170, 60, 0.3), (170, 60, 0.3)], "rank 0 hardly waited"),
+        ([(170, 170, 0.0), (170, 0, 0.05), (170, 0, 0.05)], "no rank has waited long"),
+        ([(3, 3, 0.0), (3, 0, 0.9), (3, 0, 0.9)], "no rank has waited long"),
+    ],
+)
+def test_a_straggler_needs_more_than_chance(totals, verdict, tmp_path):
+    with contextlib.closing(unisono.connect()):
+        group = json.loads(run("unisono", "inspect", os.getpid(), "--json"))["groups"][0]
+    model = group["ranks"][0]
+    keys = "calls", "last_arrivals", "waited_seconds", "elapsed_seconds"
+    group["size"], group["ranks"] = 3, []
+    for rank, own in enumerate(totals):
+        figures = model["totals"] | dict(zip(keys, (*own, 1), strict=True))
+        group["ranks"].append(model | {"rank": rank, "job_rank": rank, "totals": figures})
+    (tmp_path / "host").write_text(json.dumps({"groups": [group]}))
+    assert f"Verdict: {verdict}" in run("unisono", "inspect", "--merge", tmp_path / "host")
+
+
 def test_a_standing_receive_is_no_wait():
     code = "standing = comm.recv(bytearray(1), 1 - r, async_op=True, timeout=float('inf'))\n"
     with job(2, code + "r or comm.barrier()\ntime.sleep(600)") as pid:
@@ -203,7 +270,8 @@ def test_it_finds_a_straggler_that_makes_others_late_too():
             watcher.kill()
         assert re.fullmatch(verdict, second["jobs"][0]["verdict"])
         before, after = (each["groups"][1]["ranks"][0] for each in (first, second))
-        assert after["totals"]["calls"] == after["sequence"] - before["sequence"]
+        assert after["totals"]["calls"] >= after["sequence"] - before["sequence"] > 0
+        assert after["totals"]["calls"] < after["sequence"]
 
 
 def test_programs_read_names_and_totals():

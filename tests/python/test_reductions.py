@@ -1,5 +1,6 @@
 """Reductions of your own."""
 
+import array
 import gc
 
 import numpy as np
@@ -9,7 +10,7 @@ from support import code_in, on_threads, ranks, run
 import unisono
 
 BEST = np.dtype([("value", "f4"), ("index", "i8")], align=True)
-ARGMAX = unisono.Reduction("argmax", lambda a, b, _: np.where(b["value"] > a["value"], b, a), BEST)
+ARGMAX = unisono.Reduction("argmax", lambda a, b: np.where(b["value"] > a["value"], b, a), BEST)
 
 
 @pytest.mark.parametrize("count", [3, 30_000])
@@ -35,19 +36,32 @@ def test_a_ufunc_a_struct_and_a_matrix(count):
     on_threads(3, body)
 
 
+@pytest.mark.filterwarnings("ignore::pytest.PytestUnraisableExceptionWarning")
 def test_errors_name_the_rank():
     def body(comm):
         add = unisono.Reduction("add", np.add, "f4")
         with pytest.raises(unisono.InvalidArgumentError, match=r"rank 1: .* float64, but"):
             comm.all_reduce(np.ones(2, "f8" if comm.rank else "f4"), add)
+        with pytest.raises(
+            unisono.InvalidArgumentError, match="is f64, but the reduction is for f32"
+        ):
+            comm.all_reduce(array.array("d", [1]), add)
+        pair = np.dtype([("a", "i4" if comm.rank else "f4")])
+        with pytest.raises(unisono.MismatchError):
+            comm.all_reduce(np.zeros(1, pair), unisono.Reduction("first", lambda a, _: a, pair))
         with pytest.raises(unisono.MismatchError, match="the reduction 'add'"):
             comm.all_reduce(np.ones(2, "f4"), add if comm.rank else "sum")
-        fails = unisono.Reduction("add", lambda a, b, _: a + b + 1 // (1 - comm.rank), "f4")
+        fails = unisono.Reduction("add", lambda a, b: a + b + 1 // (1 - comm.rank), "f4")
         with pytest.raises(unisono.AbortedError, match=r"rank 1: .* threw: ZeroDivisionError"):
             comm.all_reduce(np.ones(2, "f4"), fails)
             comm.barrier()
 
+    def forgets_to_return(comm):
+        with pytest.raises(unisono.AbortedError, match="returned the shape"):
+            comm.all_reduce(np.ones(2), unisono.Reduction("none", lambda *_: None, float))
+
     on_threads(2, body)
+    on_threads(2, forgets_to_return)
     with pytest.raises(unisono.InvalidArgumentError, match="dtype of numbers"):
         unisono.Reduction("x", np.add, object)
 

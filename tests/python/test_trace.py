@@ -61,7 +61,8 @@ else:
     # No rank leaves a collective before the other has arrived.
     assert calls[1][0]["ts"] <= reduce["ts"] + reduce["dur"] <= gather["ts"]
     first, second = calls[1][3:5]
-    assert first["args"]["unfinished"] and first["tid"] != second["tid"]
+    assert first["args"]["unfinished"] and first["tid"] != second["tid"] and first["dur"] >= 1000
+    assert stat.S_IMODE((folder / "out.json").stat().st_mode) == 0o600
 
 
 def test_it_keeps_the_latest_calls_in_bounded_space(tmp_path):

@@ -30,22 +30,27 @@ struct Inspection {
     if (found.other_versions != 0)
       fmt::print(stderr, "unisono: left out {} from another version\n", found.other_versions);
     const auto is_stuck = [&](const JobReport& job) {
-      return fail_after && job.verdict.longest_wait >= *fail_after;
+      return fail_after && (job.verdict.longest_wait >= *fail_after || job.verdict.has_timed_out);
     };
     return std::ranges::any_of(jobs, is_stuck) ? kStuck : 0;
   }
 
+  // Ends with the process, or without a PID once there have been groups and are none.
   int watch() const {
-    for (Survey before = survey(pid);;) {
+    constexpr size_t kMostKept = 30;
+    for (std::deque<Survey> earlier{survey(pid)};;) {
       std::this_thread::sleep_for(interval.value_or(std::chrono::seconds(2)));
+      if (pid && !is_running(*pid)) return 0;
       Survey now;
-      internal::caught([&] { now = survey(pid); });  // the process may have ended
+      internal::caught([&] { now = survey(pid); });  // the process may have ended just now
       Survey change = now;
-      change.subtract(before);
+      change.subtract(earlier);
       const int status = show(change);
       if (!json) fmt::print("\n");
-      if (status != 0 || now.groups.empty() || std::fflush(stdout) != 0) return status;
-      before = std::move(now);
+      const bool has_ended = !pid && now.groups.empty() && !earlier.back().groups.empty();
+      if (status != 0 || has_ended || std::fflush(stdout) != 0) return status;
+      earlier.push_back(std::move(now));
+      if (earlier.size() > kMostKept) earlier.pop_front();
     }
   }
 
@@ -87,7 +92,7 @@ Action define_inspect(CLI::App& app) {
   add_flag_value(app, "--interval", "TIME", asked->interval, internal::parse_duration,
                  "How often --watch does so (default: 2s)");
   add_flag_value(app, "--fail-after", "TIME", asked->fail_after, internal::parse_duration,
-                 "Exit with status 3 if a rank has waited this long");
+                 "Exit with status 3 if a rank has waited this long, or timed out");
   app.add_option("--merge", asked->files, "Read the --json of several hosts, and not this host")
       ->type_name("FILE");
   return [asked](const auto& /*arguments*/) { return asked->run(); };

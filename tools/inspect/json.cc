@@ -24,7 +24,8 @@ Json json_of_rank(const RankReport& rank) {
                      {"call", wait.call},
                      {"seconds", Seconds(wait.waited).count()},
                      {"sequence", wait.sequence},
-                     {"peers", wait.peers}});
+                     {"peers", wait.peers},
+                     {"async", wait.is_async}});
   }
   const std::optional<internal::Millis> waited = rank.longest_wait();
   return {{"rank", rank.rank},
@@ -81,7 +82,7 @@ RankReport rank_in(const Json& json) {
     if (kind == kWaitKinds.end()) internal::reject("a wait is of an unknown kind");
     rank.waits.push_back({static_cast<WaitReport::Kind>(kind - kWaitKinds.begin()), wait.at("call"),
                           duration_in<internal::Millis>(wait.at("seconds")), wait.at("sequence"),
-                          wait.at("peers")});
+                          wait.at("peers"), wait.at("async")});
   }
   const Json& totals = json.at("totals");
   rank.totals = {totals.at("calls"),
@@ -105,7 +106,8 @@ std::string json_of(const Survey& found, const std::vector<JobReport>& jobs, boo
                              {"verdict", verdict_on(group).text},
                              {"id", group.id},
                              {"name", group.name},
-                             {"failure", group.failure ? Json(*group.failure) : Json()}});
+                             {"failure", group.failure ? Json(*group.failure) : Json()},
+                             {"timed_out_on", group.timed_out_on}});
   }
   for (const JobReport& job : jobs) {
     Json groups = Json::array();
@@ -126,6 +128,7 @@ void merge_json(const std::string& path, Survey& into) {
     for (const Json& json : all.at("groups")) {
       GroupReport group{json.at("size"), json.at("id"), json.at("name")};
       if (!json.at("failure").is_null()) group.failure = json.at("failure").get<std::string>();
+      json.at("timed_out_on").get_to(group.timed_out_on);
       for (const Json& rank : json.at("ranks")) group.ranks.push_back(rank_in(rank));
       std::ranges::sort(group.ranks, {}, &RankReport::rank);
       into.add(std::move(group));

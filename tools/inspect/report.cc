@@ -27,24 +27,36 @@ const RankReport* GroupReport::find(int rank) const {
 }
 
 std::string GroupReport::title() const {
-  return name.empty() ? fmt::format("the group of {}", size) : "group " + internal::quote(name, 80);
+  return name.empty() ? fmt::format("the unnamed group of size {}", size)
+                      : "group " + internal::quote(name, 80);
 }
 
 void Survey::add(GroupReport group) {
   const auto known = std::ranges::find(groups, group.id, &GroupReport::id);
   if (group.id.empty() || known == groups.end()) return groups.push_back(std::move(group));
-  if (!known->failure) known->failure = group.failure;
+  if (!known->failure)
+    std::tie(known->failure, known->timed_out_on) = std::pair(group.failure, group.timed_out_on);
   for (RankReport& rank : group.ranks) {
     const auto place = std::ranges::lower_bound(known->ranks, rank.rank, {}, &RankReport::rank);
     if (known->find(rank.rank) == nullptr) known->ranks.insert(place, std::move(rank));
   }
 }
 
-void Survey::subtract(const Survey& earlier) {
+void Survey::subtract(const std::deque<Survey>& earlier) {
+  constexpr uint64_t kEnoughCalls = 20;
+  const auto calls_of = [](const GroupReport& group) {
+    return group.ranks.at(0).totals.calls + group.ranks.at(0).totals.transfers;
+  };
   const auto less = [](auto& now, auto before) { now -= std::min(now, before); };
   for (GroupReport& group : groups) {
-    const auto same = std::ranges::find(earlier.groups, group.id, &GroupReport::id);
-    if (group.id.empty() || same == earlier.groups.end()) continue;
+    const GroupReport* same = nullptr;
+    for (const Survey& survey : earlier) {
+      const auto then = std::ranges::find(survey.groups, group.id, &GroupReport::id);
+      if (then != survey.groups.end() &&
+          (same == nullptr || calls_of(*then) + kEnoughCalls <= calls_of(group)))
+        same = &*then;
+    }
+    if (group.id.empty() || same == nullptr) continue;
     for (RankReport& rank : group.ranks) {
       const RankReport* before = same->find(rank.rank);
       if (before == nullptr) continue;

@@ -1,6 +1,7 @@
 // What `unisono inspect` knows of groups and their ranks, from this host or from other hosts' JSON.
 #pragma once
 
+#include <deque>
 #include <optional>
 #include <string>
 #include <vector>
@@ -16,13 +17,16 @@ struct WaitReport {
   enum class Kind { collective, transfer, stream, connect, shrink };
 
   // Shorter waits are not notable, since a healthy job has many.
-  bool is_notable() const { return waited >= internal::Millis(500); }
+  bool is_long() const { return waited >= internal::Millis(500); }
+  // Nor is a send or receive that no thread waits for. It may be meant for much later.
+  bool is_notable() const { return is_long() && (kind != Kind::transfer || !is_async); }
 
   Kind kind;
   std::string call;
   internal::Millis waited;
   uint64_t sequence = 0;        // of a collective, on the host or on a stream
   std::vector<int> peers = {};  // of any other call. It may have any_source
+  bool is_async = false;        // so the rank may be busy with something else
 };
 
 struct RankReport {
@@ -58,13 +62,15 @@ struct GroupReport {
   std::string name = {};
   std::vector<RankReport> ranks = {};  // ascending
   std::optional<std::string> failure = {};
+  std::vector<int> timed_out_on = {};  // the late ranks, if the failure is a time-out
 };
 
 struct Survey {
   // Adds a group, or its ranks to the part of it that is here already.
   void add(GroupReport group);
-  // Makes each rank's totals those since `earlier`.
-  void subtract(const Survey& earlier);
+  // Makes each group's totals those since one of the `earlier` surveys, which are oldest first: the
+  // latest since which it has made enough calls to show a straggler.
+  void subtract(const std::deque<Survey>& earlier);
 
   std::vector<GroupReport> groups;
   int other_versions = 0;

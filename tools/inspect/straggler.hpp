@@ -14,6 +14,7 @@ double last_share(const Statistics& totals);
 struct Straggler {
   const RankReport* rank;
   double others_waiting;  // their mean waiting_share()
+  bool is_often_last;
 };
 
 std::optional<Straggler> find_straggler(const GroupReport& group);

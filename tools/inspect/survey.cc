@@ -28,6 +28,7 @@ struct ProcessStatus {
     for (std::string line; std::getline(file, line);) {
       const std::string last = line.substr(line.rfind('\t') + 1);
       if (line.starts_with("State:")) is_stopped = last.starts_with('T') || last.starts_with('t');
+      if (line.starts_with("State:")) is_running = !last.starts_with('Z');
       if (line.starts_with("PPid:")) parent = std::stoi(last);
       if (line.starts_with("NSpid:")) own_pid = std::stoi(last);
     }
@@ -37,6 +38,7 @@ struct ProcessStatus {
   int own_pid;  // the pid in the process's own namespace, as in a container
   int parent = 0;
   bool is_stopped = false;
+  bool is_running = false;  // or stopped
 };
 
 struct SegmentFile {
@@ -117,7 +119,8 @@ void add_wait(const PublishedWait& wait, WaitReport::Kind kind, RankReport& repo
                           read_text(name),
                           Millis(ticks() - wait.since),
                           wait.sequence,
-                          {peers.begin(), peers.end()}});
+                          {peers.begin(), peers.end()},
+                          wait.is_async});
 }
 
 void find_waits(const RankState& state, const Header& header, RankReport& report) {
@@ -135,11 +138,13 @@ void find_waits(const RankState& state, const Header& header, RankReport& report
   }
   const bool is_in_call = report.sequence != state.returned;
   if (is_in_call && state.delayed_call == state.last_call)
-    report.waits.push_back({Kind::collective, report.call, delayed, report.sequence});
+    report.waits.push_back(
+        {Kind::collective, report.call, delayed, report.sequence, {}, state.is_delayed_async});
   add_wait(state.activity.for_transfers, Kind::transfer, report);
   add_wait(state.activity.for_signal, Kind::transfer, report);
-  if (is_in_call || state.is_blocked())
-    report.totals.waited += report.longest_wait().value_or(Millis(0));
+  for (const WaitReport& wait : report.waits) {
+    if (wait.kind == Kind::collective || !wait.is_async) report.totals.waited += wait.waited;
+  }
   report.doing = is_in_call                                    ? Doing::collective
                  : state.is_blocked() || !report.waits.empty() ? Doing::transfer
                  : state.activity.for_stream.since != 0        ? Doing::stream
@@ -186,8 +191,11 @@ void read_groups(const SegmentFile& file, Survey& found) {
       group.ranks.push_back(report_on(*state, index, *header, file));
       if (state->group_id != 0) group.id = fmt::format("{:016x}", state->group_id);
       if (group.name.empty()) group.name = read_text(state->group_name);
-      if (std::cmp_equal(header->first_to_fail.load(), index + 1))
-        group.failure = state->failure.unpack().what();
+      if (std::cmp_not_equal(header->first_to_fail.load(), index + 1)) continue;
+      const Error failure = state->failure.unpack();
+      group.failure = failure.what();
+      if (failure.code() == Code::timeout)
+        group.timed_out_on.assign(failure.ranks().begin(), failure.ranks().end());
     }
     if (std::ranges::any_of(group.ranks, &RankReport::is_alive))
       found.groups.push_back(std::move(group));
@@ -197,6 +205,8 @@ void read_groups(const SegmentFile& file, Survey& found) {
 }
 
 }  // namespace
+
+bool is_running(int pid) { return ProcessStatus(pid).is_running; }
 
 Survey survey(std::optional<int> pid) {
   if (pid && !fs::exists(fmt::format("/proc/{}", *pid))) reject("there is no process {}", *pid);

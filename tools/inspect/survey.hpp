@@ -9,6 +9,9 @@
 
 namespace unisono::tools {
 
+// False for a process that has ended, even if its parent has not collected it.
+bool is_running(int pid);
+
 // With a `pid`, only the groups of that process and its descendants.
 Survey survey(std::optional<int> pid);
 

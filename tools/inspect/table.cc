@@ -24,9 +24,10 @@ std::string per_second(uint64_t total, const Statistics& totals) {
 }
 
 std::string name_call_of(const RankReport& rank) {
-  if (rank.doing != RankReport::Doing::collective && !rank.waits.empty()) {
-    const WaitReport& wait = rank.waits[0];
-    return wait.sequence != 0 ? fmt::format("{} #{}", wait.call, wait.sequence) : wait.call;
+  if (!rank.waits.empty()) {
+    const WaitReport& wait = *std::ranges::min_element(rank.waits, {}, &WaitReport::is_async);
+    return fmt::format("{}{}{}", wait.is_async ? "async " : "", wait.call,
+                       wait.sequence != 0 ? fmt::format(" #{}", wait.sequence) : "");
   }
   if (rank.call.empty()) return "-";
   return fmt::format("{}{} #{}", rank.doing == RankReport::Doing::collective ? "" : "after ",

@@ -28,15 +28,10 @@ class Wording {
     if (!graph_.waits.empty()) verdict_.longest_wait = graph_.waits[0].report->waited;
     tell_deadlock();
     for (const Wait& wait : graph_.waits) tell_chain_that_ends_in(wait);
-    const auto failed = std::ranges::find_if(
-        groups_, [](const GroupReport* group) { return group->failure.has_value(); });
-    if (failed != groups_.end()) {
-      add(fmt::format("{} has failed: {}",
-                      groups_.size() > 1 ? (*failed)->title() : "the communicator",
-                      (*failed)->failure.value_or("")));
-    }
+    tell_failure();
     if (clauses_ == 0) tell_straggler();
     if (clauses_ == 0) add("no rank has waited long");
+    if (graph_.waits.empty()) tell_pending_transfer();
     tell_those_that_are(Life::stopped, "is stopped", "are stopped");
     tell_those_that_are(Life::dead, "has died", "have died");
     verdict_.at_fault = numbers_of({blamed_.begin(), blamed_.end()});
@@ -74,8 +69,9 @@ class Wording {
   std::string waited_for(const Wait& wait) const {
     const WaitReport& report = *wait.report;
     const auto seconds = std::chrono::floor<std::chrono::seconds>(report.waited);
-    return fmt::format("waited {} in {}{}{}{} for ",
-                       format_duration(seconds.count() != 0 ? seconds : report.waited), report.call,
+    return fmt::format("waited {} in {}{}{}{}{} for ",
+                       format_duration(seconds.count() != 0 ? seconds : report.waited),
+                       report.is_async && report.kind != Kind::stream ? "async " : "", report.call,
                        report.sequence != 0 ? fmt::format(" #{}", report.sequence) : "",
                        report.kind == Kind::stream ? " on the GPU" : "", where(*wait.group));
   }
@@ -98,14 +94,18 @@ class Wording {
     for (const size_t wait : graph_.find_deadlock()) cycle.push_back(&graph_.waits[wait]);
     if (cycle.empty()) return;
     for (const Wait* wait : cycle) blamed_.insert(wait->node);
-    add("deadlock: " + links({cycle[0]->node}, cycle) + names({cycle[0]->node}));
+    const bool is_sure =
+        std::ranges::none_of(cycle, [](const Wait* it) { return it->report->is_async; });
+    add((is_sure ? "deadlock: " : "deadlock, unless a rank is busy beside its async call: ") +
+        links({cycle[0]->node}, cycle) + names({cycle[0]->node}));
   }
 
-  static std::string describe_end(const RankReport& rank, const WaitReport& wait) {
+  std::string describe_end(const RankReport& rank, const WaitReport& wait) const {
     if (rank.life == Life::absent) return ", which has not connected";
     std::string text;
     if (wait.kind == Kind::collective) {
-      text = rank.sequence == 0 ? ", which has made no call"
+      text = rank.sequence == 0
+                 ? std::string(", which has made no call") + (groups_.size() > 1 ? " in it" : "")
              : rank.sequence >= wait.sequence
                  ? ", which has begun it"
                  : fmt::format(", whose last call was #{}", rank.sequence);
@@ -114,7 +114,8 @@ class Wording {
     if (rank.life == Life::stopped) return text + joint + "whose process is stopped";
     if (rank.life == Life::dead) return text + joint + "which has died";
     if (rank.life == Life::left) return text + joint + "which has left";
-    return text.empty() ? ", which is waiting for nobody" : text;
+    if (text.empty()) return ", which is blocked in no call";
+    return text;
   }
 
   // What a wait is for, if not for certain ranks of the survey.
@@ -136,22 +137,27 @@ class Wording {
     return nodes;
   }
 
-  // Goes back from `last`, each time to the longest wait for a rank that is in the same call.
+  // The longest wait for `node` by a rank that is not `seen`, or null.
+  const Wait* wait_for(size_t node, const std::set<size_t>& seen) const {
+    for (const size_t index : graph_.nodes[node].awaited_in) {
+      const Wait& wait = graph_.waits[index];
+      if (!wait.needs_any && !seen.contains(wait.node)) return &wait;
+    }
+    return nullptr;
+  }
+
+  // Goes back from `last`, for as long as somebody waits for one of the ranks in the call.
   std::vector<const Wait*> chain_to(const Wait& last) const {
-    std::vector<const Wait*> chain{&last};
+    std::vector<const Wait*> chain;
     std::set<size_t> seen;
-    for (bool has_grown = true; std::exchange(has_grown, false);) {
-      for (const size_t node : ranks_in(*chain[0])) seen.insert(node);
-      for (const Wait& own : graph_.waits) {
-        if (has_grown || !own.is_same_call(*chain[0])) continue;
-        for (const size_t index : graph_.nodes[own.node].awaited_in) {
-          const Wait& earlier = graph_.waits[index];
-          if (has_grown || earlier.needs_any || seen.contains(earlier.node)) continue;
-          chain[0] = &own;
-          chain.insert(chain.begin(), &earlier);
-          has_grown = true;
-        }
-      }
+    for (const Wait* call = &last; call != nullptr;) {
+      for (const size_t node : ranks_in(*call)) seen.insert(node);
+      const auto awaited = std::ranges::find_if(graph_.waits, [&](const Wait& wait) {
+        return wait.is_same_call(*call) && wait_for(wait.node, seen) != nullptr;
+      });
+      const bool is_first = awaited == graph_.waits.end();
+      chain.insert(chain.begin(), is_first ? call : &*awaited);
+      call = is_first ? nullptr : wait_for(awaited->node, seen);
     }
     return chain;
   }
@@ -197,9 +203,37 @@ class Wording {
     const auto& [slow, group] = found.begin()->second;
     const size_t node = graph_.node_of(*slow.rank);
     blamed_.insert(node);
-    add(fmt::format("{} was last in {:.0f}% of calls{}, and the others waited {:.0f}% of the time",
-                    names({node}), 100 * last_share(slow.rank->totals), where(*group),
-                    100 * slow.others_waiting));
+    const std::string evidence =
+        slow.is_often_last
+            ? fmt::format("was last in {:.0f}% of calls", 100 * last_share(slow.rank->totals))
+            : "hardly waited in the calls";
+    add(fmt::format("{} {}{}, and the others waited {:.0f}% of the time", names({node}), evidence,
+                    where(*group), 100 * slow.others_waiting));
+  }
+
+  void tell_failure() {
+    for (const GroupReport* group : groups_) {
+      if (!group->failure) continue;
+      add(fmt::format("{} has failed: {}", groups_.size() > 1 ? group->title() : "the communicator",
+                      *group->failure));
+      verdict_.has_timed_out |= !group->timed_out_on.empty();
+      for (const int late : group->timed_out_on) {
+        if (const RankReport* rank = group->find(late)) blamed_.insert(graph_.node_of(*rank));
+      }
+    }
+  }
+
+  // The rank may be polling for it, or waiting for its callback.
+  void tell_pending_transfer() {
+    for (const GroupReport* group : groups_) {
+      for (const RankReport& rank : group->ranks) {
+        const auto pending = std::ranges::find_if(rank.waits, &WaitReport::is_long);
+        if (pending == rank.waits.end() || pending->is_notable()) continue;
+        return add(fmt::format("{} has had an async {}{} pending for {}",
+                               names({graph_.node_of(rank)}), pending->call, where(*group),
+                               format_duration(pending->waited)));
+      }
+    }
   }
 
   void tell_those_that_are(Life life, const char* one, const char* several) {

@@ -13,6 +13,7 @@ struct Verdict {
   // The ranks at the ends of the chains of waits, those of a deadlock, or the straggler.
   std::vector<int> at_fault = {};
   internal::Millis longest_wait = {};
+  bool has_timed_out = false;
 };
 
 // Groups that are joined by the processes they share.

@@ -53,6 +53,13 @@ WaitGraph::WaitGraph(std::span<const GroupReport* const> groups, bool as_job) {
     }
   }
   std::ranges::stable_sort(waits, std::greater(), [](const Wait& it) { return it.report->waited; });
+  // A rank that is blocked is held up by that call, whatever else it has pending.
+  std::set<size_t> blocked;
+  for (const Wait& wait : waits) {
+    if (!wait.report->is_async) blocked.insert(wait.node);
+  }
+  std::erase_if(waits,
+                [&](const Wait& it) { return it.report->is_async && blocked.contains(it.node); });
   for (size_t index = 0; index < waits.size(); ++index) {
     nodes[waits[index].node].waits.push_back(index);
     for (const Target& target : waits[index].targets)
@@ -69,14 +76,26 @@ void WaitGraph::add_nodes(std::span<const GroupReport* const> groups, bool as_jo
   std::map<std::pair<std::string, int>, size_t> known;
   for (const GroupReport* group : by_size) {
     for (const RankReport& rank : group->ranks) {
+      if (as_job && rank.process.empty()) continue;
       const int thread = threaded.contains(rank.process) ? rank.job_rank : -1;
       size_t index = nodes.size();
-      if (as_job && !rank.process.empty())
-        index = known.try_emplace({rank.process, thread}, index).first->second;
+      if (as_job) index = known.try_emplace({rank.process, thread}, index).first->second;
       if (index == nodes.size()) nodes.push_back({as_job ? rank.job_rank : rank.rank, rank.life});
       if (nodes[index].life == RankReport::Life::left) nodes[index].life = rank.life;
       nodes[index].waited += rank.totals.waited;
       nodes_by_rank[&rank] = index;
+    }
+  }
+  // A rank that has yet to connect is known only by its number. A group with a name is taken to
+  // have been given the right ones, as PyTorch's are.
+  for (const GroupReport* group : groups) {
+    for (const RankReport& rank : group->ranks) {
+      if (nodes_by_rank.contains(&rank)) continue;
+      const auto same = group->name.empty()
+                            ? nodes.end()
+                            : std::ranges::find(nodes, rank.job_rank, &Node::number);
+      nodes_by_rank[&rank] = same - nodes.begin();
+      if (same == nodes.end()) nodes.push_back({rank.job_rank, rank.life});
     }
   }
 }

@@ -13,6 +13,7 @@
 
 #include <unisono/store.hpp>
 
+#include "bootstrap/admission.hpp"
 #include "core/errors.hpp"
 #include "core/text.hpp"
 #include "net/socket.hpp"
@@ -91,14 +92,16 @@ class Supervisor {
 
     for (reap(); !running_.empty() && !(termination_ && termination_->expired()); reap()) {
       if (grace_ && grace_->expired() && !termination_) terminate();
+      if (!termination_ && do_all_wait_to_join()) end_replacements();
       std::array<pollfd, 2> watched{{{signal_pipe.get(), POLLIN, 0}, {exits.get(), POLLIN, 0}}};
-      poll_for(watched, grace_ ? Millis(20) : std::chrono::minutes(1));
+      poll_for(watched, grace_ || termination_ || are_all_restarted() ? Millis(20)
+                                                                      : std::chrono::minutes(1));
       signalfd_siginfo ignored{};
       std::ignore = read(exits.get(), &ignored, sizeof(ignored));
       if (watched[0].revents == 0) continue;
       unsigned char signal = 0;
       if (read(signal_pipe.get(), &signal, 1) != 1) return false;
-      is_ending_ |= signal != SIGUSR1 && signal != SIGUSR2;
+      is_signalled_ |= signal != SIGUSR1 && signal != SIGUSR2;
       signal_all(signal);
     }
     return true;
@@ -137,13 +140,38 @@ class Supervisor {
 
   // A rank is not restarted if the job is ending, or if there is nobody left for it to join.
   bool restart(int rank, int status) {
-    if (restarts_ == job_.max_restarts || is_ending_ || grace_ ||
+    if (restarts_ == job_.max_restarts || has_finished_ || is_signalled_ || grace_ ||
         (running_.empty() && job_.nodes == 1))
       return false;
     say(name_end(rank, status) + "; starting it again");
     ++restarts_;
+    restarted_status_ = shell_status(status);
     ++slots_[rank % job_.ranks].restarts;
     return start_rank(rank) == 0;
+  }
+
+  bool are_all_restarted() const {
+    return std::ranges::all_of(running_, [&](const auto& entry) {
+      return slots_[entry.second % job_.ranks].restarts != 0;
+    });
+  }
+
+  // On several nodes, the members may be elsewhere.
+  bool do_all_wait_to_join() const {
+    if (!store_ || job_.nodes > 1 || !are_all_restarted()) return false;
+    const std::shared_ptr<Store> client = tcp_store(store_->address(), store_->token());
+    return std::ranges::all_of(running_, [&](const auto& entry) {
+      std::optional<std::string> mark;
+      caught([&] { mark = client->get(waiting_key(entry.second), Millis(0)); });
+      return mark == std::to_string(slots_[entry.second].restarts);
+    });
+  }
+
+  void end_replacements() {
+    say("ending the restarted ranks, which have no group left to join");
+    if (!has_finished_ && status_ == 0) status_ = restarted_status_;
+    signal_all(SIGTERM);
+    termination_.emplace(kTimeToTerminate);
   }
 
   void signal_all(int signal) const {
@@ -166,7 +194,7 @@ class Supervisor {
     for (pid_t pid = 0; (pid = waitpid(-1, &status, WNOHANG)) > 0;) {
       const auto ended = running_.extract(pid);
       if (!ended || termination_) continue;
-      is_ending_ |= status == 0;
+      has_finished_ |= status == 0;
       if (status != 0 && !restart(ended.mapped(), status)) note_failure(ended.mapped(), status);
     }
   }
@@ -200,7 +228,9 @@ class Supervisor {
   int status_ = 0;
   int failures_ = 0;
   int restarts_ = 0;
-  bool is_ending_ = false;  // a rank has finished, or the user has sent a signal to end the job
+  int restarted_status_ = 0;   // of the latest failure that led to a restart
+  bool has_finished_ = false;  // some rank
+  bool is_signalled_ = false;  // by the user, to end the job
   bool killed_ = false;
   std::optional<Deadline> grace_;  // from the first failure
   std::optional<Deadline> termination_;

@@ -1,4 +1,6 @@
 // unisono trace
+#include <sys/stat.h>
+
 #include <memory>
 
 #include <CLI/CLI.hpp>
@@ -17,6 +19,7 @@ Action define_trace(CLI::App& app) {
       ->required();
   app.add_option("-o,--output", *output, "Where to write (default: trace.json)")->type_name("FILE");
   return [paths, output](const auto& /*arguments*/) {
+    umask(S_IRWXG | S_IRWXO);  // the output is as private as the traces
     const TimelineSummary summary = write_timeline(find_trace_files(*paths), *output);
     fmt::print("Wrote {}, which Perfetto opens. Processes: {}. Calls: {}.", *output,
                summary.processes, summary.calls);

@@ -51,7 +51,7 @@ class TimelineWriter {
   using Json = nlohmann::ordered_json;
 
  public:
-  // `start` and `end` are the first and the last time in any file.
+  // `start` is the first time in any file, and `end` is where unfinished calls are drawn to.
   TimelineWriter(std::ostream& out, int64_t start, int64_t end)
       : out_(out), start_(start), end_(end) {}
 
@@ -119,7 +119,8 @@ class TimelineWriter {
     if (record.end == 0) details["unfinished"] = true;
     const int lane = lane_for(record, end, rank);
     emit({{"ph", "X"},
-          {"name", read_text(record.call) + (label.empty() ? "" : ": " + label)},
+          {"name", read_text(record.call) + (label.empty() ? "" : ": " + label) +
+                       (record.end == 0 ? " (unfinished)" : "")},
           {"pid", rank.id},
           {"tid", lane},
           {"ts", static_cast<double>(record.arrival - start_) / 1000},
@@ -149,7 +150,9 @@ std::vector<std::filesystem::path> find_trace_files(const std::vector<std::strin
   }
   if (files.empty())
     reject("{} has no trace files. Run the job with UNISONO_TRACE={}", paths.at(0), paths.at(0));
+  for (std::filesystem::path& file : files) file = std::filesystem::weakly_canonical(file);
   std::ranges::sort(files);
+  files.erase(std::unique(files.begin(), files.end()), files.end());
   return files;
 }
 
@@ -173,7 +176,9 @@ TimelineSummary write_timeline(const std::vector<std::filesystem::path>& files,
   std::ofstream out(output);
   out << "{\"displayTimeUnit\": \"ns\", \"traceEvents\": [\n";
   if (!out) throw os_error("cannot write " + output.string());
-  TimelineWriter writer(out, start, end);
+  // Nothing records how long a call hung, but it must not look like a quick one.
+  TimelineWriter writer(out, start,
+                        end + std::max<int64_t>((end - std::min(start, end)) / 10, 1'000'000));
   for (const std::filesystem::path& path : files) writer.add(TraceFile(path));
   if (!(out << "\n]}\n" << std::flush)) throw os_error("cannot write " + output.string());
   return summary;

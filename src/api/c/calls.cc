@@ -98,7 +98,7 @@ unisono_status unisono_future_wait(const unisono_future* future) {
 }
 
 unisono_status unisono_future_wait_for(const unisono_future* future, int64_t millis) {
-  return guarded([&] { required(future, "future")->value.wait(Millis(millis)); });
+  return guarded([&] { required(future, "future")->value.wait_for(Millis(millis)); });
 }
 
 unisono_status unisono_future_ready(const unisono_future* future, int* ready) {

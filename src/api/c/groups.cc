@@ -183,7 +183,7 @@ int unisono_job_rank(const unisono_comm* comm) {
   return rank;
 }
 
-const char* unisono_name(const unisono_comm* comm) {
+const char* unisono_comm_name(const unisono_comm* comm) {
   const char* name = nullptr;
   guarded([&] { name = comm_of(comm).name().c_str(); });
   return name;

@@ -240,7 +240,8 @@ void Watchdog::publish_wait() {
   PublishedWait& published = info_.control.health().activity()->for_stream;
   if (oldest == nullptr) return published.withdraw();
   published.publish(oldest->due_since, oldest->work.name,
-                    oldest->work.peers.value_or(std::vector<int>()), oldest->number);
+                    oldest->work.peers.value_or(std::vector<int>()), /*blocks=*/false,
+                    oldest->number);
 }
 
 std::optional<Error> Watchdog::find_loss(Pending& call, const std::vector<int>& gone) {

@@ -78,7 +78,8 @@ uint64_t Window::wait_signal(const SignalWait& wait) {
     if (!peers) peers.emplace();
     member_.state().blocked_on_signals = 1;
     PublishedWait& published = member_.activity().for_signal;
-    if (published.since == 0) published.publish(ticks(), "wait_signal", {&wait.source, 1});
+    if (published.since == 0)
+      published.publish(ticks(), "wait_signal", {&wait.source, 1}, /*blocks=*/true);
     // A rank may signal and then leave, so read the signal again after seeing that the rank has
     // gone.
     if (peers->update(member_) && peers->is_lost(wait.source) && !holds())

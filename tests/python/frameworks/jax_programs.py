@@ -109,7 +109,7 @@ def compare(program, *arguments, leftovers=0, tolerance=0, repeats=1, **how):
                 )
 
 
-def check_ragged(dtype, index_type, rows_of_output=9):
+def check_ragged(dtype, index_type, rows_of_output=9, sent_as=None, slices=4):
     """Two slices for each peer along "b", some empty, with gaps. XLA has none to compare with."""
     sizes = np.array([[[1, 0], [2, 1]], [[3, 1], [0, 2]]], index_type)  # by sender and receiver
     starts = np.array([[[4, 0], [0, 1]], [[0, 5], [9, 3]]], index_type)
@@ -118,8 +118,8 @@ def check_ragged(dtype, index_type, rows_of_output=9):
     def program(x):
         me, blank = lax.axis_index("b"), jnp.full((rows_of_output, 3), 9, dtype)
         lists = starts, sizes, places, sizes.swapaxes(0, 1)
-        own = (jnp.asarray(each)[me].ravel() for each in lists)
-        return lax.ragged_all_to_all(x, blank, *own, axis_name="b")
+        own = (jnp.asarray(each)[me].ravel()[:slices] for each in lists)
+        return lax.ragged_all_to_all(x.astype(sent_as or dtype), blank, *own, axis_name="b")
 
     whole = np.arange(12 * 6).reshape(12, 6).astype(dtype)
     expected = np.full((2, rows_of_output, 2, 3), 9, dtype)
@@ -142,6 +142,10 @@ if processes == 1:
     check_ragged(jnp.bfloat16, np.uint8)
     with np.testing.assert_raises_regex(Exception, "1 rows at row 8 is outside the output"):
         check_ragged(np.float32, np.int32, rows_of_output=8)
+    with np.testing.assert_raises_regex(Exception, "differ in type"):
+        check_ragged(np.float32, np.int32, sent_as=np.int8)
+    with np.testing.assert_raises_regex(Exception, "same number of slices"):
+        check_ragged(np.float32, np.int32, slices=3)
     for dtype in (np.int32, jnp.bfloat16):
         compare(per_device(every_collective), values(8, 16, dtype=dtype))
     # XLA widens every type that Unisono lacks, so force a fallback by removing a collective.

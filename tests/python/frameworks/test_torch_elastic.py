@@ -20,19 +20,24 @@ def sum_of_ranks(group=None):
 
 def shrinks(rank, size, flags):
     dist.barrier()
-    if rank == 1:
+    if rank % 2:
         os.kill(os.getpid(), signal.SIGKILL)
     with pytest.raises(dist.DistBackendError):
         dist.barrier()
-    group = dist.shrink_group([1], shrink_flags=flags)
+    with pytest.raises(dist.DistBackendError, match="rank 3 is gone, but was not excluded"):
+        dist.shrink_group([1], shrink_flags=flags)
+    group = dist.shrink_group([1, 3], shrink_flags=flags)
     assert (group.rank(), dist.get_world_size(), sum_of_ranks()) == (rank // 2, 2, 3)
     assert unisono.torch.communicator().job_rank == rank
+    model = torch.nn.parallel.DistributedDataParallel(torch.nn.Linear(1, 1))
+    model(torch.tensor([float(rank)])).sum().backward()
+    assert model.module.weight.grad == 1
 
 
 @pytest.mark.skipif(not hasattr(dist, "shrink_group"), reason="this torch is too old")
 @pytest.mark.parametrize("flags", [0, 1])
 def test_shrink_group(flags):
-    on_ranks(3, shrinks, flags, statuses=[0, -signal.SIGKILL, 0])
+    on_ranks(4, shrinks, flags, statuses=[0, -signal.SIGKILL] * 2)
 
 
 def reconfigures(rank, size):
@@ -76,10 +81,12 @@ def names_groups(rank, size):
     assert unisono.torch.communicator().name == ""
     if rank == 2:
         comm = unisono.torch.communicator(plain)
-        assert (comm.name, comm.rank, comm.job_rank) == (plain.group_name, 1, 2)
+        assert (comm.name, comm.rank, comm.job_rank) == (f"pg {plain.group_name}", 1, 2)
     if rank != 0:
         with pytest.raises(dist.DistBackendError, match="group 'tp': in the job, rank 1 is 2"):
             dist.all_reduce(torch.ones(rank), group=described)
+    pending = [dist.all_reduce(torch.ones(9), async_op=True) for _ in range(3)]
+    assert len(unisono.torch.allocate(8)) == 8 and all(work.is_completed() for work in pending)
     with torch.profiler.profile() as profile:
         dist.all_reduce(torch.ones(1))
     assert "unisono:all_reduce" in [event.name for event in profile.events()]

@@ -98,7 +98,8 @@ def test_a_killed_worker_ends_the_request_and_is_named(tmp_path):
         server = subprocess.Popen(command, stdout=file, stderr=file, env=environment)
     try:
         wait_for(lambda: "startup complete" in log.read_text() or server.poll() is not None, log)
-        worker = int(re.search(r"Worker_TP1 pid=(\d+)", log.read_text())[1])
+        assert server.poll() is None, log.read_text()
+        worker = int(re.search(r"pid=(\d+).* world_size=2 rank=1 ", log.read_text())[1])
         assert "unisono" in Path(f"/proc/{worker}/maps").read_text()
         direct = urllib.request.build_opener(urllib.request.ProxyHandler({}))
         with direct.open(request, timeout=60) as reply:

@@ -3,6 +3,8 @@
 
 #include <xla/ffi/api/ffi.h>
 
+#include <algorithm>
+#include <array>
 #include <cstring>
 #include <string>
 #include <vector>
@@ -22,6 +24,16 @@ struct Ragged {
       std::memcpy(result.data(), output.untyped_data(), result.bytes());
     const size_t ranks = comm.size();
     const size_t slices = send_sizes.element_count() / ranks;
+
+    const auto is_as_long = [&](const Array* list) {
+      return list->element_count() == ranks * slices;
+    };
+    if (!std::ranges::all_of(std::array{&input_offsets, &send_sizes, &output_offsets, &recv_sizes},
+                             is_as_long))
+      refuse(comm, "the offsets and sizes need the same number of slices for each device",
+             executor);
+    if (input.element_type() != output.element_type())
+      refuse(comm, "the operand and the output differ in type", executor);
 
     std::vector<int64_t> sent_to(ranks * slices);
     for (size_t index = 0; index < sent_to.size(); ++index)
@@ -45,6 +57,10 @@ struct Ragged {
       }
       comm.all_to_all(from, to, executor);
     }
+  }
+
+  static void refuse(Communicator& comm, const std::string& why, const Executor& executor) {
+    comm.refuse({Code::invalid_argument, "ragged_all_to_all: " + why}, executor);
   }
 
   static int64_t number(const Array& list, size_t index) {

@@ -106,16 +106,19 @@ class Backend final : public c10d::Backend {
     const auto below = std::ranges::count_if(gone, [&](int rank) { return rank < rank_; });
     auto backend = c10::make_intrusive<Backend>(store_, rank_ - below, next.job_ranks.size(), next);
     backend->session_->form(next, [&](const unisono::Options& completed) {
-      Communicator survivors = old->shrink_without(gone, completed);
+      if (!survivors_) survivors_ = old->shrink_without(gone, completed);
       // PyTorch works the new ranks out from the list, so no other rank may be missing.
       for (int rank = 0; rank < size_; ++rank) {
-        if (std::ranges::count(gone, rank) + std::ranges::count(survivors.parent_ranks(), rank) ==
+        if (std::ranges::count(gone, rank) + std::ranges::count(survivors_.parent_ranks(), rank) ==
             0)
           throw Error(Code::peer_lost,
                       c10::str("shrink_group: rank ", rank, " is gone, but was not excluded"),
                       {rank});
       }
-      return survivors;
+      if (survivors_.size() != backend->getSize())
+        throw Error(Code::invalid_argument,
+                    "shrink_group: a second try must exclude just the ranks that are gone");
+      return std::move(survivors_);
     });
     return backend;
   }
@@ -523,6 +526,7 @@ class Backend final : public c10d::Backend {
   c10::intrusive_ptr<c10d::Store> store_;
   unisono::Options options_;
   std::shared_ptr<Session> session_;
+  Communicator survivors_;  // of a shrink whose list was incomplete, for the next try
 #ifdef C10D_BACKEND_HAS_RECONFIGURE
   std::string handle_ = c10::str("unisono:", std::random_device()(), "-", std::random_device()());
   std::set<int64_t> uuids_;

@@ -55,7 +55,7 @@ class Group {
   }
 
   void abort(const Error& cause) {
-    if (const auto comm = communicator()) comm->abort(cause);
+    if (const auto comm = communicator()) comm->abort_with(cause);
   }
 
   // After an abort: ends the calls that are queued behind a callback, which may be waiting for

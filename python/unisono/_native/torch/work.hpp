@@ -126,7 +126,7 @@ class Work final : public c10d::Work {
   // A transfer has no time-out until somebody waits for it, as in Gloo.
   void await_transfer(const Future& call, Millis timeout) {
     try {
-      call.wait(timeout == kNoTimeout ? group_->timeout.load() : timeout);
+      call.wait_for(timeout == kNoTimeout ? group_->timeout.load() : timeout);
     } catch (const Error& error) {
       if (!call.ready() && timeout != kNoTimeout) throw timed_out(error);
       // The group's time-out is fatal: a receive that stayed pending would take a later message.
