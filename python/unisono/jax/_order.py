@@ -18,6 +18,14 @@ _COLLECTIVES = ("stablehlo.all_", "stablehlo.collective_", "stablehlo.reduce_sca
 _DEVICE_TO_DEVICE = 1
 
 
+def _hide_operands(operation: Any) -> None:
+    """XLA would drop the sum of an operand that it finds to be constant, in this process alone."""
+    with operation.context, operation.location, ir.InsertionPoint(operation):
+        barrier = hlo.OptimizationBarrierOp(list(operation.operands))
+    for index, hidden in enumerate(barrier.results):
+        operation.operands[index] = hidden
+
+
 def number_collectives(module: Any, compile_options: Any) -> None:
     """Changes the StableHLO module and the options in place."""
     unvisited = {
@@ -39,6 +47,9 @@ def number_collectives(module: Any, compile_options: Any) -> None:
             unvisited.pop(name).operation.walk(visit)
 
     enter("main")
+    for operation in collectives:
+        if operation.name == "stablehlo.all_reduce":
+            _hide_operands(operation)
     if len(collectives) < 2:
         return
     with module.context:

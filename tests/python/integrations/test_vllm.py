@@ -93,8 +93,11 @@ def test_a_killed_worker_ends_the_request_and_is_named(tmp_path):
         json.dumps({"prompt": "A", "max_tokens": 900, "ignore_eos": True, "stream": True}).encode(),
         {"Content-Type": "application/json"},
     )
+    # The command looks up its version under vLLM's own name, which the rebuild does not have.
+    (metadata := tmp_path / "vllm-0.32.0+cpu.dist-info").mkdir()
+    (metadata / "METADATA").write_text("Name: vllm\nVersion: 0.32.0+cpu\n")
     with log.open("w") as file:
-        environment = QUIET | {"UNISONO_VLLM": "1"}
+        environment = QUIET | {"UNISONO_VLLM": "1", "PYTHONPATH": str(tmp_path)}
         server = subprocess.Popen(command, stdout=file, stderr=file, env=environment)
     try:
         wait_for(lambda: "startup complete" in log.read_text() or server.poll() is not None, log)
