@@ -2,7 +2,6 @@
 #include "os/process.hpp"
 
 #include <pthread.h>
-#include <sys/syscall.h>
 #include <unistd.h>
 
 #include <csignal>
@@ -54,7 +53,7 @@ const Token& process_identity() {
 bool is_library_thread() {
   std::array<char, 16> name{};
   pthread_getname_np(pthread_self(), name.data(), name.size());
-  return syscall(SYS_gettid) != getpid() && std::string_view(name.data()).starts_with("unisono-");
+  return std::string_view(name.data()).starts_with("unisono-");
 }
 
 std::thread start_thread(const char* name, std::function<void()> body) {
