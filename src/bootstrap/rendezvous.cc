@@ -127,8 +127,10 @@ Joining join_remote_root(Attempt& attempt, const JoinToken& token, const Address
   });
   if (relay.is_refused) return Joining::closed;
   if (relay.socket) {
+    // Even a short time-out must leave time to go round the relay.
+    const Millis patience = std::min(kTimeToAnswer, attempt.wait.deadline().left() / 4);
     const Joining outcome =
-        client.emplace(attempt, std::move(relay.socket), token.secret).join(0, kTimeToAnswer);
+        client.emplace(attempt, std::move(relay.socket), token.secret).join(0, patience);
     if (outcome != Joining::silent) return outcome;
     client.reset();
   }

@@ -197,6 +197,7 @@ TEST_F(HostsNetwork, MoreClientsThanSpareDescriptorsAbortNobody) {
 }
 
 TEST_F(HostsNetwork, ARankShortOfDescriptorsInAShrinkSaysSoAndIsLeftOut) {
+  if (kIsSanitized) GTEST_SKIP() << "a sanitizer needs descriptors of its own";
   const Hosts hosts(3);
   for (const bool in_the_vote : {false, true}) {
     const StartingLine line;
