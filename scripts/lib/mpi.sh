@@ -29,9 +29,9 @@ mpi_run() {
 
 # mpi_name MPIEXEC
 mpi_name() {
-  "$1" --version | awk '
+  awk '
     /^Intel/ { print "Intel MPI", $8; exit }
     /^HYDRA/ { hydra = 1 }
     hydra && /Version:/ { print "MPICH", $2; exit }
-    /Open ?(MPI|RTE)\)/ { print "Open MPI", $NF; exit }'
+    /Open ?(MPI|RTE)\)/ { print "Open MPI", $NF; exit }' <<<"$("$1" --version)"
 }
