@@ -18,6 +18,9 @@ expect 0 '' "${CXX:-c++}" -std=c++20 -fsyntax-only "${headers[@]}" -I"$source_fo
   "$source_folder/tests/store/pmix_abi_check.cc"
 
 make_hosts 2
+# Open MPI 5 tells the ranks their hosts by name.
+printf '%s\n' '127.0.0.1 localhost' '10.0.0.1 host1' '10.0.0.2 host2' >hosts
+mount --bind hosts /etc/hosts
 
 export steps=$build/bin/unisono_steps OPEN_MPI_LIBRARY=${3:+$3/lib/}libmpi.so.40 TMPDIR=$work
 export OMPI_ALLOW_RUN_AS_ROOT=1 OMPI_ALLOW_RUN_AS_ROOT_CONFIRM=1 OMPI_MCA_pml=ob1 OMPI_MCA_btl=self,tcp
