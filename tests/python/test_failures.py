@@ -277,7 +277,8 @@ def test_a_signal_handler_cannot_queue_behind_its_own_thread():
 
 def test_a_forked_child_cannot_use_or_harm_a_communicator():
     program = """
-        import os, sys, unisono
+        import os, sys, unisono, warnings
+        warnings.filterwarnings("ignore", ".* is multi-threaded")
         comm = unisono.connect()
         future = comm.barrier(async_op=True)
         if os.fork() == 0:
