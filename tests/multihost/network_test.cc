@@ -115,8 +115,10 @@ bool succeeds_or_names_rank_one(const Hosts& hosts, const char* phrase,
     const auto error = internal::caught([&] {
       Communicator comm = connect(file_store(folder.path), rank, 2, {.timeout = 5s});
       comm.barrier();
-      comm.split(0).barrier();
-      comm.barrier();
+      // A call may fail on rank 1 alone. Rank 0 learns why from its next call in the same group.
+      Communicator part = comm.split(0);
+      part.barrier();
+      part.barrier();
     });
     restriction.reset();
     if (!error) return void(++*successes);
