@@ -1,6 +1,11 @@
 # What the library and the command need: the system's copy if it is new enough, or else a download.
 include(FetchContent)
 find_package(Threads REQUIRED)
+# Never downloaded, so that it gets the system's security updates.
+find_package(OpenSSL 1.1.1)
+if(NOT OpenSSL_FOUND)
+  message(FATAL_ERROR "Unisono needs OpenSSL 1.1.1 or later. Install libssl-dev, openssl-devel, or conda-forge's openssl")
+endif()
 
 # Sets <package>_FOUND, and says what it found.
 macro(unisono_find package oldest)

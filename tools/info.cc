@@ -26,6 +26,10 @@ int show_info(bool as_json) {
   std::string network = "TCP";
   if (const auto obstacle = caught([&] { network += ", " + ucx_name(); }))
     network += fmt::format(" only: {}", obstacle->what());
+  const std::string ports = active_rdma_ports();
+  if (!ports.empty() && Transport::preferred() != TransportKind::ucx) {
+    network += fmt::format(". RDMA ({}) is not being used: on a network that you trust, set UNISONO_TRANSPORT=ucx", ports.substr(1));
+  }
   std::string pmix;
   if (const auto obstacle = caught([&] { pmix = pmix_version(); })) pmix = obstacle->what();
   if (as_json) {

@@ -12,7 +12,7 @@
 #include <unisono/error.hpp>
 #include <unisono/types.hpp>
 
-namespace unisono::inline abi2 {
+namespace unisono::inline abi3 {
 
 /// `count()` elements of one DType. Use it as Buffer or ConstBuffer.
 template <class Void>
@@ -101,4 +101,4 @@ class BasicBufferList {
 using BufferList = BasicBufferList<Buffer>;
 using ConstBufferList = BasicBufferList<ConstBuffer>;
 
-}  // namespace unisono::inline abi2
+}  // namespace unisono::inline abi3

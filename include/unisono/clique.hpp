@@ -15,7 +15,7 @@
 
 #include <unisono/export.h>
 
-namespace unisono::inline abi2 {
+namespace unisono::inline abi3 {
 
 /// A device's number in the whole job. On the host platform, a device stands for one thread.
 using DeviceId = std::int64_t;
@@ -74,4 +74,4 @@ class UNISONO_API CliqueId {
 /// wait, but must return in the end, because destroying the clique's communicators waits for it.
 using CliqueIdCallback = std::function<CliqueId(const CliqueKey&)>;
 
-}  // namespace unisono::inline abi2
+}  // namespace unisono::inline abi3

@@ -8,7 +8,7 @@
 #include <unisono/collectives.hpp>
 #include <unisono/export.h>
 
-namespace unisono::inline abi2 {
+namespace unisono::inline abi3 {
 
 /// This process's communicators for one key. Thread-safe.
 class UNISONO_API Clique {
@@ -57,4 +57,4 @@ class UNISONO_API CliqueCache {
   std::unique_ptr<State> state_;
 };
 
-}  // namespace unisono::inline abi2
+}  // namespace unisono::inline abi3

@@ -16,7 +16,7 @@
 #include <unisono/options.hpp>
 #include <unisono/store.hpp>
 
-namespace unisono::inline abi2 {
+namespace unisono::inline abi3 {
 
 /// Describes one backend. See Collectives::backends().
 struct BackendInfo {
@@ -165,4 +165,4 @@ class UNISONO_API Collectives {
   std::shared_ptr<State> state_;
 };
 
-}  // namespace unisono::inline abi2
+}  // namespace unisono::inline abi3

@@ -23,7 +23,7 @@ namespace unisono::internal {
 class Engine;
 }  // namespace unisono::internal
 
-namespace unisono::inline abi2 {
+namespace unisono::inline abi3 {
 
 class Memory;
 class Store;
@@ -343,4 +343,4 @@ class UNISONO_API Communicator {
   std::unique_ptr<internal::Engine> engine_;
 };
 
-}  // namespace unisono::inline abi2
+}  // namespace unisono::inline abi3

@@ -12,7 +12,7 @@
 #include <unisono/options.hpp>
 #include <unisono/store.hpp>
 
-namespace unisono::inline abi2 {
+namespace unisono::inline abi3 {
 
 /// Connects as the launcher's environment says: that of `unisono run`, torchrun, Open MPI, MPICH or
 /// Slurm. With no launcher it gives a group of one. A half-set environment is `invalid_argument`.
@@ -35,4 +35,4 @@ UNISONO_API Communicator join(const Options& options = {});
 /// A whole group in this process, in rank order. Give each communicator to one thread.
 UNISONO_API std::vector<Communicator> in_process(int size, const Options& options = {});
 
-}  // namespace unisono::inline abi2
+}  // namespace unisono::inline abi3

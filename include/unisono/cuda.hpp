@@ -12,7 +12,7 @@
 #include <unisono/cuda_arguments.hpp>
 #include <unisono/export.h>
 
-namespace unisono::cuda::inline abi2 {
+namespace unisono::cuda::inline abi3 {
 
 /// A cudaStream_t or a CUstream.
 using Stream = void*;
@@ -152,4 +152,4 @@ class UNISONO_API AllReducePlan {
   std::unique_ptr<State> state_;
 };
 
-}  // namespace unisono::cuda::inline abi2
+}  // namespace unisono::cuda::inline abi3

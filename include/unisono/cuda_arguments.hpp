@@ -7,7 +7,7 @@
 #include <unisono/types.hpp>
 
 // NOLINTBEGIN(modernize-avoid-c-arrays): std::array has no device methods
-namespace unisono::cuda::inline abi2 {
+namespace unisono::cuda::inline abi3 {
 
 inline constexpr int max_ranks = 8;
 inline constexpr int max_blocks = 24;
@@ -71,5 +71,5 @@ struct AllReduceArguments {
   void* multicast_stages = nullptr;
 };
 
-}  // namespace unisono::cuda::inline abi2
+}  // namespace unisono::cuda::inline abi3
 // NOLINTEND(modernize-avoid-c-arrays)

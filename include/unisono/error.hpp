@@ -9,7 +9,7 @@
 
 #include <unisono/export.h>
 
-namespace unisono::inline abi2 {
+namespace unisono::inline abi3 {
 
 /// What went wrong. docs/failures.md says which codes leave a communicator usable.
 enum class Code {
@@ -42,4 +42,4 @@ class UNISONO_API Error : public std::runtime_error {
   std::shared_ptr<const std::vector<int>> ranks_;  // shared, so that copying cannot throw
 };
 
-}  // namespace unisono::inline abi2
+}  // namespace unisono::inline abi3

@@ -9,7 +9,7 @@ struct Access;
 struct AsyncTag {};
 }  // namespace unisono::internal
 
-namespace unisono::inline abi2 {
+namespace unisono::inline abi3 {
 
 /// As a time-out: none. It is for a call that may rightly stay pending for the whole job, such as a
 /// receive of a stop signal. The loss of a rank still ends the call, and destroying the
@@ -82,4 +82,4 @@ constexpr Executor with_label(std::string_view label) noexcept {
   return Executor().with_label(label);
 }
 
-}  // namespace unisono::inline abi2
+}  // namespace unisono::inline abi3

@@ -12,7 +12,7 @@ struct Access;
 class FutureState;
 }  // namespace unisono::internal
 
-namespace unisono::inline abi2 {
+namespace unisono::inline abi3 {
 
 /// The outcome of a call. Copies share one state, and all methods are thread-safe. A blocking call
 /// returns a Future that is already complete.
@@ -52,4 +52,4 @@ class UNISONO_API Future {
   int source_ = -1;
 };
 
-}  // namespace unisono::inline abi2
+}  // namespace unisono::inline abi3

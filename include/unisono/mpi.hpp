@@ -75,6 +75,8 @@ class MpiStore final : public Store {
     return std::nullopt;
   }
 
+  bool is_private() const override { return true; }
+
   // Every rank takes part in each broadcast, even one that has no use for the value.
   void progress() {
     while (!is_root_ && started_ < broadcasts()) start_broadcast();
@@ -123,7 +125,7 @@ class MpiStore final : public Store {
 
 }  // namespace unisono::internal
 
-namespace unisono::inline abi2 {
+namespace unisono::inline abi3 {
 
 /// Connects the ranks of `comm`, which keep their MPI rank numbers and may be on any hosts. The
 /// call is collective over `comm`. It uses `comm` only on this thread and only until it returns, so
@@ -160,4 +162,4 @@ inline Communicator connect_mpi(MPI_Comm comm, Options options = {}) {
   return connected;
 }
 
-}  // namespace unisono::inline abi2
+}  // namespace unisono::inline abi3

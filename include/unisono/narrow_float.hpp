@@ -8,7 +8,7 @@
 
 #include <unisono/types.hpp>
 
-namespace unisono::inline abi2 {
+namespace unisono::inline abi3 {
 
 /// A float of 8 or 16 bits, for storage. Conversion rounds to nearest even. A value too large
 /// becomes infinity, or NaN in a format that has no infinity.
@@ -74,4 +74,4 @@ struct DTypeOf<f16> : DTypeConstant<DType::f16> {};
 template <>
 struct DTypeOf<bf16> : DTypeConstant<DType::bf16> {};
 
-}  // namespace unisono::inline abi2
+}  // namespace unisono::inline abi3

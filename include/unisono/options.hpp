@@ -8,7 +8,7 @@
 
 #include <unisono/export.h>
 
-namespace unisono::inline abi2 {
+namespace unisono::inline abi3 {
 
 /// How a collective moves its data. See docs/internals.md. All algorithms give the same bits,
 /// except `vendor`, which is NCCL or NVSHMEM, and `multimem`, which reduces in an NVLink switch.
@@ -91,4 +91,4 @@ struct Options {
   std::vector<int> job_ranks = {};
 };
 
-}  // namespace unisono::inline abi2
+}  // namespace unisono::inline abi3

@@ -10,7 +10,7 @@
 #include <unisono/export.h>
 #include <unisono/types.hpp>
 
-namespace unisono::inline abi2 {
+namespace unisono::inline abi3 {
 
 /// Pass it wherever a collective on host memory takes an Op. Move-only.
 ///
@@ -65,4 +65,4 @@ class UNISONO_API Reduction {
   Op op_;
 };
 
-}  // namespace unisono::inline abi2
+}  // namespace unisono::inline abi3

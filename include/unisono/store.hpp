@@ -11,11 +11,11 @@
 
 #include <unisono/export.h>
 
-namespace unisono::inline abi2 {
+namespace unisono::inline abi3 {
 
 /// Implement this to connect through a service of your own. Both methods must be thread-safe, and
 /// throw `timeout` if the service cannot be reached in time: `connect` then tries again until its
-/// own deadline. Whoever can read the store holds the job's secret.
+/// own deadline.
 class UNISONO_API Store {
  public:
   static constexpr std::size_t max_key_bytes = 1 << 10;
@@ -35,12 +35,16 @@ class UNISONO_API Store {
   /// may return nothing at once.
   virtual std::optional<std::string> get(std::string_view key,
                                          std::chrono::milliseconds timeout) = 0;
+
+  /// Whether nobody outside the job can read or write the store, or overhear it. Only then does the
+  /// job's key travel through it. Otherwise hosts need UNISONO_TOKEN, or the same key file.
+  virtual bool is_private() const { return false; }
 };
 
 /// A store for the threads of this process.
 UNISONO_API std::shared_ptr<Store> memory_store();
 
-/// A store in `directory`, which is created if missing. Its files are private to the user, and stay
+/// A store in `directory`, which is created if missing, for the user alone. Its files stay
 /// until the user removes them. Throws `system` if it cannot be made, read or written.
 UNISONO_API std::shared_ptr<Store> file_store(const std::filesystem::path& directory);
 
@@ -52,11 +56,11 @@ UNISONO_API std::shared_ptr<Store> tcp_store(std::string_view address, std::stri
 /// the same time each need their own prefix. A null `store` is `invalid_argument`.
 UNISONO_API std::shared_ptr<Store> prefixed_store(std::shared_ptr<Store> store, std::string prefix);
 
-/// Serves a store over TCP from a thread of its own, for as long as it lives. The token travels in
-/// the clear. Its const methods are thread-safe.
+/// Serves a store over TCP from a thread of its own, for as long as it lives. A client must prove that
+/// it knows the token, which never travels. Its const methods are thread-safe.
 class UNISONO_API TcpStoreServer {
  public:
-  /// Port 0 picks a free port, and an empty token a random one. Throws `system` if it cannot
+  /// "[::]:port" stands for every address, of both families. Port 0 picks a free port, and an empty token a random one. Throws `system` if it cannot
   /// listen.
   explicit TcpStoreServer(std::string_view address = "127.0.0.1:0", std::string token = "");
   TcpStoreServer(const TcpStoreServer&) = delete;
@@ -72,4 +76,4 @@ class UNISONO_API TcpStoreServer {
   std::unique_ptr<Impl> impl_;
 };
 
-}  // namespace unisono::inline abi2
+}  // namespace unisono::inline abi3

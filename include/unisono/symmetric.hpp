@@ -14,7 +14,7 @@ struct Access;
 class Allocation;
 }  // namespace unisono::internal
 
-namespace unisono::inline abi2 {
+namespace unisono::inline abi3 {
 
 /// How Communicator::put_signal changes the signal. Either is atomic.
 enum class SignalOp { set, add };
@@ -93,4 +93,4 @@ class SymmetricArray {
   SymmetricBuffer buffer_;
 };
 
-}  // namespace unisono::inline abi2
+}  // namespace unisono::inline abi3

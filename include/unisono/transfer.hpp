@@ -2,7 +2,7 @@
 
 #include <unisono/buffer.hpp>
 
-namespace unisono::inline abi2 {
+namespace unisono::inline abi3 {
 
 /// As the source of a receive: whichever rank sends first.
 inline constexpr int any_source = -1;
@@ -36,4 +36,4 @@ class Transfer {
   bool is_send_;
 };
 
-}  // namespace unisono::inline abi2
+}  // namespace unisono::inline abi3

@@ -9,7 +9,7 @@
 
 #include <unisono/export.h>
 
-namespace unisono::inline abi2 {
+namespace unisono::inline abi3 {
 
 /// The type of an element. The number in a name is the width in bits, so a `c64` is a complex of
 /// two `f32`.
@@ -118,4 +118,4 @@ concept Element = size_of(DTypeOf<std::remove_cv_t<T>>::value) == sizeof(T);
 template <Element T>
 inline constexpr DType dtype_of = DTypeOf<std::remove_cv_t<T>>::value;
 
-}  // namespace unisono::inline abi2
+}  // namespace unisono::inline abi3

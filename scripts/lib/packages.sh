@@ -1,7 +1,7 @@
 # shellcheck shell=bash disable=SC2034
 # The Debian and Ubuntu packages that each job needs, and how to get them.
 
-build_packages=(g++ make cmake pkg-config libhwy-dev libfmt-dev libcli11-dev nlohmann-json3-dev libucx-dev git ca-certificates)
+build_packages=(g++ make cmake pkg-config libhwy-dev libfmt-dev libssl-dev libcli11-dev nlohmann-json3-dev libucx-dev git ca-certificates)
 mpi_packages=(libopenmpi-dev openmpi-bin libmpich-dev mpich iproute2)
 slurm_packages=(slurmctld slurmd slurm-client munge)
 test_packages=(ninja-build ccache spin libgtest-dev libgmock-dev librapidcheck-dev nftables "${mpi_packages[@]}")

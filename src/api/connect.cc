@@ -47,8 +47,11 @@ struct NamedStore {
       reject("UNISONO_STORE: '{}' is neither file:///dir nor tcp://host:port", url);
     const std::string_view address = url.substr(6, url.find_last_not_of('/') - 5);
     client = prefixed_store(tcp_store(address, launch.token), launch.prefix);
-    if (launch.serves_store.value_or(launch.rank == 0) && launch.size > 1)
-      server_error = caught([&] { server.emplace(address, launch.token); });
+    if (!launch.serves_store.value_or(launch.rank == 0) || launch.size == 1) return;
+    // The others may know this host by another name, or by an address that NAT translates.
+    Address own = Address::parse(address);
+    if (launch.spans_hosts || !is_loopback(own.host)) own.host = kEveryAddress;
+    server_error = caught([&] { server.emplace(own.to_string(), launch.token); });
   }
 
   std::shared_ptr<Store> client;
@@ -83,7 +86,7 @@ std::shared_ptr<Store> internal::open_job_store() {
   return NamedStore(*launch).client;
 }
 
-Communicator abi2::connect(const Options& options) {
+Communicator abi3::connect(const Options& options) {
   Options resolved;
   resolve_options(options, resolved);  // an error in them is reported to all ranks, later
   const std::optional<Launch> launch = detect_launch(resolved);
@@ -104,11 +107,11 @@ Communicator abi2::connect(const Options& options) {
     if (launch->serves_store.has_value()) comm.barrier();
     return comm;
   }
-  const CliqueId id = derive_id(launch->job, environment_variable("UNISONO_TOKEN").value_or(""));
+  const CliqueId id = derive_id(launch->job, "");
   return connect(id, launch->rank, launch->size, options);
 }
 
-Communicator abi2::connect(std::shared_ptr<Store> store, int rank, int size,
+Communicator abi3::connect(std::shared_ptr<Store> store, int rank, int size,
                            const Options& options) {
   if (!store) reject("connect: the store is null");
   check_rank_and_size(rank, size);
@@ -117,14 +120,14 @@ Communicator abi2::connect(std::shared_ptr<Store> store, int rank, int size,
   return collectives.create_communicator(options);
 }
 
-Communicator abi2::connect(const CliqueId& id, int rank, int size, const Options& options) {
+Communicator abi3::connect(const CliqueId& id, int rank, int size, const Options& options) {
   check_rank_and_size(rank, size);
   const DeviceRank own{options.device, rank};
   return std::move(collectives_for(options).create_communicators(first_devices(size), id, {&own, 1},
                                                                  options)[0]);
 }
 
-std::vector<Communicator> abi2::in_process(int size, const Options& options) {
+std::vector<Communicator> abi3::in_process(int size, const Options& options) {
   check_rank_and_size(0, size);
   return Collectives(options.backend).create_communicators(first_devices(size), options);
 }

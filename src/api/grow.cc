@@ -1,6 +1,9 @@
 // Communicator::grow and join. Once rank 0 has invited the newcomers, all connect as any group
-// does. The members' own part is a series of steps on the old communicator, so they agree on the
-// outcome.
+// does. The members' own part is a series of steps on the old communicator.
+//
+// If a rank is lost in the last of those, some members may go on in the new group and some in the
+// old. Each of them stays in the electorate of the group that it turns away from, so only one of the
+// two can win a shrink. A newcomer counts only once it knows that all members have chosen its group.
 #include <set>
 
 #include <unisono/connect.hpp>
@@ -37,10 +40,21 @@ Communicator form_grown(const std::shared_ptr<Store>& store, const Invitation& i
   watchful.interrupted = [&] { return is_futile() || is_interrupted(options); };
   attempt.wait = SupervisedWait(invitation.rank, time_to_form(options), watchful);
   const std::string prefix = fmt::format("unisono/grow/{}/", to_hex(invitation.id));
-  std::unique_ptr<Backend> host = connect_through_store(*prefixed_store(store, prefix), attempt);
+  std::unique_ptr<Backend> host = connect_through_store(*prefixed_store(store, prefix), JobKey::of(*store), attempt);
   return Access::communicator(
       build(find_backend(registry(), invitation.backend), std::move(host), options),
       attempt.options);
+}
+
+// One rank may give up on a set-up long before another does.
+Steps steps_after_forming(Backend& backend, const Options& options) {
+  const Millis slack = time_to_form(options);
+  return {backend, std::min(options.timeout, Millis::max() - slack) + slack, Collective::grow};
+}
+
+// Returns once every member has chosen the new group.
+void confirm(const Communicator& grown, const Options& options) {
+  steps_after_forming(Access::engine(grown).backend(), options).together([] {});
 }
 
 // A newcomer gets the number that it wishes for if that is free, and otherwise the least that is.
@@ -89,13 +103,18 @@ class Growth {
                          [&] { return backend_.health().check().has_value(); });
     });
 
-    // One rank may give up long before another does.
-    const Millis slack = time_to_form(options_);
-    const Steps steps(backend_, std::min(options_.timeout, Millis::max() - slack) + slack,
-                      Collective::grow);
-    const std::vector<int> failed = steps.gather([&] { return cause ? 1 : 0; });
+    const Steps steps = steps_after_forming(backend_, options_);
+    std::vector<int> failed;
+    if (const auto loss = caught([&] { failed = steps.gather([&] { return cause ? 1 : 0; }); })) {
+      if (grown) Access::engine(grown).backend().health().announce(Stage::moved_on);
+      throw Error(*loss);
+    }
     const auto first = std::ranges::find(failed, 1) - failed.begin();
-    if (first == backend_.size()) return grown;
+    if (first == backend_.size()) {
+      backend_.health().announce(Stage::moved_on);
+      if (!caught([&] { confirm(grown, options_); })) backend_.health().announce(Stage::member);
+      return grown;
+    }
     const Error error =
         steps.gather([&] { return cause ? PackedError(*cause) : PackedError(); })[first].unpack();
     throw Error(error.code(), fmt::format("grow: the new group did not form: {}", error.what()),
@@ -175,18 +194,20 @@ Communicator Communicator::grow(int at_least, std::shared_ptr<Store> store) {
 }
 
 // NOLINTNEXTLINE(performance-unnecessary-value-param): as connect() takes it
-Communicator abi2::join(std::shared_ptr<Store> store, const Options& options) {
+Communicator abi3::join(std::shared_ptr<Store> store, const Options& options) {
   using namespace internal;
   if (!store) reject("join: the store is null");
   Options resolved;
   if (const std::optional<Error> cause = resolve_options(options, resolved)) throw Error(*cause);
   const int wish =
       options.job_ranks.size() == 1 ? std::max(options.job_ranks[0], -1) : restarted_rank();
-  return form_grown(store, await_invitation(*store, wish, resolved), resolved,
-                    [] { return false; });
+  Communicator grown =
+      form_grown(store, await_invitation(*store, wish, resolved), resolved, [] { return false; });
+  confirm(grown, resolved);
+  return grown;
 }
 
-Communicator abi2::join(const Options& options) {
+Communicator abi3::join(const Options& options) {
   using namespace internal;
   const std::shared_ptr<Store> store = open_job_store();
   const auto tell_launcher = [&, rank = restarted_rank()](const std::string& value) {

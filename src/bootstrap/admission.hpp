@@ -1,14 +1,18 @@
 // How newcomers and a running group find each other, through a store that has only set and get.
 //
-// 1. A newcomer writes a random name, and the job rank that it wants, to the request key, whenever
-// it finds that key empty.
-// 2. The group's rank 0 writes an offer to that name, and empties the key for the next newcomer.
-// 3. The newcomer accepts. That shows it to be alive, since a request may be a dead process's.
-// 4. Once it has enough newcomers, rank 0 replaces each offer with an Invitation.
+// 1. A newcomer writes a random name, and the job rank that it wants, to a random one of some
+//    slots. Then it raises a flag.
+// 2. The group's rank 0 lowers the flag, writes an offer to the name in each slot, and empties the
+//    slots. If many were full, it adds more. So it takes a crowd in a few passes.
+// 3. The newcomer accepts. That shows it to be alive, since a request may be a dead process's. Both
+//    the offer and the answer show that their senders have the job's key.
+// 4. Once it has enough newcomers, rank 0 sends each an Invitation.
 //
 // A request that is overwritten, or an offer that leads nowhere, only makes the newcomer ask again.
+// Each message to a newcomer has a key of its own, so that the newcomer can wait for it in the store.
 #pragma once
 
+#include <map>
 #include <optional>
 #include <string>
 #include <vector>
@@ -16,6 +20,7 @@
 #include <unisono/options.hpp>
 #include <unisono/store.hpp>
 
+#include "bootstrap/job_key.hpp"
 #include "core/deadline.hpp"
 #include "core/token.hpp"
 
@@ -27,6 +32,13 @@ struct Invitation {
   std::vector<int> job_ranks;  // of all its ranks
   std::string name;
   std::string backend;
+};
+
+// What a newcomer writes to its slot.
+struct JoinWish {
+  Token name;
+  int32_t job_rank;  // or -1 for any
+  uint32_t next;     // the number of the message that it waits for
 };
 
 // Rank 0's side. No method waits for a newcomer, since the group's other ranks wait meanwhile.
@@ -44,13 +56,15 @@ class Admission {
   void invite(Invitation invitation);
 
  private:
-  void offer_to(const std::string& newcomer);
+  void take_requests();
+  void offer_to(const JoinWish& newcomer);
 
   Store& store_;
+  JobKey key_ = JobKey::of(store_);
   int at_least_;
   Token id_ = random_token();
-  std::vector<std::pair<std::string, Deadline>> offered_;
-  std::vector<std::string> accepted_;
+  std::map<Token, std::pair<JoinWish, Deadline>> offered_;  // by name
+  std::map<Token, JoinWish> accepted_;
   bool has_kept_waiting_ = false;  // those who have accepted, and who may have gone since
 };
 

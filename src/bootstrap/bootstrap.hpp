@@ -4,7 +4,7 @@
 //
 // Set-up is a series of exchanges. In each, every rank sends the root a report, and the root sends
 // every rank an answer. A rank that fails tells the root, which tells everyone the first failure. A
-// connection that closes means that its rank has died.
+// connection that ends fails the set-up.
 #pragma once
 
 #include <string>
@@ -33,8 +33,15 @@ class Bootstrap {
   // The same on all ranks of this set-up, and on no others.
   virtual Token id() const = 0;
 
-  // "host:port" if the root listens on TCP. Only the root knows.
-  virtual std::string tcp_address() const { return {}; }
+  // Where the root listens on TCP, if it does. Only the root knows.
+  virtual std::vector<Address> tcp_addresses() const { return {}; }
+
+  // The IP address at the other end of this rank's connection to `rank`, or the empty text. NAT may
+  // make it one that `rank` does not know itself.
+  virtual std::string seen_address_of(int rank) = 0;
+
+  // After the last exchange: waits until the other hosts have its answers.
+  virtual void finish() {}
 
   // Waits for all ranks, and returns this one's answer. A time-out names the missing ranks, and
   // adds `hint`.
@@ -84,7 +91,7 @@ inline Frame frame_of(BootstrapMessage message, std::string body = {}) {
 }
 
 inline Error died_in_set_up(int rank) {
-  return {Code::peer_lost, fmt::format("connect: rank {} died or exited", rank), {rank}};
+  return {Code::peer_lost, fmt::format("connect: rank {} died or exited, or its connection broke", rank), {rank}};
 }
 
 inline constexpr size_t kMaxBootstrapBytes = 1 << 20;

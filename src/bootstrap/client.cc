@@ -9,9 +9,12 @@
 
 namespace unisono::internal {
 
-BootstrapClient::BootstrapClient(Attempt& attempt, Fd socket, const Token& secret, Fd relay_socket)
-    : attempt_(attempt), connection_(std::move(socket), to_hex(secret), kMaxBootstrapBytes) {
-  if (relay_socket) relay_.emplace(std::move(relay_socket), secret, attempt.rank, connection_);
+BootstrapClient::BootstrapClient(Attempt& attempt, Connection connection)
+    : attempt_(attempt), connection_(std::move(connection), kMaxBootstrapBytes) {}
+
+std::string BootstrapClient::seen_address_of(int rank) {
+  const std::optional<Address> root = Address::remote_end(connection_.connection().socket());
+  return rank == 0 && root ? root->host : "";
 }
 
 BootstrapClient::Joining BootstrapClient::join(int pid, Millis time_to_greet) {
@@ -23,10 +26,12 @@ BootstrapClient::Joining BootstrapClient::join(int pid, Millis time_to_greet) {
     if (failure_) throw Error(*failure_);
     if (id_) return Joining::welcome;
     if (upstream_ != 0) throw_if_failed();
+    if (connection_.proof() == Connection::Proof::denied)
+      reject("connect: {}", describe_denial("this process", "another rank of its host"));
     if (connection_.has_ended()) return Joining::closed;
     // A stale address may now be another program's. Our request has not been sent to a listener
-    // that has not accepted the secret, so leaving is safe.
-    if (connection_.state() == Client::State::greeting && greeting.expired())
+    // that has not proved itself, so leaving is safe.
+    if (connection_.proof() == Connection::Proof::pending && greeting.expired())
       return Joining::silent;
     attempt_.wait.check([&] {
       const std::string why = "it listens but does not answer";

@@ -5,7 +5,6 @@
 
 #include "bootstrap/bootstrap.hpp"
 #include "bootstrap/relay.hpp"
-#include "net/client.hpp"
 
 namespace unisono::internal {
 
@@ -17,14 +16,19 @@ class BootstrapClient final : public Bootstrap {
     silent,  // the other end did not greet in time
   };
 
-  // Given a `relay_socket`, this rank is also the relay of its host.
-  BootstrapClient(Attempt& attempt, Fd socket, const Token& secret, Fd relay_socket = {});
+  BootstrapClient(Attempt& attempt, Connection connection);
 
-  // Asks the root to take this rank. Throws the failure of a root that has failed. `pid` is as in
-  // JoinRequest.
+  // Makes this rank the relay of its host.
+  void relay(Fd socket, const Credentials& credentials) {
+    relay_.emplace(std::move(socket), credentials, attempt_.rank, connection_);
+  }
+
+  // Asks the root to take this rank. Throws the failure of a root that has failed, and
+  // `invalid_argument` if it has another key. `pid` is as in JoinRequest.
   Joining join(int pid, Millis time_to_greet);
 
   Token id() const override { return id_.value(); }
+  std::string seen_address_of(int rank) override;
   std::string exchange(std::string report, Answer answer, const std::string& hint) override;
   void check(SupervisedWait::Describe describe) override;
   Error give_up(const Error& cause) override;
@@ -36,7 +40,7 @@ class BootstrapClient final : public Bootstrap {
   Absence ask_who_is_missing(const std::string& hint);
 
   Attempt& attempt_;
-  Client connection_;
+  FrameStream connection_;
   std::optional<BootstrapRelay> relay_;
   int upstream_ = 0;            // the rank at the other end of the connection
   bool has_heartbeat_ = false;  // from the relay, since this rank asked who is missing

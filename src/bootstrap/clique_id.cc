@@ -2,7 +2,6 @@
 #include "bootstrap/clique_id.hpp"
 
 #include <bit>
-#include <cstring>
 
 #include "core/errors.hpp"
 #include "core/text.hpp"
@@ -11,20 +10,18 @@
 namespace unisono {
 namespace {
 
-constexpr std::array<char, 8> kMagic{'u', 'n', 'i', 's', 'o', 'n', 'o', 1};
+constexpr std::array<char, 8> kMagic{'u', 'n', 'i', 's', 'o', 'n', 'o', 2};
 
-using IdBytes = std::array<unsigned char, sizeof(CliqueId)>;
-
-// The first bytes of a CliqueId. The remaining bytes are zero.
 struct Contents {
   std::array<char, 8> magic;
   internal::JoinToken token;
-  std::array<char, 64> root_address;
+  uint16_t is_from_a_store;
+  uint16_t port;
+  std::array<char, 84> ips;  // each is its length, and then what pack_ip() gives
 };
 
 Contents contents_of(const CliqueId& id) {
-  Contents contents{};
-  std::memcpy(&contents, std::bit_cast<IdBytes>(id).data(), sizeof(contents));
+  const auto contents = std::bit_cast<Contents>(id);
   if (contents.magic != kMagic)
     internal::reject("this is no CliqueId. One rank makes it with CliqueId::create(), for all");
   return contents;
@@ -32,36 +29,51 @@ Contents contents_of(const CliqueId& id) {
 
 }  // namespace
 
-CliqueId internal::id_of(const JoinToken& token, const std::optional<Address>& root_address) {
-  Contents contents{kMagic, token, {}};
-  if (root_address)
-    root_address->to_string().copy(contents.root_address.data(), contents.root_address.size() - 1);
-  IdBytes bytes{};
-  std::memcpy(bytes.data(), &contents, sizeof(contents));
-  return std::bit_cast<CliqueId>(bytes);
+CliqueId internal::id_of(const JoinToken& token, std::span<const Address> root) {
+  Contents contents{kMagic, token, 0, root.empty() ? uint16_t{0} : root[0].port, {}};
+  std::string ips;
+  for (const Address& address : root) {
+    const std::string ip = pack_ip(address.host);
+    if (ips.size() + ip.size() < contents.ips.size()) ips += static_cast<char>(ip.size()) + ip;
+  }
+  std::ranges::copy(ips, contents.ips.begin());
+  return std::bit_cast<CliqueId>(contents);
 }
 
 internal::JoinToken internal::token_in(const CliqueId& id) { return contents_of(id).token; }
 
-std::optional<internal::Address> internal::root_address_in(const CliqueId& id) {
-  const auto root_address = contents_of(id).root_address;
-  if (root_address[0] == '\0') return std::nullopt;
-  return Address::parse(std::string(root_address.begin(), std::ranges::find(root_address, '\0')));
+std::vector<internal::Address> internal::root_addresses_in(const CliqueId& id) {
+  const Contents contents = contents_of(id);
+  std::vector<Address> addresses;
+  for (std::string_view rest(contents.ips.data(), contents.ips.size()); !rest.empty();) {
+    const std::string_view ip = rest.substr(1, static_cast<unsigned char>(rest[0]));
+    if (unpack_ip(ip).empty()) break;
+    addresses.push_back({unpack_ip(ip), contents.port});
+    rest.remove_prefix(1 + ip.size());
+  }
+  return addresses;
 }
+
+CliqueId internal::as_from_a_store(const CliqueId& id) {
+  return std::bit_cast<CliqueId>(Contents{kMagic, token_in(id), 1, 0, {}});
+}
+
+bool internal::is_from_a_store(const CliqueId& id) { return contents_of(id).is_from_a_store != 0; }
 
 CliqueId internal::derive_id(const std::string& job, const std::string& secret) {
   return id_of({digest("name\n" + job), digest("secret\n" + secret + '\n' + job)});
 }
 
 CliqueId CliqueId::create() {
-  return internal::Interface::is_named() ? create_across_hosts()
+  return internal::Offer::is_named() ? create_across_hosts()
                                          : id_of(internal::JoinToken::create());
 }
 
 CliqueId CliqueId::create_across_hosts() {
-  internal::Address root_address{internal::Interface::choose().ip, 0};
-  listen_on(root_address);  // only to find a free port
-  return id_of(internal::JoinToken::create(), root_address);
+  const internal::Offer offer = internal::Offer::choose();
+  uint16_t port = 0;
+  internal::listen_on(offer.bound, port);  // only to find a free port
+  return id_of(internal::JoinToken::create(), internal::at_port(offer.ips, port));
 }
 
 CliqueId CliqueId::from_string(std::string_view text) {

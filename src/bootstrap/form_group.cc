@@ -6,14 +6,16 @@
 //    contacts.
 // 3. Each rank joins its segment. The table goes down a binary tree of leaders, over the transport.
 //    So the root sends it at most twice, and an interface that does not work shows here.
-// 4. Each leader shares the table with its host, and each rank starts its Network.
+// 4. Each leader shares the table with its host, and each rank starts its Network, and connects to its
+//    witnesses.
 #include "bootstrap/form_group.hpp"
+
+#include <set>
 
 #include "bootstrap/host_backend.hpp"
 #include "core/backoff.hpp"
 #include "core/naming.hpp"
 #include "core/text.hpp"
-#include "net/client.hpp"
 #include "net/descriptor_passing.hpp"
 #include "net/listener.hpp"
 #include "net/socket.hpp"
@@ -40,12 +42,14 @@ struct Assignment {
   uint64_t table_bytes;
 };
 
+constexpr const char* kOutOfReach = "it may be out of reach. Check for a firewall, or set UNISONO_INTERFACE";
+
 constexpr auto kNoAnswers = [](const Texts& reports) { return Texts(reports.size()); };
 
 class GroupForming {
  public:
-  GroupForming(Attempt& attempt, Bootstrap& bootstrap)
-      : attempt_(attempt), bootstrap_(bootstrap), position_{attempt.rank, attempt.size} {}
+  GroupForming(Attempt& attempt, Bootstrap& bootstrap, const JobKey& key, const CliqueId& root)
+      : attempt_(attempt), bootstrap_(bootstrap), key_(key), root_(root), position_{attempt.rank, attempt.size} {}
 
   std::unique_ptr<Backend> run() {
     if (attempt_.refusal) throw Error(*attempt_.refusal);
@@ -66,19 +70,21 @@ class GroupForming {
   // Ranks share a host if they can reach each other's Unix sockets. So all try to take one socket
   // name. The rank that gets it labels the host with its own number, and tells the rest.
   int find_host_label() {
-    const std::string secret = to_hex(bootstrap_.id());
-    const Token name = digest("host\n" + secret);
+    const Token name = digest("host\n" + to_hex(bootstrap_.id()));
+    const Credentials credentials{key_.on_host(root_).key, name};
     const auto describe = [] { return Absence{"connect", {}, "", "another rank of its host"}; };
     for (Backoff backoff;; backoff.pause()) {
       if (Fd socket = listen_at(name)) {
-        label_server_.emplace(std::move(socket), secret, 0,
+        std::vector<Fd> sockets;
+        sockets.push_back(std::move(socket));
+        label_server_.emplace(std::move(sockets), credentials, 0,
                               [rank = attempt_.rank](std::string_view) { return encode(rank); });
         return attempt_.rank;
       }
       bootstrap_.check(describe);
       Fd socket = connect_to(name).socket;
       if (!socket) continue;
-      Client client(std::move(socket), secret, sizeof(int));
+      FrameStream client({std::move(socket), Connection::Side::dialer, credentials}, sizeof(int));
       for (client.send({Frame::Kind::message}); !client.has_ended(); bootstrap_.check(describe)) {
         if (const auto reply = client.receive(kBootstrapNap)) return decode<int>(reply->value);
       }
@@ -92,7 +98,7 @@ class GroupForming {
     Arrival arrival{0, inbox_.emplace().token(), TransportKind::tcp};
     const auto assign = [&](const Texts& reports) { return assign_hosts(reports); };
     const auto assign_if_one_host = [&](const Texts& reports) {
-      return bootstrap_.tcp_address().empty() ? assign(reports) : kNoAnswers(reports);
+      return bootstrap_.tcp_addresses().empty() ? assign(reports) : kNoAnswers(reports);
     };
     std::string assignment = bootstrap_.exchange(encode(arrival), assign_if_one_host, "");
     if (assignment.empty()) {
@@ -103,7 +109,7 @@ class GroupForming {
     const Texts answer = unbundle(assignment);
     label_server_.reset();
     position_.host_ranks = decode_all<int>(answer.at(0));
-    root_address_ = answer.at(1);
+    root_ip_ = answer.at(1);
     inboxes_ = decode_all<JoinToken>(answer.at(2));
     transport_ = decode<TransportKind>(answer.at(3));
   }
@@ -117,6 +123,7 @@ class GroupForming {
       transport = std::min(transport, decode<Arrival>(report).transport);
     }
     map_ = HostMap(labels);
+    const std::vector<Address> own = bootstrap_.tcp_addresses();
     Texts answers(reports.size());
     for (int host = 0; host < map_.hosts(); ++host) {
       const std::vector<int>& ranks = map_.ranks_on(host);
@@ -127,7 +134,7 @@ class GroupForming {
         inboxes += encode(decode<Arrival>(reports[rank]).inbox);
       for (const int rank : ranks)
         answers[rank] = bundle(
-            {listed, bootstrap_.tcp_address(), rank == ranks[0] ? inboxes : "", encode(transport)});
+            {listed, own.empty() ? "" : own[0].host, rank == ranks[0] ? inboxes : "", encode(transport)});
     }
     return answers;
   }
@@ -146,25 +153,43 @@ class GroupForming {
     }
     std::string report = encode(spec);
     if (spans_hosts()) {
-      const Address root = Address::parse(root_address_);
-      const auto check = [&] {
-        bootstrap_.check([] { return Absence{"connect", {}, "", "its network interface"}; });
-      };
-      report += endpoint_
-                    .emplace(transport_, Interface::choose({&root, 1}), attempt_.rank,
-                             attempt_.wait.deadline().left(), check)
-                    .contact();
+      const std::string seen = bootstrap_.seen_address_of(0);
+      const Address root{seen.empty() ? root_ip_ : seen, 1};
+      endpoint_.emplace(NetworkSettings{transport_, key_.for_group(root_, bootstrap_.id()),
+                                        Offer::choose({&root, 1})},
+                        attempt_.rank);
+      report += bundle({endpoint_->contact.to_wire(), seen});
     }
     return unbundle(bootstrap_.exchange(
         std::move(report), [&](const Texts& reports) { return assign_segments(reports); }, ""));
   }
 
+  // Runs on the root. A rank may be reached at an address that it does not have, if NAT gave it that
+  // on a connection of this set-up.
+  Texts contacts_in(const Texts& reports) {
+    std::vector<Contact> contacts;
+    std::set<std::string> seen_for_root;
+    for (int rank = 0; spans_hosts() && rank < attempt_.size; ++rank) {
+      const Texts parts = unbundle(reports[rank].substr(sizeof(SegmentSpec)));
+      contacts.emplace_back(Contact::from_wire(parts.at(0))).add_ip(bootstrap_.seen_address_of(rank));
+      seen_for_root.insert(parts.at(1));
+    }
+    Texts texts;
+    for (int rank = 0; rank < std::ssize(contacts); ++rank) {
+      for (const std::string& ip : seen_for_root) {
+        if (map_.host_of(rank) == 0) contacts[rank].add_ip(ip);
+      }
+      texts.push_back(contacts[rank].to_wire());
+    }
+    return texts;
+  }
+
   // Runs on the root. Also builds the contact table, which has each rank's host and contact.
   Texts assign_segments(const Texts& reports) {
-    const auto contact_of = [&](int rank) { return reports[rank].substr(sizeof(SegmentSpec)); };
+    const Texts contacts = contacts_in(reports);
     Texts rows;
     for (int rank = 0; spans_hosts() && rank < attempt_.size; ++rank)
-      rows.push_back(encode(map_.host_of(rank)) + contact_of(rank));
+      rows.push_back(encode(map_.host_of(rank)) + contacts[rank]);
     table_ = bundle(rows);
 
     Texts answers;
@@ -174,10 +199,10 @@ class GroupForming {
       const int parent = leads && host > 0 ? map_.leader_of((host - 1) / 2) : -1;
       Texts parts{encode(Assignment{decode<SegmentSpec>(reports[map_.leader_of(host)]), parent,
                                     table_.size()}),
-                  parent >= 0 ? contact_of(parent) : ""};
+                  parent >= 0 ? contacts[parent] : ""};
       for (const int child : {(2 * host) + 1, (2 * host) + 2}) {
         if (leads && child < map_.hosts())
-          parts.push_back(encode(map_.leader_of(child)) + contact_of(map_.leader_of(child)));
+          parts.push_back(encode(map_.leader_of(child)) + contacts[map_.leader_of(child)]);
       }
       answers.push_back(bundle(parts));
     }
@@ -190,7 +215,7 @@ class GroupForming {
     backend_ = std::make_unique<HostBackend>(
         Segment::open(assignment.segment, inbox_.value().collect()), position_, attempt_.options);
     if (spans_hosts()) pass_table_on(assignment, contacts[0], contacts.subspan(1));
-    bootstrap_.exchange("", kNoAnswers, spans_hosts() ? interface_hint() : "");
+    bootstrap_.exchange("", kNoAnswers, spans_hosts() ? kOutOfReach : "");
     backend_->start();
   }
 
@@ -201,12 +226,12 @@ class GroupForming {
     const Bytes table = std::as_writable_bytes(std::span(table_));
     if (assignment.parent >= 0) {
       const Route route{assignment.parent, Traffic::collectives};
-      transport.add_peer(route.peer, Endpoint::transport_address(parent));
+      transport.add_peer(route.peer, parent);
       wait_for(route, &RouteProgress::received, transport.receive(route, table));
     }
     for (const std::string& child : children) {
       const Route route{decode<int>(child), Traffic::collectives};
-      transport.add_peer(route.peer, Endpoint::transport_address(child.substr(sizeof(int))));
+      transport.add_peer(route.peer, child.substr(sizeof(int)));
       wait_for(route, &RouteProgress::sent, transport.send(route, table));
     }
   }
@@ -219,19 +244,13 @@ class GroupForming {
       if (events.fd >= 0) poll_for({&events, 1}, kBootstrapNap);
       if (const std::optional<int> lost = transport.unreported_lost_peer()) {
         throw Error(Code::peer_lost,
-                    fmt::format("connect: rank {} has died, or {}", *lost, interface_hint()),
+                    fmt::format("connect: rank {} has died, or {}", *lost, kOutOfReach),
                     {*lost});
       }
       if (!next_check.expired()) continue;
-      bootstrap_.check([&] { return Absence{"connect", {route.peer}, interface_hint()}; });
+      bootstrap_.check([&] { return Absence{"connect", {route.peer}, kOutOfReach}; });
       next_check.restart();
     }
-  }
-
-  std::string interface_hint() const {
-    return fmt::format(
-        "{} may not reach it over {}. If that is the wrong interface, set UNISONO_INTERFACE",
-        Transport::name_of(transport_), endpoint_.value().interface.name);
   }
 
   // ---- Step 4.
@@ -247,16 +266,23 @@ class GroupForming {
       hosts.push_back(decode<int>(row));
       contacts.push_back(row.substr(sizeof(int)));
     }
-    backend_->connect_hosts(HostMap(hosts), std::move(endpoint_.value()), contacts);
+    backend_->connect_hosts(HostMap(hosts), std::move(endpoint_.value()), std::move(contacts));
+    backend_->network().await_witnesses([&](const std::vector<int>& missing) {
+      if (team.member().failed()) throw team.member().first_failure_here();
+      bootstrap_.check([&] { return Absence{"connect", missing, kOutOfReach}; });
+    });
     bootstrap_.exchange("", kNoAnswers, "");
+    bootstrap_.finish();
   }
 
   Attempt& attempt_;
   Bootstrap& bootstrap_;
+  const JobKey& key_;
+  const CliqueId& root_;
   GroupPosition position_;
   std::optional<ReplyServer> label_server_;
   std::optional<Inbox> inbox_;
-  std::string root_address_;
+  std::string root_ip_;
   TransportKind transport_ = TransportKind::tcp;
   HostMap map_{std::span<const int>()};  // on the root
   std::vector<JoinToken> inboxes_;       // on a leader
@@ -268,9 +294,9 @@ class GroupForming {
 
 }  // namespace
 
-std::unique_ptr<Backend> form_group(Attempt& attempt, Bootstrap& bootstrap) {
+std::unique_ptr<Backend> form_group(Attempt& attempt, Bootstrap& bootstrap, const JobKey& key, const CliqueId& root) {
   // `forming` outlives give_up(), so that the others learn the cause before they see this rank go.
-  GroupForming forming(attempt, bootstrap);
+  GroupForming forming(attempt, bootstrap, key, root);
   try {
     return forming.run();
   } catch (...) {

@@ -18,8 +18,8 @@ HostBackend::HostBackend(std::shared_ptr<Segment> segment, const GroupPosition& 
       mailbox_(member_) {}
 
 void HostBackend::connect_hosts(HostMap map, Endpoint endpoint,
-                                const std::vector<std::string>& contacts) {
-  network_ = std::make_unique<Network>(team_, std::move(map), std::move(endpoint), contacts);
+                                std::vector<std::string> contacts) {
+  network_ = std::make_unique<Network>(team_, std::move(map), std::move(endpoint), std::move(contacts));
 }
 
 GroupPosition HostBackend::position_among(std::span<const int> parent_ranks) const {
@@ -72,7 +72,7 @@ void HostBackend::run_step(const Call& call) {
 }
 
 void HostBackend::spread_failure() noexcept {
-  if (network_) network_->spread_failure();
+  if (network_) network_->detector().spread_failure();
 }
 
 void HostBackend::post(std::span<const Transfer> transfers, Millis timeout,
@@ -130,6 +130,10 @@ std::vector<int> HostBackend::late_ranks() {
 // caller tries again.
 void HostBackend::announce_closing() {
   if (!network_ || network_->have_sends_arrived()) member_.state().is_closing = true;
+}
+
+void HostBackend::announce(Stage stage) {
+  network_ ? network_->detector().announce(stage) : member_.state().stage.store(stage);
 }
 
 void HostBackend::publish(StreamProgress own) {

@@ -1,8 +1,8 @@
 // The backend for host memory, which connect, split and shrink all produce. The ranks of one host,
 // threads or processes, share a segment. If the group spans hosts, a Network joins them.
 //
-// It is built in up to three steps, and all ranks finish one before any starts the next:
-// the constructor, start(), and connect_hosts().
+// It is built in steps, and all ranks of a host finish one before any starts the next: the
+// constructor, start(), and across hosts connect_hosts() and Network::await_witnesses().
 #pragma once
 
 #include <memory>
@@ -26,9 +26,10 @@ class HostBackend final : public Backend, private GroupHealth, private Transfers
     team_.start();
   }
   // Only for a group that spans hosts. `contacts` are those of all ranks' endpoints.
-  void connect_hosts(HostMap map, Endpoint endpoint, const std::vector<std::string>& contacts);
+  void connect_hosts(HostMap map, Endpoint endpoint, std::vector<std::string> contacts);
 
   Team& team() { return team_; }
+  Network& network() { return *network_; }
 
   void run(const Call& call) override;
   void prepare(Plan& plan) override;
@@ -62,6 +63,7 @@ class HostBackend final : public Backend, private GroupHealth, private Transfers
   GroupStatus status() override;
   std::vector<int> late_ranks() override;
   void announce_closing() override;
+  void announce(Stage stage) override;
   Activity* activity() override { return &member_.activity(); }
   Statistics statistics() override { return member_.state().statistics(); }
   const Tracer* tracer() override { return member_.tracer(); }
@@ -76,10 +78,8 @@ class HostBackend final : public Backend, private GroupHealth, private Transfers
   // This rank's position in a new group whose ranks are, in order, `parent_ranks` of ours.
   GroupPosition position_among(std::span<const int> parent_ranks) const;
   std::unique_ptr<HostBackend> join_survivors(std::span<const int> survivors, Options& options);
+  void await_surviving_witnesses(HostBackend& next, std::span<const int> survivors);
 
-  // The Paxos acceptors of earlier shrinks. They tell a late rank that it was excluded, so that it
-  // does not take the survivors for dead and form a second group.
-  std::vector<std::shared_ptr<Acceptor>> acceptors_;
   Member member_;
   Team team_;
   Window window_;

@@ -11,6 +11,7 @@
 
 #include <fmt/format.h>
 
+#include "bootstrap/job_key.hpp"
 #include "bootstrap/launcher_claims.hpp"
 #include "core/errors.hpp"
 #include "core/text.hpp"
@@ -154,26 +155,25 @@ std::optional<std::string> named_store(const NestedClaim& claim) {
 // a hash of the token.
 std::string key_prefix(const std::string& job, const std::string& token) {
   if (job.empty() && token.empty()) return "";
-  const Token hash = digest("prefix\n" + token + '\n' + job);
+  const Token hash = keyed_digest(token, "prefix\n" + job);
   return fmt::format("job-{}/", to_hex(std::span(hash).first(4)));
 }
 
 // The launch with the rank and size of `place`, whose ranks meet as `meeting` says.
 Launch make_launch(const NestedClaim& place, const NestedClaim& meeting) {
   Launch launch{place.launcher, place.rank.value_or(0), place.size.value_or(1)};
-  const std::string token = environment_variable("UNISONO_TOKEN").value_or("");
+  const std::string token = user_token();
+  launch.spans_hosts = meeting.spans_hosts;
   if (const std::optional<std::string> url = named_store(meeting)) {
     const bool is_tcp = url->starts_with("tcp://");
-    if (is_tcp && token.empty())
-      reject("UNISONO_STORE is set but UNISONO_TOKEN is not. A TCP store needs both");
     launch.store = *url;
-    launch.token = is_tcp ? token : "";
+    launch.token = is_tcp ? store_token(url == environment_variable(kRunStoreVariable)) : "";
     launch.prefix = key_prefix(meeting.job, is_tcp ? "" : token);  // a server admits one token
   } else if (meeting.problem) {
     throw Error(*meeting.problem);
   } else if (meeting.store_address) {
     launch.store = "tcp://" + meeting.store_address->to_string();
-    launch.token = to_hex(digest(meeting.job + token));
+    launch.token = to_hex(keyed_digest(store_token(), "store\n" + meeting.job));
     launch.serves_store = meeting.serves_store;
   } else if (meeting.spans_hosts && meeting.has_pmix) {
     launch.uses_pmix = true;

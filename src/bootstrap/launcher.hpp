@@ -32,6 +32,8 @@ struct Launch {
   // Set, on all ranks, if the rank that serves a TCP store need not be rank 0. It says whether this
   // rank is the one.
   std::optional<bool> serves_store = {};
+  // Whether the launcher says so.
+  bool spans_hosts = false;
 };
 
 // Returns nothing if no launcher started this process. Throws `invalid_argument` if the variables

@@ -80,8 +80,8 @@ class ClaimReader {
     claim_.spans_hosts = differs(names, one_host);
     if (!claim_.spans_hosts || claim_.has_pmix) return;
     reject(
-        "{} says that this job spans hosts. Pass UNISONO_STORE=tcp://FIRST_HOST:PORT and "
-        "UNISONO_TOKEN to all ranks, or use connect_mpi",
+        "{} says that this job spans hosts. Pass UNISONO_STORE=tcp://FIRST_HOST:PORT "
+        "to all ranks, or use connect_mpi",
         first_set(names));
   }
 

@@ -13,14 +13,14 @@ Token BootstrapRelay::socket_name(const JoinToken& root) {
   return digest("relay\n" + to_hex(root.name));
 }
 
-BootstrapRelay::BootstrapRelay(Fd socket, const Token& secret, int rank, Client& root)
-    : rank_(rank), root_(root), listener_(*this, to_hex(secret), kMaxBootstrapBytes) {
-  listener_.listen(std::move(socket));
+BootstrapRelay::BootstrapRelay(Fd socket, const Credentials& credentials, int rank, FrameStream& root)
+    : rank_(rank), root_(root), listener_(*this, kMaxBootstrapBytes) {
+  listener_.listen(std::move(socket), credentials);
 }
 
 std::optional<Frame> BootstrapRelay::receive(Millis longest) {
   if (std::optional<Frame> own = read_from_root()) return own;
-  const auto shortage = caught([&] { listener_.poll(longest, root_.socket()); });
+  const auto shortage = caught([&] { listener_.poll(longest, root_.connection().socket()); });
   if (shortage) listener_.stop_listening();
   // Before the welcome there is nobody to tell, and the host's other ranks can find another relay.
   if (shortage && is_welcome_) throw Error(*shortage);
@@ -90,7 +90,7 @@ void BootstrapRelay::send_to_root(ClientId client, Frame frame) {
   if (static_cast<BootstrapMessage>(frame.argument) == BootstrapMessage::join)
     send_to_rank(client, frame_of(BootstrapMessage::heartbeat));
   frame.key = encode(client);
-  root_.send(std::move(frame));
+  root_.send(frame);
 }
 
 void BootstrapRelay::send_to_rank(ClientId client, Frame frame) {

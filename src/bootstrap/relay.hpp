@@ -7,7 +7,6 @@
 #include <map>
 
 #include "bootstrap/bootstrap.hpp"
-#include "net/client.hpp"
 #include "net/listener.hpp"
 #include "net/unix_socket.hpp"
 
@@ -20,7 +19,7 @@ class BootstrapRelay final : private Listener::Handler {
   static Token socket_name(const JoinToken& root);
 
   // `socket` listens at socket_name(). `root` is the connection of `rank`, and outlives the relay.
-  BootstrapRelay(Fd socket, const Token& secret, int rank, Client& root);
+  BootstrapRelay(Fd socket, const Credentials& credentials, int rank, FrameStream& root);
 
   // Forwards frames both ways, and returns the next that the root sends to the relay's own rank.
   // Waits at most `longest`. Throws if the process is out of descriptors.
@@ -37,7 +36,7 @@ class BootstrapRelay final : private Listener::Handler {
   void send_to_rank(ClientId client, Frame frame);
 
   int rank_;
-  Client& root_;
+  FrameStream& root_;
   Listener listener_;
   std::map<ClientId, bool> has_reported_;  // in the current exchange, for each rank behind it
   Deadline next_heartbeat_{kTimeToAnswer / 5};

@@ -113,14 +113,19 @@ std::vector<Address> known_addresses(const Store& store) {
 
 using Joining = BootstrapClient::Joining;
 
+Connection dial_on_host(Fd socket, const Credentials& credentials) {
+  return {std::move(socket), Connection::Side::dialer, credentials};
+}
+
 // One try at reaching a root on another host, as this host's relay or through it. A rank that
 // cannot use the relay has a connection of its own, so that a relay which is stopped keeps nobody
 // from joining.
-Joining join_remote_root(Attempt& attempt, const JoinToken& token, const Address& address,
+Joining join_remote_root(Attempt& attempt, const JobKey& key, const CliqueId& id, Dialer dialer,
                          Millis time_to_greet, std::optional<BootstrapClient>& client) {
-  const Token name = BootstrapRelay::socket_name(token);
+  const Token name = BootstrapRelay::socket_name(token_in(id));
+  const Credentials on_host{key.on_host(id).key, name};
   Fd relay_socket;
-  Connection relay;
+  LocalDial relay;
   caught([&] {
     relay_socket = listen_at(name);
     if (!relay_socket) relay = connect_to(name);
@@ -130,51 +135,64 @@ Joining join_remote_root(Attempt& attempt, const JoinToken& token, const Address
     // Even a short time-out must leave time to go round the relay.
     const Millis patience = std::min(kTimeToAnswer, attempt.wait.deadline().left() / 4);
     const Joining outcome =
-        client.emplace(attempt, std::move(relay.socket), token.secret).join(0, patience);
+        client.emplace(attempt, dial_on_host(std::move(relay.socket), on_host)).join(0, patience);
     if (outcome != Joining::silent) return outcome;
     client.reset();
   }
 
-  constexpr Millis kTimeToConnect{1000};
-  attempt.wait.deadline().expect_gap(kTimeToConnect);
-  Fd socket;
-  const auto connect = [&] { socket = connect_to(address, Deadline(kTimeToConnect)).socket; };
-  // A rank with one descriptor left needs it to tell the others so.
-  if (caught(connect)) {
-    relay_socket = {};
-    connect();
+  std::optional<Connection> connection;
+  const auto dial = [&] { connection = dialer.wait(kBootstrapNap); };
+  for (const Deadline deadline(time_to_greet); !connection;) {
+    // A rank with one descriptor left needs it to tell the others so.
+    if (caught(dial)) relay_socket = {}, dial();
+    if (connection) break;
+    if (dialer.has_failed()) return Joining::closed;
+    if (deadline.expired() || attempt.wait.deadline().has_expired() || is_interrupted(attempt.options))
+      return dialer.has_reached_a_listener() ? Joining::silent : Joining::closed;
   }
-  if (!socket) return Joining::closed;
-  return client.emplace(attempt, std::move(socket), token.secret, std::move(relay_socket))
-      .join(0, time_to_greet);
+  client.emplace(attempt, std::move(*connection));
+  if (relay_socket) client->relay(std::move(relay_socket), on_host);
+  return client->join(0, time_to_greet);
+}
+
+// The root's own addresses, and then those by which the job knows some host. If that is the root's,
+// they lead there through NAT.
+std::vector<Address> ways_to_root(const CliqueId& id, std::span<const Address> known) {
+  std::vector<Address> addresses = root_addresses_in(id);
+  for (const Address& other : addresses.empty() ? std::span<const Address>() : known) {
+    if (std::ranges::count(addresses, other.host, &Address::host) == 0)
+      addresses.push_back({other.host, addresses[0].port});
+  }
+  return addresses;
 }
 
 // For every rank but 0: tries the latest id until a root takes this rank. It calls `needs_tcp` if
 // the id's Unix socket is not on this host, and the id has no TCP address.
-std::unique_ptr<Backend> join_root(Attempt& attempt, FunctionRef<std::optional<CliqueId>()> look_up,
+std::unique_ptr<Backend> join_root(Attempt& attempt, const JobKey& key, std::span<const Address> known, FunctionRef<std::optional<CliqueId>()> look_up,
                                    FunctionRef<void(const JoinToken&)> needs_tcp) {
   // A root may be slow to greet because its store is slow, so each try waits longer.
   Millis time_to_greet{1000};
   std::optional<BootstrapClient> client;
+  std::optional<CliqueId> id;
   std::string why;
   const auto joins = [&] {
-    const std::optional<CliqueId> id = look_up();
+    id = look_up();
     why = "it has not written to the store";
     if (!id) return false;
     const JoinToken token = token_in(*id);
-    const std::optional<Address> address = root_address_in(*id);
-    Connection root = connect_to(token.name);
+    const std::vector<Address> addresses = ways_to_root(*id, known);
+    LocalDial root = connect_to(token.name);
     Joining outcome = Joining::closed;
     why = "it listens but does not answer";
     if (root.socket) {
-      outcome = client.emplace(attempt, std::move(root.socket), token.secret)
+      outcome = client.emplace(attempt, dial_on_host(std::move(root.socket), key.on_host(*id)))
                     .join(getpid(), time_to_greet);
-    } else if (root.is_refused && address) {
-      outcome = join_remote_root(attempt, token, *address, time_to_greet, client);
+    } else if (root.is_refused && !addresses.empty()) {
+      outcome = join_remote_root(attempt, key, *id, {addresses, key.across_hosts(*id)}, time_to_greet, client);
       why = fmt::format(
           "it has not started, or nothing answers at {}. If that is the wrong "
           "interface, set UNISONO_INTERFACE",
-          address->to_string());
+          addresses[0].to_string());
     } else if (root.is_refused) {
       needs_tcp(token);
       why =
@@ -204,14 +222,14 @@ std::unique_ptr<Backend> join_root(Attempt& attempt, FunctionRef<std::optional<C
   };
   attempt.wait.poll_until(joins_when_due, [&] { return Absence{"connect", {0}, why}; });
   placeholder.reset();
-  return form_group(attempt, client.value());
+  return form_group(attempt, client.value(), key, id.value());
 }
 
 // Rank 0's use of the store: it publishes its id, and watches the store while ranks are joining.
 class StoreRoot {
  public:
-  StoreRoot(Store& store, Attempt& attempt)
-      : store_(store), requests_(store, attempt), attempt_(attempt), root_(attempt, token_) {}
+  StoreRoot(Store& store, const JobKey& key, Attempt& attempt)
+      : store_(store), key_(key), requests_(store, attempt), attempt_(attempt), root_(attempt, key.on_host(id_of(token_))) {}
 
   std::unique_ptr<Backend> form() {
     requests_.set(request_key(token_), "");
@@ -225,7 +243,7 @@ class StoreRoot {
       // Even with a slow store, the root must spend half of its time on the ranks.
       next_look = Deadline(std::max(kLookEvery, look.elapsed()));
     });
-    return form_group(attempt_, root_);
+    return form_group(attempt_, root_, key_, id_of(token_));
   }
 
  private:
@@ -233,7 +251,7 @@ class StoreRoot {
     const std::string request = requests_.get(request_key(token_)).value_or("");
     const bool is_claim = request.starts_with(kSecondRoot);
     // A root that has failed still listens, to tell the ranks why.
-    if (!request.empty() && !is_claim && root_.tcp_address().empty()) listen_on_tcp(request);
+    if (!request.empty() && !is_claim && root_.tcp_addresses().empty()) listen_on_tcp(request);
     if (root_.has_failed()) return;
     if (is_claim) {
       claim_at(request.substr(kSecondRoot.size()));
@@ -254,10 +272,14 @@ class StoreRoot {
     std::vector<Address> targets = known_addresses(store_);
     caught([&] { targets.push_back(Address::parse(requester)); });
     // A bad UNISONO_INTERFACE comes up again in form_group(), where the others can be told of it.
-    Interface interface;
-    if (caught([&] { interface = Interface::choose(targets); }))
-      interface = Interface::choose(targets, /*use_environment=*/false);
-    requests_.set(kRootKey, id_of(token_, root_.listen_on_tcp({interface.ip, 0})).to_string());
+    Offer offer;
+    if (caught([&] { offer = Offer::choose(targets); }))
+      offer = Offer::choose(targets, /*use_environment=*/false);
+    uint16_t port = 0;
+    std::vector<Fd> sockets = listen_on(offer.bound, port);
+    const CliqueId id = id_of(token_, at_port(offer.ips, port));
+    root_.listen_on_tcp(std::move(sockets), root_addresses_in(id), key_.across_hosts(id));
+    requests_.set(kRootKey, id.to_string());
   }
 
   static Error second_root_error() {
@@ -268,6 +290,7 @@ class StoreRoot {
   }
 
   Store& store_;
+  const JobKey& key_;
   RetryingStore requests_;
   Attempt& attempt_;
   JoinToken token_ = JoinToken::create();
@@ -275,38 +298,43 @@ class StoreRoot {
   std::string claimed_at_;
 };
 
-std::unique_ptr<Backend> join_through_store(Store& store, Attempt& attempt) {
+std::unique_ptr<Backend> join_through_store(Store& store, const JobKey& key, Attempt& attempt) {
   RetryingStore requests(store, attempt);
   // One failed connect usually means a stale id, so ask rank 0 for TCP only after the second.
   std::map<Token, int> misses;
   const auto request_tcp = [&](const JoinToken& root) {
     if (++misses[root.name] != 2) return;
     std::string own = "unknown";
-    caught([&] { own = Address{Interface::choose(known_addresses(store)).ip, 1}.to_string(); });
+    caught([&] { own = Address{Offer::choose(known_addresses(store)).preferred.ip, 1}.to_string(); });
     if (!requests.get(request_key(root)).value_or("").starts_with(kSecondRoot))
       requests.set(request_key(root), own);
   };
-  return join_root(attempt, [&] { return requests.get_id(kRootKey); }, request_tcp);
+  return join_root(attempt, key, known_addresses(store), [&] { return requests.get_id(kRootKey); }, request_tcp);
 }
 
 }  // namespace
 
 std::unique_ptr<Backend> connect_by_id(const CliqueId& id, Attempt& attempt) {
-  const JoinToken token = token_in(id);
-  const std::optional<Address> address = root_address_in(id);
+  const JobKey key = JobKey::of(id);
+  const std::vector<Address> addresses = root_addresses_in(id);
   return with_own_refusal_first(attempt, [&] {
-    if (!address) check_fits_one_host(attempt.size);
-    if (attempt.rank != 0) return join_root(attempt, [&] { return id; }, [](const JoinToken&) {});
-    BootstrapRoot root(attempt, token);
-    if (address) root.listen_on_tcp(*address);
-    return form_group(attempt, root);
+    if (addresses.empty()) check_fits_one_host(attempt.size);
+    if (attempt.rank != 0) return join_root(attempt, key, {}, [&] { return id; }, [](const JoinToken&) {});
+    BootstrapRoot root(attempt, key.on_host(id));
+    if (!addresses.empty()) {
+      std::vector<std::string> ips;
+      for (const Address& address : addresses) ips.push_back(address.host);
+      uint16_t port = addresses[0].port;
+      root.listen_on_tcp(listen_on(ips, port), addresses, key.across_hosts(id));
+    }
+    return form_group(attempt, root, key, id);
   });
 }
 
-std::unique_ptr<Backend> connect_through_store(Store& store, Attempt& attempt) try {
+std::unique_ptr<Backend> connect_through_store(Store& store, const JobKey& key, Attempt& attempt) try {
   return with_own_refusal_first(attempt, [&] {
-    return attempt.rank == 0 ? StoreRoot(store, attempt).form()
-                             : join_through_store(store, attempt);
+    return attempt.rank == 0 ? StoreRoot(store, key, attempt).form()
+                             : join_through_store(store, key, attempt);
   });
 } catch (const Error& error) {
   throw with_link_state(error, known_addresses(store));
@@ -327,7 +355,7 @@ CliqueId look_up_id(Store& store, const CliqueKey& key, Attempt& attempt) {
       id = id_of(JoinToken::create());
       requests.set(name, id->to_string());
     }
-    return id.value();
+    return as_from_a_store(id.value());
   });
 }
 

@@ -9,6 +9,7 @@
 #include <unisono/store.hpp>
 
 #include "bootstrap/attempt.hpp"
+#include "bootstrap/job_key.hpp"
 #include "core/backend.hpp"
 
 namespace unisono::internal {
@@ -23,7 +24,7 @@ std::unique_ptr<Backend> connect_by_id(const CliqueId& id, Attempt& attempt);
 //   TCP too, and sets the root key once more. Until then nothing listens on the network.
 // - Rank 0 gets both keys now and then. If the root key has another id, that may be a second
 //   rank 0, and the two then write to each other's request keys.
-std::unique_ptr<Backend> connect_through_store(Store& store, Attempt& attempt);
+std::unique_ptr<Backend> connect_through_store(Store& store, const JobKey& key, Attempt& attempt);
 
 // The id that `store` has for `key`. The key's rank 0 makes one if there is none. It never changes
 // afterwards, so members may ask at any time and any number of times.

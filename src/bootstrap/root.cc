@@ -38,16 +38,16 @@ Millis time_to_stay(Code failure) {
 
 }  // namespace
 
-BootstrapRoot::BootstrapRoot(Attempt& attempt, const JoinToken& token)
+BootstrapRoot::BootstrapRoot(Attempt& attempt, const Credentials& credentials)
     : attempt_(attempt),
-      listener_(*this, to_hex(token.secret), kMaxBootstrapBytes),
+      listener_(*this, kMaxBootstrapBytes),
       has_joined_(attempt.size) {
   // At most one for each rank's connection, and three more if the rank is a thread of this process.
   allow_descriptors(size_t{4} * attempt.size);
-  Fd socket = listen_at(token.name);
+  Fd socket = listen_at(credentials.purpose);
   if (!socket)
     throw Error(Code::invalid_argument, "another rank 0 is already setting up this group", {0});
-  listener_.listen(std::move(socket));
+  listener_.listen(std::move(socket), credentials);
   has_joined_[0] = true;
 
   std::vector<int> ranks(attempt.size);
@@ -56,18 +56,26 @@ BootstrapRoot::BootstrapRoot(Attempt& attempt, const JoinToken& token)
   show_as_joined(placeholder_, 0, getpid());
 }
 
-Address BootstrapRoot::listen_on_tcp(Address address) {
-  listener_.listen(listen_on(address));
-  tcp_address_ = address.to_string();
-  return address;
+void BootstrapRoot::listen_on_tcp(std::vector<Fd> sockets, std::vector<Address> addresses, const Credentials& credentials) {
+  for (Fd& socket : sockets) listener_.listen(std::move(socket), credentials);
+  tcp_addresses_ = std::move(addresses);
+}
+
+// An answer that a lossy link has dropped would be lost for good if its rank then wrote to the
+// closed connection.
+void BootstrapRoot::finish() {
+  is_finished_ = true;
+  while (!listener_.has_delivered_all() && !attempt_.wait.deadline().has_expired() &&
+         !is_interrupted(attempt_.options))
+    listener_.poll(Millis(1));
 }
 
 std::string BootstrapRoot::exchange(std::string report, Answer answer, const std::string& hint) {
   reports_[0] = std::move(report);
   const auto describe = [&] {
-    const bool is_out_of_reach = !have_all_joined() && !tcp_address_.empty();
+    const bool is_out_of_reach = !have_all_joined() && !tcp_addresses_.empty();
     return Absence{"connect", missing(),
-                   is_out_of_reach ? "it has not started, or cannot reach " + tcp_address_ : hint};
+                   is_out_of_reach ? "it has not started, or cannot reach " + tcp_addresses_[0].to_string() : hint};
   };
   while (!failure_ && std::ssize(reports_) < attempt_.size) serve(describe);
   throw_if_failed();
@@ -150,6 +158,7 @@ void BootstrapRoot::on_join(const Route& route, const JoinRequest& request) {
   if (is_in_range && !is_repeat) {
     has_joined_[request.rank] = true;
     rank_of_[route] = request.rank;
+    if (const auto seen = listener_.address_of(route.client)) seen_addresses_[request.rank] = seen->host;
     show_as_joined(placeholder_, request.rank, request.pid);
   }
   if (!failure_) return send(route, frame_of(BootstrapMessage::welcome, encode(id_)));
@@ -163,6 +172,7 @@ void BootstrapRoot::on_close(ClientId client) {
 }
 
 void BootstrapRoot::on_death(int rank) {
+  if (is_finished_) return;
   if (placeholder_ && !failure_) placeholder_->state_of(rank).presence = Presence::dead;
   fail(died_in_set_up(rank));
 }

@@ -15,11 +15,12 @@ namespace unisono::internal {
 
 class BootstrapRoot final : public Bootstrap, private Listener::Handler {
  public:
-  // Listens on the Unix socket of `token`. Throws `invalid_argument` if another root has that.
-  BootstrapRoot(Attempt& attempt, const JoinToken& token);
+  // Listens on the Unix socket that `credentials` name. Throws `invalid_argument` if another root
+  // has that.
+  BootstrapRoot(Attempt& attempt, const Credentials& credentials);
 
-  // Also listens on TCP, and returns where. Port 0 picks a free one.
-  Address listen_on_tcp(Address address);
+  // Also accepts ranks on `sockets`, which they reach at `addresses`.
+  void listen_on_tcp(std::vector<Fd> sockets, std::vector<Address> addresses, const Credentials& credentials);
 
   // `hook` runs now and then for as long as some rank has not joined.
   void while_joining(std::function<void()> hook) { while_joining_ = std::move(hook); }
@@ -27,7 +28,9 @@ class BootstrapRoot final : public Bootstrap, private Listener::Handler {
   bool has_failed() const { return failure_.has_value(); }
 
   Token id() const override { return id_; }
-  std::string tcp_address() const override { return tcp_address_; }
+  std::vector<Address> tcp_addresses() const override { return tcp_addresses_; }
+  std::string seen_address_of(int rank) override { return seen_addresses_[rank]; }
+  void finish() override;
   std::string exchange(std::string report, Answer answer, const std::string& hint) override;
   void check(SupervisedWait::Describe describe) override;
   void expect_silent_relays() override { expects_silent_relays_ = true; }
@@ -61,7 +64,8 @@ class BootstrapRoot final : public Bootstrap, private Listener::Handler {
   Attempt& attempt_;
   Token id_ = random_token();
   Listener listener_;
-  std::string tcp_address_;
+  std::vector<Address> tcp_addresses_;
+  std::map<int, std::string> seen_addresses_;
   std::function<void()> while_joining_;
   Deadline next_check_{kBootstrapNap};
 
@@ -71,6 +75,7 @@ class BootstrapRoot final : public Bootstrap, private Listener::Handler {
   std::map<int, std::string> reports_;  // of the current exchange, by rank
   int exchanges_ = 0;
   bool expects_silent_relays_ = false;
+  bool is_finished_ = false;
   std::optional<Error> failure_;
   std::shared_ptr<Segment> placeholder_;
 };

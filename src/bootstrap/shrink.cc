@@ -4,7 +4,6 @@
 #include "bootstrap/host_backend.hpp"
 #include "core/naming.hpp"
 #include "core/scope_exit.hpp"
-#include "multihost/fault/election.hpp"
 #include "shm/survivors.hpp"
 
 namespace unisono::internal {
@@ -30,23 +29,36 @@ ShrinkResult HostBackend::shrink(const std::vector<int>& gone, Options& options)
 
   // The ranks that went on without us may all have ended since, and could not tell us.
   if (member_.segment().header().successor_at != 0) throw left_out_error(rank());
-  Endpoint endpoint = network_->start_shrink(gone, options, acceptors_);
-  Acceptor& acceptor = *acceptors_.back();
-  const ScopeExit afterwards([&] { acceptor.withdraw(); });
-
-  std::vector<int> survivors;
-  std::vector<std::string> contacts;
-  for (auto& [old, contact] : elect_survivors(member_, acceptor, network_->acceptors(), options)) {
-    survivors.push_back(old);
-    contacts.push_back(std::move(contact));
-  }
+  auto [endpoint, survivors, contacts] = network_->elect(own, options);
+  const ScopeExit afterwards([&] {
+    if (member_.state().stage != Stage::moved_on) caught([&] { announce(Stage::withdrawn); });
+  });
   claim_host_for(member_, survivors);
   std::unique_ptr<HostBackend> next = join_survivors(survivors, options);
   if (HostMap map = network_->map_of(survivors); map.hosts() > 1) {
     endpoint.transport->set_rank(next->rank());
-    next->connect_hosts(std::move(map), std::move(endpoint), contacts);
+    next->connect_hosts(std::move(map), std::move(endpoint), std::move(contacts));
+    await_surviving_witnesses(*next, survivors);
   }
+  announce(Stage::moved_on);
   return {std::move(next), std::move(survivors)};
+}
+
+// A survivor that ends before it has moved on has no witnesses in the new group. Those that it has
+// in the old one show that it never got there, and so never voted there.
+void HostBackend::await_surviving_witnesses(HostBackend& next, std::span<const int> survivors) {
+  const Ledger& old = network_->detector().ledger();
+  SupervisedWait wait(next.rank(), next.member_.options().timeout, next.member_.options());
+  const std::optional<Error> error = caught([&] {
+    next.network_->await_witnesses([&](const std::vector<int>& missing) {
+      for (const int rank : missing) {
+        if (old.last_stage_of(survivors[rank]).value_or(Stage::moved_on) != Stage::moved_on)
+          next.network_->detector().ledger().record(rank, Presence::dead, Stage::member);
+      }
+      wait.check([&] { return Absence{"shrink", missing}; });
+    });
+  });
+  if (error) next.fail(*error);
 }
 
 // Never fails because of another rank. A rank that has gone since the agreement stays a member, and
@@ -60,7 +72,6 @@ std::unique_ptr<HostBackend> HostBackend::join_survivors(std::span<const int> su
   const auto cause = caught([&] {
     backend =
         std::make_unique<HostBackend>(member_.segment().successor(local_size), position, options);
-    backend->acceptors_ = acceptors_;
   });
   if (cause) throw blame("shrink", rank(), *cause);
 

@@ -78,13 +78,27 @@ std::unique_ptr<Backend> HostBackend::split(int color, int key, Options& options
   std::optional<Endpoint> endpoint;
   const std::vector<std::string> all_contacts = steps.gather_texts([&] {
     if (std::ssize(position.host_ranks) == position.size) return std::string();
-    return endpoint.emplace(network_->open_endpoint(position.rank, options)).contact();
+    return endpoint.emplace(network_->open_endpoint(position.rank)).contact.to_wire();
   });
   steps.together([&] {
     if (!endpoint) return;
     std::vector<std::string> contacts(parents.size());
     std::ranges::transform(parents, contacts.begin(), [&](int old) { return all_contacts[old]; });
-    part->connect_hosts(network_->map_of(parents), std::move(*endpoint), contacts);
+    part->connect_hosts(network_->map_of(parents), std::move(*endpoint), std::move(contacts));
+  });
+  steps.together([&] {
+    if (!endpoint) return;
+    SupervisedWait wait(rank(), steps.timeout(), member_.options());
+    part->network_->await_witnesses([&](std::vector<int> missing) {
+      for (int& other : missing) other = parents[other];
+      std::ranges::sort(missing);
+      part->member_.throw_if_failed();
+      if (std::ranges::any_of(missing, [&](int other) { return member_.is_gone(other); }))
+        member_.fail(member_.loss("split", missing));
+      if (const auto error = caught([&] { wait.check([&] { return Absence{"split", missing}; }); }))
+        member_.fail(*error);
+      member_.throw_if_failed();
+    });
   });
   return part;
 }

@@ -52,6 +52,11 @@ class WaitDeadline {
     return waited() >= length_;
   }
 
+  // Forgets the waiting before `moment`, which is from ticks().
+  void restart_from(int64_t moment) {
+    waited_ = std::min<Clock::duration>(waited_, Millis(ticks() - moment));
+  }
+
   // Announces that the waiter will be busy for up to `length`, which must count as waiting.
   void expect_gap(Millis length) { expected_ += length; }
 

@@ -15,6 +15,16 @@ class Tracer;
 // A rank goes from `absent` to `joined`, and then to either `left` or `dead`.
 enum class Presence : uint32_t { absent, joined, left, dead };
 
+// How far a rank has got towards a successor of its group. A shrink needs a majority of all ranks
+// but those that are known to have ended as plain members: any other may have helped to start a
+// successor, which may have outlived it.
+enum class Stage : uint8_t {
+  member,
+  voted,      // in the election of a shrink
+  withdrawn,  // it was elected, but will not enter the successor
+  moved_on,   // to the successor, or to the other side of a grow
+};
+
 // What this rank knows of its group without communicating.
 struct GroupStatus {
   std::optional<Error> failure = {};  // the group's failure, if a rank has published one
@@ -46,6 +56,8 @@ class GroupHealth {
   // Tells the others that this rank only waits for its last receives, and will then leave. From now
   // on it counts as gone for every call but a send.
   virtual void announce_closing() = 0;
+  // Whoever learns of this rank's end from now on learns its stage too.
+  virtual void announce(Stage stage) = 0;
 
   // Null until the rank has connected.
   virtual Activity* activity() = 0;

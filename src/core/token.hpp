@@ -8,13 +8,13 @@
 
 namespace unisono::internal {
 
-// A unique id, or a secret that a client must present.
+// A unique id, or a secret.
 using Token = std::array<unsigned char, 16>;
 
 // From the kernel's random source.
 Token random_token();
 
-// A hash that gives the same result on every host. It is not cryptographic.
+// A hash that gives the same result on every host. It is not cryptographic: see keyed_digest().
 Token digest(std::string_view text);
 
 // An id that may be shown, from a token that may not: 64 bits of a digest.

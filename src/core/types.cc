@@ -17,30 +17,30 @@ std::string_view name_of(Enum value, const std::array<const char*, kCount>& name
 
 }  // namespace
 
-std::string_view abi2::version() noexcept { return UNISONO_VERSION; }
+std::string_view abi3::version() noexcept { return UNISONO_VERSION; }
 
-std::string_view abi2::to_string(DType dtype) noexcept {
+std::string_view abi3::to_string(DType dtype) noexcept {
   return name_of(
       dtype, std::array{"boolean", "i8", "u8", "i16", "u16", "i32", "u32", "i64", "u64", "f8e4m3fn",
                         "f8e5m2", "f16", "bf16", "f32", "f64", "c64", "c128"});
 }
 
-std::string_view abi2::to_string(Op op) noexcept {
+std::string_view abi3::to_string(Op op) noexcept {
   return name_of(op,
                  std::array{"sum", "prod", "min", "max", "avg", "bit_and", "bit_or", "bit_xor"});
 }
 
-std::string_view abi2::to_string(Code code) noexcept {
+std::string_view abi3::to_string(Code code) noexcept {
   return name_of(code, std::array{"invalid_argument", "unsupported", "mismatch", "timeout",
                                   "peer_lost", "aborted", "out_of_memory", "system"});
 }
 
-std::string_view abi2::to_string(Algorithm algorithm) noexcept {
+std::string_view abi3::to_string(Algorithm algorithm) noexcept {
   return name_of(algorithm, std::array{"auto", "inline", "one-shot", "two-shot", "direct", "vendor",
                                        "multimem"});
 }
 
-bool abi2::is_supported(DType dtype, Op op) noexcept {
+bool abi3::is_supported(DType dtype, Op op) noexcept {
   if (size_of(dtype) == 0) return false;
   const bool integer = dtype <= DType::u64;
   switch (op) {

@@ -16,6 +16,8 @@ struct KnownState {
   std::atomic<int64_t> heard_at;  // time of the last status reply, or of a local rank's heartbeat
   std::atomic<int64_t> gone_at;
   std::atomic<Presence> presence;  // `left` or `dead` once the rank is gone, `absent` before
+  std::atomic<bool> has_ended;     // there is evidence of that, and `last_stage` is set
+  std::atomic<Stage> last_stage;
   std::atomic<bool> blocked;
   std::atomic<bool> stalled;
   std::atomic<bool> in_call;
@@ -31,6 +33,12 @@ struct alignas(kCacheLine) AgreedFailure {
   PackedError error;
 };
 
+// See LastMotion.
+struct KnownMotion {
+  std::atomic<int64_t> of_links;
+  std::atomic<int64_t> of_collectives;
+};
+
 // The largest call summary, and so the most that one step of recursive doubling carries.
 inline constexpr size_t kSummaryBytes = 65 << 10;
 // The pipeline's memory, for each rank of the host.
@@ -44,8 +52,9 @@ class NetStaging {
   AgreedFailure& agreed_failure() const {
     return *reinterpret_cast<AgreedFailure*>(buffers().data() + buffers().size());
   }
+  KnownMotion& known_motion() const { return *reinterpret_cast<KnownMotion*>(&agreed_failure() + 1); }
   KnownState& known_state(int rank) const {
-    return reinterpret_cast<KnownState*>(&agreed_failure() + 1)[rank];
+    return reinterpret_cast<KnownState*>(&known_motion() + 1)[rank];
   }
 
   // The range that holds all the buffers below, for registering with the transport.

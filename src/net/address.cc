@@ -1,6 +1,7 @@
 // Parsing and resolving TCP addresses, and listening on or connecting to them.
 #include "net/address.hpp"
 
+#include <arpa/inet.h>
 #include <netdb.h>
 #include <netinet/in.h>
 #include <sys/socket.h>
@@ -15,16 +16,14 @@
 #include "core/errors.hpp"
 #include "core/text.hpp"
 #include "net/interface.hpp"
-#include "net/socket.hpp"
 
 namespace unisono::internal {
 namespace {
 
-using Candidates = std::unique_ptr<addrinfo, decltype([](addrinfo* list) { freeaddrinfo(list); })>;
+using AddressList = std::unique_ptr<addrinfo, decltype([](addrinfo* list) { freeaddrinfo(list); })>;
 
-// On failure, returns null and sets `why`. Failure is not an error here, because a host name, such
-// as a container's, may start to resolve later.
-Candidates resolve(const Address& address, std::string& why) {
+// On failure, returns null and sets `why`.
+AddressList look_up(const Address& address, std::string& why) {
   addrinfo hints{};
   hints.ai_socktype = SOCK_STREAM;
   hints.ai_flags = AI_NUMERICSERV;
@@ -32,56 +31,60 @@ Candidates resolve(const Address& address, std::string& why) {
   const int status =
       getaddrinfo(address.host.c_str(), std::to_string(address.port).c_str(), &hints, &list);
   if (status != 0) why = gai_strerror(status);
-  return Candidates(list);
+  return AddressList(list);
 }
 
-// The local or peer address of `socket`. A sockaddr_in6 also holds an IPv4 address, whose port is
-// at the same offset.
-sockaddr_in6 name_of(const Fd& socket, decltype(getsockname) query) {
-  sockaddr_in6 name{};
-  socklen_t length = sizeof(name);
-  query(socket.get(), reinterpret_cast<sockaddr*>(&name), &length);
-  return name;
-}
-
-std::string numeric_host_of(const void* address, socklen_t length) {
+std::optional<Address> numeric_form(const sockaddr* address, socklen_t length) {
   std::array<char, NI_MAXHOST> text{};
-  getnameinfo(static_cast<const sockaddr*>(address), length, text.data(), text.size(), nullptr, 0,
-              NI_NUMERICHOST);
-  return text.data();
+  if (address->sa_family == AF_UNIX ||
+      getnameinfo(address, length, text.data(), text.size(), nullptr, 0, NI_NUMERICHOST) != 0)
+    return std::nullopt;
+  // A listener of both families shows its IPv4 peers as IPv6 addresses with this prefix.
+  constexpr std::string_view kMapped = "::ffff:";
+  std::string_view host = text.data();
+  if (host.starts_with(kMapped) && host.find('.') != host.npos) host.remove_prefix(kMapped.size());
+  // Both families have the port at the same offset.
+  return Address{std::string(host), ntohs(reinterpret_cast<const sockaddr_in*>(address)->sin_port)};
 }
 
-// dial() and finish_connecting() return 0 on success, or else an errno value.
-int dial(const Fd& socket, const addrinfo& candidate) {
-  const bool started = connect(socket.get(), candidate.ai_addr, candidate.ai_addrlen) == 0;
-  return started || errno == EINPROGRESS ? 0 : errno;
+std::optional<Address> end_of(const Fd& socket, decltype(getsockname) query) {
+  sockaddr_storage storage{};
+  auto* address = reinterpret_cast<sockaddr*>(&storage);
+  socklen_t length = sizeof(storage);
+  return query(socket.get(), address, &length) == 0 ? numeric_form(address, length) : std::nullopt;
 }
 
-int finish_connecting(const Fd& socket, const addrinfo& candidate, const Deadline& deadline) {
-  if (const int error = dial(socket, candidate); error != 0) return error;
-  return await_socket(socket, POLLOUT, deadline) ? connection_error(socket) : ETIMEDOUT;
+// Opens a socket for a numeric address, and calls `use` on it, which returns as a system call does.
+Fd open_for(const Address& address, int type, int& error,
+            FunctionRef<int(const Fd&, const addrinfo&)> use) {
+  std::string why;
+  const AddressList found = look_up(address, why);
+  Fd socket = found ? open_socket(found->ai_family, type) : Fd();
+  if (socket && (use(socket, *found) == 0 || errno == EINPROGRESS)) return socket;
+  error = found ? errno : EINVAL;
+  return {};
+}
+
+constexpr auto kConnect = [](const Fd& socket, const addrinfo& to) {
+  return connect(socket.get(), to.ai_addr, to.ai_addrlen);
+};
+
+Fd listen_on_one(const Address& address, int& error) {
+  Fd listener = open_for(address, SOCK_STREAM, error, [&](const Fd& socket, const addrinfo& own) {
+    set_option(socket, SOL_SOCKET, SO_REUSEADDR, 1);
+    set_option(socket, IPPROTO_IPV6, IPV6_V6ONLY, 0);
+    // A new IPv6 address cannot be bound otherwise until duplicate address detection has ended.
+    if (own.ai_family == AF_INET6 && address.host != kEveryAddress &&
+        Interface::with_address(address.host))
+      set_option(socket, IPPROTO_IP, IP_FREEBIND, 1);
+    const int status = bind(socket.get(), own.ai_addr, own.ai_addrlen);
+    return status != 0 ? status : listen(socket.get(), SOMAXCONN);
+  });
+  const bool lacks_ipv6 = !listener && address.host == kEveryAddress && error != EADDRINUSE;
+  return lacks_ipv6 ? listen_on_one({"0.0.0.0", address.port}, error) : std::move(listener);
 }
 
 }  // namespace
-
-Fd start_connecting(const Address& address, int& error) {
-  std::string why;
-  const Candidates candidates = resolve(address, why);
-  Fd socket = candidates ? open_socket(candidates->ai_family, SOCK_STREAM) : Fd();
-  error = !candidates ? EINVAL : socket ? dial(socket, *candidates) : errno;
-  return socket;
-}
-
-int connection_error(const Fd& socket) {
-  int error = 0;
-  socklen_t length = sizeof(error);
-  getsockopt(socket.get(), SOL_SOCKET, SO_ERROR, &error, &length);
-  // If nobody listens on a local port, the kernel may pick that same port as the client's source
-  // port, and the socket then connects to itself. Treat that as a refusal.
-  const sockaddr_in6 ours = name_of(socket, getsockname);
-  const sockaddr_in6 theirs = name_of(socket, getpeername);
-  return error == 0 && std::memcmp(&ours, &theirs, sizeof(ours)) == 0 ? ECONNREFUSED : error;
-}
 
 Address Address::parse(std::string_view text) {
   constexpr size_t kLongestHost = 255;
@@ -111,69 +114,106 @@ bool is_loopback(std::string_view host) {
   return host == "localhost" || host == "::1" || host.starts_with("127.");
 }
 
+std::optional<Address> Address::local_end(const Fd& socket) { return end_of(socket, getsockname); }
+std::optional<Address> Address::remote_end(const Fd& socket) { return end_of(socket, getpeername); }
+
+std::string pack_ip(const std::string& ip) {
+  const bool is_ipv6 = ip.find(':') != std::string::npos;
+  std::string bytes(is_ipv6 ? sizeof(in6_addr) : sizeof(in_addr), '\0');
+  const std::string unscoped = ip.substr(0, ip.find('%'));
+  return inet_pton(is_ipv6 ? AF_INET6 : AF_INET, unscoped.c_str(), bytes.data()) == 1 ? bytes : "";
+}
+
+std::string unpack_ip(std::string_view bytes) {
+  std::array<char, INET6_ADDRSTRLEN> text{};
+  if (bytes.size() == sizeof(in_addr)) inet_ntop(AF_INET, bytes.data(), text.data(), text.size());
+  if (bytes.size() == sizeof(in6_addr)) inet_ntop(AF_INET6, bytes.data(), text.data(), text.size());
+  return text.data();
+}
+
+bool is_private(const std::string& ip) {
+  static constexpr std::array<std::pair<const char*, int>, 9> kRanges{{
+      {"10.0.0.0", 8},
+      {"172.16.0.0", 12},
+      {"192.168.0.0", 16},
+      {"100.64.0.0", 10},
+      {"169.254.0.0", 16},
+      {"127.0.0.0", 8},
+      {"fc00::", 7},
+      {"fe80::", 10},
+      {"::1", 128},
+  }};
+  const std::string bytes = pack_ip(ip);
+  return std::ranges::any_of(kRanges, [&](const auto& range) {
+    const std::string start = pack_ip(range.first);
+    bool is_inside = start.size() == bytes.size();
+    for (int bit = 0; is_inside && bit < range.second; ++bit)
+      is_inside = ((start[bit / 8] ^ bytes[bit / 8]) & (0x80 >> (bit % 8))) == 0;
+    return is_inside;
+  });
+}
+
+std::vector<Address> resolve(const Address& address, std::string& why) {
+  const AddressList list = look_up(address, why);
+  std::array<std::vector<Address>, 2> by_family;  // the resolver's first choice, and the other
+  for (const addrinfo* next = list.get(); next != nullptr; next = next->ai_next) {
+    std::vector<Address>& family = by_family.at(next->ai_family == list->ai_family ? 0 : 1);
+    const std::optional<Address> one = numeric_form(next->ai_addr, next->ai_addrlen);
+    if (one && std::ranges::count(family, *one) == 0) family.push_back(*one);
+  }
+  std::vector<Address> all;
+  for (size_t index = 0; all.size() < by_family[0].size() + by_family[1].size(); ++index) {
+    for (const std::vector<Address>& family : by_family) {
+      if (index < family.size()) all.push_back(family[index]);
+    }
+  }
+  return all;
+}
+
+Fd start_connecting(const Address& address, int& error) {
+  return open_for(address, SOCK_STREAM, error, kConnect);
+}
+
 std::optional<std::string> source_towards(const Address& address) {
   std::string why;
-  const Candidates candidates = resolve(address, why);
-  for (const addrinfo* next = candidates.get(); next != nullptr; next = next->ai_next) {
-    const Fd probe = open_socket(next->ai_family, SOCK_DGRAM);
-    if (!probe && is_shortage(errno)) throw shortage_error();
-    if (!probe || connect(probe.get(), next->ai_addr, next->ai_addrlen) != 0) continue;
-    const sockaddr_in6 own = name_of(probe, getsockname);
-    return numeric_host_of(&own, next->ai_addrlen);
+  for (const Address& target : resolve(address, why)) {
+    int error = 0;
+    const Fd probe = open_for(target, SOCK_DGRAM, error, kConnect);
+    if (is_shortage(error)) throw shortage_error(error);
+    if (const std::optional<Address> source = Address::local_end(probe)) return source->host;
   }
   return std::nullopt;
 }
 
-bool is_tentative(const std::string& ip) {
+std::vector<Fd> listen_on(std::span<const std::string> hosts, uint16_t& port) {
   std::string why;
-  const Candidates own = resolve({ip, 0}, why);
-  const Fd probe = own ? open_socket(own->ai_family, SOCK_DGRAM) : Fd();
-  return probe && bind(probe.get(), own->ai_addr, own->ai_addrlen) != 0 && errno == EADDRNOTAVAIL;
-}
-
-Fd listen_on(Address& address) {
-  std::string why;
-  Candidates candidates = resolve(address, why);
-  // Many machines resolve their own host name to a loopback address. A user who gives that name
-  // wants other hosts to connect, so listen on all interfaces.
-  if (candidates && !is_loopback(address.host) &&
-      is_loopback(numeric_host_of(candidates->ai_addr, candidates->ai_addrlen))) {
-    const bool has_ipv6 = static_cast<bool>(open_socket(AF_INET6, SOCK_STREAM));
-    candidates = resolve({has_ipv6 ? "::" : "0.0.0.0", address.port}, why);
-  }
-  for (const addrinfo* next = candidates.get(); next != nullptr; next = next->ai_next) {
-    Fd listener = open_socket(next->ai_family, SOCK_STREAM);
-    const int on = 1;
-    if (listener) setsockopt(listener.get(), SOL_SOCKET, SO_REUSEADDR, &on, sizeof(on));
-    // A new IPv6 address cannot be bound otherwise until duplicate address detection has ended.
-    if (listener && next->ai_family == AF_INET6 &&
-        Interface::is_own_address(numeric_host_of(next->ai_addr, next->ai_addrlen)))
-      setsockopt(listener.get(), IPPROTO_IP, IP_FREEBIND, &on, sizeof(on));
-    if (listener && bind(listener.get(), next->ai_addr, next->ai_addrlen) == 0 &&
-        listen(listener.get(), SOMAXCONN) == 0) {
-      address.port = ntohs(name_of(listener, getsockname).sin6_port);
-      return listener;
+  std::vector<Fd> listeners;
+  const bool is_fixed = port != 0;
+  const auto failure = [&] {
+    return Error(Code::system,
+                 fmt::format("cannot listen on {}: {}", Address{hosts[0], port}.to_string(), why));
+  };
+  for (const std::string& host : hosts) {
+    std::vector<Address> own = resolve({host, port}, why);
+    // Many machines resolve their own name to a loopback address. A user who gives that name wants
+    // other hosts to connect.
+    const auto is_local = [](const Address& one) { return is_loopback(one.host); };
+    if (!is_loopback(host) && std::ranges::any_of(own, is_local)) own = {{kEveryAddress}};
+    for (const Address& one : own) {
+      int error = 0;
+      if (Fd listener = listen_on_one({one.host, port}, error)) {
+        port = Address::local_end(listener).value().port;
+        listeners.push_back(std::move(listener));
+        continue;
+      }
+      if (is_shortage(error)) throw shortage_error(error);
+      why = std::generic_category().message(error);
+      // Some clients would reach whoever has the port, and the others would reach us.
+      if (error == EADDRINUSE && is_fixed) throw failure();
     }
-    const int number = errno;
-    if (is_shortage(number)) throw shortage_error(number);
-    why = std::generic_category().message(number);
-    if (number == EADDRINUSE) break;  // clients would try the address in use before the others
   }
-  throw Error(Code::system, fmt::format("cannot listen on {}: {}", address.to_string(), why));
-}
-
-Connection connect_to(const Address& address, const Deadline& deadline) {
-  Connection result;
-  const Candidates candidates = resolve(address, result.why);
-  for (const addrinfo* next = candidates.get(); next != nullptr; next = next->ai_next) {
-    Fd socket = open_socket(next->ai_family, SOCK_STREAM);
-    if (!socket && errno != EAFNOSUPPORT) throw os_error("cannot open a socket");
-    const int error = socket ? finish_connecting(socket, *next, deadline) : EAFNOSUPPORT;
-    if (error == 0) return {std::move(socket)};
-    result.is_refused = error == ECONNREFUSED;
-    result.why = std::generic_category().message(error);
-  }
-  return result;
+  if (listeners.empty()) throw failure();
+  return listeners;
 }
 
 }  // namespace unisono::internal

@@ -1,17 +1,14 @@
 // Encoding frames, and reading and writing them without blocking.
 #include "net/frame.hpp"
 
-#include <sys/socket.h>
-
 #include <algorithm>
 #include <bit>
-#include <cerrno>
 #include <cstring>
 
 namespace unisono::internal {
 namespace {
 
-constexpr uint32_t kFrameMagic = 0x31'53'6e'55;  // "UnS1"
+constexpr uint32_t kFrameMagic = 0x32'53'6e'55;  // "UnS2"
 
 struct FrameHeader {
   uint32_t magic;
@@ -22,8 +19,6 @@ struct FrameHeader {
 };
 static_assert(std::endian::native == std::endian::little && sizeof(FrameHeader) == 20);
 
-bool would_block() { return errno == EAGAIN || errno == EINTR; }
-
 }  // namespace
 
 std::string Frame::encode() const {
@@ -32,14 +27,31 @@ std::string Frame::encode() const {
   return std::string(reinterpret_cast<const char*>(&header), sizeof(header)) + key + value;
 }
 
-std::optional<Frame> FrameStream::receive(size_t longest_value) {
-  FrameHeader header{};
-  if (!fill(sizeof(header))) return std::nullopt;
-  std::memcpy(&header, incoming_.data(), sizeof(header));
-  if (header.magic != kFrameMagic || header.kind > Frame::Kind::message ||
-      header.key_bytes > Frame::kMaxKeyBytes || header.value_bytes > longest_value) {
-    broken_ = true;
+void FrameStream::send(const Frame& frame) {
+  outgoing_ += frame.encode();
+  flush();
+}
+
+std::optional<Frame> FrameStream::receive(Millis longest) {
+  for (Deadline idle(longest);;) {
+    std::optional<Frame> frame = receive_now();
+    if (frame || has_ended_ || longest == Millis(0)) return frame;
+    pollfd watched = poll_request();
+    if (poll_for({&watched, 1}, idle.left(std::chrono::minutes(1)))) {
+      idle.restart();
+    } else if (idle.expired()) {
+      return std::nullopt;
+    }
   }
+}
+
+std::optional<Frame> FrameStream::receive_now() {
+  flush();
+  FrameHeader header{};
+  if (proof_ != Connection::Proof::given || !fill(sizeof(header))) return std::nullopt;
+  std::memcpy(&header, incoming_.data(), sizeof(header));
+  has_ended_ = header.magic != kFrameMagic || header.kind > Frame::Kind::message ||
+               header.key_bytes > Frame::kMaxKeyBytes || header.value_bytes > max_value_bytes_;
   const size_t value_at = sizeof(header) + header.key_bytes;
   if (!fill(value_at + header.value_bytes)) return std::nullopt;
   const std::string whole = std::exchange(incoming_, {});
@@ -49,24 +61,28 @@ std::optional<Frame> FrameStream::receive(size_t longest_value) {
 
 bool FrameStream::fill(size_t bytes) {
   constexpr size_t kStep = 64 << 10;
-  while (!broken_ && incoming_.size() < bytes) {
+  while (!has_ended_ && incoming_.size() < bytes) {
     const size_t had = incoming_.size();
     incoming_.resize(std::min(bytes, had + kStep));
-    const ssize_t got = recv(socket_.get(), &incoming_[had], incoming_.size() - had, 0);
-    broken_ = got == 0 || (got < 0 && !would_block());
-    incoming_.resize(had + std::max<ssize_t>(got, 0));
-    if (got < 0) return false;
+    iovec room{&incoming_[had], incoming_.size() - had};
+    const size_t got = connection_.read({&room, 1});
+    incoming_.resize(had + got);
+    if (got != 0) continue;
+    has_ended_ = connection_.end() != ByteStream::End::none;
+    return false;
   }
-  return !broken_;
+  return !has_ended_;
 }
 
 void FrameStream::flush() {
-  while (!broken_ && sent_ < outgoing_.size()) {
-    const ssize_t sent =
-        send(socket_.get(), &outgoing_[sent_], outgoing_.size() - sent_, MSG_NOSIGNAL);
-    if (sent < 0 && would_block()) return;
-    if (sent < 0) break;
-    sent_ += sent;
+  proof_ = connection_.prove();
+  has_ended_ |= proof_ > Connection::Proof::given;
+  if (proof_ == Connection::Proof::pending) return;
+  while (!has_ended_ && connection_.can_write() && sent_ < outgoing_.size()) {
+    iovec rest{&outgoing_[sent_], outgoing_.size() - sent_};
+    const size_t written = connection_.write({&rest, 1});
+    if (written == 0 && connection_.can_write()) return;
+    sent_ += written;
   }
   std::string().swap(outgoing_);
   sent_ = 0;

@@ -1,27 +1,23 @@
-// The framing of every socket message between ranks, or between a rank and a store. Traffic over
-// The transports do not use it.
+// The framing of messages between ranks as they set up or vote, and between a rank and a store.
 //
 // On the wire: five little-endian 32-bit words (magic, kind, argument, key length, value length),
-// the key, and the value. The layout and the numbers of the kinds must never change, so that a TCP
-// store can serve the clients of any release.
+// the key, and the value.
 #pragma once
 
 #include <cstdint>
 #include <optional>
 #include <string>
 
-#include "net/socket.hpp"
+#include "net/connection.hpp"
 
 namespace unisono::internal {
 
 struct Frame {
   enum class Kind : uint32_t {
-    hello,    // a client's first frame; the key is the token
     set,      // a store request
     get,      // a store request; the argument is how many milliseconds to wait for the key
-    reply,    // to any request, and to a hello with the right token
+    reply,    // to any request
     missing,  // the reply to a get that found no value
-    denied,   // the reply to a hello with a wrong token
     message,  // for any other protocol, which defines the argument and the value
   };
 
@@ -35,40 +31,46 @@ struct Frame {
   uint32_t argument = 0;
 };
 
-// Reads and writes frames on one non-blocking socket.
+// Reads and writes frames on a Connection. If that has yet to prove itself, frames are held back
+// until it has. For one thread at a time.
 class FrameStream {
  public:
-  explicit FrameStream(Fd socket) : socket_(std::move(socket)) { disable_nagle(socket_); }
+  // A header that announces a longer value ends the stream, before any memory is allocated.
+  FrameStream(Connection connection, size_t max_value_bytes)
+      : connection_(std::move(connection)), max_value_bytes_(max_value_bytes) {}
 
-  const Fd& socket() const { return socket_; }
+  // It is never read beyond the frame that receive() has returned, so a caller may take it over.
+  Connection& connection() { return connection_; }
+  Connection::Proof proof() const { return proof_; }
+  // Whether the peer has gone, has failed its proof, or has sent a malformed or oversized frame.
+  bool has_ended() const { return has_ended_; }
 
-  // What to poll for: room to send if anything is queued, and otherwise input.
-  pollfd poll_request() const {
-    return {socket_.get(), has_queued() ? short{POLLOUT} : short{POLLIN}, 0};
-  }
-
-  // Whether the peer has gone, or has sent a malformed or oversized frame.
-  bool broken() const { return broken_; }
-
-  // Reads the bytes that have arrived, and returns a frame once it is complete. A header that
-  // announces a value longer than `longest_value` breaks the stream before any memory is allocated.
-  std::optional<Frame> receive(size_t longest_value);
-
-  void queue(const Frame& frame) { outgoing_ += frame.encode(); }
+  // Never blocks. If the peer has gone, the frame is dropped, but receive() still returns those
+  // that the peer sent before it went.
+  void send(const Frame& frame);
   bool has_queued() const { return !outgoing_.empty(); }
 
-  // Sends as much of the queue as the socket takes. If the peer has gone, the rest is dropped, but
-  // receive() still returns the frames that the peer sent before it went.
-  void flush();
+  // Drives the connection, and returns the next frame. Returns nothing if the stream has ended, or
+  // has been idle for `longest`.
+  std::optional<Frame> receive(Millis longest = {});
+
+  // For a caller that waits on many streams, once receive() has returned nothing.
+  pollfd poll_request() const {
+    return connection_.poll_request(proof_ == Connection::Proof::given && has_queued());
+  }
 
  private:
+  std::optional<Frame> receive_now();
   bool fill(size_t bytes);
+  void flush();
 
-  Fd socket_;
+  Connection connection_;
+  size_t max_value_bytes_;
+  Connection::Proof proof_ = Connection::Proof::pending;
+  bool has_ended_ = false;
   std::string incoming_;
   std::string outgoing_;
   size_t sent_ = 0;
-  bool broken_ = false;
 };
 
 }  // namespace unisono::internal

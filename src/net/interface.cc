@@ -1,4 +1,4 @@
-// Lists this host's network interfaces, and chooses one.
+// Lists this host's network interfaces, and puts their addresses in order.
 #include "net/interface.hpp"
 
 #include <arpa/inet.h>
@@ -7,12 +7,8 @@
 
 #include <algorithm>
 #include <array>
-#include <fstream>
 #include <memory>
-#include <sstream>
-#include <vector>
 
-#include "core/backoff.hpp"
 #include "core/errors.hpp"
 #include "core/text.hpp"
 
@@ -21,126 +17,95 @@ namespace {
 
 constexpr const char* kInterfaceVariable = "UNISONO_INTERFACE";
 
-// The interfaces that are up, with one entry for each address that is not link-local. IPv4 entries
-// come first.
+// One entry for each address that is not link-local. An interface that is down may come up again.
 std::vector<Interface> list_interfaces() {
   ifaddrs* first = nullptr;
   if (getifaddrs(&first) != 0) throw os_error("cannot list the network interfaces");
   const std::unique_ptr<ifaddrs, void (*)(ifaddrs*)> owner(first, freeifaddrs);
   std::vector<Interface> found;
   for (const ifaddrs* next = first; next != nullptr; next = next->ifa_next) {
-    std::optional<Interface> one = Interface::of(*next);
-    if (!one || (next->ifa_flags & IFF_UP) == 0 || one->ip.starts_with("fe80:")) continue;
-    one->is_first_address =
-        one->name == next->ifa_name && std::ranges::none_of(found, [&](const Interface& earlier) {
-          return earlier.name == one->name && earlier.is_ipv6() == one->is_ipv6();
-        });
-    found.push_back(std::move(*one));
+    const sockaddr* address = next->ifa_addr;
+    const int family = address != nullptr ? address->sa_family : AF_UNSPEC;
+    const void* bytes = nullptr;
+    if (family == AF_INET) bytes = &reinterpret_cast<const sockaddr_in*>(address)->sin_addr;
+    if (family == AF_INET6) bytes = &reinterpret_cast<const sockaddr_in6*>(address)->sin6_addr;
+    std::array<char, INET6_ADDRSTRLEN> ip{};
+    if (bytes == nullptr || inet_ntop(family, bytes, ip.data(), ip.size()) == nullptr ||
+        std::string_view(ip.data()).starts_with("fe80:"))
+      continue;
+    const std::string label = next->ifa_name;  // may end in an alias, as in eth0:1
+    found.push_back(
+        {label.substr(0, label.find(':')), ip.data(), (next->ifa_flags & IFF_RUNNING) != 0});
   }
-  std::ranges::stable_sort(found, {}, &Interface::is_ipv6);
   return found;
 }
 
-std::string interface_of_default_route() {
-  std::ifstream table("/proc/self/net/route");
-  for (std::string line; std::getline(table, line);) {
-    std::string name;
-    std::string destination;
-    std::istringstream(line) >> name >> destination;
-    if (destination == "00000000") return name;
+// The entry that leads to the first of `targets` that any does, or else the first that is running.
+Interface prefer(const std::vector<Interface>& all, std::vector<Address> targets) {
+  // Nothing but a default route leads to the addresses that are set aside for documentation.
+  targets.insert(targets.end(), {{"192.0.2.1", 1}, {"2001:db8:ffff::1", 1}});
+  for (const Address& target : targets) {
+    // No route starts from an IPv6 address that is still tentative.
+    auto found = std::ranges::find(all, target.host, &Interface::ip);
+    if (found == all.end())
+      found = std::ranges::find(all, source_towards(target).value_or(""), &Interface::ip);
+    if (found != all.end()) return *found;
   }
-  return "";
+  return std::ranges::max(all, {}, &Interface::is_running);
 }
 
 }  // namespace
 
-std::optional<Interface> Interface::of(const ifaddrs& entry) {
-  const int family = entry.ifa_addr != nullptr ? entry.ifa_addr->sa_family : AF_UNSPEC;
-  const void* bytes = nullptr;
-  if (family == AF_INET) bytes = &reinterpret_cast<const sockaddr_in*>(entry.ifa_addr)->sin_addr;
-  if (family == AF_INET6) bytes = &reinterpret_cast<const sockaddr_in6*>(entry.ifa_addr)->sin6_addr;
-  std::array<char, INET6_ADDRSTRLEN> text{};
-  if (bytes == nullptr || inet_ntop(family, bytes, text.data(), text.size()) == nullptr)
-    return std::nullopt;
-  const std::string label = entry.ifa_name;  // may end in an alias, as in eth0:1
-  return Interface{label.substr(0, label.find(':')), text.data(),
-                   (entry.ifa_flags & IFF_RUNNING) != 0};
+std::optional<Interface> Interface::with_address(const std::string& ip) {
+  std::vector<Interface> all;
+  caught([&] { all = list_interfaces(); });
+  const auto found = std::ranges::find(all, ip, &Interface::ip);
+  return found != all.end() ? std::optional(*found) : std::nullopt;
 }
 
-bool Interface::is_own_address(const std::string& ip) {
-  bool is_own = false;
-  caught([&] { is_own = std::ranges::count(list_interfaces(), ip, &Interface::ip) != 0; });
-  return is_own;
-}
+bool Offer::is_named() { return environment_variable(kInterfaceVariable).has_value(); }
 
-std::optional<std::string> Interface::why_not_ready() const {
-  const std::vector<Interface> all = list_interfaces();
-  const auto now = std::ranges::find_if(
-      all, [&](const Interface& one) { return one.name == name && one.ip == ip; });
-  const auto says = [&](const char* state) {
-    return fmt::format("this host's interface {} {}", to_string(), state);
-  };
-  if (now == all.end()) return says("is down, or has lost that address");
-  if (!now->is_running) return says("is not running, and may have no carrier");
-  if (is_tentative(ip)) return says("has not passed duplicate address detection");
-  return std::nullopt;
-}
-
-void Interface::await_ready(Millis time_left, FunctionRef<void()> check) const {
-  WaitDeadline deadline(time_left - std::min(time_left / 4, Millis(5000)));
-  for (Backoff backoff; const std::optional<std::string> why = why_not_ready(); backoff.pause()) {
-    if (deadline.has_expired()) {
-      throw Error(Code::timeout,
-                  fmt::format("{}. Bring it up, or set {} to another", *why, kInterfaceVariable));
-    }
-    check();
-  }
-}
-
-Error with_link_state(const Error& error, std::span<const Address> targets) {
-  std::optional<std::string> why;
-  if (error.code() == Code::timeout)
-    caught([&] { why = Interface::choose(targets).why_not_ready(); });
-  if (!why || std::string_view(error.what()).find(*why) != std::string_view::npos) return error;
-  return {error.code(), fmt::format("{}. Note that {}", error.what(), *why),
-          std::vector<int>(error.ranks().begin(), error.ranks().end())};
-}
-
-bool Interface::is_named() { return environment_variable(kInterfaceVariable).has_value(); }
-
-Interface Interface::choose(std::span<const Address> targets, bool use_environment) {
+Offer Offer::choose(std::span<const Address> targets, bool use_environment) {
   std::vector<Interface> all = list_interfaces();
   std::string listing;
   for (const Interface& one : all) listing += (listing.empty() ? "" : ", ") + one.to_string();
-
-  std::string source;
-  for (const Address& target : targets) {
-    if (!source.empty() && !is_loopback(source)) break;
-    // No route starts from an IPv6 address that is still tentative.
-    const bool is_own = std::ranges::count(all, target.host, &Interface::ip) != 0;
-    source = is_own ? target.host : source_towards(target).value_or("");
-  }
-  const bool wants_ipv6 = source.find(':') != std::string::npos;
-  std::ranges::stable_sort(all, {},
-                           [&](const Interface& one) { return one.is_ipv6() != wants_ipv6; });
-  const auto find = [&](const std::string& wanted) {
-    return std::ranges::find_if(
-        all, [&](const Interface& one) { return one.name == wanted || one.ip == wanted; });
-  };
-
-  if (const auto named = environment_variable(kInterfaceVariable); named && use_environment) {
-    if (find(*named) == all.end())
-      reject("{} is '{}', but this host has only {}", kInterfaceVariable, *named, listing);
-    return *find(*named);
-  }
-  std::erase_if(all, [](const Interface& one) { return is_loopback(one.ip); });
-  for (const std::string& wanted : {source, interface_of_default_route()}) {
-    if (find(wanted) != all.end()) return *find(wanted);
-  }
+  const std::string named(
+      trim(use_environment ? environment_variable(kInterfaceVariable).value_or("") : ""));
+  std::erase_if(all, [&](const Interface& one) {
+    return named.empty() ? is_loopback(one.ip) : one.name != named && one.ip != named;
+  });
+  if (all.empty() && !named.empty())
+    reject("{} is '{}', but this host has only {}", kInterfaceVariable, named, listing);
   if (all.empty())
     throw Error(Code::system, "this job spans hosts, and this host has no network but loopback");
-  const auto running = std::ranges::find_if(all, &Interface::is_running);
-  return running != all.end() ? *running : all[0];
+
+  const Interface best = prefer(all, {targets.begin(), targets.end()});
+  std::ranges::stable_sort(all, {}, [&](const Interface& one) {
+    const bool is_other_family_of_best = one.name == best.name && one.is_ipv6() != best.is_ipv6();
+    return std::tuple(one.ip != best.ip, !is_other_family_of_best, !one.is_running);
+  });
+  // A host of containers may have hundreds.
+  constexpr size_t kMostOffered = 8;
+  std::vector<std::string> ips;
+  for (const Interface& one : std::span(all).first(std::min(all.size(), kMostOffered)))
+    ips.push_back(one.ip);
+  return {best, ips, named.empty() ? std::vector<std::string>{kEveryAddress} : ips};
+}
+
+std::vector<Address> at_port(std::span<const std::string> ips, uint16_t port) {
+  std::vector<Address> addresses;
+  for (const std::string& ip : ips) addresses.push_back({ip, port});
+  return addresses;
+}
+
+Error with_link_state(const Error& error, std::span<const Address> targets) {
+  std::optional<Interface> own;
+  if (error.code() == Code::timeout) caught([&] { own = Offer::choose(targets).preferred; });
+  if (!own || own->is_running) return error;
+  return {error.code(),
+          fmt::format("{}. Note that this host's interface {} is not running", error.what(),
+                      own->to_string()),
+          std::vector<int>(error.ranks().begin(), error.ranks().end())};
 }
 
 }  // namespace unisono::internal

@@ -1,4 +1,4 @@
-// The poll loop of a Listener: accepting, authenticating and serving clients.
+// The poll loop of a Listener.
 #include "net/listener.hpp"
 
 #include <sys/eventfd.h>
@@ -8,23 +8,15 @@
 
 #include "core/backoff.hpp"
 #include "core/errors.hpp"
-#include "core/token.hpp"
 #include "os/process.hpp"
 
 namespace unisono::internal {
-namespace {
-
-std::span<const unsigned char> token_bytes(const std::string& text) {
-  return {reinterpret_cast<const unsigned char*>(text.data()), text.size()};
-}
-
-}  // namespace
 
 bool Listener::poll(Millis longest, const Fd& stop) {
   longest = handler_.before_wait(longest);
   std::vector<pollfd> watched{{stop.get(), POLLIN, 0}};
   for (const auto& [id, client] : clients_) watched.push_back(client.stream.poll_request());
-  for (const Fd& socket : sockets_) watched.push_back({socket.get(), POLLIN, 0});
+  door_.add_poll_requests(watched);
   poll_for(watched, longest);
   if (watched[0].revents != 0) return false;
 
@@ -32,50 +24,53 @@ bool Listener::poll(Millis longest, const Fd& stop) {
   for (auto& [id, client] : clients_) {
     if ((event++)->revents != 0) serve(id, client);
   }
-  std::erase_if(clients_, [](const auto& entry) { return entry.second.is_closed; });
-  for (const Fd& socket : sockets_) {
-    if ((event++)->revents != 0) accept_from(socket);
-  }
+  const auto is_closed = [](const auto& entry) { return entry.second.is_closed; };
+  std::erase_if(clients_, is_closed);
+  if (std::any_of(event, watched.end(), [](const pollfd& one) { return one.revents != 0; })) admit();
+  std::erase_if(clients_, is_closed);
   return true;
 }
 
-void Listener::accept_from(const Fd& socket) {
-  Fd accepted;
-  if (const auto shortage = caught([&] { accepted = accept_client(socket); })) {
+void Listener::admit() {
+  const auto on_client = [&](Connection connection) {
+    auto& [id, client] =
+        *clients_.emplace(next_id_++, Client{{std::move(connection), max_value_bytes_}}).first;
+    serve(id, client);
+  };
+  if (const auto shortage = caught([&] { door_.admit(on_client); })) {
     const size_t before = clients_.size();
     drop_idle_beyond(before - 1);
     if (clients_.size() == before) throw Error(*shortage);
   }
-  if (!accepted) return;
-  const auto is_untrusted = [](const auto& entry) { return !entry.second.is_trusted; };
-  if (std::cmp_greater_equal(std::ranges::count_if(clients_, is_untrusted), kMaxUnauthenticated))
-    clients_.erase(std::ranges::find_if(clients_, is_untrusted));
-  clients_.emplace(next_id_++, Client{FrameStream(std::move(accepted))});
 }
 
 void Listener::serve(ClientId id, Client& client) {
-  if (client.is_closed) return;
-  if (client.stream.has_queued()) return client.stream.flush();
-  std::optional<Frame> frame = client.stream.receive(client.is_trusted ? max_value_bytes_ : 0);
-  if (client.stream.broken()) {
-    client.is_closed = true;
-    if (client.is_trusted) handler_.on_close(id);
-  } else if (frame && client.is_trusted) {
+  while (!client.is_closed) {
+    std::optional<Frame> frame = client.stream.receive();
+    client.is_closed = client.stream.has_ended();
+    if (client.is_closed) handler_.on_close(id);
+    if (!frame) return;
     client.has_asked = true;
     handler_.on_frame(id, std::move(*frame));
-  } else if (frame) {
-    client.is_trusted = frame->kind == Frame::Kind::hello &&
-                        same_secret(token_bytes(frame->key), token_bytes(token_));
-    send(id, {client.is_trusted ? Frame::Kind::reply : Frame::Kind::denied});
-    client.is_closed = !client.is_trusted;
   }
 }
 
 void Listener::send(ClientId client, const Frame& frame) {
+  if (const auto found = clients_.find(client); found != clients_.end())
+    found->second.stream.send(frame);
+}
+
+std::optional<Address> Listener::address_of(ClientId client) {
   const auto found = clients_.find(client);
-  if (found == clients_.end()) return;
-  found->second.stream.queue(frame);
-  found->second.stream.flush();
+  if (found == clients_.end()) return std::nullopt;
+  return Address::remote_end(found->second.stream.connection().socket());
+}
+
+bool Listener::has_delivered_all() {
+  return std::ranges::all_of(clients_, [](auto& entry) {
+    FrameStream& stream = entry.second.stream;
+    return !stream.has_queued() && stream.connection().flow().unacknowledged == 0;
+  });
 }
 
 void Listener::close(ClientId client) {
@@ -108,9 +103,9 @@ ListenerThread::~ListenerThread() {
   thread_.join();
 }
 
-ReplyServer::ReplyServer(Fd socket, std::string token, size_t max_value_bytes, Answer answer)
-    : answer_(std::move(answer)), listener_(*this, std::move(token), max_value_bytes) {
-  listener_.listen(std::move(socket));
+ReplyServer::ReplyServer(std::vector<Fd> sockets, const Credentials& credentials, size_t max_value_bytes, Answer answer)
+    : answer_(std::move(answer)), listener_(*this, max_value_bytes) {
+  for (Fd& socket : sockets) listener_.listen(std::move(socket), credentials);
   thread_.emplace(listener_);
 }
 

@@ -1,9 +1,6 @@
-// The server side of every protocol over sockets: the TCP store, the bootstrap root and the Paxos
-// acceptor. One thread serves all clients, and never blocks on any of them.
-//
-// A client's first frame must be a hello with the token. Until then the client is invisible to the
-// handler and can make the server allocate almost nothing. A flood of such unauthenticated clients
-// cannot crowd out the real ones.
+// The server side of every protocol of frames: the TCP store, the bootstrap root and the Paxos
+// acceptor. One thread serves all clients, and never blocks on any of them. The handler sees only
+// those that the Door has let in.
 #pragma once
 
 #include <cstdint>
@@ -13,6 +10,7 @@
 #include <thread>
 #include <vector>
 
+#include "net/door.hpp"
 #include "net/frame.hpp"
 
 namespace unisono::internal {
@@ -37,17 +35,14 @@ class Listener {
     ~Handler() = default;
   };
 
-  // The most clients that may be connected without having presented the token. Beyond this, the
-  // oldest of them is dropped. A real client that is dropped connects again.
-  static constexpr size_t kMaxUnauthenticated = 64;
+  Listener(Handler& handler, size_t max_value_bytes)
+      : handler_(handler), max_value_bytes_(max_value_bytes) {}
 
-  Listener(Handler& handler, std::string token, size_t max_value_bytes)
-      : handler_(handler), token_(std::move(token)), max_value_bytes_(max_value_bytes) {}
-
-  // Adds a listening socket to accept clients from. A Listener may have several.
-  void listen(Fd socket) { sockets_.push_back(std::move(socket)); }
+  void listen(Fd socket, const Credentials& credentials) {
+    door_.listen(std::move(socket), credentials);
+  }
   // Closes the listening sockets, and keeps the clients.
-  void stop_listening() { sockets_.clear(); }
+  void stop_listening() { door_.close(); }
 
   // Waits up to `longest` for socket events, and handles them. Returns false at once if `stop` is
   // readable. Throws if the process is out of descriptors.
@@ -60,21 +55,24 @@ class Listener {
   // or none of them is idle. Not for use in on_frame() or on_close().
   void drop_idle_beyond(size_t most);
 
+  // Nothing for a client on a Unix socket.
+  std::optional<Address> address_of(ClientId client);
+  // Whether the clients' hosts have all that was sent to them.
+  bool has_delivered_all();
+
  private:
   struct Client {
     FrameStream stream;
-    bool is_trusted = false;
     bool has_asked = false;
     bool is_closed = false;
   };
 
-  void accept_from(const Fd& socket);
+  void admit();
   void serve(ClientId id, Client& client);
 
   Handler& handler_;
-  std::string token_;
   size_t max_value_bytes_;
-  std::vector<Fd> sockets_;
+  Door door_;
   std::map<ClientId, Client> clients_;
   ClientId next_id_ = 0;
 };
@@ -97,7 +95,7 @@ class ReplyServer final : private Listener::Handler {
  public:
   using Answer = std::function<std::string(std::string_view request)>;
 
-  ReplyServer(Fd socket, std::string token, size_t max_value_bytes, Answer answer);
+  ReplyServer(std::vector<Fd> sockets, const Credentials& credentials, size_t max_value_bytes, Answer answer);
 
  private:
   void on_frame(ClientId client, Frame frame) override;

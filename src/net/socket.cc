@@ -1,8 +1,6 @@
-// Opening, accepting and polling non-blocking sockets.
+// Opening, accepting, polling, reading and writing non-blocking sockets.
 #include "net/socket.hpp"
 
-#include <netinet/in.h>
-#include <netinet/tcp.h>
 #include <sys/socket.h>
 #include <unistd.h>
 
@@ -26,16 +24,12 @@ bool poll_for(std::span<pollfd> watched, Millis longest) {
   return ready > 0;
 }
 
-bool await_socket(const Fd& fd, short events, const Deadline& deadline) {
-  pollfd watched{.fd = fd.get(), .events = events, .revents = 0};
-  while (!poll_for({&watched, 1}, deadline.left(std::chrono::minutes(1)))) {
-    if (deadline.expired()) return false;
-  }
-  return true;
-}
-
 Fd open_socket(int family, int type) {
   return Fd::close_on_fork([&] { return socket(family, type | SOCK_CLOEXEC | SOCK_NONBLOCK, 0); });
+}
+
+void set_option(const Fd& socket, int level, int name, int value) {
+  setsockopt(socket.get(), level, name, &value, sizeof(value));
 }
 
 Fd accept_client(const Fd& listener) {
@@ -61,9 +55,34 @@ bool is_other_user(const Fd& socket) {
          peer.uid != geteuid();
 }
 
-void disable_nagle(const Fd& socket) {
-  const int on = 1;
-  setsockopt(socket.get(), IPPROTO_TCP, TCP_NODELAY, &on, sizeof(on));
+size_t ByteStream::read(std::span<iovec> parts) {
+  if (end_ != End::none) return 0;
+  msghdr message{};
+  message.msg_iov = parts.data();
+  message.msg_iovlen = parts.size();
+  const ssize_t length = parts.size() > 1
+                             ? recvmsg(socket_.get(), &message, 0)
+                             : recv(socket_.get(), parts[0].iov_base, parts[0].iov_len, 0);
+  if (length > 0) return length;
+  if (length < 0 && errno == EAGAIN) return 0;
+  if (length < 0 && (errno == EFAULT || is_shortage(errno))) throw os_error("cannot receive");
+  // Linux reports an error only once. If a write has taken it, a read sees a plain end. EPIPE is
+  // the error of a reset that came after the peer's FIN.
+  const bool is_orderly = length == 0 && (write_error_ == 0 || write_error_ == EPIPE);
+  end_ = is_orderly ? End::orderly : End::broken;
+  return 0;
+}
+
+size_t ByteStream::write(std::span<iovec> parts) {
+  if (!can_write()) return 0;
+  msghdr message{};
+  message.msg_iov = parts.data();
+  message.msg_iovlen = parts.size();
+  const ssize_t length = sendmsg(socket_.get(), &message, MSG_NOSIGNAL);
+  if (length >= 0) return length;
+  if (errno == EFAULT || is_shortage(errno)) throw os_error("cannot send");
+  if (errno != EAGAIN) write_error_ = errno;
+  return 0;
 }
 
 }  // namespace unisono::internal

@@ -2,6 +2,7 @@
 #pragma once
 
 #include <poll.h>
+#include <sys/uio.h>
 
 #include <span>
 #include <string>
@@ -12,13 +13,6 @@
 
 namespace unisono::internal {
 
-// The result of one try at connecting.
-struct Connection {
-  Fd socket;                // empty if the try failed
-  bool is_refused = false;  // nobody listens there, as opposed to no answer or no route
-  std::string why = {};     // the failure, for a message
-};
-
 // Whether an errno value means that this process has run out of descriptors or memory.
 bool is_shortage(int number);
 
@@ -28,11 +22,10 @@ Error shortage_error(int number = errno);
 // Returns an empty Fd, with errno set, on failure.
 Fd open_socket(int family, int type);
 
+void set_option(const Fd& socket, int level, int name, int value);
+
 // Whether any descriptor became ready within `longest`. A signal ends the wait early.
 bool poll_for(std::span<pollfd> watched, Millis longest);
-
-// Waits until `fd` has `events`, an error or a hang-up. Returns false if the deadline passes first.
-bool await_socket(const Fd& fd, short events, const Deadline& deadline);
 
 // Accepts the next client, or returns an empty Fd if none is waiting. Throws if the process is out
 // of descriptors. On a Unix socket, clients that run as another user are dropped.
@@ -42,7 +35,32 @@ Fd accept_client(const Fd& listener);
 // credentials.
 bool is_other_user(const Fd& socket);
 
-// Makes TCP send small frames at once. It has no effect on a Unix socket.
-void disable_nagle(const Fd& socket);
+// The bytes of a connected socket, and how they came to an end.
+class ByteStream {
+ public:
+  enum class End : uint8_t {
+    none,
+    orderly,  // the peer has closed its end, and all that it sent has been read
+    broken,   // a reset, say, which a firewall can send as well as the peer
+  };
+
+  explicit ByteStream(Fd socket) : socket_(std::move(socket)) {}
+
+  const Fd& socket() const { return socket_; }
+  End end() const { return end_; }
+  // After a failed write, what the peer has sent can still be read.
+  bool can_write() const { return write_error_ == 0; }
+  void set_broken() { end_ = End::broken, write_error_ = EPROTO; }
+
+  // Each makes one system call, and returns the number of bytes. That is 0 if the call would block,
+  // or if the stream has ended. They throw if the fault is this process's own.
+  size_t read(std::span<iovec> parts);
+  size_t write(std::span<iovec> parts);
+
+ private:
+  Fd socket_;
+  End end_ = End::none;
+  int write_error_ = 0;
+};
 
 }  // namespace unisono::internal

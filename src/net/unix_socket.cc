@@ -46,7 +46,7 @@ Fd listen_at(const Token& name) {
   throw os_error("cannot listen on a socket");
 }
 
-Connection connect_to(const Token& name) {
+LocalDial connect_to(const Token& name) {
   Fd socket = open_unix_socket();
   const Name where(name);
   if (connect(socket.get(), where.address(), where.length()) != 0) {

@@ -8,7 +8,7 @@
 namespace unisono::internal {
 
 // What a client needs to join a Unix socket: the socket's name, which anyone on the host can list,
-// and a secret that the client must present.
+// and a secret that the client must know.
 struct JoinToken {
   static JoinToken create() { return {random_token(), random_token()}; }
 
@@ -19,7 +19,12 @@ struct JoinToken {
 // Returns an empty Fd if another socket has the name.
 Fd listen_at(const Token& name);
 
+struct LocalDial {
+  Fd socket;                // empty if the try failed
+  bool is_refused = false;  // nobody listens there, as opposed to a full queue
+};
+
 // Makes one attempt, without blocking. Throws `system` if the socket belongs to another user.
-Connection connect_to(const Token& name);
+LocalDial connect_to(const Token& name);
 
 }  // namespace unisono::internal

@@ -51,6 +51,8 @@ class Channel {
   virtual bool has_delivered(uint64_t /*mark*/) { return true; }
   // Whether data that the peer sent before it ended may still be on its way.
   virtual bool may_yet_receive() { return false; }
+  // The bytes that count as sent, and are still on their way.
+  virtual uint64_t backlog() { return 0; }
 
   // Tells the peer that one of its eager messages differed from the receive in count or dtype. Only
   // one report can be pending at a time.

@@ -25,7 +25,7 @@
 namespace unisono::internal {
 
 // Raise the version with any change to this file or to the set-up messages.
-inline constexpr uint32_t kProtocolVersion = 5;
+inline constexpr uint32_t kProtocolVersion = 6;
 
 // The name under which /proc shows a segment's file.
 inline constexpr const char* kSegmentLabel = "unisono-group";
@@ -52,6 +52,7 @@ struct Header {
 
   // In a shrink: 1 + the local rank whose RankState::survivors all ranks adopt, or 0 if undecided.
   std::atomic<uint32_t> first_to_decide;
+  std::atomic<int32_t> detached;  // how many ranks will never touch the segment again
 
   // Every call reads this cache line. After set-up, only a failure or a sleeping waiter causes a
   // write.
@@ -150,6 +151,7 @@ struct RankState {
   int32_t cache;              // see shared_cache_of(); -1 for none
   std::atomic<int32_t> rank;  // its rank in the communicator
   std::atomic<Shrinking> shrinking;
+  std::atomic<Stage> stage;
 
   // For `unisono inspect`. Written before `presence`.
   uint64_t group_id;

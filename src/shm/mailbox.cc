@@ -249,13 +249,31 @@ void Mailbox::check_for_losses() {
   end_batches();
 }
 
+// Other transfers may keep a link busy for ever. So only a backlog that sinks to a new low counts.
+void Mailbox::note_remote_motion(Batch& batch, const LastMotion& motion) {
+  WaitDeadline& deadline = batch.wait->deadline();
+  deadline.restart_from(batch.is_collective ? motion.of_collectives : motion.of_links);
+  std::set<int> peers;
+  for (const Operation& operation : batch.operations) {
+    if (!operation.is_done && operation.peer != any_source) peers.insert(operation.peer);
+  }
+  uint64_t backlog = 0;
+  for (const int peer : peers) backlog += open_channel(peer).backlog();
+  if (backlog >= batch.least_backlog) return;
+  batch.least_backlog = backlog;
+  deadline.restart_from(ticks());
+}
+
 void Mailbox::check_deadlines() {
   bool has_warned = false;
   for (Batch& batch : batches_) {
     const bool has_moved = std::exchange(batch.has_moved, false);
     if (batch.is_standing()) continue;
-    if (has_moved || !batch.wait)
+    if (has_moved || !batch.wait) {
       batch.wait.emplace(member_.rank(), batch.timeout, member_.options());
+      batch.least_backlog = UINT64_MAX;
+    }
+    if (const RemoteRanks* remote = member_.remote()) note_remote_motion(batch, remote->last_motion());
     // One warning stands for all async batches that are stuck at the same time.
     if (has_warned && !batch.completion->blocks()) batch.wait->skip_warning();
     Absence absence;

@@ -29,6 +29,8 @@ struct Batch {
   std::optional<Error> error = {};
   // The batch's time-out. It starts at the first check after the batch last made progress.
   std::optional<SupervisedWait> wait = {};
+  // The least that has been on its way to its peers since then. A slow link is still draining that.
+  uint64_t least_backlog = 0;
   // Since when it has held a thread up, or been due, without moving. From ticks(), or 0.
   int64_t stalled_since = 0;
   bool is_published = false;
@@ -67,6 +69,7 @@ class Mailbox final : private Matcher::Peers {
   void check_batches();
   void check_for_losses();
   void check_deadlines();
+  void note_remote_motion(Batch& batch, const LastMotion& motion);
   void publish_wait();
   Absence absence_of(const Batch& batch);
 

@@ -64,13 +64,17 @@ Member::~Member() {
   state().presence = Presence::left;
   ring_all();
   // After a shrink, the new segment keeps the same file open. So the last rank to leave the old
-  // segment frees its pages.
-  if (header_.successor_at == 0) return;
-  check_lifelines();
-  for (int other = 0; other < local_size(); ++other) {
-    if (segment_->state_of(other).presence <= Presence::joined) return;
+  // segment frees its pages, which any later touch would bring back.
+  if (header_.successor_at != 0) check_lifelines();
+  lifeline_.reset();
+  int holders = 0;
+  for (int local = 0; local < local_size(); ++local) {
+    const RankState& other = segment_->state_of(local);
+    const bool never_joined = other.presence == Presence::left && other.pid == 0;
+    holders += other.presence == Presence::dead || never_joined ? 0 : 1;
   }
-  segment_->discard_bulk();
+  const bool has_successor = header_.successor_at != 0;
+  if (++header_.detached == holders && has_successor) segment_->discard();
 }
 
 std::optional<int> Member::local_rank_of(int rank) const {
@@ -98,6 +102,7 @@ void Member::wait_slowly(Doorbell& bell, Millis timeout, FunctionRef<bool()> is_
     if (remote_ != nullptr) remote_->progress();
     return is_over();
   };
+  SupervisedWait wait(rank(), timeout, options_);
   bool is_sleeper = false;
   const ScopeExit awake([&] {
     if (is_sleeper) remote_->add_sleepers(-1);
@@ -107,12 +112,12 @@ void Member::wait_slowly(Doorbell& bell, Millis timeout, FunctionRef<bool()> is_
     note_delay();
     check_lifelines_in_turn();
     check_peers();
+    if (remote_ != nullptr) wait.deadline().restart_from(remote_->last_motion().of_collectives);
   };
 
   Absence absence;
   const std::optional<Error> error = caught([&] {
-    SupervisedWait(rank(), timeout, options_)
-        .until(
+    wait.until(
             bell, &spin_, progress_and_test, before_sleep, [&] { return absence = describe(); },
             remote_ != nullptr ? kLongestNapAcrossHosts : kLongestNap);
   });

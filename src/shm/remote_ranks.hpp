@@ -16,6 +16,12 @@ struct PeerState {
   bool is_closing = false;
 };
 
+// When a time-out last had reason to start again, as far as this host knows. From ticks(), or 0.
+struct LastMotion {
+  int64_t of_links = 0;        // an outage ended
+  int64_t of_collectives = 0;  // that, or the data of a collective moved between any two hosts
+};
+
 // Thread-safe.
 class RemoteRanks {
  public:
@@ -25,6 +31,7 @@ class RemoteRanks {
   // Queries the other hosts, and waits briefly for their answers. Returns the ranks that hold up
   // this rank's current collective, or none if it cannot tell.
   virtual std::vector<int> find_stragglers() = 0;
+  virtual LastMotion last_motion() const = 0;
   virtual Channel& channel_to(int rank) = 0;
   // Once this host has failed: the failure that all hosts report. May wait briefly for them to
   // agree.

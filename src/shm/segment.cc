@@ -93,9 +93,6 @@ std::shared_ptr<Segment> Segment::successor(int size) {
   });
 }
 
-void Segment::discard_bulk() const {
-  discard_pages(memory_, start_ + offsets_.small_stages,
-                offsets_.end - offsets_.small_stages + extension_.bytes());
-}
+void Segment::discard() const { discard_pages(memory_, start_, offsets_.end + extension_.bytes()); }
 
 }  // namespace unisono::internal

@@ -34,8 +34,8 @@ class Segment {
   // The segment of the `size` ranks that a shrink keeps.
   std::shared_ptr<Segment> successor(int size);
 
-  // Frees the stages, the message buffers and the extension. No rank may touch them afterwards.
-  void discard_bulk() const;
+  // Frees all pages, those of the extension too. No rank may touch them afterwards.
+  void discard() const;
 
   const SegmentSpec& spec() const { return spec_; }
   int size() const { return spec_.size; }

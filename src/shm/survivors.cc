@@ -21,7 +21,7 @@ std::vector<int> ranks_in(const LocalRanks& set, const Member& member) {
 
 struct ShrinkCallers {
   LocalRanks callers = {};
-  std::vector<int> absent = {};  // not gone, and not in shrink()
+  std::vector<int> absent = {};  // not in shrink(), and not gone as a plain member
   bool more_may_call = false;
   std::optional<Error> conflict = {};
 };
@@ -38,7 +38,10 @@ ShrinkCallers count_callers(Member& member, const GoneList& gone) {
       count.conflict = gone.conflict_error({rank, ranks_in(other.named_gone, member)});
       break;
     }
-    if (member.is_gone(rank)) continue;
+    if (member.is_gone(rank)) {
+      if (other.stage != Stage::member) count.absent.push_back(rank);
+      continue;
+    }
     count.callers[rank] = state == Shrinking::called;
     if (state != Shrinking::called) count.absent.push_back(rank);
     count.more_may_call |= state == Shrinking::not_yet;
@@ -75,8 +78,8 @@ Error left_out_error(int rank) {
 Error no_majority_error(int rank, std::vector<int> absent) {
   const std::string names = absent.empty() ? "the others" : name_ranks(absent);
   return {Code::aborted,
-          fmt::format("shrink: rank {} found no majority without {}, not known to be dead but "
-                      "late or out of reach",
+          fmt::format("shrink: rank {} found no majority without {}, which may be late or out of "
+                      "reach, or may have gone on in another group",
                       rank, names),
           std::move(absent)};
 }

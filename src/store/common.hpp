@@ -6,15 +6,15 @@
 
 #include <unisono/store.hpp>
 
-#include "net/address.hpp"
+#include "net/connection.hpp"
 
 namespace unisono::internal {
 
 // Throws `invalid_argument` if the key or the value is longer than Store allows.
 void check_entry(std::string_view key, std::string_view value = {});
 
-// Throws `invalid_argument` unless the token of a TCP store has 1 byte to 1 KiB.
-void check_token(std::string_view token);
+// Those of a TCP store. Throws `invalid_argument` unless the token has 1 byte to 1 KiB.
+Credentials store_credentials(std::string_view token);
 
 // A base class of the stores that may be reached over TCP.
 class Addressed {
@@ -22,6 +22,7 @@ class Addressed {
   virtual std::optional<Address> address() const = 0;
   // Whether the latest try to connect found no server.
   virtual bool is_absent() const = 0;
+  virtual std::string token() const { return ""; }
 
  protected:
   ~Addressed() = default;

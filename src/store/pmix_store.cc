@@ -42,6 +42,8 @@ class PmixStore final : public Store, public Addressed {
   }
 
   bool is_absent() const override { return false; }
+  // The server shows what a client has published only to clients of the same user.
+  bool is_private() const override { return true; }
 
  private:
   void find_last_host(Millis timeout) {

@@ -9,7 +9,7 @@
 #include <unisono/store.hpp>
 
 #include "core/deadline.hpp"
-#include "net/address.hpp"
+#include "core/text.hpp"
 #include "store/common.hpp"
 
 namespace unisono {
@@ -25,11 +25,12 @@ void internal::check_entry(std::string_view key, std::string_view value) {
   }
 }
 
-void internal::check_token(std::string_view token) {
+internal::Credentials internal::store_credentials(std::string_view token) {
   if (token.empty() || token.size() > Store::max_key_bytes) {
     throw Error(Code::invalid_argument,
                 fmt::format("the store's token has {} bytes, and needs 1 to 1024", token.size()));
   }
+  return {keyed_digest(trim(token), "store"), digest("store")};
 }
 
 namespace {
@@ -56,6 +57,8 @@ class MemoryStore final : public Store {
     }
   }
 
+  bool is_private() const override { return true; }
+
  private:
   std::mutex mutex_;
   std::condition_variable changed_;
@@ -71,10 +74,9 @@ class PrefixedStore final : public Store, public internal::Addressed {
     return internal::server_address_of(*store_);
   }
 
-  bool is_absent() const override {
-    const auto* addressed = dynamic_cast<const Addressed*>(store_.get());
-    return addressed != nullptr && addressed->is_absent();
-  }
+  bool is_absent() const override { return addressed_ != nullptr && addressed_->is_absent(); }
+  std::string token() const override { return addressed_ != nullptr ? addressed_->token() : ""; }
+  bool is_private() const override { return store_->is_private(); }
 
   void set(std::string_view key, std::string_view value, Millis timeout) override {
     store_->set(prefix_ + std::string(key), value, timeout);
@@ -86,6 +88,7 @@ class PrefixedStore final : public Store, public internal::Addressed {
 
  private:
   std::shared_ptr<Store> store_;
+  const Addressed* addressed_ = dynamic_cast<const Addressed*>(store_.get());
   std::string prefix_;
 };
 
@@ -93,9 +96,9 @@ class PrefixedStore final : public Store, public internal::Addressed {
 
 Store::~Store() = default;
 
-std::shared_ptr<Store> abi2::memory_store() { return std::make_shared<MemoryStore>(); }
+std::shared_ptr<Store> abi3::memory_store() { return std::make_shared<MemoryStore>(); }
 
-std::shared_ptr<Store> abi2::prefixed_store(std::shared_ptr<Store> store, std::string prefix) {
+std::shared_ptr<Store> abi3::prefixed_store(std::shared_ptr<Store> store, std::string prefix) {
   if (!store) throw Error(Code::invalid_argument, "prefixed_store: the store is null");
   return std::make_shared<PrefixedStore>(std::move(store), std::move(prefix));
 }

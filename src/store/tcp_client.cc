@@ -10,8 +10,9 @@
 
 #include "core/backoff.hpp"
 #include "core/errors.hpp"
-#include "net/address.hpp"
-#include "net/client.hpp"
+#include "core/text.hpp"
+#include "net/dialer.hpp"
+#include "net/frame.hpp"
 #include "os/process.hpp"
 #include "store/common.hpp"
 
@@ -28,10 +29,11 @@ constexpr Millis kLongestWait = std::chrono::hours(1);
 class TcpStore final : public Store, public Addressed {
  public:
   TcpStore(Address address, std::string token)
-      : address_(std::move(address)), token_(std::move(token)) {}
+      : address_(std::move(address)), token_(std::move(token)), credentials_(store_credentials(token_)) {}
 
   std::optional<Address> address() const override { return address_; }
   bool is_absent() const override { return is_absent_; }
+  std::string token() const override { return std::string(trim(token_)); }
 
   void set(std::string_view key, std::string_view value, Millis timeout) override {
     check_entry(key, value);
@@ -53,15 +55,9 @@ class TcpStore final : public Store, public Addressed {
   Frame request(Frame frame, const Deadline& deadline) {
     for (Backoff backoff;; backoff.pause()) {
       std::string why;
-      std::optional<Client> client = take_idle();
+      std::optional<FrameStream> client = take_idle();
       const bool is_reused = client.has_value();
-      if (!is_reused) {
-        Connection fresh =
-            connect_to(address_, Deadline(std::max(deadline.left(kLongestWait), kGrace)));
-        why = fresh.why;
-        is_absent_ = !fresh.socket;
-        if (fresh.socket) client.emplace(std::move(fresh.socket), token_, max_value_bytes);
-      }
+      if (!is_reused) client = dial(deadline, why);
       if (client) {
         frame.argument = static_cast<uint32_t>(deadline.left(kLongestWait).count());
         client->send(frame);
@@ -69,11 +65,9 @@ class TcpStore final : public Store, public Addressed {
           keep_idle(std::move(*client));
           return std::move(*reply);
         }
-        if (client->state() == Client::State::denied)
-          reject("the store at {} refused our token", address_.to_string());
         // The server may close an idle connection, so losing one does not mean that it is down.
         if (is_reused && client->has_ended()) continue;
-        why = client->has_ended() ? "it closed the connection, or is no Unisono store"
+        why = client->has_ended() ? "it closed the connection"
                                   : "it does not answer";
       }
       if (deadline.expired()) {
@@ -83,18 +77,31 @@ class TcpStore final : public Store, public Addressed {
     }
   }
 
+  std::optional<FrameStream> dial(const Deadline& deadline, std::string& why) try {
+    Dialer dialer({address_}, credentials_);
+    for (const Deadline grace(kGrace);;) {
+      std::optional<Connection> connection = dialer.wait(Millis(10));
+      is_absent_ = !connection && !dialer.has_reached_a_listener();
+      if (connection) return FrameStream(std::move(*connection), max_value_bytes);
+      why = dialer.why();
+      if (deadline.expired() && (dialer.has_failed() || grace.expired())) return std::nullopt;
+    }
+  } catch (const Error& error) {
+    throw Error(error.code(), fmt::format("the store at {}: {}", address_.to_string(), error.what()));
+  }
+
   // Each request has a connection to itself, so that one thread's blocking `get` does not hold up
   // another's `set`. A forked child does not use the connections of its parent.
-  std::optional<Client> take_idle() {
+  std::optional<FrameStream> take_idle() {
     if (guard_.inherited()) return std::nullopt;
     const std::scoped_lock lock(mutex_);
     if (idle_.empty()) return std::nullopt;
-    Client client = std::move(idle_.back());
+    FrameStream client = std::move(idle_.back());
     idle_.pop_back();
     return client;
   }
 
-  void keep_idle(Client client) {
+  void keep_idle(FrameStream client) {
     if (guard_.inherited()) return;
     const std::scoped_lock lock(mutex_);
     idle_.push_back(std::move(client));
@@ -102,17 +109,17 @@ class TcpStore final : public Store, public Addressed {
 
   Address address_;
   std::string token_;
+  Credentials credentials_;
   std::atomic<bool> is_absent_{false};
   ForkGuard guard_;
   std::mutex mutex_;
-  std::vector<Client> idle_;
+  std::vector<FrameStream> idle_;
 };
 
 }  // namespace
 }  // namespace internal
 
-std::shared_ptr<Store> abi2::tcp_store(std::string_view address, std::string token) {
-  internal::check_token(token);
+std::shared_ptr<Store> abi3::tcp_store(std::string_view address, std::string token) {
   internal::Address parsed = internal::Address::parse(address);
   if (parsed.port == 0) throw Error(Code::invalid_argument, "a store cannot be reached at port 0");
   return std::make_shared<internal::TcpStore>(std::move(parsed), std::move(token));

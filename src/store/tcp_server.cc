@@ -1,4 +1,6 @@
 // The server of tcp_store().
+#include <sys/resource.h>
+
 #include <map>
 
 #include <unisono/store.hpp>
@@ -12,11 +14,23 @@ namespace unisono {
 
 using namespace internal;
 
+namespace {
+
+// A quarter of the process's descriptors, but no more than one thread can poll quickly.
+size_t connections_to_afford() {
+  rlimit limit{};
+  getrlimit(RLIMIT_NOFILE, &limit);
+  return std::clamp<size_t>(limit.rlim_cur / 4, 1, 1024);
+}
+
+}  // namespace
+
 class TcpStoreServer::Impl final : private Listener::Handler {
  public:
   Impl(Address where, std::string secret)
-      : token(std::move(secret)), listener_(*this, token, Store::max_value_bytes) {
-    listener_.listen(listen_on(where));
+      : token(std::move(secret)), listener_(*this, Store::max_value_bytes) {
+    const Credentials credentials = store_credentials(token);
+    for (Fd& socket : listen_on(where)) listener_.listen(std::move(socket), credentials);
     address = where.to_string();
     thread_.emplace(listener_);
   }
@@ -47,10 +61,9 @@ class TcpStoreServer::Impl final : private Listener::Handler {
 
   // Answers each get whose key has appeared, or whose time is up.
   //
-  // A large job must not cost the server a connection for each rank. Beyond kMostKeptOpen, it ends
+  // A large job must not cost the server a connection for each rank. Beyond some number, it ends
   // the oldest gets early and closes idle connections. Those clients connect and ask again.
   Millis before_wait(Millis longest) override {
-    constexpr size_t kMostKeptOpen = 64;
     std::erase_if(pending_, [&](const auto& entry) {
       const auto& [client, get] = entry;
       if (const auto found = entries_.find(get.key); found != entries_.end()) {
@@ -63,12 +76,13 @@ class TcpStoreServer::Impl final : private Listener::Handler {
       }
       return true;
     });
-    while (pending_.size() > kMostKeptOpen)
+    while (pending_.size() > most_kept_open_)
       listener_.send(pending_.extract(pending_.begin()).key(), {Frame::Kind::missing});
-    listener_.drop_idle_beyond(kMostKeptOpen);
+    listener_.drop_idle_beyond(most_kept_open_);
     return longest;
   }
 
+  size_t most_kept_open_ = connections_to_afford();
   std::map<std::string, std::string> entries_;
   std::map<ClientId, PendingGet> pending_;
   Listener listener_;
@@ -77,7 +91,6 @@ class TcpStoreServer::Impl final : private Listener::Handler {
 
 TcpStoreServer::TcpStoreServer(std::string_view address, std::string token) {
   if (token.empty()) token = to_hex(random_token());
-  check_token(token);
   impl_ = std::make_unique<Impl>(Address::parse(address), std::move(token));
 }
 

@@ -1,6 +1,8 @@
-// Random calls under random kills, stops, delays and aborts. Every call must give the right result
-// or one of the contract's errors, after which the ranks shrink and go on. Newcomers join
-// meanwhile, and are struck too. scripts/chaos runs it longer.
+// Random calls under random kills, stops, delays and aborts, and across hosts also under flapping
+// links and firewalls that drop or reject. Every call must give the right result or one of the
+// contract's errors, after which the ranks shrink and go on. Newcomers join meanwhile, and are
+// struck too. Some ranks wake only much later. No group may ever have two successors.
+// scripts/chaos runs it longer.
 //
 // The seed fixes the layouts, the calls and the faults, but not where in a call each fault lands.
 
@@ -42,6 +44,7 @@ struct Board {
   std::atomic<uint32_t> gone;  // killed, or about to end
   std::atomic<uint32_t> to_abort;
   std::atomic<int> is_over;
+  std::atomic<bool> was_cut;  // so that a connection to a living rank may have broken
   std::array<std::atomic<uint32_t>, 4096> groups;  // the members, after each number of changes
   std::atomic<uint64_t> calls;
   std::atomic<uint64_t> shrinks;
@@ -86,10 +89,20 @@ class Player {
     }
     members_.clear();
     for (size_t at = 0; at < all.size(); at += 2) members_.push_back(static_cast<int>(all[at]));
-    generation_ = all[1] + 1;
+    generation_ = all[1];
+    enter_next_group();
     board_.grows += grown.rank() == 0 ? 1 : 0;
     const std::scoped_lock lock(mutex_);
     comm_ = std::move(grown);
+  }
+
+  // Returns whether this rank is the first to get there.
+  bool enter_next_group() {
+    uint32_t group = 0;
+    for (const int member : members_) group |= 1U << member;
+    const uint32_t rival = board_.groups.at(++generation_).exchange(group);
+    EXPECT_TRUE(rival == 0 || rival == group) << "two groups: " << rival << ", " << group;
+    return rival == 0;
   }
 
   bool has_left() const { return (board_.gone & bit_) != 0; }
@@ -167,7 +180,7 @@ class Player {
     EXPECT_FALSE(error.ranks().empty()) << error.what();
     // Skip the check in a communicator from split(): its ranks are numbered differently, and a live
     // rank that destroys it in order to shrink also counts as lost.
-    if (std::exchange(is_in_part_, false) || code != Code::peer_lost) return;
+    if (std::exchange(is_in_part_, false) || code != Code::peer_lost || board_.was_cut) return;
     for (const int rank : error.ranks())
       EXPECT_NE(board_.gone & (1U << members_.at(rank)), 0U) << "it is alive: " << error.what();
   }
@@ -180,15 +193,10 @@ class Player {
       return false;
     }
     std::vector<int> members;
-    uint32_t group = 0;
-    for (const int parent : next.parent_ranks())
-      group |= 1U << members.emplace_back(members_.at(parent));
-    EXPECT_EQ(1U << members.at(next.rank()), bit_);
-    const uint32_t rival = board_.groups.at(++generation_).exchange(group);
-    EXPECT_TRUE(rival == group || (rival & ~board_.gone) == 0)
-        << "two groups: " << rival << ", " << group;
-    board_.shrinks += rival == 0 ? 1 : 0;
+    for (const int parent : next.parent_ranks()) members.push_back(members_.at(parent));
+    EXPECT_EQ(members.at(next.rank()), number_);
     members_ = std::move(members);
+    board_.shrinks += enter_next_group() ? 1 : 0;
     const std::scoped_lock lock(mutex_);
     comm_ = std::move(next);
     return true;
@@ -208,23 +216,43 @@ class Player {
 };
 
 struct Toll {
-  uint64_t faults() const { return kills + stops + aborts; }
+  uint64_t faults() const { return kills + stops + aborts + sleepers + outages; }
 
   uint64_t jobs = 0;
   uint64_t kills = 0;
   uint64_t stops = 0;
   uint64_t aborts = 0;
+  uint64_t sleepers = 0;
+  uint64_t outages = 0;
   uint64_t calls = 0;
   uint64_t shrinks = 0;
   uint64_t grows = 0;
 };
 
+void strike_network(Dice& dice, const Hosts& hosts, Board& board, Toll& toll) {
+  constexpr std::array kRules{"drop", "reject", "reject with tcp reset"};
+  const int host = dice.below(3);
+  const int kind = dice.below(kRules.size() + 1);
+  const auto length = dice.one_in(3) ? 4 * kChaosTimeout : dice.below(50) * 1ms;
+  if (kind == 2 || length > kChaosTimeout) board.was_cut = true;
+  const std::string chain = "nft add table inet cut; nft add chain inet cut in '{ type filter hook input priority 0; }'";
+  const bool is_link = std::cmp_equal(kind, kRules.size());
+  hosts.shell(host, is_link ? "ip link set eth0 down"
+                            : chain + "; nft add rule inet cut in iifname eth0 meta l4proto tcp " + kRules.at(kind));
+  std::this_thread::sleep_for(length);
+  hosts.shell(host, is_link ? "ip link set eth0 up" : "nft delete table inet cut");
+  ++toll.outages;
+}
+
 void strike(Dice& dice, const std::vector<Child>& ranks, Board& board, Toll& toll) {
   const int victim = dice.below(static_cast<int>(ranks.size()));
-  const int kind = dice.below(20);
+  const int kind = dice.one_in(10) ? 1 : dice.below(20);
   const auto pause = kind == 0 ? 4 * kChaosTimeout : dice.below(20) * 1ms;
   if ((board.gone & (1U << victim)) != 0) return;
-  if (kind < 6) {
+  if (kind == 1) {
+    kill(ranks[victim].pid(), SIGSTOP);  // until another stop ends, or the job does
+    ++toll.sleepers;
+  } else if (kind < 6) {
     kill(ranks[victim].pid(), SIGSTOP);
     std::this_thread::sleep_for(pause);
     kill(ranks[victim].pid(), SIGCONT);
@@ -266,9 +294,14 @@ void run_job(uint64_t seed, const Hosts* hosts, int longest_calm, Toll& toll) {
     if (alive <= size && ranks.size() < kMostChaoticProcesses && dice.one_in(2)) start_process();
     // Half of the faults follow the previous one at once, while the ranks still recover.
     std::this_thread::sleep_for(dice.below(dice.one_in(2) ? 3000 : longest_calm * 1000) * 1us);
-    strike(dice, ranks, *board, toll);
+    hosts != nullptr && dice.one_in(3) ? strike_network(dice, *hosts, *board, toll)
+                                       : strike(dice, ranks, *board, toll);
   }
   board->is_over = 1;
+  // The sleepers wake to find that the others have gone on, and have often ended.
+  const auto has_ended_or_sleeps = [](const Child& rank) { return rank.has_ended() || rank.is_stopped(); };
+  eventually([&] { return std::ranges::all_of(ranks, has_ended_or_sleeps); });
+  for (const Child& rank : ranks) kill(rank.pid(), SIGCONT);
   eventually([&] { return std::ranges::all_of(ranks, &Child::has_ended); });
   for (Child& rank : ranks) rank.kill();
   ++toll.jobs;
@@ -290,8 +323,8 @@ void run_jobs(const Hosts* hosts, int faults) {
        (std::cmp_less(toll.faults(), faults) || std::cmp_less(toll.calls, calls));
        ++seed)
     run_job(seed, hosts, hosts != nullptr ? 600 : calls != 0 ? 400 : 60, toll);
-  fmt::print("{} jobs, {} kills, {} stops, {} aborts, {} shrinks, {} grows, {} right calls\n",
-             toll.jobs, toll.kills, toll.stops, toll.aborts, toll.shrinks, toll.grows, toll.calls);
+  fmt::print("{} jobs, {} kills, {} stops, {} late wakers, {} aborts, {} outages, {} shrinks, {} grows, {} right calls\n",
+             toll.jobs, toll.kills, toll.stops, toll.sleepers, toll.aborts, toll.outages, toll.shrinks, toll.grows, toll.calls);
   EXPECT_GT(toll.calls, 0U);
 }
 

@@ -1,4 +1,5 @@
 // Forming a group, and what can go wrong with that.
+#include <fcntl.h>
 #include <sys/socket.h>
 #include <sys/un.h>
 
@@ -8,8 +9,8 @@
 
 #include "bootstrap/bootstrap.hpp"
 #include "bootstrap/clique_id.hpp"
+#include "bootstrap/job_key.hpp"
 #include "core/text.hpp"
-#include "net/client.hpp"
 #include "net/wire.hpp"
 #include "shm/layout.hpp"
 #include "support/folder.hpp"
@@ -189,17 +190,26 @@ TEST(Connect, CanBeInterrupted) {
   }
 }
 
-// What a rank says to rank 0 before it is let in.
-std::string greeting(const internal::Token& secret, uint32_t version = internal::kProtocolVersion) {
+// Asks rank 0 to be let in as rank 1, and returns the stream once that has ended or been answered.
+internal::FrameStream ask_to_join(internal::Fd socket, const internal::Credentials& credentials,
+                                  uint32_t version = internal::kProtocolVersion) {
   using namespace internal;
-  return Frame{Frame::Kind::hello, to_hex(secret)}.encode() +
-         frame_of(BootstrapMessage::join, encode(JoinRequest{version, 1, 2, 0})).encode();
+  FrameStream stream({std::move(socket), Connection::Side::dialer, credentials}, kMaxBootstrapBytes);
+  stream.send(frame_of(BootstrapMessage::join, encode(JoinRequest{version, 1, 2, 0})));
+  eventually([&] { return stream.receive() || stream.has_ended(); });
+  return stream;
+}
+
+internal::Fd reach_root(const CliqueId& id) {
+  internal::Fd socket;
+  eventually([&] { return static_cast<bool>(socket = internal::connect_to(internal::token_in(id).name).socket); });
+  return socket;
 }
 
 TEST(Connect, IgnoresStraysAndGivesThemNothing) {
   using namespace internal;
   const CliqueId id = CliqueId::create();
-  const std::vector<std::string> junk{"", "x", std::string(5000, '\0'), greeting({})};
+  const std::vector<std::string> junk{"", "x", std::string(5000, '\0')};
   run_ranks(Placement::threads, 2, [&](int rank) {
     std::vector<Fd> strays;
     while (rank == 1 && strays.size() < 200) {
@@ -209,15 +219,15 @@ TEST(Connect, IgnoresStraysAndGivesThemNothing) {
       send(stray.get(), bytes.data(), bytes.size(), MSG_NOSIGNAL);
       strays.push_back(std::move(stray));
     }
+    if (rank == 1) {
+      EXPECT_EQ(ask_to_join(reach_root(id), {{}, token_in(id).name}).proof(), Connection::Proof::denied);
+    }
     Communicator comm = connect(id, rank, 2, test_options());
     expect_usable(comm);
     for (Fd& stray : strays) {
-      FrameStream stream(std::move(stray));
-      if (const std::optional<Frame> frame = stream.receive(kMaxBootstrapBytes)) {
-        EXPECT_EQ(frame->encode(), Frame{Frame::Kind::denied}.encode());
-        EXPECT_FALSE(stream.receive(kMaxBootstrapBytes));
-      }
-      EXPECT_TRUE(stream.broken());
+      char first = 0;
+      const ssize_t length = recv(stray.get(), &first, 1, 0);
+      EXPECT_TRUE(length == 0 || (length < 0 && errno == ECONNRESET));
     }
   });
 }
@@ -230,12 +240,7 @@ TEST(Connect, NamesARankOfAnotherVersion) {
       EXPECT_FAILS(connect(id, 0, 2, test_options()), mismatch, {1}, {"another version"});
       return;
     }
-    Fd socket;
-    eventually([&] { return static_cast<bool>(socket = connect_to(token_in(id).name).socket); });
-    const std::string bytes = greeting(token_in(id).secret, kProtocolVersion + 1);
-    send(socket.get(), bytes.data(), bytes.size(), MSG_NOSIGNAL);
-    FrameStream stream(std::move(socket));
-    eventually([&] { return !stream.receive(kMaxBootstrapBytes) && stream.broken(); });
+    ask_to_join(reach_root(id), JobKey::of(id).on_host(id), kProtocolVersion + 1);
   });
 }
 
@@ -263,22 +268,18 @@ TEST(Connect, ARootThatRunsOutOfDescriptorsTellsEveryRank) {
   });
 }
 
-TEST(Connect, ARootThatRunsOutBeforeAnyRankHasSpokenStaysToTellThem) {
+TEST(Connect, ARootThatRunsOutBecauseOfStraysDropsThem) {
   if (kIsSanitized) GTEST_SKIP() << "a sanitizer needs descriptors of its own";
   const CliqueId id = CliqueId::create();
   run_ranks(Placement::processes, 2, [&](int rank) {
     if (rank == 0) {
-      const rlimit limit{32, 32};
-      ASSERT_EQ(setrlimit(RLIMIT_NOFILE, &limit), 0);
-    } else {
-      std::vector<internal::Fd> silent;
-      while (silent.size() < 32) {
-        if (internal::Fd socket = internal::connect_to(internal::token_in(id).name).socket)
-          silent.push_back(std::move(socket));
-      }
-      std::this_thread::sleep_for(200ms);
+      const rlimit hard{32, 32};
+      ASSERT_EQ(setrlimit(RLIMIT_NOFILE, &hard), 0);
     }
-    EXPECT_FAILS(connect(id, rank, 2, test_options()), Code::system, {0}, {"ulimit -n"});
+    std::vector<internal::Fd> silent;
+    while (rank == 1 && silent.size() < 40) silent.push_back(reach_root(id));
+    Communicator comm = connect(id, rank, 2, test_options());
+    expect_usable(comm);
   });
 }
 
@@ -329,14 +330,12 @@ bool answers_a_hello(const CliqueId& id) {
   const std::string name = "unisono-" + to_hex(token.name);
   sockaddr_un address{.sun_family = AF_UNIX, .sun_path = {}};
   name.copy(address.sun_path + 1, name.size());
-  const Fd caller(socket(AF_UNIX, SOCK_STREAM, 0));
+  Fd caller(socket(AF_UNIX, SOCK_STREAM, 0));
   EXPECT_EQ(::connect(caller.get(), reinterpret_cast<const sockaddr*>(&address),
                       offsetof(sockaddr_un, sun_path) + 1 + name.size()),
             0);
-  const std::string bytes = greeting(token.secret);
-  send(caller.get(), bytes.data(), bytes.size(), MSG_NOSIGNAL);
-  char first = 0;
-  return recv(caller.get(), &first, 1, 0) > 0;
+  fcntl(caller.get(), F_SETFL, O_NONBLOCK);
+  return ask_to_join(std::move(caller), JobKey::of(id).on_host(id)).proof() != Connection::Proof::failed;
 }
 
 TEST(Connect, GivesAnotherUserNothingEvenWithTheSecret) {

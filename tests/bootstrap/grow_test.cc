@@ -92,7 +92,7 @@ TEST(Growing, DoesNotInviteANewcomerThatAcceptedAndThenLeft) {
   });
 }
 
-// Ends its process as soon as it sees an invitation, which is longer than any other value.
+// Ends its process as soon as it sees an invitation, which alone names the backend.
 class FatalStore final : public Store {
  public:
   explicit FatalStore(std::shared_ptr<Store> inner) : inner_(std::move(inner)) {}
@@ -102,7 +102,7 @@ class FatalStore final : public Store {
   }
   std::optional<std::string> get(std::string_view key, std::chrono::milliseconds time) override {
     std::optional<std::string> value = inner_->get(key, time);
-    if (value && value->size() > 40) die();
+    if (value && value->ends_with("host") && value->size() > 50) die();
     return value;
   }
 

@@ -9,6 +9,7 @@
 #include "core/errors.hpp"
 #include "shm/layout.hpp"
 #include "support/hosts.hpp"
+#include "support/limit.hpp"
 #include "support/usage.hpp"
 
 namespace unisono::test {
@@ -16,9 +17,11 @@ namespace {
 
 // The established TCP connections of this process's host.
 int count_tcp_connections() {
-  std::ifstream table("/proc/net/tcp");
   int count = 0;
-  for (std::string row; std::getline(table, row);) count += row.find(" 01 ") != row.npos ? 1 : 0;
+  for (const char* path : {"/proc/net/tcp", "/proc/net/tcp6"}) {
+    std::ifstream table(path);
+    for (std::string row; std::getline(table, row);) count += row.find(" 01 ") != row.npos ? 1 : 0;
+  }
   return count;
 }
 
@@ -55,8 +58,14 @@ TEST(BootstrapConnections, OfRankZeroAreOneForEachOtherHost) {
   EXPECT_EQ(*peak, 3);
 }
 
+// A server keeps a quarter of its limit open, which is then 64.
+TcpStoreServer server_with_few_descriptors() {
+  const Limit limit(RLIMIT_NOFILE, 256);
+  return TcpStoreServer("127.0.0.1:0", "token");
+}
+
 TEST(BootstrapConnections, ToATcpStoreDoNotPileUp) {
-  const TcpStoreServer server("127.0.0.1:0");
+  const TcpStoreServer server = server_with_few_descriptors();
   const long before = Usage::now().descriptors;
   std::vector<std::shared_ptr<Store>> clients(200);
   for (auto& client : clients) {
@@ -80,7 +89,7 @@ TEST(BootstrapConnections, ThatWaitForAKeyDoNotPileUpEither) {
     std::this_thread::sleep_for(200ms);
     asking.open();
   });
-  const TcpStoreServer server("127.0.0.1:0", "token");
+  const TcpStoreServer server = server_with_few_descriptors();
   const long before = Usage::now().descriptors;
   server.address().copy(address->data(), address->size() - 1);
   serving.open();

@@ -297,15 +297,15 @@ TEST(ShrinkMemory, DoesNotGrowWithEachShrink) {
   };
   run_group(Placement::processes, 2, [&](Communicator& comm) {
     off_t first = 0;
-    for (int generation = 0; generation < 20; ++generation) {
-      check(comm, {.count = 1 << 20});
+    for (int generation = 0; generation < 1000; ++generation) {
+      if (generation % 100 == 0) check(comm, {.count = 1 << 20});
       if (generation == 0) first = shared_bytes();
       comm.barrier();
       comm = comm.shrink();
     }
     comm.barrier();
-    // Each old group leaves only its segment's header and rank states in memory.
-    EXPECT_LT(shared_bytes(), first + (20 * (16 << 10)));
+    EXPECT_LE(shared_bytes(), first);
+    EXPECT_LT(shared_bytes(), 100 << 10);
   });
 }
 

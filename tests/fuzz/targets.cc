@@ -10,6 +10,7 @@
 #include "bootstrap/root.hpp"
 #include "core/text.hpp"
 #include "multihost/fault/paxos.hpp"
+#include "multihost/transport/tcp_stream.hpp"
 #include "net/address.hpp"
 #include "net/frame.hpp"
 
@@ -20,48 +21,108 @@ void require(bool holds) {
   if (!holds) std::abort();
 }
 
+// The two ends of a socket pair, as connections with one key.
+struct Pair {
+  Pair() {
+    std::array<int, 2> ends{};
+    require(socketpair(AF_UNIX, SOCK_STREAM | SOCK_NONBLOCK, 0, ends.data()) == 0);
+    dialer.emplace(Fd(ends[0]), Connection::Side::dialer, Credentials());
+    listener.emplace(Fd(ends[1]), Connection::Side::listener, Credentials());
+  }
+
+  void take_turns(int turns) {
+    for (int turn = 0; turn < turns; ++turn) (turn % 2 == 0 ? dialer : listener)->prove();
+  }
+
+  std::optional<Connection> dialer;
+  std::optional<Connection> listener;
+};
+
+constexpr int kTurnsOfAHandshake = 5;
+
+void send_raw(const Connection& from, std::string_view bytes) {
+  send(from.socket().get(), bytes.data(), bytes.size(), MSG_NOSIGNAL);
+}
+
+// A real handshake runs for as many turns as the first byte says, and the rest of the input takes
+// the place of the next message. No such message may be taken for a proof.
+void fuzz_handshake(std::string_view input) {
+  if (input.empty()) return;
+  Pair pair;
+  const int turns = static_cast<unsigned char>(input[0]) % (kTurnsOfAHandshake - 1);
+  pair.take_turns(turns);
+  Connection& hearer = turns % 2 == 0 ? *pair.listener : *pair.dialer;
+  hearer.prove();
+  send_raw(turns % 2 == 0 ? *pair.dialer : *pair.listener, input.substr(1));
+  require(hearer.prove() != Connection::Proof::given);
+}
+
+// Feeds the input in two parts, as a network may deliver it.
+void feed(const Connection& from, std::string_view input, FunctionRef<void()> read) {
+  for (const std::string_view part : {input.substr(0, input.size() / 3), input.substr(input.size() / 3)}) {
+    send_raw(from, part);
+    read();
+  }
+}
+
 void fuzz_frames(std::string_view input) {
-  std::array<int, 2> ends{};
-  require(socketpair(AF_UNIX, SOCK_STREAM | SOCK_NONBLOCK, 0, ends.data()) == 0);
-  const Fd writer(ends[0]);
-  FrameStream stream{Fd(ends[1])};
-  // Feed the input in two parts, as a network may deliver it.
+  Pair pair;
+  pair.take_turns(kTurnsOfAHandshake);
+  FrameStream stream(std::move(*pair.listener), 16 << 20);
   std::string whole;
-  for (const std::string_view part :
-       {input.substr(0, input.size() / 3), input.substr(input.size() / 3)}) {
-    send(writer.get(), part.data(), part.size(), MSG_NOSIGNAL);
-    while (const std::optional<Frame> frame = stream.receive(16 << 20)) {
+  feed(*pair.dialer, input, [&] {
+    while (const std::optional<Frame> frame = stream.receive()) {
       require(frame->key.size() <= Frame::kMaxKeyBytes);
       whole += frame->encode();
     }
-  }
-  require(input.starts_with(whole));
+  });
+  require(stream.proof() == Connection::Proof::given && input.starts_with(whole));
 }
 
-// Bit 0 of the first byte says whether the client knows the secret. The client sends the rest of
-// the input: as raw bytes, or if bit 1 is set, as the bodies of a join and of one more message.
+void fuzz_transport(std::string_view input) {
+  Pair pair;
+  pair.take_turns(kTurnsOfAHandshake);
+  TcpStream stream;
+  stream.attach(std::move(*pair.listener));
+  std::vector<std::byte> bulk(100);
+  stream.receive(bulk);
+  feed(*pair.dialer, input, [&] {
+    stream.assume_readable();
+    while (stream.advance([&](ConstBytes message) { require(message.size() < input.size()); })) {
+    }
+  });
+  require(stream.progress().received <= bulk.size());
+}
+
+// Bit 0 of the first byte says whether the client knows the key. The client sends the rest of the
+// input: as raw bytes, or if bit 1 is set, as the bodies of a join and of one more message.
 void fuzz_bootstrap(std::string_view input) {
   if (input.size() < 2) return;
-  const JoinToken token = JoinToken::create();
-  const bool knows_secret = (input[0] & 1) != 0;
-  std::string bytes = knows_secret ? Frame{Frame::Kind::hello, to_hex(token.secret)}.encode() : "";
-  if ((input[0] & 2) == 0) {
-    bytes += input.substr(1);
-  } else {
+  const Credentials credentials{random_token(), random_token()};
+  const bool knows_key = (input[0] & 1) != 0;
+  std::string bytes(input.substr(1));
+  if ((input[0] & 2) != 0) {
     const std::string join(input.substr(2, sizeof(JoinRequest)));
     std::string body(input.substr(2 + join.size()));
     if ((input[0] & 4) != 0) body.resize(sizeof(PackedError));
-    bytes += frame_of(BootstrapMessage::join, join).encode() +
-             frame_of(static_cast<BootstrapMessage>(input[1]), body).encode();
+    bytes = frame_of(BootstrapMessage::join, join).encode() +
+            frame_of(static_cast<BootstrapMessage>(input[1]), body).encode();
   }
 
   Attempt attempt(0, 2, {});
-  BootstrapRoot root(attempt, token);
-  FrameStream client(connect_to(token.name).socket);
-  send(client.socket().get(), bytes.data(), bytes.size(), MSG_NOSIGNAL);
-  for (int turn = 0; turn < 5; ++turn) caught([&] { root.check([] { return Absence(); }); });
-  const std::optional<Frame> reply = client.receive(kMaxBootstrapBytes);
-  require(knows_secret || !reply || reply->kind == Frame::Kind::denied);
+  BootstrapRoot root(attempt, credentials);
+  const auto serve = [&] { caught([&] { root.check([] { return Absence(); }); }); };
+  Connection client(connect_to(credentials.purpose).socket, Connection::Side::dialer, credentials);
+  while (knows_key && client.prove() == Connection::Proof::pending) serve();
+  send_raw(client, bytes);
+  for (int turn = 0; turn < 5; ++turn) serve();
+  char reply = 0;
+  require(knows_key || recv(client.socket().get(), &reply, 1, 0) <= 0);
+}
+
+void fuzz_contact(std::string_view input) {
+  const std::string wire = Contact::from_wire(input).to_wire();
+  require(Contact::from_wire(wire).to_wire() == wire);
 }
 
 void fuzz_errors(std::string_view input) {
@@ -82,7 +143,7 @@ void fuzz_clique_id(std::string_view input) {
   text.replace(80, std::min(2 * input.size(), text.size() - 80),
                to_hex({reinterpret_cast<const unsigned char*>(input.data()), input.size()}), 0,
                text.size() - 80);
-  caught([&] { root_address_in(CliqueId::from_string(text)); });
+  caught([&] { root_addresses_in(CliqueId::from_string(text)); });
   const CliqueId id = CliqueId::from_string(input);
   require(CliqueId::from_string(id.to_string()) == id);
 }
@@ -113,7 +174,7 @@ extern "C" int LLVMFuzzerTestOneInput(const char* data, size_t size) {
   using namespace unisono::internal;
   static const auto target =
       std::map<std::string, void (*)(std::string_view)>{
-          {"frames", fuzz_frames},     {"bootstrap", fuzz_bootstrap}, {"errors", fuzz_errors},
+          {"handshake", fuzz_handshake}, {"transport", fuzz_transport}, {"contact", fuzz_contact}, {"frames", fuzz_frames},     {"bootstrap", fuzz_bootstrap}, {"errors", fuzz_errors},
           {"election", fuzz_election}, {"clique-id", fuzz_clique_id}, {"address", fuzz_address},
           {"size", fuzz_size},         {"duration", fuzz_duration},
       }

@@ -1,13 +1,8 @@
 // Faults that other tests rule out on one host, here across hosts.
 #include <sys/mount.h>
-#include <sys/socket.h>
 
 #include <thread>
 
-#include "core/text.hpp"
-#include "multihost/fault/acceptor.hpp"
-#include "net/address.hpp"
-#include "net/socket.hpp"
 #include "support/hosts.hpp"
 #include "support/limit.hpp"
 #include "support/trial.hpp"
@@ -91,49 +86,6 @@ TEST_F(HostsCases, ATinyDevShmIsEnoughAndStaysEmpty) {
     comm.all_reduce(values);
     EXPECT_EQ(std::pair(values.front(), values.back()), std::pair(3.0F, 3.0F));
     EXPECT_TRUE(std::filesystem::is_empty("/dev/shm"));
-  });
-}
-
-TEST_F(HostsCases, StraysAtAnAcceptorGetNothingAndHoldNothingUp) {
-  const Hosts hosts(2);
-  const Shared<std::array<char, 64>> where;
-  const Gate opened;
-  const Gate tried;
-  hosts.run_ranks({0, 1}, [&](int rank) {
-    using namespace internal;
-    const Token secret{1};
-    if (rank == 0) {
-      Address address{hosts.address_of(0)};
-      Acceptor acceptor(listen_on(address), secret, {0}, "a contact");
-      address.to_string().copy(where->data(), where->size() - 1);
-      opened.open();
-      tried.await();
-      EXPECT_FALSE(acceptor.value());
-      return;
-    }
-    opened.await();
-    const auto dial = [&] {
-      return connect_to(Address::parse(where->data()), Deadline(10s)).socket;
-    };
-    std::vector<Fd> silent(2 * Listener::kMaxUnauthenticated);
-    for (Fd& stray : silent) stray = dial();
-    // Sends the request right after the hello, without waiting for a reply as a Client would.
-    const auto count_replies = [&](const Token& shown, PaxosRequest::Kind kind) {
-      FrameStream stream(dial());
-      stream.queue({Frame::Kind::hello, to_hex(shown)});
-      stream.queue({Frame::Kind::message, "", PaxosRequest{kind, {1}, 0, "a value"}.to_wire()});
-      stream.flush();
-      int replies = 0;
-      eventually([&] {
-        const std::optional<Frame> frame = stream.receive(kMaxPaxosBytes);
-        replies += frame && frame->kind == Frame::Kind::reply ? 1 : 0;
-        return replies == 2 || stream.broken();
-      });
-      return replies;
-    };
-    EXPECT_EQ(count_replies(random_token(), PaxosRequest::Kind::decide), 0);
-    EXPECT_EQ(count_replies(secret, PaxosRequest::Kind::prepare), 2);
-    tried.open();
   });
 }
 

@@ -205,6 +205,8 @@ TEST_F(HostsConnect, AVariableNamesTheInterface) {
                     std::to_string(host + 1) + "/24 dev decoy; ip route add default dev decoy");
   hosts.run_ranks({0, 1}, [&](int rank) {
     const auto store = file_store(folder.path);
+    expect_spanning(connect(store, rank, 2, test_options()));
+    setenv("UNISONO_INTERFACE", "decoy", 1);
     EXPECT_FAILS(connect(store, rank, 2, {.timeout = 1500ms}), Code::timeout, {1 - rank},
                  {"10.9.0.1"});
     setenv("UNISONO_INTERFACE", rank == 1 ? "eth7" : "eth0", 1);
@@ -252,7 +254,7 @@ TEST_F(HostsConnect, SaysWhatIsWrongWithRankZeroOrAForkedChild) {
   });
 }
 
-TEST_F(HostsConnect, UsesUcxOnlyIfAllRanksPreferIt) {
+TEST_F(HostsConnect, UsesUcxOnlyIfAllRanksAskForIt) {
   const Folder folder;
   Hosts(2).run_ranks({0, 1}, [&](int rank) {
     int groups = 0;
@@ -270,7 +272,11 @@ TEST_F(HostsConnect, UsesUcxOnlyIfAllRanksPreferIt) {
     expect_over(join_with("tcp", "ucx"), "TCP");
     EXPECT_FAILS(join_with("tcp", "udp"), Code::invalid_argument, {1}, {"udp", "tcp or ucx"});
     setenv("UCX_NET_DEVICES", "eth0", 1);
-    expect_over(join_with("", ""), "UCX");
+    expect_over(join_with("", ""), "TCP");
+    if (rank == 1) unsetenv("UCX_TLS");
+    EXPECT_FAILS(join_with("ucx", "ucx"), Code::unsupported, {1}, {"no active RDMA port"});
+    if (rank == 0) setenv("UNISONO_ENCRYPT", "on", 1);
+    EXPECT_FAILS(join_with("ucx", "ucx"), Code::invalid_argument, {0}, {"cannot encrypt"});
   });
 }
 

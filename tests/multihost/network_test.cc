@@ -18,10 +18,6 @@ class HostsNetwork : public testing::Test {
   void SetUp() override { REQUIRE_HOSTS(); }
 };
 
-// A dormant link carries packets but is not running, like one that has just come up.
-constexpr const char* kMakeDormant =
-    "ip link set eth0 mode dormant; ip link set eth0 state dormant";
-
 Communicator connect_at(const std::string& store, int rank, const Options& options) {
   setenv("UNISONO_RANK", std::to_string(rank).c_str(), 1);
   setenv("UNISONO_SIZE", "2", 1);
@@ -32,23 +28,20 @@ Communicator connect_at(const std::string& store, int rank, const Options& optio
 
 TEST_F(HostsNetwork, WaitsForALinkToComeUp) {
   const Hosts hosts(2);
-  hosts.shell(1, kMakeDormant);
-  const Child mender([&] { hosts.shell(1, "sleep 0.5; ip link set eth0 state up"); });
-  hosts.run({0, 1}, expect_usable);
+  for (const int host : {0, 1}) {
+    hosts.shell(host, "ip link set eth0 down");
+    const Child mender([&] { hosts.shell(host, "sleep 0.5; ip link set eth0 up"); });
+    hosts.run({0, 1}, expect_usable);
+  }
 }
 
 TEST_F(HostsNetwork, NamesTheOwnLinkThatNeverComesUp) {
   const Hosts hosts(2);
-  hosts.shell(1, kMakeDormant);
+  hosts.shell(1, "ip link set eth0 down");
   const Folder folder;
   hosts.run_ranks({0, 1}, [&](int rank) {
-    const auto store = file_store(folder.path);
-    EXPECT_FAILS(connect(store, rank, 2, {.timeout = 2s}), Code::timeout, {1},
-                 {"eth0 (10.0.0.2) is not running"});
-    const internal::Deadline patience(300ms);
-    Options options = test_options();
-    options.interrupted = [&] { return rank == 1 && patience.expired(); };
-    EXPECT_FAILS(connect(prefixed_store(store, "2"), rank, 2, options), Code::aborted, {1});
+    EXPECT_FAILS(connect(file_store(folder.path), rank, 2, {.timeout = 1s}), Code::timeout, {1 - rank},
+                 {rank == 1 ? "eth0 (10.0.0.2) is not running" : "cannot reach 10.0.0.1"});
   });
   hosts.run_ranks({1}, [](int /*rank*/) {
     EXPECT_FAILS(connect_at("tcp://10.0.0.1:5000", 1, {.timeout = 200ms}), Code::timeout, {0},
@@ -81,13 +74,16 @@ TEST_F(HostsNetwork, UsesASecondIpv6AddressThatIsStillTentative) {
   });
 }
 
-// The kernel answers for a stopped process, but nothing answers for a suspended machine.
-TEST_F(HostsNetwork, NoTimerRunsOnAnIdleConnection) {
-  const Hosts hosts(2);
-  hosts.run({0, 1}, [&](Communicator& comm) {
+TEST_F(HostsNetwork, EveryIdleConnectionHasAKeepAliveWithinAMinute) {
+  Hosts hosts(2);
+  const StartingLine line;
+  hosts.over("tcp").run({0, 1}, [&](Communicator& comm) {
     expect_usable(comm);
-    hosts.shell(comm.rank(), "all=$(ss -Htno); test -n \"$all\"; ! echo $all | grep keepalive");
-    comm.barrier();
+    line.await(2);
+    hosts.shell(comm.rank(),
+                "sleep 0.3; all=$(ss -Htno state established); test -n \"$all\"; "
+                "! echo \"$all\" | grep -v 'keepalive,[0-9]*sec'");
+    line.await(2);
   });
 }
 

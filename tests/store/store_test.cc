@@ -1,4 +1,8 @@
+#include <linux/filter.h>
+#include <linux/seccomp.h>
+#include <sys/prctl.h>
 #include <sys/socket.h>
+#include <sys/syscall.h>
 
 #include <fstream>
 #include <thread>
@@ -10,6 +14,7 @@
 #include "support/group.hpp"
 #include "support/limit.hpp"
 #include "support/served_store.hpp"
+#include "support/stray.hpp"
 
 namespace unisono::test {
 namespace {
@@ -63,7 +68,32 @@ TEST(FileStore, KeepsItsFilesPrivateAndSaysWhyItCannot) {
   file_store(folder.path)->set("key", "value", 5s);
   const std::filesystem::directory_entry file = *std::filesystem::directory_iterator(folder.path);
   EXPECT_EQ(file.status().permissions(), perms::owner_read | perms::owner_write);
+  EXPECT_TRUE(file_store(folder.path)->is_private());
+  permissions(folder.path, perms::others_exec, std::filesystem::perm_options::add);
+  EXPECT_FALSE(prefixed_store(file_store(folder.path), "x")->is_private());
   EXPECT_FAILS(file_store(file.path() / "below"), Code::system, {}, {"Not a directory"});
+}
+
+// Makes every read() of this thread fail as NFS does once another host has replaced the file.
+void make_reads_stale() {
+  std::array<sock_filter, 4> code{{BPF_STMT(BPF_LD | BPF_W | BPF_ABS, offsetof(seccomp_data, nr)),
+                                   BPF_JUMP(BPF_JMP | BPF_JEQ | BPF_K, SYS_read, 0, 1),
+                                   BPF_STMT(BPF_RET | BPF_K, SECCOMP_RET_ERRNO | ESTALE),
+                                   BPF_STMT(BPF_RET | BPF_K, SECCOMP_RET_ALLOW)}};
+  const sock_fprog program{code.size(), code.data()};
+  ASSERT_EQ(prctl(PR_SET_NO_NEW_PRIVS, 1, 0, 0, 0), 0);
+  ASSERT_EQ(prctl(PR_SET_SECCOMP, SECCOMP_MODE_FILTER, &program), 0);
+}
+
+TEST(FileStore, TakesAStaleFileForOneThatIsBeingReplaced) {
+  const Folder folder;
+  const auto store = file_store(folder.path);
+  store->set("key", "value", 5s);
+  std::jthread([&] {
+    make_reads_stale();
+    EXPECT_EQ(store->get("key", 10ms), std::nullopt);
+  }).join();
+  EXPECT_EQ(store->get("key", 0ms), "value");
 }
 
 TEST(TcpStore, NeedsItsToken) {
@@ -88,7 +118,7 @@ TEST(TcpStore, WaitsForItsServer) {
 
 TEST(TcpStore, GivesUpOnASilentListener) {
   internal::Address address{"127.0.0.1"};
-  const internal::Fd listener = internal::listen_on(address);
+  const std::vector<internal::Fd> listener = internal::listen_on(address);
   EXPECT_FAILS(tcp_store(address.to_string(), "token")->get("key", 10ms), timeout, {},
                {"does not answer"});
 }
@@ -97,14 +127,11 @@ TEST(TcpStore, IgnoresStrays) {
   using namespace internal;
   const TcpStoreServer server;
   const std::string unasked = Frame{Frame::Kind::set, "key"}.encode();
-  const std::string huge = Frame{Frame::Kind::hello, "", std::string(1 << 20, 'x')}.encode();
   const std::vector<std::string> junk{"", "U", "GET / HTTP/1.1\r\nHost: x\r\n\r\n", unasked,
-                                      huge.substr(0, 30)};
+                                      std::string(5000, 'x')};
   std::vector<Fd> strays;
   for (size_t i = 0; i < 200; ++i) {
-    Connection stray = connect_to(Address::parse(server.address()), Deadline(60s));
-    ASSERT_TRUE(stray.socket) << stray.why;
-    strays.push_back(std::move(stray.socket));
+    strays.push_back(dial_as_stray(Address::parse(server.address())));
     const std::string& bytes = junk[i % junk.size()];
     send(strays.back().get(), bytes.data(), bytes.size(), MSG_NOSIGNAL);
   }

@@ -90,6 +90,11 @@ bool Child::has_ended() const {
          info.si_pid != 0;
 }
 
+bool Child::is_stopped() const {
+  siginfo_t info{};
+  return waitid(P_PID, pid_, &info, WSTOPPED | WNOHANG | WNOWAIT) == 0 && info.si_pid != 0;
+}
+
 void Child::join() {
   if (pid_ == 0) return;
   const pid_t pid = std::exchange(pid_, 0);

@@ -24,6 +24,7 @@ class Child {
 
   pid_t pid() const { return pid_; }
   bool has_ended() const;
+  bool is_stopped() const;
 
   // Expects the child to exit with 0, or to be ended by kill(), kill_child() or die(). Any other
   // SIGKILL, such as the out-of-memory killer's, fails the test.
@@ -61,6 +62,7 @@ void eventually(const std::function<bool()>& holds);
 class Gate {
  public:
   void open() const { ++*count_; }
+  bool is_open() const { return *count_ != 0; }
   void await(int opens = 1) const {
     eventually([&] { return *count_ >= opens; });
   }

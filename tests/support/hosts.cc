@@ -78,6 +78,8 @@ std::string Hosts::address_of(int host) const {
 void Hosts::enter(int host) const {
   if (setns(hosts_.at(host).get(), CLONE_NEWNET) != 0 || !mount_own_sysfs())
     throw internal::os_error("cannot enter a namespace");
+  setenv("HOME", home_.path.c_str(), 1);
+  setenv("UCX_TLS", "tcp", /*replace=*/0);
   if (transport_ != nullptr) setenv("UNISONO_TRANSPORT", transport_, 1);
 }
 
@@ -85,11 +87,11 @@ void Hosts::shell(int host, const std::string& commands) const {
   shell_in(hosts_.at(host), commands);
 }
 
-void Hosts::drop(int host, const std::string& which) const {
+void Hosts::filter(int host, const std::string& rule) const {
   shell(host,
         "nft 'add table inet faults; add chain inet faults in { type filter hook input priority 0; "
         "}; add rule inet faults in iifname eth0 " +
-            which + " drop'");
+            rule + "'");
 }
 
 void Hosts::run_ranks(const std::vector<int>& layout, const std::function<void(int)>& body) const {

@@ -22,11 +22,15 @@ class Hosts {
   explicit Hosts(int count, bool ipv6 = false);
 
   std::string address_of(int host) const;
-  // Moves this process into the network namespace of `host`.
+  // Moves this process into the network namespace of `host`. All hosts share a home folder.
   void enter(int host) const;
   void shell(int host, const std::string& commands) const;
   // Drops the incoming packets that match an nftables expression.
-  void drop(int host, const std::string& which = "") const;
+  void drop(int host, const std::string& which = "") const { filter(host, which + " drop"); }
+  // Applies an nftables rule to the incoming packets.
+  void filter(int host, const std::string& rule) const;
+  // Removes all of the host's filters.
+  void mend(int host) const { shell(host, "nft flush ruleset"); }
 
   // Gives the ranks that start from now on this UNISONO_TRANSPORT.
   Hosts& over(const char* transport) { return transport_ = transport, *this; }
@@ -44,6 +48,7 @@ class Hosts {
 
  private:
   bool ipv6_;
+  Folder home_;
   const char* transport_ = nullptr;
   internal::Fd bridge_;
   std::vector<internal::Fd> hosts_;

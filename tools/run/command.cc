@@ -5,6 +5,7 @@
 
 #include <unisono/error.hpp>
 
+#include "bootstrap/job_key.hpp"
 #include "commands.hpp"
 #include "core/errors.hpp"
 #include "core/text.hpp"
@@ -28,8 +29,7 @@ void check_nodes(Job& job, bool has_node_rank) {
   if (!job.store.starts_with("tcp://")) job.store.insert(0, "tcp://");
   if (internal::Address::parse(job.store.substr(6)).port == 0)
     reject("--store needs a port other than 0");
-  if (!internal::environment_variable("UNISONO_TOKEN"))
-    reject("--store: set UNISONO_TOKEN to the same secret on all nodes");
+  internal::store_token();  // so that no rank starts without a key
 }
 
 }  // namespace
@@ -52,7 +52,7 @@ Action define_run(CLI::App& app) {
   const auto* node = add_flag_value(app, "--node-rank", "N", job->node, parse_from(0),
                                     "Which of them this is, from 0");
   app.add_option("--store", job->store,
-                 "Where they meet: HOST:PORT of node 0, with UNISONO_TOKEN set alike on all, or "
+                 "Where they meet: HOST:PORT of node 0, or "
                  "file:///shared/folder")
       ->type_name("ADDRESS");
   app.add_flag("--prefix", job->prefix, "Start each line of output with its rank");

@@ -4,6 +4,7 @@
 
 #include <fmt/format.h>
 
+#include "bootstrap/job_key.hpp"
 #include "bootstrap/launcher.hpp"
 #include "core/text.hpp"
 #include "net/address.hpp"
@@ -36,6 +37,9 @@ Settings settings_for(const Job& job, const TcpStoreServer* store) {
   if (job.store.empty() && store != nullptr) {
     settings["UNISONO_STORE"] = "tcp://" + store->address();
     settings["UNISONO_TOKEN"] = store->token();
+    if (internal::user_token().empty()) settings[internal::kRunTokenVariable] = store->token();
+  } else {
+    settings["UNISONO_TOKEN"] = internal::user_token();  // not that of an outer launcher's store
   }
   settings[internal::kRunStoreVariable] = settings["UNISONO_STORE"];
   if (job.timeout) settings["UNISONO_TIMEOUT"] = fmt::format("{}ms", job.timeout->count());

@@ -14,6 +14,7 @@
 #include <unisono/store.hpp>
 
 #include "bootstrap/admission.hpp"
+#include "bootstrap/job_key.hpp"
 #include "core/errors.hpp"
 #include "core/text.hpp"
 #include "net/socket.hpp"
@@ -55,9 +56,12 @@ class Supervisor {
  public:
   Supervisor(const Job& job, const sigset_t& rank_mask)
       : job_(job), rank_mask_(rank_mask), file_limit_(raise_file_limit(job)), slots_(job.ranks) {
-    if (job.store.empty()) store_.emplace();
-    if (job.store.starts_with("tcp://") && job.node == 0)
-      store_.emplace(job.store.substr(6), environment_variable("UNISONO_TOKEN").value_or(""));
+    if (job.store.empty()) store_.emplace("127.0.0.1:0", user_token());
+    if (!job.store.starts_with("tcp://") || job.node != 0) return;
+    // The other nodes may know this one by another name, or by an address that NAT translates.
+    Address own = Address::parse(job.store.substr(6));
+    if (job.nodes > 1) own.host = kEveryAddress;
+    store_.emplace(own.to_string(), store_token());
   }
   Supervisor(const Supervisor&) = delete;
   Supervisor& operator=(const Supervisor&) = delete;

@@ -39,7 +39,7 @@ Communicator connect_nodes(std::string_view call, const std::shared_ptr<const Pl
   const Topology& job = known->topology();
   const auto connect = [known, &job](int rank, const Options& own) {
     Attempt attempt = start_attempt(rank, job.node_count, own);
-    return connect_through_store(*job.store, attempt);
+    return connect_through_store(*job.store, JobKey::of(*job.store), attempt);
   };
   const Rendezvous rendezvous{fmt::format("store {}", static_cast<const void*>(job.store.get())),
                               connect};

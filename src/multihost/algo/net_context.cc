@@ -43,7 +43,10 @@ void NetContext::wait(Doorbell& bell, FunctionRef<bool()> ready,
     for (const int other : ranks) detector_.refresh_in_call(other);
   };
   member_.wait(bell, timeout_, ready, check_peers, [&] {
+    // That takes a while, in which an outage may end.
+    const int64_t asked_at = ticks();
     const std::vector<int> stragglers = detector_.find_stragglers();
+    if (detector_.last_motion().of_collectives > asked_at) return Absence();
     return member_.absence(team_.call_name(),
                            stragglers.empty() || ready() ? awaited() : stragglers);
   });

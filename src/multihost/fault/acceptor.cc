@@ -1,8 +1,6 @@
 // The acceptor's side of Paxos: promises, accepted values and the decision.
 #include "multihost/fault/acceptor.hpp"
 
-#include "core/text.hpp"
-
 namespace unisono::internal {
 namespace {
 
@@ -11,10 +9,11 @@ constexpr Millis kProposerLease{1000};
 
 }  // namespace
 
-Acceptor::Acceptor(Fd socket, const Token& secret, GoneList gone, std::string contact)
+Acceptor::Acceptor(std::vector<Fd> sockets, const Credentials& credentials, GoneList gone, std::string contact, Voter& voter)
     : gone_(std::move(gone)),
+      voter_(voter),
       record_{.contact = std::move(contact)},
-      server_(std::move(socket), to_hex(secret), kMaxPaxosBytes, [this](std::string_view request) {
+      server_(std::move(sockets), credentials, kMaxPaxosBytes, [this](std::string_view request) {
         return answer(PaxosRequest::from_wire(request)).to_wire();
       }) {}
 
@@ -37,7 +36,8 @@ PaxosReply Acceptor::answer(PaxosRequest request) {
     missing_.clear();
     for (const std::string& rank : unbundle(request.text)) missing_.push_back(decode<int>(rank));
   }
-  if (state.decided == 0 && request.ballot >= state.promised) {
+  if (state.decided == 0 && request.ballot != 0 && request.ballot >= state.promised) {
+    announce_vote();
     state.promised = request.ballot;
     if (request.kind == PaxosRequest::Kind::accept) {
       state.accepted = request.ballot;
@@ -47,7 +47,14 @@ PaxosReply Acceptor::answer(PaxosRequest request) {
   // A value is long, so a reply carries it only to a proposer that may lack it.
   const bool sends_value = state.decided != 0 ? request.kind != PaxosRequest::Kind::decide
                                               : request.kind == PaxosRequest::Kind::prepare;
-  return {state, record_.contact, sends_value ? record_.value : "", gone_.ranks};
+  return {state, record_.contact, sends_value ? record_.value : "", gone_.ranks,
+          request.kind == PaxosRequest::Kind::ping ? voter_.departures() : std::vector<Departure>()};
+}
+
+// Under the lock.
+void Acceptor::announce_vote() {
+  if (!has_voted_) voter_.announce(Stage::voted);
+  has_voted_ = true;
 }
 
 std::optional<GoneList> Acceptor::conflict() {

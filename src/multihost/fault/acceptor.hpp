@@ -1,5 +1,5 @@
-// One rank's Paxos acceptor. It replies on a thread of its own, and keeps doing so after the rank's
-// shrink() has returned.
+// One rank's Paxos acceptor. It replies on a thread of its own, for as long as the old communicator
+// lives.
 #pragma once
 
 #include <condition_variable>
@@ -14,8 +14,8 @@ namespace unisono::internal {
 // Thread-safe.
 class Acceptor {
  public:
-  // `contact` is the Endpoint::contact() that the rank will have in the new group.
-  Acceptor(Fd socket, const Token& secret, GoneList gone, std::string contact);
+  // `contact` is the one that the rank will have in the new group.
+  Acceptor(std::vector<Fd> sockets, const Credentials& credentials, GoneList gone, std::string contact, Voter& voter);
 
   const GoneList& gone() const { return gone_; }
   // A list that conflicts with this rank's, if a request has shown one.
@@ -37,14 +37,17 @@ class Acceptor {
 
  private:
   PaxosReply answer(PaxosRequest request);
+  void announce_vote();
 
   const GoneList gone_;
+  Voter& voter_;
 
   std::mutex mutex_;
   std::condition_variable decided_;
   PaxosReply record_;
   std::optional<Deadline> proposer_lease_;
   std::vector<int> missing_;
+  bool has_voted_ = false;
   std::optional<GoneList> conflict_;
 
   ReplyServer server_;

@@ -3,7 +3,6 @@
 
 #include <bit>
 
-#include "multihost/fault/request_broadcast.hpp"
 #include "shm/survivors.hpp"
 
 namespace unisono::internal {
@@ -18,22 +17,25 @@ constexpr Millis kPingEvery{100};
 
 class Election {
  public:
-  Election(const Member& member, Acceptor& acceptor, std::span<const AcceptorAddress> addresses,
-           const Options& options)
-      : acceptor_(acceptor),
-        addresses_(addresses),
+  Election(Member& member, FailureDetector& detector, Acceptor& acceptor, Acceptors& acceptors, const Options& options)
+      : member_(member), detector_(detector), acceptor_(acceptor),
+        acceptors_(acceptors),
         options_(options),
         gone_(acceptor.gone()),
         rank_(member.rank()),
         size_(member.size()),
         wait_(rank_, options.timeout, options),
         head_start_(head_start_of_others(member, gone_)),
-        dead_(gone_.ranks.begin(), gone_.ranks.end()) {}
+        dead_(gone_.ranks.begin(), gone_.ranks.end()),
+        electorate_(size_ - dead_.size()) {}
 
+  // Returns the decided value, or no survivors if this rank knows only that it is not one.
   std::string run() {
     while (true) {
       const bool follows = acceptor_.has_lower_proposer() || !head_start_.expired();
       if (auto value = acceptor_.value(Millis(follows ? 10 : 0))) return *value;
+      if (is_left_out()) return "";
+      note_departures();
       check_lists();
       check_time();
       if (acceptor_.has_lower_proposer()) {
@@ -55,6 +57,37 @@ class Election {
     return Millis(50) * std::bit_width(before);
   }
 
+  bool is_left_out() {
+    return std::ranges::any_of(detector_.left_out_by(), [&](int rank) { return !gone_.names(rank); });
+  }
+
+  void note_departures() {
+    member_.check_lifelines();
+    for (const Departure& departure : detector_.departures()) {
+      if (departure.last_stage < 0 || !dead_.insert(departure.rank).second) continue;
+      if (static_cast<Stage>(departure.last_stage) == Stage::member) {
+        --electorate_;
+      } else {
+        lost_voters_.push_back(departure.rank);
+      }
+      answered_.erase(departure.rank);
+      present_.erase(departure.rank);
+      if (pings_) pings_->give_up(departure.rank);
+    }
+  }
+
+  // Runs `broadcast` until all have replied or ended, or until a silence.
+  void finish(RequestBroadcast& broadcast, RequestBroadcast::OnReply on_reply) {
+    for (Deadline silence(kSilence); !broadcast.is_done() && !silence.expired();) {
+      broadcast.advance([&](int rank, PaxosReply& reply) {
+        silence.restart();
+        on_reply(rank, reply);
+      });
+      note_departures();
+      for (const int rank : dead_) broadcast.give_up(rank);
+    }
+  }
+
   std::vector<int> absent() const {
     if (!pings_) return acceptor_.missing();
     std::vector<int> ranks;
@@ -71,20 +104,24 @@ class Election {
     if (!conflict_) return;
     const GoneList other = *conflict_;
     if (pings_) {
-      RequestBroadcast news(addresses_, {PaxosRequest::Kind::conflict, gone_, 0,
+      RequestBroadcast news(acceptors_, {PaxosRequest::Kind::conflict, gone_, 0,
                                          encode(other.caller) + encode_all(other.ranks)});
       for (int rank = 0; rank < size_; ++rank) {
         if (!dead_.contains(rank)) news.ask(rank);
       }
-      for (Deadline silence(kSilence); !news.is_done() && !silence.expired();)
-        news.advance([&](int, const PaxosReply*) { silence.restart(); });
+      finish(news, [](int /*rank*/, PaxosReply& /*reply*/) {});
     }
     throw gone_.conflict_error(other);
   }
 
   void check_time() {
     if (is_interrupted(options_)) throw interruption(rank_);
-    if (grace_period_ && grace_period_->has_expired()) throw no_majority_error(rank_, absent());
+    if (grace_period_ && grace_period_->has_expired()) {
+      std::vector<int> ranks = absent();
+      ranks.insert(ranks.end(), lost_voters_.begin(), lost_voters_.end());
+      std::ranges::sort(ranks);
+      throw no_majority_error(rank_, ranks);
+    }
     if (grace_period_) return;
     wait_.check_deadline([&] { return Absence{"shrink", absent()}; });
     if (wait_.deadline().left() > Millis(0)) return;
@@ -92,17 +129,20 @@ class Election {
     acceptor_.set_overdue();
   }
 
-  bool is_majority(size_t ranks) const { return 2 * ranks > size_ - dead_.size(); }
+  bool is_majority(size_t ranks) const { return 2 * ranks > electorate_; }
 
-  void on_reply(int rank, const PaxosReply* reply) {
+  void on_reply(int rank, const PaxosReply& reply) {
+    for (const Departure& departure : reply.departures) {
+      if (departure.last_stage >= 0) detector_.ledger().record(departure);
+    }
     present_.erase(rank);
-    if (reply == nullptr) return void(dead_.insert(rank));
-    if (reply->gone != gone_.ranks) return void(conflict_ = {rank, reply->gone});
+    if (dead_.contains(rank)) return;
+    if (reply.gone != gone_.ranks) return void(conflict_ = {rank, reply.gone});
     answered_.insert(rank);
-    if (!reply->contact.empty()) present_.insert(rank);
-    is_overdue_ |= reply->state.is_overdue != 0 && !reply->contact.empty();
-    highest_ballot_ = std::max(highest_ballot_, reply->state.promised);
-    if (reply->state.decided != 0 && !reply->value.empty()) acceptor_.learn(reply->value);
+    if (!reply.contact.empty()) present_.insert(rank);
+    is_overdue_ |= reply.state.is_overdue != 0 && !reply.contact.empty();
+    highest_ballot_ = std::max(highest_ballot_, reply.state.promised);
+    if (reply.state.decided != 0 && !reply.value.empty()) acceptor_.learn(reply.value);
   }
 
   // Pings every rank that is not known to be dead, and takes the replies. Returns whether a ballot
@@ -111,7 +151,7 @@ class Election {
     if (!pings_ || next_ping_.expired()) {
       constexpr size_t kMostNamed = 1024;
       next_ping_.restart();
-      if (!pings_) pings_.emplace(addresses_, PaxosRequest{PaxosRequest::Kind::ping, gone_});
+      if (!pings_) pings_.emplace(acceptors_, PaxosRequest{PaxosRequest::Kind::ping, gone_});
       std::vector<std::string> missing;
       for (const int rank : absent()) missing.push_back(encode(rank));
       missing.resize(std::min(missing.size(), kMostNamed));
@@ -120,8 +160,7 @@ class Election {
         if (!dead_.contains(rank)) pings_->ask(rank);
       }
     }
-    pings_->advance([&](int rank, const PaxosReply* reply) { on_reply(rank, reply); });
-    std::erase_if(answered_, [&](int rank) { return dead_.contains(rank); });
+    pings_->advance([&](int rank, const PaxosReply& reply) { on_reply(rank, reply); });
     const bool all_heard = std::cmp_equal(answered_.size() + dead_.size(), size_);
     return (all_heard || is_overdue_) && !conflict_ && is_majority(present_.size()) &&
            !acceptor_.value();
@@ -129,24 +168,16 @@ class Election {
 
   // Sends `request` to the ranks that have answered a ping. Returns the replies that support its
   // ballot, or none if they are not a quorum.
-  //
-  // The quorum counts only the deaths that were known before the phase began. A rank that dies
-  // during the phase may have voted for a rival proposer since the first replies came.
   std::map<int, PaxosReply> run_phase(const PaxosRequest& request) {
-    const size_t living = size_ - dead_.size();
-    RequestBroadcast broadcast(addresses_, request);
+    RequestBroadcast broadcast(acceptors_, request);
     for (const int rank : answered_) broadcast.ask(rank);
     std::map<int, PaxosReply> votes;
-    for (Deadline silence(kSilence); !broadcast.is_done() && !silence.expired();) {
-      broadcast.advance([&](int rank, PaxosReply* reply) {
-        silence.restart();
-        on_reply(rank, reply);
-        if (reply != nullptr && reply->state.decided == 0 &&
-            reply->state.promised == request.ballot)
-          votes[rank] = std::move(*reply);
-      });
-    }
-    if (2 * votes.size() <= living) votes.clear();
+    finish(broadcast, [&](int rank, PaxosReply& reply) {
+      on_reply(rank, reply);
+      if (reply.state.decided == 0 && reply.state.promised == request.ballot)
+        votes[rank] = std::move(reply);
+    });
+    if (!is_majority(votes.size())) votes.clear();
     return votes;
   }
 
@@ -163,7 +194,9 @@ class Election {
     if (latest->state.accepted != 0) return latest->value;
     // A rank that did not reply to `prepare` may only be slow, so it is not left out before the
     // time-out.
-    const bool is_whole = is_overdue_ || std::cmp_equal(promises.size() + dead_.size(), size_);
+    bool is_whole = true;
+    for (int rank = 0; rank < size_; ++rank)
+      is_whole &= is_overdue_ || promises.contains(rank) || dead_.contains(rank);
     return is_whole && is_majority(rows.size()) ? std::optional(bundle(rows)) : std::nullopt;
   }
 
@@ -178,8 +211,10 @@ class Election {
     run_phase({PaxosRequest::Kind::decide, gone_, ballot, *value});
   }
 
+  Member& member_;
+  FailureDetector& detector_;
   Acceptor& acceptor_;
-  std::span<const AcceptorAddress> addresses_;
+  Acceptors& acceptors_;
   const Options& options_;
   const GoneList& gone_;
   int rank_;
@@ -192,7 +227,9 @@ class Election {
   Deadline next_ping_{kPingEvery};
   std::set<int> answered_;
   std::set<int> present_;  // the ranks in `answered_` that have not withdrawn
-  std::set<int> dead_;     // or named as gone
+  std::set<int> dead_;     // known to have ended, or named as gone
+  size_t electorate_;
+  std::vector<int> lost_voters_;  // the dead that stay in the electorate
   std::optional<GoneList> conflict_;
   bool is_overdue_ = false;  // whether the time-out of a present rank has passed
   uint64_t highest_ballot_ = 0;
@@ -200,13 +237,11 @@ class Election {
 
 }  // namespace
 
-std::map<int, std::string> elect_survivors(const Member& member, Acceptor& acceptor,
-                                           std::span<const AcceptorAddress> addresses,
-                                           const Options& options) {
+std::map<int, std::string> elect_survivors(Member& member, FailureDetector& detector, Acceptor& acceptor, Acceptors acceptors, const Options& options) {
   std::map<int, std::string> contacts;
   std::string decision;
   if (const auto error =
-          caught([&] { decision = Election(member, acceptor, addresses, options).run(); })) {
+          caught([&] { decision = Election(member, detector, acceptor, acceptors, options).run(); })) {
     const bool is_worded = error->code() == Code::aborted || error->code() == Code::mismatch;
     throw is_worded ? *error : blame("shrink", member.rank(), *error);
   }

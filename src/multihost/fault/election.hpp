@@ -3,18 +3,16 @@
 #pragma once
 
 #include <map>
-#include <span>
 #include <string>
 
 #include "multihost/fault/acceptor.hpp"
-#include "shm/member.hpp"
+#include "multihost/fault/failure_detector.hpp"
+#include "multihost/fault/request_broadcast.hpp"
 
 namespace unisono::internal {
 
 // Returns each survivor's new contact, keyed by its old rank. Throws unless this rank is a
 // survivor.
-std::map<int, std::string> elect_survivors(const Member& member, Acceptor& acceptor,
-                                           std::span<const AcceptorAddress> addresses,
-                                           const Options& options);
+std::map<int, std::string> elect_survivors(Member& member, FailureDetector& detector, Acceptor& acceptor, Acceptors acceptors, const Options& options);
 
 }  // namespace unisono::internal

@@ -1,4 +1,4 @@
-// The failure detector's protocol: status requests, liveness probes, and forwarding of failures.
+// The failure detector's protocol: status requests, and forwarding of departures and failures.
 #include "multihost/fault/failure_detector.hpp"
 
 #include "core/backoff.hpp"
@@ -7,65 +7,101 @@
 namespace unisono::internal {
 namespace {
 
-// These four are in milliseconds.
+// These three are in milliseconds.
 constexpr int64_t kAskEvery = 100;
 // A rank may have gone because the group failed. Its loss is reported only after this delay, so
 // that the message with the real cause can arrive first.
 constexpr int64_t kLossCountsAfter = 100;
 constexpr int64_t kStalledAfter = 500;
-// When a job ends, its ranks leave one after another. This pause before the next probe avoids
-// connecting to each of them in turn.
-constexpr int64_t kPauseBetweenProbes = 300;
 
+// When a job ends, its ranks leave one after another, and most news of that would reach nobody.
+constexpr Millis kNewsOfLeaversEvery{200};
+constexpr Millis kSampleMotionEvery{50};
 constexpr Millis kTimeToSpread{400};
 
 }  // namespace
 
 FailureDetector::FailureDetector(Member& member, const HostMap& map, const NetStaging& staging,
-                                 ProgressEngine& engine,
-                                 std::vector<std::string> liveness_addresses)
+                                 ProgressEngine& engine)
     : member_(member),
       map_(map),
       staging_(staging),
       engine_(engine),
       host_(map.host_of(member.rank())),
-      liveness_addresses_(std::move(liveness_addresses)) {
+      ledger_(member, map, staging),
+      witnesses_(map, member.rank(), engine.locked_transport()),
+      next_news_of_leavers_(kNewsOfLeaversEvery),
+      next_sample_(kSampleMotionEvery) {
   staging_.known_state(member.rank()).heard_at = ticks();
-  if (member.local_rank() == 0) monitor_next_host();
   member_.set_remote(this);
   engine_.start(*this);
 }
 
 FailureDetector::~FailureDetector() {
   spread_failure();
+  caught([&] { say_goodbye(); });
   engine_.stop();
-  caught([&] {
-    // Once a connection is closed, any message from its peer discards what has not arrived.
-    const Deadline arrival(Millis(1000));
-    for (Backoff backoff; !engine_.locked_transport().has_all_arrived(Traffic::transfers) &&
-                          !member_.failed() && !arrival.expired();
-         backoff.pause())
-      progress();
-    for (const int rank : engine_.locked_transport().known_peers()) {
-      if (member_.failed()) send_failure(rank);
-      send_control(rank, {ControlKind::leaving});
-    }
-    const Deadline deadline(kTimeToSpread);
-    for (Backoff backoff;
-         !engine_.locked_transport().has_sent_all(Traffic::control) && !deadline.expired();
-         backoff.pause())
-      progress();
-  });
   member_.set_remote(nullptr);
 }
 
-// ---- What this host knows of each rank.
-
-Presence FailureDetector::presence_of(int rank) const {
-  return map_.host_of(rank) == host_
-             ? member_.peer_state(rank).presence
-             : std::max(staging_.known_state(rank).presence.load(), Presence::joined);
+// The kernel would go on sending by itself, but not once a container's network has gone, or once
+// the peer has written to the closed connection.
+void FailureDetector::say_goodbye() {
+  // Only data is worth the whole time-out, and none is once the group has failed.
+  constexpr Millis kTimeForNotices{1000};
+  constexpr Millis kTimeAfterFailure{100};
+  engine_.with_transport([&](Transport& transport) {
+    if (member_.failed())
+      witnesses_.tell({ControlKind::failure_ack}, as_wire(packed_failure()), [](int) { return true; });
+    transport.say_goodbye();
+  });
+  uint64_t least = UINT64_MAX;
+  WaitDeadline stalled(Millis::max());
+  for (Backoff backoff;; backoff.pause(Millis(2))) {
+    const Backlog left = engine_.with_transport([](Transport& own) { return own.backlog(); });
+    if (left.data + left.notices < least) stalled.restart_from(ticks());
+    least = std::min(least, left.data + left.notices);
+    stalled.has_expired();
+    const Millis timeout = member_.options().timeout;
+    const Millis patience = member_.failed() ? kTimeAfterFailure
+                            : left.data != 0 ? timeout
+                                             : std::min(timeout, kTimeForNotices);
+    if (least == 0 || stalled.waited() >= patience) return;
+    if (stalled.waited() > kTimeAfterFailure && is_interrupted(member_.options())) return;
+  }
 }
+
+// ---- Witnesses.
+
+void FailureDetector::announce(Stage stage) {
+  member_.state().stage = stage;
+  engine_.with_transport([&](Transport& /*transport*/) { witnesses_.announce(stage); });
+}
+
+std::vector<int> FailureDetector::unheard_witnesses() {
+  std::vector<int> ranks = engine_.with_transport([&](Transport&) { return witnesses_.unheard(); });
+  std::erase_if(ranks, [&](int rank) { return is_gone(rank); });
+  return ranks;
+}
+
+void FailureDetector::tell_left_out(std::span<const int> survivors) {
+  engine_.with_transport([&](Transport& /*transport*/) {
+    witnesses_.tell({ControlKind::left_out}, {},
+                    [&](int rank) { return !std::ranges::binary_search(survivors, rank); });
+  });
+}
+
+std::set<int> FailureDetector::left_out_by() {
+  return engine_.with_transport([&](Transport& /*transport*/) { return left_out_by_; });
+}
+
+void FailureDetector::on_end(Route route, Ending ending) {
+  const bool is_evidence = route.traffic == Traffic::witness && ending != Ending::broken;
+  ledger_.record(route.peer, ending == Ending::left ? Presence::left : Presence::dead,
+                 is_evidence ? witnesses_.stage_of(route.peer) : std::nullopt);
+}
+
+// ---- What this host knows of each rank.
 
 bool FailureDetector::is_stalled(int rank) const {
   const KnownState& known_state = staging_.known_state(rank);
@@ -83,29 +119,29 @@ PeerState FailureDetector::peer_state(int rank) const {
   return seen;
 }
 
-// A rank that leaves in good order also drops its connections, which looks like a death. So `left`
-// overwrites `dead`, and never the reverse.
-void FailureDetector::mark_gone(int rank, Presence presence) const {
-  KnownState& known_state = staging_.known_state(rank);
-  int64_t never = 0;
-  known_state.gone_at.compare_exchange_strong(never, ticks());
-  Presence unknown = Presence::absent;
-  if (!known_state.presence.compare_exchange_strong(unknown, presence) &&
-      presence == Presence::left)
-    known_state.presence = presence;
+LastMotion FailureDetector::last_motion() const {
+  return {staging_.known_motion().of_links, staging_.known_motion().of_collectives};
 }
 
-std::optional<int> FailureDetector::monitor_of(int host) const {
-  for (const int rank : map_.ranks_on(host)) {
-    if (presence_of(rank) == Presence::joined) return rank;
-  }
-  return std::nullopt;
+void FailureDetector::note_motion(const LastMotion& motion) const {
+  KnownMotion& known = staging_.known_motion();
+  if (motion.of_links > known.of_links) known.of_links = motion.of_links;
+  if (motion.of_collectives > known.of_collectives) known.of_collectives = motion.of_collectives;
+}
+
+void FailureDetector::sample_motion() {
+  const bool may_be_waiting = staging_.known_state(member_.rank()).in_call || engine_.has_sleepers();
+  if (!may_be_waiting || !next_sample_.expired()) return;
+  next_sample_.restart();
+  const Motion before = std::exchange(motion_, engine_.locked_transport().motion());
+  if (motion_.outages_ended != before.outages_ended) note_motion({ticks(), ticks()});
+  if (motion_.of_collectives > before.of_collectives) note_motion({.of_collectives = ticks()});
 }
 
 // ---- Status requests and replies.
 
 void FailureDetector::send_control(int rank, ControlHeader head, ConstBytes body) {
-  if (presence_of(rank) == Presence::joined)
+  if (ledger_.presence_of(rank) == Presence::joined)
     engine_.locked_transport().send_message({rank, Traffic::control}, as_wire(head), body);
 }
 
@@ -114,16 +150,20 @@ void FailureDetector::request_status(int rank, uint64_t call) {
   if (map_.host_of(rank) == host_ || ticks() - asked_at < kAskEvery) return;
   asked_at = ticks();
   engine_.with_transport([&](Transport& /*transport*/) {
-    send_control(rank, {.kind = ControlKind::status_request, .value = call});
+    send_control(rank, {.kind = ControlKind::status_request, .value = call}, as_wire(ticks()));
   });
 }
 
 void FailureDetector::refresh_in_call(int rank) { request_status(rank, member_.state().last_call); }
 
 void FailureDetector::refresh(int rank) {
-  if (rank != any_source) return request_status(rank, 0);
+  if (rank != any_source) {
+    if (map_.host_of(rank) != host_)
+      engine_.with_transport([&](Transport& own) { own.expect_route({rank, Traffic::transfers}); });
+    return request_status(rank, 0);
+  }
   for (int host = 0; host < map_.hosts(); ++host) {
-    if (const std::optional<int> monitor = monitor_of(host)) request_status(*monitor, 0);
+    if (const std::optional<int> monitor = ledger_.monitor_of(host)) request_status(*monitor, 0);
   }
 }
 
@@ -139,7 +179,7 @@ void FailureDetector::fail_if_call_cannot_end(uint64_t call) {
     member_.fail(member_.loss(name_last_call(call), gone));
 }
 
-void FailureDetector::send_status(int rank, uint64_t call) {
+void FailureDetector::send_status(int rank, uint64_t call, int64_t asked_at) {
   member_.check_lifelines();
   if (call != 0) fail_if_call_cannot_end(call);
   std::vector<RankSnapshot> states;
@@ -149,12 +189,18 @@ void FailureDetector::send_status(int rank, uint64_t call) {
                       staging_.known_state(own).in_call, is_stalled(own), seen.is_closing});
   }
   if (member_.failed()) send_failure(rank);
-  send_control(rank, {ControlKind::status_reply}, std::as_bytes(std::span(states)));
+  // On the asker's clock, and early by the request's transit, so that passing it on cannot renew it.
+  const auto [of_links, of_collectives] = last_motion();
+  const auto for_asker = [&](int64_t moment) { return moment == 0 ? 0 : asked_at - (ticks() - moment); };
+  const std::string reply =
+      encode(LastMotion{for_asker(of_links), for_asker(of_collectives)}) + encode_all(states);
+  send_control(rank, {ControlKind::status_reply}, std::as_bytes(std::span(reply)));
 }
 
-void FailureDetector::on_status_reply(int host, ConstBytes states) {
+void FailureDetector::on_status_reply(int host, ConstBytes reply) {
+  note_motion(take<LastMotion>(reply));
   for (const int rank : map_.ranks_on(host)) {
-    const auto state = take<RankSnapshot>(states);
+    const auto state = take<RankSnapshot>(reply);
     KnownState& known_state = staging_.known_state(rank);
     known_state.last_call = state.last_call;
     known_state.blocked = state.blocked;
@@ -162,18 +208,23 @@ void FailureDetector::on_status_reply(int host, ConstBytes states) {
     known_state.stalled = state.stalled;
     if (state.is_closing) known_state.is_closing = true;
     known_state.heard_at = ticks();
-    if (state.presence > Presence::joined) mark_gone(rank, state.presence);
+    ledger_.record(rank, state.presence);
   }
 }
 
 void FailureDetector::on_message(Route route, ConstBytes message) {
   const int from = route.peer;
   const auto head = take<ControlHeader>(message);
-  if (head.kind == ControlKind::status_request) send_status(from, head.value);
+  if (head.kind == ControlKind::status_request) send_status(from, head.value, take<int64_t>(message));
   if (head.kind == ControlKind::status_reply) on_status_reply(map_.host_of(from), message);
-  if (head.kind == ControlKind::death && std::cmp_less(head.value, map_.ranks()))
-    mark_gone(static_cast<int>(head.value), Presence::dead);
-  if (head.kind == ControlKind::leaving) mark_gone(from, Presence::left);
+  while (head.kind == ControlKind::departures && !message.empty())
+    ledger_.record(take<Departure>(message));
+  if (head.kind == ControlKind::stage) {
+    const auto stage = static_cast<Stage>(head.value);
+    witnesses_.on_stage(from, stage);
+    if (stage == Stage::withdrawn) ledger_.record(from, Presence::left, stage);
+  }
+  if (head.kind == ControlKind::left_out) left_out_by_.insert(from);
   if (head.kind == ControlKind::failure || head.kind == ControlKind::failure_ack)
     on_failure_message(from, take<PackedError>(message).unpack());
   if (head.kind == ControlKind::failure) send_failure(from, ControlKind::failure_ack);
@@ -186,7 +237,7 @@ std::vector<int> FailureDetector::find_stragglers() {
   const int64_t start = ticks();
   const auto is_silent = [&](int host) {
     return host != host_ && staging_.known_state(map_.leader_of(host)).heard_at < start &&
-           monitor_of(host);
+           ledger_.monitor_of(host);
   };
   const Deadline deadline(Millis(1200));
   for (Backoff backoff; !deadline.expired() && !member_.failed(); backoff.pause()) {
@@ -195,12 +246,11 @@ std::vector<int> FailureDetector::find_stragglers() {
       if (!is_silent(host)) continue;
       all_heard = false;
       for (const int rank : map_.ranks_on(host)) {
-        if (deadline.elapsed() > kTimeForMonitors || rank == monitor_of(host))
+        if (deadline.elapsed() > kTimeForMonitors || rank == ledger_.monitor_of(host))
           refresh_in_call(rank);
       }
     }
     if (all_heard) break;
-    progress();
   }
 
   std::vector<int> absent;
@@ -217,7 +267,7 @@ std::vector<int> FailureDetector::find_stragglers() {
   return absent.empty() ? stalled : absent;
 }
 
-// ---- Monitoring, and forwarding deaths and failures.
+// ---- Forwarding departures and failures.
 
 std::set<int> FailureDetector::neighbours() const {
   std::set<int> hosts;
@@ -231,41 +281,32 @@ std::set<int> FailureDetector::neighbours() const {
 void FailureDetector::run_periodic_work() {
   staging_.known_state(member_.rank()).heard_at = ticks();
   member_.check_lifelines_in_turn();
-  if (monitor_of(host_) != member_.rank()) return;
-  if (member_.failed()) return void(forward_failure());
-  monitor_next_host();
-  forward_deaths();
+  sample_motion();
+  if (ledger_.monitor_of(host_) != member_.rank()) return;
+  if (member_.failed()) forward_failure();
+  forward_departures();
 }
 
-void FailureDetector::monitor_next_host() {
-  if (probe_) {
-    const Presence presence = probe_->poll();
-    if (presence == Presence::joined) return;
-    if (presence != Presence::absent) mark_gone(monitored_rank_, last_departure_ = presence);
-    probe_.reset();
-    next_probe_at_ = ticks() + (presence == Presence::dead ? 0 : kPauseBetweenProbes);
+void FailureDetector::forward_departures() {
+  const bool includes_leavers = next_news_of_leavers_.expired();
+  if (includes_leavers) next_news_of_leavers_.restart();
+  std::vector<Departure> news;
+  for (const Departure& departure : ledger_.departures()) {
+    const bool is_due = includes_leavers || member_.presence_of(departure.rank) == Presence::dead;
+    if (!is_due || forwarded_[departure.rank] == departure) continue;
+    news.push_back(forwarded_[departure.rank] = departure);
+    if (news.size() == kMaxMessageBytes / 2 / sizeof(Departure)) break;
   }
-  for (int distance = 1; distance < map_.hosts() && !probe_ && ticks() >= next_probe_at_;
-       ++distance) {
-    const std::optional<int> monitor = monitor_of((host_ + distance) % map_.hosts());
-    if (monitor) probe_.emplace(liveness_addresses_[monitored_rank_ = *monitor], last_departure_);
-  }
-}
-
-void FailureDetector::forward_deaths() {
-  for (const int rank : member_.ranks_that_are(Presence::dead)) {
-    if (forwarded_deaths_.contains(rank)) continue;
-    forwarded_deaths_.insert(rank);
-    for (const int host : neighbours()) {
-      if (const std::optional<int> monitor = monitor_of(host))
-        send_control(*monitor, {.kind = ControlKind::death, .value = static_cast<uint64_t>(rank)});
-    }
+  if (news.empty()) return;
+  for (const int host : neighbours()) {
+    if (const std::optional<int> monitor = ledger_.monitor_of(host))
+      send_control(*monitor, {ControlKind::departures}, std::as_bytes(std::span(news)));
   }
 }
 
 int FailureDetector::arbiter() const {
   int host = 0;
-  while (host != host_ && !monitor_of(host)) ++host;
+  while (host != host_ && !ledger_.monitor_of(host)) ++host;
   return host;
 }
 
@@ -278,12 +319,15 @@ void FailureDetector::adopt(const Error& error) const {
   agreed_failure.state = AgreedFailure::State::fixed;
 }
 
-void FailureDetector::send_failure(int rank, ControlKind kind) {
+PackedError FailureDetector::packed_failure() const {
   const AgreedFailure& agreed_failure = staging_.agreed_failure();
-  send_control(rank, {kind},
-               as_wire(agreed_failure.state == AgreedFailure::State::fixed
-                           ? agreed_failure.error
-                           : PackedError(member_.first_failure_here())));
+  return agreed_failure.state == AgreedFailure::State::fixed
+             ? agreed_failure.error
+             : PackedError(member_.first_failure_here());
+}
+
+void FailureDetector::send_failure(int rank, ControlKind kind) {
+  send_control(rank, {kind}, as_wire(packed_failure()));
 }
 
 void FailureDetector::on_failure_message(int from, const Error& error) {
@@ -311,11 +355,11 @@ bool FailureDetector::forward_failure() {
   if (const int first = arbiter(); first != host_) hosts.insert(first);
   for (const int host : hosts) {
     FailureNotice& notice = notices_[host];
-    if (notice.is_informed || !monitor_of(host)) continue;
+    if (notice.is_informed || !ledger_.monitor_of(host)) continue;
     all_know = false;
     const std::vector<int>& ranks = map_.ranks_on(host);
     while (notice.next_local_rank < ranks.size() &&
-           presence_of(ranks[notice.next_local_rank]) != Presence::joined)
+           ledger_.presence_of(ranks[notice.next_local_rank]) != Presence::joined)
       ++notice.next_local_rank;
     if (notice.next_local_rank == ranks.size() || ticks() - notice.sent_at < kAskEvery) continue;
     notice.sent_at = ticks();
@@ -329,7 +373,6 @@ void FailureDetector::spread_failure() noexcept {
   caught([&] {
     const Deadline deadline(kTimeToSpread);
     for (Backoff backoff; !deadline.expired(); backoff.pause()) {
-      progress();
       if (engine_.with_transport([&](Transport& /*transport*/) { return forward_failure(); }))
         break;
     }

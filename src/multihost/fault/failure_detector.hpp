@@ -1,11 +1,11 @@
 // Detects that ranks on other hosts have died or stalled, and spreads the group's failure to all
 // hosts.
 //
-// A host's monitor is its lowest rank that has neither left nor died. The monitor holds a liveness
-// probe on the next host's monitor. It forwards each death, and the group's first failure, to the
-// hosts whose distance is a power of two. All other state is fetched by status requests, which a
-// rank sends only after it has waited for a while. Whatever a rank learns goes into the KnownState
-// table that its host shares.
+// A rank's end shows to the ranks of its host, and to its Witnesses. A host's monitor, which is its
+// lowest rank that has neither left nor died, forwards each departure, and the group's first
+// failure, to the hosts whose distance is a power of two. All other state is fetched by status
+// requests, which a rank sends only after it has waited for a while. Whatever a rank learns goes
+// into the KnownState table that its host shares.
 //
 // Several hosts may fail at once, for different reasons. The lowest host that still has a rank is
 // the arbiter, and every host that can reach the arbiter reports the arbiter's error.
@@ -14,31 +14,43 @@
 #include <map>
 #include <set>
 
-#include "multihost/fault/liveness.hpp"
-#include "multihost/net_staging.hpp"
+#include "multihost/fault/ledger.hpp"
+#include "multihost/fault/paxos.hpp"
+#include "multihost/fault/witnesses.hpp"
 #include "multihost/transport/progress_engine.hpp"
 
 namespace unisono::internal {
 
 // Thread-safe.
-class FailureDetector final : public RemoteRanks, private ProgressEngine::Handler {
+class FailureDetector final : public RemoteRanks, public Voter, private ProgressEngine::Handler {
  public:
-  // `liveness_addresses` holds the address of each rank's LivenessListener.
   FailureDetector(Member& member, const HostMap& map, const NetStaging& staging,
-                  ProgressEngine& engine, std::vector<std::string> liveness_addresses);
+                  ProgressEngine& engine);
   FailureDetector(const FailureDetector&) = delete;
   FailureDetector& operator=(const FailureDetector&) = delete;
-  // Tells the peers that this rank has exchanged messages with that it is leaving, so that they do
-  // not take the closed connection for a death.
+  // Says goodbye on each connection, and waits until the peers have all that was sent.
   ~FailureDetector();
 
   PeerState peer_state(int rank) const override;
   void refresh(int rank) override;
   std::vector<int> find_stragglers() override;
+  LastMotion last_motion() const override;
   Channel& channel_to(int rank) override { return engine_.channel_to(rank); }
   Error agreed_failure() override;
   void progress() override { engine_.progress(); }
   void add_sleepers(int count) override { engine_.add_sleepers(count); }
+
+  void announce(Stage stage) override;
+  std::vector<Departure> departures() const override { return ledger_.departures(); }
+
+  const Ledger& ledger() const { return ledger_; }
+  // This rank's witnesses that have neither connected nor gone.
+  std::vector<int> unheard_witnesses();
+  // Tells the witnesses that are not among `survivors`. Their kernels keep the message until they
+  // wake, even if this rank has ended by then.
+  void tell_left_out(std::span<const int> survivors);
+  // The ranks that have told this one so.
+  std::set<int> left_out_by();
 
   // Like refresh(), for a caller that waits in a collective. The request names the collective, so
   // that `rank`'s host runs fail_if_call_cannot_end() on it too.
@@ -49,7 +61,7 @@ class FailureDetector final : public RemoteRanks, private ProgressEngine::Handle
   void fail_if_call_cannot_end(uint64_t call);
 
   // If the group has failed, waits briefly until other hosts have acknowledged the failure, because
-  // this process may be about to exit.
+  // this process may be about to exit. Call this before any error reaches the user.
   void spread_failure() noexcept;
 
  private:
@@ -61,23 +73,24 @@ class FailureDetector final : public RemoteRanks, private ProgressEngine::Handle
   };
 
   void on_message(Route route, ConstBytes message) override;
-  void on_peer_lost(int rank) override { mark_gone(rank, Presence::dead); }
+  void on_end(Route route, Ending ending) override;
+  bool is_gone(int rank) const override { return ledger_.presence_of(rank) > Presence::joined; }
   void run_periodic_work() override;
 
   void send_control(int rank, ControlHeader head, ConstBytes body = {});
   void request_status(int rank, uint64_t call);
-  void send_status(int rank, uint64_t call);
-  void on_status_reply(int host, ConstBytes states);
-  void mark_gone(int rank, Presence presence) const;
-  Presence presence_of(int rank) const;
+  void send_status(int rank, uint64_t call, int64_t asked_at);
+  void on_status_reply(int host, ConstBytes reply);
   bool is_stalled(int rank) const;
-  std::optional<int> monitor_of(int host) const;
+  void sample_motion();
+  void note_motion(const LastMotion& motion) const;
   std::set<int> neighbours() const;
-  void monitor_next_host();
-  void forward_deaths();
+  void forward_departures();
+  void say_goodbye();
   bool forward_failure();
   int arbiter() const;
   void adopt(const Error& error) const;
+  PackedError packed_failure() const;
   void send_failure(int rank, ControlKind kind = ControlKind::failure);
   void on_failure_message(int from, const Error& error);
 
@@ -86,18 +99,17 @@ class FailureDetector final : public RemoteRanks, private ProgressEngine::Handle
   const NetStaging& staging_;
   ProgressEngine& engine_;
   int host_;
-  std::vector<std::string> liveness_addresses_;
+  Ledger ledger_;
 
   // The members below are guarded by the transport's lock.
 
-  std::set<int> forwarded_deaths_;
+  Witnesses witnesses_;
+  std::set<int> left_out_by_;
+  std::map<int, Departure> forwarded_;
+  Deadline next_news_of_leavers_;
   std::map<int, FailureNotice> notices_;
-  std::optional<LivenessProbe> probe_;
-  int monitored_rank_ = -1;
-  int64_t next_probe_at_ = 0;
-  // How the last monitored rank went. A rank that refuses the next probe is taken to have gone the
-  // same way.
-  Presence last_departure_ = Presence::left;
+  Motion motion_;
+  Deadline next_sample_;
 };
 
 }  // namespace unisono::internal

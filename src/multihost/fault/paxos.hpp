@@ -2,12 +2,13 @@
 // Paxos.
 //
 // A rank that calls shrink() starts its Acceptor. The lowest rank that has done so is the proposer.
-// The proposer pings all ranks until each has replied or is known to be dead, or until the
+// The proposer pings all ranks until each has replied or is known to have ended, or until the
 // time-out, and then proposes the ranks that replied. The value holds their contacts in the new
 // group, so nothing else needs agreeing on.
 //
-// A quorum is a majority of the ranks that are not known to be dead. The only proof of death is
-// that a rank's host refuses a connection to the rank's acceptor address. Silence proves nothing.
+// A quorum is a majority of all ranks but those that are known to have ended without ever voting.
+// Two proposers may know of different such ranks, but no voter is among them, so their quorums
+// always meet. That holds however late a proposer wakes, so no rank need stay behind to tell it.
 //
 // The ranks that a caller names as gone count as dead for it. An acceptor votes only for proposers
 // that name the same ranks, so each list has an election of its own, with voters of its own.
@@ -17,15 +18,20 @@
 #include <string>
 
 #include "core/gone_list.hpp"
-#include "core/token.hpp"
+#include "multihost/transport/control_message.hpp"
 #include "net/wire.hpp"
 
 namespace unisono::internal {
 
-// Where a rank's acceptor listens, and the secret that a proposer must present to it.
-struct AcceptorAddress {
-  std::string address;
-  Token secret;
+// What an acceptor needs of its rank. Thread-safe.
+class Voter {
+ public:
+  // Whoever learns of the rank's end after this has returned learns of `stage` too.
+  virtual void announce(Stage stage) = 0;
+  virtual std::vector<Departure> departures() const = 0;
+
+ protected:
+  ~Voter() = default;
 };
 
 // Room for the contacts of the largest communicator.
@@ -63,12 +69,12 @@ struct PaxosRequest {
 };
 
 struct PaxosReply {
-  std::string to_wire() const { return encode(state) + bundle({contact, value, encode_all(gone)}); }
+  std::string to_wire() const { return encode(state) + bundle({contact, value, encode_all(gone), encode_all(departures)}); }
   static PaxosReply from_wire(std::string_view wire) {
     const auto state = decode<State>(wire);
     std::vector<std::string> texts = unbundle(wire.substr(sizeof(State)));
-    texts.resize(3);
-    return {state, std::move(texts[0]), std::move(texts[1]), decode_all<int>(texts[2])};
+    texts.resize(4);
+    return {state, std::move(texts[0]), std::move(texts[1]), decode_all<int>(texts[2]), decode_all<Departure>(texts[3])};
   }
 
   // The acceptor's state after it has handled the request.
@@ -83,6 +89,7 @@ struct PaxosReply {
   std::string contact = {};  // empty if the rank has withdrawn
   std::string value = {};
   std::vector<int> gone = {};  // the ranks that the acceptor's rank names as gone
+  std::vector<Departure> departures = {};  // in the reply to a ping
 };
 
 }  // namespace unisono::internal

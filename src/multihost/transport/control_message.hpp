@@ -1,4 +1,4 @@
-// The messages that ranks on different hosts exchange as control traffic. Each is a ControlHeader
+// The messages that ranks on different hosts exchange as control or witness traffic. Each is a ControlHeader
 // and a body.
 #pragma once
 
@@ -11,18 +11,30 @@ enum class ControlKind : uint8_t {
   credit,    // `value` is the RemoteChannel's total of credit returned
   mismatch,  // two Envelopes: what was sent, and what the receive wanted
 
-  status_request,  // `value` is the RankState::last_call that the sender waits in, or 0
-  status_reply,    // a RankSnapshot for each rank of the sender's host
-  death,           // rank `value` has died
+  status_request,  // `value` is the RankState::last_call that the sender waits in, or 0; then its ticks()
+  status_reply,    // a LastMotion, and a RankSnapshot for each rank of the sender's host
+  departures,      // a Departure for each of some ranks
   failure,         // the group has failed; the body is a PackedError
-  failure_ack,     // acknowledges `failure`; the body is the sender's own PackedError
-  leaving,         // the sender is closing its communicator, and has not died
+  failure_ack,     // the same, but needs no answer. It acknowledges `failure`
+  stage,           // to a witness: `value` is the sender's new Stage
+  left_out,        // to a witness: the sender goes on in a new group, without it
 };
 
 struct ControlHeader {
   ControlKind kind;
   std::array<uint8_t, 7> unused = {};
   uint64_t value = 0;
+};
+
+// What is known of a rank that has gone.
+struct Departure {
+  bool operator==(const Departure&) const = default;
+
+  int32_t rank;
+  Presence presence;
+  // A Stage, if there is evidence that the rank has ended there. Otherwise it may only be out of
+  // reach, and this is -1.
+  int32_t last_stage;
 };
 
 struct RankSnapshot {

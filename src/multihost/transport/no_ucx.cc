@@ -8,7 +8,9 @@ std::string ucx_name() {
               "this Unisono was built without UCX, which RDMA needs: " UNISONO_WHY_NO_UCX);
 }
 
-std::unique_ptr<Transport> open_ucx_transport(const Interface& /*interface*/, int /*rank*/) {
+std::unique_ptr<Transport> open_ucx_transport(std::unique_ptr<Transport> /*tcp*/,
+                                              const Interface& /*interface*/, Contact& /*own*/,
+                                              int /*rank*/) {
   ucx_name();
   return nullptr;
 }

@@ -50,6 +50,10 @@ void ProgressEngine::on_message(Route from, ConstBytes message) {
   if (cause) fail_with(*cause);
 }
 
+void ProgressEngine::on_end(Route route, Ending ending) {
+  if (route.peer >= 0 && route.peer < member_.size()) handler_->on_end(route, ending);
+}
+
 // Wording the error needs memory, which may be what has run out.
 void ProgressEngine::fail_with(const Error& cause) {
   if (caught([&] { member_.fail(blame("the network", member_.rank(), cause)); }))

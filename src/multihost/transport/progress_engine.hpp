@@ -46,10 +46,12 @@ class ProgressEngine : private Transport::Listener {
   Channel& channel_to(int rank);
   void progress();
   void add_sleepers(int count);
+  bool has_sleepers() const { return sleepers_ != 0; }
 
  private:
   void on_message(Route from, ConstBytes message) override;
-  void on_peer_lost(int rank) override { handler_->on_peer_lost(rank); }
+  void on_end(Route route, Ending ending) override;
+  bool is_gone(int rank) const override { return handler_->is_gone(rank); }
   RemoteChannel& locked_channel(int rank);
   void fail_with(const Error& cause);
   bool advance();

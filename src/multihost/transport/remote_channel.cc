@@ -117,6 +117,11 @@ bool RemoteChannel::may_yet_receive() {
   return transport_.may_yet_receive(route_);
 }
 
+uint64_t RemoteChannel::backlog() {
+  const std::scoped_lock lock(mutex_);
+  return transport_.backlog(route_).data;
+}
+
 void RemoteChannel::report_mismatch(const MismatchReport& report) {
   const std::scoped_lock lock(mutex_);
   transport_.send_message({route_.peer, Traffic::control},

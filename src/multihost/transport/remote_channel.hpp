@@ -34,6 +34,7 @@ class RemoteChannel final : public Channel {
   uint64_t mark() override { return last_mark_; }
   bool has_delivered(uint64_t mark) override;
   bool may_yet_receive() override;
+  uint64_t backlog() override;
   void report_mismatch(const MismatchReport& report) override;
   std::optional<MismatchReport> take_mismatch() override;
 

@@ -1,10 +1,8 @@
-// Descriptors and address space that the process holds back, so that a rank that has run out can
+// Descriptors that the process holds back, so that a rank that has run out can
 // still connect to other hosts and tell them. Thread-safe.
 #pragma once
 
-#include <fcntl.h>
 #include <sys/eventfd.h>
-#include <unistd.h>
 
 #include <mutex>
 #include <vector>
@@ -29,17 +27,6 @@ class Spares {
     return spares;
   }
 
-  // For UCX, which aborts if it has no memory for a message.
-  void reserve_memory() {
-    const std::scoped_lock lock(mutex_);
-    if (memory_.data() == nullptr) memory_ = Mapping(Fd(), kBytes);
-  }
-
-  void release_memory() {
-    const std::scoped_lock lock(mutex_);
-    memory_ = {};
-  }
-
   // Closes one, unless fewer than `keep` would be left.
   bool release(size_t keep) {
     const std::scoped_lock lock(mutex_);
@@ -48,19 +35,11 @@ class Spares {
     return true;
   }
 
-  // Closes `socket`, but keeps its number taken, by a descriptor that never becomes readable.
-  void replace(int socket) {
-    const std::scoped_lock lock(mutex_);
-    dup3(held_.front().get(), socket, O_CLOEXEC);
-  }
-
  private:
   static constexpr size_t kCount = 10;
-  static constexpr size_t kBytes = 16 << 20;
 
   std::mutex mutex_;
   std::vector<Fd> held_;
-  Mapping memory_;
 };
 
 }  // namespace unisono::internal

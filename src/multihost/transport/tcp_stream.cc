@@ -1,8 +1,6 @@
 // Writes and parses the frames of a TcpStream.
 #include "multihost/transport/tcp_stream.hpp"
 
-#include <sys/socket.h>
-
 #include "net/wire.hpp"
 
 namespace unisono::internal {
@@ -15,23 +13,18 @@ constexpr size_t kReadAheadBytes = 33 << 10;
 
 }  // namespace
 
-void TcpStream::attach(Fd socket) {
-  socket_ = std::move(socket);
-  disable_nagle(socket_);
-}
-
 Mark TcpStream::enqueue(Send frame) {
   queued_ += sizeof(Header) + frame.header.bytes;
-  if (!cannot_send_) sends_.push_back(std::move(frame));
+  if (!cannot_send_ && !has_said_goodbye_) sends_.push_back(std::move(frame));
   if (can_write()) write();
   return queued_;
 }
 
-Mark TcpStream::send(ConstBytes data) { return enqueue({{data.size(), 0}, {data}}); }
+Mark TcpStream::send(ConstBytes data) { return enqueue({{data.size(), kBulk}, {data}}); }
 
 Mark TcpStream::send_message(ConstBytes head, ConstBytes body) {
-  const Mark mark = enqueue({{head.size() + body.size(), 1}, {head, body}});
-  if (!has_sends()) return mark;
+  const Mark mark = enqueue({{head.size() + body.size(), kMessage}, {head, body}});
+  if (!has_sends() || has_said_goodbye_) return mark;
   Send& waiting = sends_.back();
   const auto cause = caught([&] {
     for (const ConstBytes part : waiting.parts)
@@ -51,11 +44,35 @@ Mark TcpStream::receive(Bytes data) {
 
 // The connection stays open, or the peer would take this rank for dead.
 void TcpStream::withdraw() {
-  const auto is_bulk = [](const Send& frame) { return frame.header.is_message == 0; };
+  const auto is_bulk = [](const Send& frame) { return frame.header.kind == kBulk; };
   cannot_send_ |= std::ranges::any_of(sends_, is_bulk);
   cannot_receive_ |= !receives_.empty();
   if (cannot_send_) sends_.clear();
   receives_.clear();
+}
+
+void TcpStream::say_goodbye() {
+  if (!connection_) return;
+  enqueue({{0, kGoodbye}, {}});
+  has_said_goodbye_ = true;
+}
+
+// A peer that has gone needs nothing more.
+Backlog TcpStream::backlog() const {
+  if (!connection_ || ending_ || !connection_->can_write()) return {};
+  uint64_t bytes = connection_->flow().unacknowledged;
+  if (has_sends()) {
+    for (const Send& frame : sends_) bytes += sizeof(Header) + frame.header.bytes;
+    bytes -= front_written_;
+  }
+  const uint64_t goodbye = sizeof(Header) + (connection_->is_encrypted() ? Tls::kRecordOverhead : 0);
+  const uint64_t notices = has_said_goodbye_ ? std::min(bytes, goodbye) : 0;
+  return {bytes - notices, notices};
+}
+
+void TcpStream::end(Ending ending) {
+  if (!ending_) ending_ = ending;
+  cannot_receive_ = true;
 }
 
 bool TcpStream::advance(OnMessage on_message) {
@@ -81,15 +98,10 @@ bool TcpStream::write() {
     }
     if (count + 3 > parts.size() || total == kMostBytesInAWrite) break;
   }
-  msghdr message{};
-  message.msg_iov = parts.data();
-  message.msg_iovlen = count;
-  const ssize_t written = sendmsg(socket_.get(), &message, MSG_NOSIGNAL);
-  if (written < 0) {
-    if (errno == EAGAIN) is_writable_ = false;
-    if (errno == EFAULT || is_shortage(errno)) throw os_error("cannot send");
-    cannot_send_ = errno != EAGAIN;
-    return false;
+  const size_t written = connection_->write(std::span(parts).first(count));
+  if (written == 0) {
+    cannot_send_ = !connection_->can_write();
+    return is_writable_ = false;
   }
   sent_ += written;
   front_written_ += written;
@@ -109,15 +121,12 @@ bool TcpStream::read() {
 
   std::array<iovec, 2> parts{{{bulk_left_ != 0 ? receives_.front().data() : nullptr, bulk_left_},
                               {buffer_.data() + filled_, room - filled_}}};
-  msghdr message{};
-  message.msg_iov = parts.data();
-  message.msg_iovlen = parts.size();
-  const ssize_t length = bulk_left_ != 0
-                             ? recvmsg(socket_.get(), &message, 0)
-                             : recv(socket_.get(), parts[1].iov_base, parts[1].iov_len, 0);
-  if (length < 0 && errno == EAGAIN) return is_readable_ = false;
-  if (length < 0 && (errno == EFAULT || is_shortage(errno))) throw os_error("cannot receive");
-  if (length <= 0) return cannot_receive_ = true;
+  const size_t length = connection_->read(std::span(parts).subspan(bulk_left_ != 0 ? 0 : 1));
+  if (length == 0) {
+    if (connection_->end() == ByteStream::End::none) return is_readable_ = false;
+    end(connection_->end() == ByteStream::End::orderly ? Ending::closed : Ending::broken);
+    return true;
+  }
 
   const size_t direct = std::min<size_t>(length, bulk_left_);
   if (direct != 0) note_received(direct);
@@ -151,10 +160,13 @@ bool TcpStream::parse(OnMessage on_message) {
     }
     if (rest.size() < sizeof(Header)) break;
     const auto header = take<Header>(rest);
-    if (header.is_message == 0) {
+    if (header.kind != kMessage) {
       parsed_ += sizeof(Header);
       bulk_left_ = header.bytes;
-      continue;
+      if (header.kind == kBulk) continue;
+      connection_->acknowledge_now();
+      end(Ending::left);
+      break;
     }
     if (header.bytes > kMaxMessageBytes)
       throw Error(Code::system, "a message from another host is too long");

@@ -1,5 +1,5 @@
-// The messages and bulk data of one route, as frames on one TCP connection. The kernel copies bulk
-// data straight from the sender's buffer, and straight to the receiver's.
+// The messages and bulk data of one route, as frames on one Connection. Unless that is
+// encrypted, the kernel copies bulk data straight from the sender's buffer, and straight to the receiver's.
 #pragma once
 
 #include <deque>
@@ -14,17 +14,22 @@ class TcpStream {
   using OnMessage = FunctionRef<void(ConstBytes)>;
 
   // Until this is called, sends only queue.
-  void attach(Fd socket);
-  const Fd& socket() const { return socket_; }
+  void attach(Connection connection) { connection_ = std::move(connection); }
+  const std::optional<Connection>& connection() const { return connection_; }
 
   // See Transport for these.
   Mark send_message(ConstBytes head, ConstBytes body);
   Mark send(ConstBytes data);
   Mark receive(Bytes data);
   void withdraw();
+  void say_goodbye();
+  Backlog backlog() const;
   RouteProgress progress() const { return {sent_, sent_, received_}; }
 
-  // Makes at most one system call in each direction. Returns whether any bytes moved.
+  // Set once all that the peer sent has been read.
+  std::optional<Ending> ending() const { return ending_; }
+
+  // Reads and writes at most once each. Returns whether any bytes moved.
   bool advance(OnMessage on_message);
 
   // What epoll has reported, or what the caller means to find out by trying.
@@ -35,14 +40,16 @@ class TcpStream {
   bool can_advance() const { return can_write() || can_read() || has_unparsed_; }
   bool has_sends() const { return !sends_.empty() && !cannot_send_; }
   bool has_receives() const { return !receives_.empty() && is_open(); }
-  bool is_open() const { return socket_ && !cannot_receive_; }
+  bool is_open() const { return connection_ && !cannot_receive_; }
   // Whether more data may come, and would have somewhere to go.
   bool is_reading() const { return is_open() && (bulk_left_ == 0 || !receives_.empty()); }
 
  private:
+  enum Kind : uint8_t { kBulk, kMessage, kGoodbye };
+
   struct Header {
-    uint64_t bytes : 63;
-    uint64_t is_message : 1;
+    uint64_t bytes : 62;
+    uint64_t kind : 2;
   };
 
   struct Send {
@@ -51,15 +58,18 @@ class TcpStream {
     std::vector<std::byte> copy = {};  // of a message that has had to wait
   };
 
-  bool can_write() const { return socket_ && is_writable_ && has_sends(); }
+  bool can_write() const { return connection_ && is_writable_ && has_sends(); }
   bool can_read() const { return is_readable_ && is_reading(); }
   Mark enqueue(Send frame);
   bool write();
   bool read();
   bool parse(OnMessage on_message);
   void note_received(size_t bytes);
+  void end(Ending ending);
 
-  Fd socket_;
+  std::optional<Connection> connection_;
+  std::optional<Ending> ending_;
+  bool has_said_goodbye_ = false;
   bool is_writable_ = true;
   bool is_readable_ = true;
   bool cannot_send_ = false;

@@ -1,4 +1,4 @@
-// The Transport over TCP sockets: one connection for each route, opened by whoever sends first.
+// The Transport over TCP: one Connection for each route, opened at first use.
 //
 // Data counts as delivered once the kernel has it, so no call waits for an acknowledgement. The
 // kernel goes on sending after the process has ended, unless the peer writes to the connection:
@@ -9,58 +9,42 @@
 // - On that for transfers, the peer writes only for a transfer that this rank has a part in,
 //   unless it sends what nobody receives. A rank that leaves in order outwaits that risk.
 // - Whatever may come at any time, such as a status request, is control traffic.
-#include <linux/sockios.h>
 #include <sys/epoll.h>
-#include <sys/ioctl.h>
-#include <sys/socket.h>
 
 #include <map>
-#include <set>
 
-#include "core/token.hpp"
-#include "multihost/transport/spares.hpp"
+#include "multihost/transport/switchboard.hpp"
 #include "multihost/transport/tcp_stream.hpp"
-#include "net/wire.hpp"
 
 namespace unisono::internal {
 namespace {
 
-// A connection opens with a Greeting, which the listener answers with one byte.
-struct Greeting {
-  Token secret;  // the listener's
-  int32_t rank;
-  uint32_t traffic;
-};
-
-enum class GreetingReply : uint8_t {
-  accepted,
-  crossed,  // both ranks have dialled, and the listener's connection counts
-  wrong_secret,
-};
-
 class TcpTransport final : public Transport {
  public:
-  TcpTransport(const Interface& interface, int rank)
-      : rank_(rank), address_{interface.ip, 0}, listener_(listen_on(address_)) {
-    events_ = Fd(epoll_create1(EPOLL_CLOEXEC));
-    if (!events_) throw shortage_error();
-    watch(listener_, nullptr);
+  TcpTransport(std::vector<Fd> sockets, const Contact& own, const Token& key, int rank)
+      : switchboard_(watched(std::move(sockets)), own, key, rank) {}
+
+  std::string describe() const override {
+    const auto open = std::ranges::find_if(
+        links_, [](const auto& entry) { return entry.second.stream.connection().has_value(); });
+    if (open == links_.end()) return "TCP";
+    const Connection& connection = *open->second.stream.connection();
+    const Address own = Address::local_end(connection.socket()).value_or(Address());
+    return fmt::format("{} on {}", connection.is_encrypted() ? "TLS" : "TCP",
+                       Interface::with_address(own.host).value_or(Interface{own.host, ""}).name);
   }
 
-  std::string address() const override { return encode(secret_) + address_.to_string(); }
-  void set_rank(int rank) override { rank_ = rank; }
-
-  void add_peer(int rank, std::string address) override {
-    addresses_.resize(std::max<size_t>(addresses_.size(), rank + 1));
-    addresses_[rank] = std::move(address);
+  void set_rank(int rank) override { switchboard_.set_rank(rank); }
+  void add_peer(int rank, const std::string& contact) override {
+    switchboard_.add_peer(rank, contact);
   }
 
   Mark send_message(Route to, ConstBytes head, ConstBytes body) override {
-    return stream_to(to).send_message(head, body);
+    return stream_for(to, Want::now).send_message(head, body);
   }
-  Mark send(Route to, ConstBytes data) override { return stream_to(to).send(data); }
+  Mark send(Route to, ConstBytes data) override { return stream_for(to, Want::now).send(data); }
   Mark receive(Route from, Bytes data) override {
-    return activate(link_of(from)).stream.receive(data);
+    return stream_for(from, Want::later).receive(data);
   }
 
   void withdraw(Traffic traffic) override {
@@ -76,39 +60,53 @@ class TcpTransport final : public Transport {
       activate(found->second).expects_message = true;
   }
 
+  void expect_route(Route route) override { stream_for(route, Want::later); }
+
+  void let_peer_dial(Route route) override {
+    expect_route(route);
+    link_of(route).want = Want::now;
+  }
+
   bool may_yet_receive(Route from) override {
     const auto found = links_.find(from);
-    return found != links_.end() && found->second.stream.is_reading();
+    return (found != links_.end() && found->second.stream.is_reading()) ||
+           switchboard_.has_claimed(from);
   }
 
-  bool has_sent_all(Traffic traffic) override {
-    return std::ranges::none_of(active_, [&](const Link* link) {
-      return link->route.traffic == traffic && link->stream.has_sends() &&
-             !lost_.contains(link->route.peer);
-    });
-  }
-
-  bool has_all_arrived(Traffic traffic) override {
-    return std::ranges::all_of(links_, [&](const auto& entry) {
-      const TcpStream& stream = entry.second.stream;
-      int unacknowledged = 0;
-      return entry.first.traffic != traffic || !stream.is_open() ||
-             ioctl(stream.socket().get(), SIOCOUTQ, &unacknowledged) != 0 || unacknowledged == 0;
-    });
-  }
-
-  std::vector<int> known_peers() const override {
-    std::set<int> ranks;
+  Backlog backlog(std::optional<Route> only) override {
+    if (only) return links_.contains(*only) ? links_.at(*only).stream.backlog() : Backlog();
+    Backlog total;
     for (const auto& [route, link] : links_) {
-      if ((link.dials != 0 || link.stream.socket()) && !lost_.contains(route.peer) &&
-          std::cmp_less(route.peer, addresses_.size()))
-        ranks.insert(route.peer);
+      const Backlog own = link.stream.backlog();
+      (route.traffic >= Traffic::transfers ? total.data : total.notices) += own.data;
+      total.notices += own.notices;
     }
-    return {ranks.begin(), ranks.end()};
+    return total;
+  }
+
+  // After an outage, the kernel may pause for as long again before it resends. Only a fresh
+  // connection can show that the link is back, and that waiting for the kernel is worth while.
+  Motion motion() override {
+    constexpr int kRetriesOfAnOutage = 2;
+    Motion total{0, switchboard_.outages_ended()};
+    for (auto& [route, link] : links_) {
+      if (!link.stream.is_open()) continue;
+      const Connection::Flow flow = link.stream.connection()->flow();
+      if (route.traffic == Traffic::collectives) total.of_collectives += flow.bytes_moved;
+      const bool is_out = flow.failed_retries >= kRetriesOfAnOutage;
+      if (!std::exchange(link.is_out, is_out) && is_out) switchboard_.probe(route.peer);
+    }
+    return total;
+  }
+
+  void say_goodbye() override {
+    is_leaving_ = true;
+    switchboard_.close();
+    for (auto& [route, link] : links_) activate(link).stream.say_goodbye();
   }
 
   std::optional<int> unreported_lost_peer() const override {
-    return unreported_.empty() ? std::nullopt : std::optional(unreported_[0]);
+    return unreported_.empty() ? std::nullopt : std::optional(unreported_[0].first.peer);
   }
 
   bool progress(Listener* listener) override {
@@ -116,19 +114,26 @@ class TcpTransport final : public Transport {
     constexpr size_t kMostTriedDirectly = 4;
     constexpr unsigned kPassesPerEpoll = 32;
     const bool tries_directly = !active_.empty() && active_.size() <= kMostTriedDirectly;
-    bool moved = (!tries_directly || passes_++ % kPassesPerEpoll == 0) && take_events();
+    const bool takes_events =
+        !tries_directly || unopened_ != 0 || passes_++ % kPassesPerEpoll == 0;
+    bool moved = takes_events && take_events(listener);
 
     for (; listener != nullptr && !kept_.empty(); kept_.pop_front())
       listener->on_message(kept_.front().first, kept_.front().second);
     // By index, since a listener that sends a message may extend the list.
     for (size_t index = 0; index < active_.size(); ++index)  // NOLINT(modernize-loop-convert)
       moved |= advance(*active_[index], tries_directly, listener);
-    std::erase_if(active_, [&](Link* link) { return !(link->is_active = is_in_use(*link)); });
+    unopened_ = 0;
+    std::erase_if(active_, [&](Link* link) {
+      unopened_ += link->stream.connection() ? 0 : 1;
+      return !(link->is_active = is_in_use(*link));
+    });
 
-    if (shortage_ != 0 && !std::exchange(has_reported_shortage_, true))
-      throw shortage_error(shortage_);
+    if (switchboard_.shortage() && !std::exchange(has_reported_shortage_, true))
+      throw Error(*switchboard_.shortage());
     if (listener == nullptr || unreported_.empty()) return moved;
-    for (const int rank : std::exchange(unreported_, {})) listener->on_peer_lost(rank);
+    for (const auto& [route, ending] : std::exchange(unreported_, {}))
+      listener->on_end(route, ending);
     return true;
   }
 
@@ -139,20 +144,17 @@ class TcpTransport final : public Transport {
   }
 
  private:
+  // The sender dials. The other end does so later, in case only it can, as from behind NAT.
+  enum class Want : uint8_t { never, later, now };
+
   struct Link {
     Route route;
     TcpStream stream = {};
+    Want want = Want::never;
     bool is_active = false;  // listed in `active_`
     bool expects_message = false;
-    Fd dialled = {};  // this rank's own connection, until the peer has answered
-    bool has_greeted = false;
-    int dials = 0;
-  };
-
-  // An accepted connection whose Greeting is incomplete.
-  struct Stranger {
-    Fd socket;
-    std::string greeting = {};
+    bool is_out = false;
+    bool has_ended = false;
   };
 
   Link& link_of(Route route) {
@@ -173,9 +175,13 @@ class TcpTransport final : public Transport {
     return link.stream.can_advance() || link.stream.has_sends() || link.stream.has_receives();
   }
 
-  TcpStream& stream_to(Route route) {
+  TcpStream& stream_for(Route route, Want want) {
+    constexpr Millis kLater{250};
     Link& link = activate(link_of(route));
-    if (!link.stream.socket() && link.dials == 0) dial(link);
+    if (link.want >= want) return link.stream;
+    link.want = want;
+    switchboard_.open(route, want == Want::now ? Millis(0) : kLater);
+    if (want == Want::now && !link.stream.connection()) advance_switchboard();
     return link.stream;
   }
 
@@ -184,160 +190,76 @@ class TcpTransport final : public Transport {
         std::exchange(link.expects_message, false) || link.stream.has_receives();
     if (tries_directly && awaits_data) link.stream.assume_readable();
     if (tries_directly) link.stream.assume_writable();
-    return link.stream.advance([&](ConstBytes message) {
+    const bool moved = link.stream.advance([&](ConstBytes message) {
       if (listener != nullptr) return listener->on_message(link.route, message);
       kept_.emplace_back(link.route, std::vector(message.begin(), message.end()));
     });
+    if (const std::optional<Ending> ending = link.stream.ending();
+        ending && !std::exchange(link.has_ended, true))
+      unreported_.emplace_back(link.route, *ending);
+    return moved;
   }
 
-  // Once this process has run short, a broken connection proves nothing about the peer.
-  void mark_lost(int rank) {
-    if (lost_.insert(rank).second && shortage_ == 0) unreported_.push_back(rank);
-  }
+  // ---- Events. A socket that is the Switchboard's has a null `link`.
 
-  // ---- Events. A socket that belongs to no link yet has a null `link`.
-
-  void watch(const Fd& socket, Link* link, int change = EPOLL_CTL_ADD) {
+  void watch(const Fd& socket, Link* link, int change = EPOLL_CTL_ADD) const {
     epoll_event event{EPOLLIN | EPOLLOUT | EPOLLRDHUP | EPOLLET, {link}};
     if (epoll_ctl(events_.get(), change, socket.get(), &event) != 0)
       throw os_error("cannot watch a socket");
   }
 
-  bool take_events() {
+  std::vector<Fd> watched(std::vector<Fd> sockets) const {
+    if (!events_) throw shortage_error();
+    for (const Fd& socket : sockets) watch(socket, nullptr);
+    return sockets;
+  }
+
+  bool take_events(const Listener* listener) {
     std::array<epoll_event, 64> events;
     const int count = epoll_wait(events_.get(), events.data(), events.size(), 0);
-    bool has_strangers = false;
+    bool is_for_switchboard = switchboard_.is_due();
     for (const epoll_event event : std::span(events).first(std::max(count, 0))) {
       auto* link = static_cast<Link*>(event.data.ptr);
-      has_strangers |= link == nullptr;
+      is_for_switchboard |= link == nullptr;
       if (link == nullptr) continue;
-      if (link->dialled) go_on_dialling(*link);
-      if (!link->stream.socket()) continue;
       activate(*link).stream.assume_readable();
       link->stream.assume_writable();
-      if ((event.events & (EPOLLRDHUP | EPOLLHUP | EPOLLERR)) != 0) mark_lost(link->route.peer);
     }
-    // Last, because this may close a socket that has an event above.
-    if (has_strangers) accept_strangers();
+    if (!is_for_switchboard) return count > 0;
+    if (listener != nullptr)
+      switchboard_.stop_dialling([&](int peer) { return listener->is_gone(peer); });
+    advance_switchboard();
     return count > 0;
   }
 
-  // ---- Opening connections.
-
-  // Calls `open`. If no descriptor is free, records that, and draws on all spares but `keep`.
-  Fd open_with_spares(size_t keep, FunctionRef<Fd(int& error)> open) {
-    while (true) {
-      int error = 0;
-      Fd socket = open(error);
-      if (!is_shortage(error)) return error == 0 ? std::move(socket) : Fd();
-      if (shortage_ == 0) shortage_ = error;
-      if (!spares_->release(keep)) return {};
-    }
-  }
-
-  void dial(Link& link) {
-    // A listener drops a connection whose Greeting is late, as it is if this process was stopped.
-    constexpr int kMostDials = 8;
-    const Address address = Address::parse(addresses_.at(link.route.peer).substr(sizeof(Token)));
-    link.has_greeted = false;
-    link.dialled = {};
-    if (++link.dials <= kMostDials && !lost_.contains(link.route.peer))
-      link.dialled =
-          open_with_spares(0, [&](int& error) { return start_connecting(address, error); });
-    link.dialled ? watch(link.dialled, &link) : mark_lost(link.route.peer);
-  }
-
-  void go_on_dialling(Link& link) {
-    const int socket = link.dialled.get();
-    if (!link.has_greeted) {
-      const Greeting greeting{decode<Token>(addresses_[link.route.peer]), rank_,
-                              static_cast<uint32_t>(link.route.traffic)};
-      link.has_greeted = ::send(socket, &greeting, sizeof(greeting), MSG_NOSIGNAL) > 0;
-      if (link.has_greeted || errno == EAGAIN) return;
-      if (errno == EPIPE || errno == ECONNRESET) return dial(link);
-      link.dialled = {};
-      return mark_lost(link.route.peer);
-    }
-    GreetingReply reply{};
-    const ssize_t length = recv(socket, &reply, sizeof(reply), 0);
-    if (length < 0 && errno == EAGAIN) return;
-    if (length <= 0) return dial(link);
-    Fd answered = std::move(link.dialled);
-    if (reply == GreetingReply::accepted) link.stream.attach(std::move(answered));
-    if (reply > GreetingReply::crossed) mark_lost(link.route.peer);
-  }
-
-  void accept_strangers() {
-    // Clients must not take the spares with which this rank will report a shortage.
-    constexpr size_t kKeptSpares = 6;
-    constexpr size_t kMostStrangers = 256;
-    const auto accept = [&](int& error) {
-      Fd client = Fd::close_on_fork(
-          [&] { return accept4(listener_.get(), nullptr, nullptr, SOCK_CLOEXEC | SOCK_NONBLOCK); });
-      error = client ? 0 : errno;
-      return client;
+  void advance_switchboard() {
+    const auto on_open = [&](Route route, Connection connection) {
+      Link& link = activate(link_of(route));
+      watch(connection.socket(), &link, EPOLL_CTL_MOD);
+      link.want = Want::now;
+      link.stream.attach(std::move(connection));
+      if (is_leaving_) link.stream.say_goodbye();
     };
-    std::erase_if(strangers_, [&](Stranger& stranger) { return hear_out(stranger); });
-    // accept() reports a shortage even if no client is waiting, so look first.
-    pollfd waiting{.fd = listener_.get(), .events = POLLIN, .revents = 0};
-    while (poll(&waiting, 1, 0) > 0) {
-      Stranger stranger{open_with_spares(kKeptSpares, accept)};
-      if (!stranger.socket) return;
-      watch(stranger.socket, nullptr);
-      if (hear_out(stranger)) continue;
-      if (strangers_.size() == kMostStrangers) strangers_.pop_front();
-      strangers_.push_back(std::move(stranger));
-    }
+    switchboard_.advance(on_open, [&](const Fd& socket) { watch(socket, nullptr); });
   }
 
-  // Returns whether the stranger has been dealt with.
-  bool hear_out(Stranger& stranger) {
-    std::array<char, sizeof(Greeting)> bytes{};
-    const ssize_t length =
-        recv(stranger.socket.get(), bytes.data(), bytes.size() - stranger.greeting.size(), 0);
-    if (length <= 0) return length == 0 || errno != EAGAIN;
-    if (stranger.greeting.append(bytes.data(), length).size() < sizeof(Greeting)) return false;
-
-    const auto reply = [&](GreetingReply answer) {
-      return ::send(stranger.socket.get(), &answer, sizeof(answer), MSG_NOSIGNAL), true;
-    };
-    const auto greeting = decode<Greeting>(stranger.greeting);
-    if (greeting.secret != secret_ || greeting.rank < 0 ||
-        greeting.traffic > static_cast<uint32_t>(Traffic::collectives))
-      return reply(GreetingReply::wrong_secret);
-    Link& link = link_of({greeting.rank, static_cast<Traffic>(greeting.traffic)});
-    // If both ranks have dialled, the lower one's connection counts.
-    if (link.stream.socket() || (link.dialled && rank_ < greeting.rank))
-      return reply(GreetingReply::crossed);
-    reply(GreetingReply::accepted);
-    link.dialled = {};
-    watch(stranger.socket, &link, EPOLL_CTL_MOD);
-    activate(link).stream.attach(std::move(stranger.socket));
-    return true;
-  }
-
-  int rank_;
-  Token secret_ = random_token();
-  std::shared_ptr<Spares> spares_ = Spares::refilled();
-  Address address_;
-  Fd listener_;
-  Fd events_;
-  std::vector<std::string> addresses_;
+  Fd events_{epoll_create1(EPOLL_CLOEXEC)};
+  Switchboard switchboard_;
   std::map<Route, Link> links_;
   std::vector<Link*> active_;
-  std::deque<Stranger> strangers_;
+  size_t unopened_ = 0;  // of those
   std::deque<std::pair<Route, std::vector<std::byte>>> kept_;
-  std::set<int> lost_;
-  std::vector<int> unreported_;
+  std::vector<std::pair<Route, Ending>> unreported_;
   unsigned passes_ = 0;
-  int shortage_ = 0;  // an errno value
+  bool is_leaving_ = false;
   bool has_reported_shortage_ = false;
 };
 
 }  // namespace
 
-std::unique_ptr<Transport> open_tcp_transport(const Interface& interface, int rank) {
-  return std::make_unique<TcpTransport>(interface, rank);
+std::unique_ptr<Transport> open_tcp_transport(std::vector<Fd> sockets, const Contact& own,
+                                              const Token& key, int rank) {
+  return std::make_unique<TcpTransport>(std::move(sockets), own, key, rank);
 }
 
 }  // namespace unisono::internal

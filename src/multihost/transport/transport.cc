@@ -1,4 +1,4 @@
-// Chooses between the two transports.
+// Which transport a rank asks for, and whether its host has RDMA.
 #include "multihost/transport/transport.hpp"
 
 #include <filesystem>
@@ -25,27 +25,15 @@ std::string active_rdma_ports() {
   return names;
 }
 
+// UCX authenticates nobody, so it is never the default.
 TransportKind Transport::preferred() {
-  if (const std::optional<std::string> named = environment_variable("UNISONO_TRANSPORT")) {
-    const std::string name = lowercase(trim(*named));
-    if (name == "tcp") return TransportKind::tcp;
-    if (name == "ucx") return TransportKind::ucx;
-    reject("UNISONO_TRANSPORT is {}, but must be tcp or ucx", quote(*named, 40));
-  }
-  // Only UCX can honour a list of its devices.
-  const bool is_wanted = environment_variable("UCX_NET_DEVICES") ||
-                         (environment_variable("UCX_TLS") != "tcp" && !active_rdma_ports().empty());
-  return is_wanted && !caught(ucx_name) ? TransportKind::ucx : TransportKind::tcp;
-}
-
-std::unique_ptr<Transport> Transport::open(TransportKind kind, const Interface& interface,
-                                           int rank) {
-  return kind == TransportKind::ucx ? open_ucx_transport(interface, rank)
-                                    : open_tcp_transport(interface, rank);
-}
-
-std::string Transport::name_of(TransportKind kind) {
-  return kind == TransportKind::ucx ? ucx_name() : "TCP";
+  const std::string named = environment_variable("UNISONO_TRANSPORT").value_or("");
+  const std::string name = lowercase(trim(named));
+  if (name.empty() || name == "tcp") return TransportKind::tcp;
+  if (name != "ucx") reject("UNISONO_TRANSPORT is {}, but must be tcp or ucx", quote(named, 40));
+  if (encryption_setting() == Encryption::on)
+    reject("UNISONO_ENCRYPT is on, but UCX cannot encrypt. Unset that, or UNISONO_TRANSPORT");
+  return TransportKind::ucx;
 }
 
 }  // namespace unisono::internal

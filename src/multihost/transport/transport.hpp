@@ -7,14 +7,14 @@
 #include <vector>
 
 #include "core/call.hpp"
-#include "net/interface.hpp"
+#include "multihost/transport/contact.hpp"
 
 namespace unisono::internal {
 
 enum class TransportKind : uint8_t { tcp, ucx };
 
-// The kinds of traffic. None can hold up another.
-enum class Traffic : uint8_t { control, transfers, collectives };
+// The kinds of traffic. None can hold up another. The first two always go over TCP.
+enum class Traffic : uint8_t { control, witness, transfers, collectives };
 
 // The traffic of one kind with one peer.
 struct Route {
@@ -34,37 +34,55 @@ struct RouteProgress {
   Mark received = 0;
 };
 
+// How a route came to its end.
+enum class Ending : uint8_t {
+  left,    // the peer said goodbye
+  closed,  // its kernel closed the connection, as at the end of a process
+  broken,  // anything else, which may be the network's doing
+};
+
+// The bytes that have been sent, and that the peers' hosts have yet to acknowledge.
+struct Backlog {
+  uint64_t data = 0;     // of collectives and transfers
+  uint64_t notices = 0;  // the rest
+};
+
+// Counters whose change shows that a wait is not in vain.
+struct Motion {
+  uint64_t of_collectives = 0;
+  uint64_t outages_ended = 0;
+};
+
 inline constexpr size_t kMaxMessageBytes = 128 << 10;
 
-// Connects to each peer at first use. For one thread at a time.
+// Connects to each peer at first use, and keeps trying until the Listener says that it has gone. For one thread at a time.
 class Transport {
  public:
   class Listener {
    public:
     virtual void on_message(Route from, ConstBytes message) = 0;
-    // The connection to `rank` has broken, and will not be restored.
-    virtual void on_peer_lost(int rank) = 0;
+    // Comes after the route's last message. A route is never opened again.
+    virtual void on_end(Route route, Ending ending) = 0;
+    virtual bool is_gone(int rank) const = 0;
 
    protected:
     ~Listener() = default;
   };
 
-  // What UNISONO_TRANSPORT names, or else UCX if it has something to offer on this host.
+  // What UNISONO_TRANSPORT names, or else TCP.
   static TransportKind preferred();
-  // Throws `unsupported` if UCX is asked for and missing.
-  static std::unique_ptr<Transport> open(TransportKind kind, const Interface& interface, int rank);
-  // The name and version, for people. Throws as open() does.
-  static std::string name_of(TransportKind kind);
 
   Transport() = default;
   Transport(const Transport&) = delete;
   Transport& operator=(const Transport&) = delete;
   virtual ~Transport() = default;
 
-  virtual std::string address() const = 0;
+  // Such as "TCP on eth0".
+  virtual std::string describe() const = 0;
   // Changes this transport's own rank. Allowed only before anything has been sent.
   virtual void set_rank(int rank) = 0;
-  virtual void add_peer(int rank, std::string address) = 0;
+  // `contact` is from Contact::to_wire().
+  virtual void add_peer(int rank, const std::string& contact) = 0;
   // Bulk data is fastest within this range, which must outlive the transport.
   virtual void register_memory(Bytes /*memory*/) {}
 
@@ -81,30 +99,39 @@ class Transport {
   virtual RouteProgress progress_on(Route route) = 0;
   // Says that a message is awaited on this route, which makes the next progress() see it sooner.
   virtual void expect_message(Route /*from*/) {}
+  // Says that the peer should open this route. If it does not do so soon, this rank will.
+  virtual void expect_route(Route route) = 0;
+  // The same, and even a send leaves the first try to the peer.
+  virtual void let_peer_dial(Route route) = 0;
   // Whether data that a peer sent before it ended may still be on its way.
   virtual bool may_yet_receive(Route /*from*/) { return false; }
-  // Whether every message has been sent, or else its peer lost.
-  virtual bool has_sent_all(Traffic traffic) = 0;
-  // Whether the peers' hosts already hold all that counts as delivered.
-  virtual bool has_all_arrived(Traffic /*traffic*/) { return true; }
 
-  // The ranks, not lost, with which this rank has exchanged anything.
-  virtual std::vector<int> known_peers() const = 0;
+  // These two make a system call for each connection that they cover.
+  virtual Backlog backlog(std::optional<Route> only = {}) = 0;
+  virtual Motion motion() = 0;
+
+  // Ends each route, behind all that has been sent on it.
+  virtual void say_goodbye() = 0;
+
   // A lost rank that has not yet been reported to a Listener, if there is one.
   virtual std::optional<int> unreported_lost_peer() const = 0;
 
   // Returns whether anything happened. If `listener` is null, messages and lost peers are kept for
   // a later call. Throws once if this process has run out of descriptors or memory. The transport
-  // then reports no more losses, but still sends what it can.
+  // then still sends what it can.
   virtual bool progress(Listener* listener) = 0;
   // Returns a file descriptor that becomes readable when progress() has work, or -1 if it has work
   // already.
   virtual int arm() = 0;
 };
 
-// Each is defined in its transport's own file.
-std::unique_ptr<Transport> open_tcp_transport(const Interface& interface, int rank);
-std::unique_ptr<Transport> open_ucx_transport(const Interface& interface, int rank);
+// Each is defined in its transport's own file. `sockets` listen at the port that `own` gives.
+std::unique_ptr<Transport> open_tcp_transport(std::vector<Fd> sockets, const Contact& own,
+                                              const Token& key, int rank);
+// Takes the data of collectives and transfers, leaves the rest to `tcp`, and completes `own`. Both
+// throw `unsupported` if UCX is missing.
+std::unique_ptr<Transport> open_ucx_transport(std::unique_ptr<Transport> tcp,
+                                              const Interface& interface, Contact& own, int rank);
 std::string ucx_name();
 
 // ",device:port" for each active RDMA port of this host.

@@ -3,9 +3,12 @@
 
 #include <dlfcn.h>
 #include <sys/eventfd.h>
+#include <sys/resource.h>
 #include <ucm/api/ucm.h>
+#include <ucs/debug/log_def.h>
 
 #include <csignal>
+#include <cstdio>
 #include <filesystem>
 #include <map>
 #include <vector>
@@ -123,6 +126,22 @@ class SignalsBeforeUcx {
   stack_t stack_{};
 };
 
+thread_local std::string* scope_error = nullptr;
+std::atomic<bool> keeps_ucx_log{false};
+
+[[gnu::format(printf, 6, 0)]] ucs_log_func_rc_t on_ucx_log(
+    const char* /*file*/, unsigned /*line*/, const char* /*function*/, ucs_log_level_t level,
+    const ucs_log_component_config_t* /*component*/, const char* format,
+    va_list arguments) noexcept {
+  if (scope_error == nullptr || level == UCS_LOG_LEVEL_FATAL) return UCS_LOG_FUNC_RC_CONTINUE;
+  if (level == UCS_LOG_LEVEL_ERROR && scope_error->empty()) {
+    std::array<char, 400> line{};
+    std::vsnprintf(line.data(), line.size(), format, arguments);
+    caught([&] { *scope_error = line.data(); });
+  }
+  return keeps_ucx_log ? UCS_LOG_FUNC_RC_CONTINUE : UCS_LOG_FUNC_RC_STOP;
+}
+
 Ucx load_ucx() {
   require_room_for_ucx();
   const bool is_first_user = !is_ucx_loaded();
@@ -143,8 +162,10 @@ Ucx load_ucx() {
 #define UNISONO_LOAD(name) library.find(functions.name, #name);
   UNISONO_UCX_FUNCTIONS(UNISONO_LOAD)
 #undef UNISONO_LOAD
-  functions.has_hooks = install_ucx_hooks(
-      library, site_setting(functions, "LOG_LEVEL") || site_setting(functions, "LOG_FILE"));
+  keeps_ucx_log = site_setting(functions, "LOG_LEVEL") || site_setting(functions, "LOG_FILE");
+  decltype(&ucs_log_push_handler) push_handler = nullptr;
+  library.find(push_handler, "ucs_log_push_handler");
+  push_handler(on_ucx_log);
   return functions;
 }
 
@@ -169,7 +190,13 @@ void configure(ucp_config_t* config, const Interface& interface) {
                 value.c_str());
   };
   const std::string rdma = active_rdma_ports();
-  set("", "NET_DEVICES", interface.name + rdma);
+  if (site_setting(ucx(), "TLS")) {
+    set("", "NET_DEVICES", interface.name + rdma);
+  } else if (rdma.empty()) {
+    throw Error(Code::unsupported,
+                "UNISONO_TRANSPORT is ucx, but this host has no active RDMA port. Unset it, or set "
+                "UCX_TLS to let UCX use something else");
+  }
   // Over TCP, UCX's rendezvous protocol saves no copy, and costs a round trip.
   // Over RDMA, messages must stay below both limits, because their memory is not registered. UCX
   // would register it each time, and some versions crash if such a rendezvous loses its peer.
@@ -182,8 +209,8 @@ void configure(ucp_config_t* config, const Interface& interface) {
   if (rdma.empty()) set("TCP_", "KEEPIDLE", "inf");
   // A registration cache would install UCX's memory hooks. Unisono registers its buffers once.
   set("", "RCACHE_ENABLE", "n");
-  // Containers on one machine would otherwise be taken to share memory.
-  set("", "TLS", "^sm");
+  // Containers on one machine would otherwise be taken to share memory. UCX's TCP lets anyone in.
+  set("", "TLS", "^sm,tcp");
   set("TCP_", "AF_PRIO", interface.is_ipv6() ? "inet6" : "inet");
   // Newer versions of UCX skip bridge interfaces unless told otherwise. Older versions do not know
   // the setting, so an error is ignored.
@@ -205,13 +232,14 @@ const Ucx& ucx() {
   return functions;
 }
 
+UcxScope::UcxScope(std::string& logged_error) : outer_(std::exchange(scope_error, &logged_error)) {}
+
+UcxScope::~UcxScope() { scope_error = outer_; }
+
 void check_ucx(ucs_status_t status, const char* function) {
   if (status == UCS_OK) return;
-  const UcxMonitor* monitor = UcxScope::current();
-  if (monitor != nullptr && monitor->is_short()) throw monitor->shortage();
-  if (status == UCS_ERR_NO_MEMORY) throw shortage_error(ENOMEM);
-  const std::string logged = monitor != nullptr ? monitor->logged_error() : "";
-  throw Error(Code::system,
+  const std::string logged = scope_error != nullptr ? *scope_error : "";
+  throw Error(status == UCS_ERR_NO_MEMORY ? Code::out_of_memory : Code::system,
               fmt::format("{}: {}. {}", function, ucx().ucs_status_string(status),
                           logged.empty() ? "UCX_LOG_LEVEL=diag shows why" : "UCX says: " + logged));
 }
@@ -224,19 +252,6 @@ void require_room_for_ucx() {
     if (!descriptor) throw shortage_error();
   }
   if (caught([] { Mapping(Fd(), kBytes); })) throw shortage_error(ENOMEM);
-}
-
-void require_ucx_listener(const UcxMonitor& monitor) {
-  if (!active_rdma_ports().empty() || site_setting(ucx(), "NET_DEVICES") ||
-      site_setting(ucx(), "TLS"))
-    return;
-  const Interface& interface = monitor.interface();
-  if (ucx().has_hooks ? monitor.has_listener() : interface.is_first_address) return;
-  throw Error(
-      Code::system,
-      fmt::format("UCX cannot use this host's interface {}. Set UNISONO_INTERFACE to another "
-                  "interface, or to its first address. /sys/class/net must list it",
-                  interface.to_string()));
 }
 
 std::shared_ptr<ucp_context> context_for(const Interface& interface) {

@@ -5,7 +5,7 @@
 
 #include <memory>
 
-#include "multihost/transport/ucx_hooks.hpp"
+#include "net/interface.hpp"
 
 // clang-format off
 #define UNISONO_UCX_FUNCTIONS(X) \
@@ -32,7 +32,20 @@ struct Ucx {
   unsigned major;
   unsigned minor;
   void (*fill_options)();  // ucs_config_parser_fill_opts, whose type depends on the version
-  bool has_hooks;          // what install_ucx_hooks() returned
+};
+
+// Marks the calls to UCX that this thread makes for Unisono. UCX gives the reason for a failure only
+// in its log, which by default goes to the program's stdout. Within a scope, the log's first error
+// goes to `logged_error` instead. UCX is as it was for any other user in the process.
+class UcxScope {
+ public:
+  explicit UcxScope(std::string& logged_error);
+  UcxScope(const UcxScope&) = delete;
+  UcxScope& operator=(const UcxScope&) = delete;
+  ~UcxScope();
+
+ private:
+  std::string* outer_;
 };
 
 // Loads UCX at first use. Throws `unsupported` if that fails, and tries again at the next call.
@@ -44,11 +57,8 @@ void check_ucx(ucs_status_t status, const char* function);
 // out while it starts, it skips devices and ucx.conf without an error, or aborts.
 void require_room_for_ucx();
 
-// Throws if a new worker has no TCP listener on its interface, although it has no other way to
-// reach a peer. UCX reports that only when it connects, as the peer's fault.
-void require_ucx_listener(const UcxMonitor& monitor);
-
-// The process's context for TCP on `interface`, and for any RDMA device. Call it inside a UcxScope.
+// The process's context for the RDMA devices. It uses TCP, on `interface`, only if the site's
+// settings say so. Call it inside a UcxScope.
 std::shared_ptr<ucp_context> context_for(const Interface& interface);
 
 }  // namespace unisono::internal

@@ -1,5 +1,6 @@
 // The Transport over UCX: one worker per rank. Bulk data is tagged with its route, and all messages
-// share one tag.
+// share one tag. Control and witness traffic stays on TCP, where both ends have proved themselves,
+// and where a rank can still tell the others that UCX has failed it.
 //
 // UCX cannot take back a buffer that it has been given, and pins each one for RDMA. So bulk data
 // outside the registered range goes through buffers of the transport's own. A send's completion is
@@ -8,6 +9,8 @@
 // Messages are not UCX active messages, because those start with a handshake between endpoints, and
 // UCX 1.13 aborts the process if a peer dies during the handshake. Eager tagged messages over TCP
 // need no handshake.
+#include <sys/epoll.h>
+
 #include <algorithm>
 #include <array>
 #include <cstring>
@@ -27,10 +30,13 @@
 namespace unisono::internal {
 namespace {
 
-constexpr ucp_tag_t kMessageTag = 0;
+// Each tag starts with a random number of its receiver's, which is new for each group. UCX would
+// otherwise deliver what was meant for a rank that has gone to whoever has its address now.
+ucp_tag_t message_tag(const Token& receiver) { return decode<ucp_tag_t>(encode(receiver)) << 18; }
 
-ucp_tag_t bulk_tag(int sender, Traffic traffic) {
-  return (static_cast<ucp_tag_t>(traffic) << 32) + sender;
+ucp_tag_t bulk_tag(const Token& receiver, int sender, Traffic traffic) {
+  static_assert(kMaxRanks <= 1 << 16);
+  return message_tag(receiver) + (static_cast<ucp_tag_t>(traffic) << 16) + sender;
 }
 
 // Bulk data travels in pieces, of which each direction of a route has a few in flight.
@@ -62,10 +68,10 @@ void leak_worker(std::initializer_list<std::shared_ptr<void>> parts) {
 
 class UcxTransport final : public Transport {
  public:
-  UcxTransport(const Interface& interface, int rank)
-      : monitor_(std::make_shared<UcxMonitor>(interface)), rank_(rank) {
+  UcxTransport(std::unique_ptr<Transport> tcp, const Interface& interface, Contact& own, int rank)
+      : tcp_(std::move(tcp)), id_(own.id), rank_(rank) {
     require_room_for_ucx();
-    const UcxScope scope(*monitor_);
+    const UcxScope scope(logged_error_);
     context_ = context_for(interface);
     ucp_worker_params_t wanted{};
     wanted.field_mask = UCP_WORKER_PARAM_FIELD_THREAD_MODE;
@@ -73,15 +79,25 @@ class UcxTransport final : public Transport {
     ucp_worker_h worker = nullptr;
     UNISONO_UCX(ucp_worker_create, context_.get(), &wanted, &worker);
     worker_.reset(worker, ucx().ucp_worker_destroy);
-    UNISONO_UCX(ucp_worker_get_efd, worker, &events_);
-    require_ucx_listener(*monitor_);
-    monitor_->clear();
+    int worker_events = -1;
+    UNISONO_UCX(ucp_worker_get_efd, worker, &worker_events);
+    for (const int source : {worker_events, tcp_->arm()}) {
+      epoll_event event{EPOLLIN, {}};
+      if (epoll_ctl(events_.get(), EPOLL_CTL_ADD, source, &event) != 0)
+        throw os_error("cannot watch UCX");
+    }
+    ucp_address_t* bytes = nullptr;
+    size_t length = 0;
+    UNISONO_UCX(ucp_worker_get_address, worker, &bytes, &length);
+    own.ucx_address.assign(reinterpret_cast<const char*>(bytes), length);
+    ucx().ucp_worker_release_address(worker, bytes);
+    logged_error_.clear();
   }
 
   // UCX 1.13 aborts the process if a worker is destroyed while a peer's connection request is still
   // unanswered. So a worker that does not become idle is leaked, and never driven again.
   ~UcxTransport() override {
-    const UcxScope scope(*monitor_);
+    const UcxScope scope(logged_error_);
     bool is_quiescent = false;
     caught([&] {
       for (const auto& [route, flow] : flows_) {
@@ -94,7 +110,7 @@ class UcxTransport final : public Transport {
       if (is_quiescent) discard_late_messages();
     });
     if (is_quiescent) free_requests();
-    if (!is_quiescent) caught([&] { leak_worker({worker_, context_, monitor_, buffers_}); });
+    if (!is_quiescent) caught([&] { leak_worker({worker_, context_, buffers_}); });
     worker_.reset();
     if (registered_.handle != nullptr) ucx().ucp_mem_unmap(context_.get(), registered_.handle);
     for (const OwnBuffer& buffer : *buffers_) {
@@ -103,25 +119,18 @@ class UcxTransport final : public Transport {
     context_.reset();
   }
 
-  std::string address() const override {
-    const UcxScope scope(*monitor_);
-    ucp_address_t* bytes = nullptr;
-    size_t length = 0;
-    UNISONO_UCX(ucp_worker_get_address, worker_.get(), &bytes, &length);
-    std::string text(reinterpret_cast<const char*>(bytes), length);
-    ucx().ucp_worker_release_address(worker_.get(), bytes);
-    return text;
-  }
+  std::string describe() const override { return ucx_name() + " and " + tcp_->describe(); }
 
-  void set_rank(int rank) override { rank_ = rank; }
+  void set_rank(int rank) override { tcp_->set_rank(rank_ = rank); }
 
-  void add_peer(int rank, std::string address) override {
-    addresses_.resize(std::max<size_t>(addresses_.size(), rank + 1));
-    addresses_[rank] = std::move(address);
+  void add_peer(int rank, const std::string& contact) override {
+    tcp_->add_peer(rank, contact);
+    contacts_.resize(std::max<size_t>(contacts_.size(), rank + 1));
+    contacts_[rank] = Contact::from_wire(contact);
   }
 
   void register_memory(Bytes memory) override {
-    const UcxScope scope(*monitor_);
+    const UcxScope scope(logged_error_);
     registered_ = register_region(memory);
   }
 
@@ -150,59 +159,68 @@ class UcxTransport final : public Transport {
     return {sent, delivered, flow.in.done};
   }
 
-  std::vector<int> known_peers() const override {
-    std::vector<int> ranks;
-    for (const auto& [rank, peer] : peers_) {
-      if (!peer.is_lost && rank >= 0 && std::cmp_less(rank, addresses_.size()))
-        ranks.push_back(rank);
-    }
-    return ranks;
+  void expect_route(Route route) override {
+    if (route.traffic < Traffic::transfers) tcp_->expect_route(route);
+  }
+  void let_peer_dial(Route route) override { tcp_->let_peer_dial(route); }
+
+  // Data counts as delivered only once its receiver has confirmed it, so that has no backlog.
+  Backlog backlog(std::optional<Route> only) override {
+    Backlog total = tcp_->backlog(only);
+    total.notices += only || has_sent_all() ? 0 : sending_.size();
+    return total;
   }
 
+  Motion motion() override {
+    Motion total = tcp_->motion();
+    for (const auto& [route, flow] : flows_) {
+      if (route.traffic == Traffic::collectives) total.of_collectives += flow.in.done + flow.out.done;
+    }
+    return total;
+  }
+
+  void say_goodbye() override { tcp_->say_goodbye(); }
+
   std::optional<int> unreported_lost_peer() const override {
-    return lost_.empty() ? std::nullopt : std::optional(lost_[0]);
+    return lost_.empty() ? tcp_->unreported_lost_peer() : lost_[0];
   }
 
   Mark send_message(Route to, ConstBytes head, ConstBytes body) override {
-    const UcxScope scope(*monitor_);
+    if (to.traffic < Traffic::transfers) return tcp_->send_message(to, head, body);
+    const UcxScope scope(logged_error_);
     send_sequenced(to, SequenceHeader::Kind::message, head, body);
-    if (to.traffic == Traffic::control) return 0;
     Flow& flow = flows_[to];
     flow.unacked_messages.push_back(flow.out.posted);
     return ++flow.out.posted;
   }
 
-  bool has_sent_all(Traffic /*traffic*/) override {
-    std::erase_if(sending_, [&](Request& request) {
-      poll_request(request.handle, request.peer);
-      return request.handle == nullptr;
-    });
-    return sending_.empty();
-  }
-
   bool progress(Listener* listener) override {
-    const UcxScope scope(*monitor_);
+    const UcxScope scope(logged_error_);
     bool moved = ucx().ucp_worker_progress(worker_.get()) != 0;
-    if (!sending_.empty()) has_sent_all(Traffic::control);
+    // Looking at TCP costs a system call, which RDMA is there to save.
+    constexpr unsigned kPassesPerTcp = 32;
+    if (passes_++ % kPassesPerTcp == 0) moved |= tcp_->progress(listener);
+    has_sent_all();
     receive_messages(moved);
     std::erase_if(busy_, [&](Route route) {
       Flow& flow = flows_[route];
       moved |= advance(route, flow);
       return flow.in.is_idle() && flow.out.is_idle();
     });
-    if (monitor_->is_short() && !std::exchange(has_reported_shortage_, true))
-      throw monitor_->shortage();
+    check_ucx(std::exchange(own_fault_, UCS_OK), "a transfer");
     if (listener == nullptr) return moved;
     moved |= !received_.empty() || !lost_.empty();
     for (; !received_.empty(); received_.pop_front())
       listener->on_message(received_.front().first, received_.front().second);
-    for (const int rank : std::exchange(lost_, {})) listener->on_peer_lost(rank);
+    for (const int rank : std::exchange(lost_, {}))
+      listener->on_end({rank, Traffic::transfers}, Ending::broken);
     return moved;
   }
 
   int arm() override {
-    const UcxScope scope(*monitor_);
-    return ucx().ucp_worker_arm(worker_.get()) == UCS_OK ? events_ : -1;
+    const UcxScope scope(logged_error_);
+    passes_ = 0;
+    return tcp_->arm() >= 0 && ucx().ucp_worker_arm(worker_.get()) == UCS_OK ? events_.get() : -1;
   }
 
  private:
@@ -286,7 +304,7 @@ class UcxTransport final : public Transport {
   }
 
   Mark post(Route route, Direction Flow::* way, Bytes data) {
-    const UcxScope scope(*monitor_);
+    const UcxScope scope(logged_error_);
     Flow& flow = flows_[route];
     const Mark end = (flow.*way).posted += data.size();
     (flow.*way).waiting.emplace_back(data, end);
@@ -338,13 +356,13 @@ class UcxTransport final : public Transport {
     const ucp_request_param_t how = parameters_for(piece);
     if (ucp_ep_h endpoint = endpoint_of(to.peer))
       piece.handle = ucx().ucp_tag_send_nbx(endpoint, start_of(piece), piece.data.size(),
-                                            bulk_tag(rank_, to.traffic), &how);
+                                            bulk_tag(contacts_[to.peer].id, rank_, to.traffic), &how);
   }
 
   void start_receive(Route from, Piece& piece) {
     const ucp_request_param_t how = parameters_for(piece);
     piece.handle = ucx().ucp_tag_recv_nbx(worker_.get(), start_of(piece), piece.data.size(),
-                                          bulk_tag(from.peer, from.traffic), ~ucp_tag_t{0}, &how);
+                                          bulk_tag(id_, from.peer, from.traffic), ~ucp_tag_t{0}, &how);
   }
 
   // A send that has failed counts as sent: the peer may have taken the data and ended.
@@ -365,6 +383,14 @@ class UcxTransport final : public Transport {
 
   // ---- Shutting down.
 
+  bool has_sent_all() {
+    std::erase_if(sending_, [&](Request& request) {
+      poll_request(request.handle, request.peer);
+      return request.handle == nullptr;
+    });
+    return sending_.empty();
+  }
+
   void free_requests() {
     const auto release = [](const auto& requests) {
       for (const auto& request : requests) {
@@ -381,7 +407,7 @@ class UcxTransport final : public Transport {
     const ucp_request_param_t plain{};
     for (const Deadline deadline(Millis(200)); !deadline.expired();) {
       void* flush = ucx().ucp_worker_flush_nbx(worker_.get(), &plain);
-      if (flush == nullptr && has_sent_all(Traffic::control)) return true;
+      if (flush == nullptr && has_sent_all()) return true;
       for (Backoff backoff; !deadline.expired();) {
         const bool moved = ucx().ucp_worker_progress(worker_.get()) != 0;
         if (!UCS_PTR_IS_PTR(flush) || ucx().ucp_request_check_status(flush) != UCS_INPROGRESS)
@@ -404,14 +430,14 @@ class UcxTransport final : public Transport {
     }
   }
 
-  // Peers that leave at the same time say so, and UCX would print a warning for each such message
-  // that is never received. A long message is left, because receiving it could need the peer.
+  // UCX would print a warning for each acknowledgement that comes too late to be received.
+  // A long message is left, because receiving it could need the peer.
   void discard_late_messages() {
     const ucp_request_param_t how = host_parameters();
     std::array<std::byte, 256> ignored;
     ucp_tag_recv_info_t found{};
     const auto probe = [&](int remove) {
-      return ucx().ucp_tag_probe_nb(worker_.get(), kMessageTag, ~ucp_tag_t{0}, remove, &found);
+      return ucx().ucp_tag_probe_nb(worker_.get(), message_tag(id_), ~ucp_tag_t{0}, remove, &found);
     };
     while (probe(0) != nullptr && found.length <= ignored.size()) {
       void* request =
@@ -433,14 +459,14 @@ class UcxTransport final : public Transport {
       request.message.insert(request.message.end(), part.begin(), part.end());
     const ucp_request_param_t how = host_parameters();
     request.handle = ucx().ucp_tag_send_nbx(endpoint, request.message.data(),
-                                            request.message.size(), kMessageTag, &how);
+                                            request.message.size(), message_tag(contacts_[to.peer].id), &how);
   }
 
   void receive_messages(bool& moved) {
     const ucp_request_param_t how = host_parameters();
     ucp_tag_recv_info_t found{};
     while (ucp_tag_message_h probed =
-               ucx().ucp_tag_probe_nb(worker_.get(), kMessageTag, ~ucp_tag_t{0}, 1, &found)) {
+               ucx().ucp_tag_probe_nb(worker_.get(), message_tag(id_), ~ucp_tag_t{0}, 1, &found)) {
       Request& request = arriving_.emplace_back(
           Request{.handle = nullptr, .peer = -1, .message = MessageBytes(found.length)});
       request.handle = ucx().ucp_tag_msg_recv_nbx(worker_.get(), request.message.data(),
@@ -452,7 +478,7 @@ class UcxTransport final : public Transport {
                                              : UCS_PTR_RAW_STATUS(request.handle);
       if (status == UCS_INPROGRESS) return false;
       if (is_request) ucx().ucp_request_free(request.handle);
-      if (status == UCS_ERR_NO_MEMORY) monitor_->note_shortage(ENOMEM);
+      if (status == UCS_ERR_NO_MEMORY) own_fault_ = status;
       if (status == UCS_OK && request.message.size() >= sizeof(SequenceHeader))
         take_in_order(request.message);
       moved = true;
@@ -475,7 +501,7 @@ class UcxTransport final : public Transport {
     const Route from{sequence.from, sequence.traffic};
     if (sequence.kind == Kind::message) {
       received_.emplace_back(from, MessageBytes(bytes.begin(), bytes.end()));
-      if (from.traffic != Traffic::control) send_sequenced(from, Kind::message_ack);
+      send_sequenced(from, Kind::message_ack);
       return;
     }
     Flow& flow = flows_[from];
@@ -488,13 +514,12 @@ class UcxTransport final : public Transport {
   static void on_error(void* peer, ucp_ep_h /*endpoint*/, ucs_status_t status) {
     UcxTransport& transport = *static_cast<Peer*>(peer)->transport;
     if (caught([&] { transport.mark_lost(static_cast<Peer*>(peer)->rank, status); }))
-      transport.monitor_->note_shortage(ENOMEM);
+      transport.own_fault_ = UCS_ERR_NO_MEMORY;
   }
 
-  // Once this process has run short, a broken connection proves nothing about the peer.
   void mark_lost(int rank, ucs_status_t status) {
-    if (status == UCS_ERR_NO_MEMORY) monitor_->note_shortage(ENOMEM);
-    if (!std::exchange(peers_[rank].is_lost, true) && !monitor_->is_short()) lost_.push_back(rank);
+    if (std::exchange(peers_[rank].is_lost, true)) return;
+    status == UCS_ERR_NO_MEMORY ? void(own_fault_ = status) : lost_.push_back(rank);
   }
 
   // Creates the endpoint at first use. Returns null if `rank` is lost.
@@ -506,15 +531,15 @@ class UcxTransport final : public Transport {
       ucp_ep_params_t wanted{};
       wanted.field_mask = UCP_EP_PARAM_FIELD_REMOTE_ADDRESS | UCP_EP_PARAM_FIELD_ERR_HANDLING_MODE |
                           UCP_EP_PARAM_FIELD_ERR_HANDLER;
-      wanted.address = reinterpret_cast<const ucp_address_t*>(addresses_.at(rank).data());
+      wanted.address = reinterpret_cast<const ucp_address_t*>(contacts_.at(rank).ucx_address.data());
       wanted.err_mode = UCP_ERR_HANDLING_MODE_PEER;
       wanted.err_handler = {on_error, &peer};
-      const auto create = [&] {
-        return ucx().ucp_ep_create(worker_.get(), &wanted, &peer.endpoint);
-      };
-      ucs_status_t status = create();
-      if (status != UCS_OK && monitor_->make_room()) status = create();
-      if (status != UCS_OK) mark_lost(rank, status);
+      // Nothing has been sent yet, so a failure says nothing about the peer.
+      const ucs_status_t status = ucx().ucp_ep_create(worker_.get(), &wanted, &peer.endpoint);
+      peer.is_lost = status != UCS_OK;
+      if (peer.is_lost) own_fault_ = status;
+      // UCX cannot tell a peer that leaves from one that dies. A goodbye over TCP can.
+      tcp_->expect_route({rank, Traffic::control});
     }
     return peer.is_lost ? nullptr : peer.endpoint;
   }
@@ -539,15 +564,18 @@ class UcxTransport final : public Transport {
     return status == UCS_OK;
   }
 
-  std::shared_ptr<UcxMonitor> monitor_;
+  std::unique_ptr<Transport> tcp_;
+  Token id_;
+  std::string logged_error_;
   std::shared_ptr<ucp_context> context_;
   std::shared_ptr<ucp_worker> worker_;
   int rank_;
-  int events_ = -1;
+  Fd events_{epoll_create1(EPOLL_CLOEXEC)};
+  unsigned passes_ = 0;
   Region registered_;
   std::shared_ptr<std::deque<OwnBuffer>> buffers_ = std::make_shared<std::deque<OwnBuffer>>();
   std::vector<OwnBuffer*> free_buffers_;
-  std::vector<std::string> addresses_;
+  std::vector<Contact> contacts_;
   std::map<int, Peer> peers_;
   std::map<Route, Flow> flows_;
   std::set<Route> busy_;
@@ -555,15 +583,16 @@ class UcxTransport final : public Transport {
   std::deque<Request> arriving_;
   std::deque<std::pair<Route, MessageBytes>> received_;
   std::vector<int> lost_;
-  bool has_reported_shortage_ = false;
+  ucs_status_t own_fault_ = UCS_OK;
 };
 
 }  // namespace
 
 std::string ucx_name() { return fmt::format("UCX {}.{}", ucx().major, ucx().minor); }
 
-std::unique_ptr<Transport> open_ucx_transport(const Interface& interface, int rank) {
-  return std::make_unique<UcxTransport>(interface, rank);
+std::unique_ptr<Transport> open_ucx_transport(std::unique_ptr<Transport> tcp,
+                                              const Interface& interface, Contact& own, int rank) {
+  return std::make_unique<UcxTransport>(std::move(tcp), interface, own, rank);
 }
 
 }  // namespace unisono::internal
