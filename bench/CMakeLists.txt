@@ -26,4 +26,6 @@ target_link_libraries(unisono_lists PRIVATE unisono::unisono)
 unisono_add_executable(unisono_kernels kernels.cc)
 target_link_libraries(unisono_kernels PRIVATE unisono_objects)
 
-unisono_add_executable(unisono_delay_link delay_link.cc)
+# bench/hosts builds this too.
+add_library(unisono_delay_link OBJECT delay_link.cc)
+unisono_configure(unisono_delay_link)

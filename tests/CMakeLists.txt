@@ -55,6 +55,11 @@ if(NOT UNISONO_SANITIZE)
   unisono_add_script(docs)
   unisono_add_script(skips)
 
+  # scripts/test-rdma runs this.
+  unisono_add_executable(unisono_rdma_tests multihost/over_rdma.cc)
+  target_compile_options(unisono_rdma_tests PRIVATE -O0)
+  target_link_libraries(unisono_rdma_tests PRIVATE unisono_test_support unisono_objects)
+
   # scripts/fuzz builds this with clang. Here it gets our warnings, and the linter.
   add_library(unisono_fuzz_targets OBJECT fuzz/targets.cc)
   unisono_configure(unisono_fuzz_targets)

@@ -28,7 +28,9 @@ int show_info(bool as_json) {
     network += fmt::format(" only: {}", obstacle->what());
   const std::string ports = active_rdma_ports();
   if (!ports.empty() && Transport::preferred() != TransportKind::ucx) {
-    network += fmt::format(". RDMA ({}) is not being used: on a network that you trust, set UNISONO_TRANSPORT=ucx", ports.substr(1));
+    network += fmt::format(
+        ". RDMA ({}) is not being used: on a network that you trust, set UNISONO_TRANSPORT=ucx",
+        ports.substr(1));
   }
   std::string pmix;
   if (const auto obstacle = caught([&] { pmix = pmix_version(); })) pmix = obstacle->what();

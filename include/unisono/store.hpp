@@ -56,12 +56,12 @@ UNISONO_API std::shared_ptr<Store> tcp_store(std::string_view address, std::stri
 /// the same time each need their own prefix. A null `store` is `invalid_argument`.
 UNISONO_API std::shared_ptr<Store> prefixed_store(std::shared_ptr<Store> store, std::string prefix);
 
-/// Serves a store over TCP from a thread of its own, for as long as it lives. A client must prove that
-/// it knows the token, which never travels. Its const methods are thread-safe.
+/// Serves a store over TCP from a thread of its own, for as long as it lives. A client must prove
+/// that it knows the token, which never travels. Its const methods are thread-safe.
 class UNISONO_API TcpStoreServer {
  public:
-  /// "[::]:port" stands for every address, of both families. Port 0 picks a free port, and an empty token a random one. Throws `system` if it cannot
-  /// listen.
+  /// "[::]:port" stands for every address, of both families. Port 0 picks a free port, and an empty
+  /// token a random one. Throws `system` if it cannot listen.
   explicit TcpStoreServer(std::string_view address = "127.0.0.1:0", std::string token = "");
   TcpStoreServer(const TcpStoreServer&) = delete;
   TcpStoreServer& operator=(const TcpStoreServer&) = delete;

@@ -60,9 +60,11 @@ Rendezvous rendezvous_by_id(std::string name, std::function<CliqueId(const Optio
     }
     if (answer->error) throw Error(*answer->error);
     Attempt attempt = start_attempt(rank, size, options);
-    if (!store || !root_addresses_in(*answer->id).empty()) return connect_by_id(*answer->id, attempt);
+    if (!store || !root_addresses_in(*answer->id).empty())
+      return connect_by_id(*answer->id, attempt);
     const std::string prefix = to_hex(token_in(*answer->id).name) + '/';
-    return connect_through_store(*prefixed_store(store, prefix), JobKey::of(*answer->id, store.get()), attempt);
+    return connect_through_store(*prefixed_store(store, prefix),
+                                 JobKey::of(*answer->id, store.get()), attempt);
   };
   return {std::move(name), connect};
 }

@@ -2,8 +2,9 @@
 // does. The members' own part is a series of steps on the old communicator.
 //
 // If a rank is lost in the last of those, some members may go on in the new group and some in the
-// old. Each of them stays in the electorate of the group that it turns away from, so only one of the
-// two can win a shrink. A newcomer counts only once it knows that all members have chosen its group.
+// old. Each of them stays in the electorate of the group that it turns away from, so only one of
+// the two can win a shrink. A newcomer counts only once it knows that all members have chosen its
+// group.
 #include <set>
 
 #include <unisono/connect.hpp>
@@ -40,7 +41,8 @@ Communicator form_grown(const std::shared_ptr<Store>& store, const Invitation& i
   watchful.interrupted = [&] { return is_futile() || is_interrupted(options); };
   attempt.wait = SupervisedWait(invitation.rank, time_to_form(options), watchful);
   const std::string prefix = fmt::format("unisono/grow/{}/", to_hex(invitation.id));
-  std::unique_ptr<Backend> host = connect_through_store(*prefixed_store(store, prefix), JobKey::of(*store), attempt);
+  std::unique_ptr<Backend> host =
+      connect_through_store(*prefixed_store(store, prefix), JobKey::of(*store), attempt);
   return Access::communicator(
       build(find_backend(registry(), invitation.backend), std::move(host), options),
       attempt.options);

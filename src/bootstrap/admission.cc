@@ -54,7 +54,8 @@ class Newcomer {
   std::optional<Invitation> step() {
     if (next_request_.expired()) ask();
     const Deadline wait(next_request_.left(kLongestPause));
-    const std::optional<std::string> message = store_.get(message_key(own_), wait.left(kLongestPause));
+    const std::optional<std::string> message =
+        store_.get(message_key(own_), wait.left(kLongestPause));
     if (!message) {
       // A store of the user's own may not wait.
       std::this_thread::sleep_for(wait.left(Millis(2)));
@@ -128,7 +129,8 @@ void Admission::take_requests() {
     ++requests;
   }
   if (2 * requests > slots)
-    store_.set(join_key("slots"), encode(std::max<size_t>(4 * slots, 2UL * at_least_)), kTimeToStore);
+    store_.set(join_key("slots"), encode(std::max<size_t>(4 * slots, 2UL * at_least_)),
+               kTimeToStore);
 }
 
 bool Admission::poll() {

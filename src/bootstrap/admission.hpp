@@ -9,7 +9,8 @@
 // 4. Once it has enough newcomers, rank 0 sends each an Invitation.
 //
 // A request that is overwritten, or an offer that leads nowhere, only makes the newcomer ask again.
-// Each message to a newcomer has a key of its own, so that the newcomer can wait for it in the store.
+// Each message to a newcomer has a key of its own, so that the newcomer can wait for it in the
+// store.
 #pragma once
 
 #include <map>

@@ -91,7 +91,9 @@ inline Frame frame_of(BootstrapMessage message, std::string body = {}) {
 }
 
 inline Error died_in_set_up(int rank) {
-  return {Code::peer_lost, fmt::format("connect: rank {} died or exited, or its connection broke", rank), {rank}};
+  return {Code::peer_lost,
+          fmt::format("connect: rank {} died or exited, or its connection broke", rank),
+          {rank}};
 }
 
 inline constexpr size_t kMaxBootstrapBytes = 1 << 20;

@@ -65,8 +65,7 @@ CliqueId internal::derive_id(const std::string& job, const std::string& secret) 
 }
 
 CliqueId CliqueId::create() {
-  return internal::Offer::is_named() ? create_across_hosts()
-                                         : id_of(internal::JoinToken::create());
+  return internal::Offer::is_named() ? create_across_hosts() : id_of(internal::JoinToken::create());
 }
 
 CliqueId CliqueId::create_across_hosts() {

@@ -6,7 +6,8 @@
 //    contacts.
 // 3. Each rank joins its segment. The table goes down a binary tree of leaders, over the transport.
 //    So the root sends it at most twice, and an interface that does not work shows here.
-// 4. Each leader shares the table with its host, and each rank starts its Network, and connects to its
+// 4. Each leader shares the table with its host, and each rank starts its Network, and connects to
+// its
 //    witnesses.
 #include "bootstrap/form_group.hpp"
 
@@ -42,14 +43,19 @@ struct Assignment {
   uint64_t table_bytes;
 };
 
-constexpr const char* kOutOfReach = "it may be out of reach. Check for a firewall, or set UNISONO_INTERFACE";
+constexpr const char* kOutOfReach =
+    "it may be out of reach. Check for a firewall, or set UNISONO_INTERFACE";
 
 constexpr auto kNoAnswers = [](const Texts& reports) { return Texts(reports.size()); };
 
 class GroupForming {
  public:
   GroupForming(Attempt& attempt, Bootstrap& bootstrap, const JobKey& key, const CliqueId& root)
-      : attempt_(attempt), bootstrap_(bootstrap), key_(key), root_(root), position_{attempt.rank, attempt.size} {}
+      : attempt_(attempt),
+        bootstrap_(bootstrap),
+        key_(key),
+        root_(root),
+        position_{attempt.rank, attempt.size} {}
 
   std::unique_ptr<Backend> run() {
     if (attempt_.refusal) throw Error(*attempt_.refusal);
@@ -133,8 +139,8 @@ class GroupForming {
       for (const int rank : std::span(ranks).subspan(1))
         inboxes += encode(decode<Arrival>(reports[rank]).inbox);
       for (const int rank : ranks)
-        answers[rank] = bundle(
-            {listed, own.empty() ? "" : own[0].host, rank == ranks[0] ? inboxes : "", encode(transport)});
+        answers[rank] = bundle({listed, own.empty() ? "" : own[0].host,
+                                rank == ranks[0] ? inboxes : "", encode(transport)});
     }
     return answers;
   }
@@ -164,14 +170,15 @@ class GroupForming {
         std::move(report), [&](const Texts& reports) { return assign_segments(reports); }, ""));
   }
 
-  // Runs on the root. A rank may be reached at an address that it does not have, if NAT gave it that
-  // on a connection of this set-up.
+  // Runs on the root. A rank may be reached at an address that it does not have, if NAT gave it
+  // that on a connection of this set-up.
   Texts contacts_in(const Texts& reports) {
     std::vector<Contact> contacts;
     std::set<std::string> seen_for_root;
     for (int rank = 0; spans_hosts() && rank < attempt_.size; ++rank) {
       const Texts parts = unbundle(reports[rank].substr(sizeof(SegmentSpec)));
-      contacts.emplace_back(Contact::from_wire(parts.at(0))).add_ip(bootstrap_.seen_address_of(rank));
+      contacts.emplace_back(Contact::from_wire(parts.at(0)))
+          .add_ip(bootstrap_.seen_address_of(rank));
       seen_for_root.insert(parts.at(1));
     }
     Texts texts;
@@ -244,8 +251,7 @@ class GroupForming {
       if (events.fd >= 0) poll_for({&events, 1}, kBootstrapNap);
       if (const std::optional<int> lost = transport.unreported_lost_peer()) {
         throw Error(Code::peer_lost,
-                    fmt::format("connect: rank {} has died, or {}", *lost, kOutOfReach),
-                    {*lost});
+                    fmt::format("connect: rank {} has died, or {}", *lost, kOutOfReach), {*lost});
       }
       if (!next_check.expired()) continue;
       bootstrap_.check([&] { return Absence{"connect", {route.peer}, kOutOfReach}; });
@@ -294,7 +300,8 @@ class GroupForming {
 
 }  // namespace
 
-std::unique_ptr<Backend> form_group(Attempt& attempt, Bootstrap& bootstrap, const JobKey& key, const CliqueId& root) {
+std::unique_ptr<Backend> form_group(Attempt& attempt, Bootstrap& bootstrap, const JobKey& key,
+                                    const CliqueId& root) {
   // `forming` outlives give_up(), so that the others learn the cause before they see this rank go.
   GroupForming forming(attempt, bootstrap, key, root);
   try {

@@ -10,6 +10,7 @@
 namespace unisono::internal {
 
 // If one rank fails, all ranks throw its error.
-std::unique_ptr<Backend> form_group(Attempt& attempt, Bootstrap& bootstrap, const JobKey& key, const CliqueId& root);
+std::unique_ptr<Backend> form_group(Attempt& attempt, Bootstrap& bootstrap, const JobKey& key,
+                                    const CliqueId& root);
 
 }  // namespace unisono::internal

@@ -17,9 +17,9 @@ HostBackend::HostBackend(std::shared_ptr<Segment> segment, const GroupPosition& 
       window_(team_, [this](const Call& call) { run_step(call); }),
       mailbox_(member_) {}
 
-void HostBackend::connect_hosts(HostMap map, Endpoint endpoint,
-                                std::vector<std::string> contacts) {
-  network_ = std::make_unique<Network>(team_, std::move(map), std::move(endpoint), std::move(contacts));
+void HostBackend::connect_hosts(HostMap map, Endpoint endpoint, std::vector<std::string> contacts) {
+  network_ =
+      std::make_unique<Network>(team_, std::move(map), std::move(endpoint), std::move(contacts));
 }
 
 GroupPosition HostBackend::position_among(std::span<const int> parent_ranks) const {

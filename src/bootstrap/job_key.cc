@@ -36,7 +36,8 @@ std::string read_or_make_key_file() {
   const std::filesystem::path path = folder / "key";
   const Deadline deadline(Millis(5000));
   for (Backoff backoff; !deadline.expired(); backoff.pause()) {
-    if (const std::optional<std::string> text = read_whole_file(path, Store::max_key_bytes, /*must_be_own=*/true)) {
+    if (const std::optional<std::string> text =
+            read_whole_file(path, Store::max_key_bytes, /*must_be_own=*/true)) {
       if (trim(*text).empty()) reject("{} is empty", path.string());
       return std::string(trim(*text));
     }

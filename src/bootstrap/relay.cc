@@ -13,7 +13,8 @@ Token BootstrapRelay::socket_name(const JoinToken& root) {
   return digest("relay\n" + to_hex(root.name));
 }
 
-BootstrapRelay::BootstrapRelay(Fd socket, const Credentials& credentials, int rank, FrameStream& root)
+BootstrapRelay::BootstrapRelay(Fd socket, const Credentials& credentials, int rank,
+                               FrameStream& root)
     : rank_(rank), root_(root), listener_(*this, kMaxBootstrapBytes) {
   listener_.listen(std::move(socket), credentials);
 }

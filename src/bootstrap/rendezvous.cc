@@ -144,10 +144,14 @@ Joining join_remote_root(Attempt& attempt, const JobKey& key, const CliqueId& id
   const auto dial = [&] { connection = dialer.wait(kBootstrapNap); };
   for (const Deadline deadline(time_to_greet); !connection;) {
     // A rank with one descriptor left needs it to tell the others so.
-    if (caught(dial)) relay_socket = {}, dial();
+    if (caught(dial)) {
+      relay_socket = {};
+      dial();
+    }
     if (connection) break;
     if (dialer.has_failed()) return Joining::closed;
-    if (deadline.expired() || attempt.wait.deadline().has_expired() || is_interrupted(attempt.options))
+    if (deadline.expired() || attempt.wait.deadline().has_expired() ||
+        is_interrupted(attempt.options))
       return dialer.has_reached_a_listener() ? Joining::silent : Joining::closed;
   }
   client.emplace(attempt, std::move(*connection));
@@ -168,7 +172,9 @@ std::vector<Address> ways_to_root(const CliqueId& id, std::span<const Address> k
 
 // For every rank but 0: tries the latest id until a root takes this rank. It calls `needs_tcp` if
 // the id's Unix socket is not on this host, and the id has no TCP address.
-std::unique_ptr<Backend> join_root(Attempt& attempt, const JobKey& key, std::span<const Address> known, FunctionRef<std::optional<CliqueId>()> look_up,
+std::unique_ptr<Backend> join_root(Attempt& attempt, const JobKey& key,
+                                   std::span<const Address> known,
+                                   FunctionRef<std::optional<CliqueId>()> look_up,
                                    FunctionRef<void(const JoinToken&)> needs_tcp) {
   // A root may be slow to greet because its store is slow, so each try waits longer.
   Millis time_to_greet{1000};
@@ -188,7 +194,8 @@ std::unique_ptr<Backend> join_root(Attempt& attempt, const JobKey& key, std::spa
       outcome = client.emplace(attempt, dial_on_host(std::move(root.socket), key.on_host(*id)))
                     .join(getpid(), time_to_greet);
     } else if (root.is_refused && !addresses.empty()) {
-      outcome = join_remote_root(attempt, key, *id, {addresses, key.across_hosts(*id)}, time_to_greet, client);
+      outcome = join_remote_root(attempt, key, *id, {addresses, key.across_hosts(*id)},
+                                 time_to_greet, client);
       why = fmt::format(
           "it has not started, or nothing answers at {}. If that is the wrong "
           "interface, set UNISONO_INTERFACE",
@@ -229,7 +236,11 @@ std::unique_ptr<Backend> join_root(Attempt& attempt, const JobKey& key, std::spa
 class StoreRoot {
  public:
   StoreRoot(Store& store, const JobKey& key, Attempt& attempt)
-      : store_(store), key_(key), requests_(store, attempt), attempt_(attempt), root_(attempt, key.on_host(id_of(token_))) {}
+      : store_(store),
+        key_(key),
+        requests_(store, attempt),
+        attempt_(attempt),
+        root_(attempt, key.on_host(id_of(token_))) {}
 
   std::unique_ptr<Backend> form() {
     requests_.set(request_key(token_), "");
@@ -305,11 +316,13 @@ std::unique_ptr<Backend> join_through_store(Store& store, const JobKey& key, Att
   const auto request_tcp = [&](const JoinToken& root) {
     if (++misses[root.name] != 2) return;
     std::string own = "unknown";
-    caught([&] { own = Address{Offer::choose(known_addresses(store)).preferred.ip, 1}.to_string(); });
+    caught(
+        [&] { own = Address{Offer::choose(known_addresses(store)).preferred.ip, 1}.to_string(); });
     if (!requests.get(request_key(root)).value_or("").starts_with(kSecondRoot))
       requests.set(request_key(root), own);
   };
-  return join_root(attempt, key, known_addresses(store), [&] { return requests.get_id(kRootKey); }, request_tcp);
+  return join_root(
+      attempt, key, known_addresses(store), [&] { return requests.get_id(kRootKey); }, request_tcp);
 }
 
 }  // namespace
@@ -319,7 +332,8 @@ std::unique_ptr<Backend> connect_by_id(const CliqueId& id, Attempt& attempt) {
   const std::vector<Address> addresses = root_addresses_in(id);
   return with_own_refusal_first(attempt, [&] {
     if (addresses.empty()) check_fits_one_host(attempt.size);
-    if (attempt.rank != 0) return join_root(attempt, key, {}, [&] { return id; }, [](const JoinToken&) {});
+    if (attempt.rank != 0)
+      return join_root(attempt, key, {}, [&] { return id; }, [](const JoinToken&) {});
     BootstrapRoot root(attempt, key.on_host(id));
     if (!addresses.empty()) {
       std::vector<std::string> ips;
@@ -331,7 +345,8 @@ std::unique_ptr<Backend> connect_by_id(const CliqueId& id, Attempt& attempt) {
   });
 }
 
-std::unique_ptr<Backend> connect_through_store(Store& store, const JobKey& key, Attempt& attempt) try {
+std::unique_ptr<Backend> connect_through_store(Store& store, const JobKey& key,
+                                               Attempt& attempt) try {
   return with_own_refusal_first(attempt, [&] {
     return attempt.rank == 0 ? StoreRoot(store, key, attempt).form()
                              : join_through_store(store, key, attempt);

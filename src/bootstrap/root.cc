@@ -39,9 +39,7 @@ Millis time_to_stay(Code failure) {
 }  // namespace
 
 BootstrapRoot::BootstrapRoot(Attempt& attempt, const Credentials& credentials)
-    : attempt_(attempt),
-      listener_(*this, kMaxBootstrapBytes),
-      has_joined_(attempt.size) {
+    : attempt_(attempt), listener_(*this, kMaxBootstrapBytes), has_joined_(attempt.size) {
   // At most one for each rank's connection, and three more if the rank is a thread of this process.
   allow_descriptors(size_t{4} * attempt.size);
   Fd socket = listen_at(credentials.purpose);
@@ -56,7 +54,8 @@ BootstrapRoot::BootstrapRoot(Attempt& attempt, const Credentials& credentials)
   show_as_joined(placeholder_, 0, getpid());
 }
 
-void BootstrapRoot::listen_on_tcp(std::vector<Fd> sockets, std::vector<Address> addresses, const Credentials& credentials) {
+void BootstrapRoot::listen_on_tcp(std::vector<Fd> sockets, std::vector<Address> addresses,
+                                  const Credentials& credentials) {
   for (Fd& socket : sockets) listener_.listen(std::move(socket), credentials);
   tcp_addresses_ = std::move(addresses);
 }
@@ -75,7 +74,9 @@ std::string BootstrapRoot::exchange(std::string report, Answer answer, const std
   const auto describe = [&] {
     const bool is_out_of_reach = !have_all_joined() && !tcp_addresses_.empty();
     return Absence{"connect", missing(),
-                   is_out_of_reach ? "it has not started, or cannot reach " + tcp_addresses_[0].to_string() : hint};
+                   is_out_of_reach
+                       ? "it has not started, or cannot reach " + tcp_addresses_[0].to_string()
+                       : hint};
   };
   while (!failure_ && std::ssize(reports_) < attempt_.size) serve(describe);
   throw_if_failed();
@@ -158,7 +159,8 @@ void BootstrapRoot::on_join(const Route& route, const JoinRequest& request) {
   if (is_in_range && !is_repeat) {
     has_joined_[request.rank] = true;
     rank_of_[route] = request.rank;
-    if (const auto seen = listener_.address_of(route.client)) seen_addresses_[request.rank] = seen->host;
+    if (const auto seen = listener_.address_of(route.client))
+      seen_addresses_[request.rank] = seen->host;
     show_as_joined(placeholder_, request.rank, request.pid);
   }
   if (!failure_) return send(route, frame_of(BootstrapMessage::welcome, encode(id_)));

@@ -20,7 +20,8 @@ class BootstrapRoot final : public Bootstrap, private Listener::Handler {
   BootstrapRoot(Attempt& attempt, const Credentials& credentials);
 
   // Also accepts ranks on `sockets`, which they reach at `addresses`.
-  void listen_on_tcp(std::vector<Fd> sockets, std::vector<Address> addresses, const Credentials& credentials);
+  void listen_on_tcp(std::vector<Fd> sockets, std::vector<Address> addresses,
+                     const Credentials& credentials);
 
   // `hook` runs now and then for as long as some rank has not joined.
   void while_joining(std::function<void()> hook) { while_joining_ = std::move(hook); }

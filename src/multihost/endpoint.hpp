@@ -20,7 +20,8 @@ struct Endpoint {
   Endpoint(NetworkSettings chosen, int rank) : settings(std::move(chosen)) {
     contact = {.id = random_token(), .ips = settings.offer.ips};
     acceptor_sockets = listen_on(settings.offer.bound, contact.port(Contact::Service::election));
-    std::vector<Fd> sockets = listen_on(settings.offer.bound, contact.port(Contact::Service::transport));
+    std::vector<Fd> sockets =
+        listen_on(settings.offer.bound, contact.port(Contact::Service::transport));
     transport = open_tcp_transport(std::move(sockets), contact, settings.key, rank);
     if (settings.kind == TransportKind::ucx)
       transport = open_ucx_transport(std::move(transport), settings.offer.preferred, contact, rank);

@@ -5,7 +5,7 @@ namespace unisono::internal {
 
 NetStaging::NetStaging(Segment& segment, const HostMap& map)
     : pipeline_bytes_(segment.size() * kPipelineBytes),
-      memory_(segment.extension(pipeline_bytes_ + (3 * kSummaryBytes) + sizeof(AgreedFailure) + sizeof(KnownMotion) +
-                                (map.ranks() * sizeof(KnownState)))) {}
+      memory_(segment.extension(pipeline_bytes_ + (3 * kSummaryBytes) + sizeof(AgreedFailure) +
+                                sizeof(KnownMotion) + (map.ranks() * sizeof(KnownState)))) {}
 
 }  // namespace unisono::internal

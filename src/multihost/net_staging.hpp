@@ -52,7 +52,9 @@ class NetStaging {
   AgreedFailure& agreed_failure() const {
     return *reinterpret_cast<AgreedFailure*>(buffers().data() + buffers().size());
   }
-  KnownMotion& known_motion() const { return *reinterpret_cast<KnownMotion*>(&agreed_failure() + 1); }
+  KnownMotion& known_motion() const {
+    return *reinterpret_cast<KnownMotion*>(&agreed_failure() + 1);
+  }
   KnownState& known_state(int rank) const {
     return reinterpret_cast<KnownState*>(&known_motion() + 1)[rank];
   }

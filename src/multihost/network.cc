@@ -66,7 +66,8 @@ Network::Successor Network::elect(const GoneList& gone, const Options& options) 
         Contact::from_wire(contacts_[rank]).credentials(Contact::Service::election, settings_.key),
         gone, endpoint ? endpoint->contact.to_wire() : "", detector_);
   });
-  if (const auto& cause = no_endpoint ? no_endpoint : no_acceptor) throw blame("shrink", rank, *cause);
+  if (const auto& cause = no_endpoint ? no_endpoint : no_acceptor)
+    throw blame("shrink", rank, *cause);
 
   const ScopeExit afterwards([&] { acceptor_->withdraw(); });
   Successor next{std::move(*endpoint)};

@@ -13,7 +13,8 @@ namespace unisono::internal {
 
 class Network {
  public:
-  // `contacts` holds every rank's, from Contact::to_wire(). The constructor waits for no other rank.
+  // `contacts` holds every rank's, from Contact::to_wire(). The constructor waits for no other
+  // rank.
   Network(Team& team, HostMap map, Endpoint endpoint, std::vector<std::string> contacts);
 
   // Waits until each of this rank's witnesses has connected or gone. Calls
@@ -33,7 +34,8 @@ class Network {
 
   // Whether the other hosts hold all that this rank's finished calls have sent.
   bool have_sends_arrived() {
-    return engine_.with_transport([](Transport& transport) { return transport.backlog().data == 0; });
+    return engine_.with_transport(
+        [](Transport& transport) { return transport.backlog().data == 0; });
   }
 
   FailureDetector& detector() { return detector_; }

@@ -8,8 +8,9 @@
 #include <sys/socket.h>
 #include <unistd.h>
 
-#include <climits>
 #include <system_error>
+
+#include <climits>
 
 #include "core/text.hpp"
 #include "net/wire.hpp"
@@ -104,7 +105,8 @@ void Connection::greet() {
     const bool is_public = setting_ == Encryption::if_exposed && !is_private(there->host);
     own.encryption = is_public ? Encryption::on : setting_;
     const auto text = [](const Address& end) { return pack_ip(end.host) + encode(end.port); };
-    own.path = keyed_digest("", is_dialer() ? text(*here) + text(*there) : text(*there) + text(*here));
+    own.path =
+        keyed_digest("", is_dialer() ? text(*here) + text(*there) : text(*there) + text(*here));
   }
   say(own);
 }
@@ -112,7 +114,8 @@ void Connection::greet() {
 Connection::Step Connection::exchange_greetings() {
   const std::optional<Greeting> theirs = hear<Greeting>();
   if (!theirs) return step_;
-  // A socket that dials an unused port of its own host can connect to itself, and hear its own side.
+  // A socket that dials an unused port of its own host can connect to itself, and hear its own
+  // side.
   const Side other = is_dialer() ? Side::listener : Side::dialer;
   if (theirs->magic != kGreetingMagic || theirs->side != other ||
       theirs->purpose != credentials_.purpose)

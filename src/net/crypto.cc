@@ -81,9 +81,8 @@ struct Tls::Callbacks {
     require_openssl(method != nullptr);
     BIO_meth_set_read_ex(method, read);
     BIO_meth_set_write_ex(method, write);
-    BIO_meth_set_ctrl(method, [](BIO*, int command, long, void*) {
-      return command == BIO_CTRL_FLUSH ? 1L : 0L;
-    });
+    BIO_meth_set_ctrl(
+        method, [](BIO*, int command, long, void*) { return command == BIO_CTRL_FLUSH ? 1L : 0L; });
     return method;
   }
 
@@ -94,8 +93,6 @@ struct Tls::Callbacks {
                     SSL_CTX_set_ciphersuites(context, "TLS_AES_128_GCM_SHA256") == 1);
     SSL_CTX_set_psk_client_callback(context, name_key);
     SSL_CTX_set_psk_server_callback(context, give_key);
-    // No certificate is trusted, so only the key can complete a handshake.
-    SSL_CTX_set_verify(context, SSL_VERIFY_PEER, nullptr);
     SSL_CTX_set_num_tickets(context, 0);
     SSL_CTX_set_read_ahead(context, 1);
     SSL_CTX_set_default_read_buffer_len(context, 64 << 10);
@@ -114,6 +111,8 @@ Tls::Tls(const Token& key, bool is_client) : key_(key), session_(nullptr, SSL_fr
   BIO_set_init(bio, 1);
   SSL_set_bio(session_.get(), bio, bio);
   SSL_set_app_data(session_.get(), this);
+  // No certificate is trusted, and we have none. So only the key can complete a handshake.
+  if (is_client) SSL_set_verify(session_.get(), SSL_VERIFY_PEER, nullptr);
   is_client ? SSL_set_connect_state(session_.get()) : SSL_set_accept_state(session_.get());
 }
 

@@ -48,7 +48,8 @@ void Dialer::start_round() {
   next_try_ = Deadline(Millis(1 << std::min(++rounds_, kMostDoublings)));
 }
 
-// An address has at most two tries: its oldest, which a slow link may yet complete, and a fresh one.
+// An address has at most two tries: its oldest, which a slow link may yet complete, and a fresh
+// one.
 void Dialer::start_try(OnSocket on_socket) {
   const Address address = untried_.front();
   auto newest = tries_.end();
@@ -85,7 +86,8 @@ std::optional<Connection> Dialer::wait(Millis longest) {
 }
 
 bool Dialer::has_reached_a_listener() const {
-  return std::ranges::any_of(tries_, [](const Try& one) { return !one.connection.is_connecting(); });
+  return std::ranges::any_of(tries_,
+                             [](const Try& one) { return !one.connection.is_connecting(); });
 }
 
 }  // namespace unisono::internal

@@ -26,7 +26,8 @@ class Dialer {
       : addresses_(std::move(addresses)), credentials_(credentials) {}
 
   // Takes the next steps, and blocks only to look up a name. Call it after each event on a socket,
-  // and every few milliseconds. Throws if the process is out of descriptors, and may be called again.
+  // and every few milliseconds. Throws if the process is out of descriptors, and may be called
+  // again.
   std::optional<Connection> advance(OnSocket on_socket = kIgnoreSocket);
   void add_poll_requests(std::vector<pollfd>& watched) const;
 

@@ -33,8 +33,8 @@ void Door::hear_strangers(FunctionRef<void(Connection)> on_client) {
     } else if (proof == Connection::Proof::denied && !std::exchange(has_warned_, true)) {
       // The client may be of this job, or a stranger's. So only it can fail.
       const std::optional<Address> address = Address::remote_end(client.socket());
-      const std::string text = describe_denial(name_this_host(client.socket()),
-                                               address ? address->host : "another of its processes");
+      const std::string text = describe_denial(
+          name_this_host(client.socket()), address ? address->host : "another of its processes");
       std::fputs(fmt::format("unisono: warning: turned a client away: {}\n", text).c_str(), stderr);
     }
   }

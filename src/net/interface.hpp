@@ -39,7 +39,8 @@ struct Offer {
 // Each of `ips`, with `port`.
 std::vector<Address> at_port(std::span<const std::string> ips, uint16_t port);
 
-// If `error` is a time-out and the interface for `targets` is not running, adds that to the message.
+// If `error` is a time-out and the interface for `targets` is not running, adds that to the
+// message.
 Error with_link_state(const Error& error, std::span<const Address> targets);
 
 }  // namespace unisono::internal

@@ -26,7 +26,8 @@ bool Listener::poll(Millis longest, const Fd& stop) {
   }
   const auto is_closed = [](const auto& entry) { return entry.second.is_closed; };
   std::erase_if(clients_, is_closed);
-  if (std::any_of(event, watched.end(), [](const pollfd& one) { return one.revents != 0; })) admit();
+  if (std::any_of(event, watched.end(), [](const pollfd& one) { return one.revents != 0; }))
+    admit();
   std::erase_if(clients_, is_closed);
   return true;
 }
@@ -103,7 +104,8 @@ ListenerThread::~ListenerThread() {
   thread_.join();
 }
 
-ReplyServer::ReplyServer(std::vector<Fd> sockets, const Credentials& credentials, size_t max_value_bytes, Answer answer)
+ReplyServer::ReplyServer(std::vector<Fd> sockets, const Credentials& credentials,
+                         size_t max_value_bytes, Answer answer)
     : answer_(std::move(answer)), listener_(*this, max_value_bytes) {
   for (Fd& socket : sockets) listener_.listen(std::move(socket), credentials);
   thread_.emplace(listener_);

@@ -95,7 +95,8 @@ class ReplyServer final : private Listener::Handler {
  public:
   using Answer = std::function<std::string(std::string_view request)>;
 
-  ReplyServer(std::vector<Fd> sockets, const Credentials& credentials, size_t max_value_bytes, Answer answer);
+  ReplyServer(std::vector<Fd> sockets, const Credentials& credentials, size_t max_value_bytes,
+              Answer answer);
 
  private:
   void on_frame(ClientId client, Frame frame) override;

@@ -52,7 +52,8 @@ std::filesystem::path write_private_draft(const std::filesystem::path& folder,
   return path;
 }
 
-std::optional<std::string> read_whole_file(const std::filesystem::path& path, size_t most_bytes, bool must_be_own) {
+std::optional<std::string> read_whole_file(const std::filesystem::path& path, size_t most_bytes,
+                                           bool must_be_own) {
   // NFS remembers for up to a minute that a name was missing, unless its folder is opened anew.
   static_cast<void>(Fd(open(path.parent_path().c_str(), O_RDONLY | O_DIRECTORY | O_CLOEXEC)));
   // It gives ESTALE for a file that another host has replaced since it was looked up.

@@ -20,6 +20,7 @@ std::filesystem::path write_private_draft(const std::filesystem::path& folder,
 
 // Returns nothing if the file is not there, or is just being replaced. Throws `system` if it is
 // longer than `most_bytes`, or if it `must_be_own` and other users can read or write it.
-std::optional<std::string> read_whole_file(const std::filesystem::path& path, size_t most_bytes, bool must_be_own);
+std::optional<std::string> read_whole_file(const std::filesystem::path& path, size_t most_bytes,
+                                           bool must_be_own);
 
 }  // namespace unisono::internal

@@ -273,7 +273,8 @@ void Mailbox::check_deadlines() {
       batch.wait.emplace(member_.rank(), batch.timeout, member_.options());
       batch.least_backlog = UINT64_MAX;
     }
-    if (const RemoteRanks* remote = member_.remote()) note_remote_motion(batch, remote->last_motion());
+    if (const RemoteRanks* remote = member_.remote())
+      note_remote_motion(batch, remote->last_motion());
     // One warning stands for all async batches that are stuck at the same time.
     if (has_warned && !batch.completion->blocks()) batch.wait->skip_warning();
     Absence absence;

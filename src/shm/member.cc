@@ -118,8 +118,8 @@ void Member::wait_slowly(Doorbell& bell, Millis timeout, FunctionRef<bool()> is_
   Absence absence;
   const std::optional<Error> error = caught([&] {
     wait.until(
-            bell, &spin_, progress_and_test, before_sleep, [&] { return absence = describe(); },
-            remote_ != nullptr ? kLongestNapAcrossHosts : kLongestNap);
+        bell, &spin_, progress_and_test, before_sleep, [&] { return absence = describe(); },
+        remote_ != nullptr ? kLongestNapAcrossHosts : kLongestNap);
   });
   if (error) fail(error->code() == Code::timeout ? loss_if_dead(absence.call, *error) : *error);
 }

@@ -29,7 +29,9 @@ constexpr Millis kLongestWait = std::chrono::hours(1);
 class TcpStore final : public Store, public Addressed {
  public:
   TcpStore(Address address, std::string token)
-      : address_(std::move(address)), token_(std::move(token)), credentials_(store_credentials(token_)) {}
+      : address_(std::move(address)),
+        token_(std::move(token)),
+        credentials_(store_credentials(token_)) {}
 
   std::optional<Address> address() const override { return address_; }
   bool is_absent() const override { return is_absent_; }
@@ -67,8 +69,7 @@ class TcpStore final : public Store, public Addressed {
         }
         // The server may close an idle connection, so losing one does not mean that it is down.
         if (is_reused && client->has_ended()) continue;
-        why = client->has_ended() ? "it closed the connection"
-                                  : "it does not answer";
+        why = client->has_ended() ? "it closed the connection" : "it does not answer";
       }
       if (deadline.expired()) {
         throw Error(Code::timeout,
@@ -87,7 +88,8 @@ class TcpStore final : public Store, public Addressed {
       if (deadline.expired() && (dialer.has_failed() || grace.expired())) return std::nullopt;
     }
   } catch (const Error& error) {
-    throw Error(error.code(), fmt::format("the store at {}: {}", address_.to_string(), error.what()));
+    throw Error(error.code(),
+                fmt::format("the store at {}: {}", address_.to_string(), error.what()));
   }
 
   // Each request has a connection to itself, so that one thread's blocking `get` does not hold up

@@ -235,10 +235,12 @@ void strike_network(Dice& dice, const Hosts& hosts, Board& board, Toll& toll) {
   const int kind = dice.below(kRules.size() + 1);
   const auto length = dice.one_in(3) ? 4 * kChaosTimeout : dice.below(50) * 1ms;
   if (kind == 2 || length > kChaosTimeout) board.was_cut = true;
-  const std::string chain = "nft add table inet cut; nft add chain inet cut in '{ type filter hook input priority 0; }'";
+  const std::string chain =
+      "nft add table inet cut; nft add chain inet cut in '{ type filter hook input priority 0; }'";
   const bool is_link = std::cmp_equal(kind, kRules.size());
   hosts.shell(host, is_link ? "ip link set eth0 down"
-                            : chain + "; nft add rule inet cut in iifname eth0 meta l4proto tcp " + kRules.at(kind));
+                            : chain + "; nft add rule inet cut in iifname eth0 meta l4proto tcp " +
+                                  kRules.at(kind));
   std::this_thread::sleep_for(length);
   hosts.shell(host, is_link ? "ip link set eth0 up" : "nft delete table inet cut");
   ++toll.outages;
@@ -294,12 +296,14 @@ void run_job(uint64_t seed, const Hosts* hosts, int longest_calm, Toll& toll) {
     if (alive <= size && ranks.size() < kMostChaoticProcesses && dice.one_in(2)) start_process();
     // Half of the faults follow the previous one at once, while the ranks still recover.
     std::this_thread::sleep_for(dice.below(dice.one_in(2) ? 3000 : longest_calm * 1000) * 1us);
-    hosts != nullptr && dice.one_in(3) ? strike_network(dice, *hosts, *board, toll)
-                                       : strike(dice, ranks, *board, toll);
+    hosts != nullptr&& dice.one_in(3) ? strike_network(dice, *hosts, *board, toll)
+                                      : strike(dice, ranks, *board, toll);
   }
   board->is_over = 1;
   // The sleepers wake to find that the others have gone on, and have often ended.
-  const auto has_ended_or_sleeps = [](const Child& rank) { return rank.has_ended() || rank.is_stopped(); };
+  const auto has_ended_or_sleeps = [](const Child& rank) {
+    return rank.has_ended() || rank.is_stopped();
+  };
   eventually([&] { return std::ranges::all_of(ranks, has_ended_or_sleeps); });
   for (const Child& rank : ranks) kill(rank.pid(), SIGCONT);
   eventually([&] { return std::ranges::all_of(ranks, &Child::has_ended); });
@@ -323,8 +327,11 @@ void run_jobs(const Hosts* hosts, int faults) {
        (std::cmp_less(toll.faults(), faults) || std::cmp_less(toll.calls, calls));
        ++seed)
     run_job(seed, hosts, hosts != nullptr ? 600 : calls != 0 ? 400 : 60, toll);
-  fmt::print("{} jobs, {} kills, {} stops, {} late wakers, {} aborts, {} outages, {} shrinks, {} grows, {} right calls\n",
-             toll.jobs, toll.kills, toll.stops, toll.sleepers, toll.aborts, toll.outages, toll.shrinks, toll.grows, toll.calls);
+  fmt::print(
+      "{} jobs, {} kills, {} stops, {} late wakers, {} aborts, {} outages, {} shrinks, {} grows, "
+      "{} right calls\n",
+      toll.jobs, toll.kills, toll.stops, toll.sleepers, toll.aborts, toll.outages, toll.shrinks,
+      toll.grows, toll.calls);
   EXPECT_GT(toll.calls, 0U);
 }
 

@@ -194,7 +194,8 @@ TEST(Connect, CanBeInterrupted) {
 internal::FrameStream ask_to_join(internal::Fd socket, const internal::Credentials& credentials,
                                   uint32_t version = internal::kProtocolVersion) {
   using namespace internal;
-  FrameStream stream({std::move(socket), Connection::Side::dialer, credentials}, kMaxBootstrapBytes);
+  FrameStream stream({std::move(socket), Connection::Side::dialer, credentials},
+                     kMaxBootstrapBytes);
   stream.send(frame_of(BootstrapMessage::join, encode(JoinRequest{version, 1, 2, 0})));
   eventually([&] { return stream.receive() || stream.has_ended(); });
   return stream;
@@ -202,7 +203,9 @@ internal::FrameStream ask_to_join(internal::Fd socket, const internal::Credentia
 
 internal::Fd reach_root(const CliqueId& id) {
   internal::Fd socket;
-  eventually([&] { return static_cast<bool>(socket = internal::connect_to(internal::token_in(id).name).socket); });
+  eventually([&] {
+    return static_cast<bool>(socket = internal::connect_to(internal::token_in(id).name).socket);
+  });
   return socket;
 }
 
@@ -220,7 +223,8 @@ TEST(Connect, IgnoresStraysAndGivesThemNothing) {
       strays.push_back(std::move(stray));
     }
     if (rank == 1) {
-      EXPECT_EQ(ask_to_join(reach_root(id), {{}, token_in(id).name}).proof(), Connection::Proof::denied);
+      EXPECT_EQ(ask_to_join(reach_root(id), {{}, token_in(id).name}).proof(),
+                Connection::Proof::denied);
     }
     Communicator comm = connect(id, rank, 2, test_options());
     expect_usable(comm);
@@ -335,7 +339,8 @@ bool answers_a_hello(const CliqueId& id) {
                       offsetof(sockaddr_un, sun_path) + 1 + name.size()),
             0);
   fcntl(caller.get(), F_SETFL, O_NONBLOCK);
-  return ask_to_join(std::move(caller), JobKey::of(id).on_host(id)).proof() != Connection::Proof::failed;
+  return ask_to_join(std::move(caller), JobKey::of(id).on_host(id)).proof() !=
+         Connection::Proof::failed;
 }
 
 TEST(Connect, GivesAnotherUserNothingEvenWithTheSecret) {

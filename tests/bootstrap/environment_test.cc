@@ -258,9 +258,11 @@ TEST(Environment, HalfSetIsAnError) {
   expect_error({{"UNISONO_STORE", "file:///x"}}, invalid_argument, "UNISONO_SIZE is not");
   expect_error({{"UNISONO_RANK", "0"}, {"UNISONO_SIZE", "2"}}, invalid_argument,
                "UNISONO_STORE is not");
-  expect_error(
-      {{"UNISONO_RANK", "0"}, {"UNISONO_SIZE", "2"}, {"UNISONO_STORE", "tcp://127.0.0.1:1"}, {"HOME", "/dev/null"}},
-      Code::system, "set UNISONO_TOKEN");
+  expect_error({{"UNISONO_RANK", "0"},
+                {"UNISONO_SIZE", "2"},
+                {"UNISONO_STORE", "tcp://127.0.0.1:1"},
+                {"HOME", "/dev/null"}},
+               Code::system, "set UNISONO_TOKEN");
   expect_error({{"WORLD_SIZE", "2"}}, invalid_argument, "RANK is not");
   expect_error({{"RANK", "0"}, {"WORLD_SIZE", "2"}}, invalid_argument, "MASTER_PORT is not");
   expect_error({{"OMPI_COMM_WORLD_RANK", "0"}}, invalid_argument, "OMPI_COMM_WORLD_SIZE is not");

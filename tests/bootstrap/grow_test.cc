@@ -105,6 +105,7 @@ class FatalStore final : public Store {
     if (value && value->ends_with("host") && value->size() > 50) die();
     return value;
   }
+  bool is_private() const override { return inner_->is_private(); }
 
  private:
   std::shared_ptr<Store> inner_;

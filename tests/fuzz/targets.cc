@@ -59,7 +59,8 @@ void fuzz_handshake(std::string_view input) {
 
 // Feeds the input in two parts, as a network may deliver it.
 void feed(const Connection& from, std::string_view input, FunctionRef<void()> read) {
-  for (const std::string_view part : {input.substr(0, input.size() / 3), input.substr(input.size() / 3)}) {
+  for (const std::string_view part :
+       {input.substr(0, input.size() / 3), input.substr(input.size() / 3)}) {
     send_raw(from, part);
     read();
   }
@@ -174,9 +175,10 @@ extern "C" int LLVMFuzzerTestOneInput(const char* data, size_t size) {
   using namespace unisono::internal;
   static const auto target =
       std::map<std::string, void (*)(std::string_view)>{
-          {"handshake", fuzz_handshake}, {"transport", fuzz_transport}, {"contact", fuzz_contact}, {"frames", fuzz_frames},     {"bootstrap", fuzz_bootstrap}, {"errors", fuzz_errors},
-          {"election", fuzz_election}, {"clique-id", fuzz_clique_id}, {"address", fuzz_address},
-          {"size", fuzz_size},         {"duration", fuzz_duration},
+          {"handshake", fuzz_handshake}, {"transport", fuzz_transport}, {"contact", fuzz_contact},
+          {"frames", fuzz_frames},       {"bootstrap", fuzz_bootstrap}, {"errors", fuzz_errors},
+          {"election", fuzz_election},   {"clique-id", fuzz_clique_id}, {"address", fuzz_address},
+          {"size", fuzz_size},           {"duration", fuzz_duration},
       }
           .at(environment_variable("FUZZ_TARGET").value());
   try {

@@ -30,9 +30,12 @@ std::shared_ptr<Store> public_store(const Folder& folder) {
 }
 
 Communicator connect_as_torchrun(int rank, int size, const std::string& master) {
-  for (const auto& [name, value] : std::map<std::string, std::string>{
-           {"RANK", std::to_string(rank)}, {"WORLD_SIZE", std::to_string(size)},
-           {"LOCAL_WORLD_SIZE", "1"}, {"MASTER_ADDR", master}, {"MASTER_PORT", "29500"}})
+  for (const auto& [name, value] :
+       std::map<std::string, std::string>{{"RANK", std::to_string(rank)},
+                                          {"WORLD_SIZE", std::to_string(size)},
+                                          {"LOCAL_WORLD_SIZE", "1"},
+                                          {"MASTER_ADDR", master},
+                                          {"MASTER_PORT", "29500"}})
     setenv(name.c_str(), value.c_str(), 1);
   return connect(test_options());
 }
@@ -69,7 +72,8 @@ TEST_F(HostsAccess, AStrangerIsToldWhyAndCostsTheJobNothing) {
           return uses_launcher ? connect_as_torchrun(rank, 2, "10.0.0.1")
                                : connect(public_store(folder), rank, 2, test_options());
         };
-        if (has_token) setenv("UNISONO_TOKEN", std::array{"secret", "guess", " secret\n"}.at(process), 1);
+        if (has_token)
+          setenv("UNISONO_TOKEN", std::array{"secret", "guess", " secret\n"}.at(process), 1);
         if (process == 1) {
           if (!has_token) setenv("HOME", other_home.path.c_str(), 1);
           EXPECT_FAILS(enter(), Code::invalid_argument, {},
@@ -126,7 +130,8 @@ TEST_F(HostsAccess, AnIdThatWasRewrittenInTheStoreLetsNobodyIn) {
     std::vector<Address> addresses = root_addresses_in(id);
     addresses.push_back({"10.0.0.77", addresses[0].port});
     public_store(forged)->set("unisono/root", id_of(token_in(id), addresses).to_string(), 1s);
-    EXPECT_FAILS(connect(public_store(forged), 1, 3, test_options()), Code::invalid_argument, {}, {"different keys"});
+    EXPECT_FAILS(connect(public_store(forged), 1, 3, test_options()), Code::invalid_argument, {},
+                 {"different keys"});
     refused.open();
   });
 }
@@ -155,7 +160,8 @@ TEST_F(HostsAccess, OnlyAStoreThatOthersCanReachNeedsTheKeyFile) {
     using std::filesystem::perms;
     EXPECT_EQ(std::filesystem::status(key).permissions(), perms::owner_read | perms::owner_write);
     chmod(key.c_str(), 0644);
-    EXPECT_FAILS(connect_as_torchrun(0, 2, "10.0.0.1"), Code::system, {}, {key, "mode 600", "UNISONO_TOKEN"});
+    EXPECT_FAILS(connect_as_torchrun(0, 2, "10.0.0.1"), Code::system, {},
+                 {key, "mode 600", "UNISONO_TOKEN"});
   });
 }
 
@@ -198,7 +204,9 @@ TEST_F(HostsAccess, TrafficWithAPublicAddressIsEncrypted) {
   expect_over("", "TCP");
   expect_over("on", "TLS");
   for (const int host : {0, 1})
-    hosts.shell(host, fmt::format("ip address flush dev eth0; ip address add 198.51.100.{}/24 dev eth0", host + 1));
+    hosts.shell(host,
+                fmt::format("ip address flush dev eth0; ip address add 198.51.100.{}/24 dev eth0",
+                            host + 1));
   expect_over("", "TLS");
   expect_over("off", "TCP");
 }
@@ -238,9 +246,10 @@ TEST_F(HostsReach, AHostThatCallsItselfLoopback) {
 TEST_F(HostsReach, OverIpv6AloneWithTheSameBridgeOnEachHost) {
   const Hosts hosts(2, /*ipv6=*/true);
   for (const int host : {0, 1}) {
-    hosts.shell(host,
-                "ip link add docker0 up type veth peer name other; ip link set other up; ip address "
-                "add 172.17.0.1/16 dev docker0; ip route add default dev docker0");
+    hosts.shell(
+        host,
+        "ip link add docker0 up type veth peer name other; ip link set other up; ip address "
+        "add 172.17.0.1/16 dev docker0; ip route add default dev docker0");
   }
   hosts.run({0, 1}, [](Communicator& comm) { expect_all_to_work(std::move(comm)); });
 }
@@ -248,11 +257,12 @@ TEST_F(HostsReach, OverIpv6AloneWithTheSameBridgeOnEachHost) {
 // Host 0 is known as 10.0.0.99, and cannot be reached at its own address. Nothing can dial host 1.
 TEST_F(HostsReach, ThroughNatAtBothEnds) {
   Hosts hosts(2);
-  hosts.shell(1,
-              "nft 'add table ip n; add chain ip n before { type filter hook output priority -300; }; "
-              "add rule ip n before ip daddr 10.0.0.1 drop; "
-              "add chain ip n o { type nat hook output priority -100; }; "
-              "add rule ip n o ip daddr 10.0.0.99 dnat to 10.0.0.1'");
+  hosts.shell(
+      1,
+      "nft 'add table ip n; add chain ip n before { type filter hook output priority -300; }; "
+      "add rule ip n before ip daddr 10.0.0.1 drop; "
+      "add chain ip n o { type nat hook output priority -100; }; "
+      "add rule ip n o ip daddr 10.0.0.99 dnat to 10.0.0.1'");
   hosts.drop(1, "tcp flags == syn");
   hosts.over("tcp").run_ranks({0, 1}, [](int rank) {
     Communicator comm = connect_as_torchrun(rank, 2, rank == 0 ? "127.0.0.1" : "10.0.0.99");

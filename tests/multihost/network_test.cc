@@ -40,7 +40,8 @@ TEST_F(HostsNetwork, NamesTheOwnLinkThatNeverComesUp) {
   hosts.shell(1, "ip link set eth0 down");
   const Folder folder;
   hosts.run_ranks({0, 1}, [&](int rank) {
-    EXPECT_FAILS(connect(file_store(folder.path), rank, 2, {.timeout = 1s}), Code::timeout, {1 - rank},
+    EXPECT_FAILS(connect(file_store(folder.path), rank, 2, {.timeout = 1s}), Code::timeout,
+                 {1 - rank},
                  {rank == 1 ? "eth0 (10.0.0.2) is not running" : "cannot reach 10.0.0.1"});
   });
   hosts.run_ranks({1}, [](int /*rank*/) {

@@ -12,7 +12,8 @@ class HostsOutage : public testing::Test {
 };
 
 void slow_down(const Hosts& hosts, int host, const char* rate) {
-  hosts.shell(host, fmt::format("tc qdisc add dev eth0 root tbf rate {} burst 32k latency 100ms", rate));
+  hosts.shell(host,
+              fmt::format("tc qdisc add dev eth0 root tbf rate {} burst 32k latency 100ms", rate));
 }
 
 TEST_F(HostsOutage, OfAnyKindAtEitherEndIsRiddenOutByConnectionsYetToOpen) {
@@ -26,8 +27,10 @@ TEST_F(HostsOutage, OfAnyKindAtEitherEndIsRiddenOutByConnectionsYetToOpen) {
         line.await(2);
         std::jthread mender;
         if (comm.rank() == 0) {
-          kind == "down" ? hosts.shell(host, "ip link set eth0 down") : hosts.filter(host, "meta l4proto tcp " + kind);
-          mender = std::jthread([&] { hosts.shell(host, "sleep 0.3; nft flush ruleset; ip link set eth0 up"); });
+          kind == "down" ? hosts.shell(host, "ip link set eth0 down")
+                         : hosts.filter(host, "meta l4proto tcp " + kind);
+          mender = std::jthread(
+              [&] { hosts.shell(host, "sleep 0.3; nft flush ruleset; ip link set eth0 up"); });
         }
         line.await(2);
         std::array value{comm.rank()};
@@ -42,15 +45,18 @@ TEST_F(HostsOutage, OfAnyKindAtEitherEndIsRiddenOutByConnectionsYetToOpen) {
   }
 }
 
-// The kernel resends after 3 s, and then not until 6.2 s. Ranks 0 and 3 hear of the link's return only
-// from the ranks that they wait for.
+// The kernel resends after 3 s, and then not until 6.2 s. Ranks 0 and 3 hear of the link's return
+// only from the ranks that they wait for.
 TEST_F(HostsOutage, ThatEndsBeforeTheTimeOutButLongBeforeTheKernelResends) {
   Hosts hosts(3);
   const StartingLine line;
   hosts.over("tcp").run({0, 1, 2, 2}, [&](Communicator& comm) {
     std::array value{comm.rank()};
     Communicator pair = comm.split(comm.rank() == 1 || comm.rank() == 2 ? 0 : no_color);
-    const auto pass = [&] { return pair.rank() == 0 ? pair.send(value, 1) : pair.recv(value, 0, async.with_timeout(4500ms)); };
+    const auto pass = [&] {
+      return pair.rank() == 0 ? pair.send(value, 1)
+                              : pair.recv(value, 0, async.with_timeout(4500ms));
+    };
     if (pair) pass().wait();
     expect_usable(comm);
     line.await(4);
@@ -90,7 +96,8 @@ TEST_F(HostsOutage, AReplyIsNotLateWhileItsRequestIsStillOnTheWay) {
     std::vector<int> request(1 << 20);
     std::array reply{comm.rank()};
     comm.barrier();
-    comm.rank() == 0 ? comm.send(request, 1, with_timeout(1s)) : comm.recv(request, 0, with_timeout(1s));
+    comm.rank() == 0 ? comm.send(request, 1, with_timeout(1s))
+                     : comm.recv(request, 0, with_timeout(1s));
     comm.rank() == 0 ? comm.recv(reply, 1, with_timeout(1s)) : comm.send(reply, 0);
     EXPECT_EQ(reply[0], 1);
   });

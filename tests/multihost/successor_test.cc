@@ -23,7 +23,8 @@ TEST_F(HostsSuccessor, AFirewallThatRejectsMakesNobodyLookDead) {
       line.await(3);
       if (comm.rank() == 0) {
         hosts.filter(0, "meta l4proto tcp " + how);
-        for (const int host : {1, 2}) hosts.filter(host, "ip saddr 10.0.0.1 meta l4proto tcp " + how);
+        for (const int host : {1, 2})
+          hosts.filter(host, "ip saddr 10.0.0.1 meta l4proto tcp " + how);
         hosts.shell(0, "ss --kill --tcp state established >/dev/null 2>&1 || true");
       }
       line.await(3);
@@ -31,8 +32,8 @@ TEST_F(HostsSuccessor, AFirewallThatRejectsMakesNobodyLookDead) {
       if (comm.rank() == 0) {
         EXPECT_FAILS(comm.shrink({.timeout = 500ms}), Code::aborted, {1, 2}, {"no majority"});
       } else {
-        comm = comm.shrink({.timeout = 2s});
-        EXPECT_THAT(comm.parent_ranks(), testing::ElementsAre(1, 2));
+        const Communicator next = comm.shrink({.timeout = 2s});
+        EXPECT_THAT(next.parent_ranks(), testing::ElementsAre(1, 2));
       }
       line.await(3);
       hosts.mend(comm.rank());
@@ -40,8 +41,8 @@ TEST_F(HostsSuccessor, AFirewallThatRejectsMakesNobodyLookDead) {
   }
 }
 
-// Ranks 0 and 1 go on without rank 2, take in a newcomer, and then end. To rank 2, all others of its
-// group are dead, but the job is not.
+// Ranks 0 and 1 go on without rank 2, take in a newcomer, and then end. To rank 2, all others of
+// its group are dead, but the job is not.
 TEST_F(HostsSuccessor, ARankThatWakesLateLearnsThatItWasLeftOut) {
   const Hosts hosts(3);
   for (const bool are_killed : {false, true}) {
@@ -96,7 +97,8 @@ TEST_F(HostsSuccessor, IsDeniedToHalfOfAGroupWhoseOtherHalfHasMovedOn) {
   }
 }
 
-// A member dies at one point of a grow after another. The other member then goes on with or without the newcomer, but never beside it.
+// A member dies at one point of a grow after another. The other member then goes on with or without
+// the newcomer, but never beside it.
 TEST_F(HostsSuccessor, OfAGrowThatLosesAMemberIsOneGroup) {
   const Hosts hosts(3);
   for (int delay = 0; delay < 12; ++delay) {
@@ -109,7 +111,8 @@ TEST_F(HostsSuccessor, OfAGrowThatLosesAMemberIsOneGroup) {
       Options options{.timeout = 500ms};
       options.interrupted = [&] { return index == 2 && settled.is_open(); };
       Communicator comm;
-      if (index < 2) comm = connect(store, index, 2, test_options()).split(0, 0, options), connected.open();
+      if (index < 2)
+        comm = connect(store, index, 2, test_options()).split(0, 0, options), connected.open();
       connected.await(2);
       const std::jthread killer([&] {
         if (index == 1) std::this_thread::sleep_for(delay * 4ms), die();

@@ -67,7 +67,8 @@ FrameStream dial(Dialer dialer, const std::function<void()>& serve) {
   return {std::move(link.value()), 64 << 20};
 }
 
-std::string pass(FrameStream& from, Host& to, const std::string& text, const std::function<void()>& serve) {
+std::string pass(FrameStream& from, Host& to, const std::string& text,
+                 const std::function<void()>& serve) {
   from.send({internal::Frame::Kind::message, "", text});
   for (const internal::Deadline deadline(60s); !deadline.expired(); serve()) {
     from.receive();
@@ -111,7 +112,7 @@ TEST(Connection, RefusesAnUnknownSetting) {
 TEST(Connection, WithAnotherKeyIsDeniedAndSaysWhatToDo) {
   Host host;
   Dialer dialer({host.address}, {internal::digest("guess"), kRight.purpose});
-  EXPECT_FAILS(while (true) (host.serve(), dialer.wait(1ms)), Code::invalid_argument, {},
+  EXPECT_FAILS(while (true)(host.serve(), dialer.wait(1ms)), Code::invalid_argument, {},
                {host.address.to_string(), "different keys", "UNISONO_TOKEN"});
   EXPECT_TRUE(host.clients.empty());
 }
@@ -125,8 +126,9 @@ TEST(Connection, GoesToTheAddressThatProvesItself) {
   Host another_key({internal::digest("other"), kRight.purpose});
   Host right;
   const auto serve = [&] { another_rank.serve(), another_key.serve(), right.serve(); };
-  FrameStream stream = dial(
-      {{refusing, silent, another_rank.address, another_key.address, right.address}, kRight}, serve);
+  FrameStream stream =
+      dial({{refusing, silent, another_rank.address, another_key.address, right.address}, kRight},
+           serve);
   EXPECT_EQ(pass(stream, right, "hello", serve), "hello");
   EXPECT_TRUE(another_rank.clients.empty() && another_key.clients.empty());
 }
@@ -160,20 +162,24 @@ TEST(Connection, TellsAResetFromAnOrderlyEndEvenAfterAWrite) {
     Host host;
     FrameStream stream = dial({{host.address}, kRight}, [&] { host.serve(); });
     const linger abrupt{end == End::broken ? 1 : 0, 0};
-    setsockopt(host.clients.at(0).connection().socket().get(), SOL_SOCKET, SO_LINGER, &abrupt, sizeof(abrupt));
+    setsockopt(host.clients.at(0).connection().socket().get(), SOL_SOCKET, SO_LINGER, &abrupt,
+               sizeof(abrupt));
     host.clients.clear();
-    eventually([&] { return stream.send({internal::Frame::Kind::message}), !stream.connection().can_write(); });
+    eventually([&] {
+      return stream.send({internal::Frame::Kind::message}), !stream.connection().can_write();
+    });
     stream.receive();
     EXPECT_EQ(stream.connection().end(), end);
   }
 }
 
 TEST(Addresses, ArePrivateOnlyInTheirRanges) {
-  for (const char* ip : {"10.255.0.1", "172.16.0.0", "172.31.255.255", "192.168.1.1", "100.64.0.0",
-                         "100.127.255.255", "169.254.3.3", "127.0.0.2", "::1", "fd00::1", "fe80::1%eth0"})
+  for (const char* ip :
+       {"10.255.0.1", "172.16.0.0", "172.31.255.255", "192.168.1.1", "100.64.0.0",
+        "100.127.255.255", "169.254.3.3", "127.0.0.2", "::1", "fd00::1", "fe80::1%eth0"})
     EXPECT_TRUE(internal::is_private(ip)) << ip;
-  for (const char* ip : {"11.0.0.0", "172.15.255.255", "172.32.0.0", "100.63.255.255", "100.128.0.0",
-                         "192.0.2.1", "2001:db8::1", "::2", "fec0::1", "name"})
+  for (const char* ip : {"11.0.0.0", "172.15.255.255", "172.32.0.0", "100.63.255.255",
+                         "100.128.0.0", "192.0.2.1", "2001:db8::1", "::2", "fec0::1", "name"})
     EXPECT_FALSE(internal::is_private(ip)) << ip;
 }
 

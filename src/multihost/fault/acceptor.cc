@@ -9,7 +9,8 @@ constexpr Millis kProposerLease{1000};
 
 }  // namespace
 
-Acceptor::Acceptor(std::vector<Fd> sockets, const Credentials& credentials, GoneList gone, std::string contact, Voter& voter)
+Acceptor::Acceptor(std::vector<Fd> sockets, const Credentials& credentials, GoneList gone,
+                   std::string contact, Voter& voter)
     : gone_(std::move(gone)),
       voter_(voter),
       record_{.contact = std::move(contact)},
@@ -47,8 +48,9 @@ PaxosReply Acceptor::answer(PaxosRequest request) {
   // A value is long, so a reply carries it only to a proposer that may lack it.
   const bool sends_value = state.decided != 0 ? request.kind != PaxosRequest::Kind::decide
                                               : request.kind == PaxosRequest::Kind::prepare;
-  return {state, record_.contact, sends_value ? record_.value : "", gone_.ranks,
-          request.kind == PaxosRequest::Kind::ping ? voter_.departures() : std::vector<Departure>()};
+  return {
+      state, record_.contact, sends_value ? record_.value : "", gone_.ranks,
+      request.kind == PaxosRequest::Kind::ping ? voter_.departures() : std::vector<Departure>()};
 }
 
 // Under the lock.

@@ -15,7 +15,8 @@ namespace unisono::internal {
 class Acceptor {
  public:
   // `contact` is the one that the rank will have in the new group.
-  Acceptor(std::vector<Fd> sockets, const Credentials& credentials, GoneList gone, std::string contact, Voter& voter);
+  Acceptor(std::vector<Fd> sockets, const Credentials& credentials, GoneList gone,
+           std::string contact, Voter& voter);
 
   const GoneList& gone() const { return gone_; }
   // A list that conflicts with this rank's, if a request has shown one.

@@ -17,8 +17,11 @@ constexpr Millis kPingEvery{100};
 
 class Election {
  public:
-  Election(Member& member, FailureDetector& detector, Acceptor& acceptor, Acceptors& acceptors, const Options& options)
-      : member_(member), detector_(detector), acceptor_(acceptor),
+  Election(Member& member, FailureDetector& detector, Acceptor& acceptor, Acceptors& acceptors,
+           const Options& options)
+      : member_(member),
+        detector_(detector),
+        acceptor_(acceptor),
         acceptors_(acceptors),
         options_(options),
         gone_(acceptor.gone()),
@@ -58,7 +61,8 @@ class Election {
   }
 
   bool is_left_out() {
-    return std::ranges::any_of(detector_.left_out_by(), [&](int rank) { return !gone_.names(rank); });
+    return std::ranges::any_of(detector_.left_out_by(),
+                               [&](int rank) { return !gone_.names(rank); });
   }
 
   void note_departures() {
@@ -237,11 +241,13 @@ class Election {
 
 }  // namespace
 
-std::map<int, std::string> elect_survivors(Member& member, FailureDetector& detector, Acceptor& acceptor, Acceptors acceptors, const Options& options) {
+std::map<int, std::string> elect_survivors(Member& member, FailureDetector& detector,
+                                           Acceptor& acceptor, Acceptors acceptors,
+                                           const Options& options) {
   std::map<int, std::string> contacts;
   std::string decision;
-  if (const auto error =
-          caught([&] { decision = Election(member, detector, acceptor, acceptors, options).run(); })) {
+  if (const auto error = caught(
+          [&] { decision = Election(member, detector, acceptor, acceptors, options).run(); })) {
     const bool is_worded = error->code() == Code::aborted || error->code() == Code::mismatch;
     throw is_worded ? *error : blame("shrink", member.rank(), *error);
   }

@@ -13,6 +13,8 @@ namespace unisono::internal {
 
 // Returns each survivor's new contact, keyed by its old rank. Throws unless this rank is a
 // survivor.
-std::map<int, std::string> elect_survivors(Member& member, FailureDetector& detector, Acceptor& acceptor, Acceptors acceptors, const Options& options);
+std::map<int, std::string> elect_survivors(Member& member, FailureDetector& detector,
+                                           Acceptor& acceptor, Acceptors acceptors,
+                                           const Options& options);
 
 }  // namespace unisono::internal

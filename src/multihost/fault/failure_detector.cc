@@ -52,7 +52,8 @@ void FailureDetector::say_goodbye() {
   constexpr Millis kTimeAfterFailure{100};
   engine_.with_transport([&](Transport& transport) {
     if (member_.failed())
-      witnesses_.tell({ControlKind::failure_ack}, as_wire(packed_failure()), [](int) { return true; });
+      witnesses_.tell({ControlKind::failure_ack}, as_wire(packed_failure()),
+                      [](int) { return true; });
     transport.say_goodbye();
   });
   uint64_t least = UINT64_MAX;
@@ -130,7 +131,8 @@ void FailureDetector::note_motion(const LastMotion& motion) const {
 }
 
 void FailureDetector::sample_motion() {
-  const bool may_be_waiting = staging_.known_state(member_.rank()).in_call || engine_.has_sleepers();
+  const bool may_be_waiting =
+      staging_.known_state(member_.rank()).in_call || engine_.has_sleepers();
   if (!may_be_waiting || !next_sample_.expired()) return;
   next_sample_.restart();
   const Motion before = std::exchange(motion_, engine_.locked_transport().motion());
@@ -189,9 +191,12 @@ void FailureDetector::send_status(int rank, uint64_t call, int64_t asked_at) {
                       staging_.known_state(own).in_call, is_stalled(own), seen.is_closing});
   }
   if (member_.failed()) send_failure(rank);
-  // On the asker's clock, and early by the request's transit, so that passing it on cannot renew it.
+  // On the asker's clock, and early by the request's transit, so that passing it on cannot renew
+  // it.
   const auto [of_links, of_collectives] = last_motion();
-  const auto for_asker = [&](int64_t moment) { return moment == 0 ? 0 : asked_at - (ticks() - moment); };
+  const auto for_asker = [&](int64_t moment) {
+    return moment == 0 ? 0 : asked_at - (ticks() - moment);
+  };
   const std::string reply =
       encode(LastMotion{for_asker(of_links), for_asker(of_collectives)}) + encode_all(states);
   send_control(rank, {ControlKind::status_reply}, std::as_bytes(std::span(reply)));
@@ -215,7 +220,8 @@ void FailureDetector::on_status_reply(int host, ConstBytes reply) {
 void FailureDetector::on_message(Route route, ConstBytes message) {
   const int from = route.peer;
   const auto head = take<ControlHeader>(message);
-  if (head.kind == ControlKind::status_request) send_status(from, head.value, take<int64_t>(message));
+  if (head.kind == ControlKind::status_request)
+    send_status(from, head.value, take<int64_t>(message));
   if (head.kind == ControlKind::status_reply) on_status_reply(map_.host_of(from), message);
   while (head.kind == ControlKind::departures && !message.empty())
     ledger_.record(take<Departure>(message));

@@ -69,12 +69,15 @@ struct PaxosRequest {
 };
 
 struct PaxosReply {
-  std::string to_wire() const { return encode(state) + bundle({contact, value, encode_all(gone), encode_all(departures)}); }
+  std::string to_wire() const {
+    return encode(state) + bundle({contact, value, encode_all(gone), encode_all(departures)});
+  }
   static PaxosReply from_wire(std::string_view wire) {
     const auto state = decode<State>(wire);
     std::vector<std::string> texts = unbundle(wire.substr(sizeof(State)));
     texts.resize(4);
-    return {state, std::move(texts[0]), std::move(texts[1]), decode_all<int>(texts[2]), decode_all<Departure>(texts[3])};
+    return {state, std::move(texts[0]), std::move(texts[1]), decode_all<int>(texts[2]),
+            decode_all<Departure>(texts[3])};
   }
 
   // The acceptor's state after it has handled the request.
@@ -88,7 +91,7 @@ struct PaxosReply {
   State state = {};
   std::string contact = {};  // empty if the rank has withdrawn
   std::string value = {};
-  std::vector<int> gone = {};  // the ranks that the acceptor's rank names as gone
+  std::vector<int> gone = {};              // the ranks that the acceptor's rank names as gone
   std::vector<Departure> departures = {};  // in the reply to a ping
 };
 

@@ -24,8 +24,8 @@ void RequestBroadcast::start_next() {
   const int rank = queued_.front();
   queued_.pop_front();
   const Contact contact = Contact::from_wire(acceptors_.contacts[rank]);
-  Pending& pending =
-      pending_.emplace_back(Pending{rank, contact.dialer(Contact::Service::election, acceptors_.key)});
+  Pending& pending = pending_.emplace_back(
+      Pending{rank, contact.dialer(Contact::Service::election, acceptors_.key)});
   if (auto idle = acceptors_.idle.extract(rank))
     pending.stream.emplace(std::move(idle.mapped())).send({Frame::Kind::message, "", request_});
 }

@@ -42,7 +42,8 @@ Witnesses::Witnesses(const HostMap& map, int rank, Transport& transport) : trans
   for (const int witness : choosers) {
     stages_[witness] = std::nullopt;
     // The chooser dials, or of two that choose each other, the lower one.
-    if (witness < rank || !chosen.contains(witness)) transport.let_peer_dial({witness, Traffic::witness});
+    if (witness < rank || !chosen.contains(witness))
+      transport.let_peer_dial({witness, Traffic::witness});
   }
   announce(Stage::member);
 }

@@ -1,5 +1,5 @@
-// The messages that ranks on different hosts exchange as control or witness traffic. Each is a ControlHeader
-// and a body.
+// The messages that ranks on different hosts exchange as control or witness traffic. Each is a
+// ControlHeader and a body.
 #pragma once
 
 #include "shm/layout.hpp"
@@ -11,7 +11,8 @@ enum class ControlKind : uint8_t {
   credit,    // `value` is the RemoteChannel's total of credit returned
   mismatch,  // two Envelopes: what was sent, and what the receive wanted
 
-  status_request,  // `value` is the RankState::last_call that the sender waits in, or 0; then its ticks()
+  status_request,  // `value` is the RankState::last_call that the sender waits in, or 0; then its
+                   // ticks()
   status_reply,    // a LastMotion, and a RankSnapshot for each rank of the sender's host
   departures,      // a Departure for each of some ranks
   failure,         // the group has failed; the body is a PackedError

@@ -73,8 +73,8 @@ void Switchboard::advance(OnOpen on_open, OnSocket on_socket) {
   has_new_work_ = false;
   next_turn_.restart();
   with_spares(kKeptSpares, [&] {
-    has_new_work_ =
-        door_.admit([&](Connection caller) { callers_.emplace_back(std::move(caller), 0); }, on_socket);
+    has_new_work_ = door_.admit(
+        [&](Connection caller) { callers_.emplace_back(std::move(caller), 0); }, on_socket);
   });
   callers_.remove_if([&](FrameStream& caller) { return hear_claim(caller, on_open); });
   for (auto dial = dials_.begin(); dial != dials_.end();) {
@@ -115,7 +115,8 @@ bool Switchboard::advance(Route route, Dial& dial, OnOpen on_open, OnSocket on_s
 bool Switchboard::hear_claim(FrameStream& caller, OnOpen on_open) {
   const std::optional<Frame> claim = caller.receive();
   if (!claim) return caller.has_ended();
-  if (claim->key.size() != sizeof(int) || claim->argument > static_cast<uint32_t>(Traffic::collectives))
+  if (claim->key.size() != sizeof(int) ||
+      claim->argument > static_cast<uint32_t>(Traffic::collectives))
     return true;
   const Route route{decode<int>(claim->key), static_cast<Traffic>(claim->argument)};
   // If both ranks have made a claim, the lower one's counts.

@@ -65,7 +65,8 @@ Backlog TcpStream::backlog() const {
     for (const Send& frame : sends_) bytes += sizeof(Header) + frame.header.bytes;
     bytes -= front_written_;
   }
-  const uint64_t goodbye = sizeof(Header) + (connection_->is_encrypted() ? Tls::kRecordOverhead : 0);
+  const uint64_t goodbye =
+      sizeof(Header) + (connection_->is_encrypted() ? Tls::kRecordOverhead : 0);
   const uint64_t notices = has_said_goodbye_ ? std::min(bytes, goodbye) : 0;
   return {bytes - notices, notices};
 }

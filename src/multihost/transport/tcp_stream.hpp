@@ -1,5 +1,6 @@
 // The messages and bulk data of one route, as frames on one Connection. Unless that is
-// encrypted, the kernel copies bulk data straight from the sender's buffer, and straight to the receiver's.
+// encrypted, the kernel copies bulk data straight from the sender's buffer, and straight to the
+// receiver's.
 #pragma once
 
 #include <deque>

@@ -114,8 +114,7 @@ class TcpTransport final : public Transport {
     constexpr size_t kMostTriedDirectly = 4;
     constexpr unsigned kPassesPerEpoll = 32;
     const bool tries_directly = !active_.empty() && active_.size() <= kMostTriedDirectly;
-    const bool takes_events =
-        !tries_directly || unopened_ != 0 || passes_++ % kPassesPerEpoll == 0;
+    const bool takes_events = !tries_directly || unopened_ != 0 || passes_++ % kPassesPerEpoll == 0;
     bool moved = takes_events && take_events(listener);
 
     for (; listener != nullptr && !kept_.empty(); kept_.pop_front())

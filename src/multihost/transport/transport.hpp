@@ -55,7 +55,8 @@ struct Motion {
 
 inline constexpr size_t kMaxMessageBytes = 128 << 10;
 
-// Connects to each peer at first use, and keeps trying until the Listener says that it has gone. For one thread at a time.
+// Connects to each peer at first use, and keeps trying until the Listener says that it has gone.
+// For one thread at a time.
 class Transport {
  public:
   class Listener {

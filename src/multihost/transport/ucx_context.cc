@@ -3,6 +3,7 @@
 
 #include <dlfcn.h>
 #include <sys/eventfd.h>
+#include <sys/mman.h>
 #include <sys/resource.h>
 #include <ucm/api/ucm.h>
 #include <ucs/debug/log_def.h>
@@ -10,6 +11,7 @@
 #include <csignal>
 #include <cstdio>
 #include <filesystem>
+#include <fstream>
 #include <map>
 #include <vector>
 
@@ -169,6 +171,33 @@ Ucx load_ucx() {
   return functions;
 }
 
+// The limit on the memory that RDMA may pin, unless there is none, or it does not bind this
+// process.
+std::optional<uint64_t> locked_memory_limit() {
+  rlimit limit{};
+  getrlimit(RLIMIT_MEMLOCK, &limit);
+  if (limit.rlim_cur > uint64_t{1} << 40) return std::nullopt;
+  // Only a process with CAP_IPC_LOCK can lock more than the limit. No page is touched.
+  const Mapping more(Fd(), limit.rlim_cur + getpagesize());
+  if (mlock2(more.data(), more.bytes(), MLOCK_ONFAULT) == 0) return std::nullopt;
+  return limit.rlim_cur;
+}
+
+uint64_t pinned_bytes() {
+  std::ifstream status("/proc/self/status");
+  uint64_t kibibytes = 0;
+  for (std::string word; status >> word;) {
+    if (word == "VmPin:") status >> kibibytes;
+  }
+  return kibibytes << 10;
+}
+
+std::string advice_on_locked_memory(uint64_t limit) {
+  return fmt::format(
+      "RDMA pins memory, and ulimit -l is {}. Raise it to unlimited, or unset UNISONO_TRANSPORT",
+      format_size(limit));
+}
+
 // The number of live contexts, including those inherited through fork(). UCX runs a thread for as
 // long as any context lives, and a forked child does not inherit that thread.
 std::atomic<int> contexts_with_parents{0};
@@ -239,19 +268,30 @@ UcxScope::~UcxScope() { scope_error = outer_; }
 void check_ucx(ucs_status_t status, const char* function) {
   if (status == UCS_OK) return;
   const std::string logged = scope_error != nullptr ? *scope_error : "";
+  const std::optional<uint64_t> limit =
+      active_rdma_ports().empty() ? std::nullopt : locked_memory_limit();
   throw Error(status == UCS_ERR_NO_MEMORY ? Code::out_of_memory : Code::system,
-              fmt::format("{}: {}. {}", function, ucx().ucs_status_string(status),
+              fmt::format("{}: {}. {}{}", function, ucx().ucs_status_string(status),
+                          limit ? advice_on_locked_memory(*limit) + ". " : "",
                           logged.empty() ? "UCX_LOG_LEVEL=diag shows why" : "UCX says: " + logged));
 }
 
 void require_room_for_ucx() {
   constexpr size_t kBytes = 24 << 20;
+  constexpr uint64_t kPinnedForEachPort = 64 << 20;  // UCX 1.13 takes 47 to 57 MiB of soft-RoCE
   std::array<Fd, 12> descriptors;
   for (Fd& descriptor : descriptors) {
     descriptor = Fd(eventfd(0, EFD_CLOEXEC));
     if (!descriptor) throw shortage_error();
   }
   if (caught([] { Mapping(Fd(), kBytes); })) throw shortage_error(ENOMEM);
+
+  const uint64_t to_pin = std::ranges::count(active_rdma_ports(), ',') * kPinnedForEachPort;
+  const std::optional<uint64_t> limit = to_pin != 0 ? locked_memory_limit() : std::nullopt;
+  if (limit && pinned_bytes() + to_pin > *limit) {
+    throw Error(Code::out_of_memory, fmt::format("UCX needs {} more. {}", format_size(to_pin),
+                                                 advice_on_locked_memory(*limit)));
+  }
 }
 
 std::shared_ptr<ucp_context> context_for(const Interface& interface) {

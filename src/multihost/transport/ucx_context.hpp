@@ -34,9 +34,9 @@ struct Ucx {
   void (*fill_options)();  // ucs_config_parser_fill_opts, whose type depends on the version
 };
 
-// Marks the calls to UCX that this thread makes for Unisono. UCX gives the reason for a failure only
-// in its log, which by default goes to the program's stdout. Within a scope, the log's first error
-// goes to `logged_error` instead. UCX is as it was for any other user in the process.
+// Marks the calls to UCX that this thread makes for Unisono. UCX gives the reason for a failure
+// only in its log, which by default goes to the program's stdout. Within a scope, the log's first
+// error goes to `logged_error` instead. UCX is as it was for any other user in the process.
 class UcxScope {
  public:
   explicit UcxScope(std::string& logged_error);
@@ -54,7 +54,8 @@ const Ucx& ucx();
 void check_ucx(ucs_status_t status, const char* function);
 
 // Throws unless the process has the descriptors and memory that one more worker needs. If UCX runs
-// out while it starts, it skips devices and ucx.conf without an error, or aborts.
+// out while it starts, it skips devices and ucx.conf without an error, or aborts. If it cannot pin
+// its receive buffers, it tries for ever.
 void require_room_for_ucx();
 
 // The process's context for the RDMA devices. It uses TCP, on `interface`, only if the site's

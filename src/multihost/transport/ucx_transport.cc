@@ -174,7 +174,8 @@ class UcxTransport final : public Transport {
   Motion motion() override {
     Motion total = tcp_->motion();
     for (const auto& [route, flow] : flows_) {
-      if (route.traffic == Traffic::collectives) total.of_collectives += flow.in.done + flow.out.done;
+      if (route.traffic == Traffic::collectives)
+        total.of_collectives += flow.in.done + flow.out.done;
     }
     return total;
   }
@@ -207,7 +208,12 @@ class UcxTransport final : public Transport {
       moved |= advance(route, flow);
       return flow.in.is_idle() && flow.out.is_idle();
     });
-    check_ucx(std::exchange(own_fault_, UCS_OK), "a transfer");
+    // A pool that cannot grow shows only in the log. UCX would hold its sends back for ever.
+    if (!logged_error_.empty() && logged_error_.find("allocate") != std::string::npos)
+      own_fault_ = UCS_ERR_NO_MEMORY;
+    if (own_fault_ != UCS_OK && !std::exchange(has_reported_fault_, true))
+      check_ucx(own_fault_, "a transfer");
+    logged_error_.clear();
     if (listener == nullptr) return moved;
     moved |= !received_.empty() || !lost_.empty();
     for (; !received_.empty(); received_.pop_front())
@@ -355,14 +361,16 @@ class UcxTransport final : public Transport {
     copy(piece.data, start_of(piece));
     const ucp_request_param_t how = parameters_for(piece);
     if (ucp_ep_h endpoint = endpoint_of(to.peer))
-      piece.handle = ucx().ucp_tag_send_nbx(endpoint, start_of(piece), piece.data.size(),
-                                            bulk_tag(contacts_[to.peer].id, rank_, to.traffic), &how);
+      piece.handle =
+          ucx().ucp_tag_send_nbx(endpoint, start_of(piece), piece.data.size(),
+                                 bulk_tag(contacts_[to.peer].id, rank_, to.traffic), &how);
   }
 
   void start_receive(Route from, Piece& piece) {
     const ucp_request_param_t how = parameters_for(piece);
-    piece.handle = ucx().ucp_tag_recv_nbx(worker_.get(), start_of(piece), piece.data.size(),
-                                          bulk_tag(id_, from.peer, from.traffic), ~ucp_tag_t{0}, &how);
+    piece.handle =
+        ucx().ucp_tag_recv_nbx(worker_.get(), start_of(piece), piece.data.size(),
+                               bulk_tag(id_, from.peer, from.traffic), ~ucp_tag_t{0}, &how);
   }
 
   // A send that has failed counts as sent: the peer may have taken the data and ended.
@@ -458,8 +466,9 @@ class UcxTransport final : public Transport {
     for (const ConstBytes part : {as_wire(sequence), head, body})
       request.message.insert(request.message.end(), part.begin(), part.end());
     const ucp_request_param_t how = host_parameters();
-    request.handle = ucx().ucp_tag_send_nbx(endpoint, request.message.data(),
-                                            request.message.size(), message_tag(contacts_[to.peer].id), &how);
+    request.handle =
+        ucx().ucp_tag_send_nbx(endpoint, request.message.data(), request.message.size(),
+                               message_tag(contacts_[to.peer].id), &how);
   }
 
   void receive_messages(bool& moved) {
@@ -531,7 +540,8 @@ class UcxTransport final : public Transport {
       ucp_ep_params_t wanted{};
       wanted.field_mask = UCP_EP_PARAM_FIELD_REMOTE_ADDRESS | UCP_EP_PARAM_FIELD_ERR_HANDLING_MODE |
                           UCP_EP_PARAM_FIELD_ERR_HANDLER;
-      wanted.address = reinterpret_cast<const ucp_address_t*>(contacts_.at(rank).ucx_address.data());
+      wanted.address =
+          reinterpret_cast<const ucp_address_t*>(contacts_.at(rank).ucx_address.data());
       wanted.err_mode = UCP_ERR_HANDLING_MODE_PEER;
       wanted.err_handler = {on_error, &peer};
       // Nothing has been sent yet, so a failure says nothing about the peer.
@@ -584,6 +594,7 @@ class UcxTransport final : public Transport {
   std::deque<std::pair<Route, MessageBytes>> received_;
   std::vector<int> lost_;
   ucs_status_t own_fault_ = UCS_OK;
+  bool has_reported_fault_ = false;
 };
 
 }  // namespace
