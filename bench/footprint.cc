@@ -1,11 +1,12 @@
-// What a group across hosts costs: start-up time, memory, and bytes on the wire. bench/hosts runs
-// it.
+// What a group across hosts costs: the time to connect and to close, memory, and bytes on the wire.
+// bench/hosts runs it.
 //
 // Usage: footprint HOSTS, each of which has the interface eth0.
 #include <chrono>
 #include <cstdio>
 #include <fstream>
 #include <string>
+#include <thread>
 #include <vector>
 
 #include <unisono/unisono.hpp>
@@ -52,11 +53,25 @@ void measure(int hosts) {
       2.0 * static_cast<double>(values.size() * sizeof(float)) * (hosts - 1) / hosts;
   const double sent = mean(bytes_sent() - before);
   const double busy = mean(mebibytes_in_use() - at_first);
+
+  // One rank closes a group in which all have exchanged data, while the others sleep.
+  constexpr int kCloses = 10;
+  std::chrono::duration<double, std::milli> closing{};
+  for (int count = 0; count < kCloses; ++count) {
+    auto part = comm.split(0);
+    part.all_reduce({values.data(), 1 << 16});
+    comm.barrier();
+    std::this_thread::sleep_for(std::chrono::milliseconds(comm.rank() == 0 ? 20 : 60));
+    const auto before_close = std::chrono::steady_clock::now();
+    part = {};
+    closing = std::max<decltype(closing)>(closing, std::chrono::steady_clock::now() - before_close);
+  }
   if (comm.rank() != 0) return;
   std::printf(
-      "%d ranks on %d hosts: connect %.0f ms; %.1f MiB a rank, and %.1f after a 16 MiB all-reduce, "
+      "%d ranks on %d hosts: connect %.0f ms; the slowest of %d closes %.1f ms; %.1f MiB a rank, "
+      "and %.1f after a 16 MiB all-reduce, "
       "which sent %.3f times the least possible\n",
-      comm.size(), hosts, millis, connected, busy, sent / least);
+      comm.size(), hosts, millis, kCloses, closing.count(), connected, busy, sent / least);
 }
 
 }  // namespace

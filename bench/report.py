@@ -85,7 +85,7 @@ class Run:
 
     def results(self, table: str) -> list[Result]:
         """Is empty only for a part that the run names as missing."""
-        if table.removeprefix("delayed ") in self.missing:
+        if table.removeprefix("delayed ").removeprefix("encrypted ") in self.missing:
             return []
         return [Result.parse(*record) for record in self.records(table)]
 
@@ -223,6 +223,7 @@ def write_page(run: Run, path: Path) -> None:
         vllm=vllm_ratio(run, "gloo"),
         vllm_own=vllm_ratio(run, "vllm"),
         hosts=table("hosts"),
+        encrypted=table("encrypted hosts"),
         delayed=table("delayed hosts"),
         footprint=bullets(run.texts("footprint")) if has_hosts else "Not measured.",
         recovery=bullets(run.texts("recovery")),

@@ -7,8 +7,9 @@ from unisono import _core
 
 
 class Store(Protocol):
-    """Any object with these two thread-safe methods. Whoever can read it holds the job's secret.
+    """Any object with these two thread-safe methods.
 
+    Strangers may be able to read it, so hosts need UNISONO_TOKEN, or the same key file.
     If the service cannot be reached in time, raise `TimeoutError`, and `connect` tries again.
     """
 

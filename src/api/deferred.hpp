@@ -57,7 +57,7 @@ class DeferredBackend final : public Backend, private GroupHealth, private Trans
   GroupStatus status() override;
   std::vector<int> late_ranks() override;
   void announce_closing() override;
-  void announce(Stage stage) override { connected().health().announce(stage); }
+  void announce(Commitment commitment) override { connected().health().announce(commitment); }
   Activity* activity() override;
   Statistics statistics() override;
 

@@ -108,13 +108,14 @@ class Growth {
     const Steps steps = steps_after_forming(backend_, options_);
     std::vector<int> failed;
     if (const auto loss = caught([&] { failed = steps.gather([&] { return cause ? 1 : 0; }); })) {
-      if (grown) Access::engine(grown).backend().health().announce(Stage::moved_on);
+      if (grown) Access::engine(grown).backend().health().announce(Commitment::moved_on);
       throw Error(*loss);
     }
     const auto first = std::ranges::find(failed, 1) - failed.begin();
     if (first == backend_.size()) {
-      backend_.health().announce(Stage::moved_on);
-      if (!caught([&] { confirm(grown, options_); })) backend_.health().announce(Stage::member);
+      backend_.health().announce(Commitment::moved_on);
+      if (!caught([&] { confirm(grown, options_); }))
+        backend_.health().announce(Commitment::member);
       return grown;
     }
     const Error error =

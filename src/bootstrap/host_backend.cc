@@ -132,8 +132,9 @@ void HostBackend::announce_closing() {
   if (!network_ || network_->have_sends_arrived()) member_.state().is_closing = true;
 }
 
-void HostBackend::announce(Stage stage) {
-  network_ ? network_->detector().announce(stage) : member_.state().stage.store(stage);
+void HostBackend::announce(Commitment commitment) {
+  network_ ? network_->detector().announce(commitment)
+           : member_.state().commitment.store(commitment);
 }
 
 void HostBackend::publish(StreamProgress own) {

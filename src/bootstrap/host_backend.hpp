@@ -63,7 +63,7 @@ class HostBackend final : public Backend, private GroupHealth, private Transfers
   GroupStatus status() override;
   std::vector<int> late_ranks() override;
   void announce_closing() override;
-  void announce(Stage stage) override;
+  void announce(Commitment commitment) override;
   Activity* activity() override { return &member_.activity(); }
   Statistics statistics() override { return member_.state().statistics(); }
   const Tracer* tracer() override { return member_.tracer(); }

@@ -31,7 +31,8 @@ ShrinkResult HostBackend::shrink(const std::vector<int>& gone, Options& options)
   if (member_.segment().header().successor_at != 0) throw left_out_error(rank());
   auto [endpoint, survivors, contacts] = network_->elect(own, options);
   const ScopeExit afterwards([&] {
-    if (member_.state().stage != Stage::moved_on) caught([&] { announce(Stage::withdrawn); });
+    if (member_.state().commitment != Commitment::moved_on)
+      caught([&] { announce(Commitment::withdrawn); });
   });
   claim_host_for(member_, survivors);
   std::unique_ptr<HostBackend> next = join_survivors(survivors, options);
@@ -40,7 +41,7 @@ ShrinkResult HostBackend::shrink(const std::vector<int>& gone, Options& options)
     next->connect_hosts(std::move(map), std::move(endpoint), std::move(contacts));
     await_surviving_witnesses(*next, survivors);
   }
-  announce(Stage::moved_on);
+  announce(Commitment::moved_on);
   return {std::move(next), std::move(survivors)};
 }
 
@@ -52,8 +53,9 @@ void HostBackend::await_surviving_witnesses(HostBackend& next, std::span<const i
   const std::optional<Error> error = caught([&] {
     next.network_->await_witnesses([&](const std::vector<int>& missing) {
       for (const int rank : missing) {
-        if (old.last_stage_of(survivors[rank]).value_or(Stage::moved_on) != Stage::moved_on)
-          next.network_->detector().ledger().record(rank, Presence::dead, Stage::member);
+        if (old.last_commitment_of(survivors[rank]).value_or(Commitment::moved_on) !=
+            Commitment::moved_on)
+          next.network_->detector().ledger().record(rank, Presence::dead, Commitment::member);
       }
       wait.check([&] { return Absence{"shrink", missing}; });
     });

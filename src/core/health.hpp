@@ -18,7 +18,7 @@ enum class Presence : uint32_t { absent, joined, left, dead };
 // How far a rank has got towards a successor of its group. A shrink needs a majority of all ranks
 // but those that are known to have ended as plain members: any other may have helped to start a
 // successor, which may have outlived it.
-enum class Stage : uint8_t {
+enum class Commitment : uint8_t {
   member,
   voted,      // in the election of a shrink
   withdrawn,  // it was elected, but will not enter the successor
@@ -56,8 +56,8 @@ class GroupHealth {
   // Tells the others that this rank only waits for its last receives, and will then leave. From now
   // on it counts as gone for every call but a send.
   virtual void announce_closing() = 0;
-  // Whoever learns of this rank's end from now on learns its stage too.
-  virtual void announce(Stage stage) = 0;
+  // Whoever learns of this rank's end from now on learns its commitment too.
+  virtual void announce(Commitment commitment) = 0;
 
   // Null until the rank has connected.
   virtual Activity* activity() = 0;

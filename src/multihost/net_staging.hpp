@@ -16,8 +16,8 @@ struct KnownState {
   std::atomic<int64_t> heard_at;  // time of the last status reply, or of a local rank's heartbeat
   std::atomic<int64_t> gone_at;
   std::atomic<Presence> presence;  // `left` or `dead` once the rank is gone, `absent` before
-  std::atomic<bool> has_ended;     // there is evidence of that, and `last_stage` is set
-  std::atomic<Stage> last_stage;
+  std::atomic<bool> has_ended;     // there is evidence of that, and `last_commitment` is set
+  std::atomic<Commitment> last_commitment;
   std::atomic<bool> blocked;
   std::atomic<bool> stalled;
   std::atomic<bool> in_call;

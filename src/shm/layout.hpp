@@ -151,7 +151,7 @@ struct RankState {
   int32_t cache;              // see shared_cache_of(); -1 for none
   std::atomic<int32_t> rank;  // its rank in the communicator
   std::atomic<Shrinking> shrinking;
-  std::atomic<Stage> stage;
+  std::atomic<Commitment> commitment;
 
   // For `unisono inspect`. Written before `presence`.
   uint64_t group_id;

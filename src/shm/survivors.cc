@@ -39,7 +39,7 @@ ShrinkCallers count_callers(Member& member, const GoneList& gone) {
       break;
     }
     if (member.is_gone(rank)) {
-      if (other.stage != Stage::member) count.absent.push_back(rank);
+      if (other.commitment != Commitment::member) count.absent.push_back(rank);
       continue;
     }
     count.callers[rank] = state == Shrinking::called;

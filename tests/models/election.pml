@@ -1,55 +1,51 @@
-/* The Paxos agreement on the survivors of a shrink, as in src/multihost/fault/election.cc. Two
- * ranks propose at once, any request or reply may be lost, as in a network partition, and the two
- * other ranks may die. The two proposers never decide on different values. docs/failures.md says
- * what more deaths, among more ranks, can do.
+/* The Paxos agreement on the survivors of a shrink, as in src/multihost/fault/election.cc. Two ranks
+ * propose, at once or any time apart. Any request or reply may be lost or rejected, and any rank may
+ * end at any step, also after it has decided. A proposer may or may not come by the evidence of each
+ * end. No two ever decide on different values.
  *
- * Key steps: MAJORITY ADOPT_ACCEPTED KEEP_PROMISE PROOF_OF_DEATH EARLIER_DEATHS_ONLY */
+ * Key steps: MAJORITY ADOPT_ACCEPTED KEEP_PROMISE EVIDENCE VOTERS_STAY ANNOUNCE_BEFORE_PROMISE */
 #define RANKS 4
 
-bool dead[RANKS];
+bool ended[RANKS];
+bool voted[RANKS]; /* the commitment that the rank has announced to its witnesses */
 byte promised[RANKS], accepted[RANKS], value[RANKS];
 byte decided;
 
-#ifdef NO_PROOF_OF_DEATH
-#define KNOWN_LIVING 1
+#if defined(NO_EVIDENCE) /* a refused connection counts as a death */
+#define ABSTAINS(rank) (rank != _pid)
+#elif defined(NO_VOTERS_STAY)
+#define ABSTAINS(rank) ended[rank]
 #else
-#define KNOWN_LIVING (RANKS - dead[2] - dead[3])
+#define ABSTAINS(rank) (ended[rank] && !voted[rank])
 #endif
 
-/* A proposer may have missed any of the deaths so far. */
-inline count_the_living() {
-  if
-  :: living = KNOWN_LIVING
-  :: KNOWN_LIVING < RANKS -> living = KNOWN_LIVING + 1
-  :: living = RANKS
-  fi
-}
-
+/* Evidence may arrive at any time, and so the worst time is just before the votes are counted. */
 inline end_phase() {
-#ifdef NO_EARLIER_DEATHS_ONLY
-  count_the_living();
-#endif
+  electorate = RANKS - ABSTAINS(0) - ABSTAINS(1) - ABSTAINS(2) - ABSTAINS(3);
 #ifdef NO_MAJORITY
-  living = 0;
+  electorate = 0;
 #endif
-  has_quorum = 2 * votes > living;
+  has_quorum = 2 * votes > electorate;
+  electorate = 0;
   peer = 0;
   votes = 0;
-  latest = 0;
-  count_the_living()
+  latest = 0
 }
 
-/* Ranks 0 and 1 propose. Each uses its rank plus 1 as its ballot and as its initial value. */
+/* Ranks 0 and 1 propose. Each uses its rank plus 1 as its ballot and as its initial value. A step of
+ * a proposer that has ended stands for a message that was slow. */
 active [2] proctype proposer() {
   byte ballot = _pid + 1, proposal = _pid + 1;
-  byte peer, votes, latest, living;
+  byte peer, votes, latest, electorate;
   bool has_quorum;
-  atomic { count_the_living() }
   do
   :: atomic {
       peer < RANKS ->
       if
-      :: !dead[peer] && ballot >= promised[peer] ->
+      :: !ended[peer] && ballot >= promised[peer] ->
+#ifndef NO_ANNOUNCE_BEFORE_PROMISE
+        voted[peer] = true;
+#endif
         promised[peer] = ballot;
         if
         :: votes++;
@@ -72,10 +68,11 @@ end_without_quorum:
       peer < RANKS ->
       if
 #ifdef NO_KEEP_PROMISE
-      :: !dead[peer] ->
+      :: !ended[peer] ->
 #else
-      :: !dead[peer] && ballot >= promised[peer] ->
+      :: !ended[peer] && ballot >= promised[peer] ->
 #endif
+        voted[peer] = true;
         promised[peer] = ballot;
         accepted[peer] = ballot;
         value[peer] = proposal;
@@ -91,12 +88,11 @@ end_without_quorum:
       peer == RANKS -> end_phase();
       assert(!has_quorum || decided == 0 || decided == proposal);
       decided = (has_quorum -> proposal : decided);
-      living = 0;
       break
     }
   od
 }
 
-active [2] proctype killer() {
-  dead[_pid] = true
+active [RANKS] proctype killer() {
+  ended[_pid - 2] = true
 }

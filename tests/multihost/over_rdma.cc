@@ -62,9 +62,8 @@ TEST(Rdma, NamesADeadRankAndGoesOnWithoutIt) {
   });
 }
 
-void limit_locked_memory(rlim_t bytes) {
-  const rlimit limit{bytes, bytes};
-  ASSERT_EQ(setrlimit(RLIMIT_MEMLOCK, &limit), 0);
+// Root is not bound by the limit. A process must give that up before it opens the device.
+void give_up_the_right_to_lock() {
   __user_cap_header_struct header{_LINUX_CAPABILITY_VERSION_3, 0};
   std::array<__user_cap_data_struct, 2> capabilities{};
   ASSERT_EQ(syscall(SYS_capget, &header, capabilities.data()), 0);
@@ -77,12 +76,15 @@ TEST(Rdma, TooLittleLockedMemoryIsAnErrorThatNamesTheRankAndTheLimit) {
   for (const int step : {0, 1, 2}) {
     SCOPED_TRACE(step);
     run_own_ranks(2, "limit" + std::to_string(step), [&](int rank, const auto& join) {
+      give_up_the_right_to_lock();
       const auto reach = [&](int now) {
-        if (rank == 1 && now == step) limit_locked_memory(64 << 10);
+        const rlimit limit{64 << 10, 64 << 10};
+        if (rank == 1 && now == step) setrlimit(RLIMIT_MEMLOCK, &limit);
       };
       const auto work = [&] {
         reach(0);
         Communicator comm = join();
+        expect_usable(comm);
         reach(1);
         Communicator part = comm.split(0);
         reach(2);

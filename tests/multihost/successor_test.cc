@@ -89,7 +89,7 @@ TEST_F(HostsSuccessor, IsDeniedToHalfOfAGroupWhoseOtherHalfHasMovedOn) {
   for (const std::vector<int>& layout : {std::vector{0, 0}, {0, 1}}) {
     hosts.run(layout, [](Communicator& comm) {
       if (comm.rank() == 1) {
-        internal::Access::engine(comm).backend().health().announce(internal::Stage::moved_on);
+        internal::Access::engine(comm).backend().health().announce(internal::Commitment::moved_on);
         die();
       }
       EXPECT_FAILS(comm.shrink({.timeout = 200ms}), Code::aborted, {1}, {"no majority"});

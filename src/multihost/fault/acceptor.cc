@@ -55,7 +55,7 @@ PaxosReply Acceptor::answer(PaxosRequest request) {
 
 // Under the lock.
 void Acceptor::announce_vote() {
-  if (!has_voted_) voter_.announce(Stage::voted);
+  if (!has_voted_) voter_.announce(Commitment::voted);
   has_voted_ = true;
 }
 

@@ -68,8 +68,8 @@ class Election {
   void note_departures() {
     member_.check_lifelines();
     for (const Departure& departure : detector_.departures()) {
-      if (departure.last_stage < 0 || !dead_.insert(departure.rank).second) continue;
-      if (static_cast<Stage>(departure.last_stage) == Stage::member) {
+      if (departure.last_commitment < 0 || !dead_.insert(departure.rank).second) continue;
+      if (static_cast<Commitment>(departure.last_commitment) == Commitment::member) {
         --electorate_;
       } else {
         lost_voters_.push_back(departure.rank);
@@ -137,7 +137,7 @@ class Election {
 
   void on_reply(int rank, const PaxosReply& reply) {
     for (const Departure& departure : reply.departures) {
-      if (departure.last_stage >= 0) detector_.ledger().record(departure);
+      if (departure.last_commitment >= 0) detector_.ledger().record(departure);
     }
     present_.erase(rank);
     if (dead_.contains(rank)) return;

@@ -74,9 +74,9 @@ void FailureDetector::say_goodbye() {
 
 // ---- Witnesses.
 
-void FailureDetector::announce(Stage stage) {
-  member_.state().stage = stage;
-  engine_.with_transport([&](Transport& /*transport*/) { witnesses_.announce(stage); });
+void FailureDetector::announce(Commitment commitment) {
+  member_.state().commitment = commitment;
+  engine_.with_transport([&](Transport& /*transport*/) { witnesses_.announce(commitment); });
 }
 
 std::vector<int> FailureDetector::unheard_witnesses() {
@@ -99,7 +99,7 @@ std::set<int> FailureDetector::left_out_by() {
 void FailureDetector::on_end(Route route, Ending ending) {
   const bool is_evidence = route.traffic == Traffic::witness && ending != Ending::broken;
   ledger_.record(route.peer, ending == Ending::left ? Presence::left : Presence::dead,
-                 is_evidence ? witnesses_.stage_of(route.peer) : std::nullopt);
+                 is_evidence ? witnesses_.commitment_of(route.peer) : std::nullopt);
 }
 
 // ---- What this host knows of each rank.
@@ -225,10 +225,10 @@ void FailureDetector::on_message(Route route, ConstBytes message) {
   if (head.kind == ControlKind::status_reply) on_status_reply(map_.host_of(from), message);
   while (head.kind == ControlKind::departures && !message.empty())
     ledger_.record(take<Departure>(message));
-  if (head.kind == ControlKind::stage) {
-    const auto stage = static_cast<Stage>(head.value);
-    witnesses_.on_stage(from, stage);
-    if (stage == Stage::withdrawn) ledger_.record(from, Presence::left, stage);
+  if (head.kind == ControlKind::commitment) {
+    const auto commitment = static_cast<Commitment>(head.value);
+    witnesses_.on_commitment(from, commitment);
+    if (commitment == Commitment::withdrawn) ledger_.record(from, Presence::left, commitment);
   }
   if (head.kind == ControlKind::left_out) left_out_by_.insert(from);
   if (head.kind == ControlKind::failure || head.kind == ControlKind::failure_ack)

@@ -40,7 +40,7 @@ class FailureDetector final : public RemoteRanks, public Voter, private Progress
   void progress() override { engine_.progress(); }
   void add_sleepers(int count) override { engine_.add_sleepers(count); }
 
-  void announce(Stage stage) override;
+  void announce(Commitment commitment) override;
   std::vector<Departure> departures() const override { return ledger_.departures(); }
 
   const Ledger& ledger() const { return ledger_; }

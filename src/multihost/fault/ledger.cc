@@ -9,13 +9,14 @@ Presence Ledger::presence_of(int rank) const {
              : std::max(staging_.known_state(rank).presence.load(), Presence::joined);
 }
 
-std::optional<Stage> Ledger::last_stage_of(int rank) const {
+std::optional<Commitment> Ledger::last_commitment_of(int rank) const {
   if (const std::optional<int> local = member_.local_rank_of(rank)) {
     const RankState& state = member_.segment().state_of(*local);
-    return state.presence > Presence::joined ? std::optional(state.stage.load()) : std::nullopt;
+    return state.presence > Presence::joined ? std::optional(state.commitment.load())
+                                             : std::nullopt;
   }
   const KnownState& known_state = staging_.known_state(rank);
-  return known_state.has_ended ? std::optional(known_state.last_stage.load()) : std::nullopt;
+  return known_state.has_ended ? std::optional(known_state.last_commitment.load()) : std::nullopt;
 }
 
 std::optional<int> Ledger::monitor_of(int host) const {
@@ -30,8 +31,8 @@ std::vector<Departure> Ledger::departures() const {
   for (int rank = 0; rank < map_.ranks(); ++rank) {
     const Presence presence = presence_of(rank);
     if (presence <= Presence::joined) continue;
-    const std::optional<Stage> stage = last_stage_of(rank);
-    all.push_back({rank, presence, stage ? static_cast<int>(*stage) : -1});
+    const std::optional<Commitment> commitment = last_commitment_of(rank);
+    all.push_back({rank, presence, commitment ? static_cast<int>(*commitment) : -1});
   }
   return all;
 }
@@ -39,13 +40,13 @@ std::vector<Departure> Ledger::departures() const {
 // The connections of a rank that leaves may break before its goodbye is read. So `left` overwrites
 // `dead`, and never the reverse.
 void Ledger::record(const Departure& departure) const {
-  const auto [rank, presence, last_stage] = departure;
+  const auto [rank, presence, last_commitment] = departure;
   if (rank < 0 || rank >= map_.ranks() || member_.local_rank_of(rank) ||
       (presence != Presence::left && presence != Presence::dead))
     return;
   KnownState& known_state = staging_.known_state(rank);
-  if (last_stage >= 0) {
-    known_state.last_stage = static_cast<Stage>(last_stage);
+  if (last_commitment >= 0) {
+    known_state.last_commitment = static_cast<Commitment>(last_commitment);
     known_state.has_ended = true;
   }
   int64_t never = 0;

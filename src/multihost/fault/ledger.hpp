@@ -17,8 +17,8 @@ class Ledger {
       : member_(member), map_(map), staging_(staging) {}
 
   Presence presence_of(int rank) const;
-  // The stage at which `rank` has ended, if there is evidence that it has.
-  std::optional<Stage> last_stage_of(int rank) const;
+  // The commitment at which `rank` has ended, if there is evidence that it has.
+  std::optional<Commitment> last_commitment_of(int rank) const;
   // A host's lowest rank that has neither left nor died.
   std::optional<int> monitor_of(int host) const;
 
@@ -26,8 +26,8 @@ class Ledger {
   std::vector<Departure> departures() const;
   // Ignores one that is malformed, or that is about a rank of this host.
   void record(const Departure& departure) const;
-  void record(int rank, Presence presence, std::optional<Stage> last_stage = {}) const {
-    record({rank, presence, last_stage ? static_cast<int>(*last_stage) : -1});
+  void record(int rank, Presence presence, std::optional<Commitment> last_commitment = {}) const {
+    record({rank, presence, last_commitment ? static_cast<int>(*last_commitment) : -1});
   }
 
  private:

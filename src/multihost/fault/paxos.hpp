@@ -26,8 +26,8 @@ namespace unisono::internal {
 // What an acceptor needs of its rank. Thread-safe.
 class Voter {
  public:
-  // Whoever learns of the rank's end after this has returned learns of `stage` too.
-  virtual void announce(Stage stage) = 0;
+  // Whoever learns of the rank's end after this has returned learns of `commitment` too.
+  virtual void announce(Commitment commitment) = 0;
   virtual std::vector<Departure> departures() const = 0;
 
  protected:

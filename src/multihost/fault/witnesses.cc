@@ -38,36 +38,36 @@ Witnesses::Witnesses(const HostMap& map, int rank, Transport& transport) : trans
       }
     }
   }
-  for (const int witness : chosen) stages_[witness] = std::nullopt;
+  for (const int witness : chosen) commitments_[witness] = std::nullopt;
   for (const int witness : choosers) {
-    stages_[witness] = std::nullopt;
+    commitments_[witness] = std::nullopt;
     // The chooser dials, or of two that choose each other, the lower one.
     if (witness < rank || !chosen.contains(witness))
       transport.let_peer_dial({witness, Traffic::witness});
   }
-  announce(Stage::member);
+  announce(Commitment::member);
 }
 
 void Witnesses::tell(ControlHeader head, ConstBytes body, FunctionRef<bool(int rank)> is_for) {
-  for (const auto& [rank, stage] : stages_) {
+  for (const auto& [rank, commitment] : commitments_) {
     if (is_for(rank)) transport_.send_message({rank, Traffic::witness}, as_wire(head), body);
   }
 }
 
-void Witnesses::announce(Stage stage) {
-  tell({.kind = ControlKind::stage, .value = static_cast<uint64_t>(stage)}, {},
+void Witnesses::announce(Commitment commitment) {
+  tell({.kind = ControlKind::commitment, .value = static_cast<uint64_t>(commitment)}, {},
        [](int /*rank*/) { return true; });
 }
 
-std::optional<Stage> Witnesses::stage_of(int rank) const {
-  const auto found = stages_.find(rank);
-  return found != stages_.end() ? found->second : std::nullopt;
+std::optional<Commitment> Witnesses::commitment_of(int rank) const {
+  const auto found = commitments_.find(rank);
+  return found != commitments_.end() ? found->second : std::nullopt;
 }
 
 std::vector<int> Witnesses::unheard() const {
   std::vector<int> ranks;
-  for (const auto& [rank, stage] : stages_) {
-    if (!stage) ranks.push_back(rank);
+  for (const auto& [rank, commitment] : commitments_) {
+    if (!commitment) ranks.push_back(rank);
   }
   return ranks;
 }

@@ -17,7 +17,7 @@ enum class ControlKind : uint8_t {
   departures,      // a Departure for each of some ranks
   failure,         // the group has failed; the body is a PackedError
   failure_ack,     // the same, but needs no answer. It acknowledges `failure`
-  stage,           // to a witness: `value` is the sender's new Stage
+  commitment,      // to a witness: `value` is the sender's new Commitment
   left_out,        // to a witness: the sender goes on in a new group, without it
 };
 
@@ -33,9 +33,9 @@ struct Departure {
 
   int32_t rank;
   Presence presence;
-  // A Stage, if there is evidence that the rank has ended there. Otherwise it may only be out of
-  // reach, and this is -1.
-  int32_t last_stage;
+  // A Commitment, if there is evidence that the rank has ended there. Otherwise it may only be out
+  // of reach, and this is -1.
+  int32_t last_commitment;
 };
 
 struct RankSnapshot {

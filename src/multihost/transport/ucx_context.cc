@@ -176,7 +176,7 @@ Ucx load_ucx() {
 std::optional<uint64_t> locked_memory_limit() {
   rlimit limit{};
   getrlimit(RLIMIT_MEMLOCK, &limit);
-  if (limit.rlim_cur > uint64_t{1} << 40) return std::nullopt;
+  if (limit.rlim_cur > uint64_t{1} << 40 || active_rdma_ports().empty()) return std::nullopt;
   // Only a process with CAP_IPC_LOCK can lock more than the limit. No page is touched.
   const Mapping more(Fd(), limit.rlim_cur + getpagesize());
   if (mlock2(more.data(), more.bytes(), MLOCK_ONFAULT) == 0) return std::nullopt;
@@ -240,6 +240,7 @@ void configure(ucp_config_t* config, const Interface& interface) {
   set("", "RCACHE_ENABLE", "n");
   // Containers on one machine would otherwise be taken to share memory. UCX's TCP lets anyone in.
   set("", "TLS", "^sm,tcp");
+  if (!site_setting(ucx(), "TLS")) return;
   set("TCP_", "AF_PRIO", interface.is_ipv6() ? "inet6" : "inet");
   // Newer versions of UCX skip bridge interfaces unless told otherwise. Older versions do not know
   // the setting, so an error is ignored.
@@ -268,8 +269,7 @@ UcxScope::~UcxScope() { scope_error = outer_; }
 void check_ucx(ucs_status_t status, const char* function) {
   if (status == UCS_OK) return;
   const std::string logged = scope_error != nullptr ? *scope_error : "";
-  const std::optional<uint64_t> limit =
-      active_rdma_ports().empty() ? std::nullopt : locked_memory_limit();
+  const std::optional<uint64_t> limit = locked_memory_limit();
   throw Error(status == UCS_ERR_NO_MEMORY ? Code::out_of_memory : Code::system,
               fmt::format("{}: {}. {}{}", function, ucx().ucs_status_string(status),
                           limit ? advice_on_locked_memory(*limit) + ". " : "",
@@ -278,19 +278,24 @@ void check_ucx(ucs_status_t status, const char* function) {
 
 void require_room_for_ucx() {
   constexpr size_t kBytes = 24 << 20;
-  constexpr uint64_t kPinnedForEachPort = 64 << 20;  // UCX 1.13 takes 47 to 57 MiB of soft-RoCE
   std::array<Fd, 12> descriptors;
   for (Fd& descriptor : descriptors) {
     descriptor = Fd(eventfd(0, EFD_CLOEXEC));
     if (!descriptor) throw shortage_error();
   }
   if (caught([] { Mapping(Fd(), kBytes); })) throw shortage_error(ENOMEM);
+  // UCX 1.13 pins 38 MiB for a worker on soft-RoCE.
+  require_room_to_pin(std::ranges::count(active_rdma_ports(), ',') * (40 << 20));
+}
 
-  const uint64_t to_pin = std::ranges::count(active_rdma_ports(), ',') * kPinnedForEachPort;
-  const std::optional<uint64_t> limit = to_pin != 0 ? locked_memory_limit() : std::nullopt;
-  if (limit && pinned_bytes() + to_pin > *limit) {
-    throw Error(Code::out_of_memory, fmt::format("UCX needs {} more. {}", format_size(to_pin),
-                                                 advice_on_locked_memory(*limit)));
+void require_room_to_pin(uint64_t bytes) {
+  // UCX's pools grow by about 10 MiB at a time, in calls that cannot fail.
+  constexpr uint64_t kForPools = 32 << 20;
+  const std::optional<uint64_t> limit = locked_memory_limit();
+  if (limit && pinned_bytes() + bytes + kForPools > *limit) {
+    throw Error(Code::out_of_memory,
+                fmt::format("UCX needs {} more. {}", format_size(bytes + kForPools),
+                            advice_on_locked_memory(*limit)));
   }
 }
 

@@ -54,9 +54,12 @@ const Ucx& ucx();
 void check_ucx(ucs_status_t status, const char* function);
 
 // Throws unless the process has the descriptors and memory that one more worker needs. If UCX runs
-// out while it starts, it skips devices and ucx.conf without an error, or aborts. If it cannot pin
-// its receive buffers, it tries for ever.
+// out while it starts, it skips devices and ucx.conf without an error, or aborts.
 void require_room_for_ucx();
+
+// Throws unless `ulimit -l` leaves room for `bytes`, and for UCX's own pools. If UCX cannot pin
+// more for a pool, it tries for ever, and never returns.
+void require_room_to_pin(uint64_t bytes);
 
 // The process's context for the RDMA devices. It uses TCP, on `interface`, only if the site's
 // settings say so. Call it inside a UcxScope.

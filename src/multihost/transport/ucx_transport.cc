@@ -289,6 +289,7 @@ class UcxTransport final : public Transport {
 
   // The context has no registration cache, so UCX would otherwise register for each transfer.
   Region register_region(Bytes memory) {
+    require_room_to_pin(memory.size());
     ucp_mem_map_params_t wanted{};
     wanted.field_mask = UCP_MEM_MAP_PARAM_FIELD_ADDRESS | UCP_MEM_MAP_PARAM_FIELD_LENGTH;
     wanted.address = memory.data();
@@ -535,6 +536,7 @@ class UcxTransport final : public Transport {
   ucp_ep_h endpoint_of(int rank) {
     Peer& peer = peers_[rank];
     if (peer.endpoint == nullptr && !peer.is_lost) {
+      require_room_to_pin(0);
       peer.transport = this;
       peer.rank = rank;
       ucp_ep_params_t wanted{};
