@@ -10,8 +10,8 @@
 mtype = { undecided, old, new, nowhere };
 mtype side[RANKS] = undecided;
 bool ended[RANKS];
-bool stays_in_old[RANKS], stays_in_new[RANKS]; /* in that group's electorate */
-byte chosen;                                   /* members that have entered the barrier */
+byte stays_in_old, stays_in_new; /* a bit for each rank that stays in that group's electorate */
+byte chosen;                     /* members that have entered the barrier */
 bool old_goes_on, new_goes_on;
 
 active [RANKS] proctype rank() {
@@ -21,14 +21,14 @@ active [RANKS] proctype rank() {
       if
       :: atomic {
 #ifndef NO_STAY_IN_OLD
-          stays_in_old[_pid] = true;
+          stays_in_old = stays_in_old | 1 << _pid;
 #endif
           chosen++;
           side[_pid] = new
         }
       :: atomic {
 #ifndef NO_STAY_IN_NEW
-          stays_in_new[_pid] = true;
+          stays_in_new = stays_in_new | 1 << _pid;
 #endif
           side[_pid] = old
         }
@@ -50,12 +50,12 @@ active [RANKS] proctype rank() {
 inline shrink(group, size, stays, goes_on) {
   for (peer : 0 .. size - 1) {
     votes = votes + (side[peer] == group && !ended[peer]);
-    electorate = electorate + (stays[peer] || (!ended[peer] && (side[peer] == group || side[peer] == undecided)))
+    electorate = electorate + ((stays >> peer & 1) || (!ended[peer] && (side[peer] == group || side[peer] == undecided)))
   }
   if
   :: 2 * votes > electorate ->
     goes_on = true;
-    for (peer : 0 .. size - 1) { stays[peer] = stays[peer] || (side[peer] == group && !ended[peer]) }
+    for (peer : 0 .. size - 1) { stays = stays | (side[peer] == group && !ended[peer]) << peer }
   :: else
   fi;
   assert(!(old_goes_on && new_goes_on));
