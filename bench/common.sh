@@ -65,7 +65,7 @@ race_every_mpi() {
 }
 
 collective_rows=(ordinary all-gather reduce-scatter all-to-all skewed broadcast)
-main_rows=(ordinary symmetric threads symmetric-in-place threads-in-place "${collective_rows[@]:1}" ping-pong async own-op)
+main_rows=(ordinary symmetric threads symmetric-in-place threads-in-place "${collective_rows[@]:1}" ping-pong halo async overlap own-op)
 
 # The races on one host that docs/performance.md shows.
 race_for_the_page() {
@@ -73,7 +73,7 @@ race_for_the_page() {
   ((${#quick[@]} == 0)) || largest=64
   for ((bytes = 8; bytes < largest; bytes *= 2)); do sweep+=("$bytes" $((bytes * 3 / 2 + 4))); done
   race_every_mpi 'against MPI' 2 "${main_rows[@]}" bare-loop
-  race 'against our own f32' mpich 2 bf16 f16 unaligned odd-count in-place skewed-or-even
+  race 'against our own f32' mpich 2 bf16 f16 unaligned odd-count in-place skewed-or-even async-or-blocking halo-or-group
   race sweep mpich 2 ordinary symmetric "${sweep[@]}"
   for ranks in 4 8; do race "$ranks ranks" openmpi "$ranks" "${collective_rows[@]}" 8 16384 4194304; done
 }

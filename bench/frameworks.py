@@ -56,7 +56,7 @@ def race_torch(race: Race) -> None:
     dist.init_process_group("unisono")
     gloo = dist.new_group(backend="gloo")
 
-    def burst_of(size: int, group: Any) -> Burst:
+    def burst_of(size: int, group: Any, is_async: bool = False) -> Burst:
         calls, values = race.calls_for(size, 100), torch.empty(size // 4)
 
         def burst() -> float:
@@ -64,7 +64,8 @@ def race_torch(race: Race) -> None:
             dist.all_reduce(values, group=group)
             start = time.perf_counter()
             for _ in range(calls):
-                dist.all_reduce(values, group=group)
+                if work := dist.all_reduce(values, group=group, async_op=is_async):
+                    work.wait()
             seconds = time.perf_counter() - start
             assert (values == 2.0**-60 * dist.get_world_size() ** (calls + 1)).all()
             return seconds / calls
@@ -92,7 +93,10 @@ def race_torch(race: Race) -> None:
 
         return burst
 
-    for row, make in ("torch", burst_of), ("pipeline", pipeline_of):
+    def async_of(size: int, group: Any) -> Burst:
+        return burst_of(size, group, is_async=True)
+
+    for row, make in ("torch", burst_of), ("torch-async", async_of), ("pipeline", pipeline_of):
 
         def contest(size: int, make: Callable[[int, Any], Burst] = make) -> tuple[Burst, Burst]:
             return make(size, gloo), make(size, None)

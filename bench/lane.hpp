@@ -2,10 +2,12 @@
 #pragma once
 
 #include <algorithm>
+#include <array>
 #include <chrono>
 #include <cstring>
 #include <stdexcept>
 #include <string>
+#include <thread>
 #include <vector>
 
 #include <unisono/mpi.hpp>
@@ -21,6 +23,9 @@ enum class Collective {
   broadcast,
   ping_pong,
   async,
+  overlap,
+  halo,
+  group,
   own_op
 };
 
@@ -39,7 +44,9 @@ struct Work {
 
 // `skewed` is an all-to-all as in a mixture of experts: the last rank sends nothing, and each of
 // the others sends over half of its input to the next rank. `async` is an all-reduce that is waited
-// for at once, and `own_op` one whose sum is a plain loop of the user's. Data is always fresh: each
+// for at once, `overlap` one whose caller sleeps first, and `own_op` one whose sum is a plain loop of
+// the user's. `halo` starts a receive and a send and waits for both, and `group` is the same in one
+// call. Data is always fresh: each
 // call's output is read, and its input rewritten.
 class Lane {
  public:
@@ -79,8 +86,18 @@ class Lane {
                     [&](int peer) { comm_.recv(out_, peer); });
           return unisono::Future();
         case Collective::async:
-          comm_.all_reduce(in_, out_, unisono::async).wait();
-          return unisono::Future();
+        case Collective::overlap: {
+          const unisono::Future call = comm_.all_reduce(in_, out_, unisono::async);
+          do_other_work();
+          return call.wait(), unisono::Future();
+        }
+        case Collective::halo: {
+          const unisono::Future receive = comm_.recv(out_, partner(), 0, unisono::async);
+          const unisono::Future send = comm_.send(in_, partner(), 0, unisono::async);
+          return receive.wait(), send.wait(), unisono::Future();
+        }
+        case Collective::group:
+          return comm_.group({unisono::Transfer::recv(out_, partner()), unisono::Transfer::send(in_, partner())});
         default:
           return comm_.broadcast(broadcast_buffer(), root_);
       }
@@ -114,9 +131,17 @@ class Lane {
                       MPI_Recv(out_.data(), count, MPI_FLOAT, peer, 0, world, MPI_STATUS_IGNORE);
                     });
           return MPI_SUCCESS;
-        case Collective::async: {
+        case Collective::halo: {
+          std::array<MPI_Request, 2> requests{};
+          MPI_Irecv(out_.data(), count, MPI_FLOAT, partner(), 0, world, requests.data());
+          MPI_Isend(in_.data(), count, MPI_FLOAT, partner(), 0, world, &requests[1]);
+          return MPI_Waitall(2, requests.data(), MPI_STATUSES_IGNORE);
+        }
+        case Collective::async:
+        case Collective::overlap: {
           MPI_Request request = MPI_REQUEST_NULL;
           MPI_Iallreduce(in_.data(), out_.data(), count, MPI_FLOAT, MPI_SUM, world, &request);
+          do_other_work();
           return MPI_Wait(&request, MPI_STATUS_IGNORE);
         }
         default:
@@ -129,7 +154,7 @@ class Lane {
   template <class Call>
   double burst(const Call& call) {
     constexpr size_t kBytesInBurst = 32 << 20;
-    const size_t most_calls = work_.has_slow_link ? 10 : comm_.size() > 2 ? 200 : 2000;
+    const size_t most_calls = work_.has_slow_link || is(Collective::overlap) ? 10 : comm_.size() > 2 ? 200 : 2000;
     const size_t calls =
         work_.quick ? 2 : std::clamp<size_t>(kBytesInBurst / work_.bytes, 2, most_calls);
     for_samples([&](size_t i) { write(out_, i, work_.in_place ? input(comm_.rank(), i) : -1); });
@@ -189,6 +214,13 @@ class Lane {
   bool is(Collective collective) const { return work_.collective == collective; }
   bool exchanges() const { return is(Collective::all_to_all) || is(Collective::skewed); }
 
+  // A sleep stands for work on another device, and is a little longer than the call.
+  void do_other_work() const {
+    constexpr size_t kBytesPerMicrosecond = 2500;
+    if (is(Collective::overlap))
+      std::this_thread::sleep_for(std::chrono::microseconds(300 + (work_.bytes / kBytesPerMicrosecond)));
+  }
+
   size_t skewed_count(int from, int to) const {
     if (from == comm_.size() - 1) return 0;
     return to == from + 1 ? (block_ * comm_.size()) - (block_ / 2 * (comm_.size() - 1))
@@ -231,7 +263,7 @@ class Lane {
   static float input(int rank, size_t index) { return static_cast<float>(rank + (index % 13)); }
 
   float expected(size_t index) const {
-    if (is(Collective::ping_pong)) return input(partner(), index);
+    if (is(Collective::ping_pong) || is(Collective::halo) || is(Collective::group)) return input(partner(), index);
     if (is(Collective::skewed)) {
       int sender = 0;
       while (index >= skewed_count(sender, comm_.rank()))

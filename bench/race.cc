@@ -83,9 +83,11 @@ std::pair<Burst, Burst> contest_for(const std::string& row, Communicator& world,
       {"all-gather", Collective::all_gather}, {"reduce-scatter", Collective::reduce_scatter},
       {"all-to-all", Collective::all_to_all}, {"skewed", Collective::skewed},
       {"broadcast", Collective::broadcast},   {"ping-pong", Collective::ping_pong},
-      {"own-op", Collective::own_op},         {"async", Collective::async}};
+      {"own-op", Collective::own_op},         {"async", Collective::async},
+ {"overlap", Collective::overlap}, {"halo", Collective::halo}};
   if (collectives.contains(row)) work.collective = collectives.at(row);
   if (row == "skewed-or-even") work.collective = Collective::all_to_all;
+  if (row == "halo-or-group") work.collective = Collective::group;
   work.in_place = row == "symmetric-in-place" || row == "threads-in-place";
   const auto lane = std::make_shared<Lane>(world, work);
   const Burst mpi = [lane] { return lane->time_mpi(); };
@@ -108,6 +110,10 @@ std::pair<Burst, Burst> contest_for(const std::string& row, Communicator& world,
     work.extra_elements = 1;
   } else if (row == "skewed-or-even") {
     work.collective = Collective::skewed;
+  } else if (row == "halo-or-group") {
+    work.collective = Collective::halo;
+  } else if (row == "async-or-blocking") {
+    work.collective = Collective::async;
   } else if (row == "in-place") {
     work.in_place = true;
   } else {

@@ -184,6 +184,12 @@ class UNISONO_API Communicator {
   /// usable. The method is for wrappers that check arguments of their own.
   Future refuse(const Error& cause, const Executor& executor = {});
 
+  /// Runs `task` in the order of collectives. The collectives that it makes on this communicator run
+  /// at once, with none between them, and block even if they are async. If it waits for a later
+  /// call, that runs at once too. What it throws is the call's error. The method is for wrappers
+  /// whose one operation takes several steps, such as packing, reducing and unpacking.
+  Future submit(std::function<void()> task, const Executor& executor = {});
+
   /// Sends `in` to the next receive on `target` that has this tag. The tag must not be negative.
   /// The send and the receive must agree on count and dtype. A blocking send may wait for its
   /// receive.
@@ -316,7 +322,7 @@ class UNISONO_API Communicator {
   /// Fails the communicator: every rank's pending and later calls end with `aborted`.
   void abort();
   /// Like abort(), but all ranks get `cause` as the error.
-  void abort_with(const Error& cause);
+  void abort(const Error& cause);
 
   /// The ranks that have not reached this rank's latest collective on the host. Across hosts this
   /// asks the others, which takes up to 0.1 s, or 1.2 s if one is silent.

@@ -2,14 +2,14 @@
 
 #include <chrono>
 #include <functional>
-#include <memory>
+#include <utility>
 
 #include <unisono/error.hpp>
 #include <unisono/export.h>
 
 namespace unisono::internal {
 struct Access;
-class FutureState;
+struct Request;
 }  // namespace unisono::internal
 
 namespace unisono::inline abi3 {
@@ -23,12 +23,25 @@ class UNISONO_API Future {
  public:
   /// Already complete.
   Future() noexcept = default;
+  Future(const Future& other) noexcept : request_(other.request_), source_(other.source_) {
+    if (request_ != nullptr) hold();
+  }
+  Future(Future&& other) noexcept
+      : request_(std::exchange(other.request_, nullptr)), source_(other.source_) {}
+  Future& operator=(Future other) noexcept {
+    std::swap(request_, other.request_);
+    source_ = other.source_;
+    return *this;
+  }
+  ~Future() {
+    if (request_ != nullptr) let_go();
+  }
 
   /// Whether the call has ended, with or without an error.
   bool ready() const;
 
   /// Waits until the call has ended, and throws its error if any. The call's time-out bounds the
-  /// wait.
+  /// wait. If the call has not started, the waiting thread runs it, and any that come before it.
   void wait() const;
 
   /// Waits like wait(), but for at most `timeout`. If the call has not ended by then, this throws
@@ -48,7 +61,10 @@ class UNISONO_API Future {
  private:
   friend struct internal::Access;
 
-  std::shared_ptr<internal::FutureState> state_;
+  void hold() const noexcept;
+  void let_go() const noexcept;
+
+  internal::Request* request_ = nullptr;
   int source_ = -1;
 };
 

@@ -71,8 +71,7 @@ def native() -> Any:
     assert spec is not None and spec.loader is not None
     module = importlib.util.module_from_spec(spec)
     spec.loader.exec_module(module)
-    blocking = tuple(inspect.unwrap(call).__code__ for call in (dist.send, dist.recv))
-    module.start(_core.signal_state(), blocking)
+    module.start(_core.signal_state())
     _mend_shrink_group(module)
     atexit.register(lambda: module.drain_all(hasattr(sys, "last_value")))
     return module

@@ -36,8 +36,8 @@ def _backend_of(group: dist.ProcessGroup | None) -> object:
 def communicator(group: dist.ProcessGroup | None = None) -> Communicator:
     """The communicator behind `group`, or behind the default group.
 
-    Its collectives share one order with the group's. Wait for the group's async collectives before
-    you make one. The rank leaves once the group is destroyed and this object is closed or dropped.
+    Its collectives share one order with the group's, async or not. The rank leaves once the group
+    is destroyed and this object is closed or dropped.
     """
     shared = _torch.native().share(_backend_of(group))
     if shared is None:
@@ -56,9 +56,7 @@ def allocate(
     The group's calls work on such tensors, and on views of them, without a copy through staging
     buffers.
     """
-    comm = communicator(group)
-    dist.barrier(group)  # waits for the group's async collectives
-    return comm.allocate(shape, dtype or torch.get_default_dtype())
+    return communicator(group).allocate(shape, dtype or torch.get_default_dtype())
 
 
 def process_group(

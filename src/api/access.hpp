@@ -29,9 +29,10 @@ struct Access {
     return executor.timeout_.value_or(options.timeout);
   }
 
-  static Future future(std::shared_ptr<FutureState> state, int source = -1) {
+  // Takes over the one count of a new request.
+  static Future future(Request* request, int source = -1) {
     Future future;
-    future.state_ = std::move(state);
+    future.request_ = request;
     future.source_ = source;
     return future;
   }

@@ -146,6 +146,10 @@ Future Communicator::refuse(const Error& cause, const Executor& executor) {
   return engine().submit(call, executor);
 }
 
+Future Communicator::submit(std::function<void()> task, const Executor& executor) {
+  return engine().submit(std::move(task), executor);
+}
+
 Future Communicator::send(const ConstBuffer& in, int target, int tag, const Executor& executor) {
   return group({Transfer::send(in, target, tag)}, executor);
 }
@@ -254,7 +258,7 @@ void Communicator::quiet(const Executor& executor) {
 
 void Communicator::abort() { engine().abort("called abort()"); }
 
-void Communicator::abort_with(const Error& cause) { engine().backend().health().fail(cause); }
+void Communicator::abort(const Error& cause) { engine().backend().health().fail(cause); }
 
 std::vector<int> Communicator::late_ranks() const {
   return engine().backend().health().late_ranks();

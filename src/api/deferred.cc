@@ -61,7 +61,8 @@ void DeferredBackend::finish(std::unique_ptr<Backend> backend, std::optional<Err
   bell_.ring();
 }
 
-void DeferredBackend::await_outcome() {
+// Returns early once `done()` is true.
+void DeferredBackend::await_outcome(FunctionRef<bool()> done, FunctionRef<void()> before_sleep) {
   if (finished_) return;
   // Set-up has its own time-out, whose error names the missing ranks. The longer time-out here is
   // for a user's callback that never returns.
@@ -71,18 +72,19 @@ void DeferredBackend::await_outcome() {
   SupervisedWait wait(rank(), std::min(options_.timeout, Millis::max() - kSlack) + kSlack, quiet);
   const auto give_up_if_failed = [&] {
     if (*giving_up_) finish(nullptr, std::nullopt);
+    before_sleep();
   };
   const auto awaited = [] {
     return Absence{"connect", {}, "", "a clique id, or an earlier set-up"};
   };
-  const auto is_finished = [&] { return finished_.load(); };
+  const auto is_finished = [&] { return finished_ || done(); };
   while (const auto error =
              caught([&] { wait.until(bell_, nullptr, is_finished, give_up_if_failed, awaited); }))
     fail(*error);
 }
 
 Backend& DeferredBackend::connected() {
-  await_outcome();
+  await_outcome([] { return false; }, [] {});
   if (!backend_) throw Error(error_.value());
   return *backend_;
 }
@@ -103,9 +105,9 @@ void DeferredBackend::post(std::span<const Transfer> transfers, Millis timeout,
   connected().transfers().post(transfers, timeout, completion);
 }
 
-void DeferredBackend::progress(FunctionRef<bool()> done) {
-  await_outcome();
-  if (backend_) backend_->transfers().progress(done);
+void DeferredBackend::progress(FunctionRef<bool()> done, FunctionRef<void()> before_sleep) {
+  await_outcome(done, before_sleep);
+  if (finished_ && backend_) backend_->transfers().progress(done, before_sleep);
 }
 
 void DeferredBackend::fail(const Error& error) {

@@ -48,7 +48,7 @@ class DeferredBackend final : public Backend, private GroupHealth, private Trans
  private:
   // Of these methods, only progress() waits for the connection.
   void post(std::span<const Transfer> transfers, Millis timeout, Completion& completion) override;
-  void progress(FunctionRef<bool()> done) override;
+  void progress(FunctionRef<bool()> done, FunctionRef<void()> before_sleep) override;
   std::vector<int> awaited_by(const Completion* completion) override;
   void cancel_receives(const Error& error, bool only_standing) override;
   void fail(const Error& error) override;
@@ -69,7 +69,7 @@ class DeferredBackend final : public Backend, private GroupHealth, private Trans
 
   void connect(const Options& options, Connector connector);
   void finish(std::unique_ptr<Backend> backend, std::optional<Error> error);
-  void await_outcome();
+  void await_outcome(FunctionRef<bool()> done, FunctionRef<void()> before_sleep);
   Backend& connected();
 
   Options options_;

@@ -81,9 +81,9 @@ void HostBackend::post(std::span<const Transfer> transfers, Millis timeout,
   mailbox_.post(transfers, timeout, completion);
 }
 
-void HostBackend::progress(FunctionRef<bool()> done) {
+void HostBackend::progress(FunctionRef<bool()> done, FunctionRef<void()> before_sleep) {
   const ScopeExit afterwards([&] { spread_failure(); });
-  mailbox_.progress(done);
+  mailbox_.progress(done, before_sleep);
 }
 
 void HostBackend::fail(const Error& error) {

@@ -49,7 +49,7 @@ class HostBackend final : public Backend, private GroupHealth, private Transfers
   bool complete_at_once(const Transfer& transfer) override {
     return !network_ && mailbox_.complete_at_once(transfer);
   }
-  void progress(FunctionRef<bool()> done) override;
+  void progress(FunctionRef<bool()> done, FunctionRef<void()> before_sleep) override;
   std::vector<int> awaited_by(const Completion* completion) override {
     return mailbox_.awaited_by(completion);
   }

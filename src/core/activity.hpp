@@ -17,10 +17,11 @@ namespace unisono::internal {
 // A total that one thread at a time adds to, and that any may read.
 class Counter {
  public:
-  // Relaxed: the value guards no memory, and its writers are ordered by a lock or a turn.
+  // Relaxed: its writers are ordered by a lock or a turn. Release: pairs with the load in get().
   void add(uint64_t amount) {
-    value_.store(value_.load(std::memory_order_relaxed) + amount, std::memory_order_relaxed);
+    value_.store(value_.load(std::memory_order_relaxed) + amount, std::memory_order_release);
   }
+  void subtract(uint64_t amount) { add(-amount); }
   uint64_t get() const { return value_; }
 
  private:
@@ -84,6 +85,7 @@ struct Activity {
   std::atomic<int64_t> waited_nanos;
   std::atomic<int64_t> joined_at;  // nanoseconds on Clock
 
+  std::atomic<bool> is_on_helper;  // no thread is known to be waiting for the running collective
   PublishedWait for_transfers;
   PublishedWait for_signal;
   PublishedWait for_stream;

@@ -55,8 +55,9 @@ class Transfers {
   // A shortcut for a blocking call: completes a small send, or a receive whose small message is
   // here or about to be. Returns false, having done nothing, in any other case.
   virtual bool complete_at_once(const Transfer& /*transfer*/) { return false; }
-  // Drives every posted transfer until `done()` is true. A Completion must be what makes it true.
-  virtual void progress(FunctionRef<bool()> done) = 0;
+  // Drives every posted transfer until `done()` is true. That is seen at once only if a Completion
+  // or `before_sleep` has made it so. `before_sleep` runs many times a second, and must not throw.
+  virtual void progress(FunctionRef<bool()> done, FunctionRef<void()> before_sleep) = 0;
 
   // The ranks that the batch of `completion` still waits for. None if that batch has ended.
   virtual std::vector<int> awaited_by(const Completion* completion) = 0;

@@ -50,12 +50,6 @@ const Token& process_identity() {
   return per_process<Identity>().token;
 }
 
-bool is_library_thread() {
-  std::array<char, 16> name{};
-  pthread_getname_np(pthread_self(), name.data(), name.size());
-  return std::string_view(name.data()).starts_with("unisono-");
-}
-
 std::thread start_thread(const char* name, std::function<void()> body) {
   const SignalsBlocked blocked;
   try {

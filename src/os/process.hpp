@@ -63,10 +63,6 @@ void abandon(std::unique_ptr<T>& inherited) noexcept {
 // because pids repeat across namespaces.
 const Token& process_identity();
 
-// Whether this thread is one of the library's or a framework backend's, which are all named
-// "unisono-...", rather than one of the program's.
-bool is_library_thread();
-
 // Starts a thread that blocks all signals except faults, so that it never takes a signal meant for
 // the program.
 std::thread start_thread(const char* name, std::function<void()> body);

@@ -97,6 +97,7 @@ void Matcher::note_progress(Operation& operation) { *operation.moved = moved_ = 
 void Matcher::finish(Operation& operation) {
   note_progress(operation);
   --(operation.peer == any_source ? any_source_receives_ : peers_[operation.peer].pending);
+  sends_ -= operation.transfer.is_send() ? 1 : 0;
   operation.is_done = true;
   done_.push(operation);
 }
@@ -117,7 +118,7 @@ void Matcher::clear() {
     peers_[rank] = {.channel = channel};
   }
   busy_peers_.clear();
-  any_source_receives_ = 0;
+  any_source_receives_ = sends_ = 0;
   fresh_ = answering_ = streaming_ = done_ = {};
   posted_.clear();
   offered_.clear();

@@ -91,7 +91,10 @@ class Matcher {
   }
 
   // The caller keeps `operation` alive until take_done() has returned it, or until clear().
-  void post(Operation& operation) noexcept { fresh_.push(operation); }
+  void post(Operation& operation) noexcept {
+    sends_ += operation.transfer.is_send() ? 1 : 0;
+    fresh_.push(operation);
+  }
   // The next operation that has ended, or null.
   Operation* take_done() { return done_.pop(); }
   // Ends a receive with `error`, unless it has been matched. Returns whether it did.
@@ -99,10 +102,11 @@ class Matcher {
   // Forgets all pending operations.
   void clear();
 
-  // These two bypass the Matcher for an eager message, and return false if they cannot. No
-  // operation may be pending, and for a receive there must be no unexpected message.
+  // These two bypass the Matcher for an eager message, and return false if they cannot. No send
+  // may be pending. For a receive, no operation may, and there must be no unexpected message.
   static bool send_at_once(const Transfer& send, Channel& channel);
   static bool receive_at_once(const Transfer& receive, Channel& channel);
+  bool has_sends() const { return sends_ != 0; }
   bool has_unexpected() const { return !unexpected_.empty(); }
 
   // Makes all the progress that is possible without blocking. Returns false if there was none.
@@ -158,6 +162,7 @@ class Matcher {
   std::vector<Peer> peers_;
   std::vector<int> busy_peers_;
   size_t any_source_receives_ = 0;
+  size_t sends_ = 0;  // pending
 
   OperationQueue fresh_;                   // not yet seen by advance()
   std::pmr::map<Key, Operation*> posted_;  // receives that have no message yet

@@ -138,7 +138,6 @@ struct RankState {
   // Written only once a collective has gone to sleep, and in a shrink.
   std::atomic<uint64_t> delayed_call;  // encoded like last_call
   std::atomic<int64_t> delayed_since;  // from ticks()
-  std::atomic<bool> is_delayed_async;
 
   // Read often, and seldom written.
   alignas(kLinePair) std::atomic<Presence> presence;

@@ -84,7 +84,9 @@ bool Mailbox::complete_at_once(const Transfer& transfer) {
   const int peer = transfer.peer();
   if (peer == any_source || member_.failed() || member_.state().mismatch_reports != 0) return false;
   const auto held = lock();
-  if (!batches_.empty() || member_.tracer() != nullptr) return false;
+  // A send may overtake receives, as in a halo exchange.
+  const bool has_earlier = transfer.is_send() ? matcher_.has_sends() : !batches_.empty();
+  if (has_earlier || member_.tracer() != nullptr) return false;
   RingChannel& ring = rings_[peer];
   if (transfer.is_send()) member_.check_on(peer);
   const bool is_done =
@@ -97,7 +99,7 @@ bool Mailbox::complete_at_once(const Transfer& transfer) {
   return is_done;
 }
 
-void Mailbox::progress(FunctionRef<bool()> done) {
+void Mailbox::progress(FunctionRef<bool()> done, FunctionRef<void()> before_sleep) {
   // The wait checks peers and deadlines only before it sleeps, and steady traffic keeps it awake.
   // Another batch may be stuck all that time, so this loop also checks periodically.
   constexpr unsigned kWakesPerClockRead = 32;
@@ -107,9 +109,9 @@ void Mailbox::progress(FunctionRef<bool()> done) {
     // Each batch has its own deadline, so the wait as a whole has none.
     member_.wait(
         member_.state().p2p_bell, Millis::max(), [&] { return done() || advance(); },
-        [&] { check_batches(); }, [] { return Absence(); });
+        [&] { check_batches(), before_sleep(); }, [] { return Absence(); });
     if (wakes % kWakesPerClockRead != 0 || (next_check && !next_check->expired())) continue;
-    if (next_check) member_.supervise_now([&] { check_batches(); });
+    if (next_check) member_.supervise_now([&] { check_batches(), before_sleep(); });
     next_check.emplace(kCheckEvery);
   }
 }

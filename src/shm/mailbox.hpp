@@ -45,7 +45,7 @@ class Mailbox final : private Matcher::Peers {
   void post(std::span<const Transfer> transfers, Millis timeout, Completion& completion);
   // Only for a group on one host.
   bool complete_at_once(const Transfer& transfer);
-  void progress(FunctionRef<bool()> done);
+  void progress(FunctionRef<bool()> done, FunctionRef<void()> before_sleep);
   std::vector<int> awaited_by(const Completion* completion);
   void cancel_receives(const Error& error, bool only_standing);
 

@@ -133,14 +133,7 @@ void Member::supervise_now(FunctionRef<void()> check_peers) {
 // Records when the current collective began to wait, for `unisono inspect`.
 void Member::note_delay() const {
   const uint64_t call = state_.last_call;
-  if (number_of_call(call) == state_.returned) return;
-  // This costs a system call, so it is left until the wait is almost long enough to be reported.
-  constexpr int64_t kAskAfterMillis = 400;
-  if (state_.delayed_call == call) {
-    if (ticks() - state_.delayed_since > kAskAfterMillis && !WaitTimer::is_background)
-      state_.is_delayed_async = is_library_thread();
-    return;
-  }
+  if (number_of_call(call) == state_.returned || state_.delayed_call == call) return;
   state_.delayed_since = ticks();
   state_.delayed_call = call;
 }

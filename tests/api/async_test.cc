@@ -1,5 +1,8 @@
 // Futures, callbacks, and the order of calls.
+#include <sys/resource.h>
+
 #include <array>
+#include <future>
 #include <thread>
 
 #include "support/group.hpp"
@@ -20,6 +23,98 @@ TEST(Async, OneThreadCanDriveAllRanks) {
   second.wait();
   EXPECT_TRUE(first.ready());
   EXPECT_THAT(values, testing::Each(testing::ElementsAre(6)));
+}
+
+TEST(Async, TheWaiterRunsTheCall) {
+  Communicator comm = std::move(in_process(1, test_options())[0]);
+  eventually([&] {
+    std::thread::id runner;
+    comm.submit([&] { runner = std::this_thread::get_id(); }, async).wait();
+    return runner == std::this_thread::get_id();
+  });
+}
+
+TEST(Async, ACallThatNobodyAttendsToEndsByItself) {
+  run_group(Placement::processes, 2, [](Communicator& comm) {
+    std::vector<int> values(100'000, 1);
+    for (const auto pause : {0ms, 0ms, 20ms}) {
+      std::this_thread::sleep_for(pause);
+      std::atomic<int> ended{0};
+      const Future call = comm.all_reduce(values, async);
+      const Future mark = comm.submit([&] { ++ended; }, async);
+      eventually([&] { return ended == 1; });
+    }
+    EXPECT_EQ(values.back(), 8);
+    // Rank 1's blocking receive needs rank 0 to serve a large send while it does nothing.
+    const Future send = comm.rank() == 0 ? comm.send(values, 1, 0, async) : comm.recv(values, 0);
+    comm.barrier();
+  });
+}
+
+TEST(Async, WaitsOnTwoCommunicatorsInOppositeOrdersEnd) {
+  run_group(Placement::processes, 2, [](Communicator& comm) {
+    Communicator other = comm.split(0);
+    for (int round = 0; round < 200; ++round) {
+      std::array<std::array<int, 1>, 2> values{{{1}, {10}}};
+      const std::array calls{comm.all_reduce(values[0], async), other.all_reduce(values[1], async)};
+      calls.at(comm.rank()).wait();
+      calls.at(1 - comm.rank()).wait();
+      ASSERT_THAT(values, testing::ElementsAre(std::array{2}, std::array{20}));
+    }
+  });
+}
+
+TEST(Async, AnIdleCommunicatorWakesNoThread) {
+  run_group(Placement::processes, 2, [](Communicator& comm) {
+    const auto switches = [] {
+      rusage usage{};
+      getrusage(RUSAGE_SELF, &usage);
+      return usage.ru_nvcsw;
+    };
+    std::vector<int> values(100'000);
+    comm.all_reduce(values, async).wait();
+    (comm.rank() == 0 ? comm.send(values, 1, 0, async) : comm.recv(values, 0, 0, async)).wait();
+    // A helper that kept looking would switch some 600 times.
+    eventually([&] {
+      const long before = switches();
+      std::this_thread::sleep_for(100ms);
+      return switches() - before < 10;
+    });
+    comm.barrier();
+  });
+}
+
+TEST(Async, ATaskKeepsItsCallsTogether) {
+  run_group(Placement::threads, 2, [](Communicator& comm) {
+    std::array value{1};
+    const auto steps = [&] {
+      std::this_thread::sleep_for(comm.rank() * 20ms);
+      comm.all_reduce(value);
+      EXPECT_TRUE(comm.all_reduce(value, Op::prod, async).ready());
+    };
+    const Future task = comm.submit(steps, async);
+    comm.all_reduce(value);
+    EXPECT_EQ(value[0], 8);
+    task.wait();
+    EXPECT_THROW(comm.submit([] { throw Error(Code::system, "no"); }, async).wait(), Error);
+    EXPECT_THROW(comm.submit(nullptr), Error);
+    comm.barrier();
+  });
+}
+
+TEST(Async, ATaskMayWaitForALaterCallOrDestroyItsCommunicator) {
+  Communicator comm = std::move(in_process(1, test_options())[0]);
+  std::promise<Future> later;
+  std::vector<int> order;
+  const auto first = [&] {
+    later.get_future().get().wait();
+    order.push_back(1);
+    comm = {};
+  };
+  const Future task = comm.submit(first, async);
+  later.set_value(comm.submit([&] { order.push_back(2); }, async));
+  task.wait();
+  EXPECT_THAT(order, testing::ElementsAre(2, 1));
 }
 
 TEST(Async, ListsAreCopiedAtTheCall) {

@@ -254,7 +254,7 @@ TEST(Exit, DoesNotWaitForAReceiveAndFailsNobody) {
 
 TEST_P(TimeOuts, AnAbortMayGiveItsCause) {
   run(2, [](Communicator& comm) {
-    if (comm.rank() == 0) comm.abort_with({Code::out_of_memory, "no room for the batch", {0}});
+    if (comm.rank() == 0) comm.abort({Code::out_of_memory, "no room for the batch", {0}});
     EXPECT_FAILS(comm.barrier(), Code::out_of_memory, {0}, {"no room for the batch"});
   });
 }

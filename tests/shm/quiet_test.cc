@@ -103,6 +103,22 @@ TEST_P(Quiet, NoAllocationEvenAtFirstUseOrWhileWaiting) {
   });
 }
 
+TEST_P(Quiet, NoAllocationInARepeatedAsyncCall) {
+  run(2, [](Communicator& comm) {
+    std::array<float, 3> values{};
+    std::array<float, 3> edge{};
+    size_t before = 0;
+    for (int round = 0; round < 100; ++round) {
+      if (round == 10) before = allocations;
+      comm.all_reduce(values, Op::sum, async).wait();
+      const Future receive = comm.recv(edge, 1 - comm.rank(), 0, async);
+      comm.send(values, 1 - comm.rank(), 0, async).wait();
+      receive.wait();
+    }
+    EXPECT_LE(allocations, before + 2);  // a rare overlap with the helper takes one more Request
+  });
+}
+
 TEST_P(Quiet, NoAllocationOnSymmetricMemory) {
   run(3, [](Communicator& comm) {
     auto values = comm.allocate<float>(100'000);
@@ -130,7 +146,7 @@ TEST(SystemCalls, AreOnlyForWaiting) {
             if (size == 1) allow_only({SYS_exit_group});
             if (size == 2)
               allow_only({SYS_exit_group, SYS_sched_yield, SYS_futex, SYS_clock_gettime,
-                          SYS_getrusage, SYS_prctl});  // the last only after 0.4 s of one wait
+                          SYS_getrusage});
             calls.make_collectives();
             calls.make_transfers();
             _exit(testing::Test::HasFailure() ? 1 : 0);

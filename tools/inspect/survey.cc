@@ -139,7 +139,7 @@ void find_waits(const RankState& state, const Header& header, RankReport& report
   const bool is_in_call = report.sequence != state.returned;
   if (is_in_call && state.delayed_call == state.last_call)
     report.waits.push_back(
-        {Kind::collective, report.call, delayed, report.sequence, {}, state.is_delayed_async});
+        {Kind::collective, report.call, delayed, report.sequence, {}, state.activity.is_on_helper});
   add_wait(state.activity.for_transfers, Kind::transfer, report);
   add_wait(state.activity.for_signal, Kind::transfer, report);
   for (const WaitReport& wait : report.waits) {

@@ -10,7 +10,7 @@ void transfer_within_host(Mailbox& mailbox, std::span<const Transfer> transfers,
   if (transfers.empty()) return;
   BlockingTransfers batch;
   mailbox.post(transfers, timeout, batch);
-  mailbox.progress([&] { return batch.done(); });
+  mailbox.progress([&] { return batch.done(); }, [] {});
   if (batch.error()) throw Error(*batch.error());
 }
 

@@ -10,7 +10,7 @@
 namespace unisono::internal {
 namespace {
 
-struct Request {
+struct Proposal {
   ArrayRequest array;
   JoinToken inbox;
 };
@@ -63,10 +63,10 @@ std::unique_ptr<Allocation> allocate_together(Team& team, const Steps& steps, si
   const size_t bytes = count * size_of(dtype);
 
   std::optional<Inbox> inbox;
-  const std::vector<Request> requests = steps.gather([&] {
+  const std::vector<Proposal> requests = steps.gather([&] {
     if (refusal != nullptr) throw Error(*refusal);
     if (!member.shares_process_with(0)) inbox.emplace();
-    return Request{{count, static_cast<uint64_t>(dtype)}, inbox ? inbox->token() : JoinToken()};
+    return Proposal{{count, static_cast<uint64_t>(dtype)}, inbox ? inbox->token() : JoinToken()};
   });
   require_same_array([&](int rank) { return requests[rank].array; }, member.size(),
                      team.call_name() + ": ");

@@ -4,10 +4,15 @@
 #include <c10/util/Exception.h>
 #include <pybind11/pybind11.h>
 
+#include <algorithm>
+#include <atomic>
+#include <deque>
+#include <mutex>
+#include <torch/csrc/distributed/c10d/Work.hpp>
+
 #include <unisono/unisono.hpp>
 
 #include "../interpreter.hpp"
-#include "order.hpp"
 
 namespace unisono::pytorch {
 
@@ -37,6 +42,72 @@ class Counted {
   std::atomic<int>& count_;
 };
 
+class Group;
+
+// Thread-safe.
+class WorkList {
+ public:
+  using Entry = c10::intrusive_ptr<c10d::Work>;
+
+  void add(Entry work) {
+    const std::scoped_lock lock(mutex_);
+    works_.push_back(std::move(work));
+  }
+
+  Entry newest() {
+    const std::scoped_lock lock(mutex_);
+    return works_.empty() ? Entry() : works_.back();
+  }
+
+  // Returns whether it was listed.
+  bool remove(const c10d::Work* work) {
+    const std::scoped_lock lock(mutex_);
+    const auto found = std::ranges::find(works_, work, &Entry::get);
+    return found != works_.end() && (works_.erase(found), true);
+  }
+
+  // Removes the oldest, if there are more than `keep`.
+  Entry take(size_t keep = 0) {
+    const std::scoped_lock lock(mutex_);
+    if (works_.size() <= keep) return {};
+    Entry oldest = std::move(works_.front());
+    works_.pop_front();
+    return oldest;
+  }
+
+ private:
+  std::mutex mutex_;
+  std::deque<Entry> works_;
+};
+
+// What this thread is in the middle of.
+struct Context {
+  static Context& current() {
+    thread_local Context context;
+    return context;
+  }
+
+  const Group* turn = nullptr;  // the group whose queued collective, or its callbacks, it runs
+  uint64_t number = 0;          // of that collective, among all that the process has issued
+  bool is_waiting = false;      // for a Work, so PyTorch's threads are idle
+  bool in_callback = false;
+  bool is_late = false;  // the callback was attached after the group's next collective
+};
+
+// Restores the Context at the end of a scope.
+class ContextScope {
+ public:
+  ContextScope() = default;
+  ContextScope(const ContextScope&) = delete;
+  ContextScope& operator=(const ContextScope&) = delete;
+  ~ContextScope() { Context::current() = outer_; }
+
+  Context* operator->() const { return &Context::current(); }
+
+ private:
+  Context outer_ = Context::current();
+};
+
 // Thread-safe.
 class Group {
  public:
@@ -55,43 +126,26 @@ class Group {
   }
 
   void abort(const Error& cause) {
-    if (const auto comm = communicator()) comm->abort_with(cause);
+    if (const auto comm = communicator()) comm->abort(cause);
   }
 
-  // After an abort: ends the calls that are queued behind a callback, which may be waiting for
-  // them.
-  void fail_queued_calls() const {
-    while (running == 0 && order->run_ahead()) continue;
-  }
-
-  // For a wait that is behind other collectives: call this after each nap. Those have time-outs,
-  // but their callbacks do not, so `idle` counts the time for which no collective has been running.
-  void check_wait(int rank, std::chrono::milliseconds& idle) {
-    const std::string own = "rank " + std::to_string(rank);
-    const bool is_interrupted = python::Signals::poll_ctrl_c();
-    idle = running != 0 ? std::chrono::milliseconds(0) : idle + kNap;
-    if (!is_interrupted && (idle <= timeout.load() || timed_waits != 0)) return;
-    const Error cause = is_interrupted ? Error(Code::aborted, own + " was interrupted", {rank})
-                                       : Error(Code::timeout,
-                                               own +
-                                                   " is stuck in a callback of an earlier "
-                                                   "collective, for longer than the time-out",
-                                               {rank});
-    abort(cause);
-    // An aborted collective ends at once, and must end before its tensors are released.
-    if (running != 0) return;
-    fail_queued_calls();
-    throw Error(cause);
-  }
+  // Whether this thread may run the queued collectives. Not if that would run their callbacks, which
+  // may be waiting for it.
+  bool may_run_here() const { return awaiting_callbacks == 0 || Context::current().turn == this; }
+  bool is_held_by_callback() const { return in_callbacks != 0 && running == 0; }
 
   std::atomic<std::chrono::milliseconds> timeout;
-  const std::shared_ptr<CallOrder> order = std::make_shared<CallOrder>();
-  std::atomic<int> running{0};  // collectives
+  std::atomic<int> queued{0};  // collectives, until their callbacks have returned
+  std::atomic<int> awaiting_callbacks{0};  // those of them that have a torch Future
+  std::atomic<int> in_callbacks{0};
+  std::atomic<int> running{0};
   // Waits with a time-out of their own, which wins over the group's.
   std::atomic<int> timed_waits{0};
-  std::atomic<uint64_t> last_issued{0};  // see Session::issued_in_process
+  std::atomic<uint64_t> last_issued{0};  // see Context::number
   std::atomic<int> pending_sends{0};
   std::atomic<int> pending_receives{0};
+  WorkList pending;  // collectives
+  WorkList unwatched;  // transfers that complete only once somebody asks
 
  private:
   std::mutex mutex_;

@@ -8,9 +8,8 @@ PYBIND11_MODULE(_unisono_c10d, module) {
   using unisono::python::Signals;
   using unisono::pytorch::Backend;
   using Shared = std::shared_ptr<unisono::Communicator>;
-  module.def("start", [](void* signal_state, const pybind11::tuple& blocking_transfers) {
+  module.def("start", [](void* signal_state) {
     Signals::adopt(static_cast<Signals::State*>(signal_state));
-    unisono::pytorch::Caller::set_blocking_transfers(blocking_transfers);
   });
   module.def("create", [](const c10::intrusive_ptr<c10d::Store>& store, int rank, int size,
                           std::chrono::milliseconds timeout, const std::string& name,

@@ -8,7 +8,6 @@
 #include <thread>
 #include <torch/csrc/distributed/c10d/Store.hpp>
 
-#include "caller.hpp"
 #include "threads.hpp"
 #include "work.hpp"
 
@@ -132,7 +131,7 @@ class Session {
     TORCH_CHECK_WITH(DistBackendError, comm,
                      "unisono: this process group has been destroyed, or is yet to be configured");
     python::Signals::refuse_in_handler();
-    std::ignore = comm->rank();  // throws in a forked child, which lacks the group's thread
+    std::ignore = comm->rank();  // throws in a forked child, which lacks the queue's threads
     return comm;
   }
 
@@ -149,36 +148,17 @@ class Session {
                                       Tensors outputs, Body body) {
     std::shared_ptr<Communicator> comm = usable_communicator();
     auto work = make_work(request, inputs, std::move(outputs));
+    const Context& context = Context::current();
+    context.in_callback ? check_place_of_callback(context) : void(group_->last_issued = ++issued_in_process());
     // A collective in a callback always blocks. If it were queued, a callback that waited for it
     // would wait for itself.
-    if (!Work::in_callback()) group_->last_issued = ++issued_in_process();
-    if (request.is_async && !Work::in_callback()) {
-      group_->order->post([=, group = group_, comm = std::move(comm), body = std::move(body),
-                           in = as_they_are(inputs), out = as_they_are(work->outputs()),
-                           number = group_->last_issued.load()] {
-        const bool was_in_callback = std::exchange(Work::in_callback(), true);
-        const uint64_t outer = std::exchange(callback_origin(), number);
-        execute(*group, *comm, request, in, out, *work, body);
-        callback_origin() = outer;
-        Work::in_callback() = was_in_callback;
-      });
-      return work;
-    }
-    if (callback_origin() != 0 && callback_origin() < group_->last_issued &&
-        !group_->order->is_held_by_this_thread()) {
-      TORCH_WARN_ONCE(
-          "unisono: a callback of one process group makes a collective on another, which has been "
-          "given later collectives meanwhile. Their order may differ between ranks, and give wrong "
-          "results. Wait for the callback before you use that group again");
-    }
-    try {
-      const python::WithoutGil released;
-      Millis idle{0};
-      group_->order->run(
-          [&] { execute(*group_, *comm, request, inputs, work->outputs(), *work, body); },
-          Group::kNap, [&] { group_->check_wait(rank_, idle); });
-    } catch (const Error& error) {
-      work->complete(to_torch(error));
+    if (request.is_async && !context.in_callback) return enqueue(comm, request, inputs, work, std::move(body)), work;
+    if (const python::WithoutGil released; group_->may_run_here()) {
+      const auto run = [&] { execute(*group_, *comm, request, inputs, work->outputs(), *work, body); };
+      comm->submit(std::cref(run));
+    } else {
+      enqueue(comm, request, inputs, work, std::move(body));
+      work->await_end(kNoTimeout);
     }
     answer_signals();
     // Not every caller of a blocking collective looks at its Work.
@@ -186,7 +166,7 @@ class Session {
     return work;
   }
 
-  // Runs or starts the send or receive that `body(call)` makes.
+  // Starts the send or receive that `body(call)` makes.
   template <class Body>
   c10::intrusive_ptr<Work> transfer(const Request& request, const Tensors& tensors,
                                     const Body& body) {
@@ -194,21 +174,8 @@ class Session {
     check_readable(only(tensors));
     auto work = make_work(request, tensors, tensors);
     const c10::AutoGradMode no_grad(false);
-    const auto make = [&](Executor executor) {
-      return body(Call{*comm, work->staging(), executor, tensors, tensors});
-    };
-    if (!Caller::waits_at_once()) {
-      const bool sends = request.type == c10d::OpType::SEND;
-      Work::follow(work, make(async.with_timeout(no_timeout)),
-                   sends ? group_->pending_sends : group_->pending_receives);
-      return work;
-    }
-    try {
-      const python::WithoutGil released;
-      work->complete_transfer(make(with_timeout(group_->timeout)));
-    } catch (const Error& error) {
-      work->complete(to_torch(error));
-    }
+    Work::follow_transfer(
+        work, body(Call{*comm, work->staging(), async.with_timeout(no_timeout), tensors, tensors}));
     return work;
   }
 
@@ -218,8 +185,9 @@ class Session {
   void drain(Millis grace, Millis grace_for_receives) {
     using namespace std::chrono_literals;
     const std::shared_ptr<Communicator> comm = group_->communicator();
-    if (!comm || owner_ != getpid() || Work::in_callback()) return;
+    if (!comm || owner_ != getpid() || Context::current().in_callback) return;
     const python::WithoutGil released;
+    Work::watch_transfers(*group_);
     Millis only_transfers{0};
     Millis only_receives{0};
     Millis in_callbacks{0};
@@ -227,17 +195,17 @@ class Session {
     constexpr Millis kTimeForCallbacks{5000};
     Millis since_abort{0};
     for (Millis waited{0};; ++waited) {
-      const bool has_collectives = !group_->order->is_idle();
+      const bool has_collectives = group_->queued != 0;
       const bool has_others = has_collectives || group_->pending_sends != 0;
       if (!has_others && group_->pending_receives == 0) break;
       only_transfers = has_collectives ? 0ms : only_transfers + 1ms;
-      in_callbacks = has_collectives && group_->running == 0 ? in_callbacks + 1ms : 0ms;
+      in_callbacks = group_->is_held_by_callback() ? in_callbacks + 1ms : 0ms;
       only_receives = has_others ? 0ms : only_receives + 1ms;
       if (only_receives > grace_for_receives) break;
       if (waited >= grace || only_transfers > group_->timeout.load() ||
           python::Signals::poll_ctrl_c() || in_callbacks > group_->timeout.load()) {
         comm->abort();
-        group_->fail_queued_calls();
+        Work::fail_unstarted(*group_, {Code::aborted, c10::str("rank ", rank_.load(), " called abort()"), {rank_}});
         if (++since_abort > kTimeForCallbacks) break;
       }
       std::this_thread::sleep_for(1ms);
@@ -250,20 +218,53 @@ class Session {
   void close(Millis grace_for_receives = std::chrono::seconds(1)) {
     drain(no_timeout, grace_for_receives);
     const python::WithoutGil released;
-    if (owner_ == getpid()) group_->order->close();
+    if (owner_ == getpid()) Work::watch_transfers(*group_);
     group_->exchange_communicator(nullptr);
   }
 
  private:
-  // The collectives that are issued outside callbacks are numbered, across all groups. A group's
-  // thread knows the number of the one whose callbacks it is running.
   static std::atomic<uint64_t>& issued_in_process() {
     static std::atomic<uint64_t> count{0};
     return count;
   }
-  static uint64_t& callback_origin() {
-    thread_local uint64_t number = 0;
-    return number;
+
+  // Fails the group if the place of a callback's collective in its order depends on timing.
+  void check_place_of_callback(const Context& context) const {
+    const bool is_own = context.turn == group_.get();
+    if (context.turn == nullptr || (is_own ? !context.is_late : context.number > group_->last_issued)) return;
+    group_->abort({Code::mismatch,
+                   c10::str("a callback on rank ", rank_.load(), " makes a collective, but ",
+                            is_own ? "was attached after a later one. Attach it before the next call"
+                                   : "on another group, which has been given later ones. Wait for the "
+                                     "callback before you use that group again",
+                            ", or the ranks' orders may differ"),
+                   {rank_}});
+  }
+
+  // A collective keeps its turn until its callbacks have returned, and their collectives run within
+  // that turn. So they have the same place on all ranks, whatever the main thread issues meanwhile.
+  template <class Body>
+  void enqueue(const std::shared_ptr<Communicator>& comm, const Request& request, const Tensors& inputs,
+               const c10::intrusive_ptr<Work>& work, Body body) {
+    auto run = [comm, request, work, body = std::move(body), in = as_they_are(inputs),
+                out = as_they_are(work->outputs())](Group& group) {
+      if (work->start()) execute(group, *comm, request, in, out, *work, body);
+      group.pending.remove(work.get());
+    };
+    if (!Context::current().in_callback) {
+      if (const auto earlier = group_->pending.newest()) Work::of(earlier).overtake();
+    }
+    group_->pending.add(work);
+    ++group_->queued;
+    auto task = [group = group_, run = std::optional(std::move(run)), number = group_->last_issued.load()]() mutable {
+      const ContextScope context;
+      Context::current() = {.turn = group.get(), .number = number, .is_waiting = context->is_waiting};
+      run.value()(*group);
+      // Before a drain can end, because freeing its tensors may need the interpreter.
+      run.reset();
+      --group->queued;
+    };
+    work->follow_collective(comm->submit(std::move(task), async));
   }
 
   // Copies the tensors' descriptions, so that a queued call is not affected by `tensor.data =

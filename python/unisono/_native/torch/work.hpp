@@ -4,6 +4,7 @@
 #include <pybind11/pybind11.h>
 
 #include <atomic>
+#include <thread>
 #include <torch/csrc/distributed/c10d/Work.hpp>
 
 #include "group.hpp"
@@ -22,11 +23,7 @@ class Work final : public c10d::Work {
         group_(std::move(group)),
         outputs_(std::move(outputs)) {}
 
-  // Whether this thread is one that runs the callbacks of torch Futures for a group.
-  static bool& in_callback() {
-    thread_local bool inside = false;
-    return inside;
-  }
+  static Work& of(const WorkList::Entry& work) { return static_cast<Work&>(*work); }
 
   Staging& staging() { return staging_; }
   const std::vector<at::Tensor>& outputs() const { return outputs_; }
@@ -43,12 +40,43 @@ class Work final : public c10d::Work {
     std::unique_lock lock(future_mutex_);
     finish(failure);
     const auto future = future_;
+    const bool is_late = is_overtaken_;
     lock.unlock();
-    if (future) resolve(*future);
+    if (!future) return;
+    const ContextScope context;
+    context->in_callback = true;
+    context->is_late = is_late;
+    std::optional<Counted> holding;
+    if (awaits_callbacks_) holding.emplace(group_->in_callbacks);
+    resolve(*future);
+    if (awaits_callbacks_) --group_->awaiting_callbacks;
+  }
+
+  void follow_collective(Future call) { collective_ = std::move(call); }
+  // True for the first caller only.
+  bool start() { return !has_started_.exchange(true); }
+
+  // A later collective has been queued. Ranks on which this one has ended would run a callback that
+  // is attached from now on after the later one, and the other ranks before it.
+  void overtake() {
+    const std::scoped_lock lock(future_mutex_);
+    is_overtaken_ = !future_;
+    if (!future_) return;
+    future_->addCallback([](c10::ivalue::Future& /*done*/) {
+      Context::current().is_late = Context::current().in_callback;
+    });
+  }
+
+  // After an abort: ends the calls that are queued behind a callback, which may be waiting for them.
+  static void fail_unstarted(Group& group, const Error& cause) {
+    while (const auto work = group.pending.take()) {
+      if (of(work).start()) of(work).complete(to_torch(cause));
+    }
   }
 
   // Like complete(), with the outcome of a send or receive that has ended.
   void complete_transfer(const Future& call) {
+    if (transfer_) group_->unwatched.remove(this);
     try {
       source_ = call.source();
     } catch (const Error& error) {
@@ -57,16 +85,18 @@ class Work final : public c10d::Work {
     complete(nullptr);
   }
 
-  // Completes `work` when its send or receive ends. `pending` counts it until its callbacks return.
-  static void follow(const c10::intrusive_ptr<Work>& work, Future call, std::atomic<int>& pending) {
+  // Most transfers are waited for, and need no other thread to complete them. The few newest are
+  // kept alive in case they are not.
+  static void follow_transfer(const c10::intrusive_ptr<Work>& work, Future call) {
+    constexpr size_t kMostUnwatched = 8;
     if (call.ready()) return work->complete_transfer(call);
     work->transfer_ = std::move(call);
-    ++pending;
-    work->transfer_->on_done([work, &pending](const Error* /*error*/) {
-      in_callback() = true;
-      work->complete_transfer(work->transfer_.value());
-      --pending;
-    });
+    work->group_->unwatched.add(work);
+    watch_transfers(*work->group_, kMostUnwatched);
+  }
+
+  static void watch_transfers(Group& group, size_t keep = 0) {
+    while (const auto work = group.unwatched.take(keep)) of(work).watch();
   }
 
   // Completes `batch` when all of `parts` have completed.
@@ -85,8 +115,14 @@ class Work final : public c10d::Work {
     count_down();
   }
 
+  bool isCompleted() override {
+    if (transfer_ && !has_ended() && transfer_->ready()) complete_transfer(*transfer_);
+    // Asking the queue hurries its helper.
+    return has_ended() || (collective_.ready() && has_ended());
+  }
+
   bool wait(Millis timeout) override {
-    if (!isCompleted()) {
+    if (!has_ended()) {
       python::Signals::refuse_in_handler();
       try {
         const python::WithoutGil released;
@@ -107,20 +143,37 @@ class Work final : public c10d::Work {
   std::vector<at::Tensor> result() override { return outputs_; }
 
   c10::intrusive_ptr<c10::ivalue::Future> getFuture() override {
+    if (transfer_ && group_->unwatched.remove(this)) watch();
     const std::scoped_lock lock(future_mutex_);
     if (future_) return future_;
     future_ =
         c10::make_intrusive<c10::ivalue::Future>(c10::ListType::create(c10::TensorType::get()));
-    if (isCompleted()) resolve(*future_);
+    if (has_ended()) return resolve(*future_), future_;
+    awaits_callbacks_ = !transfer_ && parts_.empty();
+    group_->awaiting_callbacks += awaits_callbacks_ ? 1 : 0;
     return future_;
   }
 
- private:
   // Returns once the Work has completed, or is being completed by another thread.
   void await_end(Millis timeout) {
     if (transfer_) return await_transfer(*transfer_, timeout);
     for (const auto& part : parts_) part->await_end(timeout);
     if (parts_.empty()) await_collective(timeout);
+  }
+
+ private:
+  bool has_ended() { return c10d::Work::isCompleted(); }
+
+  // Completes this when its transfer ends. It counts as pending until its callbacks return.
+  void watch() {
+    std::atomic<int>& pending =
+        opType_ == c10d::OpType::SEND ? group_->pending_sends : group_->pending_receives;
+    ++pending;
+    transfer_.value().on_done(
+        [work = c10::intrusive_ptr<Work>::reclaim_copy(this), &pending](const Error* /*error*/) {
+          work->complete_transfer(work->transfer_.value());
+          --pending;
+        });
   }
 
   // A transfer has no time-out until somebody waits for it, as in Gloo.
@@ -137,9 +190,13 @@ class Work final : public c10d::Work {
 
   void await_collective(Millis timeout) {
     constexpr std::chrono::microseconds kYieldFor{200};
+    if (has_ended()) return;
     // A callback that waits for a later collective must run it, since the callback has the turn.
-    CallOrder& order = *group_->order;
-    while (!isCompleted() && order.is_held_by_this_thread() && order.run_ahead()) continue;
+    if (Context::current().turn == group_.get() || (timeout == kNoTimeout && group_->may_run_here())) {
+      const ContextScope context;
+      context->is_waiting = true;
+      return collective_.wait();
+    }
     for (const auto until = std::chrono::steady_clock::now() + kYieldFor;
          !isCompleted() && std::chrono::steady_clock::now() < until;)
       std::this_thread::yield();
@@ -151,8 +208,23 @@ class Work final : public c10d::Work {
       const Millis nap = timed ? std::min(Group::kNap, timeout - waited) : Group::kNap;
       if (std::unique_lock lock(mutex_); cv_.wait_for(lock, nap, [&] { return completed_; })) break;
       waited += nap;
-      group_->check_wait(rank_, idle);
+      // The collectives before this one have time-outs, but their callbacks do not.
+      idle = group_->is_held_by_callback() ? idle + Group::kNap : Millis(0);
+      const std::string own = c10::str("rank ", rank_);
+      if (python::Signals::poll_ctrl_c()) {
+        give_up({Code::aborted, own + " was interrupted", {rank_}});
+      } else if (idle > group_->timeout.load() && group_->timed_waits == 0) {
+        give_up({Code::timeout,
+                 own + " is stuck in a callback of an earlier collective, for longer than the time-out",
+                 {rank_}});
+      }
     }
+  }
+
+  // A collective that has started ends by itself, and must do so before its tensors are released.
+  void give_up(const Error& cause) {
+    group_->abort(cause);
+    fail_unstarted(*group_, cause);
   }
 
   Error name_late_ranks() const {
@@ -176,12 +248,16 @@ class Work final : public c10d::Work {
   std::shared_ptr<Group> group_;
   std::vector<at::Tensor> outputs_;
   Staging staging_;
+  Future collective_;
   std::optional<Future> transfer_;
   std::vector<c10::intrusive_ptr<Work>> parts_;
+  std::atomic<bool> has_started_{false};
   std::atomic<bool> is_claimed_{false};
   std::atomic<int> source_{-1};
   std::mutex future_mutex_;
   c10::intrusive_ptr<c10::ivalue::Future> future_;  // made on demand
+  bool awaits_callbacks_ = false;
+  bool is_overtaken_ = false;  // before it had a future
 };
 
 }  // namespace unisono::pytorch

@@ -1,0 +1,251 @@
+// Listing, running and completing requests. waiting.cc has the waits.
+#include "queue/queue.hpp"
+
+#include "core/errors.hpp"
+#include "core/scope_exit.hpp"
+
+namespace unisono::internal {
+
+void Request::adopt(const Call& given, const Lists& given_lists) {
+  call = given;
+  refusal = caught([&] {
+    if (given.refusal != nullptr) throw Error(*given.refusal);
+    lists.adopt(call, given_lists);
+    targets.assign(given.targets.begin(), given.targets.end());
+    call.targets = targets;
+    call.label = label = given.label;
+  });
+  call.refusal = refusal ? &*refusal : nullptr;
+}
+
+void Request::complete(std::optional<Error> outcome) { queue.complete(*this, std::move(outcome)); }
+
+Queue::Queue(Runner& runner, const Options& options)
+    : runner_(&runner), rank_(runner.backend().rank()), options_(options) {
+  options_.keep_waiting = nullptr;
+}
+
+Queue& Queue::open(Runner& runner, const Options& options) {
+  const std::shared_ptr<Queue> queue(new Queue(runner, options));
+  return *(queue->self_ = queue);
+}
+
+// ---- Making and retiring requests.
+
+Request& Queue::make(Request::Kind kind, std::string_view name) {
+  using enum Request::Kind;
+  if (kind == stream) has_used_streams_ = true;
+  if (kind < transfers && !calls_.has_started())
+    calls_.start("unisono-calls", [self = self_] { return self->help_with_calls(); });
+  if (kind == transfers && !transfers_.has_started()) {
+    watch_exit();
+    transfers_.start("unisono-mail", [self = self_] { return self->help_with_transfers(); });
+  }
+
+  const std::scoped_lock lock(mutex_);
+  if (spare_.empty()) spare_.push_back(std::make_unique<Request>(*this));
+  Request& request = *spare_.back().release();
+  spare_.pop_back();
+  ++requests_in_use_;
+  unfinished_.add(1);
+  request.kind = kind;
+  request.name = name;
+  request.source = -1;
+  request.only_receives = request.is_standing = false;
+  request.has_started = request.is_observed = request.is_dropped = false;
+  // Relaxed: no other thread has the request yet, and any will get it by way of a lock.
+  request.futures.store(1, std::memory_order_relaxed);
+  request.polls.store(0, std::memory_order_relaxed);
+  request.is_done.store(false, std::memory_order_relaxed);
+  return request;
+}
+
+void Queue::drop(Request& request) {
+  Lock lock(mutex_);
+  request.is_dropped = true;
+  retire(request, std::move(lock));
+}
+
+// Does nothing while the request is still needed. An error that nobody has seen by then has no
+// Future left to report it, and so fails the communicator.
+void Queue::retire(Request& request, Lock lock) {
+  constexpr size_t kMostSpare = 64;
+  if (!request.is_dropped || !request.is_done || request.is_listed) return;
+  std::unique_ptr<Request> owned(&request);
+  if (request.error) [[unlikely]] {
+    const Error error = *std::exchange(request.error, std::nullopt);
+    // A receive that was left over at the end is no fault.
+    const bool is_left_over = request.only_receives && (request.is_standing || cancels_receives_) &&
+                              (error.code() == Code::peer_lost || error.code() == Code::aborted);
+    if (!request.is_observed && !is_left_over) {
+      lock.unlock();
+      with_backend([&](Backend& backend) {
+        backend.health().fail(
+            {error.code(), fmt::format("{} (in an async call whose Future was dropped)", error.what()),
+             {error.ranks().begin(), error.ranks().end()}});
+      });
+      lock.lock();
+    }
+  }
+  if (spare_.size() < kMostSpare) spare_.push_back(std::move(owned));
+  const auto last_owner = --requests_in_use_ == 0 && is_closed_ ? std::move(self_) : nullptr;
+  lock.unlock();
+}
+
+// ---- Running them.
+
+void Queue::push(Request& request) {
+  if (is_in_task()) return complete(request, execute(request));
+  {
+    const std::scoped_lock lock(mutex_);
+    request.ticket = issued_++;
+    request.is_listed = true;
+    request.next = nullptr;
+    // Release: pairs with the load in run_next().
+    if (first_ == nullptr) unstarted_ticket_.store(request.ticket, std::memory_order_release);
+    last_ = (first_ == nullptr ? first_ : last_->next) = &request;
+  }
+  calls_.tell();
+}
+
+// Runs the first request, if its turn has come. Of the threads that try, one wins.
+bool Queue::run_next() {
+  uint64_t ticket = unstarted_ticket_;
+  if (ticket != finished_ || !unstarted_ticket_.compare_exchange_strong(ticket, kNoTicket))
+    return false;
+  // Only the holder of the turn replaces `first_` while it is set, or touches `has_started`.
+  Request& request = *first_;
+  const bool has_run_ahead = std::exchange(request.has_started, true);
+  std::optional<Error> error = has_run_ahead ? std::nullopt : execute(request);
+
+  Lock lock(mutex_);
+  request.is_listed = false;
+  first_ = request.next;
+  if (first_ != nullptr) unstarted_ticket_ = first_->ticket;
+  // An error that nobody will see must fail the communicator before the next call starts.
+  has_run_ahead ? retire(request, std::move(lock)) : finish(request, std::move(error), std::move(lock));
+  pass_turn(ticket);
+  return true;
+}
+
+// For a task that waits for a later request: runs the next one now. It keeps its place in the list,
+// so that its turn is passed on in due course.
+bool Queue::run_ahead() {
+  Request* request = (std::scoped_lock(mutex_), first_);
+  while (request != nullptr && request->has_started) request = (std::scoped_lock(mutex_), request->next);
+  if (request == nullptr) return false;
+  request->has_started = true;
+  complete(*request, execute(*request));
+  return true;
+}
+
+std::optional<Error> Queue::execute(Request& request) {
+  Call& call = request.call;
+  if (request.kind == Request::Kind::planned) {
+    return caught([&] {
+      runner_->run_by_plan(call.collective, call.in.whole, call.out.whole, call.op, call.root,
+                           call.timeout);
+    });
+  }
+  ++task_depth_;
+  const ScopeExit afterwards([&] { request.custom.reset(), --task_depth_; });
+  return caught([&] {
+    request.kind == Request::Kind::task ? run_task(std::exchange(request.task, nullptr))
+                                        : runner_->run(call);
+  });
+}
+
+void Queue::run_task(const std::function<void()>& task) {
+  const std::thread::id outer = task_thread_.exchange(std::this_thread::get_id());
+  const ScopeExit afterwards([&] { task_thread_ = outer; });
+  task();
+}
+
+void Queue::announce_turn() {
+  bell_.ring();
+  calls_.tell();
+}
+
+bool Queue::help_with_calls() {
+  if (unstarted_ticket_ != finished_) return false;
+  const auto show = [&](bool is_on_helper) {
+    with_backend([&](Backend& backend) {
+      if (Activity* activity = backend.health().activity()) activity->is_on_helper = is_on_helper;
+    });
+  };
+  show(true);
+  while (run_next()) continue;
+  show(false);
+  return true;
+}
+
+// ---- Transfers.
+
+void Queue::watch_transfers(Request& request, bool only_receives, bool is_standing) {
+  {
+    const std::scoped_lock lock(mutex_);
+    request.only_receives = only_receives;
+    request.is_standing = is_standing;
+    unfinished_transfers_.add(1);
+    unfinished_receives_.add(only_receives ? 1 : 0);
+  }
+  transfers_.tell();
+}
+
+bool Queue::help_with_transfers() {
+  const auto is_attended = [&] { return unfinished_transfers_.get() == 0 || drivers_ != 0; };
+  if (is_attended()) return false;
+  WaitTimer::is_background = true;
+  with_backend([&](Backend& backend) { backend.transfers().progress(is_attended, [] {}); });
+  return true;
+}
+
+// ---- Completing them.
+
+void Queue::complete(Request& request, std::optional<Error> error) {
+  finish(request, std::move(error), Lock(mutex_));
+}
+
+void Queue::finish(Request& request, std::optional<Error> error, Lock lock) {
+  if (error) request.error = std::move(error);
+  // Release: pairs with the loads in is_ready() and wait().
+  request.is_done.store(true, std::memory_order_release);
+  for (Callback& callback : request.callbacks) call_back(std::move(callback), request.error);
+  request.callbacks.clear();
+  unfinished_.subtract(1);
+  unfinished_transfers_.subtract(request.kind == Request::Kind::transfers ? 1 : 0);
+  unfinished_receives_.subtract(request.only_receives ? 1 : 0);
+  bell_.ring();
+  retire(request, std::move(lock));
+}
+
+void Queue::on_done(Request& request, Callback callback) {
+  callbacks_.start();
+  const std::scoped_lock lock(mutex_);
+  request.is_done ? call_back(std::move(callback), request.error)
+                  : request.callbacks.push_back(std::move(callback));
+  ++unfinished_callbacks_;
+  request.is_observed = true;
+}
+
+// Under the lock.
+void Queue::call_back(Callback callback, std::optional<Error> error) {
+  callbacks_.post([self = self_, callback = std::move(callback), error = std::move(error)] {
+    if (const auto thrown = caught([&] { callback(error ? &*error : nullptr); })) {
+      self->with_backend([&](Backend& backend) {
+        backend.health().fail({Code::aborted,
+                               fmt::format("a callback on rank {} threw: {}", self->rank_, thrown->what()),
+                               {self->rank_}});
+      });
+    }
+    --self->unfinished_callbacks_;
+  });
+}
+
+void Queue::with_backend(FunctionRef<void(Backend&)> use) {
+  ++backend_users_;
+  const ScopeExit afterwards([&] { --backend_users_; });
+  if (!is_closed_) use(runner_->backend());
+}
+
+}  // namespace unisono::internal
