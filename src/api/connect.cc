@@ -10,6 +10,7 @@
 #include "bootstrap/launcher.hpp"
 #include "core/errors.hpp"
 #include "core/text.hpp"
+#include "net/interface.hpp"
 #include "os/shared_by_id.hpp"
 #include "store/pmix_store.hpp"
 
@@ -50,7 +51,7 @@ struct NamedStore {
     if (!launch.serves_store.value_or(launch.rank == 0) || launch.size == 1) return;
     // The others may know this host by another name, or by an address that NAT translates.
     Address own = Address::parse(address);
-    if (launch.spans_hosts || !is_loopback(own.host)) own.host = kEveryAddress;
+    if (is_loopback(own.host) ? launch.spans_hosts : !Offer::is_named()) own.host = kEveryAddress;
     server_error = caught([&] { server.emplace(own.to_string(), launch.token); });
   }
 

@@ -83,7 +83,7 @@ class Newcomer {
   // The request stands until rank 0 takes it, or another newcomer overwrites it.
   void ask() {
     if (request_ != encode(own_) || read_now(store_, slot_) != request_) {
-      if (!slot_.empty() && read_now(store_, message_key(own_)) != "") return;
+      if (!slot_.empty() && !read_now(store_, message_key(own_)).empty()) return;
       slot_ = slot_key(public_id(random_token()) % count_slots(store_));
       store_.set(slot_, request_ = encode(own_), kTimeToStore);
     }
@@ -106,6 +106,7 @@ std::string waiting_key(int rank) { return fmt::format("unisono/run/waiting/{}",
 
 std::vector<int> Admission::wishes() const {
   std::vector<int> ranks;
+  ranks.reserve(accepted_.size());
   for (const auto& [name, newcomer] : accepted_) ranks.push_back(std::max(newcomer.job_rank, -1));
   return ranks;
 }

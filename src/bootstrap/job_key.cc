@@ -51,7 +51,7 @@ std::string read_or_make_key_file() {
 }
 
 std::string key_file() try { return read_or_make_key_file(); } catch (const Error& error) {
-  throw Error(error.code(), fmt::format("a job that spans hosts needs a key: {}. Mend that, or set "
+  throw Error(error.code(), fmt::format("a job that uses TCP needs a key: {}. Mend that, or set "
                                         "UNISONO_TOKEN to the same secret on all hosts",
                                         error.what()));
 }

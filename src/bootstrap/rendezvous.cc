@@ -337,6 +337,7 @@ std::unique_ptr<Backend> connect_by_id(const CliqueId& id, Attempt& attempt) {
     BootstrapRoot root(attempt, key.on_host(id));
     if (!addresses.empty()) {
       std::vector<std::string> ips;
+      ips.reserve(addresses.size());
       for (const Address& address : addresses) ips.push_back(address.host);
       uint16_t port = addresses[0].port;
       root.listen_on_tcp(listen_on(ips, port), addresses, key.across_hosts(id));

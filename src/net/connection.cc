@@ -102,8 +102,9 @@ void Connection::greet() {
   own = {kGreetingMagic, side_, Encryption::off, credentials_.purpose, random_token(), {}};
   const std::optional<Address> here = Address::local_end(socket());
   if (const std::optional<Address> there = Address::remote_end(socket()); here && there) {
-    const bool is_public = setting_ == Encryption::if_exposed && !is_private(there->host);
-    own.encryption = is_public ? Encryption::on : setting_;
+    const bool is_public =
+        credentials_.encryption == Encryption::if_exposed && !is_private(there->host);
+    own.encryption = is_public ? Encryption::on : credentials_.encryption;
     const auto text = [](const Address& end) { return pack_ip(end.host) + encode(end.port); };
     own.path =
         keyed_digest("", is_dialer() ? text(*here) + text(*there) : text(*there) + text(*here));
@@ -132,11 +133,10 @@ Connection::Step Connection::exchange_proofs() {
   if (!is_dialer()) say(is_right ? derive("listener") : Token());
   if (!is_right) return Step::denied;
 
-  // If the ends see different addresses, something between them translates or relays. The path may
-  // then be public, or the relay a stranger who means to take over once the proofs have passed.
+  // An indirect path may be public, or its relay a stranger who means to take over once the proofs
+  // have passed.
   const Encryption wanted = std::max(greetings_[0].encryption, greetings_[1].encryption);
-  const bool is_direct = greetings_[0].path == greetings_[1].path;
-  if (wanted == Encryption::off || (wanted == Encryption::if_exposed && is_direct))
+  if (wanted == Encryption::off || (wanted == Encryption::if_exposed && is_direct()))
     return Step::open;
   tls_ = std::make_unique<Tls>(derive("tls"), is_dialer());
   return Step::securing;

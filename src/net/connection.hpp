@@ -22,15 +22,17 @@
 
 namespace unisono::internal {
 
+// What UNISONO_ENCRYPT says. Of a connection's two ends, the one that asks for more counts.
+enum class Encryption : uint8_t { off, if_exposed, on };
+Encryption encryption_setting();
+
 struct Credentials {
   Token key;
   // Which listener is meant: of which group, and of which rank. It is no secret.
   Token purpose;
+  // A background thread must pass this in, since getenv() races with the program's setenv().
+  Encryption encryption = encryption_setting();
 };
-
-// What UNISONO_ENCRYPT says. Of a connection's two ends, the one that asks for more counts.
-enum class Encryption : uint8_t { off, if_exposed, on };
-Encryption encryption_setting();
 
 // No method blocks. For one thread at a time.
 class Connection {
@@ -52,6 +54,7 @@ class Connection {
   bool has_greeted() const { return step_ > Step::greeting; }
   // Why the proof has `failed`.
   std::string why_failed() const;
+  bool was_refused() const { return connect_error_ == ECONNREFUSED; }
 
   // As in ByteStream, but a write that returns 0 must be repeated with the same leading bytes. Data
   // may wait where poll() cannot see it, so read until the result is 0 before you poll.
@@ -69,6 +72,8 @@ class Connection {
     return {socket().get(), has_output || is_connecting() ? short{POLLOUT} : short{POLLIN}, 0};
   }
   bool is_encrypted() const { return tls_ != nullptr; }
+  // Whether both ends see the same addresses. If not, something between them translates or relays.
+  bool is_direct() const { return greetings_[0].path == greetings_[1].path; }
 
   // What the kernel knows of a TCP connection. It is all zeros for a Unix socket.
   struct Flow {
@@ -109,7 +114,6 @@ class Connection {
   Side side_;
   Step step_;
   Credentials credentials_;
-  Encryption setting_ = encryption_setting();
   std::array<Greeting, 2> greetings_{};  // by Side
   std::string heard_;                    // of a message of the handshake
   int connect_error_ = 0;

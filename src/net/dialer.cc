@@ -25,6 +25,7 @@ std::optional<Connection> Dialer::advance(OnSocket on_socket) {
       continue;
     }
     why_ = one->connection.why_failed();
+    has_been_refused_ |= one->connection.was_refused();
     if (proof == Connection::Proof::denied) {
       why_ = describe_denial("this host, " + name_this_host(one->connection.socket()) + ",",
                              one->address.to_string());

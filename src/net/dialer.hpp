@@ -39,6 +39,7 @@ class Dialer {
   bool has_failed() const { return tries_.empty() && untried_.empty() && rounds_ != 0; }
   // Whether some listener has accepted a connection that has yet to prove itself.
   bool has_reached_a_listener() const;
+  bool has_been_refused() const { return has_been_refused_; }
   // Why there is no connection yet, for a message.
   std::string why() const { return tries_.empty() ? why_ : "it does not answer"; }
 
@@ -58,6 +59,7 @@ class Dialer {
   std::list<Try> tries_;         // oldest first
   Deadline next_try_{Millis(0)};
   int rounds_ = 0;
+  bool has_been_refused_ = false;
   std::string why_;
   std::optional<std::pair<std::string, Deadline>> denial_;
 };

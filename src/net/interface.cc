@@ -94,6 +94,7 @@ Offer Offer::choose(std::span<const Address> targets, bool use_environment) {
 
 std::vector<Address> at_port(std::span<const std::string> ips, uint16_t port) {
   std::vector<Address> addresses;
+  addresses.reserve(ips.size());
   for (const std::string& ip : ips) addresses.push_back({ip, port});
   return addresses;
 }

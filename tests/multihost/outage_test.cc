@@ -73,6 +73,33 @@ TEST_F(HostsOutage, ThatEndsBeforeTheTimeOutButLongBeforeTheKernelResends) {
   });
 }
 
+// The sender's door has closed by the time that the link is back, or its process has ended.
+TEST_F(HostsOutage, IsRiddenOutThoughThePeerHasFinished) {
+  Hosts hosts(2);
+  for (const bool is_killed : {false, true}) {
+    const StartingLine line;
+    hosts.over("tcp").run({0, 1}, [&](Communicator& comm) {
+      const int rank = comm.rank();
+      std::array value{rank};
+      rank == 1 ? comm.send(value, 0) : comm.recv(value, 1);
+      line.await(2);
+      std::jthread mender;
+      if (rank == 0) {
+        for (const int host : {0, 1}) hosts.drop(host, "meta l4proto tcp");
+        mender = std::jthread([&] {
+          hosts.shell(0, "sleep 3.7; nft flush ruleset");
+          hosts.mend(1);
+        });
+      }
+      line.await(2);
+      value[0] = rank;
+      rank == 1 ? comm.send(value, 0) : comm.recv(value, 1, with_timeout(4500ms));
+      EXPECT_EQ(value[0], 1);
+      if (rank == 1 && is_killed) die();
+    });
+  }
+}
+
 // The third host takes no part in moving the data, and waits in the barrier all the while.
 TEST_F(HostsOutage, ASlowLinkWhoseDataMovesTimesNobodyOut) {
   Hosts hosts(3);
@@ -88,7 +115,7 @@ TEST_F(HostsOutage, ASlowLinkWhoseDataMovesTimesNobodyOut) {
   });
 }
 
-TEST_F(HostsOutage, AReplyIsNotLateWhileItsRequestIsStillOnTheWay) {
+TEST_F(HostsOutage, NoCallIsLateWhileARequestIsStillOnTheWay) {
   Hosts hosts(2);
   slow_down(hosts, 0, "16mbit");
   hosts.shell(0, "echo 4096 8000000 8000000 >/proc/sys/net/ipv4/tcp_wmem");
@@ -100,6 +127,8 @@ TEST_F(HostsOutage, AReplyIsNotLateWhileItsRequestIsStillOnTheWay) {
                      : comm.recv(request, 0, with_timeout(1s));
     comm.rank() == 0 ? comm.recv(reply, 1, with_timeout(1s)) : comm.send(reply, 0);
     EXPECT_EQ(reply[0], 1);
+    comm.rank() == 0 ? comm.send(request, 1) : comm.recv(request, 0);
+    comm.barrier(with_timeout(1s));
   });
 }
 

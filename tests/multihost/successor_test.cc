@@ -1,5 +1,6 @@
 // A group has at most one successor, whatever the network does, and whenever a rank wakes.
 #include <csignal>
+#include <numeric>
 #include <thread>
 
 #include "api/access.hpp"
@@ -80,6 +81,35 @@ TEST_F(HostsSuccessor, NeedsNoWaitForAWholeHostOfRanksThatDieAtOnce) {
     line.await(comm.size());
     if (comm.rank() >= 4) die();
     EXPECT_THAT(comm.shrink({.timeout = 1h}).parent_ranks(), testing::ElementsAre(0, 1, 2, 3));
+  });
+}
+
+TEST_F(HostsSuccessor, NeedsNoWaitForManyHostsThatDieAtOnce) {
+  for (const auto& [count, survivors] : {std::pair{7, 1}, std::pair{20, 11}}) {
+    std::vector<int> places(count);
+    std::iota(places.begin(), places.end(), 0);
+    const StartingLine line;
+    Hosts(count).run(places, [&](Communicator& comm) {
+      line.await(count);
+      if (comm.rank() >= survivors) die();
+      EXPECT_EQ(comm.shrink({.timeout = 1h}).size(), survivors);
+    });
+  }
+}
+
+// A proxy that ends would close the connection just so, while both ranks live.
+TEST_F(HostsSuccessor, IsNotWonOnTheEndOfATranslatedConnection) {
+  const Hosts hosts(2);
+  hosts.shell(1,
+              "ip address add 10.0.0.99/24 dev eth0; "
+              "nft 'add table ip n; add chain ip n o { type nat hook postrouting priority 100; }; "
+              "add rule ip n o oif eth0 snat to 10.0.0.99'");
+  hosts.drop(1, "tcp flags == syn");
+  const StartingLine line;
+  hosts.run({0, 1}, [&](Communicator& comm) {
+    line.await(2);
+    if (comm.rank() == 1) die();
+    EXPECT_FAILS(comm.shrink({.timeout = 500ms}), Code::aborted, {1}, {"no majority"});
   });
 }
 

@@ -179,7 +179,7 @@ RankReport report_on(const RankState& state, int index, const Header& header,
 // all its ranks have left is a hole.
 void read_groups(const SegmentFile& file, Survey& found) {
   const Fd memory(open(file.link.c_str(), O_RDONLY | O_CLOEXEC));
-  for (uint64_t start = 0;;) {
+  for (uint64_t start = 0; memory.get() >= 0;) {
     start = lseek(memory.get(), static_cast<off_t>(start), SEEK_DATA);
     const auto header = read_at<Header>(memory, start);
     if (!header || header->version == 0) return;

@@ -17,6 +17,7 @@
 #include "bootstrap/job_key.hpp"
 #include "core/errors.hpp"
 #include "core/text.hpp"
+#include "net/interface.hpp"
 #include "net/socket.hpp"
 #include "os/process.hpp"
 #include "run/children.hpp"
@@ -60,7 +61,7 @@ class Supervisor {
     if (!job.store.starts_with("tcp://") || job.node != 0) return;
     // The other nodes may know this one by another name, or by an address that NAT translates.
     Address own = Address::parse(job.store.substr(6));
-    if (job.nodes > 1) own.host = kEveryAddress;
+    if (job.nodes > 1 && !Offer::is_named()) own.host = kEveryAddress;
     store_.emplace(own.to_string(), store_token());
   }
   Supervisor(const Supervisor&) = delete;

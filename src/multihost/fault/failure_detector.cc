@@ -59,8 +59,11 @@ void FailureDetector::say_goodbye() {
   uint64_t least = UINT64_MAX;
   WaitDeadline stalled(Millis::max());
   for (Backoff backoff;; backoff.pause(Millis(2))) {
-    const Backlog left = engine_.with_transport([](Transport& own) { return own.backlog(); });
-    if (left.data + left.notices < least) stalled.restart_from(ticks());
+    const Backlog left = engine_.with_transport([&](Transport& own) {
+      sample_motion();
+      return own.backlog();
+    });
+    stalled.restart_from(left.data + left.notices < least ? ticks() : last_motion().of_links);
     least = std::min(least, left.data + left.notices);
     stalled.has_expired();
     const Millis timeout = member_.options().timeout;
@@ -131,13 +134,17 @@ void FailureDetector::note_motion(const LastMotion& motion) const {
 }
 
 void FailureDetector::sample_motion() {
-  const bool may_be_waiting =
-      staging_.known_state(member_.rank()).in_call || engine_.has_sleepers();
-  if (!may_be_waiting || !next_sample_.expired()) return;
+  if (!next_sample_.expired()) return;
   next_sample_.restart();
   const Motion before = std::exchange(motion_, engine_.locked_transport().motion());
   if (motion_.outages_ended != before.outages_ended) note_motion({ticks(), ticks()});
-  if (motion_.of_collectives > before.of_collectives) note_motion({.of_collectives = ticks()});
+  // A call also waits for what this rank sent before it, so a backlog's new low counts.
+  const uint64_t backlog = engine_.locked_transport().backlog().data;
+  auto& [call, least] = least_backlog_;
+  if (std::exchange(call, member_.state().last_call) != member_.state().last_call) least = backlog;
+  if (motion_.of_collectives > before.of_collectives || backlog < least)
+    note_motion({.of_collectives = ticks()});
+  least = std::min(least, backlog);
 }
 
 // ---- Status requests and replies.
@@ -287,7 +294,7 @@ std::set<int> FailureDetector::neighbours() const {
 void FailureDetector::run_periodic_work() {
   staging_.known_state(member_.rank()).heard_at = ticks();
   member_.check_lifelines_in_turn();
-  sample_motion();
+  if (staging_.known_state(member_.rank()).in_call || engine_.has_sleepers()) sample_motion();
   if (ledger_.monitor_of(host_) != member_.rank()) return;
   if (member_.failed()) forward_failure();
   forward_departures();

@@ -109,6 +109,7 @@ class FailureDetector final : public RemoteRanks, public Voter, private Progress
   Deadline next_news_of_leavers_;
   std::map<int, FailureNotice> notices_;
   Motion motion_;
+  std::pair<uint64_t, uint64_t> least_backlog_;  // a call, and the bytes unsent during it
   Deadline next_sample_;
 };
 

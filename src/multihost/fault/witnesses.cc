@@ -1,8 +1,6 @@
 // Which ranks witness each other.
 #include "multihost/fault/witnesses.hpp"
 
-#include <bit>
-
 #include "net/wire.hpp"
 
 namespace unisono::internal {
@@ -12,13 +10,16 @@ namespace {
 // ranks of other hosts are.
 constexpr int kChosenWitnesses = 3;
 
-// The ranks in its own place on the hosts 1, 2 and 4 further on. With fewer hosts, also the ranks
-// after those.
+// The ranks in its own place on the next host, and on those one and two fifths further round. So
+// some witness outlives any minority of consecutive hosts. With few hosts, also the ranks after
+// those.
 std::array<int, kChosenWitnesses> chosen_by(const HostMap& map, int host, int place) {
-  const int distances = std::bit_width(static_cast<unsigned>(map.hosts() - 1));
+  const int distances = std::min(kChosenWitnesses, map.hosts() - 1);
   std::array<int, kChosenWitnesses> chosen{};
   for (int index = 0; index < kChosenWitnesses; ++index) {
-    const std::vector<int>& ranks = map.ranks_on((host + (1 << (index % distances))) % map.hosts());
+    const int step = index % distances;
+    const int distance = std::max(step + 1, step * map.hosts() / 5);
+    const std::vector<int>& ranks = map.ranks_on((host + distance) % map.hosts());
     chosen.at(index) = ranks[(place + (index / distances)) % ranks.size()];
   }
   return chosen;

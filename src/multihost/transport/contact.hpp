@@ -34,12 +34,15 @@ struct Contact {
 
   uint16_t& port(Service service) { return ports.at(static_cast<size_t>(service)); }
 
-  Credentials credentials(Service service, const Token& key) const {
-    return {key, digest(encode(id) + encode(service))};
+  Credentials credentials(Service service, const Token& key,
+                          Encryption encryption = encryption_setting()) const {
+    return {key, digest(encode(id) + encode(service)), encryption};
   }
 
-  Dialer dialer(Service service, const Token& key) const {
-    return {at_port(ips, ports.at(static_cast<size_t>(service))), credentials(service, key)};
+  Dialer dialer(Service service, const Token& key,
+                Encryption encryption = encryption_setting()) const {
+    return {at_port(ips, ports.at(static_cast<size_t>(service))),
+            credentials(service, key, encryption)};
   }
 
   // New for each rank of each group, so that whoever has its port later is never taken for it.

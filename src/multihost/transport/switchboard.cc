@@ -24,7 +24,8 @@ void Switchboard::add_peer(int rank, std::string contact) {
 }
 
 Dialer Switchboard::dialer_to(int peer) const {
-  return Contact::from_wire(contacts_.at(peer)).dialer(Contact::Service::transport, key_);
+  return Contact::from_wire(contacts_.at(peer))
+      .dialer(Contact::Service::transport, key_, encryption_);
 }
 
 void Switchboard::open(Route route, Millis delay) {
@@ -43,7 +44,7 @@ bool Switchboard::has_claimed(Route route) const {
 }
 
 void Switchboard::probe(int peer) {
-  if (!is_closed_ && std::cmp_less(peer, contacts_.size())) probes_.emplace(peer, dialer_to(peer));
+  if (std::cmp_less(peer, contacts_.size())) probes_.emplace(peer, dialer_to(peer));
 }
 
 void Switchboard::stop_dialling(FunctionRef<bool(int peer)> is_gone) {
@@ -55,7 +56,7 @@ void Switchboard::close() {
   is_closed_ = true;
   door_.close();
   callers_.clear();
-  stop_dialling([](int /*peer*/) { return true; });
+  std::erase_if(dials_, [](auto& dial) { return !dial.second.claim; });
 }
 
 // If `open` runs short, records that, and draws on all spares but `keep`.
@@ -82,9 +83,10 @@ void Switchboard::advance(OnOpen on_open, OnSocket on_socket) {
     dial = is_over ? dials_.erase(dial) : std::next(dial);
   }
   for (auto probe = probes_.begin(); probe != probes_.end();) {
+    const bool was_refused = probe->second.has_been_refused();
     bool is_reached = false;
     caught([&] { is_reached = probe->second.advance(on_socket).has_value(); });
-    outages_ended_ += is_reached ? 1 : 0;
+    outages_ended_ += is_reached || probe->second.has_been_refused() != was_refused ? 1 : 0;
     probe = is_reached ? probes_.erase(probe) : std::next(probe);
   }
 }

@@ -31,6 +31,7 @@ class Switchboard {
   // Whether the peer may think that the route is open, though this rank has yet to hear so.
   bool has_claimed(Route route) const;
   // Dials `peer` only to learn when it can be reached again, which then counts in outages_ended().
+  // So does the first refusal: a peer that has finished may still have data on its way.
   void probe(int peer);
   uint64_t outages_ended() const { return outages_ended_; }
   void stop_dialling(FunctionRef<bool(int peer)> is_gone);
@@ -61,6 +62,7 @@ class Switchboard {
 
   Token key_;
   int rank_;
+  Encryption encryption_ = encryption_setting();
   std::shared_ptr<Spares> spares_ = Spares::refilled();
   Door door_;
   std::vector<std::string> contacts_;

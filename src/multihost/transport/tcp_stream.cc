@@ -125,7 +125,9 @@ bool TcpStream::read() {
   const size_t length = connection_->read(std::span(parts).subspan(bulk_left_ != 0 ? 0 : 1));
   if (length == 0) {
     if (connection_->end() == ByteStream::End::none) return is_readable_ = false;
-    end(connection_->end() == ByteStream::End::orderly ? Ending::closed : Ending::broken);
+    end(connection_->end() == ByteStream::End::orderly && connection_->is_direct()
+            ? Ending::closed
+            : Ending::broken);
     return true;
   }
 

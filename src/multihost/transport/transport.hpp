@@ -38,7 +38,7 @@ struct RouteProgress {
 enum class Ending : uint8_t {
   left,    // the peer said goodbye
   closed,  // its kernel closed the connection, as at the end of a process
-  broken,  // anything else, which may be the network's doing
+  broken,  // anything else, which may be the doing of the network, or of a proxy
 };
 
 // The bytes that have been sent, and that the peers' hosts have yet to acknowledge.
