@@ -9,12 +9,12 @@
 #include "api/deferred.hpp"
 #include "api/options.hpp"
 #include "bootstrap/clique_id.hpp"
-#include "bootstrap/host_backend.hpp"
 #include "bootstrap/rendezvous.hpp"
 #include "bootstrap/setup_order.hpp"
 #include "core/errors.hpp"
 #include "core/repeat.hpp"
 #include "core/text.hpp"
+#include "host/host_backend.hpp"
 
 namespace unisono::internal {
 namespace {

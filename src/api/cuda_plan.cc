@@ -5,10 +5,10 @@
 
 #include "api/access.hpp"
 #include "api/each_rank.hpp"
-#include "bootstrap/host_backend.hpp"
 #include "cuda/kernel_call.hpp"
 #include "cuda/rank.hpp"
 #include "cuda/support.hpp"
+#include "host/host_backend.hpp"
 
 namespace unisono::cuda {
 

@@ -12,11 +12,11 @@
 #include "api/access.hpp"
 #include "api/creation.hpp"
 #include "api/options.hpp"
-#include "bootstrap/admission.hpp"
 #include "bootstrap/launcher.hpp"
 #include "bootstrap/rendezvous.hpp"
 #include "core/scope_exit.hpp"
 #include "core/steps.hpp"
+#include "elastic/admission.hpp"
 #include "net/wire.hpp"
 
 namespace unisono {

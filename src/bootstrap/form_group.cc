@@ -13,10 +13,10 @@
 
 #include <set>
 
-#include "bootstrap/host_backend.hpp"
 #include "core/backoff.hpp"
 #include "core/naming.hpp"
 #include "core/text.hpp"
+#include "host/host_backend.hpp"
 #include "net/descriptor_passing.hpp"
 #include "net/listener.hpp"
 #include "net/socket.hpp"

@@ -6,7 +6,7 @@
 #include <fmt/format.h>
 
 #include "core/scope_exit.hpp"
-#include "multihost/fault/election.hpp"
+#include "elastic/election.hpp"
 
 namespace unisono::internal {
 namespace {

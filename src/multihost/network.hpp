@@ -5,9 +5,9 @@
 #include <string>
 #include <vector>
 
+#include "elastic/acceptor.hpp"
 #include "multihost/algo/algorithms.hpp"
 #include "multihost/endpoint.hpp"
-#include "multihost/fault/acceptor.hpp"
 
 namespace unisono::internal {
 

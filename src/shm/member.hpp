@@ -14,8 +14,8 @@
 #include "core/wait.hpp"
 #include "os/container.hpp"
 #include "os/tracer.hpp"
+#include "p2p/remote_ranks.hpp"
 #include "shm/lifeline.hpp"
-#include "shm/remote_ranks.hpp"
 #include "shm/segment.hpp"
 
 namespace unisono::internal {

@@ -6,7 +6,7 @@
 #include <utility>
 
 #include "os/cpu.hpp"
-#include "shm/agreement.hpp"
+#include "shm/peer_calls.hpp"
 
 namespace unisono::internal {
 

@@ -5,8 +5,8 @@
 #include <rapidcheck/gtest.h>
 
 #include "api/access.hpp"
-#include "bootstrap/host_backend.hpp"
 #include "core/text.hpp"
+#include "host/host_backend.hpp"
 #include "shm/algo/slicing.hpp"
 #include "support/group.hpp"
 #include "support/trial.hpp"

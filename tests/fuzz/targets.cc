@@ -9,7 +9,7 @@
 #include "bootstrap/clique_id.hpp"
 #include "bootstrap/root.hpp"
 #include "core/text.hpp"
-#include "multihost/fault/paxos.hpp"
+#include "elastic/paxos.hpp"
 #include "multihost/transport/tcp_stream.hpp"
 #include "net/address.hpp"
 #include "net/frame.hpp"

@@ -1,4 +1,4 @@
-/* The Paxos agreement on the survivors of a shrink, as in src/multihost/fault/election.cc. Two ranks
+/* The Paxos agreement on the survivors of a shrink, as in src/elastic/election.cc. Two ranks
  * propose, at once or any time apart. Any request or reply may be lost or rejected, and any rank may
  * end at any step, also after it has decided. A proposer may or may not come by the evidence of each
  * end. No two ever decide on different values.

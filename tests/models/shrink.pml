@@ -1,4 +1,4 @@
-/* The agreement on a shrink's survivors on one host, as in src/shm/survivors.cc. Any rank may die
+/* The agreement on a shrink's survivors on one host, as in src/elastic/survivors.cc. Any rank may die
  * or time out at any step. All ranks that continue hold the same list of survivors, and that list
  * is always longer than the list of living ranks that it leaves out.
  *

@@ -5,7 +5,7 @@
 #include <thread>
 
 #include "api/access.hpp"
-#include "bootstrap/host_backend.hpp"
+#include "host/host_backend.hpp"
 #include "support/group.hpp"
 #include "support/trial.hpp"
 

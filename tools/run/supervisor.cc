@@ -13,10 +13,10 @@
 
 #include <unisono/store.hpp>
 
-#include "bootstrap/admission.hpp"
 #include "bootstrap/job_key.hpp"
 #include "core/errors.hpp"
 #include "core/text.hpp"
+#include "elastic/admission.hpp"
 #include "net/socket.hpp"
 #include "os/process.hpp"
 #include "run/children.hpp"

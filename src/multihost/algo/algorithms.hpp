@@ -2,7 +2,7 @@
 #pragma once
 
 #include "multihost/algo/recursive_doubling.hpp"
-#include "shm/mailbox.hpp"
+#include "p2p/mailbox.hpp"
 
 namespace unisono::internal {
 

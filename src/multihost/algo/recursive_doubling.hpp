@@ -9,7 +9,7 @@
 
 #include "multihost/algo/net_context.hpp"
 #include "multihost/algo/schedule.hpp"
-#include "shm/agreement.hpp"
+#include "shm/peer_calls.hpp"
 
 namespace unisono::internal {
 

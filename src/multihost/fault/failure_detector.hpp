@@ -14,8 +14,8 @@
 #include <map>
 #include <set>
 
+#include "elastic/paxos.hpp"
 #include "multihost/fault/ledger.hpp"
-#include "multihost/fault/paxos.hpp"
 #include "multihost/fault/witnesses.hpp"
 #include "multihost/transport/progress_engine.hpp"
 

@@ -1,6 +1,6 @@
 // Runs a call on one host: tries the chosen algorithm, and turns errors into the group's failure.
-#include "shm/agreement.hpp"
 #include "shm/algo/algorithms.hpp"
+#include "shm/peer_calls.hpp"
 
 namespace unisono::internal {
 namespace {

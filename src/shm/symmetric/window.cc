@@ -5,7 +5,7 @@
 
 #include <fmt/format.h>
 
-#include "shm/peer_check.hpp"
+#include "p2p/peer_check.hpp"
 #include "shm/symmetric/allocate.hpp"
 
 namespace unisono::internal {

@@ -7,7 +7,7 @@
 #include <span>
 
 #include "core/function_ref.hpp"
-#include "multihost/fault/paxos.hpp"
+#include "elastic/paxos.hpp"
 #include "multihost/transport/contact.hpp"
 #include "net/frame.hpp"
 

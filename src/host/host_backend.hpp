@@ -11,7 +11,7 @@
 #include "core/backend.hpp"
 #include "core/steps.hpp"
 #include "multihost/network.hpp"
-#include "shm/mailbox.hpp"
+#include "p2p/mailbox.hpp"
 #include "shm/symmetric/window.hpp"
 
 namespace unisono::internal {

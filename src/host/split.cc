@@ -4,8 +4,8 @@
 
 #include <unisono/communicator.hpp>
 
-#include "bootstrap/host_backend.hpp"
 #include "core/naming.hpp"
+#include "host/host_backend.hpp"
 #include "net/descriptor_passing.hpp"
 
 namespace unisono::internal {

@@ -2,7 +2,7 @@
 // is ready to decide writes its list of survivors to its own RankState, and then tries to claim
 // Header::first_to_decide. All ranks adopt the list of the first claim, and a rank that dies on the
 // way never leaves a half-written decision.
-#include "shm/survivors.hpp"
+#include "elastic/survivors.hpp"
 
 #include <fmt/format.h>
 

@@ -1,10 +1,10 @@
 // Communicator::shrink. The ranks agree on who survives, in shared memory on one host and by Paxos
 // across several. Then each host's survivors join a new segment, which lies further on in the old
 // one's file, so that no rank needs anything from another that may be dying.
-#include "bootstrap/host_backend.hpp"
 #include "core/naming.hpp"
 #include "core/scope_exit.hpp"
-#include "shm/survivors.hpp"
+#include "elastic/survivors.hpp"
+#include "host/host_backend.hpp"
 
 namespace unisono::internal {
 namespace {

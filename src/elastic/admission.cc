@@ -1,5 +1,5 @@
 // The keys and values of the admission protocol, and its two sides.
-#include "bootstrap/admission.hpp"
+#include "elastic/admission.hpp"
 
 #include <thread>
 

@@ -1,5 +1,5 @@
 // The acceptor's side of Paxos: promises, accepted values and the decision.
-#include "multihost/fault/acceptor.hpp"
+#include "elastic/acceptor.hpp"
 
 namespace unisono::internal {
 namespace {

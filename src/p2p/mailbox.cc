@@ -1,5 +1,5 @@
 // Posts batches of transfers, drives the Matcher, and checks for lost peers and time-outs.
-#include "shm/mailbox.hpp"
+#include "p2p/mailbox.hpp"
 
 #include <set>
 

@@ -6,7 +6,7 @@
 #include <mutex>
 #include <optional>
 
-#include "multihost/fault/paxos.hpp"
+#include "elastic/paxos.hpp"
 #include "net/listener.hpp"
 
 namespace unisono::internal {

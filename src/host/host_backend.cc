@@ -1,5 +1,5 @@
 // Sends each call to shared memory or to the network, and reports the group's health.
-#include "bootstrap/host_backend.hpp"
+#include "host/host_backend.hpp"
 
 #include <set>
 

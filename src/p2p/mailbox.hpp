@@ -10,7 +10,7 @@
 #include "core/transfers.hpp"
 #include "core/wait.hpp"
 #include "p2p/matcher.hpp"
-#include "shm/peer_check.hpp"
+#include "p2p/peer_check.hpp"
 #include "shm/ring_channel.hpp"
 
 namespace unisono::internal {

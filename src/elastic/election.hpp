@@ -5,9 +5,9 @@
 #include <map>
 #include <string>
 
-#include "multihost/fault/acceptor.hpp"
+#include "elastic/acceptor.hpp"
+#include "elastic/request_broadcast.hpp"
 #include "multihost/fault/failure_detector.hpp"
-#include "multihost/fault/request_broadcast.hpp"
 
 namespace unisono::internal {
 

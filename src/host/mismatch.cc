@@ -1,6 +1,4 @@
 // Finds out how the ranks' calls differ, and words the error.
-#include "shm/agreement.hpp"
-
 #include <algorithm>
 #include <cstring>
 #include <stdexcept>
@@ -12,6 +10,7 @@
 #include "core/naming.hpp"
 #include "core/text.hpp"
 #include "core/vote.hpp"
+#include "shm/peer_calls.hpp"
 
 namespace unisono::internal {
 namespace {

@@ -1,5 +1,5 @@
 // The non-blocking connections and retries behind a RequestBroadcast.
-#include "multihost/fault/request_broadcast.hpp"
+#include "elastic/request_broadcast.hpp"
 
 #include <utility>
 

@@ -1,9 +1,9 @@
 // The proposer's side of Paxos. tests/models/election.pml models the ballots.
-#include "multihost/fault/election.hpp"
+#include "elastic/election.hpp"
 
 #include <bit>
 
-#include "shm/survivors.hpp"
+#include "elastic/survivors.hpp"
 
 namespace unisono::internal {
 namespace {
