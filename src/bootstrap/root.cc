@@ -90,9 +90,9 @@ std::string BootstrapRoot::exchange(std::string report, Answer answer, const std
   // By the end of the second exchange, the real segment exists or other hosts have been found.
   if (++exchanges_ == 2) placeholder_.reset();
   // Backwards, so that a relay gets its own answer after those that it passes on.
-  for (const auto& [route, rank] : std::views::reverse(rank_of_)) {
-    send(route, frame_of(BootstrapMessage::answer, answers[rank]));
-    heard_at_[route.client] = ticks();
+  for (const auto& [caller, rank] : std::views::reverse(rank_of_)) {
+    send(caller, frame_of(BootstrapMessage::answer, answers[rank]));
+    heard_at_[caller.client] = ticks();
   }
   return answers[0];
 }
@@ -127,45 +127,45 @@ void BootstrapRoot::serve(SupervisedWait::Describe describe) {
 
 void BootstrapRoot::on_frame(ClientId client, Frame frame) {
   const auto message = static_cast<BootstrapMessage>(frame.argument);
-  const Route route{client, std::move(frame.key)};
+  const Caller caller{client, std::move(frame.key)};
   const bool is_join = message == BootstrapMessage::join;
-  if (!rank_of_.contains({client}) && !(is_join && route.key.empty()))
+  if (!rank_of_.contains({client}) && !(is_join && caller.key.empty()))
     return listener_.close(client);
   heard_at_[client] = ticks();
-  const auto member = rank_of_.find(route);
+  const auto member = rank_of_.find(caller);
   if (member == rank_of_.end()) {
-    if (is_join) on_join(route, decode<JoinRequest>(frame.value));
+    if (is_join) on_join(caller, decode<JoinRequest>(frame.value));
   } else if (message == BootstrapMessage::closed) {
     on_death(member->second);
   } else if (message == BootstrapMessage::report) {
     reports_[member->second] = std::move(frame.value);
   } else if (message == BootstrapMessage::who_is_missing) {
-    send(route, frame_of(BootstrapMessage::missing, encode_all(missing())));
+    send(caller, frame_of(BootstrapMessage::missing, encode_all(missing())));
   } else if (message == BootstrapMessage::failure) {
     fail(decode<PackedError>(frame.value).unpack());
   }
 }
 
-void BootstrapRoot::on_join(const Route& route, const JoinRequest& request) {
+void BootstrapRoot::on_join(const Caller& caller, const JoinRequest& request) {
   const bool is_in_range = request.rank >= 0 && request.rank < attempt_.size;
   const bool is_repeat = is_in_range && has_joined_[request.rank];
   // A rank that has heard of the failure and is trying again must wait for rank 0's next try.
   if (is_repeat && failure_) {
-    if (route.key.empty()) listener_.close(route.client);
+    if (caller.key.empty()) listener_.close(caller.client);
     return;
   }
 
   if (const auto mismatch = check_request(request, attempt_.size, is_repeat)) fail(*mismatch);
   if (is_in_range && !is_repeat) {
     has_joined_[request.rank] = true;
-    rank_of_[route] = request.rank;
-    if (const auto seen = listener_.address_of(route.client))
+    rank_of_[caller] = request.rank;
+    if (const auto seen = listener_.address_of(caller.client))
       seen_addresses_[request.rank] = seen->host;
     show_as_joined(placeholder_, request.rank, request.pid);
   }
-  if (!failure_) return send(route, frame_of(BootstrapMessage::welcome, encode(id_)));
-  if (route.key.empty())
-    send(route, frame_of(BootstrapMessage::failure, encode(PackedError(*failure_))));
+  if (!failure_) return send(caller, frame_of(BootstrapMessage::welcome, encode(id_)));
+  if (caller.key.empty())
+    send(caller, frame_of(BootstrapMessage::failure, encode(PackedError(*failure_))));
 }
 
 void BootstrapRoot::on_close(ClientId client) {
@@ -179,9 +179,9 @@ void BootstrapRoot::on_death(int rank) {
   fail(died_in_set_up(rank));
 }
 
-void BootstrapRoot::send(const Route& route, Frame frame) {
-  frame.key = route.key;
-  listener_.send(route.client, frame);
+void BootstrapRoot::send(const Caller& caller, Frame frame) {
+  frame.key = caller.key;
+  listener_.send(caller.client, frame);
 }
 
 void BootstrapRoot::fail(const Error& error) {
@@ -192,8 +192,8 @@ void BootstrapRoot::fail(const Error& error) {
     placeholder_->header().first_to_fail = 1;
   }
   const Frame news = frame_of(BootstrapMessage::failure, encode(PackedError(error)));
-  for (const auto& [route, rank] : rank_of_) {
-    if (route.key.empty()) send(route, news);
+  for (const auto& [caller, rank] : rank_of_) {
+    if (caller.key.empty()) send(caller, news);
   }
 }
 
@@ -211,10 +211,10 @@ std::vector<int> BootstrapRoot::missing() const {
   if (ranks.empty()) {
     if (!reports_.contains(0)) ranks.insert(0);
     const int64_t silent_since = ticks() - (kTimeToAnswer / 2).count();
-    for (const auto& [route, rank] : rank_of_) {
+    for (const auto& [caller, rank] : rank_of_) {
       if (reports_.contains(rank)) continue;
-      const bool is_silent = heard_at_.at(route.client) < silent_since;
-      if (is_silent) ranks.insert(rank_of_.at({route.client}));
+      const bool is_silent = heard_at_.at(caller.client) < silent_since;
+      if (is_silent) ranks.insert(rank_of_.at({caller.client}));
       if (!is_silent || expects_silent_relays_) ranks.insert(rank);
     }
   }

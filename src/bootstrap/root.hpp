@@ -38,9 +38,9 @@ class BootstrapRoot final : public Bootstrap, private Listener::Handler {
   Error give_up(const Error& cause) override;
 
  private:
-  // The way to a rank: a connection, and the key of its frames if it is behind a relay.
-  struct Route {
-    bool operator<(const Route& other) const {
+  // Where a rank calls from: a connection, and the key of its frames if it is behind a relay.
+  struct Caller {
+    bool operator<(const Caller& other) const {
       return std::tie(client, key) < std::tie(other.client, other.key);
     }
 
@@ -52,9 +52,9 @@ class BootstrapRoot final : public Bootstrap, private Listener::Handler {
   void on_close(ClientId client) override;
   // A root that is out of descriptors closes the ranks that it has told so, to tell the rest.
   bool may_drop(ClientId /*client*/) const override { return failure_.has_value(); }
-  void on_join(const Route& route, const JoinRequest& request);
+  void on_join(const Caller& caller, const JoinRequest& request);
   void on_death(int rank);
-  void send(const Route& route, Frame frame);
+  void send(const Caller& caller, Frame frame);
 
   void serve(SupervisedWait::Describe describe);
   void fail(const Error& error);
@@ -70,7 +70,7 @@ class BootstrapRoot final : public Bootstrap, private Listener::Handler {
   std::function<void()> while_joining_;
   Deadline next_check_{kBootstrapNap};
 
-  std::map<Route, int> rank_of_;
+  std::map<Caller, int> rank_of_;
   std::map<ClientId, int64_t> heard_at_;  // the ticks() of each connection's latest frame or answer
   std::vector<bool> has_joined_;
   std::map<int, std::string> reports_;  // of the current exchange, by rank

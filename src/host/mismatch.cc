@@ -17,7 +17,7 @@ namespace {
 
 // The bytes that one rank sends to another, and the bytes that it expects from that rank. For a
 // permute, each field is 1 or 0, for yes or no.
-struct Traffic {
+struct PairCounts {
   uint64_t sent;
   uint64_t expected;
 };
@@ -89,7 +89,7 @@ class MismatchSearch {
         [](uint64_t value) { return std::to_string(value); });
     if (!call_.shape().uneven()) require_equal_blocks();
 
-    if (checksum != 0) reject_traffic();
+    if (checksum != 0) reject_counts();
     return !values_differ([&](int rank) { return peers_.descriptor(rank).signature.algorithm; },
                           size_);
   }
@@ -188,27 +188,27 @@ class MismatchSearch {
   }
 
   // The checksum shows only that some send and its receive disagree. One more exchange, of every
-  // rank's traffic, finds out which.
-  [[noreturn]] void reject_traffic() {
+  // rank's counts, finds out which.
+  [[noreturn]] void reject_counts() {
     const bool permutes = call_.collective == Collective::permute;
-    // Every rank reads the traffic of every pair, which is too much work in a larger group.
+    // Every rank reads the counts of every pair, which is too much work in a larger group.
     constexpr int kMostRanks = 2048;
     if (size_ > kMostRanks)
       throw Rejection(
           Error(Code::mismatch, prefix() + "the ranks differ on who sends how much to whom"));
-    std::vector<Traffic> mine(size_);
+    std::vector<PairCounts> mine(size_);
     for (int peer = 0; peer < size_; ++peer) {
       const bool is_target = std::ranges::find(call_.targets, peer) != call_.targets.end();
-      mine[peer] = permutes ? Traffic{is_target ? 1U : 0U, call_.source == peer ? 1U : 0U}
-                            : Traffic{call_.in.block(peer).size(), call_.out.block(peer).size()};
+      mine[peer] = permutes ? PairCounts{is_target ? 1U : 0U, call_.source == peer ? 1U : 0U}
+                            : PairCounts{call_.in.block(peer).size(), call_.out.block(peer).size()};
     }
     peers_.exchange_details(std::as_bytes(std::span(mine)));
     if (!permutes) compare_block_counts();
     reject_pairs(permutes);
   }
 
-  Traffic traffic(int rank, int peer) const {
-    return reinterpret_cast<const Traffic*>(peers_.details_of(rank))[peer];
+  PairCounts counts(int rank, int peer) const {
+    return reinterpret_cast<const PairCounts*>(peers_.details_of(rank))[peer];
   }
 
   // Checks the counts that every rank passes, for which the ranks outside the majority are blamed.
@@ -216,13 +216,13 @@ class MismatchSearch {
     const Shape& shape = call_.shape();
     const auto name = [&](uint64_t bytes) { return elements(bytes); };
     const auto stated = [&](int rank, int block) {
-      return shape.in.per_rank ? traffic(rank, block).sent : traffic(rank, block).expected;
+      return shape.in.per_rank ? counts(rank, block).sent : counts(rank, block).expected;
     };
     bool even = true;
     for (int rank = 0; rank < size_; ++rank) {
       const uint64_t first = stated(rank, 0);
       for (int peer = 0; peer < size_; ++peer) {
-        even &= traffic(rank, peer).sent == first && traffic(rank, peer).expected == first;
+        even &= counts(rank, peer).sent == first && counts(rank, peer).expected == first;
       }
     }
     if (even) require_all([&](int rank) { return stated(rank, 0); }, "passed blocks of", name);
@@ -239,8 +239,8 @@ class MismatchSearch {
     std::string first;
     for (int from = 0; from < size_; ++from) {
       for (int to = 0; to < size_; ++to) {
-        const uint64_t sent = traffic(from, to).sent;
-        const uint64_t expected = traffic(to, from).expected;
+        const uint64_t sent = counts(from, to).sent;
+        const uint64_t expected = counts(to, from).expected;
         if (sent == expected) continue;
         ranks.insert(ranks.end(), {from, to});
         if (!first.empty()) continue;

@@ -2,7 +2,7 @@
 // waiting.
 //
 // A small message is eager: the data travels with its envelope, and the send is then done. A large
-// message uses a rendezvous: the sender first sends only an envelope, the offer. Once a receive
+// message waits for its receive: the sender first sends only an envelope, the offer. Once a receive
 // matches the offer, the receiver grants the sender one of its FIFOs, and the data flows through
 // that FIFO, or else over the network. No unmatched message holds a FIFO, so no order of posting
 // can deadlock.

@@ -24,7 +24,7 @@ using internal::Collective;
 using internal::parse_size;
 using internal::reject;
 
-struct Plan {
+struct Sweep {
   Task task;
   Options options;
   std::optional<int> ranks;
@@ -57,41 +57,41 @@ void choose_collective(Task& task, std::string_view text) {
 }
 
 // The smallest size of a sweep is one element in each block.
-std::vector<uint64_t> sizes_to_run(const Plan& plan, int ranks) {
+std::vector<uint64_t> sizes_to_run(const Sweep& sweep, int ranks) {
   constexpr uint64_t kLeast = 8;
   constexpr uint64_t kMost = 64 << 20;
-  if (plan.task.collective == Collective::barrier) return {0};
-  const internal::Shape& shape = plan.task.shape();
+  if (sweep.task.collective == Collective::barrier) return {0};
+  const internal::Shape& shape = sweep.task.shape();
   const uint64_t unit =
-      size_of(plan.task.dtype) * (shape.in.per_rank || shape.out.per_rank ? ranks : 1);
-  for (const uint64_t size : plan.sizes) {
+      size_of(sweep.task.dtype) * (shape.in.per_rank || shape.out.per_rank ? ranks : 1);
+  for (const uint64_t size : sweep.sizes) {
     if (size != 0 && size < unit)
       reject("--sizes: {} B is too little. This needs {} B at least", size, unit);
   }
-  if (!plan.sizes.empty()) return plan.sizes;
-  const uint64_t least = plan.least.value_or(std::min(kLeast, plan.most.value_or(kLeast)));
-  const uint64_t most = plan.most.value_or(std::max(kMost, least));
+  if (!sweep.sizes.empty()) return sweep.sizes;
+  const uint64_t least = sweep.least.value_or(std::min(kLeast, sweep.most.value_or(kLeast)));
+  const uint64_t most = sweep.most.value_or(std::max(kMost, least));
   if (least > most) reject("--min-size is {} B, more than --max-size, {} B", least, most);
   std::vector<uint64_t> sizes;
-  for (uint64_t size = least; size <= most; size = std::max<uint64_t>(size * plan.factor, 1)) {
+  for (uint64_t size = least; size <= most; size = std::max<uint64_t>(size * sweep.factor, 1)) {
     if (size == 0 || size >= unit) sizes.push_back(size);
   }
   if (sizes.empty()) reject("--max-size: this needs {} B at least", unit);
   return sizes;
 }
 
-int run_rank(Communicator comm, Plan plan) {
-  if (plan.task.gpu) plan.task.gpu = comm.rank() % plan.devices;
+int run_rank(Communicator comm, Sweep sweep) {
+  if (sweep.task.gpu) sweep.task.gpu = comm.rank() % sweep.devices;
   const std::string description = comm.to_string();
   const size_t open = description.find('(') + 1;
   std::optional<Report> report;
   if (comm.rank() == 0) {
-    report.emplace(plan.task, comm.size(), description.substr(open, description.size() - open - 1),
-                   plan.json);
+    report.emplace(sweep.task, comm.size(), description.substr(open, description.size() - open - 1),
+                   sweep.json);
   }
   uint64_t wrong = 0;
-  for (const uint64_t bytes : sizes_to_run(plan, comm.size())) {
-    const Row row = measure(comm, plan.task, bytes, plan.budget);
+  for (const uint64_t bytes : sizes_to_run(sweep, comm.size())) {
+    const Row row = measure(comm, sweep.task, bytes, sweep.budget);
     wrong += row.wrong;
     if (report) report->add(row);
   }
@@ -99,15 +99,15 @@ int run_rank(Communicator comm, Plan plan) {
   return wrong == 0 ? 0 : 1;
 }
 
-int run_threads(const Plan& plan, int ranks) {
-  std::vector<Communicator> group = threads_on(plan.devices, ranks, plan.options);
+int run_threads(const Sweep& sweep, int ranks) {
+  std::vector<Communicator> group = threads_on(sweep.devices, ranks, sweep.options);
   const std::vector<CpuSet> shares = share_cpus(ranks);
   std::vector<std::future<int>> results;
   results.reserve(ranks);
   for (int rank = 0; rank < ranks; ++rank) {
     results.push_back(std::async(std::launch::async, [&, rank] {
       if (!shares.empty()) shares[rank].bind();
-      return run_rank(std::move(group[rank]), plan);
+      return run_rank(std::move(group[rank]), sweep);
     }));
   }
   int status = 0;
@@ -115,35 +115,35 @@ int run_threads(const Plan& plan, int ranks) {
   return status;
 }
 
-void choose_platform(Plan& plan) {
-  const BackendInfo backend = Collectives(plan.options.backend).info();
+void choose_platform(Sweep& sweep) {
+  const BackendInfo backend = Collectives(sweep.options.backend).info();
   if (backend.platform == "host") return;
-  plan.devices = internal::count_gpus();
-  plan.task.gpu = 0;
+  sweep.devices = internal::count_gpus();
+  sweep.task.gpu = 0;
 }
 
-int run_plan(Plan plan, std::vector<std::string> arguments) {
+int run_sweep(Sweep sweep, std::vector<std::string> arguments) {
   constexpr int kMostRanksByDefault = 8;
-  const Task& task = plan.task;
+  const Task& task = sweep.task;
   if (task.shape().reduces && !is_supported(task.dtype, task.op)) {
     reject("--op {} has no meaning on {}", to_string(task.op), to_string(task.dtype));
   }
   if (task.sendrecv && task.in_place) reject("--in-place: sendrecv has no such form");
 
-  choose_platform(plan);
+  choose_platform(sweep);
   if (task.fresh && task.gpu) reject("--fresh is for the host backend");
   if (const auto launch = internal::detect_launch()) {
-    if (plan.threads || plan.ranks.value_or(launch->size) != launch->size) {
+    if (sweep.threads || sweep.ranks.value_or(launch->size) != launch->size) {
       reject("{} has started {} processes, so leave out --threads and --ranks", launch->launcher,
              launch->size);
     }
-    plan.options.device = launch->rank % plan.devices;
-    return run_rank(connect(plan.options), plan);
+    sweep.options.device = launch->rank % sweep.devices;
+    return run_rank(connect(sweep.options), sweep);
   }
-  const auto cores = task.gpu ? plan.devices : static_cast<int>(internal::allowed_cpus().size());
-  const int ranks = plan.ranks.value_or(std::clamp(cores, 2, kMostRanksByDefault));
-  sizes_to_run(plan, ranks);  // rejects bad sizes once, before the ranks start
-  if (plan.threads) return run_threads(plan, ranks);
+  const auto cores = task.gpu ? sweep.devices : static_cast<int>(internal::allowed_cpus().size());
+  const int ranks = sweep.ranks.value_or(std::clamp(cores, 2, kMostRanksByDefault));
+  sizes_to_run(sweep, ranks);  // rejects bad sizes once, before the ranks start
+  if (sweep.threads) return run_threads(sweep, ranks);
   arguments[0] = std::filesystem::read_symlink("/proc/self/exe");
   return launch({.command = std::move(arguments), .ranks = ranks});
 }
@@ -151,46 +151,47 @@ int run_plan(Plan plan, std::vector<std::string> arguments) {
 }  // namespace
 
 Action define_bench(CLI::App& app) {
-  const auto plan = std::make_shared<Plan>();
+  const auto sweep = std::make_shared<Sweep>();
   app.add_option_function<std::string>(
          "-c,--collective",
-         [plan](const std::string& text) { choose_collective(plan->task, text); },
+         [sweep](const std::string& text) { choose_collective(sweep->task, text); },
          "all_reduce (default), reduce, reduce_scatter, all_gather, all_to_all, broadcast, gather, "
          "scatter, permute, barrier or sendrecv")
       ->type_name("NAME");
-  add_flag_value(app, "-n,--ranks", "N", plan->ranks, parse_ranks,
+  add_flag_value(app, "-n,--ranks", "N", sweep->ranks, parse_ranks,
                  "How many ranks (default: one a core or GPU, from 2 to 8)");
-  app.add_flag("--threads", plan->threads, "Ranks are threads")
+  app.add_flag("--threads", sweep->threads, "Ranks are threads")
       ->excludes(app.add_flag("--processes")->description("Ranks are processes (default)"));
-  add_flag_value(app, "-d,--dtype", "TYPE", plan->task.dtype, parse_dtype,
+  add_flag_value(app, "-d,--dtype", "TYPE", sweep->task.dtype, parse_dtype,
                  "Such as f32 (default), bf16 or int64");
-  add_flag_value(app, "-o,--op", "OP", plan->task.op, parse_op,
+  add_flag_value(app, "-o,--op", "OP", sweep->task.op, parse_op,
                  "Such as sum (default), max or avg");
-  auto* least = add_flag_value(app, "-b,--min-size", "SIZE", plan->least, parse_size,
+  auto* least = add_flag_value(app, "-b,--min-size", "SIZE", sweep->least, parse_size,
                                "The first size (default: 8)");
-  auto* most = add_flag_value(app, "-e,--max-size", "SIZE", plan->most, parse_size,
+  auto* most = add_flag_value(app, "-e,--max-size", "SIZE", sweep->most, parse_size,
                               "The last size (default: 64M)");
   auto* factor = add_flag_value(
-      app, "-f,--factor", "N", plan->factor,
+      app, "-f,--factor", "N", sweep->factor,
       [](std::string_view flag, std::string_view text) {
         return internal::parse_int(flag, text, 2, 1024);
       },
       "From one size to the next (default: 2)");
-  add_flag_value(app, "-s,--sizes", "LIST", plan->sizes, parse_sizes,
+  add_flag_value(app, "-s,--sizes", "LIST", sweep->sizes, parse_sizes,
                  "Just these sizes, such as 8,1K,4M")
       ->excludes(least, most, factor);
-  app.add_option("--backend", plan->options.backend, "host (default), cuda, nccl or nvshmem")
+  app.add_option("--backend", sweep->options.backend, "host (default), cuda, nccl or nvshmem")
       ->type_name("NAME");
-  app.add_flag("--symmetric", plan->task.symmetric, "Buffers are symmetric memory");
-  app.add_flag("--in-place", plan->task.in_place, "The output is the input");
-  app.add_flag("--fresh", plan->task.fresh,
+  app.add_flag("--symmetric", sweep->task.symmetric, "Buffers are symmetric memory");
+  app.add_flag("--in-place", sweep->task.in_place, "The output is the input");
+  app.add_flag("--fresh", sweep->task.fresh,
                "Write the input before each call, and read the output after it");
-  add_flag_value(app, "--algorithm", "NAME", plan->options.algorithm, parse_algorithm,
+  add_flag_value(app, "--algorithm", "NAME", sweep->options.algorithm, parse_algorithm,
                  "Prefer inline, one-shot, two-shot, direct, vendor or multimem");
-  add_flag_value(app, "--time", "TIME", plan->budget, internal::parse_duration,
+  add_flag_value(app, "--time", "TIME", sweep->budget, internal::parse_duration,
                  "How long to measure each size (default: 150ms)");
-  app.add_flag("--json", plan->json, "Print JSON");
-  return [plan](const std::vector<std::string>& arguments) { return run_plan(*plan, arguments); };
+  app.add_flag("--json", sweep->json, "Print JSON");
+  return
+      [sweep](const std::vector<std::string>& arguments) { return run_sweep(*sweep, arguments); };
 }
 
 }  // namespace unisono::tools

@@ -14,14 +14,14 @@
 namespace unisono::internal {
 namespace {
 
-struct TransportKind {
+struct TransportStarter {
   std::string_view name;
   std::unique_ptr<DeviceTransport> (*start)(const GpuRankInfo&);
 };
 
-constexpr std::array kKinds{TransportKind{"cuda", &start_kernel_transport},
-                            TransportKind{"nccl", &start_nccl_transport},
-                            TransportKind{"nvshmem", &start_nvshmem_transport}};
+constexpr std::array kStarters{TransportStarter{"cuda", &start_kernel_transport},
+                               TransportStarter{"nccl", &start_nccl_transport},
+                               TransportStarter{"nvshmem", &start_nvshmem_transport}};
 
 std::unique_ptr<Backend> build_with(std::string_view name, std::unique_ptr<Backend> host,
                                     const Options& options);
@@ -177,13 +177,13 @@ class GpuBackend final : public Backend, private Streams {
 
 std::unique_ptr<Backend> build_with(std::string_view name, std::unique_ptr<Backend> host,
                                     const Options& options) {
-  const auto* kind = std::ranges::find(kKinds, name, &TransportKind::name);
-  auto backend = std::make_unique<GpuBackend>(kind->name, std::move(host), options);
-  backend->info().steps().require_equal(kind - kKinds.begin(), [](uint64_t index) {
-    return fmt::format("chose the backend {}", kKinds.at(index).name);
+  const auto* starter = std::ranges::find(kStarters, name, &TransportStarter::name);
+  auto backend = std::make_unique<GpuBackend>(starter->name, std::move(host), options);
+  backend->info().steps().require_equal(starter - kStarters.begin(), [](uint64_t index) {
+    return fmt::format("chose the backend {}", kStarters.at(index).name);
   });
   backend->open();
-  backend->adopt(kind->start(backend->info()));
+  backend->adopt(starter->start(backend->info()));
   return backend;
 }
 

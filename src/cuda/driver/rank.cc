@@ -69,15 +69,15 @@ class GpuRank final : public KernelRank {
     // before the other ranks time out on it.
     steps.together([&] { probe(std::clamp(options.timeout / 2, Millis(1), kLongestProbe)); });
     steps.together([&] {
-      watchdog_.emplace("unisono-watch", kPollEvery, [this] {
+      fault_poller_.emplace("unisono-faults", kPollEvery, [this] {
         check_device();
         poll();
       });
     });
   }
 
-  // Waits for this rank's last call. The watchdog still runs meanwhile, so it ends a kernel that
-  // waits for a lost peer. Synchronising the whole CUDA context instead would invalidate any
+  // Waits for this rank's last call. The fault poller still runs meanwhile, so it ends a kernel
+  // that waits for a lost peer. Synchronising the whole CUDA context instead would invalidate any
   // capture that is open in it.
   ~GpuRank() override {
     caught([&] {
@@ -281,7 +281,7 @@ class GpuRank final : public KernelRank {
   std::mutex launch_mutex_;
   bool unjoined_ = false;
   std::optional<cuuint64_t> last_capture_;
-  std::optional<Ticker> watchdog_;
+  std::optional<Ticker> fault_poller_;
 };
 
 std::unique_ptr<KernelRank> start_kernel_rank(Backend& control, const Options& options,

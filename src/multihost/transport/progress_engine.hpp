@@ -12,10 +12,10 @@
 namespace unisono::internal {
 
 // Thread-safe.
-class ProgressEngine : private Transport::Listener {
+class ProgressEngine : private Transport::Observer {
  public:
   // All methods of a Handler are called with the transport locked.
-  class Handler : public Transport::Listener {
+  class Handler : public Transport::Observer {
    public:
     // Called about every 10 ms.
     virtual void run_periodic_work() = 0;

@@ -109,19 +109,19 @@ class TcpTransport final : public Transport {
     return unreported_.empty() ? std::nullopt : std::optional(unreported_[0].first.peer);
   }
 
-  bool progress(Listener* listener) override {
+  bool progress(Observer* observer) override {
     // While few routes are in use, trying each saves a system call between an arrival and its read.
     constexpr size_t kMostTriedDirectly = 4;
     constexpr unsigned kPassesPerEpoll = 32;
     const bool tries_directly = !active_.empty() && active_.size() <= kMostTriedDirectly;
     const bool takes_events = !tries_directly || unopened_ != 0 || passes_++ % kPassesPerEpoll == 0;
-    bool moved = takes_events && take_events(listener);
+    bool moved = takes_events && take_events(observer);
 
-    for (; listener != nullptr && !kept_.empty(); kept_.pop_front())
-      listener->on_message(kept_.front().first, kept_.front().second);
-    // By index, since a listener that sends a message may extend the list.
+    for (; observer != nullptr && !kept_.empty(); kept_.pop_front())
+      observer->on_message(kept_.front().first, kept_.front().second);
+    // By index, since an observer that sends a message may extend the list.
     for (size_t index = 0; index < active_.size(); ++index)  // NOLINT(modernize-loop-convert)
-      moved |= advance(*active_[index], tries_directly, listener);
+      moved |= advance(*active_[index], tries_directly, observer);
     unopened_ = 0;
     std::erase_if(active_, [&](Link* link) {
       unopened_ += link->stream.connection() ? 0 : 1;
@@ -130,9 +130,9 @@ class TcpTransport final : public Transport {
 
     if (switchboard_.shortage() && !std::exchange(has_reported_shortage_, true))
       throw Error(*switchboard_.shortage());
-    if (listener == nullptr || unreported_.empty()) return moved;
+    if (observer == nullptr || unreported_.empty()) return moved;
     for (const auto& [route, ending] : std::exchange(unreported_, {}))
-      listener->on_end(route, ending);
+      observer->on_end(route, ending);
     return true;
   }
 
@@ -184,13 +184,13 @@ class TcpTransport final : public Transport {
     return link.stream;
   }
 
-  bool advance(Link& link, bool tries_directly, Listener* listener) {
+  bool advance(Link& link, bool tries_directly, Observer* observer) {
     const bool awaits_data =
         std::exchange(link.expects_message, false) || link.stream.has_receives();
     if (tries_directly && awaits_data) link.stream.assume_readable();
     if (tries_directly) link.stream.assume_writable();
     const bool moved = link.stream.advance([&](ConstBytes message) {
-      if (listener != nullptr) return listener->on_message(link.route, message);
+      if (observer != nullptr) return observer->on_message(link.route, message);
       kept_.emplace_back(link.route, std::vector(message.begin(), message.end()));
     });
     if (const std::optional<Ending> ending = link.stream.ending();
@@ -213,7 +213,7 @@ class TcpTransport final : public Transport {
     return sockets;
   }
 
-  bool take_events(const Listener* listener) {
+  bool take_events(const Observer* observer) {
     std::array<epoll_event, 64> events;
     const int count = epoll_wait(events_.get(), events.data(), events.size(), 0);
     bool is_for_switchboard = switchboard_.is_due();
@@ -225,8 +225,8 @@ class TcpTransport final : public Transport {
       link->stream.assume_writable();
     }
     if (!is_for_switchboard) return count > 0;
-    if (listener != nullptr)
-      switchboard_.stop_dialling([&](int peer) { return listener->is_gone(peer); });
+    if (observer != nullptr)
+      switchboard_.stop_dialling([&](int peer) { return observer->is_gone(peer); });
     advance_switchboard();
     return count > 0;
   }

@@ -55,11 +55,11 @@ struct Motion {
 
 inline constexpr size_t kMaxMessageBytes = 128 << 10;
 
-// Connects to each peer at first use, and keeps trying until the Listener says that it has gone.
+// Connects to each peer at first use, and keeps trying until the Observer says that it has gone.
 // For one thread at a time.
 class Transport {
  public:
-  class Listener {
+  class Observer {
    public:
     virtual void on_message(Route from, ConstBytes message) = 0;
     // Comes after the route's last message. A route is never opened again.
@@ -67,7 +67,7 @@ class Transport {
     virtual bool is_gone(int rank) const = 0;
 
    protected:
-    ~Listener() = default;
+    ~Observer() = default;
   };
 
   // What UNISONO_TRANSPORT names, or else TCP.
@@ -114,13 +114,13 @@ class Transport {
   // Ends each route, behind all that has been sent on it.
   virtual void say_goodbye() = 0;
 
-  // A lost rank that has not yet been reported to a Listener, if there is one.
+  // A lost rank that has not yet been reported to an Observer, if there is one.
   virtual std::optional<int> unreported_lost_peer() const = 0;
 
-  // Returns whether anything happened. If `listener` is null, messages and lost peers are kept for
+  // Returns whether anything happened. If `observer` is null, messages and lost peers are kept for
   // a later call. Throws once if this process has run out of descriptors or memory. The transport
   // then still sends what it can.
-  virtual bool progress(Listener* listener) = 0;
+  virtual bool progress(Observer* observer) = 0;
   // Returns a file descriptor that becomes readable when progress() has work, or -1 if it has work
   // already.
   virtual int arm() = 0;

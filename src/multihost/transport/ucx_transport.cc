@@ -195,12 +195,12 @@ class UcxTransport final : public Transport {
     return ++flow.out.posted;
   }
 
-  bool progress(Listener* listener) override {
+  bool progress(Observer* observer) override {
     const UcxScope scope(logged_error_);
     bool moved = ucx().ucp_worker_progress(worker_.get()) != 0;
     // Looking at TCP costs a system call, which RDMA is there to save.
     constexpr unsigned kPassesPerTcp = 32;
-    if (passes_++ % kPassesPerTcp == 0) moved |= tcp_->progress(listener);
+    if (passes_++ % kPassesPerTcp == 0) moved |= tcp_->progress(observer);
     has_sent_all();
     receive_messages(moved);
     std::erase_if(busy_, [&](Route route) {
@@ -214,12 +214,12 @@ class UcxTransport final : public Transport {
     if (own_fault_ != UCS_OK && !std::exchange(has_reported_fault_, true))
       check_ucx(own_fault_, "a transfer");
     logged_error_.clear();
-    if (listener == nullptr) return moved;
+    if (observer == nullptr) return moved;
     moved |= !received_.empty() || !lost_.empty();
     for (; !received_.empty(); received_.pop_front())
-      listener->on_message(received_.front().first, received_.front().second);
+      observer->on_message(received_.front().first, received_.front().second);
     for (const int rank : std::exchange(lost_, {}))
-      listener->on_end({rank, Traffic::transfers}, Ending::broken);
+      observer->on_end({rank, Traffic::transfers}, Ending::broken);
     return moved;
   }
 

@@ -133,7 +133,7 @@ CUresult cuLaunchKernel(CUfunction f, unsigned gridDimX, unsigned gridDimY, unsi
 
 void simulator_take_traffic(unsigned* trips, unsigned long long* bytes) {
   const std::scoped_lock lock(machine_mutex());
-  ptx::Traffic& traffic = ptx::traffic;
+  ptx::LinkUse& traffic = ptx::traffic;
   *trips = traffic.end - traffic.start;
   *bytes = traffic.bytes;
   // Restart the clock after the arrival of any store that no thread has read yet.

@@ -32,12 +32,12 @@ struct Trips {
 };
 
 // What this process's kernels have done since the last simulator_take_traffic().
-struct Traffic {
+struct LinkUse {
   uint32_t start = 0;
   uint32_t end = 0;
   uint64_t bytes = 0;  // that GPUs have sent
 };
-inline Traffic traffic;  // under machine_mutex()
+inline LinkUse traffic;  // under machine_mutex()
 
 // A trap or a bad address, after which a real context is dead.
 struct Crash {
