@@ -10,9 +10,9 @@ constexpr Millis kProposerLease{1000};
 }  // namespace
 
 Acceptor::Acceptor(std::vector<Fd> sockets, const Credentials& credentials, GoneList gone,
-                   std::string contact, Voter& voter)
+                   std::string contact, FailureDetector& detector)
     : gone_(std::move(gone)),
-      voter_(voter),
+      detector_(detector),
       record_{.contact = std::move(contact)},
       server_(std::move(sockets), credentials, kMaxPaxosBytes, [this](std::string_view request) {
         return answer(PaxosRequest::from_wire(request)).to_wire();
@@ -48,14 +48,14 @@ PaxosReply Acceptor::answer(PaxosRequest request) {
   // A value is long, so a reply carries it only to a proposer that may lack it.
   const bool sends_value = state.decided != 0 ? request.kind != PaxosRequest::Kind::decide
                                               : request.kind == PaxosRequest::Kind::prepare;
-  return {
-      state, record_.contact, sends_value ? record_.value : "", gone_.ranks,
-      request.kind == PaxosRequest::Kind::ping ? voter_.departures() : std::vector<Departure>()};
+  return {state, record_.contact, sends_value ? record_.value : "", gone_.ranks,
+          request.kind == PaxosRequest::Kind::ping ? detector_.ledger().departures()
+                                                   : std::vector<Departure>()};
 }
 
 // Under the lock.
 void Acceptor::announce_vote() {
-  if (!has_voted_) voter_.announce(Commitment::voted);
+  if (!has_voted_) detector_.announce(Commitment::voted);
   has_voted_ = true;
 }
 

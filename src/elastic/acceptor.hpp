@@ -7,6 +7,7 @@
 #include <optional>
 
 #include "elastic/paxos.hpp"
+#include "multihost/fault/failure_detector.hpp"
 #include "net/listener.hpp"
 
 namespace unisono::internal {
@@ -16,7 +17,7 @@ class Acceptor {
  public:
   // `contact` is the one that the rank will have in the new group.
   Acceptor(std::vector<Fd> sockets, const Credentials& credentials, GoneList gone,
-           std::string contact, Voter& voter);
+           std::string contact, FailureDetector& detector);
 
   const GoneList& gone() const { return gone_; }
   // A list that conflicts with this rank's, if a request has shown one.
@@ -41,7 +42,7 @@ class Acceptor {
   void announce_vote();
 
   const GoneList gone_;
-  Voter& voter_;
+  FailureDetector& detector_;
 
   std::mutex mutex_;
   std::condition_variable decided_;

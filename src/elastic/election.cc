@@ -3,6 +3,8 @@
 
 #include <bit>
 
+#include "core/scope_exit.hpp"
+#include "elastic/request_broadcast.hpp"
 #include "elastic/survivors.hpp"
 
 namespace unisono::internal {
@@ -67,7 +69,7 @@ class Election {
 
   void note_departures() {
     member_.check_lifelines();
-    for (const Departure& departure : detector_.departures()) {
+    for (const Departure& departure : detector_.ledger().departures()) {
       if (departure.last_commitment < 0 || !dead_.insert(departure.rank).second) continue;
       if (static_cast<Commitment>(departure.last_commitment) == Commitment::member) {
         --electorate_;
@@ -241,20 +243,44 @@ class Election {
 
 }  // namespace
 
-std::map<int, std::string> elect_survivors(Member& member, FailureDetector& detector,
-                                           Acceptor& acceptor, Acceptors acceptors,
-                                           const Options& options) {
-  std::map<int, std::string> contacts;
+Successor elect_survivors(Member& member, Network& network, std::shared_ptr<Acceptor>& acceptor,
+                          const GoneList& gone, const Options& options) {
+  const int rank = member.rank();
+  FailureDetector& detector = network.detector();
+  // A rank without an endpoint still starts its acceptor, which tells the others not to wait.
+  std::optional<Endpoint> endpoint;
+  const auto no_endpoint = caught([&] { endpoint.emplace(network.open_endpoint(rank)); });
+  const auto no_acceptor = caught([&] {
+    const Contact own = Contact::from_wire(network.contacts()[rank]);
+    acceptor.reset();
+    acceptor = std::make_shared<Acceptor>(
+        network.take_acceptor_sockets(), own.credentials(Contact::Service::election, network.key()),
+        gone, endpoint ? endpoint->contact.to_wire() : "", detector);
+  });
+  if (const auto& cause = no_endpoint ? no_endpoint : no_acceptor)
+    throw blame("shrink", rank, *cause);
+  const ScopeExit afterwards([&] { acceptor->withdraw(); });
+
   std::string decision;
-  if (const auto error = caught(
-          [&] { decision = Election(member, detector, acceptor, acceptors, options).run(); })) {
+  if (const auto error = caught([&] {
+        Acceptors acceptors{network.contacts(), network.key()};
+        decision = Election(member, detector, *acceptor, acceptors, options).run();
+      })) {
     const bool is_worded = error->code() == Code::aborted || error->code() == Code::mismatch;
-    throw is_worded ? *error : blame("shrink", member.rank(), *error);
+    throw is_worded ? *error : blame("shrink", rank, *error);
   }
+  std::map<int, std::string> contacts;
   for (const std::string& row : unbundle(decision))
     contacts[decode<int>(row)] = row.substr(sizeof(int));
-  if (!contacts.contains(member.rank())) throw left_out_error(member.rank());
-  return contacts;
+  if (!contacts.contains(rank)) throw left_out_error(rank);
+
+  Successor next{std::move(*endpoint)};
+  for (auto& [old, contact] : contacts) {
+    next.parent_ranks.push_back(old);
+    next.contacts.push_back(std::move(contact));
+  }
+  detector.tell_left_out(next.parent_ranks);
+  return next;
 }
 
 }  // namespace unisono::internal

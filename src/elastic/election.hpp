@@ -2,19 +2,24 @@
 // acts as the proposer whenever no lower rank does.
 #pragma once
 
-#include <map>
+#include <memory>
 #include <string>
+#include <vector>
 
 #include "elastic/acceptor.hpp"
-#include "elastic/request_broadcast.hpp"
-#include "multihost/fault/failure_detector.hpp"
+#include "multihost/network.hpp"
 
 namespace unisono::internal {
 
-// Returns each survivor's new contact, keyed by its old rank. Throws unless this rank is a
-// survivor.
-std::map<int, std::string> elect_survivors(Member& member, FailureDetector& detector,
-                                           Acceptor& acceptor, Acceptors acceptors,
-                                           const Options& options);
+struct Successor {
+  Endpoint endpoint;                       // this rank's
+  std::vector<int> parent_ranks = {};      // of the survivors, ascending
+  std::vector<std::string> contacts = {};  // their new ones
+};
+
+// Throws unless this rank is a survivor. Either way it leaves the rank's `acceptor` running, for
+// the ranks that are still voting.
+Successor elect_survivors(Member& member, Network& network, std::shared_ptr<Acceptor>& acceptor,
+                          const GoneList& gone, const Options& options);
 
 }  // namespace unisono::internal

@@ -23,17 +23,6 @@
 
 namespace unisono::internal {
 
-// What an acceptor needs of its rank. Thread-safe.
-class Voter {
- public:
-  // Whoever learns of the rank's end after this has returned learns of `commitment` too.
-  virtual void announce(Commitment commitment) = 0;
-  virtual std::vector<Departure> departures() const = 0;
-
- protected:
-  ~Voter() = default;
-};
-
 // Room for the contacts of the largest communicator.
 inline constexpr size_t kMaxPaxosBytes = 256 << 20;
 

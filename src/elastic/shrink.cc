@@ -3,6 +3,7 @@
 // one's file, so that no rank needs anything from another that may be dying.
 #include "core/naming.hpp"
 #include "core/scope_exit.hpp"
+#include "elastic/election.hpp"
 #include "elastic/survivors.hpp"
 #include "host/host_backend.hpp"
 
@@ -29,7 +30,8 @@ ShrinkResult HostBackend::shrink(const std::vector<int>& gone, Options& options)
 
   // The ranks that went on without us may all have ended since, and could not tell us.
   if (member_.segment().header().successor_at != 0) throw left_out_error(rank());
-  auto [endpoint, survivors, contacts] = network_->elect(own, options);
+  auto [endpoint, survivors, contacts] =
+      elect_survivors(member_, *network_, acceptor_, own, options);
   const ScopeExit afterwards([&] {
     if (member_.state().commitment != Commitment::moved_on)
       caught([&] { announce(Commitment::withdrawn); });

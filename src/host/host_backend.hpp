@@ -16,6 +16,8 @@
 
 namespace unisono::internal {
 
+class Acceptor;
+
 class HostBackend final : public Backend, private GroupHealth, private Transfers {
  public:
   HostBackend(std::shared_ptr<Segment> segment, const GroupPosition& position,
@@ -33,7 +35,7 @@ class HostBackend final : public Backend, private GroupHealth, private Transfers
 
   void run(const Call& call) override;
   void prepare(Plan& plan) override;
-  // In split.cc and shrink.cc.
+  // In host/split.cc and elastic/shrink.cc.
   std::unique_ptr<Backend> split(int color, int key, Options& options,
                                  const Error* refusal) override;
   ShrinkResult shrink(const std::vector<int>& gone, Options& options) override;
@@ -85,6 +87,9 @@ class HostBackend final : public Backend, private GroupHealth, private Transfers
   Window window_;
   Mailbox mailbox_;
   std::unique_ptr<Network> network_;  // null on one host
+  // Null until a shrink across hosts. After the network, so that it casts no vote once the
+  // witnesses have had the rank's goodbye. Shared only because its type is incomplete here.
+  std::shared_ptr<Acceptor> acceptor_;
 };
 
 // A whole group of threads, in rank order.

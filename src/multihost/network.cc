@@ -5,9 +5,6 @@
 
 #include <fmt/format.h>
 
-#include "core/scope_exit.hpp"
-#include "elastic/election.hpp"
-
 namespace unisono::internal {
 namespace {
 
@@ -53,31 +50,6 @@ HostMap Network::map_of(std::span<const int> parent_ranks) const {
   std::vector<int> hosts(parent_ranks.size());
   std::ranges::transform(parent_ranks, hosts.begin(), [&](int rank) { return map_.host_of(rank); });
   return HostMap(hosts);
-}
-
-Network::Successor Network::elect(const GoneList& gone, const Options& options) {
-  const int rank = member_.rank();
-  // A rank without an endpoint still starts its acceptor, which tells the others not to wait.
-  std::optional<Endpoint> endpoint;
-  const auto no_endpoint = caught([&] { endpoint.emplace(settings_, rank); });
-  const auto no_acceptor = caught([&] {
-    acceptor_.emplace(
-        std::move(acceptor_sockets_),
-        Contact::from_wire(contacts_[rank]).credentials(Contact::Service::election, settings_.key),
-        gone, endpoint ? endpoint->contact.to_wire() : "", detector_);
-  });
-  if (const auto& cause = no_endpoint ? no_endpoint : no_acceptor)
-    throw blame("shrink", rank, *cause);
-
-  const ScopeExit afterwards([&] { acceptor_->withdraw(); });
-  Successor next{std::move(*endpoint)};
-  for (auto& [old, contact] :
-       elect_survivors(member_, detector_, *acceptor_, {contacts_, settings_.key}, options)) {
-    next.parent_ranks.push_back(old);
-    next.contacts.push_back(std::move(contact));
-  }
-  detector_.tell_left_out(next.parent_ranks);
-  return next;
 }
 
 }  // namespace unisono::internal

@@ -5,7 +5,6 @@
 #include <string>
 #include <vector>
 
-#include "elastic/acceptor.hpp"
 #include "multihost/algo/algorithms.hpp"
 #include "multihost/endpoint.hpp"
 
@@ -40,13 +39,10 @@ class Network {
 
   FailureDetector& detector() { return detector_; }
 
-  struct Successor {
-    Endpoint endpoint;
-    std::vector<int> parent_ranks = {};
-    std::vector<std::string> contacts = {};
-  };
-  // The election of a shrink. Throws unless this rank is among the survivors.
-  Successor elect(const GoneList& gone, const Options& options);
+  // For the election of a shrink, which has sockets of its own.
+  std::span<const std::string> contacts() const { return contacts_; }
+  const Token& key() const { return settings_.key; }
+  std::vector<Fd> take_acceptor_sockets() { return std::move(acceptor_sockets_); }
 
  private:
   Member& member_;
@@ -57,8 +53,6 @@ class Network {
   std::vector<Fd> acceptor_sockets_;
   ProgressEngine engine_;
   FailureDetector detector_;
-  // After the detector, so that it casts no vote once the witnesses have had the rank's goodbye.
-  std::optional<Acceptor> acceptor_;
   NetContext net_;
   RecursiveDoubling doubling_{net_};
 };

@@ -14,7 +14,6 @@
 #include <map>
 #include <set>
 
-#include "elastic/paxos.hpp"
 #include "multihost/fault/ledger.hpp"
 #include "multihost/fault/witnesses.hpp"
 #include "multihost/transport/progress_engine.hpp"
@@ -22,7 +21,7 @@
 namespace unisono::internal {
 
 // Thread-safe.
-class FailureDetector final : public RemoteRanks, public Voter, private ProgressEngine::Handler {
+class FailureDetector final : public RemoteRanks, private ProgressEngine::Handler {
  public:
   FailureDetector(Member& member, const HostMap& map, const NetStaging& staging,
                   ProgressEngine& engine);
@@ -40,8 +39,8 @@ class FailureDetector final : public RemoteRanks, public Voter, private Progress
   void progress() override { engine_.progress(); }
   void add_sleepers(int count) override { engine_.add_sleepers(count); }
 
-  void announce(Commitment commitment) override;
-  std::vector<Departure> departures() const override { return ledger_.departures(); }
+  // Whoever learns of the rank's end after this has returned learns of `commitment` too.
+  void announce(Commitment commitment);
 
   const Ledger& ledger() const { return ledger_; }
   // This rank's witnesses that have neither connected nor gone.
