@@ -5,6 +5,7 @@
 
 #include "core/naming.hpp"
 #include "core/scope_exit.hpp"
+#include "host/mismatch.hpp"
 #include "shm/algo/algorithms.hpp"
 
 namespace unisono::internal {
@@ -13,7 +14,7 @@ HostBackend::HostBackend(std::shared_ptr<Segment> segment, const GroupPosition& 
                          const Options& options)
     : Backend(position.rank, position.size),
       member_(std::move(segment), position, options),
-      team_(member_),
+      team_(member_, check_calls_match),
       window_(team_, [this](const Call& call) { run_step(call); }),
       mailbox_(member_) {}
 

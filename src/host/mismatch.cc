@@ -1,8 +1,7 @@
 // Finds out how the ranks' calls differ, and words the error.
+#include "host/mismatch.hpp"
+
 #include <algorithm>
-#include <cstring>
-#include <stdexcept>
-#include <tuple>
 
 #include <fmt/format.h>
 
@@ -10,7 +9,6 @@
 #include "core/naming.hpp"
 #include "core/text.hpp"
 #include "core/vote.hpp"
-#include "shm/peer_calls.hpp"
 
 namespace unisono::internal {
 namespace {
@@ -27,43 +25,6 @@ struct NamedHash {
 
   uint64_t hash;
   std::array<char, 248> text;
-};
-
-class ShmPeerCalls final : public PeerCalls {
- public:
-  ShmPeerCalls(Team& team, const Round& round) : team_(team), round_(round) {}
-
-  int size() const override { return team_.size(); }
-  int rank_of(int rank) const override { return team_.member().rank_of(rank); }
-
-  CallDescriptor descriptor(int rank) const override {
-    if (!descriptors_.empty()) return descriptors_[rank];
-    const Flag& flag = round_.flag(rank);
-    return {flag.signature, flag.block_bytes, flag.checksum};
-  }
-
-  Error refusal(int rank) override {
-    PackedError cause;
-    std::memcpy(&cause, round_.stage(rank), sizeof(cause));
-    return cause.unpack();
-  }
-
-  void exchange_details(ConstBytes own) override {
-    // After one more round, a faster rank may overwrite the flags of the first.
-    std::vector<CallDescriptor> kept(size());
-    for (int rank = 0; rank < size(); ++rank) kept[rank] = descriptor(rank);
-    descriptors_ = std::move(kept);
-    round_ = team_.next_round();
-    copy(own, round_.stage(team_.rank()));
-    team_.synchronise(round_);
-  }
-
-  const std::byte* details_of(int rank) const override { return round_.stage(rank); }
-
- private:
-  Team& team_;
-  Round round_;
-  std::vector<CallDescriptor> descriptors_;
 };
 
 class MismatchSearch {
@@ -118,8 +79,7 @@ class MismatchSearch {
   void check_refusals() const {
     std::vector<int> refusers;
     for (int rank = 0; rank < size_; ++rank) {
-      const auto algorithm = static_cast<Algorithm>(peers_.descriptor(rank).signature.algorithm);
-      if (algorithm == Algorithm::automatic) refusers.push_back(rank);
+      if (peers_.descriptor(rank).signature.is_refusal()) refusers.push_back(rank);
     }
     if (refusers.empty()) return;
     const Error cause = peers_.refusal(refusers[0]);
@@ -274,20 +234,6 @@ bool check_calls_match(const Team& team, PeerCalls& peers, const Call& call) try
   // All ranks get the same text, so the note is about the ranks at fault alone.
   const int first = rejection.ranks().empty() ? 0 : rejection.ranks()[0];
   throw Rejection(with_group_note(rejection, team.member().options(), first));
-}
-
-bool check_calls_match(Team& team, const Round& round, const Call& call) {
-  ShmPeerCalls peers(team, round);
-  return check_calls_match(team, peers, call);
-}
-
-void refuse(Team& team, const Call& call) {
-  const PackedError cause(*call.refusal);
-  const Round round = team.next_round();
-  std::memcpy(round.stage(team.rank()), &cause, sizeof(cause));
-  team.propose(call, Algorithm::automatic);
-  std::ignore = team.meet(round);
-  throw std::logic_error("a refused call was accepted");
 }
 
 }  // namespace unisono::internal

@@ -25,7 +25,7 @@
 namespace unisono::internal {
 
 // Raise the version with any change to this file or to the set-up messages.
-inline constexpr uint32_t kProtocolVersion = 6;
+inline constexpr uint32_t kProtocolVersion = 7;
 
 // The name under which /proc shows a segment's file.
 inline constexpr const char* kSegmentLabel = "unisono-group";
@@ -67,16 +67,25 @@ struct Header {
 
 // Everything in a call that the ranks must agree on, except the counts.
 struct Signature {
+  static constexpr uint8_t kRefused = 0xff;
+
   static Signature of(const Call& call, Algorithm algorithm) {
     return {static_cast<uint8_t>(call.collective), static_cast<uint8_t>(call.dtype),
             static_cast<uint8_t>(call.op), static_cast<uint8_t>(algorithm), call.root};
   }
+  // Of a call whose arguments are invalid on this rank.
+  static Signature refusing(const Call& call) {
+    Signature signature = of(call, {});
+    signature.algorithm = kRefused;
+    return signature;
+  }
+  bool is_refusal() const { return algorithm == kRefused; }
   bool operator==(const Signature&) const = default;
 
   uint8_t collective;
   uint8_t dtype;
   uint8_t op;
-  uint8_t algorithm;  // `automatic` if the rank refuses the call
+  uint8_t algorithm;  // an Algorithm, or kRefused
   int32_t root;
 };
 

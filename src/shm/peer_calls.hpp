@@ -1,4 +1,4 @@
-// Checks that all ranks made the same call, and reports a mismatch on every rank if they did not.
+// What every rank passed to a call, for the diagnosis once the ranks have found that calls differ.
 #pragma once
 
 #include <span>
@@ -32,12 +32,9 @@ class PeerCalls {
   ~PeerCalls() = default;
 };
 
-// Throws a Rejection that says which ranks differ and how. If the calls match, returns whether the
-// ranks also proposed the same algorithm. All ranks read the same descriptors, so all reach the
-// same result.
-bool check_calls_match(const Team& team, PeerCalls& peers, const Call& call);
-// The same check on one host, where the descriptors are in the flags of the call's first `round`.
-bool check_calls_match(Team& team, const Round& round, const Call& call);
+// Has the team's Diagnosis compare the calls of one host, whose descriptors are in the flags of the
+// call's first `round`.
+bool compare_first_flags(Team& team, const Round& round, const Call& call);
 
 // Takes part in the first round of a call whose arguments are invalid on this rank, to pass the
 // error on. Throws the same Rejection as the other ranks.

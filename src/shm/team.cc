@@ -10,7 +10,7 @@
 
 namespace unisono::internal {
 
-Team::Team(Member& member)
+Team::Team(Member& member, Diagnosis diagnosis)
     : member_(member),
       segment_(member.segment()),
       bell_(segment_.header().bell),
@@ -20,7 +20,8 @@ Team::Team(Member& member)
       stream_from_(caches().last_level_bytes / std::min<size_t>(size_, caches().last_level_cpus) /
                    2),
       sequence_(segment_.spec().first_sequence),
-      pair_buffers_(segment_) {}
+      pair_buffers_(segment_),
+      diagnosis_(diagnosis) {}
 
 void Team::start() {
   workers_ = Workers(member_.options(), member_.own_cores());
@@ -37,7 +38,7 @@ bool Team::meet_first(const Round& round) {
 }
 
 bool Team::compare_in_detail(Round round, const Call& call) {
-  return check_calls_match(*this, round, call);
+  return compare_first_flags(*this, round, call);
 }
 
 void Team::wait(const Round& round, FunctionRef<bool()> ready, FunctionRef<void()> before_sleep) {

@@ -77,10 +77,17 @@ class Round {
   uint64_t sequence_;
 };
 
+class PeerCalls;
+
 // One rank's view of the rounds on its host. Ranks here are local ranks. For one thread at a time.
 class alignas(kLinePair) Team {
  public:
-  explicit Team(Member& member);
+  // Throws a Rejection that says which ranks differ and how. If the calls match, returns whether
+  // the ranks also proposed the same algorithm. All ranks read the same descriptors, so all reach
+  // the same result.
+  using Diagnosis = bool (*)(const Team& team, PeerCalls& peers, const Call& call);
+
+  Team(Member& member, Diagnosis diagnosis);
   // Call this after Member::start().
   void start();
 
@@ -186,6 +193,8 @@ class alignas(kLinePair) Team {
     return compare_in_detail(round, call);
   }
 
+  bool diagnose(PeerCalls& peers, const Call& call) const { return diagnosis_(*this, peers, call); }
+
   // The ranks of this host that have not raised their flag in `round`. They are given as ranks of
   // the communicator, ascending.
   std::vector<int> absent_from(const Round& round) const;
@@ -257,6 +266,7 @@ class alignas(kLinePair) Team {
   Millis timeout_{};
   size_t longest_block_ = 0;
 
+  Diagnosis diagnosis_;
   Heap heap_;
   Workers workers_;
   std::unique_ptr<Levels> levels_;

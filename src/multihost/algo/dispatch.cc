@@ -55,7 +55,7 @@ void run_phases(NetContext& net, RecursiveDoubling& doubling, Mailbox& mailbox, 
   const size_t longest = summary.descriptor.block_bytes;
   if (summary.agrees == 0) {
     NetPeerCalls peers(net, call);
-    check_calls_match(net.team(), peers, call);
+    net.team().diagnose(peers, call);
   }
   const bool is_done = longest == 0 || (summary.agrees != 0 && summary.has_inputs != 0);
   if (!is_done && is_pairwise(call)) run_pairwise(net, mailbox, call, longest);

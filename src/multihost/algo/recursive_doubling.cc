@@ -35,7 +35,8 @@ bool omits_own_block(const Call& call) { return call.shape().in.per_rank && !cal
 }  // namespace
 
 CallDescriptor descriptor_of(const Call& call) {
-  return {Signature::of(call, call.refusal != nullptr ? Algorithm::automatic : Algorithm::one_shot),
+  return {call.refusal != nullptr ? Signature::refusing(call)
+                                  : Signature::of(call, Algorithm::one_shot),
           call.block_bytes(), call.checksum};
 }
 
