@@ -222,4 +222,10 @@ inline std::string_view name_batch(std::span<const Transfer> transfers) {
   return transfers.size() != 1 ? "group" : transfers[0].is_send() ? "send" : "recv";
 }
 
+// These two functions decode a rank's last call, which is its number * 256 + its Collective.
+inline uint64_t number_of_call(uint64_t last_call) { return last_call >> 8; }
+inline std::string name_last_call(uint64_t last_call) {
+  return name_call(static_cast<Collective>(last_call & 0xff), number_of_call(last_call));
+}
+
 }  // namespace unisono::internal

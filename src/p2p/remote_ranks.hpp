@@ -1,10 +1,10 @@
-// The interface through which the shared-memory layer sees the ranks on other hosts.
+// The interface through which a rank sees the ranks on other hosts.
 #pragma once
 
 #include <vector>
 
+#include "core/health.hpp"
 #include "p2p/channel.hpp"
-#include "shm/layout.hpp"
 
 namespace unisono::internal {
 
@@ -12,7 +12,7 @@ namespace unisono::internal {
 struct PeerState {
   Presence presence = Presence::joined;
   bool blocked = false;
-  std::optional<uint64_t> last_call = {};  // encoded like RankState::last_call
+  std::optional<uint64_t> last_call = {};  // see number_of_call()
   bool is_closing = false;
 };
 

@@ -123,12 +123,6 @@ static_assert(sizeof(CallSummary) <= sizeof(Flag::payload));
 
 enum class Shrinking : uint32_t { not_yet, called, withdrawn };
 
-// These two functions decode a RankState::last_call.
-inline uint64_t number_of_call(uint64_t last_call) { return last_call >> 8; }
-inline std::string name_last_call(uint64_t last_call) {
-  return name_call(static_cast<Collective>(last_call & 0xff), number_of_call(last_call));
-}
-
 // The state that one rank publishes to the other ranks of its host.
 struct RankState {
   bool is_blocked() const { return blocked_on_transfers != 0 || blocked_on_signals != 0; }
