@@ -11,7 +11,7 @@
 #include "core/backend.hpp"
 #include "core/steps.hpp"
 #include "multihost/network.hpp"
-#include "p2p/mailbox.hpp"
+#include "shm/ring_mailbox.hpp"
 #include "shm/symmetric/window.hpp"
 
 namespace unisono::internal {
@@ -85,7 +85,7 @@ class HostBackend final : public Backend, private GroupHealth, private Transfers
   Member member_;
   Team team_;
   Window window_;
-  Mailbox mailbox_;
+  RingMailbox mailbox_;
   std::unique_ptr<Network> network_;  // null on one host
   // Null until a shrink across hosts. After the network, so that it casts no vote once the
   // witnesses have had the rank's goodbye. Shared only because its type is incomplete here.

@@ -29,7 +29,9 @@ class Network {
   HostMap map_of(std::span<const int> parent_ranks) const;
 
   // Runs one collective, and only one at a time. Throws a Rejection, or else the group's failure.
-  void run(const Call& call, Mailbox& mailbox) { run_across_hosts(net_, doubling_, mailbox, call); }
+  void run(const Call& call, RingMailbox& mailbox) {
+    run_across_hosts(net_, doubling_, mailbox, call);
+  }
 
   // Whether the other hosts hold all that this rank's finished calls have sent.
   bool have_sends_arrived() {

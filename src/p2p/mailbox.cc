@@ -10,31 +10,23 @@ namespace {
 
 constexpr size_t kArenaBytes = 4 << 20;  // untouched pages cost nothing
 
-std::string name_transfer(const Member& member, const Transfer& transfer) {
-  if (transfer.tag() == kCollectiveTag) return member.current_call();
+std::string name_transfer(const Roster& roster, const Transfer& transfer) {
+  if (transfer.tag() == kCollectiveTag) return roster.current_call();
   return fmt::format("{} {} with tag {}", transfer.is_send() ? "send to" : "recv from",
                      name_source(transfer.peer()), transfer.tag());
 }
 
 }  // namespace
 
-Mailbox::Mailbox(Member& member)
-    : member_(member),
+Mailbox::Mailbox(Roster& roster, Shared shared)
+    : roster_(roster),
+      shared_(shared),
       arena_(Fd(), kArenaBytes),
       arena_resource_(arena_.data(), arena_.bytes()),
       pool_({.max_blocks_per_chunk = 1024, .largest_required_pool_block = 4096}, &arena_resource_),
-      matcher_(member.rank(), member.size(), *this, pool_),
+      matcher_(roster.rank(), roster.size(), *this, pool_),
       batches_(&pool_),
-      ended_(&pool_) {
-  rings_.reserve(member.local_size());
-  for (int peer = 0; peer < member.local_size(); ++peer)
-    rings_.emplace_back(member.segment(), member.local_rank(), peer);
-}
-
-Channel& Mailbox::open_channel(int rank) {
-  if (const std::optional<int> local = member_.local_rank_of(rank)) return rings_[*local];
-  return member_.remote()->channel_to(rank);
-}
+      ended_(&pool_) {}
 
 // Spins before it blocks. A thread in progress() retakes the lock constantly, so a thread that
 // slept on the lock would seldom wake to find it free.
@@ -52,12 +44,12 @@ void Mailbox::post(std::span<const Transfer> transfers, Millis timeout, Completi
   for (const Transfer& transfer : transfers) {
     const int peer = transfer.peer();
     if (!transfer.is_send()) continue;
-    member_.check_on(peer);
-    if (member_.presence_of(peer) > Presence::joined) {
-      member_.fail(member_.loss(name_transfer(member_, transfer), {&peer, 1}));
+    roster_.check_on(peer);
+    if (roster_.presence_of(peer) > Presence::joined) {
+      roster_.fail(roster_.loss(name_transfer(roster_, transfer), {&peer, 1}));
     }
   }
-  member_.throw_if_failed();
+  if (shared_.failed != 0) throw roster_.failure();
   {
     const auto held = lock();
     std::pmr::list<Batch> fresh(&pool_);
@@ -70,48 +62,14 @@ void Mailbox::post(std::span<const Transfer> transfers, Millis timeout, Completi
       batch.operations.emplace_back(transfer, batch, batch.has_moved);
     // Nothing below can throw.
     if (!batch.is_collective) {
-      member_.activity().transfers.add(transfers);
-      if (const Tracer* tracer = member_.tracer()) batch.trace = tracer->begin(transfers);
+      shared_.activity.transfers.add(transfers);
+      if (const Tracer* tracer = roster_.tracer()) batch.trace = tracer->begin(transfers);
     }
     for (Operation& operation : batch.operations) matcher_.post(operation);
     std::pmr::list<Batch>& list = transfers.empty() ? ended_ : batches_;
     list.splice(list.end(), fresh);
   }
-  member_.state().p2p_bell.ring();
-}
-
-bool Mailbox::complete_at_once(const Transfer& transfer) {
-  const int peer = transfer.peer();
-  if (peer == any_source || member_.failed() || member_.state().mismatch_reports != 0) return false;
-  const auto held = lock();
-  if (!batches_.empty() || member_.tracer() != nullptr) return false;
-  RingChannel& ring = rings_[peer];
-  if (transfer.is_send()) member_.check_on(peer);
-  const bool is_done =
-      transfer.is_send()
-          ? member_.presence_of(peer) == Presence::joined && Matcher::send_at_once(transfer, ring)
-          : !matcher_.has_unexpected() && ring.fits_a_cell(transfer.buffer().bytes()) &&
-                member_.spin_briefly([&] { return ring.peek() != nullptr; }) &&
-                Matcher::receive_at_once(transfer, ring);
-  if (is_done) member_.activity().transfers.add({&transfer, 1});
-  return is_done;
-}
-
-void Mailbox::progress(FunctionRef<bool()> done) {
-  // The wait checks peers and deadlines only before it sleeps, and steady traffic keeps it awake.
-  // Another batch may be stuck all that time, so this loop also checks periodically.
-  constexpr unsigned kWakesPerClockRead = 32;
-  constexpr Millis kCheckEvery{10};
-  std::optional<Deadline> next_check;
-  for (unsigned wakes = 1; !done(); ++wakes) {
-    // Each batch has its own deadline, so the wait as a whole has none.
-    member_.wait(
-        member_.state().p2p_bell, Millis::max(), [&] { return done() || advance(); },
-        [&] { check_batches(); }, [] { return Absence(); });
-    if (wakes % kWakesPerClockRead != 0 || (next_check && !next_check->expired())) continue;
-    if (next_check) member_.supervise_now([&] { check_batches(); });
-    next_check.emplace(kCheckEvery);
-  }
+  shared_.bell.ring();
 }
 
 std::vector<int> Mailbox::awaited_by(const Completion* completion) {
@@ -138,18 +96,18 @@ bool Mailbox::advance() {
   const auto held = lock();
   // Messages that a peer sent before the failure must still be received, so read the failure flag
   // before draining the channels.
-  const bool failed = member_.failed();
+  const bool failed = shared_.failed != 0;
   bool moved = false;
   try {
     moved = matcher_.advance();
     while (failed && matcher_.advance()) moved = true;
   } catch (...) {
-    member_.fail(current_error());
+    roster_.fail(current_error());
   }
   if (failed) {
     moved |= end_batches();
     matcher_.clear();
-    for (Batch& batch : batches_) batch.error = member_.failure();
+    for (Batch& batch : batches_) batch.error = roster_.failure();
     ended_.splice(ended_.end(), batches_);
   }
   return end_batches() || moved;
@@ -165,14 +123,14 @@ bool Mailbox::end_batches() {
   for (; !ended_.empty(); ended_.pop_front()) {
     Batch& batch = ended_.front();
     batch.trace.end(batch.error.has_value());
-    if (batch.is_published) member_.activity().for_transfers.withdraw();
+    if (batch.is_published) shared_.activity.for_transfers.withdraw();
     batch.completion->complete(batch.error || batch.is_collective ? std::move(batch.error)
                                                                   : matcher_.take_mismatch());
   }
   peer_check_.note_progress();
   // Relaxed: the flag guards no memory. check_batches() sets it again if a thread is still blocked.
-  member_.state().blocked_on_transfers.store(0, std::memory_order_relaxed);
-  member_.state().p2p_bell.ring();  // another thread may be waiting for an ended batch
+  shared_.blocked.store(0, std::memory_order_relaxed);
+  shared_.bell.ring();  // another thread may be waiting for an ended batch
   return true;
 }
 
@@ -182,13 +140,12 @@ void Mailbox::check_batches() {
   const auto held = lock();
   if (!next_check_.expired()) return;
   const Deadline check(Millis(0));
-  if (peer_check_.update(member_)) check_for_losses();
+  if (peer_check_.update(roster_)) check_for_losses();
   for (const Batch& batch : batches_) {
     for (const Operation& operation : batch.operations) {
       if (operation.is_done) continue;
-      if (RemoteRanks* remote = member_.remote()) remote->refresh(operation.peer);
-      if (batch.completion->blocks() && !batch.is_collective)
-        member_.state().blocked_on_transfers = 1;
+      if (RemoteRanks* remote = roster_.remote()) remote->refresh(operation.peer);
+      if (batch.completion->blocks() && !batch.is_collective) shared_.blocked = 1;
     }
   }
   publish_wait();
@@ -212,7 +169,7 @@ void Mailbox::publish_wait() {
       batch.stalled_since = counts ? ticks() : 0;
     if (counts && (oldest == nullptr || urgency(batch) > urgency(*oldest))) oldest = &batch;
   }
-  PublishedWait& published = member_.activity().for_transfers;
+  PublishedWait& published = shared_.activity.for_transfers;
   if (oldest == nullptr) return published.withdraw();
 
   std::array<int, PublishedWait::kMostPeers> peers{};
@@ -239,8 +196,8 @@ void Mailbox::check_for_losses() {
       if (operation.is_done || !(is_send ? peer_check_.cannot_receive(operation.peer)
                                          : peer_check_.is_lost(operation.peer)))
         continue;
-      const Error loss = member_.loss(name_transfer(member_, operation.transfer),
-                                      member_.awaited_ranks(operation.peer));
+      const Error loss = roster_.loss(name_transfer(roster_, operation.transfer),
+                                      roster_.awaited_ranks(operation.peer));
       // A standing receive is often left over when its source ends. That is no reason to fail the
       // ranks that are still working: any of them that needs the source will find it gone.
       if (!batch.is_standing() || !matcher_.cancel(operation, loss)) throw Error(loss);
@@ -270,16 +227,16 @@ void Mailbox::check_deadlines() {
     const bool has_moved = std::exchange(batch.has_moved, false);
     if (batch.is_standing()) continue;
     if (has_moved || !batch.wait) {
-      batch.wait.emplace(member_.rank(), batch.timeout, member_.options());
+      batch.wait.emplace(roster_.rank(), batch.timeout, roster_.options());
       batch.least_backlog = UINT64_MAX;
     }
-    if (const RemoteRanks* remote = member_.remote())
+    if (const RemoteRanks* remote = roster_.remote())
       note_remote_motion(batch, remote->last_motion());
     // One warning stands for all async batches that are stuck at the same time.
     if (has_warned && !batch.completion->blocks()) batch.wait->skip_warning();
     Absence absence;
     const auto late = batch.wait->check_deadline([&] { return absence = absence_of(batch); });
-    if (late) throw member_.loss_if_dead(absence.call, *late);
+    if (late) throw roster_.loss_if_dead(absence.call, *late);
     has_warned |= batch.wait->has_warned();
   }
 }
@@ -289,13 +246,13 @@ Absence Mailbox::absence_of(const Batch& batch) {
   std::set<int> ranks;
   for (const Operation& operation : batch.operations) {
     if (operation.is_done) continue;
-    if (call.empty()) call = name_transfer(member_, operation.transfer);
-    for (const int rank : member_.awaited_ranks(operation.peer)) ranks.insert(rank);
+    if (call.empty()) call = name_transfer(roster_, operation.transfer);
+    for (const int rank : roster_.awaited_ranks(operation.peer)) ranks.insert(rank);
   }
   std::vector<int> stragglers =
-      batch.is_collective ? member_.remote()->find_stragglers() : std::vector<int>();
+      batch.is_collective ? roster_.remote()->find_stragglers() : std::vector<int>();
   if (stragglers.empty()) stragglers.assign(ranks.begin(), ranks.end());
-  return member_.absence(call, stragglers);
+  return roster_.absence(call, stragglers);
 }
 
 }  // namespace unisono::internal

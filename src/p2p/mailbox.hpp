@@ -7,11 +7,13 @@
 
 #include <unisono/executor.hpp>
 
+#include "core/activity.hpp"
+#include "core/doorbell.hpp"
 #include "core/transfers.hpp"
 #include "core/wait.hpp"
+#include "os/handles.hpp"
 #include "p2p/matcher.hpp"
 #include "p2p/peer_check.hpp"
-#include "shm/ring_channel.hpp"
 
 namespace unisono::internal {
 
@@ -37,43 +39,57 @@ struct Batch {
   TraceSpan trace = {};
 };
 
+// A subclass supplies the channels, and the wait that calls advance() and check_batches().
 // Thread-safe. See Transfers for the contracts of the methods of the same names.
-class Mailbox final : private Matcher::Peers {
+class Mailbox : private Matcher::Peers {
  public:
-  explicit Mailbox(Member& member);
-
   void post(std::span<const Transfer> transfers, Millis timeout, Completion& completion);
-  // Only for a group on one host.
-  bool complete_at_once(const Transfer& transfer);
-  void progress(FunctionRef<bool()> done);
   std::vector<int> awaited_by(const Completion* completion);
   void cancel_receives(const Error& error, bool only_standing);
 
   // Throws the `mismatch` of an eager send that had already completed, if there is one.
   void throw_late_mismatch() {
     // Relaxed: only a hint. take_mismatch() reads the report itself with seq_cst loads.
-    if (member_.state().mismatch_reports.load(std::memory_order_relaxed) != 0) [[unlikely]] {
+    if (shared_.mismatch_reports.load(std::memory_order_relaxed) != 0) [[unlikely]] {
       find_and_throw_mismatch();
     }
   }
 
- private:
-  Channel& open_channel(int rank) override;
-  Presence presence_of(int rank) const override { return member_.presence_of(rank); }
-  bool has_mismatch_report() const override { return member_.state().mismatch_reports != 0; }
+ protected:
+  // The words that this rank shares with its peers. They are read too often for virtual calls.
+  struct Shared {
+    const std::atomic<uint32_t>& failed;            // nonzero once the group has failed
+    const std::atomic<uint32_t>& mismatch_reports;  // how many of the channels hold one
+    std::atomic<uint32_t>& blocked;                 // see PeerState
+    Doorbell& bell;
+    Activity& activity;
+  };
+
+  Mailbox(Roster& roster, Shared shared);
+  ~Mailbox() = default;
 
   std::unique_lock<std::mutex> lock();
-  void find_and_throw_mismatch();
+  // These two need the lock.
+  bool has_batches() const { return !batches_.empty(); }
+  bool has_unexpected() const { return matcher_.has_unexpected(); }
+
   bool advance();
-  bool end_batches();
   void check_batches();
+
+ private:
+  Presence presence_of(int rank) const final { return roster_.presence_of(rank); }
+  bool has_mismatch_report() const final { return shared_.mismatch_reports != 0; }
+
+  void find_and_throw_mismatch();
+  bool end_batches();
   void check_for_losses();
   void check_deadlines();
   void note_remote_motion(Batch& batch, const LastMotion& motion);
   void publish_wait();
   Absence absence_of(const Batch& batch);
 
-  Member& member_;
+  Roster& roster_;
+  Shared shared_;
   std::mutex mutex_;
 
   // Batches and operations are allocated from this arena. Calls reach the heap only when thousands
@@ -82,7 +98,6 @@ class Mailbox final : private Matcher::Peers {
   std::pmr::monotonic_buffer_resource arena_resource_;
   std::pmr::unsynchronized_pool_resource pool_;
 
-  std::vector<RingChannel> rings_;  // by local rank
   Matcher matcher_;
   PeerCheck peer_check_;
   std::pmr::list<Batch> batches_;

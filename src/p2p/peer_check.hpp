@@ -4,7 +4,7 @@
 #include <bitset>
 #include <optional>
 
-#include "shm/member.hpp"
+#include "p2p/roster.hpp"
 
 namespace unisono::internal {
 
@@ -15,15 +15,15 @@ class PeerCheck {
  public:
   // Takes a snapshot of the peers, and returns whether any has gone. The caller must then collect
   // what those ranks sent before they went, and only afterwards ask is_lost().
-  bool update(const Member& member) {
+  bool update(const Roster& roster) {
     bool any_dead = false;
-    bool all_idle = member.state().is_blocked();
-    all_gone_ = member.size() > 1;
-    for (int rank = 0; rank < member.size(); ++rank) {
-      if (rank == member.rank()) continue;
-      const PeerState peer = member.peer_state(rank);
+    bool all_idle = roster.peer_state(roster.rank()).blocked;
+    all_gone_ = roster.size() > 1;
+    for (int rank = 0; rank < roster.size(); ++rank) {
+      if (rank == roster.rank()) continue;
+      const PeerState peer = roster.peer_state(rank);
       unreachable_[rank] = peer.presence > Presence::joined;
-      gone_[rank] = unreachable_[rank] ? !may_yet_receive(member, rank) : peer.is_closing;
+      gone_[rank] = unreachable_[rank] ? !may_yet_receive(roster, rank) : peer.is_closing;
       any_dead |= peer.presence == Presence::dead;
       all_gone_ &= gone_[rank];
       all_idle &= gone_[rank] || peer.blocked;
@@ -31,7 +31,7 @@ class PeerCheck {
     if (!any_dead || !all_idle) {
       stalemate_.reset();
     } else if (!stalemate_) {
-      stalemate_.emplace(member.remote() != nullptr ? kStalemateAcrossHosts : kStalemate);
+      stalemate_.emplace(roster.remote() != nullptr ? kStalemateAcrossHosts : kStalemate);
     }
     return gone_.any() || unreachable_.any();
   }
@@ -48,8 +48,8 @@ class PeerCheck {
   bool cannot_receive(int target) const { return unreachable_[target]; }
 
  private:
-  static bool may_yet_receive(const Member& member, int rank) {
-    return !member.local_rank_of(rank) && member.remote()->channel_to(rank).may_yet_receive();
+  static bool may_yet_receive(const Roster& roster, int rank) {
+    return !roster.is_on_this_host(rank) && roster.remote()->channel_to(rank).may_yet_receive();
   }
 
   // How long all ranks must stay blocked to count as stuck. A rank that is about to wake still

@@ -2,12 +2,12 @@
 #pragma once
 
 #include "multihost/algo/recursive_doubling.hpp"
-#include "p2p/mailbox.hpp"
+#include "shm/ring_mailbox.hpp"
 
 namespace unisono::internal {
 
 // Chooses an algorithm and runs it. Throws a Rejection, or else the group's failure.
-void run_across_hosts(NetContext& net, RecursiveDoubling& doubling, Mailbox& mailbox,
+void run_across_hosts(NetContext& net, RecursiveDoubling& doubling, RingMailbox& mailbox,
                       const Call& call);
 
 // Whether each block goes from one rank to one rank, so that a host has nothing to reduce or to
@@ -23,7 +23,7 @@ inline bool is_pairwise(const Call& call) {
 // bytes.
 //
 // run_pairwise() is for the calls for which is_pairwise() holds.
-void run_pairwise(NetContext& net, Mailbox& mailbox, const Call& call, size_t longest);
+void run_pairwise(NetContext& net, RingMailbox& mailbox, const Call& call, size_t longest);
 
 // run_pipeline() is for all other calls.
 void run_pipeline(NetContext& net, const Call& call, size_t longest);

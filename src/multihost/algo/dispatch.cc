@@ -50,7 +50,8 @@ class NetPeerCalls final : public PeerCalls {
   std::vector<std::byte> details_;
 };
 
-void run_phases(NetContext& net, RecursiveDoubling& doubling, Mailbox& mailbox, const Call& call) {
+void run_phases(NetContext& net, RecursiveDoubling& doubling, RingMailbox& mailbox,
+                const Call& call) {
   const SummaryHeader summary = doubling.run(call);
   const size_t longest = summary.descriptor.block_bytes;
   if (summary.agrees == 0) {
@@ -65,7 +66,7 @@ void run_phases(NetContext& net, RecursiveDoubling& doubling, Mailbox& mailbox, 
 
 }  // namespace
 
-void run_across_hosts(NetContext& net, RecursiveDoubling& doubling, Mailbox& mailbox,
+void run_across_hosts(NetContext& net, RecursiveDoubling& doubling, RingMailbox& mailbox,
                       const Call& call) {
   Member& member = net.team().member();
   member.throw_if_failed();

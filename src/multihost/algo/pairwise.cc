@@ -6,7 +6,8 @@
 namespace unisono::internal {
 namespace {
 
-void transfer_within_host(Mailbox& mailbox, std::span<const Transfer> transfers, Millis timeout) {
+void transfer_within_host(RingMailbox& mailbox, std::span<const Transfer> transfers,
+                          Millis timeout) {
   if (transfers.empty()) return;
   BlockingTransfers batch;
   mailbox.post(transfers, timeout, batch);
@@ -17,7 +18,7 @@ void transfer_within_host(Mailbox& mailbox, std::span<const Transfer> transfers,
 }  // namespace
 
 // The steps are taken in batches, all in flight together. All ranks form the same batches.
-void run_pairwise(NetContext& net, Mailbox& mailbox, const Call& call, size_t longest) {
+void run_pairwise(NetContext& net, RingMailbox& mailbox, const Call& call, size_t longest) {
   // Input that a receive would overwrite is first copied aside, into this rank's staging memory.
   constexpr size_t kBatchBytes = kPipelineBytes;
   constexpr size_t kMostStepsAtOnce = 32;

@@ -1,0 +1,55 @@
+// The short cut of a small transfer through a ring, and the wait for all other transfers.
+#include "shm/ring_mailbox.hpp"
+
+namespace unisono::internal {
+
+RingMailbox::RingMailbox(Member& member)
+    : Mailbox(member,
+              {member.segment().header().first_to_fail, member.state().mismatch_reports,
+               member.state().blocked_on_transfers, member.state().p2p_bell, member.activity()}),
+      member_(member) {
+  rings_.reserve(member.local_size());
+  for (int peer = 0; peer < member.local_size(); ++peer)
+    rings_.emplace_back(member.segment(), member.local_rank(), peer);
+}
+
+Channel& RingMailbox::open_channel(int rank) {
+  if (const std::optional<int> local = member_.local_rank_of(rank)) return rings_[*local];
+  return member_.remote()->channel_to(rank);
+}
+
+bool RingMailbox::complete_at_once(const Transfer& transfer) {
+  const int peer = transfer.peer();
+  if (peer == any_source || member_.failed() || member_.state().mismatch_reports != 0) return false;
+  const auto held = lock();
+  if (has_batches() || member_.tracer() != nullptr) return false;
+  RingChannel& ring = rings_[peer];
+  if (transfer.is_send()) member_.check_on(peer);
+  const bool is_done =
+      transfer.is_send()
+          ? member_.presence_of(peer) == Presence::joined && Matcher::send_at_once(transfer, ring)
+          : !has_unexpected() && ring.fits_a_cell(transfer.buffer().bytes()) &&
+                member_.spin_briefly([&] { return ring.peek() != nullptr; }) &&
+                Matcher::receive_at_once(transfer, ring);
+  if (is_done) member_.activity().transfers.add({&transfer, 1});
+  return is_done;
+}
+
+void RingMailbox::progress(FunctionRef<bool()> done) {
+  // The wait checks peers and deadlines only before it sleeps, and steady traffic keeps it awake.
+  // Another batch may be stuck all that time, so this loop also checks periodically.
+  constexpr unsigned kWakesPerClockRead = 32;
+  constexpr Millis kCheckEvery{10};
+  std::optional<Deadline> next_check;
+  for (unsigned wakes = 1; !done(); ++wakes) {
+    // Each batch has its own deadline, so the wait as a whole has none.
+    member_.wait(
+        member_.state().p2p_bell, Millis::max(), [&] { return done() || advance(); },
+        [&] { check_batches(); }, [] { return Absence(); });
+    if (wakes % kWakesPerClockRead != 0 || (next_check && !next_check->expired())) continue;
+    if (next_check) member_.supervise_now([&] { check_batches(); });
+    next_check.emplace(kCheckEvery);
+  }
+}
+
+}  // namespace unisono::internal
