@@ -307,10 +307,8 @@ std::unique_ptr<Backend> form_group(Attempt& attempt, Bootstrap& bootstrap, cons
   try {
     return forming.run();
   } catch (...) {
-    const Error cause = current_error();
-    throw with_group_note(
-        bootstrap.give_up(cause.ranks().empty() ? blame("connect", attempt.rank, cause) : cause),
-        attempt.options, attempt.rank);
+    const Error cause = blame_unless_attributed("connect", attempt.rank, current_error());
+    throw with_group_note(bootstrap.give_up(cause), attempt.options, attempt.rank);
   }
 }
 

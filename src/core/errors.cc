@@ -46,6 +46,10 @@ Error blame(std::string_view call, int rank, const Error& cause) {
   return {cause.code(), fmt::format("{}: rank {}: {}", call, rank, cause.what()), {rank}};
 }
 
+Error blame_unless_attributed(std::string_view call, int rank, const Error& cause) {
+  return cause.ranks().empty() ? blame(call, rank, cause) : cause;
+}
+
 std::string name_ranks(std::span<const int> ranks) {
   constexpr size_t kShortestRun = 4;
   constexpr size_t kMostItems = 12;

@@ -44,6 +44,8 @@ std::optional<Error> caught(Body&& body) {
 
 // Attributes `cause` to `rank`, for the other ranks to read: "<call>: rank 2: <cause>".
 Error blame(std::string_view call, int rank, const Error& cause);
+// The same, unless `cause` names ranks already, as a time-out or a lost peer does.
+Error blame_unless_attributed(std::string_view call, int rank, const Error& cause);
 
 // "rank 2", "ranks 0, 1 and 3" or "ranks 0 to 199", from ascending ranks.
 std::string name_ranks(std::span<const int> ranks);

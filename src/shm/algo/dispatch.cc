@@ -41,9 +41,8 @@ void end_failed_call(Team& team) {
   } catch (...) {
     // This rank has dropped out in the middle of a call, so the ranks' rounds are no longer in
     // step.
-    const Error cause = current_error();
-    team.member().fail(cause.ranks().empty() ? blame(team.call_name(), team.member().rank(), cause)
-                                             : cause);
+    team.member().fail(
+        blame_unless_attributed(team.call_name(), team.member().rank(), current_error()));
     await_peer_access(team);
     throw team.member().failure();
   }
