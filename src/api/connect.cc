@@ -1,7 +1,4 @@
-// The public connect() and in_process() functions, built on Collectives.
-#include <numeric>
-
-#include <unisono/collectives.hpp>
+// The public connect() and in_process() functions.
 #include <unisono/connect.hpp>
 
 #include "api/creation.hpp"
@@ -20,18 +17,12 @@ using namespace internal;
 
 // A rank whose backend is unavailable still joins the set-up, with the host backend, so that the
 // other ranks get its error instead of a time-out.
-Collectives collectives_for(const Options& options) {
+const Registration& backend_to_connect(const Options& options) {
   try {
-    return Collectives(options.backend);
+    return backend_named(options.backend);
   } catch (const Error&) {
-    return Collectives();
+    return backend_named("");
   }
-}
-
-CliqueKey first_devices(int count) {
-  std::vector<DeviceId> devices(count);
-  std::iota(devices.begin(), devices.end(), 0);
-  return CliqueKey(std::move(devices));
 }
 
 // The store at a Launch's URL. For a TCP store, one rank also runs the server for as long as set-up
@@ -115,21 +106,25 @@ Communicator abi3::connect(std::shared_ptr<Store> store, int rank, int size,
                            const Options& options) {
   if (!store) reject("connect: the store is null");
   check_rank_and_size(rank, size);
-  Collectives collectives = collectives_for(options);
-  collectives.initialize_topology({.node_id = rank, .node_count = size, .store = std::move(store)});
-  return collectives.create_communicator(options);
+  return create_rank(backend_to_connect(options), rank, size,
+                     rendezvous_by_store(std::move(store), size), options, creation_of(options));
 }
 
 Communicator abi3::connect(const CliqueId& id, int rank, int size, const Options& options) {
   check_rank_and_size(rank, size);
-  const DeviceRank own{options.device, rank};
-  return std::move(collectives_for(options).create_communicators(first_devices(size), id, {&own, 1},
-                                                                 options)[0]);
+  token_in(id);  // rejects a malformed id, even in a group of one
+  const auto find_id = [id](const Options&) { return id; };
+  return create_rank(backend_to_connect(options), rank, size,
+                     rendezvous_by_id(id.to_string(), find_id, size, nullptr), options,
+                     creation_of(options));
 }
 
 std::vector<Communicator> abi3::in_process(int size, const Options& options) {
   check_rank_and_size(0, size);
-  return Collectives(options.backend).create_communicators(first_devices(size), options);
+  std::vector<DeviceRank> ranks(size);
+  for (int rank = 0; rank < size; ++rank) ranks[rank] = {.device = rank, .rank = rank};
+  return create_ranks(backend_named(options.backend), size, ranks, {}, options,
+                      creation_of(options));
 }
 
 }  // namespace unisono

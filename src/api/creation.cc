@@ -44,6 +44,14 @@ std::unique_ptr<Backend> build(const Registration& backend, std::unique_ptr<Back
   return backend.build_on(std::move(host), resolved);
 }
 
+Rendezvous rendezvous_by_store(std::shared_ptr<Store> store, int size) {
+  std::string name = fmt::format("store {}", static_cast<const void*>(store.get()));
+  return {std::move(name), [store = std::move(store), size](int rank, const Options& options) {
+            Attempt attempt = start_attempt(rank, size, options);
+            return connect_through_store(*store, JobKey::of(*store), attempt);
+          }};
+}
+
 Rendezvous rendezvous_by_id(std::string name, std::function<CliqueId(const Options&)> find_id,
                             int size, std::shared_ptr<Store> store) {
   struct Answer {
@@ -67,6 +75,12 @@ Rendezvous rendezvous_by_id(std::string name, std::function<CliqueId(const Optio
                                  JobKey::of(*answer->id, store.get()), attempt);
   };
   return {std::move(name), connect};
+}
+
+Communicator create_rank(const Registration& backend, int rank, int size,
+                         const Rendezvous& rendezvous, const Options& options, Creation creation) {
+  const DeviceRank own{options.device, rank};
+  return std::move(create_ranks(backend, size, {&own, 1}, rendezvous, options, creation)[0]);
 }
 
 std::vector<Communicator> create_ranks(const Registration& backend, int size,

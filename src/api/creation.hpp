@@ -28,6 +28,9 @@ struct Rendezvous {
   std::function<std::unique_ptr<Backend>(int rank, const Options&)> connect;
 };
 
+// A rendezvous through a store that all `size` ranks share.
+Rendezvous rendezvous_by_store(std::shared_ptr<Store> store, int size);
+
 // A rendezvous through the clique id that `find_id` returns. The first local rank that needs the id
 // calls `find_id`, and the others share the result. With a `store`, the ranks may be on several
 // hosts.
@@ -37,6 +40,14 @@ Rendezvous rendezvous_by_id(std::string name, std::function<CliqueId(const Optio
 // `blocking` waits for the other processes, and `deferred` connects in the background. `joint` is
 // like `deferred`, for a caller that ends all of these ranks before it creates any of them again.
 enum class Creation : uint8_t { blocking, deferred, joint };
+
+inline Creation creation_of(const Options& options) {
+  return options.blocking_creation ? Creation::blocking : Creation::deferred;
+}
+
+// The communicator of one rank, on Options::device.
+Communicator create_rank(const Registration& backend, int rank, int size,
+                         const Rendezvous& rendezvous, const Options& options, Creation creation);
 
 // Returns one communicator for each of `ranks`. If they are the whole group, `rendezvous` is not
 // used.

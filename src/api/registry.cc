@@ -62,4 +62,8 @@ const Registration& default_backend(std::span<const Registration> backends,
   throw Error(Code::unsupported, fmt::format("{}", fmt::join(obstacles, "; ")));
 }
 
+const Registration& backend_named(std::string_view name) {
+  return name.empty() ? default_backend(registry(), "host") : find_backend(registry(), name);
+}
+
 }  // namespace unisono::internal

@@ -40,4 +40,7 @@ const Registration& find_backend(std::span<const Registration> backends, std::st
 const Registration& default_backend(std::span<const Registration> backends,
                                     std::string_view platform);
 
+// find_backend() in the registry, where the empty name stands for the default on the host.
+const Registration& backend_named(std::string_view name);
+
 }  // namespace unisono::internal

@@ -28,24 +28,13 @@ BackendInfo describe(const Registration& backend) {
   return info;
 }
 
-Creation creation_of(const Options& options) {
-  return options.blocking_creation ? Creation::blocking : Creation::deferred;
-}
-
 // Creates a communicator of the backend `with` that has one rank for each node of the topology.
 Communicator connect_nodes(std::string_view call, const std::shared_ptr<const Placement>& known,
                            const Registration& with, const Options& options, Creation creation) {
   if (!known) reject("{}: call initialize_topology first", call);
   const Topology& job = known->topology();
-  const auto connect = [known, &job](int rank, const Options& own) {
-    Attempt attempt = start_attempt(rank, job.node_count, own);
-    return connect_through_store(*job.store, JobKey::of(*job.store), attempt);
-  };
-  const Rendezvous rendezvous{fmt::format("store {}", static_cast<const void*>(job.store.get())),
-                              connect};
-  const DeviceRank node{options.device, job.node_id};
-  return std::move(
-      create_ranks(with, job.node_count, {&node, 1}, rendezvous, options, creation)[0]);
+  return create_rank(with, job.node_id, job.node_count,
+                     rendezvous_by_store(job.store, job.node_count), options, creation);
 }
 
 // Throws if any of `comms` is empty.
@@ -89,8 +78,7 @@ std::vector<BackendInfo> Collectives::backends() {
 }
 
 Collectives::Collectives(std::string_view name)
-    : state_(std::make_shared<State>(name.empty() ? default_backend(registry(), "host")
-                                                  : find_backend(registry(), name))) {}
+    : state_(std::make_shared<State>(backend_named(name))) {}
 
 Collectives Collectives::for_platform(std::string_view platform) {
   return Collectives(default_backend(registry(), platform).name);
