@@ -9,7 +9,6 @@ from pathlib import Path
 import unisono
 
 ROOT = Path(__file__).parents[2]
-RELEASED = ROOT / "tests/compatibility/0.1.0"
 
 
 def on_threads(size, body, **options):
@@ -53,8 +52,3 @@ def ranks(size, *flags):
 def code_in(page, index=0):
     """A command that runs a Python block of a page of the docs."""
     return python(re.findall(r"```python\n(.*?)```", (ROOT / page).read_text(), re.DOTALL)[index])
-
-
-def released_block(name, check=""):
-    """A code block of 0.1.0's docs, followed by `check`."""
-    return python((RELEASED / "docs" / name).read_text() + check)
