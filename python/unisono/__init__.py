@@ -11,10 +11,7 @@ import typing as _typing
 
 from unisono import _core
 from unisono._communicator import ANY_SOURCE, Communicator, Statistics, Transfer
-from unisono._connect import CliqueId, connect, in_process
-
-# Not in __all__, where it would hide os.path.join from a program of 0.1.0.
-from unisono._connect import join as join
+from unisono._connect import CliqueId, connect, in_process, join
 from unisono._errors import (
     AbortedError,
     Error,
@@ -64,6 +61,7 @@ __all__ = [
     "connect",
     "file_store",
     "in_process",
+    "join",
     "memory_store",
     "prefixed_store",
     "tcp_store",
