@@ -74,9 +74,8 @@ struct PlanOptions {
   /// A kernel to run in place of the library's.
   std::optional<CustomKernel> kernel = {};
 
-  /// As in AllReduceArguments. Longer messages take more rounds. If this is left at its default,
-  /// the library's own kernels get 192 KiB.
-  unsigned stage_bytes = 64 << 10;
+  /// As in AllReduceArguments. Longer messages take more rounds. 0 lets the library choose.
+  unsigned stage_bytes = 0;
 
   /// The most blocks in a launch. A launch is also limited to what can be resident beside the
   /// clique's other ranks on the same GPU. Lower this to leave room for other kernels that wait for

@@ -28,13 +28,10 @@ bool is_all_reduce(const Call& call) { return call.collective == Collective::all
 
 KernelChoice choice_for(int ranks, GpuTopology topology, const cuda::PlanOptions& plan,
                         Algorithm preferred) {
-  // Keep the plan's stage size if the caller has set it, or has a custom kernel that may rely on
-  // it.
-  const bool keeps_stages = plan.kernel || plan.stage_bytes != cuda::PlanOptions().stage_bytes;
   return {ranks,
           topology.nvlink,
           std::min(plan.max_blocks, topology.multiprocessors),
-          keeps_stages ? plan.stage_bytes : kStageBytes,
+          plan.stage_bytes != 0 ? plan.stage_bytes : kStageBytes,
           wants_multicast(plan),
           plan.strategy ? algorithm_of(*plan.strategy) : preferred};
 }

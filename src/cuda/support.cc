@@ -73,7 +73,7 @@ void check_dimensions(cuda::LaunchDimensions dimensions) {
 }
 
 void check_options(const cuda::PlanOptions& options) {
-  check_stage_bytes(options.stage_bytes);
+  if (options.stage_bytes != 0) check_stage_bytes(options.stage_bytes);
   check_dimensions({options.max_blocks, cuda::max_threads});
   if (options.strategy) algorithm_of(*options.strategy);
   if (!options.kernel) return;
