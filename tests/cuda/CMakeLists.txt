@@ -3,9 +3,16 @@
 set(simulator_folder ${CMAKE_CURRENT_BINARY_DIR}/simulator)
 add_subdirectory(../doubles doubles)
 
-configure_file(custom_kernel.ptx . COPYONLY)
+set(example ${PROJECT_SOURCE_DIR}/examples/custom_kernel.cu)
+add_custom_command(
+  OUTPUT custom_kernel.ptx
+  COMMAND ${CUDAToolkit_NVCC_EXECUTABLE} -ccbin ${CMAKE_CXX_COMPILER} -std=c++20 -ptx -arch=compute_80
+          -I${PROJECT_SOURCE_DIR}/include ${example} -o custom_kernel.ptx
+  DEPENDS ${example} ${PROJECT_SOURCE_DIR}/include/unisono/cuda_arguments.hpp VERBATIM)
+
 unisono_add_executable(unisono_cuda_tests gpu.cc backends.cc backends_test.cc conformance_test.cc
-  faults_test.cc kernels_test.cc nccl_test.cc nvshmem_test.cc results_test.cc simulator_test.cc)
+  faults_test.cc kernels_test.cc nccl_test.cc nvshmem_test.cc results_test.cc simulator_test.cc
+  custom_kernel.ptx)
 list(JOIN UNISONO_CUDA_ARCHITECTURES , architectures)
 target_compile_definitions(unisono_cuda_tests PRIVATE UNISONO_ARCHITECTURES=${architectures})
 target_compile_options(unisono_cuda_tests PRIVATE -O0)
@@ -49,7 +56,7 @@ endif()
 set(packed COMPONENT gpu-check EXCLUDE_FROM_ALL)
 install(TARGETS unisono_cuda_tests unisono_command DESTINATION . ${packed})
 install(TARGETS unisono_simulator ${doubles} LIBRARY DESTINATION simulator ${packed})
-install(FILES custom_kernel.ptx DESTINATION . ${packed})
+install(FILES ${CMAKE_CURRENT_BINARY_DIR}/custom_kernel.ptx DESTINATION . ${packed})
 install(PROGRAMS ${PROJECT_SOURCE_DIR}/scripts/lib/run-gpu-check DESTINATION . RENAME gpu-check ${packed})
 foreach(library fmt::fmt hwy::hwy)
   get_target_property(type ${library} TYPE)

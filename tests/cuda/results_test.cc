@@ -21,7 +21,7 @@ cuda::PlanOptions cramped(Choice strategy) {
   return {.strategy = strategy, .stage_bytes = 512, .max_blocks = 3};
 }
 
-cuda::CustomKernel kernel_of_0_1_0() {
+cuda::CustomKernel example_kernel() {
   std::ostringstream ptx;
   ptx << std::ifstream("custom_kernel.ptx").rdbuf();
   return {ptx.str(), "custom_rotate", {1, 32}, 64 << 10};
@@ -132,7 +132,7 @@ TEST(GpuPlan, ChoosesByItselfAtFullSize) {
 }
 
 TEST(GpuPlan, RunsACallersKernel) {
-  cuda::PlanOptions options{.kernel = kernel_of_0_1_0()};
+  cuda::PlanOptions options{.kernel = example_kernel()};
   run_planned({.plan = options}, [](const PlannedRank& own) {
     own.gpu.upload(reference::random_values(DType::f32, 301, own.gpu.rank), 0);
     own.execute(301);
@@ -170,7 +170,7 @@ TEST(GpuPlan, TakesItsCliqueFromACache) {
 }
 
 TEST(GpuPlan, ShowsItsOptionsAndCanBeSwitchedOff) {
-  const cuda::PlanOptions options{.async = true, .kernel = kernel_of_0_1_0(), .enabled = false};
+  const cuda::PlanOptions options{.async = true, .kernel = example_kernel(), .enabled = false};
   run_planned({.ranks = 2, .plan = options, .initializes = false}, [](const PlannedRank& own) {
     const cuda::PlanOptions& known = own.plan.options();
     EXPECT_TRUE(known.async && !known.multimem && !known.enabled);
@@ -235,7 +235,7 @@ TEST(GpuPlan, LaunchesOnlyWhatCanBeResident) {
       own.check({.count = 30'000});
       own.finish();
     });
-    cuda::PlanOptions options{.kernel = kernel_of_0_1_0()};
+    cuda::PlanOptions options{.kernel = example_kernel()};
     options.kernel->dimensions.blocks = 3;
     run_planned({.ranks = 2, .plan = options, .initializes = false}, [](const PlannedRank& own) {
       EXPECT_FAILS(own.plan.initialize(own.device), Code::unsupported, {0, 1}, {"room for 2"});
@@ -243,8 +243,8 @@ TEST(GpuPlan, LaunchesOnlyWhatCanBeResident) {
   });
 }
 
-// Two ranks on one device, whose round counters start just below a power of two. A caller's kernel,
-// written for 0.1.0, alternates with our kernels on the same workspaces.
+// Two ranks on one device, whose round counters start just below a power of two. A caller's kernel
+// alternates with our kernels on the same workspaces.
 TEST(GpuKernels, RunOnTheCallersWorkspaces) {
   for (const int bits : {16, 31, 32}) {
     const Child child([&] {
@@ -253,13 +253,13 @@ TEST(GpuKernels, RunOnTheCallersWorkspaces) {
       run_ranks(Placement::threads, 2, [&](int rank) {
         const Gpu gpu(rank, 2, ordinal_for(0));
         cuda::load_kernels();
-        const cuda::CustomKernel old = kernel_of_0_1_0();
+        const cuda::CustomKernel example = example_kernel();
         CUmodule module = nullptr;
         CUfunction rotate = nullptr;
-        EXPECT_CUDA(cuModuleLoadData(&module, old.ptx.c_str()));
-        EXPECT_CUDA(cuModuleGetFunction(&rotate, module, old.name.c_str()));
+        EXPECT_CUDA(cuModuleLoadData(&module, example.ptx.c_str()));
+        EXPECT_CUDA(cuModuleGetFunction(&rotate, module, example.name.c_str()));
         EXPECT_CUDA(cuFuncSetAttribute(rotate, CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES,
-                                       old.shared_bytes));
+                                       example.shared_bytes));
         cuda::Workspace start{};
         std::ranges::fill(start.rounds, (uint64_t{1} << bits) - 20);
         const auto bytes = std::as_bytes(std::span(&start, 1));
@@ -283,7 +283,7 @@ TEST(GpuKernels, RunOnTheCallersWorkspaces) {
           gpu.upload(reference::random_values(DType::f32, 200, seed + rank), 0);
           call.in = call.out = gpu.at(0, 0).data();
           void* parameter = &call;
-          EXPECT_CUDA(cuLaunchKernel(rotate, 1, 1, 1, 32, 1, 1, old.shared_bytes, gpu.stream,
+          EXPECT_CUDA(cuLaunchKernel(rotate, 1, 1, 1, 32, 1, 1, example.shared_bytes, gpu.stream,
                                      &parameter, nullptr));
           EXPECT_TRUE(gpu.download(0, 800) ==
                       reference::random_values(DType::f32, 200, seed + 1 - rank));
