@@ -9,7 +9,7 @@
 
 #include "core/errors.hpp"
 #include "cuda/platform.hpp"
-#include "shm/platform.hpp"
+#include "host/platform.hpp"
 
 namespace unisono::internal {
 namespace {

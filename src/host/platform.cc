@@ -1,5 +1,5 @@
 // Probes for shared memory and Unix sockets, and allocates page-aligned host memory.
-#include "shm/platform.hpp"
+#include "host/platform.hpp"
 
 #include <unistd.h>
 
