@@ -1,5 +1,4 @@
 // Communicator::grow and join: the store and the communicators for the steps of elastic/grow.hpp.
-#include "core/text.hpp"
 #include "elastic/grow.hpp"
 
 #include <unisono/connect.hpp>
@@ -10,6 +9,7 @@
 #include "bootstrap/launcher.hpp"
 #include "bootstrap/rendezvous.hpp"
 #include "core/scope_exit.hpp"
+#include "core/text.hpp"
 
 namespace unisono {
 namespace internal {

@@ -26,8 +26,7 @@ constexpr std::array kRegistry = {
                                  std::string_view text, std::string_view Registration::* field) {
   std::set<std::string_view> known;
   for (const Registration& backend : backends) known.insert(backend.*field);
-  throw Error(Code::invalid_argument, fmt::format("there is no {} '{}'. This build has: {}", kind,
-                                                  text, fmt::join(known, ", ")));
+  reject("there is no {} '{}'. This build has: {}", kind, text, fmt::join(known, ", "));
 }
 
 // Returns why `backend` cannot run here, or an empty string if it can.

@@ -21,7 +21,7 @@ namespace {
 class FileStore final : public Store {
  public:
   explicit FileStore(const std::filesystem::path& directory) {
-    if (directory.empty()) throw Error(Code::invalid_argument, "file store: the path is empty");
+    if (directory.empty()) reject("file store: the path is empty");
     std::error_code error;
     directory_ = std::filesystem::absolute(directory, error);
     if (error) throw os_error("file store: cannot find " + directory.string(), error.value());

@@ -9,6 +9,7 @@
 #include <unisono/store.hpp>
 
 #include "core/deadline.hpp"
+#include "core/errors.hpp"
 #include "core/text.hpp"
 #include "store/common.hpp"
 
@@ -16,19 +17,16 @@ namespace unisono {
 
 void internal::check_entry(std::string_view key, std::string_view value) {
   if (key.size() > Store::max_key_bytes) {
-    throw Error(Code::invalid_argument,
-                fmt::format("a store key of {} bytes is past the limit of 1 KiB", key.size()));
+    reject("a store key of {} bytes is past the limit of 1 KiB", key.size());
   }
   if (value.size() > Store::max_value_bytes) {
-    throw Error(Code::invalid_argument,
-                fmt::format("a store value of {} bytes is past the limit of 16 MiB", value.size()));
+    reject("a store value of {} bytes is past the limit of 16 MiB", value.size());
   }
 }
 
 internal::Credentials internal::store_credentials(std::string_view token) {
   if (token.empty() || token.size() > Store::max_key_bytes) {
-    throw Error(Code::invalid_argument,
-                fmt::format("the store's token has {} bytes, and needs 1 to 1024", token.size()));
+    reject("the store's token has {} bytes, and needs 1 to 1024", token.size());
   }
   return {keyed_digest(trim(token), "store"), digest("store")};
 }
@@ -99,7 +97,7 @@ Store::~Store() = default;
 std::shared_ptr<Store> abi3::memory_store() { return std::make_shared<MemoryStore>(); }
 
 std::shared_ptr<Store> abi3::prefixed_store(std::shared_ptr<Store> store, std::string prefix) {
-  if (!store) throw Error(Code::invalid_argument, "prefixed_store: the store is null");
+  if (!store) internal::reject("prefixed_store: the store is null");
   return std::make_shared<PrefixedStore>(std::move(store), std::move(prefix));
 }
 

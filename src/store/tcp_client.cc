@@ -123,7 +123,7 @@ class TcpStore final : public Store, public Addressed {
 
 std::shared_ptr<Store> abi3::tcp_store(std::string_view address, std::string token) {
   internal::Address parsed = internal::Address::parse(address);
-  if (parsed.port == 0) throw Error(Code::invalid_argument, "a store cannot be reached at port 0");
+  if (parsed.port == 0) internal::reject("a store cannot be reached at port 0");
   return std::make_shared<internal::TcpStore>(std::move(parsed), std::move(token));
 }
 

@@ -135,19 +135,14 @@ std::byte* Heap::locate(const char* role, ConstBuffer own, int rank, int peer) c
   const std::scoped_lock lock(mutex_);
   const Region* region = region_at(own.data());
   if (region == nullptr || !contains(region->copy_of(rank), {own.data(), 0, DType::u8})) {
-    throw Error(
-        Code::invalid_argument,
-        fmt::format("the {} is not in this rank's copy of an array from this communicator's "
-                    "allocate()",
-                    role));
+    reject("the {} is not in this rank's copy of an array from this communicator's allocate()",
+           role);
   }
   const Bytes copy = region->copy_of(rank);
   const size_t offset = number_of(own.data()) - number_of(copy.data());
   if (!contains(copy, own)) {
-    throw Error(
-        Code::invalid_argument,
-        fmt::format("the {}, {} bytes from offset {}, runs past the end of its array of {} bytes",
-                    role, own.bytes(), offset, copy.size()));
+    reject("the {}, {} bytes from offset {}, runs past the end of its array of {} bytes", role,
+           own.bytes(), offset, copy.size());
   }
   return region->copy_of(peer).data() + offset;
 }
