@@ -27,6 +27,9 @@ if(NOT UNISONO_HAS_CUDA)
   target_compile_definitions(unisono_objects PRIVATE UNISONO_WHY_NO_CUDA="${UNISONO_WHY_NO_CUDA}")
 endif()
 
+# GCC inlines less in a large batch, so a small call's speed would depend on what shares theirs.
+set_property(SOURCE shm/algo/one_shot.cc shm/algo/planned.cc shm/team.cc PROPERTY SKIP_UNITY_BUILD_INCLUSION ON)
+
 # At -O3, GCC makes a copy of each kernel for every path through it, and gains nothing.
 set_property(SOURCE reduce/kernels.cc APPEND PROPERTY COMPILE_OPTIONS $<$<CONFIG:Release>:-O2>)
 set_property(SOURCE reduce/kernels.cc PROPERTY SKIP_UNITY_BUILD_INCLUSION ON)
