@@ -9,7 +9,7 @@
 
 #include "core/errors.hpp"
 #include "cuda/platform.hpp"
-#include "shm/platform.hpp"
+#include "host/platform.hpp"
 
 namespace unisono::internal {
 namespace {
@@ -26,8 +26,7 @@ constexpr std::array kRegistry = {
                                  std::string_view text, std::string_view Registration::* field) {
   std::set<std::string_view> known;
   for (const Registration& backend : backends) known.insert(backend.*field);
-  throw Error(Code::invalid_argument, fmt::format("there is no {} '{}'. This build has: {}", kind,
-                                                  text, fmt::join(known, ", ")));
+  reject("there is no {} '{}'. This build has: {}", kind, text, fmt::join(known, ", "));
 }
 
 // Returns why `backend` cannot run here, or an empty string if it can.
@@ -60,6 +59,10 @@ const Registration& default_backend(std::span<const Registration> backends,
   }
   if (obstacles.empty()) reject_unknown(backends, "platform", platform, &Registration::platform);
   throw Error(Code::unsupported, fmt::format("{}", fmt::join(obstacles, "; ")));
+}
+
+const Registration& backend_named(std::string_view name) {
+  return name.empty() ? default_backend(registry(), "host") : find_backend(registry(), name);
 }
 
 }  // namespace unisono::internal

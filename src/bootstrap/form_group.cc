@@ -13,10 +13,10 @@
 
 #include <set>
 
-#include "bootstrap/host_backend.hpp"
 #include "core/backoff.hpp"
 #include "core/naming.hpp"
 #include "core/text.hpp"
+#include "host/host_backend.hpp"
 #include "net/descriptor_passing.hpp"
 #include "net/listener.hpp"
 #include "net/socket.hpp"
@@ -307,10 +307,8 @@ std::unique_ptr<Backend> form_group(Attempt& attempt, Bootstrap& bootstrap, cons
   try {
     return forming.run();
   } catch (...) {
-    const Error cause = current_error();
-    throw with_group_note(
-        bootstrap.give_up(cause.ranks().empty() ? blame("connect", attempt.rank, cause) : cause),
-        attempt.options, attempt.rank);
+    const Error cause = blame_unless_attributed("connect", attempt.rank, current_error());
+    throw with_group_note(bootstrap.give_up(cause), attempt.options, attempt.rank);
   }
 }
 

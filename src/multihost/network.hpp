@@ -7,7 +7,6 @@
 
 #include "multihost/algo/algorithms.hpp"
 #include "multihost/endpoint.hpp"
-#include "multihost/fault/acceptor.hpp"
 
 namespace unisono::internal {
 
@@ -30,7 +29,9 @@ class Network {
   HostMap map_of(std::span<const int> parent_ranks) const;
 
   // Runs one collective, and only one at a time. Throws a Rejection, or else the group's failure.
-  void run(const Call& call, Mailbox& mailbox) { run_across_hosts(net_, doubling_, mailbox, call); }
+  void run(const Call& call, RingMailbox& mailbox) {
+    run_across_hosts(net_, doubling_, mailbox, call);
+  }
 
   // Whether the other hosts hold all that this rank's finished calls have sent.
   bool have_sends_arrived() {
@@ -40,13 +41,10 @@ class Network {
 
   FailureDetector& detector() { return detector_; }
 
-  struct Successor {
-    Endpoint endpoint;
-    std::vector<int> parent_ranks = {};
-    std::vector<std::string> contacts = {};
-  };
-  // The election of a shrink. Throws unless this rank is among the survivors.
-  Successor elect(const GoneList& gone, const Options& options);
+  // For the election of a shrink, which has sockets of its own.
+  std::span<const std::string> contacts() const { return contacts_; }
+  const Token& key() const { return settings_.key; }
+  std::vector<Fd> take_acceptor_sockets() { return std::move(acceptor_sockets_); }
 
  private:
   Member& member_;
@@ -57,8 +55,6 @@ class Network {
   std::vector<Fd> acceptor_sockets_;
   ProgressEngine engine_;
   FailureDetector detector_;
-  // After the detector, so that it casts no vote once the witnesses have had the rank's goodbye.
-  std::optional<Acceptor> acceptor_;
   NetContext net_;
   RecursiveDoubling doubling_{net_};
 };

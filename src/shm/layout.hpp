@@ -25,7 +25,7 @@
 namespace unisono::internal {
 
 // Raise the version with any change to this file or to the set-up messages.
-inline constexpr uint32_t kProtocolVersion = 6;
+inline constexpr uint32_t kProtocolVersion = 7;
 
 // The name under which /proc shows a segment's file.
 inline constexpr const char* kSegmentLabel = "unisono-group";
@@ -67,16 +67,25 @@ struct Header {
 
 // Everything in a call that the ranks must agree on, except the counts.
 struct Signature {
+  static constexpr uint8_t kRefused = 0xff;
+
   static Signature of(const Call& call, Algorithm algorithm) {
     return {static_cast<uint8_t>(call.collective), static_cast<uint8_t>(call.dtype),
             static_cast<uint8_t>(call.op), static_cast<uint8_t>(algorithm), call.root};
   }
+  // Of a call whose arguments are invalid on this rank.
+  static Signature refusing(const Call& call) {
+    Signature signature = of(call, {});
+    signature.algorithm = kRefused;
+    return signature;
+  }
+  bool is_refusal() const { return algorithm == kRefused; }
   bool operator==(const Signature&) const = default;
 
   uint8_t collective;
   uint8_t dtype;
   uint8_t op;
-  uint8_t algorithm;  // `automatic` if the rank refuses the call
+  uint8_t algorithm;  // an Algorithm, or kRefused
   int32_t root;
 };
 
@@ -113,12 +122,6 @@ struct CallSummary {
 static_assert(sizeof(CallSummary) <= sizeof(Flag::payload));
 
 enum class Shrinking : uint32_t { not_yet, called, withdrawn };
-
-// These two functions decode a RankState::last_call.
-inline uint64_t number_of_call(uint64_t last_call) { return last_call >> 8; }
-inline std::string name_last_call(uint64_t last_call) {
-  return name_call(static_cast<Collective>(last_call & 0xff), number_of_call(last_call));
-}
 
 // The state that one rank publishes to the other ranks of its host.
 struct RankState {
