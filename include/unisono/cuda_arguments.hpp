@@ -1,5 +1,5 @@
 // The arguments of an all-reduce kernel, the library's or your own. Device code may include this
-// header. docs/gpu-kernels.md describes the protocol.
+// header. docs/runtimes.md describes the protocol.
 #pragma once
 
 #include <cstdint>

@@ -218,7 +218,7 @@ TEST(Schedule, LargeCallsWorkWhereverTheRanksAre) {
   }
 }
 
-// docs/hosts.md has these figures.
+// docs/internals.md has these figures.
 TEST(Schedule, MessagesKeepTheirSizeUpTo1024HostsOf8Ranks) {
   constexpr size_t kKiB = 1 << 10;
   constexpr size_t kBytes = 64 << 20;

@@ -39,7 +39,7 @@ sums() {
 
 sums 3 "$steps" connect connect close connect _exit
 sums 3 "$steps" init connect barrier connect finalize sum
-# Open MPI 5 may hang in this order: see docs/hosts.md.
+# Open MPI 5 may hang in this order: see docs/connecting.md.
 [[ -n ${3:-} ]] || sums 3 "$steps" load connect init barrier connect finalize sum
 expect 1 'rank 3' launch sh -c '[ $PMIX_RANK != 3 ] || exec sleep 60; UNISONO_TIMEOUT=2s exec $steps connect'
 
