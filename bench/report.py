@@ -59,9 +59,6 @@ class Result(NamedTuple):
         except ValueError:
             raise SystemExit(f"The race against {peer} printed no result, but: {text}") from None
 
-    def loses(self) -> bool:
-        return round(self.ratio, 2) < 1
-
 
 class Run:
     """The records of one run, by table."""
@@ -152,25 +149,6 @@ def sweep_table(results: list[Result]) -> str:
     return markdown_table(["", "Worst", "Best"], rows)
 
 
-def list_losses(run: Run) -> str:
-    places = {
-        HEADLINE: "",
-        "4 ranks": " on 4 ranks",
-        "8 ranks": " on 8 ranks",
-        "hosts": " across hosts",
-        "delayed hosts": " across a slow link",
-        "torch": "",
-        "jax": "",
-    }
-    losses = []
-    for table, place in places.items():
-        for row, best in against_fastest(run.results(table)).items():
-            sizes = [name_size(result.size) for result in best if result.loses()]
-            if sizes and row != "bare-loop":
-                losses.append(f"{ROW_NAMES[row]}{place}: {', '.join(sizes)}")
-    return bullets(losses or ["None."])
-
-
 def example_ratio(run: Run, name: str) -> str:
     """Our speed over Gloo's, from what a program of examples/python/ printed."""
     if name in run.missing:
@@ -209,7 +187,6 @@ def write_page(run: Run, path: Path) -> None:
         machine=markdown_table(["This run", ""], map(list, facts)),
         mpis=name_peers(run.results(HEADLINE)),
         headline=table(HEADLINE),
-        losses=list_losses(run),
         sweep=sweep_table(sweep),
         sweep_sizes=f"{name_size(sweep[0].size)} to {name_size(sweep[-1].size)}",
         four_ranks=table("4 ranks"),
