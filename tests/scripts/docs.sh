@@ -1,7 +1,10 @@
 #!/usr/bin/env bash
-# The C and C++ in the docs compiles, the README's program runs, and links lead somewhere.
+# The C and C++ in the docs compiles, the README's program runs, links lead somewhere, and the
+# names in running text exist.
 # shellcheck source=tests/scripts/common.sh
 source "$(dirname "$0")/common.sh"
+
+python3 "$source_folder/tests/scripts/check_docs.py" || fail "the docs name what does not exist"
 
 # blocks LANGUAGE FILES...: each fragment as a function of its own.
 blocks() {
@@ -25,11 +28,3 @@ done
 blocks cpp "$source_folder/README.md" | sed '1d;$d' >readme.cc
 "${CXX:-c++}" -std=c++20 -I "$source_folder/include" readme.cc -L "$build/lib" -Wl,-rpath,"$build/lib" -lunisono -o readme
 expect 0 '' "$unisono" run -n 2 ./readme
-
-for page in "$source_folder"/*.md "$source_folder"/docs/*.md; do
-  while IFS='#' read -r path heading; do
-    target=${path:+${page%/*}/$path}
-    [[ -e ${target:=$page} ]] || fail "$page links to $path"
-    [[ -z $heading ]] || grep -qixE "#+ ${heading//-/[- ]}" "$target" || fail "$page links to $path#$heading"
-  done < <(sed '/^ *\x60\{3\}/,//d' "$page" | grep -oP '\]\(\K(?!https:)[^)]+')
-done
