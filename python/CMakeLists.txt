@@ -18,3 +18,4 @@ install(TARGETS unisono DESTINATION lib)
 install(TARGETS unisono_command DESTINATION ${SKBUILD_SCRIPTS_DIR})
 # The PyTorch and JAX backends are compiled on the user's machine.
 install(DIRECTORY ${PROJECT_SOURCE_DIR}/include DESTINATION .)
+install(DIRECTORY ${PROJECT_SOURCE_DIR}/ext/ DESTINATION _ext)

@@ -9,7 +9,7 @@
 #include <optional>
 #include <vector>
 
-#include "../unisono/_native/overlap.hpp"
+#include "../../ext/overlap.hpp"
 #include "binding.hpp"
 
 namespace unisono::python {

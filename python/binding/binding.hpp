@@ -14,7 +14,7 @@
 
 #include <unisono/unisono.hpp>
 
-#include "../unisono/_native/interpreter.hpp"
+#include "../../ext/interpreter.hpp"
 #include "visit.hpp"
 
 namespace unisono::python {

@@ -8,7 +8,7 @@
 #include <optional>
 #include <thread>
 
-#include "../unisono/_native/interpreter.hpp"
+#include "../../ext/interpreter.hpp"
 
 namespace unisono::python {
 

@@ -16,7 +16,6 @@ from pathlib import Path
 
 from unisono import _core, _errors
 
-_PACKAGE = Path(__file__).parent
 _INSTALL = Path(_core.__file__).parent  # differs in an editable install
 _LONGEST_BUILD = 15 * 60
 
@@ -32,7 +31,7 @@ class Recipe:
 
     @property
     def source(self) -> Path:
-        return _PACKAGE / "_native" / self.name / "module.cc"
+        return _INSTALL / "_ext" / self.name / "module.cc"
 
     @property
     def file_name(self) -> str:

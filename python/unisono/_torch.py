@@ -1,4 +1,4 @@
-"""Builds and loads the `torch.distributed` backend. Its source is in `_native/torch`."""
+"""Builds and loads the `torch.distributed` backend. Its source is in `ext/torch`."""
 
 import atexit
 import functools

@@ -33,7 +33,7 @@ class Skipped(NamedTuple):
 
 
 class _Kind(enum.IntEnum):
-    """Must match _native/jax/module.cc.
+    """Must match ext/jax/module.cc.
 
     PASS copies its operand, GATE only waits for its operands, and BEGIN counts the run.
     """
@@ -74,7 +74,7 @@ def _array(bits: int, values: Sequence[int]) -> str:
 def _arrangement(
     devices: Sequence[int] = (), groups: Sequence[Sequence[int]] = (), pairs: Sequence[int] = ()
 ) -> str:
-    """Who takes part in a collective. See Arrangement in _native/jax/cliques.hpp."""
+    """Who takes part in a collective. See Arrangement in ext/jax/cliques.hpp."""
     return (
         f"devices = {_array(64, devices)}, pairs = {_array(64, pairs)}, "
         f"groups = {_array(64, [member for group in groups for member in group])}, "

@@ -66,7 +66,7 @@ def _find_handler(target: bytes) -> int | None:
     return None if handler is None else int(_pointer_in(handler, None))
 
 
-# Must match Hooks in _native/jax/module.cc.
+# Must match Hooks in ext/jax/module.cc.
 _HOOKS = (
     CFUNCTYPE(c_void_p, POINTER(c_int64), c_size_t, c_int, c_int64, c_void_p, c_size_t)(_renew),
     CFUNCTYPE(None, POINTER(c_int64), c_size_t, c_int64, c_char_p)(_fail),
