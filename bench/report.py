@@ -42,6 +42,7 @@ ROW_NAMES = {
     "odd-count": "An odd count",
     "in-place": "In place",
     "torch": "`dist.all_reduce`, against Gloo",
+    "torch-async": "The same with `async_op=True`, and its `wait`",
     "pipeline": "A pipeline step of `dist.send` and `dist.recv`, against Gloo",
     "jax": "`lax.psum`, against XLA in one process",
     "experts": "A step with two padded `lax.all_to_all` of 256 tokens, against XLA",

@@ -75,6 +75,40 @@ def callback_waits_for_a_later_call(rank, size):
     assert works[0].wait() and x == 2
 
 
+def callback_attached_late(rank, size):
+    """It would run before the second call on rank 0, and after it on rank 1."""
+    for has_future in (False, True):
+        group, chained = dist.new_group(), torch.ones(1)
+        if rank == 1:
+            after_file(f"attached {has_future}")
+        first = dist.barrier(group, async_op=True)
+        if has_future:
+            first.get_future()
+        second = dist.all_reduce(torch.ones(1), group=group, async_op=True)
+        if rank == 0:
+            first.get_future().then(lambda _, x=chained, g=group: dist.all_reduce(x, group=g))
+            touch(f"attached {has_future}")
+        with pytest.raises(dist.DistBackendError, match=r"rank 0 .* attached after a later one"):
+            second.wait()
+        assert chained == 1
+
+
+def callback_uses_another_group(rank, size):
+    other = dist.new_group()
+    if rank == 1:
+        after_file("issued")
+        dist.barrier()
+        after_file("failed")
+        return
+    first = dist.barrier(async_op=True)
+    chained = first.get_future().then(lambda _: dist.barrier(other))
+    dist.barrier(other, async_op=True)
+    touch("issued")
+    with pytest.raises(RuntimeError, match="on another group"):
+        chained.wait()
+    touch("failed")
+
+
 def stuck_callback(rank, size):
     group = brief_group(1)
     if rank == 1:
@@ -200,6 +234,8 @@ def bad_tensors(rank, size):
         power_sgd,
         callback_order,
         callback_waits_for_a_later_call,
+        callback_attached_late,
+        callback_uses_another_group,
         stuck_callback,
         callback_waits_for_a_later_future,
         a_queued_call_keeps_its_memory,

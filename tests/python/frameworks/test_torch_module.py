@@ -113,22 +113,32 @@ def test_a_group_from_a_store_and_a_communicator_that_outlives_it():
     on_ranks(2, from_a_store)
 
 
-def blocking_transfers(rank, size):
+def one_queue(rank, size):
+    import unisono.torch
+
     def threads():
         return {path.read_text().strip() for path in Path("/proc/self/task").glob("*/comm")}
 
-    before = threads()
+    before, comm = threads(), unisono.torch.communicator()
     for length in (1, 1 << 20):
         x = torch.full((length, 2), float(rank))
         dist.send(x[:, 0], 1) if rank == 0 else dist.recv(x[:, 1])
         assert x[-1].tolist() == [rank, 0]
-    assert threads() == before
-    (dist.irecv if rank else dist.isend)(x, 1 - rank).wait()
-    assert "unisono-mail" in threads() - before
+    for _ in range(100):
+        first, second = torch.ones(3), torch.full((3,), 10.0)
+        work = dist.all_reduce(first, async_op=True)
+        if rank == 0:
+            work.wait()
+        comm.all_reduce(second)
+        assert work.wait() and (first[0], second[0]) == (2, 20)
+    assert {name for name in threads() - before if name.startswith("unisono")} <= {
+        "unisono-calls",
+        "unisono-mail",
+    }
 
 
-def test_blocking_sends_and_receives_need_no_other_thread():
-    on_ranks(2, blocking_transfers)
+def test_the_backend_has_no_order_or_thread_of_its_own():
+    on_ranks(2, one_queue)
 
 
 def test_an_old_torch_is_refused_by_name():
