@@ -78,40 +78,48 @@ void Engine::check_transfers(std::span<const Transfer> transfers, const Executor
   });
 }
 
-// With a `source`, `transfers` must be a single receive, whose sender is written there.
-void Engine::post(std::span<const Transfer> transfers, const Executor& executor, int* source,
-                  Completion& completion) {
-  // Only the call itself can ask to be standing, and not Options::timeout.
-  const Millis timeout =
-      Access::is_standing(executor)
-          ? no_timeout
-          : std::min(Access::timeout(executor, options_), no_timeout - Millis(1));
-  if (source == nullptr) return backend_->transfers().post(transfers, timeout, completion);
-  const Transfer receive = reporting_to(transfers[0], *source);
-  backend_->transfers().post({&receive, 1}, timeout, completion);
+// Only the call itself can ask to be standing, and not Options::timeout.
+Millis Engine::timeout_of_transfers(const Executor& executor) const {
+  return Access::is_standing(executor)
+             ? no_timeout
+             : std::min(Access::timeout(executor, options_), no_timeout - Millis(1));
 }
 
 Future Engine::submit(std::span<const Transfer> transfers, const Executor& executor,
                       bool reports_source) {
-  if (Access::has_stream(executor))
-    return submit_on_stream(transfers, executor, reports_source ? transfers[0].peer() : -1);
+  const int peer = reports_source ? transfers[0].peer() : -1;
+  if (Access::has_stream(executor)) return submit_on_stream(transfers, executor, peer);
   const bool is_async = Access::is_async(executor, options_);
-  const auto start = [&] {
-    check_transfers(transfers, executor);
-    // An async receive must not spin for its message.
-    return transfers.size() == 1 && (!is_async || transfers[0].is_send()) &&
-           backend_->transfers().complete_at_once(transfers[0]);
-  };
+  const bool is_one_send = transfers.size() == 1 && transfers[0].is_send();
+  const bool is_one_receive = transfers.size() == 1 && !is_one_send;
   bool is_complete = false;
-  std::optional<Error> error = caught([&] { is_complete = start(); });
-  if (is_complete) return Access::future(nullptr, reports_source ? transfers[0].peer() : -1);
+  std::optional<Error> error = caught([&] {
+    check_transfers(transfers, executor);
+    if (!is_one_send) queue_.post_deferred();
+    // An async receive must not spin for its message.
+    is_complete = (is_one_send || (is_one_receive && !is_async)) &&
+                  backend_->transfers().complete_at_once(transfers[0]);
+  });
+  if (is_complete) return Access::future(nullptr, peer);
+
+  const Millis timeout = timeout_of_transfers(executor);
+  const auto post = [&](int& source, Completion& completion) {
+    queue_.post_deferred();
+    if (!reports_source) return backend_->transfers().post(transfers, timeout, completion);
+    const Transfer receive = reporting_to(transfers[0], source);
+    backend_->transfers().post({&receive, 1}, timeout, completion);
+  };
   if (is_async) {
     Request& request = queue_.make(Request::Kind::transfers, name_batch(transfers));
     Future future = Access::future(&request);
-    queue_.watch_transfers(request, std::ranges::none_of(transfers, &Transfer::is_send),
-                           Access::is_standing(executor));
-    if (!error)
-      error = caught([&] { post(transfers, executor, reports_source ? &request.source : nullptr, request); });
+    request.only_receives = std::ranges::none_of(transfers, &Transfer::is_send);
+    request.is_standing = Access::is_standing(executor);
+    request.call.timeout = timeout;
+    request.receive.reset();
+    if (is_one_receive && !error)
+      request.receive = reports_source ? reporting_to(transfers[0], request.source) : transfers[0];
+    if (queue_.watch_transfers(request)) return future;
+    if (!error) error = caught([&] { post(request.source, request); });
     if (error) request.complete(std::move(error));
     return future;
   }
@@ -119,7 +127,7 @@ Future Engine::submit(std::span<const Transfer> transfers, const Executor& execu
   if (error) throw Error(*error);
   int source = -1;
   BlockingTransfers blocking;
-  post(transfers, executor, reports_source ? &source : nullptr, blocking);
+  post(source, blocking);
   backend_->transfers().progress([&] { return blocking.done(); }, [] {});
   if (blocking.error()) throw Error(*blocking.error());
   return Access::future(nullptr, source);

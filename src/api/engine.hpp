@@ -84,8 +84,7 @@ class Engine {
   Future enqueue(std::string_view name, const Executor& executor, int source,
                  FunctionRef<void(Streams*, Streams::Done)> body);
 
-  void post(std::span<const Transfer> transfers, const Executor& executor, int* source,
-            Completion& completion);
+  Millis timeout_of_transfers(const Executor& executor) const;
   void check_transfers(std::span<const Transfer> transfers, const Executor& executor);
 
   ForkGuard guard_;

@@ -1,8 +1,8 @@
 // A thread that does the work that nobody else attends to.
 //
 // To wake a thread costs more than a small call, and takes the core from a caller who may be about
-// to wait. So while work keeps coming, the helper only looks now and then. Once a look finds that
-// nothing has come since the last, it sleeps until it is told.
+// to wait. So the helper sleeps on a timer, which the caller puts off for as long as it does the
+// work itself. tests/models/handover.pml models this.
 #pragma once
 
 #include <atomic>
@@ -10,42 +10,42 @@
 #include <mutex>
 #include <thread>
 
-#include "core/doorbell.hpp"
+#include "os/handles.hpp"
 
 namespace unisono::internal {
 
 // Thread-safe.
 class Helper {
  public:
-  Helper() = default;
-  Helper(const Helper&) = delete;
-  Helper& operator=(const Helper&) = delete;
-
   bool has_started() const { return has_started_; }
-  // `work` returns whether it found any. It must keep the Helper alive.
-  void start(const char* name, std::function<bool()> work);
+  // `work` runs at each look. It must keep the Helper alive.
+  void start(const char* name, std::function<void()> work);
   // Waits for the thread to end, unless that is the caller.
   void stop();
 
   // Makes the helper look for work within 200 µs.
-  void tell() {
-    ++told_;
-    bell_.ring();
-  }
+  void tell();
+  // The same, for a caller who knows that no earlier work is left, so that a look can be put off.
+  void tell_afresh();
   // Makes it look now.
   void hurry();
+  // Calls off a look that is likely to interrupt the caller, who must tell() of what it leaves.
+  void excuse();
 
  private:
-  void serve(const std::function<bool()>& work);
-  void nap(std::chrono::microseconds length);
+  using Nanos = int64_t;
 
-  std::atomic<uint64_t> told_{0};
-  Doorbell bell_;
-  Doorbell alarm_;  // ends a nap
-  std::atomic<bool> is_hurried_{false};
+  void set_timer(Nanos due);
+
+  std::atomic<Nanos> due_{0};  // 0 unless a look is sure to come
+  // Relaxed, all three: they only tune when a look is put off.
+  std::atomic<Nanos> last_reading_{0};
+  std::atomic<Nanos> pace_{0};  // the time from one tell_afresh() to the next
+  std::atomic<int> since_reading_{0};
   std::atomic<bool> is_stopping_{false};
   std::atomic<bool> has_started_{false};
-  std::mutex start_mutex_;
+  std::mutex mutex_;
+  Fd timer_;
   std::thread thread_;
 };
 

@@ -36,10 +36,10 @@ Request& Queue::make(Request::Kind kind, std::string_view name) {
   using enum Request::Kind;
   if (kind == stream) has_used_streams_ = true;
   if (kind < transfers && !calls_.has_started())
-    calls_.start("unisono-calls", [self = self_] { return self->help_with_calls(); });
+    calls_.start("unisono-calls", [self = self_] { self->help_with_calls(); });
   if (kind == transfers && !transfers_.has_started()) {
     watch_exit();
-    transfers_.start("unisono-mail", [self = self_] { return self->help_with_transfers(); });
+    transfers_.start("unisono-mail", [self = self_] { self->help_with_transfers(); });
   }
 
   const std::scoped_lock lock(mutex_);
@@ -96,16 +96,16 @@ void Queue::retire(Request& request, Lock lock) {
 
 void Queue::push(Request& request) {
   if (is_in_task()) return complete(request, execute(request));
-  {
-    const std::scoped_lock lock(mutex_);
-    request.ticket = issued_++;
-    request.is_listed = true;
-    request.next = nullptr;
-    // Release: pairs with the load in run_next().
-    if (first_ == nullptr) unstarted_ticket_.store(request.ticket, std::memory_order_release);
-    last_ = (first_ == nullptr ? first_ : last_->next) = &request;
-  }
-  calls_.tell();
+  Lock lock(mutex_);
+  request.ticket = issued_++;
+  request.is_listed = true;
+  request.next = nullptr;
+  const bool is_first = first_ == nullptr;
+  last_ = (is_first ? first_ : last_->next) = &request;
+  // Release: pairs with the load in run_next().
+  if (is_first) unstarted_ticket_.store(request.ticket, std::memory_order_release);
+  lock.unlock();
+  is_first ? calls_.tell_afresh() : calls_.tell();
 }
 
 // Runs the first request, if its turn has come. Of the threads that try, one wins.
@@ -115,6 +115,7 @@ bool Queue::run_next() {
     return false;
   // Only the holder of the turn replaces `first_` while it is set, or touches `has_started`.
   Request& request = *first_;
+  calls_.excuse();
   const bool has_run_ahead = std::exchange(request.has_started, true);
   std::optional<Error> error = has_run_ahead ? std::nullopt : execute(request);
 
@@ -166,8 +167,9 @@ void Queue::announce_turn() {
   calls_.tell();
 }
 
-bool Queue::help_with_calls() {
-  if (unstarted_ticket_ != finished_) return false;
+// Both helpers look under the lock. So whoever brings work after a look sees that it is over.
+void Queue::help_with_calls() {
+  if (const std::scoped_lock lock(mutex_); unstarted_ticket_ != finished_) return;
   const auto show = [&](bool is_on_helper) {
     with_backend([&](Backend& backend) {
       if (Activity* activity = backend.health().activity()) activity->is_on_helper = is_on_helper;
@@ -176,28 +178,47 @@ bool Queue::help_with_calls() {
   show(true);
   while (run_next()) continue;
   show(false);
-  return true;
 }
 
 // ---- Transfers.
 
-void Queue::watch_transfers(Request& request, bool only_receives, bool is_standing) {
-  {
-    const std::scoped_lock lock(mutex_);
-    request.only_receives = only_receives;
-    request.is_standing = is_standing;
-    unfinished_transfers_.add(1);
-    unfinished_receives_.add(only_receives ? 1 : 0);
-  }
-  transfers_.tell();
+bool Queue::watch_transfers(Request& request) {
+  Lock lock(mutex_);
+  const bool is_first = unfinished_transfers_.get() == 0;
+  const bool defers = is_first && request.receive && deferred_ == nullptr;
+  // Release: pairs with the loads in post_deferred().
+  if (defers) deferred_.store(&request, std::memory_order_release);
+  unfinished_transfers_.add(1);
+  unfinished_receives_.add(request.only_receives ? 1 : 0);
+  lock.unlock();
+  is_first ? transfers_.tell_afresh() : transfers_.tell();
+  return defers;
 }
 
-bool Queue::help_with_transfers() {
-  const auto is_attended = [&] { return unfinished_transfers_.get() == 0 || drivers_ != 0; };
-  if (is_attended()) return false;
+void Queue::post_deferred(const Request* awaited) {
+  const std::scoped_lock lock(deferred_mutex_);
+  Request* const request = deferred_;
+  if (request == nullptr) return;
+  Transfers& transfers = runner_->backend().transfers();
+  const Transfer receive = request->receive.value();
+  bool is_done = false;
+  std::optional<Error> error = caught([&] {
+    is_done = request == awaited && transfers.complete_at_once(receive);
+    if (!is_done) transfers.post({&receive, 1}, request->call.timeout, *request);
+  });
+  // Release: whoever sees this posts after the receive.
+  deferred_.store(nullptr, std::memory_order_release);
+  if (is_done || error) complete(*request, std::move(error));
+}
+
+void Queue::help_with_transfers() {
+  if (const std::scoped_lock lock(mutex_); unfinished_transfers_.get() == 0) return;
   WaitTimer::is_background = true;
+  const auto is_attended = [&] {
+    post_deferred();
+    return unfinished_transfers_.get() == 0 || drivers_ != 0;
+  };
   with_backend([&](Backend& backend) { backend.transfers().progress(is_attended, [] {}); });
-  return true;
 }
 
 // ---- Completing them.

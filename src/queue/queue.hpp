@@ -58,8 +58,13 @@ class Queue {
   Request& make(Request::Kind kind, std::string_view name);
   // Within a task, this runs the request at once.
   void push(Request& request);
-  // For a request whose transfers are about to be posted.
-  void watch_transfers(Request& request, bool only_receives, bool is_standing);
+  // For a request whose transfers are about to be posted. If it has a `receive` and nothing else is
+  // pending, this returns true and defers that, so that its waiter may take a small message directly.
+  bool watch_transfers(Request& request);
+  // Must come before any transfer that could overtake that receive.
+  void post_deferred() {
+    if (deferred_ != nullptr) post_deferred(nullptr);
+  }
   void complete(Request& request, std::optional<Error> error);
 
   // These implement Future.
@@ -99,8 +104,9 @@ class Queue {
   void finish(Request& request, std::optional<Error> error, Lock lock);
   void retire(Request& request, Lock lock);
 
-  bool help_with_calls();
-  bool help_with_transfers();
+  void help_with_calls();
+  void help_with_transfers();
+  void post_deferred(const Request* awaited);
   void drive_transfers(Request& request, Millis timeout);
   void watch(Request& request, Millis timeout);
   void check_wait(SupervisedWait& wait, Request& request);
@@ -131,6 +137,9 @@ class Queue {
   std::vector<std::unique_ptr<Request>> spare_;
   size_t requests_in_use_ = 0;
   std::atomic<bool> is_closed_{false};
+
+  std::mutex deferred_mutex_;
+  std::atomic<Request*> deferred_{nullptr};  // cleared only once it has been posted
 
   Counter unfinished_{};  // these three are written under the lock
   Counter unfinished_transfers_{};

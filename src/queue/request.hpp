@@ -44,6 +44,7 @@ struct Request final : Completion {
   std::shared_ptr<const CustomOp> custom;
   std::optional<Error> refusal;
   std::function<void()> task;
+  std::optional<Transfer> receive;  // if that is all, with its time-out in `call`
   bool only_receives = false;
   // Transfers with no time-out give no warning of their own, and may be left over at the end.
   bool is_standing = false;

@@ -74,7 +74,10 @@ void Queue::check_wait(SupervisedWait& wait, Request& request) {
 }
 
 void Queue::drive_transfers(Request& request, Millis timeout) {
+  if (deferred_ != nullptr) with_backend([&](Backend& /*open*/) { post_deferred(&request); });
+  if (request.is_done) return;
   ++drivers_;
+  transfers_.excuse();
   const ScopeExit afterwards([&] {
     if (--drivers_ == 0 && unfinished_transfers_.get() != 0) transfers_.tell();
   });
@@ -129,6 +132,7 @@ void Queue::await_requests() {
   // A task may destroy its own communicator.
   const auto others = [&] { return unfinished_.get() - (is_in_task() ? task_depth_ : 0); };
   Backend& backend = runner_->backend();
+  post_deferred();
   Deadline only_receives(kAnnounceAfter);
   for (Backoff backoff; others() != 0;) {
     if (is_in_task() ? run_ahead() : run_next()) continue;

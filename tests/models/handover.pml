@@ -2,7 +2,7 @@
  * anybody waits for it. Two callers make blocking and async calls. The model has no time-out, which
  * would hide a lost wake-up. doorbell.pml covers the sleeps themselves.
  *
- * Key steps: CLAIM TELL ANNOUNCE */
+ * Key steps: CLAIM TELL ANNOUNCE CLEAR_FIRST */
 #define CALLERS 2
 #define ALL 3 /* calls: one by the first caller, and two by the second */
 #define NONE 255
@@ -10,7 +10,8 @@
 byte issued, finished;
 byte unstarted = NONE; /* the ticket of the first listed request, until it is claimed */
 bool listed[ALL];
-byte told;
+bool due; /* the helper's timer is set, or has just run out */
+bool timer;
 byte ran;
 
 inline first_listed(ticket) {
@@ -22,6 +23,13 @@ inline first_listed(ticket) {
   ticket = (ticket == ALL -> NONE : ticket)
 }
 
+inline tell() {
+  if
+  :: !due -> atomic { due = true; timer = true }
+  :: else
+  fi
+}
+
 inline run_call(ticket) {
   atomic { assert(ran == ticket); ran++ }
 }
@@ -30,7 +38,7 @@ inline pass_turn(ticket) {
   finished = ticket + 1;
 #ifndef NO_ANNOUNCE
   if
-  :: issued != ticket + 1 -> told++
+  :: issued != ticket + 1 -> tell()
   :: else
   fi
 #endif
@@ -52,6 +60,10 @@ inline run_next() {
   fi;
   if
   :: won ->
+    if
+    :: atomic { due = false; timer = false } /* excuse() */
+    :: skip
+    fi;
     run_call(next);
     d_step { listed[next] = false; first_listed(unstarted); skip }
     pass_turn(next)
@@ -83,7 +95,7 @@ active [CALLERS] proctype caller() {
         listed[own] = true; next = 0
       }
 #ifndef NO_TELL
-      told++;
+      tell();
 #endif
       if
       :: work_until(!listed[own])
@@ -94,19 +106,21 @@ active [CALLERS] proctype caller() {
 }
 
 active proctype helper() {
-  byte seen, before, next;
+  byte next;
   bool won;
+end:
   do
-  :: before = seen; seen = told;
+  :: atomic { timer -> timer = false }
+#ifndef NO_CLEAR_FIRST
+    due = false;
+#endif
     do
     :: unstarted == finished -> run_next()
     :: else -> break
     od;
-    if
-    :: seen != before /* a nap */
-    :: else ->
-end:  told != seen
-    fi
+#ifdef NO_CLEAR_FIRST
+    due = false
+#endif
   od
 }
 

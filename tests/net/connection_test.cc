@@ -89,7 +89,7 @@ TEST(Connection, CarriesAnyAmountInPlainOrEncrypted) {
   for (const std::string setting : {"", " ON\n"}) {
     Child([&] {
       setenv("UNISONO_ENCRYPT", setting.c_str(), 1);
-      Host host;
+      Host host({kRight.key, kRight.purpose});
       const auto serve = [&] { host.serve(); };
       FrameStream stream = dial({{host.address}, kRight}, serve);
       EXPECT_EQ(stream.connection().is_encrypted(), !setting.empty());
