@@ -44,10 +44,9 @@ struct Work {
 
 // `skewed` is an all-to-all as in a mixture of experts: the last rank sends nothing, and each of
 // the others sends over half of its input to the next rank. `async` is an all-reduce that is waited
-// for at once, `overlap` one whose caller sleeps first, and `own_op` one whose sum is a plain loop of
-// the user's. `halo` starts a receive and a send and waits for both, and `group` is the same in one
-// call. Data is always fresh: each
-// call's output is read, and its input rewritten.
+// for at once, `overlap` one whose caller sleeps first, and `own_op` one whose sum is a plain loop
+// of the user's. `halo` starts a receive and a send and waits for both, and `group` is the same in
+// one call. Data is always fresh: each call's output is read, and its input rewritten.
 class Lane {
  public:
   Lane(unisono::Communicator& comm, const Work& work) : comm_(comm), work_(work) {
@@ -97,7 +96,8 @@ class Lane {
           return receive.wait(), send.wait(), unisono::Future();
         }
         case Collective::group:
-          return comm_.group({unisono::Transfer::recv(out_, partner()), unisono::Transfer::send(in_, partner())});
+          return comm_.group(
+              {unisono::Transfer::recv(out_, partner()), unisono::Transfer::send(in_, partner())});
         default:
           return comm_.broadcast(broadcast_buffer(), root_);
       }
@@ -154,7 +154,9 @@ class Lane {
   template <class Call>
   double burst(const Call& call) {
     constexpr size_t kBytesInBurst = 32 << 20;
-    const size_t most_calls = work_.has_slow_link || is(Collective::overlap) ? 10 : comm_.size() > 2 ? 200 : 2000;
+    const size_t most_calls = work_.has_slow_link || is(Collective::overlap) ? 10
+                              : comm_.size() > 2                             ? 200
+                                                                             : 2000;
     const size_t calls =
         work_.quick ? 2 : std::clamp<size_t>(kBytesInBurst / work_.bytes, 2, most_calls);
     for_samples([&](size_t i) { write(out_, i, work_.in_place ? input(comm_.rank(), i) : -1); });
@@ -218,7 +220,8 @@ class Lane {
   void do_other_work() const {
     constexpr size_t kBytesPerMicrosecond = 2500;
     if (is(Collective::overlap))
-      std::this_thread::sleep_for(std::chrono::microseconds(300 + (work_.bytes / kBytesPerMicrosecond)));
+      std::this_thread::sleep_for(
+          std::chrono::microseconds(300 + (work_.bytes / kBytesPerMicrosecond)));
   }
 
   size_t skewed_count(int from, int to) const {
@@ -263,7 +266,8 @@ class Lane {
   static float input(int rank, size_t index) { return static_cast<float>(rank + (index % 13)); }
 
   float expected(size_t index) const {
-    if (is(Collective::ping_pong) || is(Collective::halo) || is(Collective::group)) return input(partner(), index);
+    if (is(Collective::ping_pong) || is(Collective::halo) || is(Collective::group))
+      return input(partner(), index);
     if (is(Collective::skewed)) {
       int sender = 0;
       while (index >= skewed_count(sender, comm_.rank()))

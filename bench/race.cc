@@ -84,7 +84,7 @@ std::pair<Burst, Burst> contest_for(const std::string& row, Communicator& world,
       {"all-to-all", Collective::all_to_all}, {"skewed", Collective::skewed},
       {"broadcast", Collective::broadcast},   {"ping-pong", Collective::ping_pong},
       {"own-op", Collective::own_op},         {"async", Collective::async},
- {"overlap", Collective::overlap}, {"halo", Collective::halo}};
+      {"overlap", Collective::overlap},       {"halo", Collective::halo}};
   if (collectives.contains(row)) work.collective = collectives.at(row);
   if (row == "skewed-or-even") work.collective = Collective::all_to_all;
   if (row == "halo-or-group") work.collective = Collective::group;

@@ -129,13 +129,13 @@ class Group {
     if (const auto comm = communicator()) comm->abort(cause);
   }
 
-  // Whether this thread may run the queued collectives. Not if that would run their callbacks, which
-  // may be waiting for it.
+  // Whether this thread may run the queued collectives. Not if that would run their callbacks,
+  // which may be waiting for it.
   bool may_run_here() const { return awaiting_callbacks == 0 || Context::current().turn == this; }
   bool is_held_by_callback() const { return in_callbacks != 0 && running == 0; }
 
   std::atomic<std::chrono::milliseconds> timeout;
-  std::atomic<int> queued{0};  // collectives, until their callbacks have returned
+  std::atomic<int> queued{0};              // collectives, until their callbacks have returned
   std::atomic<int> awaiting_callbacks{0};  // those of them that have a torch Future
   std::atomic<int> in_callbacks{0};
   std::atomic<int> running{0};
@@ -144,7 +144,7 @@ class Group {
   std::atomic<uint64_t> last_issued{0};  // see Context::number
   std::atomic<int> pending_sends{0};
   std::atomic<int> pending_receives{0};
-  WorkList pending;  // collectives
+  WorkList pending;    // collectives
   WorkList unwatched;  // transfers that complete only once somebody asks
 
  private:

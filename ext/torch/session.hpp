@@ -149,12 +149,16 @@ class Session {
     std::shared_ptr<Communicator> comm = usable_communicator();
     auto work = make_work(request, inputs, std::move(outputs));
     const Context& context = Context::current();
-    context.in_callback ? check_place_of_callback(context) : void(group_->last_issued = ++issued_in_process());
+    context.in_callback ? check_place_of_callback(context)
+                        : void(group_->last_issued = ++issued_in_process());
     // A collective in a callback always blocks. If it were queued, a callback that waited for it
     // would wait for itself.
-    if (request.is_async && !context.in_callback) return enqueue(comm, request, inputs, work, std::move(body)), work;
+    if (request.is_async && !context.in_callback)
+      return enqueue(comm, request, inputs, work, std::move(body)), work;
     if (const python::WithoutGil released; group_->may_run_here()) {
-      const auto run = [&] { execute(*group_, *comm, request, inputs, work->outputs(), *work, body); };
+      const auto run = [&] {
+        execute(*group_, *comm, request, inputs, work->outputs(), *work, body);
+      };
       comm->submit(std::cref(run));
     } else {
       enqueue(comm, request, inputs, work, std::move(body));
@@ -205,7 +209,8 @@ class Session {
       if (waited >= grace || only_transfers > group_->timeout.load() ||
           python::Signals::poll_ctrl_c() || in_callbacks > group_->timeout.load()) {
         comm->abort();
-        Work::fail_unstarted(*group_, {Code::aborted, c10::str("rank ", rank_.load(), " called abort()"), {rank_}});
+        Work::fail_unstarted(
+            *group_, {Code::aborted, c10::str("rank ", rank_.load(), " called abort()"), {rank_}});
         if (++since_abort > kTimeForCallbacks) break;
       }
       std::this_thread::sleep_for(1ms);
@@ -231,21 +236,24 @@ class Session {
   // Fails the group if the place of a callback's collective in its order depends on timing.
   void check_place_of_callback(const Context& context) const {
     const bool is_own = context.turn == group_.get();
-    if (context.turn == nullptr || (is_own ? !context.is_late : context.number > group_->last_issued)) return;
-    group_->abort({Code::mismatch,
-                   c10::str("a callback on rank ", rank_.load(), " makes a collective, but ",
-                            is_own ? "was attached after a later one. Attach it before the next call"
-                                   : "on another group, which has been given later ones. Wait for the "
-                                     "callback before you use that group again",
-                            ", or the ranks' orders may differ"),
-                   {rank_}});
+    if (context.turn == nullptr ||
+        (is_own ? !context.is_late : context.number > group_->last_issued))
+      return;
+    group_->abort(
+        {Code::mismatch,
+         c10::str("a callback on rank ", rank_.load(), " makes a collective, but ",
+                  is_own ? "was attached after a later one. Attach it before the next call"
+                         : "on another group, which has been given later ones. Wait for the "
+                           "callback before you use that group again",
+                  ", or the ranks' orders may differ"),
+         {rank_}});
   }
 
   // A collective keeps its turn until its callbacks have returned, and their collectives run within
   // that turn. So they have the same place on all ranks, whatever the main thread issues meanwhile.
   template <class Body>
-  void enqueue(const std::shared_ptr<Communicator>& comm, const Request& request, const Tensors& inputs,
-               const c10::intrusive_ptr<Work>& work, Body body) {
+  void enqueue(const std::shared_ptr<Communicator>& comm, const Request& request,
+               const Tensors& inputs, const c10::intrusive_ptr<Work>& work, Body body) {
     auto run = [comm, request, work, body = std::move(body), in = as_they_are(inputs),
                 out = as_they_are(work->outputs())](Group& group) {
       if (work->start()) execute(group, *comm, request, in, out, *work, body);
@@ -256,9 +264,11 @@ class Session {
     }
     group_->pending.add(work);
     ++group_->queued;
-    auto task = [group = group_, run = std::optional(std::move(run)), number = group_->last_issued.load()]() mutable {
+    auto task = [group = group_, run = std::optional(std::move(run)),
+                 number = group_->last_issued.load()]() mutable {
       const ContextScope context;
-      Context::current() = {.turn = group.get(), .number = number, .is_waiting = context->is_waiting};
+      Context::current() = {
+          .turn = group.get(), .number = number, .is_waiting = context->is_waiting};
       run.value()(*group);
       // Before a drain can end, because freeing its tensors may need the interpreter.
       run.reset();

@@ -23,7 +23,8 @@ inline void lend_threads(int count, const std::function<void(int)>& task) {
   std::vector<int> tasks(count);
   std::iota(tasks.begin(), tasks.end(), 0);
   const Context& context = Context::current();
-  if (context.in_callback || (context.turn != nullptr && !context.is_waiting)) return void(std::ranges::for_each(tasks, std::cref(task)));
+  if (context.in_callback || (context.turn != nullptr && !context.is_waiting))
+    return void(std::ranges::for_each(tasks, std::cref(task)));
   const at::Tensor numbers = at::from_blob(tasks.data(), {count}, at::kInt);
   at::TensorIteratorConfig().add_const_input(numbers).build().for_each(
       [&](char** data, const int64_t* strides, int64_t length) {

@@ -67,7 +67,8 @@ class Work final : public c10d::Work {
     });
   }
 
-  // After an abort: ends the calls that are queued behind a callback, which may be waiting for them.
+  // After an abort: ends the calls that are queued behind a callback, which may be waiting for
+  // them.
   static void fail_unstarted(Group& group, const Error& cause) {
     while (const auto work = group.pending.take()) {
       if (of(work).start()) of(work).complete(to_torch(cause));
@@ -192,7 +193,8 @@ class Work final : public c10d::Work {
     constexpr std::chrono::microseconds kYieldFor{200};
     if (has_ended()) return;
     // A callback that waits for a later collective must run it, since the callback has the turn.
-    if (Context::current().turn == group_.get() || (timeout == kNoTimeout && group_->may_run_here())) {
+    if (Context::current().turn == group_.get() ||
+        (timeout == kNoTimeout && group_->may_run_here())) {
       const ContextScope context;
       context->is_waiting = true;
       return collective_.wait();
@@ -214,9 +216,10 @@ class Work final : public c10d::Work {
       if (python::Signals::poll_ctrl_c()) {
         give_up({Code::aborted, own + " was interrupted", {rank_}});
       } else if (idle > group_->timeout.load() && group_->timed_waits == 0) {
-        give_up({Code::timeout,
-                 own + " is stuck in a callback of an earlier collective, for longer than the time-out",
-                 {rank_}});
+        give_up(
+            {Code::timeout,
+             own + " is stuck in a callback of an earlier collective, for longer than the time-out",
+             {rank_}});
       }
     }
   }

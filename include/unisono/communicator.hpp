@@ -184,8 +184,8 @@ class UNISONO_API Communicator {
   /// usable. The method is for wrappers that check arguments of their own.
   Future refuse(const Error& cause, const Executor& executor = {});
 
-  /// Runs `task` in the order of collectives. The collectives that it makes on this communicator run
-  /// at once, with none between them, and block even if they are async. If it waits for a later
+  /// Runs `task` in the order of collectives. The collectives that it makes on this communicator
+  /// run at once, with none between them, and block even if they are async. If it waits for a later
   /// call, that runs at once too. What it throws is the call's error. The method is for wrappers
   /// whose one operation takes several steps, such as packing, reducing and unpacking.
   Future submit(std::function<void()> task, const Executor& executor = {});

@@ -58,7 +58,8 @@ class Executor {
 };
 
 /// With this executor a call returns at once, and reports through its Future. It runs on the thread
-/// that waits for it, or else on one of the library's. The call's buffers must stay alive and untouched until the Future is ready.
+/// that waits for it, or else on one of the library's. The call's buffers must stay alive and
+/// untouched until the Future is ready.
 inline constexpr Executor async{internal::AsyncTag{}};
 
 /// With this executor a call is enqueued on `stream`, a cudaStream_t or CUstream of the rank's

@@ -37,10 +37,12 @@ Future Engine::submit(Call& call, const Executor& executor, const Lists& lists) 
   std::shared_ptr<const CustomOp> custom = find_custom_op(call.op);
   call.custom = custom.get();
   if (Access::has_stream(executor)) return submit_on_stream(call, executor, lists);
-  if (!Access::is_async(executor, options_)) return in_turn([&] { runner_.run(call, lists); }), Future();
+  if (!Access::is_async(executor, options_))
+    return in_turn([&] { runner_.run(call, lists); }), Future();
 
   const bool has_plan = lists.in == nullptr && lists.out == nullptr && call.label.empty() &&
-                        !custom && call.refusal == nullptr && call.collective != Collective::permute;
+                        !custom && call.refusal == nullptr &&
+                        call.collective != Collective::permute;
   Request& request =
       queue_.make(has_plan ? Request::Kind::planned : Request::Kind::collective, call.shape().name);
   if (has_plan) {
@@ -56,7 +58,8 @@ Future Engine::submit(Call& call, const Executor& executor, const Lists& lists) 
 Future Engine::submit(std::function<void()> task, const Executor& executor) {
   if (!task) reject("submit: the task is empty");
   if (Access::has_stream(executor)) reject("submit: a task runs on the host, and takes no stream");
-  if (!Access::is_async(executor, options_)) return in_turn([&] { queue_.run_task(task); }), Future();
+  if (!Access::is_async(executor, options_))
+    return in_turn([&] { queue_.run_task(task); }), Future();
   Request& request = queue_.make(Request::Kind::task, "task");
   request.task = std::move(task);
   queue_.push(request);
@@ -139,7 +142,8 @@ Future Engine::enqueue(std::string_view name, const Executor& executor, int sour
   request.source = source;
   Future future = Access::future(&request);
   auto error = caught([&] {
-    body(backend_->streams(), [&request](std::optional<Error> result) { request.complete(std::move(result)); });
+    body(backend_->streams(),
+         [&request](std::optional<Error> result) { request.complete(std::move(result)); });
   });
   if (!error) return future;
   const bool throws = !Access::is_async(executor, options_);

@@ -22,7 +22,9 @@ void Future::let_go() const noexcept {
     internal::caught([&] { request_->queue.drop(*request_); });
 }
 
-bool Future::ready() const { return request_ == nullptr || queue_of(*request_).is_ready(*request_); }
+bool Future::ready() const {
+  return request_ == nullptr || queue_of(*request_).is_ready(*request_);
+}
 
 void Future::wait() const { wait_for(no_timeout); }
 

@@ -1,8 +1,8 @@
-// When a Helper looks for work. In a virtual machine, setting its timer took 5 µs, and a look 22.
+// When a Helper looks for work. In a virtual machine, setting its timer took 6 µs, and a look 22.
 #include "queue/helper.hpp"
 
+#include <poll.h>
 #include <sys/timerfd.h>
-#include <unistd.h>
 
 #include "core/errors.hpp"
 #include "os/process.hpp"
@@ -10,7 +10,7 @@
 namespace unisono::internal {
 namespace {
 
-constexpr int64_t kNanosUntilLook = 160'000;
+constexpr int64_t kNanosUntilLook = 170'000;
 
 int64_t monotonic_nanos() {
   return std::chrono::nanoseconds(std::chrono::steady_clock::now().time_since_epoch()).count();
@@ -21,12 +21,15 @@ int64_t monotonic_nanos() {
 void Helper::start(const char* name, std::function<void()> work) {
   const std::scoped_lock lock(mutex_);
   if (has_started_) return;
-  timer_ = Fd(timerfd_create(CLOCK_MONOTONIC, TFD_CLOEXEC));
-  if (!timer_) throw os_error("cannot create a timer for async calls");
+  for (Fd& timer : timers_) {
+    timer = Fd(timerfd_create(CLOCK_MONOTONIC, TFD_CLOEXEC));
+    if (!timer) throw os_error("cannot create a timer for async calls");
+  }
   thread_ = start_thread(name, [this, work = std::move(work)] {
-    for (uint64_t expiries = 0; !is_stopping_;) {
-      std::ignore = read(timer_.get(), &expiries, sizeof(expiries));
-      if (const std::scoped_lock held(mutex_); !is_stopping_) due_ = 0;
+    std::array<pollfd, 2> watched{{{timers_[0].get(), POLLIN, 0}, {timers_[1].get(), POLLIN, 0}}};
+    while (!is_stopping_) {
+      poll(watched.data(), watched.size(), -1);
+      set_timer(0);
       work();
     }
   });
@@ -43,10 +46,15 @@ void Helper::stop() {
 void Helper::set_timer(Nanos due) {
   constexpr Nanos kSecond = 1'000'000'000;
   const std::scoped_lock lock(mutex_);
-  if (!timer_) return;
-  due_ = is_stopping_ ? 1 : due;
-  const itimerspec setting{{}, {due_ / kSecond, due_ % kSecond}};
-  timerfd_settime(timer_.get(), TFD_TIMER_ABSTIME, &setting, nullptr);
+  if (!has_started_) return;
+  const auto set = [&](const Fd& timer, Nanos when) {
+    const itimerspec setting{{}, {when / kSecond, when % kSecond}};
+    timerfd_settime(timer.get(), TFD_TIMER_ABSTIME, &setting, nullptr);
+  };
+  if (is_stopping_) due = 1;
+  const Fd& old = timers_.at(std::exchange(current_, 1 - current_));
+  if (due != 0) set(timers_.at(current_), due);
+  if (due_.exchange(due) != 0) set(old, 0);
 }
 
 void Helper::tell() {
@@ -57,16 +65,20 @@ void Helper::tell_afresh() {
   // To read the clock would take a fifth of the smallest calls' time.
   constexpr Nanos kBetweenReadings = 4000;
   constexpr int kMostBetweenReadings = 16;
-  constexpr Nanos kLeastMargin = 20'000;
+  constexpr Nanos kLeastMargin = 16'000;
+  // Ranks that put off their looks at the same moments hold each other up only once.
+  constexpr Nanos kGrid = 140'000;
   constexpr auto kRelaxed = std::memory_order_relaxed;
   const int count = since_reading_.load(kRelaxed) + 1;
-  const bool is_soon = count < kMostBetweenReadings && count * pace_.load(kRelaxed) < kBetweenReadings;
+  const bool is_soon =
+      count < kMostBetweenReadings && count * pace_.load(kRelaxed) < kBetweenReadings;
   since_reading_.store(is_soon ? count : 0, kRelaxed);
   if (is_soon) return tell();
   const Nanos now = monotonic_nanos();
   const Nanos pace = (now - last_reading_.exchange(now, kRelaxed)) / count;
   pace_.store(pace, kRelaxed);
-  if (due_ - now < kLeastMargin + (2 * pace)) set_timer(now + kNanosUntilLook);
+  const Nanos earliest = now + kLeastMargin + (pace * 9 / 8);
+  if (due_ < earliest) set_timer(std::min(now + kNanosUntilLook, ((earliest / kGrid) + 1) * kGrid));
 }
 
 void Helper::hurry() { set_timer(1); }

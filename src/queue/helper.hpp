@@ -5,6 +5,7 @@
 // work itself. tests/models/handover.pml models this.
 #pragma once
 
+#include <array>
 #include <atomic>
 #include <functional>
 #include <mutex>
@@ -45,7 +46,10 @@ class Helper {
   std::atomic<bool> is_stopping_{false};
   std::atomic<bool> has_started_{false};
   std::mutex mutex_;
-  Fd timer_;
+  // To move a timer, the kernel sets the processor's twice. To start a second and then stop the
+  // first, it does so once.
+  std::array<Fd, 2> timers_;
+  size_t current_ = 0;
   std::thread thread_;
 };
 

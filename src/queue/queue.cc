@@ -81,7 +81,8 @@ void Queue::retire(Request& request, Lock lock) {
       lock.unlock();
       with_backend([&](Backend& backend) {
         backend.health().fail(
-            {error.code(), fmt::format("{} (in an async call whose Future was dropped)", error.what()),
+            {error.code(),
+             fmt::format("{} (in an async call whose Future was dropped)", error.what()),
              {error.ranks().begin(), error.ranks().end()}});
       });
       lock.lock();
@@ -124,7 +125,8 @@ bool Queue::run_next() {
   first_ = request.next;
   if (first_ != nullptr) unstarted_ticket_ = first_->ticket;
   // An error that nobody will see must fail the communicator before the next call starts.
-  has_run_ahead ? retire(request, std::move(lock)) : finish(request, std::move(error), std::move(lock));
+  has_run_ahead ? retire(request, std::move(lock))
+                : finish(request, std::move(error), std::move(lock));
   pass_turn(ticket);
   return true;
 }
@@ -133,7 +135,8 @@ bool Queue::run_next() {
 // so that its turn is passed on in due course.
 bool Queue::run_ahead() {
   Request* request = (std::scoped_lock(mutex_), first_);
-  while (request != nullptr && request->has_started) request = (std::scoped_lock(mutex_), request->next);
+  while (request != nullptr && request->has_started)
+    request = (std::scoped_lock(mutex_), request->next);
   if (request == nullptr) return false;
   request->has_started = true;
   complete(*request, execute(*request));
@@ -254,9 +257,10 @@ void Queue::call_back(Callback callback, std::optional<Error> error) {
   callbacks_.post([self = self_, callback = std::move(callback), error = std::move(error)] {
     if (const auto thrown = caught([&] { callback(error ? &*error : nullptr); })) {
       self->with_backend([&](Backend& backend) {
-        backend.health().fail({Code::aborted,
-                               fmt::format("a callback on rank {} threw: {}", self->rank_, thrown->what()),
-                               {self->rank_}});
+        backend.health().fail(
+            {Code::aborted,
+             fmt::format("a callback on rank {} threw: {}", self->rank_, thrown->what()),
+             {self->rank_}});
       });
     }
     --self->unfinished_callbacks_;

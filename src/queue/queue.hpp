@@ -59,7 +59,8 @@ class Queue {
   // Within a task, this runs the request at once.
   void push(Request& request);
   // For a request whose transfers are about to be posted. If it has a `receive` and nothing else is
-  // pending, this returns true and defers that, so that its waiter may take a small message directly.
+  // pending, this returns true and defers that, so that its waiter may take a small message
+  // directly.
   bool watch_transfers(Request& request);
   // Must come before any transfer that could overtake that receive.
   void post_deferred() {
@@ -88,8 +89,9 @@ class Queue {
   [[gnu::always_inline]] void pass_turn(uint64_t ticket) {
     // Release: pairs with the loads of `finished_` by whoever has the next turn.
     finished_.store(ticket + 1, std::memory_order_release);
-    // Ringing costs a fence, so it is skipped if no later ticket is seen. Relaxed is enough: whoever
-    // has a ticket that this load misses looks again for far longer than the store can be delayed.
+    // Ringing costs a fence, so it is skipped if no later ticket is seen. Relaxed is enough:
+    // whoever has a ticket that this load misses looks again for far longer than the store can be
+    // delayed.
     if (issued_.load(std::memory_order_relaxed) != ticket + 1) [[unlikely]] {
       announce_turn();
     }

@@ -23,7 +23,9 @@ void Queue::poll_interrupt() {
 void Queue::work_until(FunctionRef<bool()> is_over) {
   while (!is_over()) {
     if (is_in_task() ? run_ahead() : run_next()) continue;
-    await(bell_, [&] { return is_over() || unstarted_ticket_ == finished_; }, [&] { poll_interrupt(); });
+    await(
+        bell_, [&] { return is_over() || unstarted_ticket_ == finished_; },
+        [&] { poll_interrupt(); });
   }
 }
 
@@ -63,10 +65,12 @@ void Queue::check_wait(SupervisedWait& wait, Request& request) {
     Absence absence{std::string(request.name), {}, "the call is pending"};
     with_backend([&](Backend& backend) {
       if (request.kind == Request::Kind::stream) return;
-      absence.ranks = request.kind == Request::Kind::transfers ? backend.transfers().awaited_by(&request)
-                                                               : backend.health().late_ranks();
+      absence.ranks = request.kind == Request::Kind::transfers
+                          ? backend.transfers().awaited_by(&request)
+                          : backend.health().late_ranks();
     });
-    if (absence.ranks.empty()) absence.other = request.kind == Request::Kind::stream ? "its stream" : "its data";
+    if (absence.ranks.empty())
+      absence.other = request.kind == Request::Kind::stream ? "its stream" : "its data";
     return request.is_done ? Absence() : absence;
   };
   if (!request.is_standing) wait.skip_warning();
@@ -104,7 +108,8 @@ void Queue::watch(Request& request, Millis timeout) {
   constexpr Millis kTimeToPoll{20};
   SupervisedWait wait(rank_, timeout, options_);
   if (request.kind == Request::Kind::stream) {
-    for (const Deadline polling(std::min(kTimeToPoll, timeout)); !is_ready(request) && !polling.expired();)
+    for (const Deadline polling(std::min(kTimeToPoll, timeout));
+         !is_ready(request) && !polling.expired();)
       std::this_thread::yield();
   } else {
     calls_.hurry();
@@ -155,7 +160,8 @@ void Queue::await_requests() {
 void Queue::drain() {
   for (std::optional<uint64_t> before, now; !now || now != before;) {
     await_requests();
-    if (Streams* streams = has_used_streams_ ? runner_->backend().streams() : nullptr) streams->drain();
+    if (Streams* streams = has_used_streams_ ? runner_->backend().streams() : nullptr)
+      streams->drain();
     before = std::exchange(now, callbacks_.drain());
   }
 }

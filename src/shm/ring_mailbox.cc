@@ -23,7 +23,8 @@ bool RingMailbox::complete_at_once(const Transfer& transfer) {
   if (peer == any_source || member_.failed() || member_.state().mismatch_reports != 0) return false;
   const auto held = lock();
   // A send may overtake receives, as in a halo exchange.
-  if ((transfer.is_send() ? has_sends() : has_batches()) || member_.tracer() != nullptr) return false;
+  if ((transfer.is_send() ? has_sends() : has_batches()) || member_.tracer() != nullptr)
+    return false;
   RingChannel& ring = rings_[peer];
   if (transfer.is_send()) member_.check_on(peer);
   const bool is_done =
@@ -49,8 +50,8 @@ void RingMailbox::progress(FunctionRef<bool()> done, FunctionRef<void()> before_
   for (unsigned wakes = 1; !done(); ++wakes) {
     // Each batch has its own deadline, so the wait as a whole has none.
     member_.wait(
-        member_.state().p2p_bell, Millis::max(), [&] { return done() || advance(); },
-        check, [] { return Absence(); });
+        member_.state().p2p_bell, Millis::max(), [&] { return done() || advance(); }, check,
+        [] { return Absence(); });
     if (wakes % kWakesPerClockRead != 0 || (next_check && !next_check->expired())) continue;
     if (next_check) member_.supervise_now(check);
     next_check.emplace(kCheckEvery);

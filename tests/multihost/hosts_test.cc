@@ -366,15 +366,17 @@ TEST_F(HostsConnect, AsksLittleOfTheStoreAndConnectsLazily) {
   const Hosts hosts(16);
   const Folder folder;
   const Shared<std::atomic<size_t>> bytes;
-  hosts.run_ranks({0, 0, 1, 1, 2, 2, 3, 3, 4, 5, 6, 7, 8, 9, 10, 11, 12, 13, 14, 15}, [&](int rank) {
-    Communicator comm = connect(std::make_shared<CountingStore>(file_store(folder.path), *bytes),
-                                rank, 20, test_options());
-    // Host 0 needs no connection to host 5: they are not neighbours in the set-up tree, in
-    // recursive doubling or in failure detection.
-    if (rank == 0)
-      hosts.shell(0, "found=$(ss -Htn state established dst 10.0.0.6) && test -z \"$found\"");
-    expect_usable(comm);
-  });
+  hosts.run_ranks(
+      {0, 0, 1, 1, 2, 2, 3, 3, 4, 5, 6, 7, 8, 9, 10, 11, 12, 13, 14, 15}, [&](int rank) {
+        Communicator comm =
+            connect(std::make_shared<CountingStore>(file_store(folder.path), *bytes), rank, 20,
+                    test_options());
+        // Host 0 needs no connection to host 5: they are not neighbours in the set-up tree, in
+        // recursive doubling or in failure detection.
+        if (rank == 0)
+          hosts.shell(0, "found=$(ss -Htn state established dst 10.0.0.6) && test -z \"$found\"");
+        expect_usable(comm);
+      });
   EXPECT_LE(*bytes, 20U * 600);
 }
 

@@ -139,19 +139,18 @@ TEST(SystemCalls, AreOnlyForWaiting) {
   for (const int size : {1, 2}) {
     for (const Algorithm algorithm :
          {Algorithm::automatic, Algorithm::one_shot, Algorithm::two_shot}) {
-      run_group(
-          Placement::processes, size,
-          [&](Communicator& comm) {
-            Calls calls(comm);
-            if (size == 1) allow_only({SYS_exit_group});
-            if (size == 2)
-              allow_only({SYS_exit_group, SYS_sched_yield, SYS_futex, SYS_clock_gettime,
-                          SYS_getrusage});
-            calls.make_collectives();
-            calls.make_transfers();
-            _exit(testing::Test::HasFailure() ? 1 : 0);
-          },
-          {.timeout = 60s, .algorithm = algorithm});
+      run_group(Placement::processes, size,
+                [&](Communicator& comm) {
+                  Calls calls(comm);
+                  if (size == 1) allow_only({SYS_exit_group});
+                  if (size == 2)
+                    allow_only({SYS_exit_group, SYS_sched_yield, SYS_futex, SYS_clock_gettime,
+                                SYS_getrusage});
+                  calls.make_collectives();
+                  calls.make_transfers();
+                  _exit(testing::Test::HasFailure() ? 1 : 0);
+                },
+                {.timeout = 60s, .algorithm = algorithm});
     }
   }
 }
