@@ -8,6 +8,7 @@
 #include <set>
 #include <torch/csrc/distributed/c10d/Backend.hpp>
 
+#include "../shared_group.hpp"
 #include "reduction.hpp"
 #include "session.hpp"
 #include "sparse.hpp"
@@ -53,6 +54,11 @@ class Backend final : public c10d::Backend {
   }
 
   const Session& session() const { return *session_; }
+  python::SharedGroup share() const {
+    return {session_->usable_communicator(), [weak = std::weak_ptr(session_)](bool blocks) {
+              if (const auto session = weak.lock()) session->admit_direct_collective(blocks);
+            }};
+  }
 
   // NOLINTNEXTLINE(readability-const-return-type)
   const std::string getBackendName() const override { return "unisono"; }

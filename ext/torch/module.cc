@@ -7,7 +7,7 @@
 PYBIND11_MODULE(_unisono_c10d, module) {
   using unisono::python::Signals;
   using unisono::pytorch::Backend;
-  using Shared = std::shared_ptr<unisono::Communicator>;
+  using Shared = unisono::python::SharedGroup;
   module.def("start", [](void* signal_state) {
     Signals::adopt(static_cast<Signals::State*>(signal_state));
   });
@@ -24,7 +24,7 @@ PYBIND11_MODULE(_unisono_c10d, module) {
   module.def("share", [](const c10::intrusive_ptr<c10d::Backend>& any) -> pybind11::object {
     const auto* backend = dynamic_cast<const Backend*>(any.get());
     if (backend == nullptr) return pybind11::none();
-    const pybind11::capsule capsule(new Shared(backend->session().usable_communicator()),
+    const pybind11::capsule capsule(new Shared(backend->share()),
                                     [](void* shared) { delete static_cast<Shared*>(shared); });
     return pybind11::make_tuple(capsule, backend->session().group().timeout.load());
   });

@@ -148,12 +148,10 @@ class Session {
                                       Tensors outputs, Body body) {
     std::shared_ptr<Communicator> comm = usable_communicator();
     auto work = make_work(request, inputs, std::move(outputs));
-    const Context& context = Context::current();
-    context.in_callback ? check_place_of_callback(context)
-                        : void(group_->last_issued = ++issued_in_process());
+    take_place();
     // A collective in a callback always blocks. If it were queued, a callback that waited for it
     // would wait for itself.
-    if (request.is_async && !context.in_callback)
+    if (request.is_async && !Context::current().in_callback)
       return enqueue(comm, request, inputs, work, std::move(body)), work;
     if (const python::WithoutGil released; group_->may_run_here()) {
       const auto run = [&] {
@@ -168,6 +166,20 @@ class Session {
     // Not every caller of a blocking collective looks at its Work.
     if (!request.is_async) work->wait(kNoTimeout);
     return work;
+  }
+
+  // For a collective that the user is about to make on the communicator itself. One that blocks
+  // first waits here for any callbacks, since only this wait has a time-out for them.
+  void admit_direct_collective(bool blocks) {
+    const std::shared_ptr<Communicator> comm = group_->communicator();
+    if (!comm || owner_ != getpid()) return;
+    take_place();
+    if (!blocks || group_->may_run_here()) return;
+    const Request nothing(c10d::OpType::UNKNOWN, nullptr);
+    const auto work = make_work(nothing, {}, {});
+    enqueue(comm, nothing, {}, work, [](const Call& /*call*/) {});
+    work->await_end(kNoTimeout);
+    if (work->exception()) throw Error(comm->health().error.value());
   }
 
   // Starts the send or receive that `body(call)` makes.
@@ -233,11 +245,19 @@ class Session {
     return count;
   }
 
-  // Fails the group if the place of a callback's collective in its order depends on timing.
-  void check_place_of_callback(const Context& context) const {
+  // Notes a new collective. If it is a callback's, and its place in the order depends on timing,
+  // this fails the group.
+  void take_place() const {
+    const Context& context = Context::current();
+    if (!context.in_callback) {
+      group_->last_issued = ++issued_in_process();
+      if (const auto earlier = group_->pending.newest()) Work::of(earlier).overtake();
+      return;
+    }
     const bool is_own = context.turn == group_.get();
     if (context.turn == nullptr ||
-        (is_own ? !context.is_late : context.number > group_->last_issued))
+        (is_own ? !context.is_late
+                : group_->last_issued.exchange(context.number) <= context.number))
       return;
     group_->abort(
         {Code::mismatch,
@@ -259,9 +279,6 @@ class Session {
       if (work->start()) execute(group, *comm, request, in, out, *work, body);
       group.pending.remove(work.get());
     };
-    if (!Context::current().in_callback) {
-      if (const auto earlier = group_->pending.newest()) Work::of(earlier).overtake();
-    }
     group_->pending.add(work);
     ++group_->queued;
     auto task = [group = group_, run = std::optional(std::move(run)),

@@ -144,6 +144,8 @@ class Staging {
     held_.clear();
   }
 
+  bool writes_back() const { return !copies_.empty(); }
+
  private:
   const at::Tensor& hold(const at::Tensor& tensor) {
     const bool is_plain = tensor.is_contiguous() && !tensor.is_conj() && !tensor.is_neg();

@@ -87,11 +87,14 @@ class Work final : public c10d::Work {
   }
 
   // Most transfers are waited for, and need no other thread to complete them. The few newest are
-  // kept alive in case they are not.
+  // kept alive in case they are not, if that costs little memory and leaves no output unwritten.
   static void follow_transfer(const c10::intrusive_ptr<Work>& work, Future call) {
     constexpr size_t kMostUnwatched = 8;
+    constexpr size_t kLargestUnwatched = 1 << 20;
     if (call.ready()) return work->complete_transfer(call);
     work->transfer_ = std::move(call);
+    if (work->staging_.writes_back() || work->outputs_[0].nbytes() > kLargestUnwatched)
+      return work->watch();
     work->group_->unwatched.add(work);
     watch_transfers(*work->group_, kMostUnwatched);
   }

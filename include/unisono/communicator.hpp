@@ -186,8 +186,9 @@ class UNISONO_API Communicator {
 
   /// Runs `task` in the order of collectives. The collectives that it makes on this communicator
   /// run at once, with none between them, and block even if they are async. If it waits for a later
-  /// call, that runs at once too. What it throws is the call's error. The method is for wrappers
-  /// whose one operation takes several steps, such as packing, reducing and unpacking.
+  /// call, that runs at once too. What it throws is the call's error. It has no time-out, and the
+  /// calls behind it wait until it returns. The method is for wrappers whose one operation takes
+  /// several steps, such as packing, reducing and unpacking.
   Future submit(std::function<void()> task, const Executor& executor = {});
 
   /// Sends `in` to the next receive on `target` that has this tag. The tag must not be negative.

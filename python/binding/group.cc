@@ -110,14 +110,16 @@ struct Group::Setting {
 };
 
 Group::Group(Communicator communicator, Options options)
-    : Group(std::make_shared<Communicator>(std::move(communicator)), std::move(options)) {}
+    : Group(SharedGroup{std::make_shared<Communicator>(std::move(communicator)), nullptr},
+            std::move(options)) {}
 
-Group::Group(std::shared_ptr<Communicator> communicator, Options options)
-    : options_(std::move(options)) {
+Group::Group(SharedGroup shared, Options options)
+    : before_collective_(std::move(shared.before_collective)), options_(std::move(options)) {
   options_.name.clear();  // the groups that come from this one are named after it
   // Destroying a Communicator waits for its callbacks, which take the GIL, so release the GIL.
-  Communicator* const pointer = communicator.get();
-  communicator_ = {pointer, [owner = std::move(communicator)](Communicator* /*same*/) mutable {
+  Communicator* const pointer = shared.communicator.get();
+  communicator_ = {pointer,
+                   [owner = std::move(shared.communicator)](Communicator* /*same*/) mutable {
                      const WithoutGil released;
                      owner.reset();
                    }};
@@ -235,6 +237,7 @@ nb::object Group::collective(std::string_view name, nb::handle in, nb::handle ou
     refusal = as_error();
   }
   return start(setting, [&](Communicator& comm) {
+    if (before_collective_) before_collective_(!setting.returns_early);
     return refusal ? comm.refuse(*refusal, setting.executor) : call.start(comm, setting.executor);
   });
 }

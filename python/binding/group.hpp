@@ -3,6 +3,7 @@
 
 #include <memory>
 
+#include "../../ext/shared_group.hpp"
 #include "pending.hpp"
 
 namespace unisono::python {
@@ -20,7 +21,7 @@ struct How {
 class Group {
  public:
   Group(Communicator communicator, Options options);
-  Group(std::shared_ptr<Communicator> communicator, Options options);
+  Group(SharedGroup shared, Options options);
   Group(const Group&) = delete;
   Group& operator=(const Group&) = delete;
   ~Group() {
@@ -56,6 +57,7 @@ class Group {
   void await_quietly(const Pending& call, std::chrono::steady_clock::time_point limit) const;
 
   std::shared_ptr<Communicator> communicator_;
+  std::function<void(bool blocks)> before_collective_;
   Options options_;
   PendingCalls pending_;
 };

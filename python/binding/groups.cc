@@ -41,7 +41,7 @@ void bind_forming(nb::module_& module, nb::class_<Group>& group) {
   });
   // The capsule is from the PyTorch backend, which goes on using the communicator.
   module.def("adopt", [](const nb::capsule& capsule, const nb::dict& given) {
-    return std::make_unique<Group>(*static_cast<std::shared_ptr<Communicator>*>(capsule.data()),
+    return std::make_unique<Group>(*static_cast<SharedGroup*>(capsule.data()),
                                    options_of(given, {}));
   });
   module.def("in_process", [](int size, const nb::dict& given) {

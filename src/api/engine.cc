@@ -58,8 +58,7 @@ Future Engine::submit(Call& call, const Executor& executor, const Lists& lists) 
 Future Engine::submit(std::function<void()> task, const Executor& executor) {
   if (!task) reject("submit: the task is empty");
   if (Access::has_stream(executor)) reject("submit: a task runs on the host, and takes no stream");
-  if (!Access::is_async(executor, options_))
-    return in_turn([&] { queue_.run_task(task); }), Future();
+  if (!Access::is_async(executor, options_)) return queue_.run_in_turn(std::move(task)), Future();
   Request& request = queue_.make(Request::Kind::task, "task");
   request.task = std::move(task);
   queue_.push(request);

@@ -18,7 +18,8 @@ internal::Queue& queue_of(const internal::Request& request) {
 void Future::hold() const noexcept { ++request_->futures; }
 
 void Future::let_go() const noexcept {
-  if ((request_->futures == 1 || --request_->futures == 0) && !request_->queue.guard().inherited())
+  const bool is_last = request_->futures == 1 || request_->futures.fetch_sub(1) == 1;
+  if (is_last && !request_->queue.guard().inherited())
     internal::caught([&] { request_->queue.drop(*request_); });
 }
 

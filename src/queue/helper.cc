@@ -10,7 +10,10 @@
 namespace unisono::internal {
 namespace {
 
-constexpr int64_t kNanosUntilLook = 170'000;
+constexpr int64_t kUsualDelay = 60'000;
+// For calls in quick succession, among which the cost of setting the timer is shared.
+constexpr int64_t kLongestDelay = 170'000;
+constexpr int64_t kSlowPace = 128'000;
 
 int64_t monotonic_nanos() {
   return std::chrono::nanoseconds(std::chrono::steady_clock::now().time_since_epoch()).count();
@@ -58,7 +61,7 @@ void Helper::set_timer(Nanos due) {
 }
 
 void Helper::tell() {
-  if (due_ == 0) set_timer(monotonic_nanos() + kNanosUntilLook);
+  if (due_ == 0) set_timer(monotonic_nanos() + kUsualDelay);
 }
 
 void Helper::tell_afresh() {
@@ -77,14 +80,15 @@ void Helper::tell_afresh() {
   const Nanos now = monotonic_nanos();
   const Nanos pace = (now - last_reading_.exchange(now, kRelaxed)) / count;
   pace_.store(pace, kRelaxed);
+  if (pace > kSlowPace) return set_timer(now + kUsualDelay);
   const Nanos earliest = now + kLeastMargin + (pace * 9 / 8);
-  if (due_ < earliest) set_timer(std::min(now + kNanosUntilLook, ((earliest / kGrid) + 1) * kGrid));
+  if (due_ < earliest) set_timer(std::min(now + kLongestDelay, ((earliest / kGrid) + 1) * kGrid));
 }
 
 void Helper::hurry() { set_timer(1); }
 
 void Helper::excuse() {
-  if (pace_.load(std::memory_order_relaxed) > kNanosUntilLook * 3 / 4 && due_ != 0) set_timer(0);
+  if (pace_.load(std::memory_order_relaxed) > kSlowPace && due_ != 0) set_timer(0);
 }
 
 }  // namespace unisono::internal

@@ -20,8 +20,8 @@ void Request::adopt(const Call& given, const Lists& given_lists) {
 
 void Request::complete(std::optional<Error> outcome) { queue.complete(*this, std::move(outcome)); }
 
-Queue::Queue(Runner& runner, const Options& options)
-    : runner_(&runner), rank_(runner.backend().rank()), options_(options) {
+Queue::Queue(Runner& runner, Options options)
+    : runner_(&runner), rank_(runner.backend().rank()), options_(std::move(options)) {
   options_.keep_waiting = nullptr;
 }
 
@@ -153,16 +153,21 @@ std::optional<Error> Queue::execute(Request& request) {
   }
   ++task_depth_;
   const ScopeExit afterwards([&] { request.custom.reset(), --task_depth_; });
-  return caught([&] {
-    request.kind == Request::Kind::task ? run_task(std::exchange(request.task, nullptr))
-                                        : runner_->run(call);
-  });
+  return caught(
+      [&] { request.kind == Request::Kind::task ? run_task(request.task) : runner_->run(call); });
 }
 
-void Queue::run_task(const std::function<void()>& task) {
+// The task is destroyed as a part of itself, since it may hold the last owner of the communicator.
+void Queue::run_task(std::function<void()>& task) {
   const std::thread::id outer = task_thread_.exchange(std::this_thread::get_id());
   const ScopeExit afterwards([&] { task_thread_ = outer; });
-  task();
+  std::exchange(task, nullptr)();
+}
+
+void Queue::run_in_turn(std::function<void()> task) {
+  const std::shared_ptr<Queue> alive = self_;
+  const Turn turn(*this);
+  if (const std::optional<Error> error = caught([&] { run_task(task); })) throw Error(*error);
 }
 
 void Queue::announce_turn() {

@@ -51,8 +51,8 @@ class Queue {
     uint64_t ticket_;
   };
 
-  // Runs a task, for a caller that holds the turn.
-  void run_task(const std::function<void()>& task);
+  // A blocking call of `task`, which may close the queue.
+  void run_in_turn(std::function<void()> task);
 
   // A pending request with one Future. The caller must push() it, or see that it is completed.
   Request& make(Request::Kind kind, std::string_view name);
@@ -78,7 +78,7 @@ class Queue {
   using Lock = std::unique_lock<std::mutex>;
   static constexpr uint64_t kNoTicket = UINT64_MAX;
 
-  Queue(Runner& runner, const Options& options);
+  Queue(Runner& runner, Options options);
 
   // Relaxed: a thread can only find its own id there if it has stored it itself.
   bool is_in_task() const {
@@ -102,6 +102,7 @@ class Queue {
   void work_until(FunctionRef<bool()> is_over);
   bool run_next();
   bool run_ahead();
+  void run_task(std::function<void()>& task);
   std::optional<Error> execute(Request& request);
   void finish(Request& request, std::optional<Error> error, Lock lock);
   void retire(Request& request, Lock lock);

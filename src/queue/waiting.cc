@@ -19,7 +19,7 @@ void Queue::poll_interrupt() {
     with_backend([&](Backend& backend) { backend.health().fail(interruption(rank_)); });
 }
 
-// This needs no time-out, since each of the calls has its own.
+// This needs no time-out, since each collective has its own. A task's length is the user's affair.
 void Queue::work_until(FunctionRef<bool()> is_over) {
   while (!is_over()) {
     if (is_in_task() ? run_ahead() : run_next()) continue;

@@ -117,6 +117,20 @@ TEST(Async, ATaskMayWaitForALaterCallOrDestroyItsCommunicator) {
   EXPECT_THAT(order, testing::ElementsAre(2, 1));
 }
 
+TEST(Async, ATaskMayBeTheLastOwnerOfItsCommunicatorOrReplaceIt) {
+  auto owner = std::make_shared<Communicator>(std::move(in_process(1, test_options())[0]));
+  owner->submit([&] { *owner = owner->shrink(); });
+  EXPECT_THROW(owner->submit([] { throw std::runtime_error("no"); }), Error);
+  const std::weak_ptr watched = owner;
+  const Gate dropped;
+  const Future task =
+      owner->submit([owner, &dropped] { dropped.await(), owner->barrier(); }, async);
+  owner.reset();
+  dropped.open();
+  task.wait();
+  EXPECT_TRUE(watched.expired());
+}
+
 TEST(Async, ListsAreCopiedAtTheCall) {
   auto group = in_process(2, test_options());
   std::array<std::array<int, 1>, 4> out{};

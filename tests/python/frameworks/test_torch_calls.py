@@ -263,7 +263,7 @@ def test_other_signals_wait_for_the_call_and_late_sends_are_waited_for():
     on_ranks(2, time_outs)
 
 
-def test_a_large_blocking_call_borrows_pytorchs_threads():
+def test_a_large_awaited_call_borrows_pytorchs_threads():
     # OpenMP starts its threads in the first parallel loop, and NumPy runs none.
     code = """
 import os, numpy, torch, torch.distributed as dist
@@ -273,7 +273,7 @@ values = numpy.arange(1 << 20)
 def threads_after(async_op):
     out = numpy.zeros_like(values)
     work = dist.all_gather_into_tensor(*map(torch.from_numpy, (out, values)), async_op=async_op)
-    assert (work is None or work.wait()) and (out == values).all()
+    assert (work is None or work.get_future().wait()) and (out == values).all()
     return len(os.listdir("/proc/self/task"))
 queued = threads_after(True)
 assert threads_after(False) - queued == min(2, len(os.sched_getaffinity(0))) - 1

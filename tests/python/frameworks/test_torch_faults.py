@@ -10,6 +10,9 @@ import torch.distributed as dist
 from torch.distributed.algorithms.ddp_comm_hooks import powerSGD_hook
 from torch_support import on_ranks
 
+import unisono
+import unisono.torch
+
 
 def after_file(name):
     while not os.path.exists(name):
@@ -109,7 +112,62 @@ def callback_uses_another_group(rank, size):
     touch("failed")
 
 
-def stuck_callback(rank, size):
+def direct_calls_are_checked_too(rank, size):
+    """As above, with the later call or the callback's call made on the group's communicator."""
+    for is_in_callback in (False, True):
+        group = dist.new_group()
+        calls = [unisono.torch.communicator(group).barrier, group.barrier]
+        later, chained = reversed(calls) if is_in_callback else calls
+        if rank == 1:
+            after_file(f"attached {is_in_callback}")
+        first = dist.barrier(group, async_op=True)
+        second = later() if is_in_callback else later(async_op=True)
+        if rank == 0:
+            first.get_future().then(lambda _, chained=chained: chained())
+            touch(f"attached {is_in_callback}")
+        with pytest.raises((RuntimeError, unisono.Error), match="attached after a later one"):
+            second.wait()
+
+
+def two_callbacks_use_a_third_group(rank, size):
+    groups, third = [dist.new_group(), dist.new_group()], dist.new_group([0])
+    if rank == 1:
+        after_file("attached")
+        for group in groups:
+            dist.barrier(group)
+        after_file("failed")
+        return
+    hooks = [
+        lambda _: (after_file("second"), dist.barrier(third)),
+        lambda _: (dist.barrier(third), touch("second")),
+    ]
+    futures = [
+        dist.barrier(group, async_op=True).get_future().then(hook)
+        for group, hook in zip(groups, hooks, strict=True)
+    ]
+    touch("attached")
+    futures[1].wait()
+    with pytest.raises(RuntimeError, match="on another group"):
+        futures[0].wait()
+    touch("failed")
+
+
+def a_dropped_receive_is_written_back(rank, size):
+    values = torch.zeros(4, 2)
+    if rank == 1:
+        dist.irecv(values[:, 0], 0)
+    dist.barrier()
+    if rank == 0:
+        dist.send(torch.ones(4), 1)
+    while rank == 1 and values.sum() != 4:
+        time.sleep(0.001)
+
+
+def stuck_callback_before_a_direct_call(rank, size):
+    stuck_callback(rank, size, lambda group: unisono.torch.communicator(group).barrier())
+
+
+def stuck_callback(rank, size, call=dist.barrier):
     group = brief_group(1)
     if rank == 1:
         after_file("attached")
@@ -118,8 +176,10 @@ def stuck_callback(rank, size):
         return
     dist.barrier(group, async_op=True).get_future().then(lambda _: after_file("failed"))
     touch("attached")
-    with pytest.raises(dist.DistBackendError, match="rank 0 is stuck in a callback"):
-        dist.barrier(group)
+    with pytest.raises(
+        (dist.DistBackendError, unisono.Error), match="rank 0 is stuck in a callback"
+    ):
+        call(group)
     touch("failed")
 
 
@@ -236,7 +296,11 @@ def bad_tensors(rank, size):
         callback_waits_for_a_later_call,
         callback_attached_late,
         callback_uses_another_group,
+        direct_calls_are_checked_too,
+        two_callbacks_use_a_third_group,
+        a_dropped_receive_is_written_back,
         stuck_callback,
+        stuck_callback_before_a_direct_call,
         callback_waits_for_a_later_future,
         a_queued_call_keeps_its_memory,
         standing_receive,

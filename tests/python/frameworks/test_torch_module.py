@@ -134,6 +134,7 @@ def one_queue(rank, size):
     assert {name for name in threads() - before if name.startswith("unisono")} <= {
         "unisono-calls",
         "unisono-mail",
+        "unisono-notify",
     }
 
 
