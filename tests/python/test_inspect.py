@@ -269,7 +269,10 @@ def test_it_finds_a_straggler_that_makes_others_late_too():
             first, second = (json.loads(watcher.stdout.readline()) for _ in range(2))
             watcher.kill()
         assert re.fullmatch(verdict, second["jobs"][0]["verdict"])
-        before, after = (each["groups"][1]["ranks"][0] for each in (first, second))
+        before, after = (
+            next(group for group in each["groups"] if group["name"] == "tp")["ranks"][0]
+            for each in (first, second)
+        )
         assert after["totals"]["calls"] >= after["sequence"] - before["sequence"] > 0
         assert after["totals"]["calls"] < after["sequence"]
 
