@@ -166,8 +166,18 @@ void Queue::run_task(std::function<void()>& task) {
 
 void Queue::run_in_turn(std::function<void()> task) {
   const std::shared_ptr<Queue> alive = self_;
-  const Turn turn(*this);
-  if (const std::optional<Error> error = caught([&] { run_task(task); })) throw Error(*error);
+  const std::optional<Error> error = caught([&] {
+    const Turn turn(*this);
+    run_task(task);
+  });
+  unlist_if_closed();
+  if (error) throw Error(*error);
+}
+
+// A task that has closed the queue has run all later requests ahead, and no helper is left to pass
+// their turns.
+void Queue::unlist_if_closed() {
+  while (is_closed_ && run_next()) continue;
 }
 
 void Queue::announce_turn() {

@@ -102,6 +102,7 @@ class Queue {
   void work_until(FunctionRef<bool()> is_over);
   bool run_next();
   bool run_ahead();
+  void unlist_if_closed();
   void run_task(std::function<void()>& task);
   std::optional<Error> execute(Request& request);
   void finish(Request& request, std::optional<Error> error, Lock lock);

@@ -48,6 +48,7 @@ bool Queue::is_ready(Request& request) {
 void Queue::wait(Request& request, Millis timeout) {
   if (request.kind < Request::Kind::transfers && (timeout == no_timeout || is_in_task())) {
     work_until([&] { return request.is_done.load(); });
+    unlist_if_closed();
   } else if (!request.is_done && request.kind == Request::Kind::transfers) {
     drive_transfers(request, timeout);
   } else if (!request.is_done) {
