@@ -6,6 +6,7 @@
 #include <unistd.h>
 
 #include <chrono>
+#include <exception>
 #include <optional>
 #include <utility>
 
@@ -13,15 +14,26 @@
 
 namespace unisono::python {
 
-// Runs a step of Python's C API that may take the GIL. During shutdown, Python unwinds a daemon
-// thread that takes the GIL. Unwinding through our frames would abort the process, so the thread
-// sleeps here for ever instead. Do not call this inside a catch block, where it does not work.
+// Runs a step that may take the GIL, as any Python code may. During shutdown, Python unwinds a
+// daemon thread that takes the GIL. Unwinding through our frames would abort the process, so the
+// thread sleeps here for ever instead. C++ exceptions pass.
 template <class Step>
-auto unless_shutting_down(const Step& step) noexcept {
-  try {
-    return step();
-  } catch (...) {
-    while (true) pause();
+[[gnu::noinline]] auto unless_shutting_down(const Step& step) {
+  // A destructor, because catching that unwinding inside another catch block ends the process.
+  struct Stop {
+    ~Stop() {
+      while (!has_returned && std::uncaught_exceptions() == exceptions) pause();
+    }
+    int exceptions = std::uncaught_exceptions();
+    bool has_returned = false;
+  } stop;
+  if constexpr (std::is_void_v<decltype(step())>) {
+    step();
+    stop.has_returned = true;
+  } else {
+    auto result = step();
+    stop.has_returned = true;
+    return result;
   }
 }
 

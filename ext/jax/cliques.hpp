@@ -2,33 +2,46 @@
 // devices. unisono/jax/_cliques.py owns their communicators, and explains the run numbers.
 #pragma once
 
+#include <atomic>
 #include <cstdint>
 #include <map>
 #include <mutex>
 #include <optional>
 #include <set>
 #include <span>
+#include <utility>
 #include <vector>
 
 #include <unisono/unisono.hpp>
 
 namespace unisono::jax {
 
+// Totals of this process's programs that span processes, with or without collectives.
+struct Dispatches {
+  std::atomic<int64_t> all{0};  // a run counts once it has started
+  std::atomic<int64_t> failed{0};
+};
+inline Dispatches dispatches;
+
 struct Clique {
   // Returns the number of the run that has XLA's id `id`, and counts it if it is new. The devices
   // of a process share an id, and XLA finishes one run of theirs before it starts the next.
   int64_t count_run(int64_t id) {
     const std::scoped_lock lock(mutex);
-    if (latest_id != id) ++runs;
-    latest_id = id;
-    return runs;
+    if (std::exchange(latest_id, id) == id) return runs;
+    const int64_t all = dispatches.all;
+    gap = all - std::exchange(dispatches_seen, all);
+    return ++runs;
   }
 
   std::vector<int64_t> devices;
-  std::vector<Communicator*> comms;  // by rank. Only that rank's device touches an element
+  std::vector<Communicator*> comms;    // by rank. Only that rank's device touches an element
+  std::vector<int64_t> failures_seen;  // likewise
   std::mutex mutex;
   std::optional<int64_t> latest_id;
   int64_t runs = 0;
+  int64_t dispatches_seen = 0;
+  std::atomic<int64_t> gap{0};  // the dispatches from the run before to the latest
 };
 
 // One partition's part in a collective.
@@ -94,6 +107,7 @@ class Registry {
       if (is_new) {
         clique.devices = members;
         clique.comms.resize(members.size());
+        clique.failures_seen.resize(members.size());
       }
       for (int rank = 0; const int64_t partition : partitions)
         places[partition] = {&clique, rank++, {}, {}};

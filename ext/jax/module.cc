@@ -10,6 +10,7 @@
 
 #include "cliques.hpp"
 #include "ragged.hpp"
+#include "starts.hpp"
 
 namespace unisono::jax {
 namespace {
@@ -34,12 +35,14 @@ struct Hooks {
   Communicator* (*renew)(const int64_t* devices, size_t size, int rank, int64_t run, char* why,
                          size_t room);
   void (*fail)(const int64_t* devices, size_t size, int64_t run, const char* cause);
+  void (*give_up)(const char* cause);
   XLA_FFI_Handler* (*find_handler)(const char* target);
 };
 Hooks hooks;
 
 // Never destroyed: XLA's threads may use it while the process exits.
 Registry& registry = *new Registry;
+Starts& starts = *new Starts;
 
 // One device's execution of a program.
 struct Execution {
@@ -60,7 +63,35 @@ struct Execution {
   int64_t program;
   int64_t id;
   int32_t device;
+  std::string_view name = {};  // of the jitted function
 };
+
+// A process in which some other program has failed may have skipped this step, or may have made up
+// for it. It then calls a barrier, so that all ranks get a mismatch. They go on if they have all
+// dispatched as many programs since the clique's last run. Healthy jobs need not do that.
+template <class Collective>
+void in_step(Clique& clique, Communicator& comm, const Collective& collective) {
+  const int64_t failures = dispatches.failed;
+  int64_t& seen = clique.failures_seen[comm.rank()];
+  const bool is_in_doubt = seen != failures;
+  try {
+    if (!is_in_doubt) return collective(comm);
+    comm.barrier();
+  } catch (const Error& error) {
+    if (error.code() != Code::mismatch) throw;
+  }
+  const int64_t gap = clique.gap;
+  std::array most{gap, -gap, is_in_doubt ? int64_t{comm.job_rank()} : -1};
+  comm.all_reduce(most, Op::max);
+  seen = failures;
+  if (most[2] >= 0 && most[0] != -most[1]) {
+    const std::string cause = "a program failed on the job's rank " + std::to_string(most[2]) +
+                              ", and the processes have since dispatched different programs";
+    hooks.give_up(("mismatch: " + cause).c_str());
+    throw Error(Code::aborted, cause);
+  }
+  collective(comm);
+}
 
 // Calls `collective` with the place's communicator. That is formed at its first use, and again if
 // it turns out to have failed in an earlier run.
@@ -73,7 +104,7 @@ ffi::Error communicate(const Describe& describe_execution, const Place& place,
     std::optional<Error> error;
     if (comm != nullptr) {
       try {
-        collective(*comm);
+        in_step(clique, *comm, collective);
         return ffi::Error::Success();
       } catch (const Error& thrown) {
         error = thrown;
@@ -92,7 +123,8 @@ ffi::Error communicate(const Describe& describe_execution, const Place& place,
     if (error && error->code() != Code::aborted)
       message = std::string(to_string(error->code())) + ": " + error->what();
     execution.fail(message.starts_with("aborted: ") ? message : execution.blame(message));
-    return ffi::Error::Internal("unisono: " + message);
+    return ffi::Error::Internal("unisono: " + message + " (in " + std::string(execution.name) +
+                                ")");
   }
 }
 
@@ -115,7 +147,7 @@ ffi::Error run(ffi::Context context, ffi::RemainingArgs args, ffi::RemainingRets
   // A collective that succeeds has no need of this.
   const auto describe_execution = [&] {
     return Execution{*setup.get<int64_t>("program"), context.get<ffi::RunId>()->run_id,
-                     *context.get<ffi::DeviceOrdinal>()};
+                     *context.get<ffi::DeviceOrdinal>(), *setup.get<std::string_view>("name")};
   };
   const auto buffer = [&](const ffi::AnyBuffer& any, size_t index) {
     return Buffer(any.untyped_data(), any.element_count(), static_cast<DType>(dtypes[index]));
@@ -136,8 +168,9 @@ ffi::Error run(ffi::Context context, ffi::RemainingArgs args, ffi::RemainingRets
     if (from.size_bytes() != 0) std::memmove(out(0).data(), from.untyped_data(), from.size_bytes());
   }
   if (kind == Kind::begin) {
-    const auto [program, id, device] = describe_execution();
+    const auto [program, id, device, name] = describe_execution();
     for (Clique* clique : registry.cliques_of(program, device)) clique->count_run(id);
+    starts.note(device, id);
   }
   if (kind >= Kind::pass) return ffi::Error::Success();
 
@@ -151,7 +184,7 @@ ffi::Error run(ffi::Context context, ffi::RemainingArgs args, ffi::RemainingRets
     if (kind == Kind::ragged_all_to_all) {
       const auto operand = [&](size_t index) { return *args.get<ffi::AnyBuffer>(index + 1); };
       const Ragged call{operand(0), operand(1), operand(2), operand(3), operand(4), operand(5)};
-      return call.run(comm, out(0), next_label());
+      return call.run(comm, out(0), /*adds=*/op != 0, next_label());
     }
     if (kind == Kind::all_to_all && count > 1) {
       std::vector<ConstBuffer> from;
@@ -162,7 +195,8 @@ ffi::Error run(ffi::Context context, ffi::RemainingArgs args, ffi::RemainingRets
       return;
     }
     for (size_t index = 0; index < count; ++index) {
-      const Executor label = next_label();
+      const auto dimensions = args.get<ffi::AnyBuffer>(index + 1)->dimensions();
+      const Executor label = next_label().with_shape({dimensions.begin(), dimensions.size()});
       if (kind == Kind::all_reduce)
         comm.all_reduce(in(index), out(index), static_cast<Op>(op), label);
       if (kind == Kind::all_gather) comm.all_gather(in(index), out(index), label);
@@ -175,7 +209,7 @@ ffi::Error run(ffi::Context context, ffi::RemainingArgs args, ffi::RemainingRets
   });
 }
 
-// Tells a Python callback which execution it is part of, for unisono_jax_callback_failed.
+// Tells a Python callback which execution it is part of, for unisono_jax_failed.
 ffi::Error locate(ffi::RunId id, int32_t device, ffi::Result<ffi::BufferR1<ffi::S64>> result,
                   int64_t mark, int64_t program) {
   std::ranges::copy(std::array<int64_t, 4>{mark, program, id.run_id, device}, result->typed_data());
@@ -226,12 +260,22 @@ XLA_FFI_REGISTER_ENUM_ATTR_DECODING(unisono::jax::Kind);
 
 extern "C" void unisono_jax_set_hooks(decltype(unisono::jax::Hooks::renew) renew,
                                       decltype(unisono::jax::Hooks::fail) fail,
+                                      decltype(unisono::jax::Hooks::give_up) give_up,
                                       decltype(unisono::jax::Hooks::find_handler) find_handler) {
-  unisono::jax::hooks = {renew, fail, find_handler};
+  unisono::jax::hooks = {renew, fail, give_up, find_handler};
 }
 
-extern "C" void unisono_jax_callback_failed(int64_t program, int64_t id, int32_t device,
-                                            const char* message) {
+extern "C" void unisono_jax_count(int all, int failed) {
+  unisono::jax::dispatches.all += all;
+  unisono::jax::dispatches.failed += failed;
+}
+
+extern "C" bool unisono_jax_await_start(int32_t device, int64_t* id) {
+  return unisono::jax::starts.take(device, *id);
+}
+
+extern "C" void unisono_jax_failed(int64_t program, int64_t id, int32_t device,
+                                   const char* message) {
   const unisono::jax::Execution execution{program, id, device};
   execution.fail(execution.blame(message));
 }

@@ -18,8 +18,9 @@ namespace unisono::jax {
 struct Ragged {
   using Array = xla::ffi::AnyBuffer;
 
-  // `result` becomes `output`, with the slices that this rank receives.
-  void run(Communicator& comm, const Buffer& result, const Executor& executor) const {
+  // `result` becomes `output`, with the slices that this rank receives. A gradient `adds` them,
+  // since a row that was sent several times comes back as often.
+  void run(Communicator& comm, const Buffer& result, bool adds, const Executor& executor) const {
     if (result.bytes() != 0 && result.data() != output.untyped_data())
       std::memcpy(result.data(), output.untyped_data(), result.bytes());
     const size_t ranks = comm.size();
@@ -44,6 +45,9 @@ struct Ragged {
     const Buffer whole(input.untyped_data(), input.element_count(), result.dtype());
     std::vector<ConstBuffer> from(ranks);
     std::vector<Buffer> to(ranks);
+    adds = adds && any_overlap(received_at);
+    std::vector<std::vector<std::byte>> terms(adds ? ranks : 0);
+    std::vector<Buffer> sums;
     for (size_t slice = 0; slice < slices; ++slice) {
       try {
         for (size_t rank = 0, index = slice; rank < ranks; ++rank, index += slices) {
@@ -55,7 +59,40 @@ struct Ragged {
       } catch (const Error& error) {
         comm.refuse(error, executor);
       }
+      if (adds) sums = to;
+      for (size_t rank = 0; rank < terms.size(); ++rank) {
+        terms[rank].resize(to[rank].bytes());
+        to[rank] = {terms[rank].data(), to[rank].count(), result.dtype()};
+      }
       comm.all_to_all(from, to, executor);
+      for (size_t rank = 0; rank < terms.size(); ++rank) {
+        add<float, double, bf16, f16, f8e4m3fn, f8e5m2, std::complex<float>, std::complex<double>>(
+            to[rank], sums[rank]);
+      }
+    }
+  }
+
+  bool any_overlap(const std::vector<int64_t>& starts) const {
+    std::vector<std::pair<int64_t, int64_t>> spans;
+    for (size_t index = 0; index < starts.size(); ++index) {
+      if (const int64_t rows = number(recv_sizes, index); rows > 0)
+        spans.emplace_back(starts[index], rows);
+    }
+    std::ranges::sort(spans);
+    return std::ranges::adjacent_find(spans, [](const auto& first, const auto& next) {
+             return next.first - first.first < first.second;
+           }) != spans.end();
+  }
+
+  template <class T, class... Others>
+  static void add(const Buffer& term, const Buffer& sum) {
+    using Wide = std::conditional_t<sizeof(T) < sizeof(float), float, T>;
+    if (sum.dtype() == dtype_of<T>) {
+      const T* next = static_cast<const T*>(term.data());
+      for (T& each : std::span(static_cast<T*>(sum.data()), sum.count()))
+        each = T(static_cast<Wide>(each) + static_cast<Wide>(*next++));
+    } else if constexpr (sizeof...(Others) != 0) {
+      add<Others...>(term, sum);
     }
   }
 

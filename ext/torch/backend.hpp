@@ -164,7 +164,8 @@ class Backend final : public c10d::Backend {
       TORCH_CHECK(count >= 0 && options.device().is_cpu(), "only a CPU tensor can be allocated");
       const std::optional<DType> dtype = dtype_for(type);
       *memory = dtype ? call.comm.allocate(count, *dtype)
-                      : call.comm.allocate(count * at::elementSize(type), DType::u8);
+                      : call.comm.allocate(count * at::elementSize(type),
+                                           opaque_dtype(c10::toString(type)));
     });
     return at::from_blob(memory->buffer().data(), {count}, [memory](void* /*data*/) {}, options);
   }
@@ -201,21 +202,25 @@ class Backend final : public c10d::Backend {
     return run({Type::ALLREDUCE_COALESCED, "unisono:all_reduce", options}, tensors, tensors,
                [op = options.reduceOp](const Call& call) {
                  const Tensors& all = call.outputs;
-                 all_reduce(call, all.size() == 1 ? all[0] : call.staging.joined_out(all), op);
+                 if (all.size() == 1) return all_reduce(call, all[0], op);
+                 // Joined, tensors of different sizes would look alike.
+                 std::string sizes = "sizes";
+                 for (const at::Tensor& tensor : all) sizes += " " + std::to_string(tensor.numel());
+                 all_reduce(call.with_label(sizes), call.staging.joined_out(all), op);
                });
   }
 
   Result reduce(Tensors& tensors, const c10d::ReduceOptions& options) override {
-    return run(
-        {Type::REDUCE, "unisono:reduce", options}, tensors, tensors,
-        [root = root_of(options), reduction = options.reduceOp](const Call& call) {
-          const at::Tensor& tensor = only(call.outputs);
-          const ReduceRecipe how(reduction, tensor);
-          const Buffer out = root == call.comm.rank() ? call.staging.out(tensor) : Buffer();
-          const ConstBuffer in = call.staging.in(Staging::scaled(tensor, reduction), out.data());
-          how.run(out, call.comm.size(), call.executor,
-                  [&](Op op, Executor executor) { call.comm.reduce(in, out, root, op, executor); });
-        });
+    return run({Type::REDUCE, "unisono:reduce", options}, tensors, tensors,
+               [root = root_of(options), reduction = options.reduceOp](const Call& call) {
+                 const at::Tensor& tensor = only(call.outputs);
+                 const Reduce how(call, reduction, tensor,
+                                  root == call.comm.rank() ? tensor : at::Tensor());
+                 const ConstBuffer in = how.in(tensor, how.out().data());
+                 how.run([&](const Buffer& out, Op op, const Executor& executor) {
+                   call.comm.reduce(in, out, root, op, executor);
+                 });
+               });
   }
 
   Result broadcast(Tensors& tensors, const c10d::BroadcastOptions& options) override {
@@ -225,7 +230,7 @@ class Backend final : public c10d::Backend {
                  const at::Tensor& tensor = only(call.outputs);
                  const bool is_root = root == call.comm.rank();
                  call.comm.broadcast(call.staging.out(is_root ? tensor.contiguous() : tensor), root,
-                                     call.executor);
+                                     call.shaped(tensor));
                });
   }
 
@@ -314,12 +319,11 @@ class Backend final : public c10d::Backend {
                [lists = Lists(inputs), reduction = options.reduceOp](const Call& call) {
                  TORCH_CHECK(call.outputs.size() == lists.size(),
                              "each output needs one list of inputs");
-                 const ReduceRecipe how(reduction, call.outputs[call.index]);
-                 const Buffer out = call.staging.out(call.outputs[call.index]);
-                 Tensors blocks = lists.pick(call.index, call.inputs);
-                 for (at::Tensor& block : blocks) block = Staging::scaled(block, reduction);
-                 const std::vector<ConstBuffer> in = call.staging.in(blocks);
-                 how.run(out, call.comm.size(), call.executor, [&](Op op, Executor executor) {
+                 const Tensors blocks = lists.pick(call.index, call.inputs);
+                 const Reduce how(call, reduction, blocks, call.outputs[call.index]);
+                 std::vector<ConstBuffer> in;
+                 for (const at::Tensor& block : blocks) in.push_back(how.in(block));
+                 how.run([&](const Buffer& out, Op op, const Executor& executor) {
                    call.comm.reduce_scatter(in, out, op, executor);
                  });
                });
@@ -338,15 +342,13 @@ class Backend final : public c10d::Backend {
                      inputs,
                      [reduction = options.reduceOp](const Call& call, const at::Tensor& input,
                                                     const at::Tensor& output) {
-                       const ReduceRecipe how(reduction, output);
-                       const Buffer out = call.staging.out(output);
+                       const Reduce how(call, reduction, input, output);
                        // For an in-place call, the output is this rank's block of the input, which
                        // then starts here.
-                       const auto start = reinterpret_cast<uintptr_t>(out.data()) -
-                                          (out.bytes() * call.comm.rank());
-                       const ConstBuffer in = call.staging.in(Staging::scaled(input, reduction),
-                                                              reinterpret_cast<const void*>(start));
-                       how.run(out, call.comm.size(), call.executor, [&](Op op, Executor executor) {
+                       const auto start = reinterpret_cast<uintptr_t>(how.out().data()) -
+                                          (how.out().bytes() * call.comm.rank());
+                       const ConstBuffer in = how.in(input, reinterpret_cast<const void*>(start));
+                       how.run([&](const Buffer& out, Op op, const Executor& executor) {
                          call.comm.reduce_scatter(in, out, op, executor);
                        });
                      });
@@ -469,12 +471,11 @@ class Backend final : public c10d::Backend {
 
   static void all_reduce(const Call& call, const at::Tensor& tensor,
                          const c10d::ReduceOp& reduction) {
-    const ReduceRecipe how(reduction, tensor);
-    const Buffer out = call.staging.out(tensor);
-    const bool is_scaled = reduction.op_ == c10d::ReduceOp::PREMUL_SUM;
-    const ConstBuffer in = is_scaled ? call.staging.in(Staging::scaled(tensor, reduction)) : out;
-    how.run(out, call.comm.size(), call.executor,
-            [&](Op op, Executor executor) { call.comm.all_reduce(in, out, op, executor); });
+    const Reduce how(call, reduction, call.outputs, tensor);
+    const ConstBuffer in = how.changes_input() ? how.in(tensor) : how.out();
+    how.run([&](const Buffer& out, Op op, const Executor& executor) {
+      call.comm.all_reduce(in, out, op, executor);
+    });
   }
 
   Result all_gather_lists(Request request, const TensorLists& outputs, const Tensors& inputs) {

@@ -13,6 +13,7 @@
 #include <unisono/unisono.hpp>
 
 #include "../interpreter.hpp"
+#include "context.hpp"
 
 namespace unisono::pytorch {
 
@@ -41,8 +42,6 @@ class Counted {
  private:
   std::atomic<int>& count_;
 };
-
-class Group;
 
 // Thread-safe.
 class WorkList {
@@ -78,34 +77,6 @@ class WorkList {
  private:
   std::mutex mutex_;
   std::deque<Entry> works_;
-};
-
-// What this thread is in the middle of.
-struct Context {
-  static Context& current() {
-    thread_local Context context;
-    return context;
-  }
-
-  const Group* turn = nullptr;  // the group whose queued collective, or its callbacks, it runs
-  uint64_t number = 0;          // of that collective, among all that the process has issued
-  bool is_waiting = false;      // for a Work, so PyTorch's threads are idle
-  bool in_callback = false;
-  bool is_late = false;  // the callback was attached after the group's next collective
-};
-
-// Restores the Context at the end of a scope.
-class ContextScope {
- public:
-  ContextScope() = default;
-  ContextScope(const ContextScope&) = delete;
-  ContextScope& operator=(const ContextScope&) = delete;
-  ~ContextScope() { Context::current() = outer_; }
-
-  Context* operator->() const { return &Context::current(); }
-
- private:
-  Context outer_ = Context::current();
 };
 
 // Thread-safe.

@@ -28,5 +28,13 @@ PYBIND11_MODULE(_unisono_c10d, module) {
                                     [](void* shared) { delete static_cast<Shared*>(shared); });
     return pybind11::make_tuple(capsule, backend->session().group().timeout.load());
   });
+  module.def("issued", [] { return unisono::pytorch::Context::issued.load(); });
+  module.def("call_back",
+             [](uint64_t attached_at, pybind11::handle callback, pybind11::handle future) {
+               const unisono::pytorch::ContextScope context;
+               // One that a callback attaches is a part of that callback.
+               if (!std::exchange(context->is_dated, true)) context->attached_at = attached_at;
+               return callback(future);
+             });
   module.def("drain_all", &Backend::drain_all);
 }

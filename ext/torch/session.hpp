@@ -88,6 +88,15 @@ struct Call {
   const std::vector<at::Tensor>& inputs;
   const std::vector<at::Tensor>& outputs;
   size_t index = 0;
+  std::string_view label = {};  // that of `executor`
+
+  Call with_label(std::string_view text) const {
+    return {comm, staging, executor.with_label(text), inputs, outputs, index, text};
+  }
+  // For a reduction or a broadcast of `tensors`.
+  Executor shaped(at::TensorList tensors) const {
+    return executor.with_shape(staging.dimensions_of(tensors));
+  }
 };
 
 // Thread-safe.
@@ -189,7 +198,7 @@ class Session {
     const std::shared_ptr<Communicator> comm = usable_communicator();
     check_readable(only(tensors));
     auto work = make_work(request, tensors, tensors);
-    const c10::AutoGradMode no_grad(false);
+    const PlainOperators plain;
     Work::follow_transfer(
         work, body(Call{*comm, work->staging(), async.with_timeout(no_timeout), tensors, tensors}));
     return work;
@@ -240,23 +249,19 @@ class Session {
   }
 
  private:
-  static std::atomic<uint64_t>& issued_in_process() {
-    static std::atomic<uint64_t> count{0};
-    return count;
-  }
-
   // Notes a new collective. If it is a callback's, and its place in the order depends on timing,
   // this fails the group.
   void take_place() const {
     const Context& context = Context::current();
     if (!context.in_callback) {
-      group_->last_issued = ++issued_in_process();
-      if (const auto earlier = group_->pending.newest()) Work::of(earlier).overtake();
+      group_->last_issued = ++Context::issued;
+      if (const auto earlier = group_->pending.newest())
+        Work::of(earlier).overtake(group_->last_issued);
       return;
     }
     const bool is_own = context.turn == group_.get();
     if (context.turn == nullptr ||
-        (is_own ? !context.is_late
+        (is_own ? !context.is_late()
                 : group_->last_issued.exchange(context.number) <= context.number))
       return;
     group_->abort(
@@ -291,7 +296,13 @@ class Session {
       run.reset();
       --group->queued;
     };
-    work->follow_collective(comm->submit(std::move(task), async));
+    try {
+      work->follow_collective(comm->submit(std::move(task), async));
+    } catch (const Error&) {
+      group_->pending.remove(work.get());
+      --group_->queued;
+      throw;
+    }
   }
 
   // Copies the tensors' descriptions, so that a queued call is not affected by `tensor.data =
@@ -312,12 +323,14 @@ class Session {
                       const Body& body) noexcept {
     const Millis timeout = request.timeout.count() >= 0 ? request.timeout : group.timeout.load();
     Call call{comm, work.staging(), with_timeout(std::max(timeout, Millis(1))), inputs, outputs};
+    // A rank with fewer tensors would pair its next request with the rest of this one.
+    const std::string label = request.calls > 1 ? c10::str(request.calls, " tensors") : "";
     std::exception_ptr failure;
     for (; call.index < request.calls; ++call.index) {
       const Counted running(group.running);
-      const c10::AutoGradMode no_grad(false);
+      const PlainOperators plain;
       try {
-        make_or_refuse(request, call, body);
+        make_or_refuse(request, call.with_label(label), body);
       } catch (const Error& error) {
         if (!failure) failure = to_torch(error);
       }

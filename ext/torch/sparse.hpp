@@ -1,6 +1,8 @@
 // The sum of sparse tensors: each rank gathers all entries, and adds those that share an index.
 #pragma once
 
+#include <torch/csrc/distributed/c10d/Types.hpp>
+
 #include "staging.hpp"
 
 namespace unisono::pytorch {

@@ -5,7 +5,6 @@
 
 #include <algorithm>
 #include <optional>
-#include <torch/csrc/distributed/c10d/Types.hpp>
 #include <utility>
 #include <vector>
 
@@ -40,6 +39,12 @@ inline std::optional<DType> dtype_for(at::ScalarType type) {
   }
   return std::nullopt;
 }
+
+// Staging's own operators must not depend on the modes that the caller is in.
+struct PlainOperators {
+  c10::AutoGradMode no_grad{false};
+  c10::impl::ExcludeDispatchKeyGuard no_autocast{c10::autocast_dispatch_keyset};
+};
 
 inline const at::Tensor& only(const std::vector<at::Tensor>& tensors) {
   TORCH_CHECK(tensors.size() == 1, "it takes one tensor from each rank, not ", tensors.size());
@@ -117,14 +122,10 @@ class Staging {
     return whole;
   }
 
-  static at::Tensor scaled(const at::Tensor& tensor, const c10d::ReduceOp& op) {
-    if (op.op_ != c10d::ReduceOp::PREMUL_SUM) return tensor;
-    const auto* by = dynamic_cast<const c10d::NCCLPreMulSumSupplement*>(op.supplement_.get());
-    TORCH_CHECK(by != nullptr, "PREMUL_SUM has no factor");
-    TORCH_CHECK(tensor.is_floating_point(), "PREMUL_SUM needs floating-point tensors");
-    return by->tensor_factor.defined()
-               ? (tensor * by->tensor_factor.reshape({})).to(tensor.scalar_type())
-               : tensor * by->double_factor;
+  std::span<const int64_t> dimensions_of(at::TensorList tensors) {
+    dimensions_.clear();
+    for (const at::Tensor& tensor : tensors) python::append_dimensions(tensor.sizes(), dimensions_);
+    return dimensions_;
   }
 
   void copy_back(const at::Tensor& to, const at::Tensor& from) {
@@ -152,11 +153,11 @@ class Staging {
     return held_.emplace_back(is_plain ? tensor : tensor.resolve_conj().resolve_neg().contiguous());
   }
 
-  // A type that Unisono lacks moves as bytes.
   static Buffer view(const at::Tensor& dense) {
     const std::optional<DType> dtype = dtype_for(dense.scalar_type());
     return dtype ? Buffer(dense.data_ptr(), dense.numel(), *dtype)
-                 : Buffer(dense.data_ptr(), dense.nbytes(), DType::u8);
+                 : Buffer(dense.data_ptr(), dense.nbytes(),
+                          opaque_dtype(c10::toString(dense.scalar_type())));
   }
 
   static uintptr_t begin(const Buffer& buffer) {
@@ -166,6 +167,7 @@ class Staging {
   std::vector<at::Tensor> held_;
   std::vector<Buffer> outputs_;
   std::vector<std::pair<at::Tensor, at::Tensor>> copies_;
+  std::vector<int64_t> dimensions_;
   bool is_checked_ = false;
 };
 

@@ -40,12 +40,13 @@ class Work final : public c10d::Work {
     std::unique_lock lock(future_mutex_);
     finish(failure);
     const auto future = future_;
-    const bool is_late = is_overtaken_;
     lock.unlock();
     if (!future) return;
     const ContextScope context;
     context->in_callback = true;
-    context->is_late = is_late;
+    context->overtaken_at = &overtaken_at_;
+    context->attached_at = future_made_at_;
+    context->is_dated = false;
     std::optional<Counted> holding;
     if (awaits_callbacks_) holding.emplace(group_->in_callbacks);
     resolve(*future);
@@ -56,15 +57,9 @@ class Work final : public c10d::Work {
   // True for the first caller only.
   bool start() { return !has_started_.exchange(true); }
 
-  // A later collective has been queued. Ranks on which this one has ended would run a callback that
-  // is attached from now on after the later one, and the other ranks before it.
-  void overtake() {
-    const std::scoped_lock lock(future_mutex_);
-    is_overtaken_ = !future_;
-    if (!future_) return;
-    future_->addCallback([](c10::ivalue::Future& /*done*/) {
-      Context::current().is_late = Context::current().in_callback;
-    });
+  void overtake(uint64_t number) {
+    uint64_t none = 0;
+    overtaken_at_.compare_exchange_strong(none, number);
   }
 
   // After an abort: ends the calls that are queued behind a callback, which may be waiting for
@@ -152,6 +147,7 @@ class Work final : public c10d::Work {
     if (future_) return future_;
     future_ =
         c10::make_intrusive<c10::ivalue::Future>(c10::ListType::create(c10::TensorType::get()));
+    future_made_at_ = Context::issued;
     if (has_ended()) return resolve(*future_), future_;
     awaits_callbacks_ = !transfer_ && parts_.empty();
     group_->awaiting_callbacks += awaits_callbacks_ ? 1 : 0;
@@ -263,7 +259,8 @@ class Work final : public c10d::Work {
   std::mutex future_mutex_;
   c10::intrusive_ptr<c10::ivalue::Future> future_;  // made on demand
   bool awaits_callbacks_ = false;
-  bool is_overtaken_ = false;  // before it had a future
+  uint64_t future_made_at_ = 0;  // as Context::attached_at, for callbacks in C++
+  std::atomic<uint64_t> overtaken_at_{0};
 };
 
 }  // namespace unisono::pytorch

@@ -1,7 +1,9 @@
 #pragma once
 
 #include <chrono>
+#include <cstdint>
 #include <optional>
+#include <span>
 #include <string_view>
 
 namespace unisono::internal {
@@ -41,6 +43,16 @@ class Executor {
     return result;
   }
 
+  /// The same executor, with the dimensions of the array that a reduction or a broadcast takes.
+  /// Ranks whose arrays each have several dimensions longer than 1 get a `mismatch` unless those
+  /// are the same. A flat array goes with any. Other calls, and those on a stream, ignore this.
+  /// `dimensions` must be alive as a label must.
+  constexpr Executor with_shape(std::span<const std::int64_t> dimensions) const noexcept {
+    Executor result = *this;
+    result.dimensions_ = dimensions;
+    return result;
+  }
+
   /// The stream that was passed to on(). Empty for an executor that runs on the host.
   constexpr std::optional<void*> stream() const noexcept {
     return on_stream_ ? std::optional(stream_) : std::nullopt;
@@ -55,6 +67,7 @@ class Executor {
   void* stream_ = nullptr;
   std::optional<std::chrono::milliseconds> timeout_;
   std::string_view label_;
+  std::span<const std::int64_t> dimensions_;
 };
 
 /// With this executor a call returns at once, and reports through its Future. It runs on the thread

@@ -3,6 +3,7 @@
 
 #include <cstddef>
 #include <functional>
+#include <optional>
 #include <string>
 #include <type_traits>
 #include <utility>
@@ -16,8 +17,7 @@ namespace unisono::inline abi3 {
 ///
 /// The ranks' inputs are combined in the same tree as for any Op, with the lower ranks on the left.
 /// So the function need not commute, or even associate, and the result has the same bits at any
-/// size and placement. Buffers may have any DType, but each block must be whole elements. Pass an
-/// array of structs as bytes.
+/// size and placement. Each block must be whole elements. Pass an array of structs as bytes.
 class UNISONO_API Reduction {
  public:
   static constexpr std::size_t max_element_bytes = 512;
@@ -32,7 +32,9 @@ class UNISONO_API Reduction {
 
   /// Ranks whose reductions differ in `name` or `element_bytes` get `mismatch`. Throws
   /// `invalid_argument` for an empty name or function, or a size outside 1 to max_element_bytes.
-  Reduction(std::string name, std::size_t element_bytes, Combine combine);
+  /// With a `dtype`, calls refuse buffers of any other type but bytes.
+  Reduction(std::string name, std::size_t element_bytes, Combine combine,
+            std::optional<DType> dtype = {});
   Reduction(Reduction&& other) noexcept : op_(std::exchange(other.op_, kNone)) {}
   Reduction& operator=(Reduction&& other) noexcept {
     std::swap(op_, other.op_);
@@ -46,6 +48,8 @@ class UNISONO_API Reduction {
     requires std::is_trivially_copyable_v<T> &&
              (alignof(T) <= 16) && std::is_invocable_r_v<T, const Function&, const T&, const T&>
   static Reduction of(std::string name, Function combine) {
+    std::optional<DType> dtype;
+    if constexpr (Element<T>) dtype = dtype_of<T>;
     return {std::move(name), sizeof(T),
             [combine](const void* __restrict left, const void* __restrict right,
                       void* __restrict out, std::size_t count) {
@@ -53,7 +57,8 @@ class UNISONO_API Reduction {
                 static_cast<T*>(out)[i] =
                     combine(static_cast<const T*>(left)[i], static_cast<const T*>(right)[i]);
               }
-            }};
+            },
+            dtype};
   }
 
   /// Valid in this process, for as long as the Reduction lives.

@@ -12,7 +12,7 @@
 namespace unisono::inline abi3 {
 
 /// The type of an element. The number in a name is the width in bits, so a `c64` is a complex of
-/// two `f32`.
+/// two `f32`. opaque_dtype() gives further values.
 enum class DType {
   boolean,
   i8,
@@ -36,6 +36,13 @@ enum class DType {
 /// How a reduction combines elements. docs/numerics.md says which apply to each DType. A Reduction
 /// converts to a further value.
 enum class Op { sum, prod, min, max, avg, bit_and, bit_or, bit_xor };
+
+/// For a type that Unisono lacks, and so can copy but not reduce. A buffer of it is counted in
+/// bytes. Ranks whose types differ in `name` get `mismatch`. Only a hash of 16 bits travels.
+UNISONO_API DType opaque_dtype(std::string_view name);
+constexpr bool is_opaque(DType dtype) noexcept {
+  return static_cast<int>(dtype) >= 0x100 && static_cast<int>(dtype) <= 0xffff;
+}
 
 /// The bytes in one element, or 0 for a value that is no DType.
 constexpr std::size_t size_of(DType dtype) noexcept {
@@ -63,10 +70,10 @@ constexpr std::size_t size_of(DType dtype) noexcept {
     case DType::c128:
       return 16;
   }
-  return 0;
+  return is_opaque(dtype) ? 1 : 0;
 }
 
-/// The enumerator's name.
+/// The enumerator's name, or that of an opaque type.
 UNISONO_API std::string_view to_string(DType dtype) noexcept;
 UNISONO_API std::string_view to_string(Op op) noexcept;
 

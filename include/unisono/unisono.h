@@ -256,6 +256,9 @@ UNISONO_API unisono_status unisono_executor_set_timeout(unisono_executor* execut
 /* As Executor::with_label. The text is copied, and NULL removes the label. */
 UNISONO_API unisono_status unisono_executor_set_label(unisono_executor* executor,
                                                       const char* label);
+/* As Executor::with_shape. The dimensions are copied. */
+UNISONO_API unisono_status unisono_executor_set_shape(unisono_executor* executor,
+                                                      const int64_t* dimensions, size_t count);
 /* As unisono::on(stream). A call then only enqueues, with or without a future. */
 UNISONO_API unisono_status unisono_executor_set_stream(unisono_executor* executor, void* stream);
 UNISONO_API void unisono_executor_destroy(unisono_executor* executor);

@@ -6,6 +6,10 @@ import torch
 import torch.distributed as dist
 from vllm.distributed.device_communicators.cpu_communicator import CpuCommunicator
 
+from unisono import _hooks
+
+_hooks.require(CpuCommunicator, "_all_group_ranks_share_shm_group_name", used_in=CpuCommunicator)
+
 
 class UnisonoCommunicator(CpuCommunicator):
     def __init__(self, *args: Any, **kwargs: Any) -> None:

@@ -113,7 +113,7 @@ bool Array::import_buffer(nb::handle object) {
       PyErr_Clear();
       return false;
     }
-    name = nb::str(nb::object(object.attr("dtype"))).c_str();
+    name = unless_shutting_down([&] { return nb::str(nb::object(object.attr("dtype"))); }).c_str();
   }
   const std::string_view format = !name.empty()            ? name.c_str()
                                   : view.format != nullptr ? view.format
@@ -126,6 +126,7 @@ bool Array::import_buffer(nb::handle object) {
   }
   if (use_ == Use::write && view.readonly != 0) refuse("is read-only");
   buffer_ = {view.buf, static_cast<size_t>(view.len / view.itemsize), *dtype};
+  if (view.shape != nullptr) dimensions_ = {view.shape, static_cast<size_t>(view.ndim)};
   if (view.len == 0 || PyBuffer_IsContiguous(&view, 'C') != 0) return true;
   for (int axis = 0; axis < view.ndim; ++axis)
     axes_.push_back({static_cast<size_t>(view.shape[axis]), view.strides[axis]});
@@ -134,7 +135,7 @@ bool Array::import_buffer(nb::handle object) {
 
 void Array::import_dlpack(nb::handle object, std::optional<uintptr_t> stream) {
   const auto capsule =
-      nb::module_::import_("unisono._arrays").attr("export_dlpack")(object, role_, stream);
+      call_python("unisono._arrays", "export_dlpack", nb::make_tuple(object, role_, stream));
   if (use_ == Use::write) {
     nb::ndarray<> writable;
     if (!nb::try_cast(capsule, writable, /*convert=*/false)) refuse("is read-only");
@@ -148,6 +149,7 @@ void Array::import_dlpack(nb::handle object, std::optional<uintptr_t> stream) {
                                          : std::nullopt;
   if (!dtype) refuse("has elements of a type that Unisono lacks", Code::unsupported);
   buffer_ = {const_cast<void*>(tensor_.data()), tensor_.size(), *dtype};
+  dimensions_ = {tensor_.shape_ptr(), tensor_.ndim()};
 
   bool is_packed = true;
   for (int64_t axis = static_cast<int64_t>(tensor_.ndim()) - 1, span = 1; axis >= 0; --axis) {

@@ -26,6 +26,7 @@ class Array {
   Array& operator=(const Array&) = delete;
 
   Buffer buffer() const { return buffer_; }
+  std::span<const int64_t> dimensions() const { return dimensions_; }
   bool is_copy() const { return copy_ != nullptr; }
   bool is_written() const { return use_ == Use::write && buffer_.count() != 0; }
   Footprint footprint() const;
@@ -62,6 +63,7 @@ class Array {
   Export export_;
   nb::ndarray<nb::ro> tensor_;
   Buffer buffer_;
+  std::span<const int64_t> dimensions_;
   std::vector<Axis> axes_;  // empty unless the object is strided
   std::byte* origin_ = nullptr;
   uintptr_t begin_ = 0;  // with `end_`, the bounds of the object's memory

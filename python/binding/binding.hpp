@@ -33,6 +33,10 @@ std::chrono::milliseconds duration_of(const char* name, nb::handle seconds,
                                       bool may_be_zero = false);
 int int_of(const char* name, nb::handle value);
 
+// Calls Python code, which a daemon thread may never return from: see unless_shutting_down().
+nb::object call_python(nb::handle function, const nb::tuple& arguments);
+nb::object call_python(const char* module, const char* function, const nb::tuple& arguments);
+
 nb::object exception_of(const Error& error);
 
 // Converts the C++ or Python exception that is being handled to an Error.
@@ -49,6 +53,10 @@ Enum enum_of(const char* what, nb::handle name, Enum last) {
   nb::try_cast(name, text);
   for (int value = 0; value <= static_cast<int>(last); ++value) {
     if (to_string(static_cast<Enum>(value)) == text) return static_cast<Enum>(value);
+  }
+  if (!text.empty()) {
+    const nb::object plain = name.attr("strip")().attr("lower")();
+    if (!plain.equal(name)) return enum_of(what, plain, last);
   }
   std::string known;
   for (int value = 0; value <= static_cast<int>(last); ++value)

@@ -90,7 +90,7 @@ struct Group::Setting {
     if (how.async_op) executor = async;
     if (!how.stream.is_none()) {
       const auto stream = nb::cast<uintptr_t>(
-          nb::module_::import_("unisono._arrays").attr("stream_handle")(how.stream));
+          call_python("unisono._arrays", "stream_handle", nb::make_tuple(how.stream)));
       executor = on(reinterpret_cast<void*>(stream));
       arrays = Arrays(stream);
     }
@@ -201,6 +201,7 @@ nb::object Group::collective(std::string_view name, nb::handle in, nb::handle ou
   setting.is_collective = true;
   Collective call{name};
   std::array<nb::object, 2> views;
+  std::vector<int64_t> dimensions;
   std::optional<Error> refusal;
   try {
     setting.read(how);
@@ -208,8 +209,8 @@ nb::object Group::collective(std::string_view name, nb::handle in, nb::handle ou
     require_arrays(name, in, out);
     if (!op.is_none() && !nb::isinstance<nb::str>(op) && nb::hasattr(op, "_native")) {
       call.op = nb::cast<const Reduction&>(op.attr("_native"));
-      views[0] = op.attr("_view")(in);
-      views[1] = in.is(out) ? views[0] : op.attr("_view")(out);
+      views[0] = call_python(op.attr("_view"), nb::make_tuple(in));
+      views[1] = in.is(out) ? views[0] : call_python(op.attr("_view"), nb::make_tuple(out));
       std::tie(in, out) = std::pair(views[0], views[1]);
     } else if (!op.is_none()) {
       call.op = enum_of("op", op, Op::bit_xor);
@@ -219,6 +220,7 @@ nb::object Group::collective(std::string_view name, nb::handle in, nb::handle ou
         name == "broadcast" && in.is(out) && call.root == communicator()->rank();
     call.out = {setting.arrays, out, "the output", only_reads ? Use::read : Use::write,
                 both_lists || name == "all_gather"};
+    const size_t outputs = setting.arrays.all().size();
     call.in = in.is(out) ? call.out
                          : Side(setting.arrays, in, "the input", Use::read,
                                 both_lists || name == "reduce_scatter");
@@ -226,6 +228,12 @@ nb::object Group::collective(std::string_view name, nb::handle in, nb::handle ou
       reject("the input and the output must both be arrays, or both be lists");
     if (call.in.list && name == "all_gather") reject("the input must be an array");
     setting.arrays.check_outputs();
+    const bool goes_by_output =
+        in.is(out) || (name == "broadcast" && call.root != communicator()->rank());
+    for (size_t index = 0; const Array& array : setting.arrays.all()) {
+      if ((index++ < outputs) == goes_by_output) append_dimensions(array.dimensions(), dimensions);
+    }
+    setting.executor = setting.executor.with_shape(dimensions);
     if (views[0]) require_type_of(nb::object(op.attr("_sample")), setting.arrays);
     if (!targets.is_none()) {
       for (const nb::handle target : targets) call.targets.push_back(int_of("a target", target));

@@ -5,13 +5,26 @@
 
 namespace unisono::python {
 
+nb::object call_python(const char* module, const char* function, const nb::tuple& arguments) {
+  const nb::object callable =
+      unless_shutting_down([&] { return nb::module_::import_(module); }).attr(function);
+  return call_python(callable, arguments);
+}
+
+nb::object call_python(nb::handle function, const nb::tuple& arguments) {
+  PyObject* result =
+      unless_shutting_down([&] { return PyObject_CallObject(function.ptr(), arguments.ptr()); });
+  if (result == nullptr) throw nb::python_error();
+  return nb::steal(result);
+}
+
 nb::object exception_of(const Error& error) {
   const std::string_view text = error.what();
   // A truncated message may end inside a UTF-8 character.
   const auto message = nb::steal(PyUnicode_DecodeUTF8(error.what(), std::ssize(text), "replace"));
-  return nb::module_::import_("unisono._errors")
-      .attr("make_error")(to_string(error.code()), message,
-                          std::vector<int>(error.ranks().begin(), error.ranks().end()));
+  const std::vector<int> ranks(error.ranks().begin(), error.ranks().end());
+  const nb::tuple arguments = nb::make_tuple(to_string(error.code()), message, ranks);
+  return call_python("unisono._errors", "make_error", arguments);
 }
 
 Error as_error() {
@@ -21,7 +34,7 @@ Error as_error() {
     return error;
   } catch (const nb::python_error& error) {
     return {error.matches(PyExc_MemoryError) ? Code::out_of_memory : Code::invalid_argument,
-            nb::str(error.value()).c_str()};
+            unless_shutting_down([&] { return nb::str(error.value()); }).c_str()};
   } catch (const std::bad_alloc&) {
     return {Code::out_of_memory, "there is no memory for a copy of a strided array"};
   } catch (const std::exception& error) {

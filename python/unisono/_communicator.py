@@ -65,9 +65,9 @@ class Statistics:
 
 def _index_of(what: str, name: str, choices: object) -> int:
     names = get_args(choices)
-    if name not in names:
+    if str(name).strip().lower() not in names:
         raise InvalidArgumentError(f"{what} is {name!r}, and must be one of {', '.join(names)}")
-    return names.index(name)
+    return names.index(name.strip().lower())
 
 
 class Communicator:

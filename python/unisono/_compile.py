@@ -56,21 +56,55 @@ def built(recipe: Recipe, ahead: bool = False) -> Path:
     shared = _INSTALL / "_built" / name
     if shared.exists():
         return shared
-    cache = Path(os.environ.get("XDG_CACHE_HOME") or os.path.expanduser("~/.cache"), "unisono")
-    library = shared if ahead and os.access(_INSTALL, os.W_OK) else cache / name
-    if library.exists():
-        return library
     try:
-        library.parent.mkdir(parents=True, exist_ok=True)
-        with _lock(recipe, library.with_suffix(".lock")):
-            if not library.exists():
-                _compile(recipe, library)
-    except OSError as error:
+        if ahead and os.access(_INSTALL, os.W_OK):
+            library = shared
+            library.parent.mkdir(exist_ok=True)
+        else:
+            library = _cache_folder() / name
+        if not _is_trusted(library):
+            with _lock(recipe, library.with_suffix(".lock")):
+                if not _is_trusted(library):
+                    _compile(recipe, library)
+    except (OSError, RuntimeError) as error:
+        if isinstance(error, _errors.Error):
+            raise
         raise recipe.failure(
-            f"{error}. Set XDG_CACHE_HOME to a folder that you can write, or build it ahead with "
+            f"{error}. Set XDG_CACHE_HOME to a folder of your own, or build it ahead with "
             "`python -m unisono.build`"
         ) from error
     return library
+
+
+def loadable(recipe: Recipe) -> str:
+    """Like `built`, but nobody can put another file in its place, by renaming a folder above it."""
+    library = built(recipe)
+    if _INSTALL in library.parents:
+        return str(library)
+    held = Path(f"/proc/self/fd/{os.open(library, os.O_RDONLY)}")
+    if not _is_trusted(held):
+        raise recipe.failure(f"another user has replaced {library}")
+    return str(held)
+
+
+def _is_trusted(path: Path) -> bool:
+    """Whether it exists, and only this user or root can change it."""
+    try:
+        status = path.stat()
+    except FileNotFoundError:
+        return False
+    return status.st_uid in (0, os.geteuid()) and not status.st_mode & 0o022
+
+
+def _cache_folder() -> Path:
+    given = Path(os.environ.get("XDG_CACHE_HOME", "").strip() or "~/.cache")
+    folder = given.expanduser().absolute() / "unisono"
+    folder.mkdir(0o700, parents=True, exist_ok=True)
+    if not _is_trusted(folder):
+        if folder.stat().st_uid != os.geteuid():
+            raise PermissionError(f"{folder} belongs to another user, or others can write to it")
+        folder.chmod(0o700)
+    return folder
 
 
 @contextlib.contextmanager
@@ -88,7 +122,7 @@ def _lock(recipe: Recipe, path: Path) -> Iterator[None]:
 
 
 def _compile(recipe: Recipe, library: Path) -> None:
-    compiler = shlex.split(os.environ.get("CXX") or "c++")
+    compiler = shlex.split(os.environ.get("CXX", "")) or ["c++"]
     if shutil.which(compiler[0]) is None:
         raise recipe.failure(f"there is no compiler '{compiler[0]}'. Install g++, or set CXX")
     print(
@@ -116,6 +150,7 @@ def _compile(recipe: Recipe, library: Path) -> None:
             causes = [line for line in lines if "error" in line][:10] or lines[-10:]
             ending = f"the compiler ended with {result.returncode}"
             raise recipe.failure("\n".join([ending, *causes, shlex.join(command)]))
+        draft.chmod(0o755)
         draft.replace(library)
     except subprocess.TimeoutExpired as error:
         raise recipe.failure("the compiler did not finish") from error

@@ -37,7 +37,7 @@ class UnsupportedError(Error):
 
 
 class MismatchError(Error):
-    """The ranks made different calls. The communicator stays usable."""
+    """The ranks made different calls. After a collective, the communicator stays usable."""
 
     code = "mismatch"
 

@@ -6,13 +6,14 @@ import importlib.util
 import inspect
 import sys
 import sysconfig
+from importlib.machinery import ExtensionFileLoader, ModuleSpec
 from pathlib import Path
 from typing import Any
 
 import torch
 import torch.distributed as dist
 
-from unisono import _compile, _core
+from unisono import _compile, _core, _hooks
 from unisono._errors import UnsupportedError
 
 
@@ -44,11 +45,11 @@ def recipe() -> _compile.Recipe:
 def _mend_shrink_group(module: Any) -> None:
     """PyTorch marks any shrunk CPU backend as Gloo. DDP then casts it to that, and crashes."""
     c10d = dist.distributed_c10d
-    original = getattr(c10d, "_create_shrunk_process_group", None)
-    if original is None:
+    if not hasattr(dist, "shrink_group"):
         return
 
-    def create_shrunk(backend: Any, *arguments: Any, **named: Any) -> Any:
+    @_hooks.around(c10d, "_create_shrunk_process_group", used_in=c10d)
+    def _(original: Any, backend: Any, *arguments: Any, **named: Any) -> Any:
         group = original(backend, *arguments, **named)
         if module.share(backend) is not None:
             kind = dist.ProcessGroup.BackendType.CUSTOM
@@ -62,17 +63,26 @@ def _mend_shrink_group(module: Any) -> None:
             group._set_group_desc(marked.group_desc)
         return group
 
-    vars(c10d)["_create_shrunk_process_group"] = create_shrunk
+
+def _date_callbacks(module: Any) -> None:
+    """Tells the backend when each callback was attached, which decides whether it is in order."""
+
+    def attach(original: Any, future: Any, callback: Any) -> Any:
+        return original(future, functools.partial(module.call_back, module.issued(), callback))
+
+    for method in ("then", "add_done_callback"):
+        _hooks.around(torch._C.Future, method)(attach)
 
 
 @functools.cache
 def native() -> Any:
-    spec = importlib.util.spec_from_file_location("_unisono_c10d", _compile.built(recipe()))
-    assert spec is not None and spec.loader is not None
+    loader = ExtensionFileLoader("_unisono_c10d", _compile.loadable(recipe()))
+    spec = ModuleSpec(loader.name, loader, origin=loader.path)
     module = importlib.util.module_from_spec(spec)
-    spec.loader.exec_module(module)
+    loader.exec_module(module)
     module.start(_core.signal_state())
     _mend_shrink_group(module)
+    _date_callbacks(module)
     atexit.register(lambda: module.drain_all(hasattr(sys, "last_value")))
     return module
 
@@ -96,7 +106,7 @@ def create(options: Any) -> Any:
         options.group_rank,
         options.group_size,
         options.timeout,
-        "" if name == "default_pg" else name,
+        name,
         options.global_ranks_in_group,
         not getattr(options, "enable_reconfigure", False),
     )

@@ -12,9 +12,10 @@ struct Access {
     return executor.async_ || options.async_execution;
   }
 
-  // Whether a call blocks, runs on the host and has no label.
+  // Whether a call blocks, runs on the host and has neither a label nor a shape.
   static bool is_plain(const Executor& executor, const Options& options) {
-    return !is_async(executor, options) && !executor.on_stream_ && executor.label_.empty();
+    return !is_async(executor, options) && !executor.on_stream_ && executor.label_.empty() &&
+           executor.dimensions_.size() < 2;
   }
   static bool has_stream(const Executor& executor) { return executor.on_stream_; }
   static Stream stream(const Executor& executor) { return executor.stream_; }
@@ -24,6 +25,7 @@ struct Access {
     return executor;
   }
   static std::string_view label(const Executor& executor) { return executor.label_; }
+  static auto dimensions(const Executor& executor) { return executor.dimensions_; }
   static bool is_standing(const Executor& executor) { return executor.timeout_ == no_timeout; }
   static Millis timeout(const Executor& executor, const Options& options) {
     return executor.timeout_.value_or(options.timeout);

@@ -34,6 +34,7 @@ Engine::Engine(std::unique_ptr<Backend> backend, const Options& options)
 Future Engine::submit(Call& call, const Executor& executor, const Lists& lists) {
   call.timeout = Access::timeout(executor, options_);
   call.label = Access::label(executor);
+  call.dimensions = Access::dimensions(executor);
   std::shared_ptr<const CustomOp> custom = find_custom_op(call.op);
   call.custom = custom.get();
   if (Access::has_stream(executor)) return submit_on_stream(call, executor, lists);
@@ -41,7 +42,7 @@ Future Engine::submit(Call& call, const Executor& executor, const Lists& lists) 
     return in_turn([&] { runner_.run(call, lists); }), Future();
 
   const bool has_plan = lists.in == nullptr && lists.out == nullptr && call.label.empty() &&
-                        !custom && call.refusal == nullptr &&
+                        call.dimensions.size() < 2 && !custom && call.refusal == nullptr &&
                         call.collective != Collective::permute;
   Request& request =
       queue_.make(has_plan ? Request::Kind::planned : Request::Kind::collective, call.shape().name);
@@ -160,6 +161,7 @@ Future Engine::submit_on_stream(Call& call, const Executor& executor, const List
     if (refusal) call.refusal = &*refusal;
     const auto run = [&](const Call& checked) {
       if (streams == nullptr) return backend_->run(checked);
+      if (is_opaque(call.dtype)) call.dtype = DType::u8;
       streams->enqueue(checked, Access::stream(executor), std::move(done));
     };
     in_turn([&] { runner_.check_and_run(call, lists, run); });

@@ -8,6 +8,7 @@
 #include <fmt/ranges.h>
 
 #include "core/errors.hpp"
+#include "core/text.hpp"
 #include "cuda/platform.hpp"
 #include "host/platform.hpp"
 
@@ -42,7 +43,7 @@ std::span<const Registration> registry() { return kRegistry; }
 
 const Registration& find_backend(std::span<const Registration> backends, std::string_view name) {
   for (const Registration& backend : backends) {
-    if (backend.name != name) continue;
+    if (backend.name != lowercase(trim(name))) continue;
     const std::string obstacle = obstacle_to(backend);
     if (!obstacle.empty()) throw Error(Code::unsupported, obstacle);
     return backend;
@@ -54,7 +55,7 @@ const Registration& default_backend(std::span<const Registration> backends,
                                     std::string_view platform) {
   std::vector<std::string> obstacles;
   for (const Registration& backend : backends) {
-    if (backend.platform != platform) continue;
+    if (backend.platform != lowercase(trim(platform))) continue;
     if (obstacles.emplace_back(obstacle_to(backend)).empty()) return backend;
   }
   if (obstacles.empty()) reject_unknown(backends, "platform", platform, &Registration::platform);

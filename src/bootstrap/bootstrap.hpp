@@ -81,7 +81,7 @@ struct JoinRequest {
   uint32_t version;
   int32_t rank;
   int32_t size;
-  int32_t pid;  // 0 over TCP
+  ProcessId process;  // none over TCP
 };
 
 inline Frame frame_of(BootstrapMessage message, std::string body = {}) {

@@ -17,10 +17,10 @@ std::string BootstrapClient::seen_address_of(int rank) {
   return rank == 0 && root ? root->host : "";
 }
 
-BootstrapClient::Joining BootstrapClient::join(int pid, Millis time_to_greet) {
+BootstrapClient::Joining BootstrapClient::join(ProcessId process, Millis time_to_greet) {
   connection_.send(
       frame_of(BootstrapMessage::join,
-               encode(JoinRequest{kProtocolVersion, attempt_.rank, attempt_.size, pid})));
+               encode(JoinRequest{kProtocolVersion, attempt_.rank, attempt_.size, process})));
   for (const Deadline greeting(time_to_greet);;) {
     receive(kBootstrapNap);
     if (failure_) throw Error(*failure_);

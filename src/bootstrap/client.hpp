@@ -24,8 +24,8 @@ class BootstrapClient final : public Bootstrap {
   }
 
   // Asks the root to take this rank. Throws the failure of a root that has failed, and
-  // `invalid_argument` if it has another key. `pid` is as in JoinRequest.
-  Joining join(int pid, Millis time_to_greet);
+  // `invalid_argument` if it has another key. `process` is as in JoinRequest.
+  Joining join(ProcessId process, Millis time_to_greet);
 
   Token id() const override { return id_.value(); }
   std::string seen_address_of(int rank) override;

@@ -1,7 +1,6 @@
 // Finding the job's key, and making the user's key file.
 #include "bootstrap/job_key.hpp"
 
-#include <pwd.h>
 #include <unistd.h>
 
 #include "bootstrap/clique_id.hpp"
@@ -15,19 +14,7 @@
 namespace unisono::internal {
 namespace {
 
-std::string token_in_variable(const char* name) {
-  return std::string(trim(environment_variable(name).value_or("")));
-}
-
-std::filesystem::path home_folder() {
-  if (const std::optional<std::string> home = environment_variable("HOME")) return *home;
-  passwd entry{};
-  passwd* found = nullptr;
-  std::array<char, 4096> texts{};
-  getpwuid_r(geteuid(), &entry, texts.data(), texts.size(), &found);
-  if (found == nullptr) throw Error(Code::system, "this user has no home folder");
-  return entry.pw_dir;
-}
+std::string token_in_variable(const char* name) { return environment_variable(name).value_or(""); }
 
 // Ranks on many hosts may all make the file at once. A link never replaces one that exists, on NFS
 // either, so they all read the same.
@@ -37,7 +24,7 @@ std::string read_or_make_key_file() {
   const Deadline deadline(Millis(5000));
   for (Backoff backoff; !deadline.expired(); backoff.pause()) {
     if (const std::optional<std::string> text =
-            read_whole_file(path, Store::max_key_bytes, /*must_be_own=*/true)) {
+            read_whole_file(path, Store::max_key_bytes, geteuid(), /*is_secret=*/true)) {
       if (trim(*text).empty()) reject("{} is empty", path.string());
       return std::string(trim(*text));
     }

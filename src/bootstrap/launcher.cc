@@ -45,7 +45,7 @@ size_t depth_of(std::span<const char* const> variables, const std::vector<Ancest
   size_t depth = 0;
   for (size_t up = 0; up < ancestry.size(); ++up) {
     const auto is_same = [&](const char* name) {
-      return ancestry[up].variable(name) == environment_variable(name).value_or("");
+      return trim(ancestry[up].variable(name)) == environment_variable(name).value_or("");
     };
     if (std::ranges::all_of(variables, is_same)) depth = up + 1;
   }
@@ -165,8 +165,8 @@ Launch make_launch(const NestedClaim& place, const NestedClaim& meeting) {
   const std::string token = user_token();
   launch.spans_hosts = meeting.spans_hosts;
   if (const std::optional<std::string> url = named_store(meeting)) {
-    const bool is_tcp = url->starts_with("tcp://");
-    launch.store = *url;
+    launch.store = clean_url(*url);
+    const bool is_tcp = launch.store.starts_with("tcp://");
     launch.token = is_tcp ? store_token(url == environment_variable(kRunStoreVariable)) : "";
     launch.prefix = key_prefix(meeting.job, is_tcp ? "" : token);  // a server admits one token
   } else if (meeting.problem) {

@@ -27,12 +27,30 @@ inline std::shared_ptr<Segment> make_placeholder(const Attempt& attempt,
   return segment;
 }
 
-inline void show_as_joined(const std::shared_ptr<Segment>& placeholder, int index, int pid) {
+inline void show_as_joined(const std::shared_ptr<Segment>& placeholder, int index, ProcessId id) {
   if (!placeholder) return;
   RankState& state = placeholder->state_of(index);
-  state.pid = pid;
+  state.id = id;
   state.activity.joined_at = Clock::now().time_since_epoch().count();
   state.presence = Presence::joined;
 }
+
+// Shows a rank that waits for the root, or for the store. Nobody else knows of it yet.
+class WaitingRank {
+ public:
+  explicit WaitingRank(const Attempt& attempt) : attempt_(attempt) {}
+
+  void show_if_late() {
+    if (placeholder_ || attempt_.rank == 0 || !late_.expired()) return;
+    placeholder_ = make_placeholder(attempt_, std::array{0, attempt_.rank});
+    show_as_joined(placeholder_, 1, ProcessId::own());
+  }
+  void hide() { placeholder_.reset(); }
+
+ private:
+  const Attempt& attempt_;
+  Deadline late_{Millis(200)};
+  std::shared_ptr<Segment> placeholder_;
+};
 
 }  // namespace unisono::internal

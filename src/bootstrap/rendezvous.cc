@@ -1,8 +1,6 @@
 // Publishes and looks up the bootstrap root's id, and connects the other ranks to the root.
 #include "bootstrap/rendezvous.hpp"
 
-#include <unistd.h>
-
 #include "bootstrap/client.hpp"
 #include "bootstrap/clique_id.hpp"
 #include "bootstrap/form_group.hpp"
@@ -45,7 +43,10 @@ auto with_own_refusal_first(const Attempt& attempt, const Body& body) {
 // if the store proves slow.
 class RetryingStore {
  public:
-  RetryingStore(Store& store, Attempt& attempt) : store_(store), attempt_(attempt) {}
+  RetryingStore(Store& store, Attempt& attempt)
+      : store_(store), attempt_(attempt), waiting_(attempt) {}
+
+  WaitingRank& waiting() { return waiting_; }
 
   void set(std::string_view key, std::string_view value) {
     retry([&] { store_.set(key, value, allowed_); });
@@ -70,6 +71,7 @@ class RetryingStore {
   void retry(FunctionRef<void()> request) {
     std::string why;
     const auto succeeds = [&] {
+      waiting_.show_if_late();
       attempt_.wait.deadline().expect_gap(allowed_);
       const Deadline request_time(allowed_);
       const std::optional<Error> error = caught(request);
@@ -98,6 +100,7 @@ class RetryingStore {
 
   Store& store_;
   Attempt& attempt_;
+  WaitingRank waiting_;
   Millis allowed_ = kLeastAllowed;
 };
 
@@ -135,7 +138,7 @@ Joining join_remote_root(Attempt& attempt, const JobKey& key, const CliqueId& id
     // Even a short time-out must leave time to go round the relay.
     const Millis patience = std::min(kTimeToAnswer, attempt.wait.deadline().left() / 4);
     const Joining outcome =
-        client.emplace(attempt, dial_on_host(std::move(relay.socket), on_host)).join(0, patience);
+        client.emplace(attempt, dial_on_host(std::move(relay.socket), on_host)).join({}, patience);
     if (outcome != Joining::silent) return outcome;
     client.reset();
   }
@@ -156,7 +159,7 @@ Joining join_remote_root(Attempt& attempt, const JobKey& key, const CliqueId& id
   }
   client.emplace(attempt, std::move(*connection));
   if (relay_socket) client->relay(std::move(relay_socket), on_host);
-  return client->join(0, time_to_greet);
+  return client->join({}, time_to_greet);
 }
 
 // The root's own addresses, and then those by which the job knows some host. If that is the root's,
@@ -172,7 +175,7 @@ std::vector<Address> ways_to_root(const CliqueId& id, std::span<const Address> k
 
 // For every rank but 0: tries the latest id until a root takes this rank. It calls `needs_tcp` if
 // the id's Unix socket is not on this host, and the id has no TCP address.
-std::unique_ptr<Backend> join_root(Attempt& attempt, const JobKey& key,
+std::unique_ptr<Backend> join_root(Attempt& attempt, WaitingRank& waiting, const JobKey& key,
                                    std::span<const Address> known,
                                    FunctionRef<std::optional<CliqueId>()> look_up,
                                    FunctionRef<void(const JoinToken&)> needs_tcp) {
@@ -192,7 +195,7 @@ std::unique_ptr<Backend> join_root(Attempt& attempt, const JobKey& key,
     why = "it listens but does not answer";
     if (root.socket) {
       outcome = client.emplace(attempt, dial_on_host(std::move(root.socket), key.on_host(*id)))
-                    .join(getpid(), time_to_greet);
+                    .join(ProcessId::own(), time_to_greet);
     } else if (root.is_refused && !addresses.empty()) {
       outcome = join_remote_root(attempt, key, *id, {addresses, key.across_hosts(*id)},
                                  time_to_greet, client);
@@ -214,21 +217,15 @@ std::unique_ptr<Backend> join_root(Attempt& attempt, const JobKey& key,
   const Millis longest_pause(std::min(attempt.size / 8, 1000));
   const Deadline start(Millis(0));
   Deadline pause(Millis(0));
-  // Without a root, nobody else shows `unisono inspect` that this rank waits.
-  constexpr Millis kShowAfter{200};
-  std::shared_ptr<Segment> placeholder;
   const auto joins_when_due = [&] {
-    if (!placeholder && start.elapsed() > kShowAfter) {
-      placeholder = make_placeholder(attempt, std::array{0, attempt.rank});
-      show_as_joined(placeholder, 1, getpid());
-    }
+    waiting.show_if_late();
     if (!pause.expired()) return false;
     if (joins()) return true;
     pause = Deadline(std::min(start.elapsed() / 4, longest_pause));
     return false;
   };
   attempt.wait.poll_until(joins_when_due, [&] { return Absence{"connect", {0}, why}; });
-  placeholder.reset();
+  waiting.hide();
   return form_group(attempt, client.value(), key, id.value());
 }
 
@@ -322,7 +319,8 @@ std::unique_ptr<Backend> join_through_store(Store& store, const JobKey& key, Att
       requests.set(request_key(root), own);
   };
   return join_root(
-      attempt, key, known_addresses(store), [&] { return requests.get_id(kRootKey); }, request_tcp);
+      attempt, requests.waiting(), key, known_addresses(store),
+      [&] { return requests.get_id(kRootKey); }, request_tcp);
 }
 
 }  // namespace
@@ -332,8 +330,8 @@ std::unique_ptr<Backend> connect_by_id(const CliqueId& id, Attempt& attempt) {
   const std::vector<Address> addresses = root_addresses_in(id);
   return with_own_refusal_first(attempt, [&] {
     if (addresses.empty()) check_fits_one_host(attempt.size);
-    if (attempt.rank != 0)
-      return join_root(attempt, key, {}, [&] { return id; }, [](const JoinToken&) {});
+    if (WaitingRank waiting(attempt); attempt.rank != 0)
+      return join_root(attempt, waiting, key, {}, [&] { return id; }, [](const JoinToken&) {});
     BootstrapRoot root(attempt, key.on_host(id));
     if (!addresses.empty()) {
       std::vector<std::string> ips;

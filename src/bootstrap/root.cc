@@ -51,7 +51,7 @@ BootstrapRoot::BootstrapRoot(Attempt& attempt, const Credentials& credentials)
   std::vector<int> ranks(attempt.size);
   std::iota(ranks.begin(), ranks.end(), 0);
   placeholder_ = make_placeholder(attempt, ranks);
-  show_as_joined(placeholder_, 0, getpid());
+  show_as_joined(placeholder_, 0, ProcessId::own());
 }
 
 void BootstrapRoot::listen_on_tcp(std::vector<Fd> sockets, std::vector<Address> addresses,
@@ -161,7 +161,7 @@ void BootstrapRoot::on_join(const Caller& caller, const JoinRequest& request) {
     rank_of_[caller] = request.rank;
     if (const auto seen = listener_.address_of(caller.client))
       seen_addresses_[request.rank] = seen->host;
-    show_as_joined(placeholder_, request.rank, request.pid);
+    show_as_joined(placeholder_, request.rank, request.process);
   }
   if (!failure_) return send(caller, frame_of(BootstrapMessage::welcome, encode(id_)));
   if (caller.key.empty())

@@ -1,4 +1,4 @@
-// What identifies a call: its name in error messages, and the hash of its label.
+// What identifies a call: its name in error messages, and the hashes of its label and shape.
 #include "core/call.hpp"
 
 #include <fmt/format.h>
@@ -15,6 +15,18 @@ uint64_t hash_label(std::string_view label) {
     hash = scramble(hash) + word;
   }
   return scramble(hash);
+}
+
+uint32_t hash_dimensions(std::span<const int64_t> dimensions) {
+  uint64_t hash = 0;
+  int count = 0;
+  for (const int64_t length : dimensions) {
+    if (length == 0) return 0;
+    if (length == 1) continue;
+    hash = scramble(hash + length);
+    ++count;
+  }
+  return count < 2 ? 0 : 1 + (hash % ((1 << kDimensionsHashBits) - 1));
 }
 
 std::string name_call(Collective collective, uint64_t number) {

@@ -154,11 +154,13 @@ struct Call {
   std::span<const int> targets;
   Millis timeout = {};
   std::string_view label;
+  std::span<const int64_t> dimensions;
 
-  // The Checker sets these four fields, and also empties an operand that this rank ignores.
+  // The Checker sets these five fields, and also empties an operand that this rank ignores.
   DType dtype = DType::u8;
   size_t count = 0;              // elements in this rank's longest block
   uint64_t checksum = 0;         // sums to 0 over the ranks if they agree on names and block sizes
+  uint32_t dimensions_hash = 0;  // 0 if the array goes with any
   bool overwrites_sent = false;  // an output is an input that another rank needs
 
   // The error in this rank's arguments, if they are invalid. The rank still takes part in such a
@@ -214,6 +216,10 @@ inline Call make_broadcast(Bytes data, int root, int rank, Millis timeout) {
 
 // Equal on all ranks that pass the same label, and 0 for no label.
 uint64_t hash_label(std::string_view label);
+
+// Of the dimensions longer than 1. It is 0 unless there are several, and the array has elements.
+inline constexpr int kDimensionsHashBits = 22;
+uint32_t hash_dimensions(std::span<const int64_t> dimensions);
 
 // The name of a call in messages, such as "all_reduce #41".
 std::string name_call(Collective collective, uint64_t number);

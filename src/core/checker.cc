@@ -97,6 +97,10 @@ void check_op(DType dtype, Op op, bool has_dtype) {
 
 [[gnu::noinline]] void check_custom_op(Call& call, int ranks) {
   const CustomOp& custom = *call.custom;
+  if (custom.dtype && call.dtype != custom.dtype && call.dtype != DType::u8) {
+    reject("the buffers are {}, but the reduction {} is for {}", to_string(call.dtype),
+           quote(custom.name, 80), to_string(*custom.dtype));
+  }
   for (int rank = 0; rank < (call.in.list ? ranks : 1); ++rank) {
     if (const size_t bytes = call.in.block(rank).size(); bytes % custom.element_bytes != 0) {
       reject("a block has {} bytes, but the elements of the reduction {} have {} each", bytes,
@@ -204,6 +208,8 @@ void Checker::check_as(Collective collective, Call& call) {
   if (!call.label.empty() || call.custom != nullptr) [[unlikely]] {
     add_names(call);
   }
+  if (!call.dimensions.empty() && (shape.reduces || collective == Collective::broadcast))
+    call.dimensions_hash = hash_dimensions(call.dimensions);
   check_overlap(shape, call);
 }
 

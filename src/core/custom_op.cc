@@ -61,8 +61,9 @@ std::shared_ptr<const CustomOp> find_custom_op(Op op) {
 
 }  // namespace internal
 
-Reduction::Reduction(std::string name, size_t element_bytes, Combine combine)
-    : op_(internal::add_custom_op({std::move(name), element_bytes, std::move(combine)})) {}
+Reduction::Reduction(std::string name, size_t element_bytes, Combine combine,
+                     std::optional<DType> dtype)
+    : op_(internal::add_custom_op({std::move(name), element_bytes, std::move(combine), dtype})) {}
 
 Reduction::~Reduction() { internal::remove_custom_op(op_); }
 

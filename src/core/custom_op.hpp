@@ -13,6 +13,7 @@ struct CustomOp {
   std::string name;
   size_t element_bytes;
   Reduction::Combine combine;
+  std::optional<DType> dtype = {};
   uint64_t hash = 0;  // of the name and the size, for the ranks to compare
 };
 

@@ -97,15 +97,24 @@ std::string format_duration(std::chrono::milliseconds duration) {
                      : fmt::format("{}.{} s", millis / 1000, tenths);
 }
 
-std::string quote(std::string_view text, size_t most_bytes) {
-  std::string quoted = "'";
-  for (const char c : text) {
-    const auto byte = static_cast<unsigned char>(c);
-    const bool continues_character = (byte & 0xc0) == 0x80;
-    if (quoted.size() > most_bytes && !continues_character) return quoted + "...'";
-    quoted += byte < 0x20 || byte == 0x7f ? fmt::format("\\x{:02x}", byte) : std::string(1, c);
+std::string printable(std::string_view text) {
+  std::string shown;
+  for (size_t at = 0; at < text.size(); ++at) {
+    // In UTF-8, the controls from 0x80 to 0x9f follow a byte of 0xc2.
+    const bool is_high =
+        text[at] == '\xc2' && at + 1 < text.size() && (text[at + 1] & 0xe0) == 0x80;
+    const auto byte = static_cast<unsigned char>(text[is_high ? ++at : at]);
+    shown += is_high || byte < 0x20 || byte == 0x7f ? fmt::format("\\x{:02x}", byte)
+                                                    : std::string(1, text[at]);
   }
-  return quoted + "'";
+  return shown;
+}
+
+std::string quote(std::string_view text, size_t most_bytes) {
+  const std::string shown = printable(text.substr(0, most_bytes + 4));
+  size_t length = std::min(shown.size(), most_bytes);
+  while (length < shown.size() && (shown[length] & 0xc0) == 0x80) ++length;
+  return fmt::format("'{}{}'", shown.substr(0, length), length < shown.size() ? "..." : "");
 }
 
 void write_text(std::string_view text, std::span<char> field) {
@@ -148,10 +157,23 @@ bool from_hex(std::string_view text, std::span<unsigned char> bytes) {
   return true;
 }
 
+std::optional<bool> parse_switch(std::string_view text) {
+  const std::string word = lowercase(trim(text));
+  if (word == "1" || word == "on" || word == "yes" || word == "true") return true;
+  if (word == "0" || word == "off" || word == "no" || word == "false") return false;
+  return std::nullopt;
+}
+
+std::string clean_url(std::string_view url) {
+  url = trim(url);
+  const size_t scheme = url.find("://") == std::string_view::npos ? 0 : url.find("://");
+  return lowercase(url.substr(0, scheme)).append(url.substr(scheme));
+}
+
 std::optional<std::string> environment_variable(const char* name) {
   const char* value = std::getenv(name);
-  if (value == nullptr || *value == '\0') return std::nullopt;
-  return value;
+  if (value == nullptr || trim(value).empty()) return std::nullopt;
+  return std::string(trim(value));
 }
 
 }  // namespace unisono::internal

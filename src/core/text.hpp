@@ -24,6 +24,9 @@ int parse_int(std::string_view name, std::string_view text, int least, int most)
 std::string format_size(uint64_t bytes);
 std::string format_duration(std::chrono::milliseconds duration);
 
+// With control characters written as \x1b, so that a terminal does not obey them.
+std::string printable(std::string_view text);
+
 // A user's text for a message: in quotes, on one line, and cut short after `most_bytes`.
 std::string quote(std::string_view text, size_t most_bytes);
 
@@ -40,7 +43,13 @@ std::string to_hex(std::span<const unsigned char> bytes);
 // Fills `bytes` from exactly twice as many hex digits, or returns false.
 bool from_hex(std::string_view text, std::span<unsigned char> bytes);
 
-// The variable's value, unless it is unset or empty.
+// "1", "on", "yes" or "true", and their opposites, in any case. Nothing for any other text.
+std::optional<bool> parse_switch(std::string_view text);
+
+// A store's URL, with no spaces around it and its scheme in lower case.
+std::string clean_url(std::string_view url);
+
+// The variable's value without the spaces around it, unless that is empty.
 std::optional<std::string> environment_variable(const char* name);
 
 }  // namespace unisono::internal

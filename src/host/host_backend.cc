@@ -42,7 +42,6 @@ void HostBackend::run(const Call& call) {
   if (is_step(call.collective)) return run_step(call);
   member_.activity().collective_bytes.add(call.bytes());
   member_.tracer() != nullptr ? run_traced(call, *member_.tracer()) : run_step(call);
-  mailbox_.throw_late_mismatch();
 }
 
 void HostBackend::run_traced(const Call& call, const Tracer& tracer) {
@@ -62,7 +61,6 @@ void HostBackend::prepare(Plan& plan) {
     const Team::InCall in_call(self.team_, Collective::all_reduce);
     self.member_.activity().collective_bytes.add(own.in_bytes);
     run_planned(self.team_, own, in, out);
-    self.mailbox_.throw_late_mismatch();
   };
 }
 

@@ -4,6 +4,7 @@
 #include <algorithm>
 
 #include <fmt/format.h>
+#include <fmt/ranges.h>
 
 #include "core/errors.hpp"
 #include "core/naming.hpp"
@@ -51,6 +52,7 @@ class MismatchSearch {
     if (!call_.shape().uneven()) require_equal_blocks();
 
     if (checksum != 0) reject_counts();
+    check_dimensions();
     return !values_differ([&](int rank) { return peers_.descriptor(rank).signature.algorithm; },
                           size_);
   }
@@ -93,20 +95,36 @@ class MismatchSearch {
     throw Rejection(Error(first.code(), text, refusers));
   }
 
-  // Compares what the checksum has a hash of. `text` is how the error words this rank's.
-  void require_same_name(uint64_t hash, const std::string& text) {
+  // Compares what travels only as a hash. `text` is how the error words this rank's. With
+  // `hash_of`, the hashes are known already, and texts are exchanged only if they differ.
+  void require_same_name(ValueOfRank hash_of, const std::string& text) {
+    if (values_differ(hash_of, size_)) require_same_name(0, text, &hash_of);
+  }
+
+  void require_same_name(uint64_t hash, const std::string& text,
+                         const ValueOfRank* hash_of = nullptr) {
     NamedHash own{hash, {}};
     write_text(text, own.text);
     peers_.exchange_details(std::as_bytes(std::span(&own, 1)));
     const auto name_of = [&](int rank) {
       return reinterpret_cast<const NamedHash*>(peers_.details_of(rank));
     };
-    require_all([&](int rank) { return name_of(rank)->hash; }, "passed",
-                [&](uint64_t value) {
-                  int rank = 0;
-                  while (name_of(rank)->hash != value) ++rank;
-                  return read_text(name_of(rank)->text);
-                });
+    const auto value_of = [&](int rank) {
+      return hash_of != nullptr ? (*hash_of)(rank) : name_of(rank)->hash;
+    };
+    require_all(value_of, "passed", [&](uint64_t value) {
+      int rank = 0;
+      while (value_of(rank) != value) ++rank;
+      return read_text(name_of(rank)->text);
+    });
+  }
+
+  void check_dimensions() {
+    const auto hash_of = [&](int rank) {
+      const uint64_t hash = peers_.descriptor(rank).signature.dimensions_hash;
+      return hash != 0 ? std::optional(hash) : std::nullopt;
+    };
+    require_same_name(hash_of, fmt::format("the shape ({})", fmt::join(call_.dimensions, ", ")));
   }
 
   void check_labels() {
@@ -135,8 +153,7 @@ class MismatchSearch {
       element_bytes_ = size_of(dtype);
       return descriptor.signature.dtype;
     };
-    require_all(dtype_of_rank, "passed dtype",
-                [](uint64_t value) { return std::string(to_string(static_cast<DType>(value))); });
+    require_same_name(dtype_of_rank, fmt::format("dtype {}", to_string(call_.dtype)));
   }
 
   void require_equal_blocks() const {

@@ -88,6 +88,7 @@ Fd listen_on_one(const Address& address, int& error) {
 
 Address Address::parse(std::string_view text) {
   constexpr size_t kLongestHost = 255;
+  text = trim(text);
   const size_t colon = text.rfind(':');
   std::string_view host = text.substr(0, colon);
   const bool bracketed = host.starts_with('[') && host.ends_with(']');
@@ -111,7 +112,7 @@ std::string Address::to_string() const {
 }
 
 bool is_loopback(std::string_view host) {
-  return host == "localhost" || host == "::1" || host.starts_with("127.");
+  return lowercase(host) == "localhost" || host == "::1" || host.starts_with("127.");
 }
 
 std::optional<Address> Address::local_end(const Fd& socket) { return end_of(socket, getsockname); }

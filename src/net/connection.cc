@@ -35,10 +35,8 @@ void keep_open(const Fd& socket) {
 
 Encryption encryption_setting() {
   const std::string given = environment_variable("UNISONO_ENCRYPT").value_or("");
-  const std::string word = lowercase(trim(given));
-  if (word.empty() || word == "auto") return Encryption::if_exposed;
-  if (word == "on" || word == "1" || word == "true" || word == "yes") return Encryption::on;
-  if (word == "off" || word == "0" || word == "false" || word == "no") return Encryption::off;
+  if (given.empty() || lowercase(given) == "auto") return Encryption::if_exposed;
+  if (const auto is_on = parse_switch(given)) return *is_on ? Encryption::on : Encryption::off;
   reject("UNISONO_ENCRYPT is {}, but must be on, off or auto", quote(given, 40));
 }
 

@@ -69,8 +69,8 @@ Offer Offer::choose(std::span<const Address> targets, bool use_environment) {
   std::vector<Interface> all = list_interfaces();
   std::string listing;
   for (const Interface& one : all) listing += (listing.empty() ? "" : ", ") + one.to_string();
-  const std::string named(
-      trim(use_environment ? environment_variable(kInterfaceVariable).value_or("") : ""));
+  const std::string named =
+      use_environment ? environment_variable(kInterfaceVariable).value_or("") : "";
   std::erase_if(all, [&](const Interface& one) {
     return named.empty() ? is_loopback(one.ip) : one.name != named && one.ip != named;
   });

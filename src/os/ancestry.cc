@@ -5,15 +5,12 @@
 #include <sstream>
 
 namespace unisono::internal {
-namespace {
 
 std::string read_process_file(const std::string& process, const char* name) {
   std::ostringstream text;
   text << std::ifstream("/proc/" + process + '/' + name).rdbuf();
   return text.str();
 }
-
-}  // namespace
 
 std::string_view Ancestor::variable(std::string_view name) const {
   for (std::string_view rest = environment; !rest.empty();) {

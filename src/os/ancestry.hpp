@@ -7,6 +7,9 @@
 
 namespace unisono::internal {
 
+// The whole of /proc/`process`/`name`, or nothing.
+std::string read_process_file(const std::string& process, const char* name);
+
 struct Ancestor {
   int pid = 0;
   // These two are empty if they cannot be read.

@@ -45,6 +45,17 @@ class ClosedOnFork {
 
 }  // namespace
 
+Fd::Fd(int fd) : fd_(fd) {
+  if (fd < 0 || fd > STDERR_FILENO) return;
+  fd_ = fcntl(fd, F_DUPFD_CLOEXEC, STDERR_FILENO + 1);
+  const int number = errno;
+  close(fd);
+  // All three numbers are taken, so that UCX's and other libraries' descriptors miss them too.
+  while (fd >= 0 && fd <= STDERR_FILENO) fd = open("/", O_PATH | O_CLOEXEC);
+  if (fd >= 0) close(fd);
+  errno = number;
+}
+
 Fd Fd::close_on_fork(FunctionRef<int()> open) {
   const ForkGuard opener;
   const std::scoped_lock lock(ClosedOnFork::get().mutex);
@@ -109,10 +120,25 @@ void discard_pages(const Fd& fd, size_t offset, size_t bytes) {
             static_cast<off_t>(bytes));
 }
 
-Mapping::Mapping(const Fd& fd, size_t bytes, size_t offset) : bytes_(bytes) {
-  const int flags = fd ? MAP_SHARED : MAP_PRIVATE | MAP_ANONYMOUS | MAP_NORESERVE;
-  void* data =
-      mmap(nullptr, bytes, PROT_READ | PROT_WRITE, flags, fd.get(), static_cast<off_t>(offset));
+Mapping::Mapping(const Fd& fd, size_t bytes, size_t offset)
+    : Mapping(PROT_READ | PROT_WRITE, fd ? MAP_SHARED : MAP_PRIVATE | MAP_ANONYMOUS | MAP_NORESERVE,
+              fd, bytes, offset) {}
+
+Mapping Mapping::spare(const Fd& fd, size_t bytes, size_t offset) {
+  return {PROT_NONE, MAP_PRIVATE | MAP_NORESERVE, fd, bytes, offset};
+}
+
+bool Mapping::replace(std::byte* shared) {
+  if (mprotect(data_, bytes_, PROT_READ | PROT_WRITE) != 0 ||
+      mremap(data_, bytes_, bytes_, MREMAP_MAYMOVE | MREMAP_FIXED, shared) == MAP_FAILED)
+    return false;
+  data_ = nullptr;
+  return true;
+}
+
+Mapping::Mapping(int protection, int flags, const Fd& fd, size_t bytes, size_t offset)
+    : bytes_(bytes) {
+  void* data = mmap(nullptr, bytes, protection, flags, fd.get(), static_cast<off_t>(offset));
   if (data == MAP_FAILED) {
     const int number = errno;
     throw os_error(fmt::format("cannot map {} bytes", bytes), number);

@@ -13,7 +13,10 @@ namespace unisono::internal {
 class Fd {
  public:
   Fd() = default;
-  explicit Fd(int fd) : fd_(fd) {}
+  // If the program has closed stdin, stdout or stderr, `fd` may have that number, and would get
+  // whatever is printed. It is then moved, and the number is held by a descriptor that does
+  // nothing.
+  explicit Fd(int fd);
   Fd(Fd&& other) noexcept : fd_(std::exchange(other.fd_, -1)), opener_(other.opener_) {}
   Fd& operator=(Fd other) noexcept {
     std::swap(fd_, other.fd_);
@@ -67,10 +70,18 @@ class Mapping {
   }
   ~Mapping();
 
+  // A copy-on-write mapping of a part of `fd`. It is unusable and costs no memory until replace().
+  static Mapping spare(const Fd& fd, size_t bytes, size_t offset);
+  // Moves a spare over the shared mapping of the same part, at `shared`, whose owner then owns it.
+  // That is atomic, so no thread's write is lost. Returns whether it did.
+  bool replace(std::byte* shared);
+
   std::byte* data() const { return data_; }
   size_t bytes() const { return bytes_; }
 
  private:
+  Mapping(int protection, int flags, const Fd& fd, size_t bytes, size_t offset);
+
   std::byte* data_ = nullptr;
   size_t bytes_ = 0;
 };

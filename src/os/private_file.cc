@@ -2,6 +2,7 @@
 #include "os/private_file.hpp"
 
 #include <fcntl.h>
+#include <pwd.h>
 #include <sys/stat.h>
 #include <unistd.h>
 
@@ -16,11 +17,33 @@ Error file_error(std::string_view verb, const std::filesystem::path& path, int n
   return os_error(fmt::format("cannot {} {}", verb, path.string()), number);
 }
 
-bool is_users_alone(const struct stat& status) {
-  return status.st_uid == geteuid() && (status.st_mode & (S_IRWXG | S_IRWXO)) == 0;
+bool is_closed_to_others(const struct stat& status) {
+  return (status.st_mode & (S_IRWXG | S_IRWXO)) == 0;
+}
+
+// Of this user, if `name` is empty.
+std::filesystem::path home_of(const std::string& name) {
+  passwd entry{};
+  passwd* found = nullptr;
+  std::array<char, 4096> texts{};
+  name.empty() ? getpwuid_r(geteuid(), &entry, texts.data(), texts.size(), &found)
+               : getpwnam_r(name.c_str(), &entry, texts.data(), texts.size(), &found);
+  if (found != nullptr) return entry.pw_dir;
+  throw Error(Code::system, (name.empty() ? "this user" : quote(name, 80)) + " has no home folder");
 }
 
 }  // namespace
+
+std::filesystem::path home_folder() {
+  const std::optional<std::string> home = environment_variable("HOME");
+  return home ? std::filesystem::path(*home) : home_of("");
+}
+
+std::filesystem::path typed_path(std::string_view text) {
+  if (!text.starts_with('~')) return text;
+  const std::string name(text.substr(1, text.find('/') - 1));
+  return (name.empty() ? home_folder() : home_of(name)) += text.substr(1 + name.size());
+}
 
 void make_private_folder(const std::filesystem::path& folder) {
   const std::filesystem::path whole = folder.has_filename() ? folder : folder.parent_path();
@@ -33,7 +56,8 @@ void make_private_folder(const std::filesystem::path& folder) {
 
 bool is_private_folder(const std::filesystem::path& folder) {
   struct stat status{};
-  return stat(folder.c_str(), &status) == 0 && is_users_alone(status);
+  return stat(folder.c_str(), &status) == 0 && status.st_uid == geteuid() &&
+         is_closed_to_others(status);
 }
 
 std::filesystem::path write_private_draft(const std::filesystem::path& folder,
@@ -53,7 +77,7 @@ std::filesystem::path write_private_draft(const std::filesystem::path& folder,
 }
 
 std::optional<std::string> read_whole_file(const std::filesystem::path& path, size_t most_bytes,
-                                           bool must_be_own) {
+                                           uid_t owner, bool is_secret) {
   // NFS remembers for up to a minute that a name was missing, unless its folder is opened anew.
   static_cast<void>(Fd(open(path.parent_path().c_str(), O_RDONLY | O_DIRECTORY | O_CLOEXEC)));
   // It gives ESTALE for a file that another host has replaced since it was looked up.
@@ -66,7 +90,7 @@ std::optional<std::string> read_whole_file(const std::filesystem::path& path, si
   if (!file || fstat(file.get(), &status) != 0) return nothing_yet("open");
   if (!S_ISREG(status.st_mode) || static_cast<size_t>(status.st_size) > most_bytes)
     throw Error(Code::system, fmt::format("{} is not one of Unisono's files", path.string()));
-  if (must_be_own && !is_users_alone(status)) {
+  if (status.st_uid != owner || (is_secret && !is_closed_to_others(status))) {
     throw Error(Code::system,
                 fmt::format("{} must belong to this user, and have mode 600", path.string()));
   }

@@ -1,12 +1,19 @@
 // Files that hold secrets, in folders that other hosts may share over NFS.
 #pragma once
 
+#include <sys/types.h>
+
 #include <filesystem>
 #include <optional>
 #include <string>
 #include <string_view>
 
 namespace unisono::internal {
+
+std::filesystem::path home_folder();
+
+// A path as a person wrote it, where ~ or ~name at the start stands for a home folder.
+std::filesystem::path typed_path(std::string_view text);
 
 // Creates the folder and its parents, if need be. A new one is for the user alone.
 void make_private_folder(const std::filesystem::path& folder);
@@ -19,8 +26,8 @@ std::filesystem::path write_private_draft(const std::filesystem::path& folder,
                                           std::string_view text);
 
 // Returns nothing if the file is not there, or is just being replaced. Throws `system` if it is
-// longer than `most_bytes`, or if it `must_be_own` and other users can read or write it.
+// longer than `most_bytes`, if it is not `owner`'s, or if it `is_secret` and others can open it.
 std::optional<std::string> read_whole_file(const std::filesystem::path& path, size_t most_bytes,
-                                           bool must_be_own);
+                                           uid_t owner, bool is_secret);
 
 }  // namespace unisono::internal

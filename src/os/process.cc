@@ -2,6 +2,7 @@
 #include "os/process.hpp"
 
 #include <pthread.h>
+#include <sys/stat.h>
 #include <unistd.h>
 
 #include <csignal>
@@ -48,6 +49,14 @@ const Token& process_identity() {
     Token token = random_token();
   };
   return per_process<Identity>().token;
+}
+
+ProcessId ProcessId::own() { return of("self", getpid()); }
+
+ProcessId ProcessId::of(const std::string& entry, int pid) {
+  struct stat status{};
+  stat(("/proc/" + entry + "/ns/pid").c_str(), &status);
+  return {pid, static_cast<uint32_t>(status.st_ino)};
 }
 
 std::thread start_thread(const char* name, std::function<void()> body) {

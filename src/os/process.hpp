@@ -4,6 +4,7 @@
 #include <atomic>
 #include <functional>
 #include <memory>
+#include <string>
 #include <thread>
 
 #include "core/token.hpp"
@@ -62,6 +63,17 @@ void abandon(std::unique_ptr<T>& inherited) noexcept {
 // A token that is equal for two threads exactly if they share an address space. A pid would not do,
 // because pids repeat across namespaces.
 const Token& process_identity();
+
+// A process as it sees itself, by which `unisono inspect` finds it in /proc.
+struct ProcessId {
+  static ProcessId own();
+  // Of the process at /proc/`entry`, whose pid in its own namespace is `pid`.
+  static ProcessId of(const std::string& entry, int pid);
+  auto operator<=>(const ProcessId&) const = default;
+
+  int32_t pid;             // 0 for none
+  uint32_t pid_namespace;  // its inode, or 0 if that cannot be read
+};
 
 // Starts a thread that blocks all signals except faults, so that it never takes a signal meant for
 // the program.

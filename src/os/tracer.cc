@@ -13,6 +13,7 @@
 #include "core/naming.hpp"
 #include "core/text.hpp"
 #include "os/handles.hpp"
+#include "os/private_file.hpp"
 
 namespace unisono::internal {
 namespace {
@@ -60,16 +61,18 @@ void TraceSpan::end(bool failed) const {
 }
 
 std::unique_ptr<Tracer> Tracer::open(const Options& options, uint64_t group_id, int rank) {
-  const std::optional<std::string> folder = environment_variable("UNISONO_TRACE");
-  if (!folder) return nullptr;
+  const std::string given = environment_variable("UNISONO_TRACE").value_or("off");
+  const std::optional<bool> is_on = parse_switch(given);
+  if (is_on == false) return nullptr;
+  const std::string folder = is_on ? "traces" : typed_path(given);
   struct Files {
     std::mutex mutex;
     std::map<std::string, Mapping> by_folder;
   };
   auto& files = per_process<Files>();
   const std::scoped_lock lock(files.mutex);
-  Mapping& file = files.by_folder[*folder];
-  if (file.data() == nullptr) file = create_trace_file(*folder);
+  Mapping& file = files.by_folder[folder];
+  if (file.data() == nullptr) file = create_trace_file(folder);
   return std::make_unique<Tracer>(file.data(), options, group_id, rank);
 }
 

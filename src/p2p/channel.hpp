@@ -22,8 +22,6 @@ struct BulkTransfer {
 // For one thread at a time.
 class Channel {
  public:
-  using MismatchReport = std::pair<Envelope, Envelope>;  // what was sent, and what was wanted
-
   static std::byte* data_of(Cell& cell) { return reinterpret_cast<std::byte*>(&cell + 1); }
 
   // Whether a message of this size may be sent eagerly, together with its envelope. The peer must
@@ -53,11 +51,6 @@ class Channel {
   virtual bool may_yet_receive() { return false; }
   // The bytes that count as sent, and are still on their way.
   virtual uint64_t backlog() { return 0; }
-
-  // Tells the peer that one of its eager messages differed from the receive in count or dtype. Only
-  // one report can be pending at a time.
-  virtual void report_mismatch(const MismatchReport& report) = 0;
-  virtual std::optional<MismatchReport> take_mismatch() = 0;
 
  protected:
   ~Channel() = default;

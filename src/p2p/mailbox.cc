@@ -87,11 +87,6 @@ void Mailbox::cancel_receives(const Error& error, bool only_standing) {
   end_batches();
 }
 
-void Mailbox::find_and_throw_mismatch() {
-  const auto held = lock();
-  if (auto error = matcher_.take_mismatch()) throw Error(*error);
-}
-
 bool Mailbox::advance() {
   const auto held = lock();
   // Messages that a peer sent before the failure must still be received, so read the failure flag
@@ -124,8 +119,7 @@ bool Mailbox::end_batches() {
     Batch& batch = ended_.front();
     batch.trace.end(batch.error.has_value());
     if (batch.is_published) shared_.activity.for_transfers.withdraw();
-    batch.completion->complete(batch.error || batch.is_collective ? std::move(batch.error)
-                                                                  : matcher_.take_mismatch());
+    batch.completion->complete(std::move(batch.error));
   }
   peer_check_.note_progress();
   // Relaxed: the flag guards no memory. check_batches() sets it again if a thread is still blocked.

@@ -47,20 +47,11 @@ class Mailbox : private Matcher::Peers {
   std::vector<int> awaited_by(const Completion* completion);
   void cancel_receives(const Error& error, bool only_standing);
 
-  // Throws the `mismatch` of an eager send that had already completed, if there is one.
-  void throw_late_mismatch() {
-    // Relaxed: only a hint. take_mismatch() reads the report itself with seq_cst loads.
-    if (shared_.mismatch_reports.load(std::memory_order_relaxed) != 0) [[unlikely]] {
-      find_and_throw_mismatch();
-    }
-  }
-
  protected:
   // The words that this rank shares with its peers. They are read too often for virtual calls.
   struct Shared {
-    const std::atomic<uint32_t>& failed;            // nonzero once the group has failed
-    const std::atomic<uint32_t>& mismatch_reports;  // how many of the channels hold one
-    std::atomic<uint32_t>& blocked;                 // see PeerState
+    const std::atomic<uint32_t>& failed;  // nonzero once the group has failed
+    std::atomic<uint32_t>& blocked;       // see PeerState
     Doorbell& bell;
     Activity& activity;
   };
@@ -79,9 +70,7 @@ class Mailbox : private Matcher::Peers {
 
  private:
   Presence presence_of(int rank) const final { return roster_.presence_of(rank); }
-  bool has_mismatch_report() const final { return shared_.mismatch_reports != 0; }
 
-  void find_and_throw_mismatch();
   bool end_batches();
   void check_for_losses();
   void check_deadlines();

@@ -16,8 +16,8 @@ using Kind = Envelope::Kind;
 Envelope envelope_of(Kind kind, const Operation& operation) {
   const ConstBuffer buffer = operation.transfer.buffer();
   return {kind,
-          static_cast<uint8_t>(buffer.dtype()),
           operation.bulk.fifo,
+          static_cast<uint16_t>(buffer.dtype()),
           operation.transfer.tag(),
           buffer.count(),
           operation.id};
@@ -67,7 +67,7 @@ bool Matcher::send_at_once(const Transfer& send, Channel& channel) {
   const size_t bytes = data.bytes();
   return channel.may_send_eagerly(bytes) &&
          channel.push(
-             {Kind::eager, static_cast<uint8_t>(data.dtype()), 0, send.tag(), data.count(), 0},
+             {Kind::eager, 0, static_cast<uint16_t>(data.dtype()), send.tag(), data.count(), 0},
              {static_cast<const std::byte*>(data.data()), bytes});
 }
 
@@ -210,10 +210,6 @@ void Matcher::take_answer(const Envelope& answer, int source) {
   const auto offer = offered_.extract(answer.id);
   if (!offer) return;
   Operation& send = *offer.mapped();
-  if (answer.kind == Kind::refusal) {
-    send.error = message_mismatch(rank_, envelope_of(Kind::offer, send), source, answer);
-    return finish(send);
-  }
   note_progress(send);
   send.bulk = {bytes_of(send), answer.fifo};
   streaming_.push(send);
@@ -229,18 +225,13 @@ void Matcher::match(Operation& receive, int source, const Envelope& envelope,
   }
   receive.id = envelope.id;
   if (int* sender = receive.transfer.sender()) *sender = source;
-  const Envelope wanted = envelope_of(Kind::refusal, receive);
-  const bool fits = envelope.count == wanted.count && envelope.dtype == wanted.dtype;
-  if (!fits) receive.error = message_mismatch(source, envelope, rank_, wanted);
+  const Envelope wanted = envelope_of(Kind::grant, receive);
+  if (envelope.count != wanted.count || envelope.dtype != wanted.dtype)
+    throw message_mismatch(source, envelope, rank_, wanted);
   if (envelope.kind == Kind::offer) return answering_.push(receive);
 
-  Channel& channel = channel_to(source);
-  if (fits) {
-    copy({data, bytes_of(receive).size()}, bytes_of(receive).data());
-  } else {
-    channel.report_mismatch({envelope, wanted});
-  }
-  channel.note_eager_matched(eager_bytes(envelope));
+  copy({data, bytes_of(receive).size()}, bytes_of(receive).data());
+  channel_to(source).note_eager_matched(eager_bytes(envelope));
   finish(receive);
 }
 
@@ -265,21 +256,16 @@ bool Matcher::send_envelope(OperationQueue& unsent) {
   return true;
 }
 
-// Grants or refuses offers in the order in which they were matched, while FIFOs are free.
+// Grants offers in the order in which they were matched, while FIFOs are free.
 void Matcher::answer_offers() {
   while (answering_.front() != nullptr && !granted_.all()) {
     Operation& receive = *answering_.pop();
     Channel& channel = channel_to(receive.peer);
     receive.bulk = {bytes_of(receive)};
     while (granted_[receive.bulk.fifo]) ++receive.bulk.fifo;
-    if (!receive.error) channel.start_receiving(receive.bulk);
+    channel.start_receiving(receive.bulk);
     // A receive whose ring is full goes to the back, so that it holds up no other sender.
-    if (!channel.push(envelope_of(receive.error ? Kind::refusal : Kind::grant, receive), {}))
-      return answering_.push(receive);
-    if (receive.error) {
-      finish(receive);
-      continue;
-    }
+    if (!channel.push(envelope_of(Kind::grant, receive), {})) return answering_.push(receive);
     note_progress(receive);
     granted_.set(receive.bulk.fifo);
     streaming_.push(receive);
@@ -306,16 +292,6 @@ bool Matcher::is_delivered(const Operation& send) {
 void Matcher::finish_sending(Operation& send) {
   channel_to(send.peer).has_delivered(send.bulk.mark) ? finish(send)
                                                       : peers_[send.peer].sent.push(send);
-}
-
-std::optional<Error> Matcher::take_mismatch() {
-  for (int peer = 0; group_.has_mismatch_report() && peer < size_; ++peer) {
-    if (const auto report = channel_to(peer).take_mismatch()) {
-      const Error error = message_mismatch(rank_, report->first, peer, report->second);
-      return Error(error.code(), fmt::format("an earlier {}", error.what()), {rank_, peer});
-    }
-  }
-  return std::nullopt;
 }
 
 }  // namespace unisono::internal

@@ -72,8 +72,6 @@ class Matcher {
     // Called once for each rank, at first use.
     virtual Channel& open_channel(int rank) = 0;
     virtual Presence presence_of(int rank) const = 0;
-    // Whether any channel has a MismatchReport for this rank.
-    virtual bool has_mismatch_report() const = 0;
 
    protected:
     ~Peers() = default;
@@ -110,10 +108,9 @@ class Matcher {
   bool has_unexpected() const { return !unexpected_.empty(); }
 
   // Makes all the progress that is possible without blocking. Returns false if there was none.
+  // Throws if a message differs from its receive. The group must then fail, since the send, or
+  // others of its batch, may have completed: a retry would pair the wrong messages.
   bool advance();
-
-  // The `mismatch` of an eager send that has already completed, if there is one.
-  std::optional<Error> take_mismatch();
 
  private:
   // Orders receives, and messages, by tag, then by source, and then by age.
@@ -167,8 +164,8 @@ class Matcher {
   OperationQueue fresh_;                   // not yet seen by advance()
   std::pmr::map<Key, Operation*> posted_;  // receives that have no message yet
   std::pmr::map<Key, Unexpected> unexpected_;
-  std::pmr::map<uint64_t, Operation*> offered_;  // sends that wait for a grant or a refusal, by id
-  OperationQueue answering_;                     // receives that have yet to grant or refuse
+  std::pmr::map<uint64_t, Operation*> offered_;  // sends that wait for a grant, by id
+  OperationQueue answering_;                     // receives that have yet to grant
   OperationQueue streaming_;                     // operations that are moving bulk data
   OperationQueue done_;
 

@@ -13,14 +13,14 @@ namespace unisono::internal {
 
 // The header of a message in a ring. An eager message's data follows the envelope.
 struct Envelope {
-  enum class Kind : uint8_t { eager, offer, grant, refusal };
+  enum class Kind : uint8_t { eager, offer, grant };
 
   Kind kind;
-  uint8_t dtype;
   uint8_t fifo;  // in a grant: the FIFO to write to
+  uint16_t dtype;
   int32_t tag;
   uint64_t count;
-  uint64_t id;  // pairs an offer with its grant or refusal
+  uint64_t id;  // pairs an offer with its grant
 };
 
 struct Cell {

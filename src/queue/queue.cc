@@ -14,6 +14,8 @@ void Request::adopt(const Call& given, const Lists& given_lists) {
     targets.assign(given.targets.begin(), given.targets.end());
     call.targets = targets;
     call.label = label = given.label;
+    dimensions.assign(given.dimensions.begin(), given.dimensions.end());
+    call.dimensions = dimensions;
   });
   call.refusal = refusal ? &*refusal : nullptr;
 }

@@ -41,6 +41,7 @@ struct Request final : Completion {
   ListStorage lists;
   std::vector<int> targets;
   std::string label;
+  std::vector<int64_t> dimensions;
   std::shared_ptr<const CustomOp> custom;
   std::optional<Error> refusal;
   std::function<void()> task;

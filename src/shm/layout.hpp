@@ -25,7 +25,7 @@
 namespace unisono::internal {
 
 // Raise the version with any change to this file or to the set-up messages.
-inline constexpr uint32_t kProtocolVersion = 7;
+inline constexpr uint32_t kProtocolVersion = 8;
 
 // The name under which /proc shows a segment's file.
 inline constexpr const char* kSegmentLabel = "unisono-group";
@@ -67,11 +67,12 @@ struct Header {
 
 // Everything in a call that the ranks must agree on, except the counts.
 struct Signature {
-  static constexpr uint8_t kRefused = 0xff;
+  static constexpr uint8_t kRefused = 7;
 
   static Signature of(const Call& call, Algorithm algorithm) {
-    return {static_cast<uint8_t>(call.collective), static_cast<uint8_t>(call.dtype),
-            static_cast<uint8_t>(call.op), static_cast<uint8_t>(algorithm), call.root};
+    return {static_cast<uint16_t>(call.dtype),     static_cast<uint16_t>(call.root),
+            static_cast<uint8_t>(call.collective), static_cast<uint8_t>(call.op),
+            static_cast<uint8_t>(algorithm),       call.dimensions_hash};
   }
   // Of a call whose arguments are invalid on this rank.
   static Signature refusing(const Call& call) {
@@ -82,12 +83,14 @@ struct Signature {
   bool is_refusal() const { return algorithm == kRefused; }
   bool operator==(const Signature&) const = default;
 
-  uint8_t collective;
-  uint8_t dtype;
-  uint8_t op;
-  uint8_t algorithm;  // an Algorithm, or kRefused
-  int32_t root;
+  uint16_t dtype;
+  uint16_t root;
+  uint32_t collective : 4;
+  uint32_t op : 3;
+  uint32_t algorithm : 3;  // an Algorithm, or kRefused
+  uint32_t dimensions_hash : kDimensionsHashBits;
 };
+static_assert(kShapes.size() <= 16 && kMaxRanks <= 1 << 16);
 
 // A rank announces that it has reached a round by storing the round's number in `sequence`. Only
 // the first round of a call fills in the signature, the block size and the checksum.
@@ -144,12 +147,12 @@ struct RankState {
 
   // Read often, and seldom written.
   alignas(kLinePair) std::atomic<Presence> presence;
-  std::atomic<uint32_t> mismatch_reports;  // pending reports of its mismatched eager sends
-  std::atomic<bool> is_closing;            // see GroupHealth::announce_closing
+  std::atomic<uint32_t> puts_under_way;  // into its arrays, by other ranks of its process
+  std::atomic<bool> is_closing;          // see GroupHealth::announce_closing
   Doorbell p2p_bell;
   uint64_t quota_owner;  // see CpuQuota
   Token process;
-  int32_t pid;
+  ProcessId id;
   int32_t cache;              // see shared_cache_of(); -1 for none
   std::atomic<int32_t> rank;  // its rank in the communicator
   std::atomic<Shrinking> shrinking;
@@ -179,16 +182,10 @@ inline size_t states_offset(size_t local_size) {
   return sizeof(Header) + (6 * local_size * sizeof(Flag));
 }
 
-// What a receiver reports back to one sender: flow-control credits, and mismatches.
+// What a receiver reports back to one sender: flow-control credits.
 struct alignas(kLinePair) Receipt {
   std::atomic<uint64_t> cells_read;
   std::atomic<uint64_t> eager_matched;
-
-  // An eager message whose count or dtype differed from its receive. The receiver sets
-  // `has_report`, and the sender clears it.
-  std::atomic<uint32_t> has_report;
-  Envelope sent;
-  Envelope wanted;
 };
 
 }  // namespace unisono::internal

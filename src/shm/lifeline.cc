@@ -1,4 +1,4 @@
-// The thread that holds a Lifeline's robust mutex, and the test for that thread's death.
+// The thread that holds a Lifeline's robust mutex.
 #include "shm/lifeline.hpp"
 
 #include "core/errors.hpp"
@@ -37,15 +37,6 @@ Lifeline::Lifeline(pthread_mutex_t& mutex) {
 Lifeline::~Lifeline() {
   release_.set_value();
   holder_.join();
-}
-
-void Lifeline::check(pthread_mutex_t& mutex, FunctionRef<void()> on_death) {
-  const int status = pthread_mutex_trylock(&mutex);
-  if (status == EOWNERDEAD) {
-    on_death();
-    pthread_mutex_consistent(&mutex);
-  }
-  if (status == 0 || status == EOWNERDEAD) pthread_mutex_unlock(&mutex);
 }
 
 }  // namespace unisono::internal

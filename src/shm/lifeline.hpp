@@ -6,12 +6,11 @@
 // counts as alive.
 #pragma once
 
+#include <linux/futex.h>
 #include <pthread.h>
 
 #include <future>
 #include <thread>
-
-#include "core/function_ref.hpp"
 
 namespace unisono::internal {
 
@@ -23,9 +22,11 @@ class Lifeline {
   Lifeline& operator=(const Lifeline&) = delete;
   ~Lifeline();
 
-  // Calls `on_death` if the holder of `mutex` has died. Only the first caller learns of the death,
-  // so `on_death` must publish it to the other ranks.
-  static void check(pthread_mutex_t& mutex, FunctionRef<void()> on_death);
+  // Reads the mutex's futex word. Trying the lock would not do: if the thread that tries is killed,
+  // the kernel marks the mutex whenever the holder has the same id in its own pid namespace.
+  static bool has_died(const pthread_mutex_t& mutex) {
+    return (__atomic_load_n(&mutex.__data.__lock, __ATOMIC_SEQ_CST) & FUTEX_OWNER_DIED) != 0;
+  }
 
  private:
   std::promise<int> held_;

@@ -1,10 +1,9 @@
 // Joining and leaving a segment, waiting for the other ranks, and finding that they have failed.
 #include "shm/member.hpp"
 
-#include <unistd.h>
-
 #include <algorithm>
 
+#include "core/backoff.hpp"
 #include "core/naming.hpp"
 #include "core/scope_exit.hpp"
 #include "core/text.hpp"
@@ -23,7 +22,7 @@ Member::Member(std::shared_ptr<Segment> segment, GroupPosition position, Options
   publish_names(position.group_id);
   cpu_share_.publish(*segment_, local_rank_);
   state().process = process_identity();
-  state().pid = getpid();
+  state().id = ProcessId::own();
   if (segment_->sharing() == Sharing::processes) lifeline_.emplace(state().lifeline);
   state().presence = Presence::joined;
 }
@@ -49,7 +48,7 @@ Member::~Member() {
   int holders = 0;
   for (int local = 0; local < local_size(); ++local) {
     const RankState& other = segment_->state_of(local);
-    const bool never_joined = other.presence == Presence::left && other.pid == 0;
+    const bool never_joined = other.presence == Presence::left && other.id.pid == 0;
     holders += other.presence == Presence::dead || never_joined ? 0 : 1;
   }
   const bool has_successor = header_.successor_at != 0;
@@ -135,12 +134,25 @@ Error Member::first_failure_here() const {
 // A rank writes the error to its own RankState before it claims `first_to_fail`, so a rank that
 // dies here never leaves a half-written failure.
 void Member::fail(const Error& error) {
-  const std::scoped_lock lock(failure_mutex_);
-  if (failed()) return;
-  state().failure = PackedError(with_group_note(error, options(), rank()));
-  uint32_t nobody = 0;
-  header_.first_to_fail.compare_exchange_strong(nobody, local_rank_ + 1);
-  ring_all();
+  if (const std::scoped_lock lock(failure_mutex_); !failed()) {
+    state().failure = PackedError(with_group_note(error, options(), rank()));
+    uint32_t nobody = 0;
+    header_.first_to_fail.compare_exchange_strong(nobody, local_rank_ + 1);
+    ring_all();
+  }
+  shut_peers_out();
+}
+
+Error Member::failure() const {
+  shut_peers_out();
+  return remote() != nullptr ? remote()->agreed_failure() : first_failure_here();
+}
+
+// A put sets the count and then looks for a failure, so no new one can start. The wait is bounded
+// by the copies that threads of this process are in the middle of.
+void Member::shut_peers_out() const {
+  for (Backoff backoff; state_.puts_under_way != 0;) backoff.pause();
+  heap_.make_private();
 }
 
 void Member::check_lifelines() {
@@ -154,11 +166,9 @@ void Member::check_on(int rank) {
 
 void Member::check_lifeline(int local) {
   RankState& theirs = segment_->state_of(local);
-  if (theirs.presence != Presence::joined || shares_process_with(local)) return;
-  Lifeline::check(theirs.lifeline, [&] {
-    Presence joined = Presence::joined;
+  Presence joined = Presence::joined;
+  if (Lifeline::has_died(theirs.lifeline))
     theirs.presence.compare_exchange_strong(joined, Presence::dead);
-  });
 }
 
 void Member::check_lifelines_in_turn() {

@@ -16,6 +16,7 @@
 #include "shm/cpu_share.hpp"
 #include "shm/lifeline.hpp"
 #include "shm/segment.hpp"
+#include "shm/symmetric/heap.hpp"
 
 namespace unisono::internal {
 
@@ -42,6 +43,7 @@ class Member final : public Roster {
   int local_rank() const { return local_rank_; }
   int local_size() const { return segment_->size(); }
   Segment& segment() const { return *segment_; }
+  Heap& heap() const { return heap_; }
   RankState& state() const { return state_; }
   Activity& activity() const { return state_.activity; }
 
@@ -82,9 +84,8 @@ class Member final : public Roster {
 
   bool failed() const { return header_.first_to_fail.load() != 0; }
 
-  Error failure() const override {
-    return remote() != nullptr ? remote()->agreed_failure() : first_failure_here();
-  }
+  // Once this or fail() has returned, no other rank can change this rank's symmetric arrays.
+  Error failure() const override;
   Error first_failure_here() const;
 
   [[gnu::always_inline]] void throw_if_failed() const {
@@ -116,6 +117,7 @@ class Member final : public Roster {
   void check_lifeline(int local);
   void wait_slowly(Doorbell& bell, Millis timeout, FunctionRef<bool()> is_over,
                    FunctionRef<void()> check_peers, SupervisedWait::Describe describe);
+  void shut_peers_out() const;
   void note_delay() const;
   void ring_all() const;
 
@@ -127,6 +129,7 @@ class Member final : public Roster {
   bool in_one_process_ = true;
   SpinPolicy spin_;
   CpuShare cpu_share_;
+  mutable Heap heap_;
   std::mutex failure_mutex_;
   std::atomic<uint64_t> checks_seen_{0};
   std::optional<Lifeline> lifeline_;

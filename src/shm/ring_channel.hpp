@@ -95,22 +95,6 @@ class RingChannel final : public Channel {
     return true;
   }
 
-  void report_mismatch(const MismatchReport& report) override {
-    if (ours().has_report != 0) return;
-    ours().sent = report.first;
-    ours().wanted = report.second;
-    ++segment_->state_of(peer_).mismatch_reports;
-    ours().has_report = 1;
-  }
-
-  std::optional<MismatchReport> take_mismatch() override {
-    if (theirs().has_report == 0) return std::nullopt;
-    const std::pair report(theirs().sent, theirs().wanted);
-    theirs().has_report = 0;
-    --segment_->state_of(rank_).mismatch_reports;
-    return report;
-  }
-
  private:
   // Writing the first piece overlaps with no reading, but each piece costs a cache miss on the
   // counts.

@@ -4,9 +4,8 @@
 namespace unisono::internal {
 
 RingMailbox::RingMailbox(Member& member)
-    : Mailbox(member,
-              {member.segment().header().first_to_fail, member.state().mismatch_reports,
-               member.state().blocked_on_transfers, member.state().p2p_bell, member.activity()}),
+    : Mailbox(member, {member.segment().header().first_to_fail, member.state().blocked_on_transfers,
+                       member.state().p2p_bell, member.activity()}),
       member_(member) {
   rings_.reserve(member.local_size());
   for (int peer = 0; peer < member.local_size(); ++peer)
@@ -20,7 +19,7 @@ Channel& RingMailbox::open_channel(int rank) {
 
 bool RingMailbox::complete_at_once(const Transfer& transfer) {
   const int peer = transfer.peer();
-  if (peer == any_source || member_.failed() || member_.state().mismatch_reports != 0) return false;
+  if (peer == any_source || member_.failed()) return false;
   const auto held = lock();
   // A send may overtake receives, as in a halo exchange.
   if ((transfer.is_send() ? has_sends() : has_batches()) || member_.tracer() != nullptr)

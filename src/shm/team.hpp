@@ -21,7 +21,6 @@
 #include "shm/levels.hpp"
 #include "shm/member.hpp"
 #include "shm/pair_buffers.hpp"
-#include "shm/symmetric/heap.hpp"
 #include "shm/workers.hpp"
 
 namespace unisono::internal {
@@ -92,8 +91,7 @@ class alignas(kLinePair) Team {
   void start();
 
   Member& member() const { return member_; }
-  Heap& heap() { return heap_; }
-  const Heap& heap() const { return heap_; }
+  Heap& heap() const { return member_.heap(); }
   PairBuffers& pair_buffers() { return pair_buffers_; }
   const Workers& workers() const { return workers_; }
   // Null if the team has one level.
@@ -267,7 +265,6 @@ class alignas(kLinePair) Team {
   size_t longest_block_ = 0;
 
   Diagnosis diagnosis_;
-  Heap heap_;
   Workers workers_;
   std::unique_ptr<Levels> levels_;
   // Not allocated separately, because they could then share cache lines with another thread's

@@ -1,5 +1,6 @@
 // The file store. Each key has one file, named by the key's hash and holding only the value. The
 // file is written under a temporary name and then renamed, so a reader sees all of a value or none.
+#include <sys/stat.h>
 #include <unistd.h>
 
 #include <fmt/format.h>
@@ -23,10 +24,16 @@ class FileStore final : public Store {
   explicit FileStore(const std::filesystem::path& directory) {
     if (directory.empty()) reject("file store: the path is empty");
     std::error_code error;
-    directory_ = std::filesystem::absolute(directory, error);
+    directory_ = std::filesystem::absolute(typed_path(directory.native()), error);
     if (error) throw os_error("file store: cannot find " + directory.string(), error.value());
     make_private_folder(directory_);
     is_private_ = is_private_folder(directory_);
+    // A file system may give this user's files another owner, as NFS does with root's.
+    caught([&] {
+      const std::filesystem::path sample = write_private_draft(directory_, "");
+      if (struct stat status{}; stat(sample.c_str(), &status) == 0) owner_ = status.st_uid;
+      unlink(sample.c_str());
+    });
   }
 
   bool is_private() const override { return is_private_; }
@@ -44,7 +51,8 @@ class FileStore final : public Store {
     check_entry(key);
     const Deadline deadline(timeout);
     for (Backoff backoff;; backoff.pause()) {
-      auto value = read_whole_file(path_of(key), max_value_bytes, /*must_be_own=*/is_private_);
+      auto value =
+          read_whole_file(path_of(key), max_value_bytes, owner_, /*is_secret=*/is_private_);
       if (value || deadline.expired()) return value;
     }
   }
@@ -56,6 +64,7 @@ class FileStore final : public Store {
 
   std::filesystem::path directory_;
   bool is_private_;
+  uid_t owner_ = geteuid();
 };
 
 }  // namespace

@@ -1,4 +1,4 @@
-// Labels, which tell apart collectives that are otherwise alike.
+// Labels, shapes and opaque types, which tell apart collectives that are otherwise alike.
 #include <array>
 
 #include "support/group.hpp"
@@ -38,6 +38,34 @@ TEST_P(Labels, DifferFromNoLabelAndComeBeforeOtherDifferences) {
     EXPECT_FAILS(comm.all_gather({values.data(), 1}, blocks, with_label("x")), Code::mismatch, {1},
                  {"for block 0"});
     expect_usable(comm);
+  });
+}
+
+TEST_P(Labels, ShapesMustAgreeUnlessFlat) {
+  run(3, [](Communicator& comm) {
+    for (const int64_t rows : {2, 20'000}) {
+      std::vector<float> values(rows * 3, 1);
+      const std::array<std::vector<int64_t>, 3> shapes{{{rows, 3}, {3 * rows, 1}, {3, rows}}};
+      const Executor own = Executor().with_shape(shapes.at(comm.rank()));
+      EXPECT_FAILS(comm.all_reduce(values, own), Code::mismatch, {2},
+                   {"rank 2 passed the shape (3, "});
+      EXPECT_FAILS(comm.broadcast(values, 1, own), Code::mismatch, {2});
+      const std::array<int64_t, 3> padded{rows, 1, 3};
+      comm.all_reduce(values, comm.rank() == 2 ? async.with_shape(padded) : own).wait();
+      EXPECT_THAT(values, testing::Each(3));
+    }
+  });
+}
+
+TEST_P(Labels, OpaqueTypesAreCopiedAndComparedByName) {
+  run(3, [](Communicator& comm) {
+    int value = comm.rank();
+    const Buffer own(&value, sizeof(value), opaque_dtype(comm.rank() == 1 ? "dates" : "times"));
+    EXPECT_FAILS(comm.broadcast(own, 2), Code::mismatch, {1},
+                 {"rank 1 passed dtype dates, ranks 0 and 2 passed dtype times"});
+    EXPECT_FAILS(comm.all_reduce(own), Code::unsupported, {0, 1, 2});
+    comm.broadcast({&value, sizeof(value), opaque_dtype("dates")}, 2);
+    EXPECT_EQ(value, 2);
   });
 }
 

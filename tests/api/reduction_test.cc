@@ -178,5 +178,12 @@ TEST(OwnReductionOf, BadArgumentsIsRefused) {
   EXPECT_FAILS(Reduction("x", 513, nothing), Code::invalid_argument, {}, {"513 bytes"});
 }
 
+TEST(TypedReduction, RefusesBuffersOfAnotherType) {
+  const auto add = Reduction::of<float>("add", std::plus());
+  std::vector<int> values(4);
+  EXPECT_FAILS(in_process(1)[0].all_reduce(values, add), Code::invalid_argument, {0},
+               {"is for f32"});
+}
+
 }  // namespace
 }  // namespace unisono::test

@@ -196,7 +196,7 @@ internal::FrameStream ask_to_join(internal::Fd socket, const internal::Credentia
   using namespace internal;
   FrameStream stream({std::move(socket), Connection::Side::dialer, credentials},
                      kMaxBootstrapBytes);
-  stream.send(frame_of(BootstrapMessage::join, encode(JoinRequest{version, 1, 2, 0})));
+  stream.send(frame_of(BootstrapMessage::join, encode(JoinRequest{version, 1, 2, {}})));
   eventually([&] { return stream.receive() || stream.has_ended(); });
   return stream;
 }

@@ -287,23 +287,6 @@ TEST_P(GpuBackends, LeaveAnotherThreadsCaptureAlone) {
   });
 }
 
-TEST_P(GpuBackends, KeepASendsLateMismatchOutOfASplit) {
-  const Gate sent;
-  run([&](const GpuRank& own) {
-    std::array<int, 2> values{};
-    if (own.gpu.rank == 0) own.comm.send(values, 1);
-    // The send itself would throw the mismatch, if the receive came before it had returned.
-    own.gpu.rank == 0 ? sent.open() : sent.await();
-    if (own.gpu.rank == 1) {
-      EXPECT_THROW(own.comm.recv({values.data(), 1}, 0), Error);
-    }
-    Communicator part = own.comm.split(0);
-    GpuRank{own.gpu, part}.check({.count = 100, .dtype = DType::i32});
-    const auto late = internal::caught([&] { own.comm.barrier(); });
-    EXPECT_EQ(late && late->code() == Code::mismatch, own.gpu.rank == 0);
-  });
-}
-
 TEST_P(GpuBackends, AllocateOnTheDevice) {
   run([](const GpuRank& own) {
     auto array = own.comm.allocate_on_device<int32_t>(20'000);

@@ -131,26 +131,26 @@ TEST_P(Transfers, FromSeveralThreadsAtOnce) {
 }
 
 TEST_P(Transfers, ThatDifferAreAMismatchForBoth) {
-  const StartingLine sent;
   run(2, [&](Communicator& comm) {
-    std::vector<float> large(comm.rank() == 0 ? 50'000 : 49'999, 1);
+    std::vector<float> large(comm.rank() == 0 ? 500'000 : 499'999, 1);
     EXPECT_FAILS(comm.rank() == 0 ? comm.send(large, 1) : comm.recv(large, 0), mismatch, {0, 1},
-                 {"sent 50000 elements of f32", "expected 49999"});
+                 {"sent 500000 elements of f32", "expected 499999"});
+    EXPECT_FAILS(comm.barrier(), mismatch, {0, 1});
+  });
+}
 
-    // An eager send has already returned, so the sender gets the mismatch from a later call. That
-    // later call still takes place.
+// The send has returned by then, so no retry could pair the right calls.
+TEST_P(Transfers, ThatDifferLetNoLaterCallRun) {
+  run(2, [&](Communicator& comm) {
     std::array small{7};
-    if (comm.rank() == 0) comm.send(Buffer(small.data(), 1, DType::f32), 1);
-    sent.await(2);
-    // Across hosts the report has a connection of its own, and a collective may overtake it.
-    if (comm.rank() == 0 && GetParam() == Placement::hosts) {
-      auto& host = dynamic_cast<internal::HostBackend&>(internal::Access::engine(comm).backend());
-      eventually([&] { return host.team().member().state().mismatch_reports != 0; });
+    if (comm.rank() == 0) {
+      comm.send(Buffer(small.data(), 4, opaque_dtype("datetime")), 1);
+    } else {
+      EXPECT_FAILS(comm.recv(Buffer(small.data(), 4, DType::u8), 0), mismatch, {0, 1},
+                   {"expected 4 elements of u8"});
     }
-    EXPECT_FAILS(comm.rank() == 0 ? comm.barrier() : comm.recv(small, 0), mismatch, {0, 1},
-                 {"sent 1 element of f32", "expected 1 element of i32"});
-    if (comm.rank() == 1) comm.barrier();
-    expect_usable(comm);
+    EXPECT_FAILS(comm.all_reduce(small), mismatch, {0, 1}, {"send with tag 0"});
+    EXPECT_EQ(small[0], 7);
   });
 }
 

@@ -105,6 +105,18 @@ def test_lists_may_be_uneven():
     on_threads(3, body)
 
 
+def test_shapes_must_agree_unless_one_is_flat():
+    def rank(comm):
+        values = np.ones([(2, 3), (3, 2)][comm.rank])
+        for call in (comm.all_reduce, lambda array: comm.broadcast(array, 0)):
+            with pytest.raises(unisono.MismatchError, match=r"rank 1 passed the shape \(3, 2\)"):
+                call(values)
+        comm.all_reduce(values.ravel() if comm.rank else values, " Sum")
+        assert (values == 2).all()
+
+    on_threads(2, rank)
+
+
 def test_a_receive_says_who_sent():
     def body(comm):
         if comm.rank == 1:

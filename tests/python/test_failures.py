@@ -212,6 +212,31 @@ def test_the_interpreter_can_end_while_daemon_threads_drop_a_store_s_objects(in_
         assert run(*python(program)) == ""
 
 
+def test_the_interpreter_can_end_while_daemon_threads_make_an_error():
+    slow = "unisono.Error.__init__ = lambda *_, nap=time.sleep: (made.set(), nap(0.01)) and None"
+    first = f"made = threading.Event(); {slow}; threading.excepthook = lambda _: None"
+    program = ending_with_daemons_in_a_store(4, first=first, in_get="return 1")
+    linger = "c = ctypes.CDLL(None); c.__cxa_atexit(c.usleep, ctypes.c_void_p(100_000), None)"
+    assert run(*python(f"{program}assert made.wait(60); {linger}")) == ""
+
+
+def test_what_is_printed_on_a_closed_stream_harms_nothing():
+    program = """
+        import os, contextlib, numpy as np, unisono
+        for stream in range(3):
+            os.close(stream)
+        comm = unisono.connect()
+        values = comm.allocate(1000)
+        for stream in range(3):
+            with contextlib.suppress(OSError):
+                os.write(stream, b"x" * 10_000)
+                os._exit(1)
+        comm.all_reduce(values)
+        assert not values.any()
+        """
+    run(*ranks(2), *python(program))
+
+
 def test_a_store_s_exception_that_cannot_describe_itself_is_named_by_its_type():
     class MuteError(Exception):
         def __repr__(self):

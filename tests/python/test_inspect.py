@@ -9,7 +9,7 @@ import subprocess
 import time
 
 import pytest
-from support import python, ranks, run
+from support import free_port, python, ranks, run
 
 import unisono
 
@@ -137,12 +137,54 @@ def test_it_finds_a_stuck_connect_by_the_pid_of_any_rank(tmp_path):
         )
 
 
+def test_a_job_that_has_not_connected_is_not_healthy():
+    absent = f"unisono.tcp_store('127.0.0.1:{free_port()}', 'token')"
+    with subprocess.Popen(
+        python(f"import unisono; input(); unisono.connect({absent}, 1, 2)"), stdin=subprocess.PIPE
+    ) as rank:
+        try:
+            time.sleep(0.6)
+            assert "not connected" in run(
+                "unisono", "inspect", rank.pid, "--fail-after", "0.5", status=3
+            )
+            rank.stdin.write(b"\n")
+            rank.stdin.flush()
+            job_with_verdict(rank.pid, "rank 1 has waited .* for rank 0, which has not connected")
+        finally:
+            rank.kill()
+
+
+def test_ranks_in_pid_namespaces_of_their_own_are_one_job():
+    if os.geteuid() != 0:
+        pytest.skip("it needs root")
+    code = "import unisono\nc = unisono.connect()\npart = c.split(0)\n[c, part][c.rank].barrier()"
+    command = *ranks(2), "unshare", "--pid", "--fork", "--kill-child", *python(code)
+    with subprocess.Popen(map(str, command)) as launcher:
+        try:
+            assert job_with_verdict(launcher.pid, "deadlock.*")["at_fault"] == [0, 1]
+        finally:
+            launcher.kill()
+
+
+def test_foreign_json_neither_crashes_it_nor_reaches_the_terminal(tmp_path):
+    file = tmp_path / "host.json"
+    file.write_text('{"groups":' + "[" * 500_000 + "]" * 500_000 + "}")
+    assert "nested" in run("unisono", "inspect", "--merge", file, status=2)
+    with unisono.connect(name="a\x9b"):
+        seen = json.loads(run("unisono", "inspect", os.getpid(), "--json"))
+    seen["groups"][0]["failure"] = "\x1b[2J"
+    file.write_text(json.dumps(seen))
+    for flag in ("--all", "--json"):
+        assert not set(run("unisono", "inspect", "--merge", file, flag)) & {"\x1b", "\x9b"}
+
+
 def test_it_shows_only_what_it_is_asked_for():
     with unisono.connect(), subprocess.Popen(["sleep", "600"]) as other:
         assert "A group of 1" in run("unisono", "inspect", "--all", os.getpid())
         assert "A group of 1" not in run("unisono", "inspect", os.getpid())
-        assert run("unisono", "inspect", other.pid) == "No communicator is open.\n"
+        shown = run("unisono", "inspect", other.pid)
         other.kill()
+    assert re.fullmatch(r"No communicator is open.\nProcess .* is not connected.\n", shown)
     assert "there is no process" in run("unisono", "inspect", 2**31 - 1, status=2)
     assert "not a whole number" in run("unisono", "inspect", "me", status=2)
     assert "at least 500ms" in run("unisono", "inspect", "--fail-after", "1ms", status=2)

@@ -11,6 +11,7 @@ import pytest
 from support import ROOT, code_in, python, ranks, run
 
 import unisono
+from unisono import _compile
 
 
 def test_it_is_installed_with_its_command_and_types(tmp_path):
@@ -63,6 +64,28 @@ def test_ranks_meet_in_every_way(tmp_path):
 
         with ThreadPoolExecutor(2) as pool:
             assert list(pool.map(rank, range(2))) == [2, 2]
+
+
+def test_settings_work_as_people_type_them(tmp_path):
+    program = python("import unisono; unisono.connect(backend='Host').barrier()")
+    typed = {"UNISONO_RANK": "0\n", "UNISONO_SIZE": " 1", "UNISONO_STORE": "FILE://~/store\n"}
+    for trace in ("0", "Off\n", "~/kept\n"):
+        settings = {**os.environ, **typed, "HOME": str(tmp_path), "UNISONO_TRACE": trace}
+        run(*program, env=settings, cwd=tmp_path)
+    assert sorted(path.name for path in tmp_path.iterdir()) == ["kept", "store"]
+
+
+def test_the_compile_cache_trusts_only_its_user(tmp_path, monkeypatch):
+    monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path))
+    monkeypatch.setenv("CXX", "false")
+    recipe = _compile.Recipe("jax", "backend", "a test", [], [])
+    planted = tmp_path / "unisono" / recipe.file_name
+    planted.parent.mkdir()
+    planted.touch(0o644)
+    assert _compile.built(recipe) == planted
+    planted.chmod(0o666)
+    with pytest.raises(unisono.Error, match="the compiler ended"):
+        _compile.built(recipe)
 
 
 def test_bad_ways_to_meet_are_named():

@@ -61,15 +61,49 @@ distinct() { "$unisono" run "$@" sh -c "$allowed" | sort -u | wc -l; }
 [[ $(distinct -n "$cores") == "$cores" ]] || fail 'ranks share cores'
 [[ $(distinct -n "$cores" --no-bind) == 1 && $(distinct -n $((cores + 1))) == 1 ]] || fail 'bound'
 
-"$unisono" run -n 2 sh -c 'trap "echo got >>signals; exit 0" TERM; echo >>ready; sleep 600 & wait' &
+"$unisono" run -n 2 sh -c 'trap "echo got >>signals; kill \$!; exit 0" TERM; sleep 600 & echo >>ready; wait' &
 eventually has_lines ready 2
 kill -TERM $!
 wait $! || fail 'ranks that end well on a signal are no failure'
 has_lines signals 2 || fail 'the signal was not passed on'
 
+# A signal reaches a rank once, whether it went to the launcher or to the whole process group.
+count_signals='
+import signal
+signal.pthread_sigmask(signal.SIG_BLOCK, [signal.SIGUSR1, signal.SIGUSR2])
+while True:
+    print(flush=True, file=open("heard", "a"))
+    if signal.sigwait([signal.SIGUSR1, signal.SIGUSR2]) == signal.SIGUSR2: break'
+setsid "$unisono" run -n 1 python3 -c "$count_signals" &
+heard=1
+for target in "-$!" "$!" "-$!"; do
+  eventually has_lines heard $((heard++))
+  sleep 0.1
+  kill -USR1 -- "$target"
+done
+eventually has_lines heard 4
+kill -USR2 $!
+wait $!
+has_lines heard 4 || fail 'a signal came twice'
+
+# Under nohup, a hang-up does not end the restarts.
+expect 0 'back$' setsid -w nohup "$unisono" run -n 2 --max-restarts 1 sh -c '
+  [ $UNISONO_RANK = 0 ] && { until [ -e again ]; do sleep 0.01; done; exit; }
+  [ $UNISONO_RESTARTS = 0 ] && { kill -HUP 0; sleep 0.1; exit 7; }; echo back; touch again'
+
+# A progress bar is shown before its line ends.
+"$unisono" run -n 1 --prefix sh -c 'printf "\r1%%\r2%%"; until [ -e seen ]; do sleep 0.01; done' >bar &
+eventually grep -q '2%' bar
+touch seen
+wait $!
+[[ $(cat bar) == $'\r[0] 1%\r[0] 2%' ]] || fail "$(cat -v bar)"
+
+expect 0 "left running: 'sh'" "$unisono" run -n 1 --grace 60s sh -c '(sleep 1; touch saved; true) & exit 0'
+[[ -e saved ]] || fail 'the work that a rank left running was lost'
+
 # No orphans: not when the job ends, nor when either process of the launcher is killed.
 with_grandchild='echo $PPID >supervisor; setsid sleep 600 & echo $! >>pids; echo $$ >>pids'
-"$unisono" run -n 2 --prefix sh -c "$with_grandchild"
+expect 1 "ending 'sleep' .*raise --grace" "$unisono" run -n 2 --grace 300ms --prefix sh -c "$with_grandchild"
 none_alive pids || fail 'a grandchild outlived the job'
 for victim in front supervisor; do
   rm pids

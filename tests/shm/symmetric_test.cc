@@ -184,6 +184,22 @@ TEST(SymmetricFailure, EndsAWaitForASignal) {
   });
 }
 
+// Rank 1 stands for one that wakes in the middle of a call.
+TEST(SymmetricFailure, PutsAnArrayOutOfOtherProcessesReach) {
+  const StartingLine line;
+  run_group(Placement::processes, 2, [&](Communicator& comm) {
+    auto array = comm.allocate<int>(100'000);
+    array[99'999] = 7;
+    line.await(2);
+    if (comm.rank() == 0) comm.abort();
+    line.await(2);
+    if (comm.rank() == 1) std::ranges::fill(array.peer(0), -1);
+    line.await(2);
+    EXPECT_EQ(std::ranges::count(array, 0), 99'999);
+    EXPECT_EQ(array[99'999], 7);
+  });
+}
+
 TEST(SymmetricFailure, IsNotARankThatSignalsAndExits) {
   run_group(Placement::processes, 2, [](Communicator& comm) {
     auto array = comm.allocate<uint64_t>(2);

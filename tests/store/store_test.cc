@@ -74,6 +74,15 @@ TEST(FileStore, KeepsItsFilesPrivateAndSaysWhyItCannot) {
   EXPECT_FAILS(file_store(file.path() / "below"), Code::system, {}, {"Not a directory"});
 }
 
+TEST(FileStore, RefusesAnotherUsersFile) {
+  if (geteuid() != 0) GTEST_SKIP() << "it needs root";
+  const Folder folder;
+  file_store(folder.path)->set("key", "value", 5s);
+  permissions(folder.path, std::filesystem::perms::all);
+  ASSERT_EQ(chown(std::filesystem::directory_iterator(folder.path)->path().c_str(), 65534, 0), 0);
+  EXPECT_FAILS(file_store(folder.path)->get("key", 5s), Code::system, {}, {"belong to this user"});
+}
+
 // Makes every read() of this thread fail as NFS does once another host has replaced the file.
 void make_reads_stale() {
   std::array<sock_filter, 4> code{{BPF_STMT(BPF_LD | BPF_W | BPF_ABS, offsetof(seccomp_data, nr)),

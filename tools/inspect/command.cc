@@ -12,6 +12,7 @@
 #include "inspect/json.hpp"
 #include "inspect/survey.hpp"
 #include "inspect/table.hpp"
+#include "os/private_file.hpp"
 
 namespace unisono::tools {
 namespace {
@@ -20,7 +21,7 @@ constexpr int kStuck = 3;
 
 struct Inspection {
   // Prints the survey, and returns the exit status.
-  int show(const Survey& found) const {
+  int show(const Survey& found) {
     const std::vector<JobReport> jobs = find_jobs(found);
     if (json) {
       fmt::print("{}\n", json_of(found, jobs, /*indents=*/!watches));
@@ -29,6 +30,14 @@ struct Inspection {
     }
     if (found.other_versions != 0)
       fmt::print(stderr, "unisono: left out {} from another version\n", found.other_versions);
+    // A job can hang before it connects, as in a launcher's or a framework's own set-up.
+    const bool is_empty = files.empty() && jobs.empty() && found.other_versions == 0;
+    if (const auto early = is_empty ? find_unconnected(pid) : std::nullopt) {
+      if (!json)
+        fmt::print("Process {} has run for {}, and is not connected.\n", early->pid,
+                   internal::format_duration(early->age));
+      if (fail_after && early->age >= *fail_after && !has_seen_groups) return kStuck;
+    }
     const auto is_stuck = [&](const JobReport& job) {
       return fail_after && (job.verdict.longest_wait >= *fail_after || job.verdict.has_timed_out);
     };
@@ -36,13 +45,14 @@ struct Inspection {
   }
 
   // Ends with the process, or without a PID once there have been groups and are none.
-  int watch() const {
+  int watch() {
     constexpr size_t kMostKept = 30;
     for (std::deque<Survey> earlier{survey(pid)};;) {
       std::this_thread::sleep_for(interval.value_or(std::chrono::seconds(2)));
       if (pid && !is_running(*pid)) return 0;
       Survey now;
       internal::caught([&] { now = survey(pid); });  // the process may have ended just now
+      has_seen_groups |= !earlier.back().groups.empty();
       Survey change = now;
       change.subtract(earlier);
       const int status = show(change);
@@ -63,7 +73,7 @@ struct Inspection {
     if (files.empty()) return watches ? watch() : show(survey(pid));
     if (pid || watches) internal::reject("--merge reads files, and takes no PID and no --watch");
     Survey merged;
-    for (const std::string& file : files) merge_json(file, merged);
+    for (const std::string& file : files) merge_json(internal::typed_path(file), merged);
     return show(merged);
   }
 
@@ -74,6 +84,7 @@ struct Inspection {
   bool json = false;
   bool all = false;
   bool watches = false;
+  bool has_seen_groups = false;
 };
 
 }  // namespace

@@ -117,14 +117,20 @@ std::string json_of(const Survey& found, const std::vector<JobReport>& jobs, boo
                            {"at_fault", job.verdict.at_fault},
                            {"waited_seconds", Seconds(job.verdict.longest_wait).count()}});
   }
-  return all.dump(indents ? 2 : -1, ' ', false, Json::error_handler_t::replace);
+  return all.dump(indents ? 2 : -1, ' ', /*ensure_ascii=*/true, Json::error_handler_t::replace);
 }
 
 void merge_json(const std::string& path, Survey& into) {
   std::ifstream file(path);
   if (!file) internal::reject("{}", internal::os_error("cannot read " + path).what());
   const std::optional<Error> error = internal::caught([&] {
-    const Json all = Json::parse(file);
+    const Json all =
+        Json::parse(file, [](int depth, Json::parse_event_t /*event*/, Json& /*value*/) {
+          // Copying a value takes stack for each level.
+          constexpr int kDeepest = 64;
+          if (depth > kDeepest) internal::reject("it is nested over {} deep", kDeepest);
+          return true;
+        });
     for (const Json& json : all.at("groups")) {
       GroupReport group{json.at("size"), json.at("id"), json.at("name")};
       if (!json.at("failure").is_null()) group.failure = json.at("failure").get<std::string>();
@@ -136,7 +142,7 @@ void merge_json(const std::string& path, Survey& into) {
   });
   if (error) {
     internal::reject("{} is not the output of `unisono inspect --json`, of 0.2.0 or later: {}",
-                     path, error->what());
+                     path, internal::printable(error->what()));
   }
 }
 

@@ -1,20 +1,23 @@
 #include "inspect/survey.hpp"
 
 #include <fcntl.h>
-#include <linux/futex.h>
 #include <sys/stat.h>
 #include <unistd.h>
 
 #include <algorithm>
+#include <cmath>
 #include <filesystem>
 #include <fstream>
 #include <map>
 #include <memory>
+#include <sstream>
 
 #include "core/errors.hpp"
 #include "core/text.hpp"
+#include "os/ancestry.hpp"
 #include "os/handles.hpp"
 #include "shm/layout.hpp"
+#include "shm/lifeline.hpp"
 
 namespace unisono::tools {
 namespace {
@@ -23,19 +26,19 @@ using namespace internal;
 namespace fs = std::filesystem;
 
 struct ProcessStatus {
-  explicit ProcessStatus(int id) : pid(id), own_pid(id) {
+  explicit ProcessStatus(int id) : pid(id), own(ProcessId::of(std::to_string(id), id)) {
     std::ifstream file(fmt::format("/proc/{}/status", id));
     for (std::string line; std::getline(file, line);) {
       const std::string last = line.substr(line.rfind('\t') + 1);
       if (line.starts_with("State:")) is_stopped = last.starts_with('T') || last.starts_with('t');
       if (line.starts_with("State:")) is_running = !last.starts_with('Z');
       if (line.starts_with("PPid:")) parent = std::stoi(last);
-      if (line.starts_with("NSpid:")) own_pid = std::stoi(last);
+      if (line.starts_with("NSpid:")) own.pid = std::stoi(last);
     }
   }
 
   int pid;
-  int own_pid;  // the pid in the process's own namespace, as in a container
+  ProcessId own;  // in a container, its pid differs
   int parent = 0;
   bool is_stopped = false;
   bool is_running = false;  // or stopped
@@ -43,7 +46,7 @@ struct ProcessStatus {
 
 struct SegmentFile {
   fs::path link;
-  std::map<int, ProcessStatus> holders = {};  // by own_pid
+  std::map<ProcessId, ProcessStatus> holders = {};
 };
 
 // Must tolerate entries that vanish, since processes and descriptors come and go during the scan.
@@ -55,21 +58,50 @@ void for_each_entry(const fs::path& folder, const Visit& visit) {
     visit(entry->path());
 }
 
+template <class Visit>
+void for_each_process(const Visit& visit) {
+  for_each_entry("/proc", [&](const fs::path& process) {
+    const std::string name = process.filename();
+    if (name.find_first_not_of("0123456789") == std::string::npos) visit(std::stoi(name), process);
+  });
+}
+
 std::map<ino_t, SegmentFile> find_segment_files() {
   const std::string target = fmt::format("/memfd:{} (deleted)", kSegmentLabel);
   std::map<ino_t, SegmentFile> files;
-  for_each_entry("/proc", [&](const fs::path& process) {
-    const std::string name = process.filename();
-    if (name.find_first_not_of("0123456789") != std::string::npos) return;
+  for_each_process([&](int pid, const fs::path& process) {
     for_each_entry(process / "fd", [&](const fs::path& link) {
       std::error_code ignored;
       struct stat status{};
       if (fs::read_symlink(link, ignored) != target || stat(link.c_str(), &status) != 0) return;
-      const ProcessStatus holder(std::stoi(name));
-      files.try_emplace(status.st_ino, link).first->second.holders.emplace(holder.own_pid, holder);
+      const ProcessStatus holder(pid);
+      files.try_emplace(status.st_ino, link).first->second.holders.emplace(holder.own, holder);
     });
   });
   return files;
+}
+
+std::optional<ProcessStatus> find_process(ProcessId id) {
+  static const uint32_t own_namespace = ProcessId::own().pid_namespace;
+  if (id.pid_namespace == own_namespace) return ProcessStatus(id.pid);
+  std::optional<ProcessStatus> found;
+  for_each_process([&](int pid, const fs::path& /*process*/) {
+    if (ProcessId::of(std::to_string(pid), id.pid) == id && ProcessStatus(pid).own == id)
+      found.emplace(pid);
+  });
+  return found;
+}
+
+Millis age_of(int pid) {
+  // The start is the 22nd field, and the name, which is the second, may hold anything.
+  const std::string stat = read_process_file(std::to_string(pid), "stat");
+  std::istringstream fields(stat.substr(stat.rfind(')') + 1));
+  std::string skipped;
+  for (int field = 3; field < 22; ++field) fields >> skipped;
+  double start = 0;
+  double now = 0;
+  if (!(fields >> start) || !(std::ifstream("/proc/uptime") >> now)) return Millis(0);
+  return Millis(std::llround(1000 * (now - (start / static_cast<double>(sysconf(_SC_CLK_TCK))))));
 }
 
 bool descends_from(int pid, int ancestor) {
@@ -88,8 +120,7 @@ RankReport::Life life_in(const RankState& state, const std::optional<ProcessStat
   using enum RankReport::Life;
   if (state.presence == Presence::absent) return absent;
   if (state.presence == Presence::left) return left;
-  if (state.presence == Presence::dead || (state.lifeline.__data.__lock & FUTEX_OWNER_DIED) != 0)
-    return dead;
+  if (state.presence == Presence::dead || Lifeline::has_died(state.lifeline)) return dead;
   return holder && holder->is_stopped ? stopped : running;
 }
 
@@ -100,14 +131,11 @@ struct ThisHost {
     name = text.data();
     std::string boot;
     std::ifstream("/proc/sys/kernel/random/boot_id") >> boot;
-    std::error_code ignored;
-    id = fmt::format(
-        "{:016x}",
-        public_id(digest(boot + fs::read_symlink("/proc/self/ns/pid", ignored).string())));
+    id = fmt::format("{:016x}", public_id(digest(boot)));
   }
 
   std::string name;
-  std::string id;  // of the space in which pids are unique. Hosts may share a name
+  std::string id;  // of its kernel. Hosts may share a name
 };
 
 void add_wait(const PublishedWait& wait, WaitReport::Kind kind, RankReport& report) {
@@ -155,17 +183,18 @@ void find_waits(const RankState& state, const Header& header, RankReport& report
 RankReport report_on(const RankState& state, int index, const Header& header,
                      const SegmentFile& file) {
   static const ThisHost host;
-  const auto found = file.holders.find(state.pid);
+  const auto found = file.holders.find(state.id);
   std::optional<ProcessStatus> holder;
   if (found != file.holders.end()) holder = found->second;
   // Early in connect, only rank 0 has the file.
-  if (!holder && header.is_formed == 0 && state.pid != 0) holder.emplace(state.pid);
+  if (!holder && header.is_formed == 0 && state.id.pid != 0) holder = find_process(state.id);
   RankReport report{header.size != 0 ? state.rank.load() : index};
   report.life = life_in(state, holder);
-  report.job_rank = state.pid != 0 || state.job_rank != 0 ? state.job_rank : report.rank;
+  report.job_rank = state.id.pid != 0 || state.job_rank != 0 ? state.job_rank : report.rank;
   report.host = host.name;
-  if (state.pid != 0) report.pid = holder ? holder->pid : state.pid;
-  if (report.pid) report.process = fmt::format("{}/{}", host.id, *report.pid);
+  if (state.id.pid != 0) report.pid = holder ? holder->pid : state.id.pid;
+  if (report.pid)
+    report.process = fmt::format("{}/{}/{}", host.id, state.id.pid_namespace, state.id.pid);
   report.enqueued = state.enqueued;
   report.totals = state.statistics();
   report.sequence = number_of_call(state.last_call);
@@ -210,6 +239,21 @@ void read_groups(const SegmentFile& file, Survey& found) {
 
 bool is_running(int pid) { return ProcessStatus(pid).is_running; }
 
+std::optional<Unconnected> find_unconnected(std::optional<int> pid) {
+  if (pid) return Unconnected{*pid, age_of(*pid)};
+  std::optional<Unconnected> oldest;
+  for_each_process([&](int each, const fs::path& /*process*/) {
+    const Ancestor process{each, {}, read_process_file(std::to_string(each), "environ")};
+    const auto has = [&](const char* name) { return !process.variable(name).empty(); };
+    const bool is_rank = std::ranges::any_of(
+        std::array{"UNISONO_RANK", "RANK", "OMPI_COMM_WORLD_RANK", "PMI_RANK", "SLURM_STEP_ID"},
+        has);
+    if (is_rank && !descends_from(getpid(), each) && (!oldest || age_of(each) > oldest->age))
+      oldest = {each, age_of(each)};
+  });
+  return oldest;
+}
+
 Survey survey(std::optional<int> pid) {
   if (pid && !fs::exists(fmt::format("/proc/{}", *pid))) reject("there is no process {}", *pid);
   Survey found;
@@ -218,7 +262,7 @@ Survey survey(std::optional<int> pid) {
     read_groups(file, in_file);
     std::vector<int> users;
     users.reserve(file.holders.size());
-    for (const auto& [own_pid, holder] : file.holders) users.push_back(holder.pid);
+    for (const auto& [id, holder] : file.holders) users.push_back(holder.pid);
     for (const GroupReport& group : in_file.groups) {
       for (const RankReport& rank : group.ranks) {
         if (rank.doing == RankReport::Doing::connect) users.push_back(rank.pid.value_or(0));

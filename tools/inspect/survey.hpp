@@ -15,4 +15,13 @@ bool is_running(int pid);
 // With a `pid`, only the groups of that process and its descendants.
 Survey survey(std::optional<int> pid);
 
+struct Unconnected {
+  int pid;
+  internal::Millis age;
+};
+
+// For when a survey has found no group: `pid`, or else the oldest process that a launcher has given
+// a rank.
+std::optional<Unconnected> find_unconnected(std::optional<int> pid);
+
 }  // namespace unisono::tools

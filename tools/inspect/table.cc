@@ -47,10 +47,11 @@ void print_group(const GroupReport& group, bool with_hosts) {
     const std::optional<internal::Millis> waited = rank.longest_wait();
     fmt::print(
         kRow, rank.rank, rank.job_rank, rank.pid ? std::to_string(*rank.pid) : "-", rank.state(),
-        name_call_of(rank), waited ? internal::format_duration(*waited) : "-",
+        internal::printable(name_call_of(rank)), waited ? internal::format_duration(*waited) : "-",
         per_second(totals.calls + totals.transfers, totals), per_second(totals.bytes, totals),
         fmt::format("{:.0f}%", 100 * waiting_share(totals)),
-        fmt::format("{:.0f}%", 100 * last_share(totals)), with_hosts ? "  " + rank.host : "");
+        fmt::format("{:.0f}%", 100 * last_share(totals)),
+        with_hosts ? "  " + internal::printable(rank.host) : "");
   }
 }
 
@@ -83,7 +84,7 @@ void print_job(const JobReport& job, Shown shown) {
                processes.size() == 1 ? "1 process" : fmt::format("{} processes", processes.size()),
                hidden == 1 ? "has" : "have", hidden == 1 ? "it" : "them");
   }
-  fmt::print("Verdict: {}.\n", job.verdict.text);
+  fmt::print("Verdict: {}.\n", internal::printable(job.verdict.text));
 }
 
 }  // namespace

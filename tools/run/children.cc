@@ -6,12 +6,12 @@
 #include <unistd.h>
 
 #include <filesystem>
-#include <fstream>
 #include <sstream>
 
 #include "core/backoff.hpp"
 #include "core/deadline.hpp"
 #include "core/errors.hpp"
+#include "os/ancestry.hpp"
 
 namespace unisono::tools {
 namespace {
@@ -26,25 +26,24 @@ std::vector<char*> as_pointers(const std::vector<std::string>& strings) {
   return pointers;
 }
 
-std::vector<pid_t> list_children() {
-  std::vector<pid_t> children;
+}  // namespace
+
+std::map<pid_t, std::string> list_children() {
+  std::map<pid_t, std::string> children;
   std::error_code ignored;
   for (const auto& entry : std::filesystem::directory_iterator("/proc", ignored)) {
     // "pid (name) state parent ...", where the name may hold anything.
-    std::ostringstream content;
-    content << std::ifstream(entry.path() / "stat").rdbuf();
-    const std::string stat = content.str();
+    const std::string stat = read_process_file(entry.path().filename(), "stat");
     pid_t pid = 0;
     pid_t parent = 0;
     char state = 0;
     std::istringstream(stat) >> pid;
     std::istringstream(stat.substr(stat.rfind(')') + 1)) >> state >> parent;
-    if (pid > 0 && parent == getpid()) children.push_back(pid);
+    const size_t name = stat.find('(') + 1;
+    if (pid > 0 && parent == getpid()) children[pid] = stat.substr(name, stat.rfind(')') - name);
   }
   return children;
 }
-
-}  // namespace
 
 Pipe::Pipe() {
   std::array<int, 2> ends{};
@@ -91,7 +90,7 @@ void end_all_descendants() {
     pid_t reaped = 1;
     while (reaped > 0) reaped = waitpid(-1, nullptr, WNOHANG);
     if (reaped < 0) return;
-    for (const pid_t child : list_children()) kill(child, SIGKILL);
+    for (const auto& [child, name] : list_children()) kill(child, SIGKILL);
   }
 }
 

@@ -5,6 +5,7 @@
 #include <sys/types.h>
 
 #include <csignal>
+#include <map>
 #include <string>
 #include <vector>
 
@@ -35,6 +36,9 @@ pid_t spawn(const ChildPlan& plan);
 
 // From now on, our descendants' orphans become our children.
 void adopt_orphans();
+
+// Our children, with their names.
+std::map<pid_t, std::string> list_children();
 
 // Kills and reaps our children, and then theirs, until none is left.
 void end_all_descendants();

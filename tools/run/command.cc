@@ -25,6 +25,7 @@ void check_nodes(Job& job, bool has_node_rank) {
   if (job.node >= job.nodes)
     reject("--node-rank is {}, but the nodes are 0 to {}", job.node, job.nodes - 1);
   internal::check_rank_and_size(0, job.nodes * job.ranks);
+  job.store = internal::clean_url(job.store);
   if (job.store.empty() || job.store.starts_with("file://")) return;
   if (!job.store.starts_with("tcp://")) job.store.insert(0, "tcp://");
   if (internal::Address::parse(job.store.substr(6)).port == 0)
@@ -59,8 +60,9 @@ Action define_run(CLI::App& app) {
   app.add_flag_callback("--no-bind", [job] { job->bind = false; }, "Do not bind ranks to cores");
   add_flag_value(app, "--timeout", "TIME", job->timeout, internal::parse_duration,
                  "How long a rank waits for a late one (default: 10min)");
-  add_flag_value(app, "--grace", "TIME", job->grace, internal::parse_duration,
-                 "After a rank fails, how long the others get to end (default: 3s)");
+  add_flag_value(
+      app, "--grace", "TIME", job->grace, internal::parse_duration,
+      "How long others get after a rank fails, and children after the last (default: 3s)");
   add_flag_value(app, "--max-failures", "N", job->max_failures, parse_from(0),
                  "How many ranks of this node may fail, for a program that shrinks (default: 0)");
   add_flag_value(app, "--max-restarts", "N", job->max_restarts, parse_from(0),

@@ -21,7 +21,8 @@ struct Job {
   int max_failures = 0;  // how many ranks of each node may fail without failing the job
   int max_restarts = 0;  // how often each node starts a failed rank again, before that counts
 
-  // After a rank fails, how long the others get to end by themselves.
+  // After a rank fails, how long the others get to end by themselves. Also how long the
+  // processes get that the ranks leave running.
   std::chrono::milliseconds grace = std::chrono::seconds(3);
 };
 

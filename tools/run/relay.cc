@@ -52,16 +52,25 @@ bool Relay::pass_on(Stream& stream) {
   const ssize_t got = read(stream.source.get(), buffer.data(), sizeof(buffer));
   std::string& text = stream.partial;
   if (got > 0) text.append(buffer.data(), got);
-  if (!text.empty() && !text.ends_with('\n') && (got <= 0 || text.size() > kLongestLine))
-    text += '\n';
+  const bool is_open = text.empty() ? stream.last != '\n' : !text.ends_with('\n');
+  if (is_open && (got <= 0 || text.size() > kLongestLine)) text += '\n';
+  const size_t whole = text.rfind('\n') + 1;
+  const bool is_bar =
+      text.find('\r', whole) != std::string::npos || (whole == 0 && stream.last != '\n');
+  const size_t ready = is_bar ? text.size() : whole;
 
   std::string lines;
-  size_t start = 0;
-  for (size_t end = text.find('\n'); end != std::string::npos; end = text.find('\n', start)) {
-    lines.append(stream.prefix).append(text, start, end + 1 - start);
-    start = end + 1;
+  for (Stream& other : streams_) {
+    if (ready != 0 && &other != &stream && other.target == stream.target &&
+        std::exchange(other.last, '\n') != '\n')
+      lines += '\n';
   }
-  text.erase(0, start);
+  for (const char c : std::string_view(text).substr(0, ready)) {
+    if (c != '\r' && (stream.last == '\n' || (stream.last == '\r' && c != '\n')))
+      lines += stream.prefix;
+    lines += stream.last = c;
+  }
+  text.erase(0, ready);
   return write_all(stream.target, lines) && got > 0;
 }
 

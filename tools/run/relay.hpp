@@ -7,7 +7,8 @@
 
 namespace unisono::tools {
 
-// Passes the ranks' output on in whole lines, each with a prefix.
+// Passes the ranks' output on in whole lines, each with a prefix. A line with a carriage return
+// is a progress bar, and goes on at once.
 class Relay {
  public:
   // Returns the write end of a new pipe, whose lines go to this process's descriptor `target`.
@@ -22,9 +23,10 @@ class Relay {
     std::string prefix;
     int target;
     std::string partial = {};
+    char last = '\n';  // that has been passed on
   };
 
-  static bool pass_on(Stream& stream);
+  bool pass_on(Stream& stream);
 
   std::vector<Stream> streams_;
 };

@@ -37,6 +37,13 @@ constexpr Millis kSimultaneous{250};
 
 void say(const std::string& text) { std::fputs(("unisono run: " + text + "\n").c_str(), stderr); }
 
+// Whether the user means the job to end by this signal. Under nohup, a hang-up means nothing.
+bool ends_the_job(int signal) {
+  struct sigaction action{};
+  sigaction(signal, nullptr, &action);
+  return signal != SIGUSR1 && signal != SIGUSR2 && action.sa_handler != SIG_IGN;
+}
+
 // Raises the soft limit on descriptors to the hard one. Returns the old limit, for the ranks.
 rlimit raise_file_limit(const Job& job) {
   constexpr rlim_t kSpare = 24;
@@ -89,27 +96,14 @@ class Supervisor {
   // Waits for the ranks, and forwards the signals that arrive on `signal_pipe`. Returns false if
   // the pipe closes first.
   bool watch(const Fd& signal_pipe) {
-    sigset_t child_signal;
-    sigemptyset(&child_signal);
-    sigaddset(&child_signal, SIGCHLD);
-    const Fd exits(signalfd(-1, &child_signal, SFD_CLOEXEC | SFD_NONBLOCK));
-    if (!exits) throw os_error("cannot watch the ranks");
-
     for (reap(); !running_.empty() && !(termination_ && termination_->expired()); reap()) {
       if (grace_ && grace_->expired() && !termination_) terminate();
       if (!termination_ && do_all_wait_to_join()) end_replacements();
-      std::array<pollfd, 2> watched{{{signal_pipe.get(), POLLIN, 0}, {exits.get(), POLLIN, 0}}};
-      poll_for(watched, grace_ || termination_ || are_all_restarted() ? Millis(20)
-                                                                      : std::chrono::minutes(1));
-      signalfd_siginfo ignored{};
-      std::ignore = read(exits.get(), &ignored, sizeof(ignored));
-      if (watched[0].revents == 0) continue;
-      unsigned char signal = 0;
-      if (read(signal_pipe.get(), &signal, 1) != 1) return false;
-      is_signalled_ |= signal != SIGUSR1 && signal != SIGUSR2;
-      signal_all(signal);
+      const bool is_alert = grace_ || termination_ || are_all_restarted();
+      if (!nap(signal_pipe, is_alert ? Millis(20) : std::chrono::minutes(1))) return false;
     }
-    return true;
+    signal_all(SIGKILL);
+    return await_leftovers(signal_pipe);
   }
 
   int status() const { return status_; }
@@ -121,6 +115,58 @@ class Supervisor {
     Fd err = {};
     int restarts = 0;
   };
+
+  // Sleeps until a child ends or a signal comes. Returns false if the pipe has closed.
+  bool nap(const Fd& signal_pipe, Millis longest) {
+    std::array<pollfd, 2> watched{{{signal_pipe.get(), POLLIN, 0}, {exits_.get(), POLLIN, 0}}};
+    poll_for(watched, longest);
+    signalfd_siginfo ignored{};
+    std::ignore = read(exits_.get(), &ignored, sizeof(ignored));
+    if (watched[0].revents == 0) return true;
+    Forwarded message{};
+    if (read(signal_pipe.get(), &message, sizeof(message)) <= 0) return false;
+    is_signalled_ |= ends_the_job(message.signal);
+    for (const auto& [pid, rank] : running_) {
+      if (!message.went_to_group || getpgid(pid) != getpgrp()) kill(pid, message.signal);
+    }
+    return true;
+  }
+
+  // A rank may have left work running, such as the copy of a checkpoint. Helpers that only follow
+  // their rank end at once, and are not worth a word.
+  bool await_leftovers(const Fd& signal_pipe) {
+    const auto wait = [&](Millis time) {
+      for (const Deadline deadline(time); reap() && !deadline.expired();) {
+        if (!nap(signal_pipe, std::max(time - deadline.elapsed(), Millis(1)))) return false;
+      }
+      return true;
+    };
+    const auto names = [] {
+      std::string text;
+      for (const auto& [pid, name] : list_children())
+        text += fmt::format("{}{} (pid {})", text.empty() ? "" : ", ", quote(name, 80), pid);
+      return text;
+    };
+    const Millis silent = std::min(job_.grace, kSimultaneous);
+    if (!wait(silent)) return false;
+    if (reap()) say(fmt::format("waiting for what the ranks left running: {}", names()));
+    if (!wait(job_.grace - silent)) return false;
+    if (!reap()) return true;
+    say(fmt::format("ending {}, still running after {}. To allow more, raise --grace", names(),
+                    format_duration(job_.grace)));
+    if (status_ == 0) status_ = 1;
+    for (const auto& [pid, name] : list_children()) kill(pid, SIGTERM);
+    return wait(kTimeToTerminate);
+  }
+
+  static Fd watch_exits() {
+    sigset_t child_signal;
+    sigemptyset(&child_signal);
+    sigaddset(&child_signal, SIGCHLD);
+    Fd exits(signalfd(-1, &child_signal, SFD_CLOEXEC | SFD_NONBLOCK));
+    if (!exits) throw os_error("cannot watch the ranks");
+    return exits;
+  }
 
   // Returns the errno if the program cannot be run.
   int start_rank(int rank) {
@@ -145,6 +191,11 @@ class Supervisor {
 
   // A rank is not restarted if the job is ending, or if there is nobody left for it to join.
   bool restart(int rank, int status) {
+    // A signal to the whole group may have ended the rank before it came through the pipe.
+    sigset_t pending;
+    sigpending(&pending);
+    for (const int signal : {SIGHUP, SIGINT, SIGQUIT, SIGTERM})
+      is_signalled_ |= sigismember(&pending, signal) == 1 && ends_the_job(signal);
     if (restarts_ == job_.max_restarts || has_finished_ || is_signalled_ || grace_ ||
         (running_.empty() && job_.nodes == 1))
       return false;
@@ -194,14 +245,17 @@ class Supervisor {
     termination_.emplace(kTimeToTerminate);
   }
 
-  void reap() {
+  // Returns whether any child is left.
+  bool reap() {
     int status = 0;
-    for (pid_t pid = 0; (pid = waitpid(-1, &status, WNOHANG)) > 0;) {
+    pid_t pid = 0;
+    while ((pid = waitpid(-1, &status, WNOHANG)) > 0) {
       const auto ended = running_.extract(pid);
       if (!ended || termination_) continue;
       has_finished_ |= status == 0;
       if (status != 0 && !restart(ended.mapped(), status)) note_failure(ended.mapped(), status);
     }
+    return pid == 0;
   }
 
   static std::string name_end(int rank, int status) {
@@ -225,6 +279,7 @@ class Supervisor {
   const Job& job_;
   sigset_t rank_mask_;
   rlimit file_limit_;
+  Fd exits_ = watch_exits();
   std::vector<Slot> slots_;  // by local rank
   std::vector<CpuSet> shares_;
   Settings settings_;

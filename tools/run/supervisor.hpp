@@ -7,6 +7,12 @@
 
 namespace unisono::tools {
 
+// What comes through the signal pipe.
+struct Forwarded {
+  int signal;
+  bool went_to_group;  // so the ranks have it already, unless they have left the group
+};
+
 // Serves the store, starts the ranks and waits for them. Each byte read from `signal_pipe` is a
 // signal to forward to the ranks. If the pipe closes, the job is killed. `rank_mask` is the signal
 // mask that ranks start with.

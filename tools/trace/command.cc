@@ -7,6 +7,7 @@
 #include <fmt/format.h>
 
 #include "commands.hpp"
+#include "os/private_file.hpp"
 #include "trace/timeline.hpp"
 
 namespace unisono::tools {
@@ -20,6 +21,8 @@ Action define_trace(CLI::App& app) {
   app.add_option("-o,--output", *output, "Where to write (default: trace.json)")->type_name("FILE");
   return [paths, output](const auto& /*arguments*/) {
     umask(S_IRWXG | S_IRWXO);  // the output is as private as the traces
+    for (std::string& path : *paths) path = internal::typed_path(path);
+    *output = internal::typed_path(*output);
     const TimelineSummary summary = write_timeline(find_trace_files(*paths), *output);
     fmt::print("Wrote {}, which Perfetto opens. Processes: {}. Calls: {}.", *output,
                summary.processes, summary.calls);

@@ -14,12 +14,11 @@ from typing import TYPE_CHECKING, Any
 
 import jax
 from jax._src import cache_key, compiler
-from jax._src.interpreters import mlir
 
-from unisono import _core
+from unisono import _core, _hooks
 from unisono._errors import UnsupportedError
 from unisono._types import Options
-from unisono.jax import _order, _rewrite, _runtime, _watch
+from unisono.jax import _dispatch, _order, _ragged, _rewrite, _runtime, _watch
 from unisono.jax._rewrite import Skipped
 
 if TYPE_CHECKING:
@@ -45,9 +44,7 @@ def enable(**options: Unpack[Options]) -> None:
     """
     global _enabled
     _runtime.start(options)
-    _mark_cache_keys()
-    _name_lambdas()
-    _prepare_programs()
+    _hook_into_jax()
     if not _enabled:
         register_hlo_module_transformation(_transform, name="unisono", platforms="cpu")
         _enabled = True
@@ -69,53 +66,34 @@ def skipped() -> list[Skipped]:
 
 
 def _transform(module: bytes) -> bytes | None:
-    return _rewrite.rewrite(module, _skipped.append)
+    return _rewrite.rewrite(module, _skipped.append, jax.distributed.is_initialized())
 
 
 @functools.cache
-def _mark_cache_keys() -> None:
-    """JAX's persistent cache knows nothing of transformations, and would mix up the executables."""
-    earlier = cache_key.custom_hook
+def _hook_into_jax() -> None:
     mark = f"unisono {_core.version} {_runtime.recipe().file_name}"
-    cache_key.custom_hook = lambda: earlier() + (mark if _enabled else "")
 
+    @_hooks.around(cache_key, "custom_hook", used_in=cache_key)
+    def mark_cache_key(original: Any) -> Any:
+        """JAX's persistent cache knows nothing of transformations, and would mix up executables."""
+        return original() + (f"{mark} {jax.distributed.is_initialized()}" if _enabled else "")
 
-@functools.cache
-def _prepare_programs() -> None:
-    """Does what must precede XLA's passes, for each program that JAX compiles for the CPU."""
-    compile_and_load = compiler.backend_compile_and_load
-    signature = inspect.signature(compile_and_load)
-
-    @functools.wraps(compile_and_load)
-    def prepare_and_compile(*args: Any, **kwargs: Any) -> Any:
-        given = signature.bind(*args, **kwargs)
+    @_hooks.around(compiler, "backend_compile_and_load", used_in=compiler)
+    def prepare(original: Any, *args: Any, **kwargs: Any) -> Any:
+        """Does what must precede XLA's passes, for each program that JAX compiles for the CPU."""
+        given = inspect.signature(original).bind(*args, **kwargs)
         named = given.arguments
         if _enabled and named["backend"].platform == "cpu":
+            count = functools.partial(
+                _runtime.count, failures=int(jax.distributed.is_initialized())
+            )
             named["host_callbacks"] = [
-                _watch.watched(callback, _runtime.report_callback_failure)
+                _watch.watched(callback, _runtime.report_failure, count)
                 for callback in named["host_callbacks"]
             ]
             if jax.distributed.is_initialized():
-                _order.number_collectives(named["module"], named["options"])
-        return compile_and_load(*given.args, **given.kwargs)
+                _order.number_operations(named["module"], named["options"])
+        return original(*given.args, **given.kwargs)
 
-    compiler.backend_compile_and_load = prepare_and_compile
-
-
-@functools.cache
-def _name_lambdas() -> None:
-    """Names a lambda's module after its line, so that labels tell lambdas apart.
-
-    The line in a module's debug information would not do. The persistent cache ignores that, and
-    could give one process the labels of an older version of the file.
-    """
-    lower = mlir.lower_jaxpr_to_module
-
-    @functools.wraps(lower)
-    def lower_with_line(name: str, jaxpr: Any, *args: Any, **kwargs: Any) -> Any:
-        if _enabled and getattr(kwargs.get("axis_context"), "num_devices", 1) > 1:
-            line = getattr(getattr(jaxpr, "debug_info", None), "func_lineno", None)
-            name = name.replace("<lambda>", f"lambda_at_line_{line}") if line else name
-        return lower(name, jaxpr, *args, **kwargs)
-
-    mlir.lower_jaxpr_to_module = lower_with_line
+    _dispatch.follow_dispatches()
+    _ragged.mend_gradient()

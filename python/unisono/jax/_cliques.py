@@ -1,7 +1,7 @@
 """Forms the communicator of each clique of devices, and replaces it after a failure.
 
 A device that fails skips the rest of its program, so its peers must not pair that run's calls with
-its next ones. Each process therefore numbers the runs of the programs that use a clique. A device
+its next ones. Each process therefore numbers the dispatches of the programs that use a clique. A device
 that fails in run n writes the cause to the store under n, and aborts the communicator. Peers that
 are in run n fail with that cause. Peers that had finished it meet the abort in a later run, and
 form a new communicator. They do so under that run's number, so only equal runs can meet.
@@ -52,6 +52,12 @@ class _CoordinatorStore:
 
 
 _JOB_STORE = _CoordinatorStore("unisono/")
+
+
+def lose_step(cause: str) -> None:
+    """From now on, the processes cannot be sure to be at the same step."""
+    if jax.distributed.is_initialized():
+        _JOB_STORE.set("out of step", cause.encode(), 0)
 
 
 class Clique:
@@ -108,8 +114,15 @@ class Clique:
                     self._set_once(f"{formed}/ended", str(run).encode())
             group.abort()
 
+    def abort(self) -> None:
+        with self._lock:
+            held = list(self._held.values())
+        for _, group in held:
+            group.abort()
+
     def _form(self, rank: int, run: int, options: Options) -> _core.Group:
-        options = {"name": "jax", **options, "job_ranks": self._devices}
+        places = {device.id: place for place, device in enumerate(jax.devices("cpu"))}
+        options = {"name": "jax", **options, "job_ranks": [places[each] for each in self._devices]}
         if not self._is_local:
             return self._connect(rank, run, options)
         with self._lock:
@@ -135,12 +148,12 @@ class Clique:
 
     def _note(self, error: Error | None) -> None:
         if isinstance(error, TimedOut) and not self._is_local:
-            _JOB_STORE.set("timed out", _describe(error).encode(), 0)
+            lose_step(_describe(error))
 
     def _check(self, run: int) -> None:
-        if not self._is_local and (cause := _JOB_STORE.get("timed out", 0)):
+        if not self._is_local and (cause := _JOB_STORE.get("out of step", 0)):
             raise Failed(
-                f"{cause.decode(errors='replace')}. After that time-out, the processes may be at "
+                f"{cause.decode(errors='replace')}. After that, the processes may be at "
                 "different steps, so the job must be restarted"
             )
         if cause := self._store.get(f"{run}/cause", 0):

@@ -18,7 +18,7 @@ from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any, NamedTuple
 
-from unisono.jax import _hlo, _order, _watch
+from unisono.jax import _hlo, _order, _ragged, _watch
 from unisono.jax._groups import groups_of
 
 TARGET = "unisono_collective"
@@ -90,12 +90,12 @@ class _Call(NamedTuple):
     arrangement: str = _arrangement()
     labels: str = ""
 
-    def attributes(self, program: int) -> bytes:
+    def attributes(self, program: int, name: str) -> bytes:
         return (
             f"{{kind = {self.kind.value} : i32, op = {self.op} : i32, "
             f'dtypes = {_array(32, self.dtypes)}, labels = "{self.labels}", '
             f"key = {_digest(self.arrangement)} : i64, "
-            f"setup = {{program = {program} : i64, {self.arrangement}}}}}"
+            f'setup = {{program = {program} : i64, name = "{name}", {self.arrangement}}}}}'
         ).encode()
 
 
@@ -173,17 +173,20 @@ def _plan(
         raise _Unfit(f"its groups cannot be read: {error}") from error
     pairs = [end for pair in instruction.source_target_pairs for end in (pair.source, pair.target)]
     reducers = instruction.called_computation_ids
+    adds = (
+        kind == _Kind.RAGGED_ALL_TO_ALL and _ragged.ADDS.encode() in instruction.frontend_attributes
+    )
     return _Call(
         kind,
         dtypes=[_DTYPES.index(shape.element_type) for shape in operands],
         counts=[math.prod(shape.dimensions) for shape in operands],
-        op=_op_of(computations[reducers[0]], types) if reducers else 0,
+        op=_op_of(computations[reducers[0]], types) if reducers else int(adds),
         arrangement=_arrangement(devices, groups, pairs),
     )
 
 
 def _label(module: Any, links: dict[int, list[Any]], calls: dict[int, dict[int, _Call]]) -> None:
-    """Labels each array with the program's name, its own position, and a hash of all collectives.
+    """Labels each array with its position, and a hash of all the program's collectives.
 
     A label must be equal in processes whose programs differ in their constants. XLA simplifies
     those differently, and may then fuse, combine and number the instructions differently too. So
@@ -206,29 +209,40 @@ def _label(module: Any, links: dict[int, list[Any]], calls: dict[int, dict[int, 
         for call in (owner[number] for owner, number in reached)
         for array in zip(call.dtypes, call.counts, strict=True)
     )
-    name = re.sub(r"[^\w.-]", "_", module.name.removeprefix("jit_"), flags=re.ASCII)[:40]
-    structure = f"{_digest((module.name, arrays)) % 2**32:08x}"
+    structure = f"{_digest(arrays) % 2**32:08x}"
     positions: Counter[str] = Counter()
     for owner, number in reached:
         call = owner[number]
         first = positions[call.arrangement] + 1
         positions[call.arrangement] += len(call.dtypes)
-        labels = (f"{name} #{first + index} {structure};" for index in range(len(call.dtypes)))
+        labels = (f"#{first + index} of {structure};" for index in range(len(call.dtypes)))
         owner[number] = call._replace(labels="".join(labels))
 
 
 class _Chain:
     """Rebuilds one computation. New instructions have ids that follow its own."""
 
-    def __init__(self, computation: Any, program: int, is_entry: bool) -> None:
-        self._program = program
+    def __init__(self, computation: Any, program: int, name: str) -> None:
+        self._program, self._name = program, name
         self.instructions: list[Any] = []
         self.shapes = {each.id: each.shape for each in computation.instructions}
         self._next_id = max(self.shapes) + 1
         self._scalar = _hlo.Shape(element_type=_hlo.U32, layout={"tail_padding_alignment": 1})
         self._baton = self._add("partition-id", self._scalar, []).id
-        if is_entry:
-            self._call(_Call(_Kind.BEGIN), [], [])
+
+    def begin(self, ballast: int) -> None:
+        """XLA runs a program of under 1,000 operations on the caller's thread, where a failure
+        would keep _dispatch.py from seeing the run, and a wait would hold up Ctrl-C. So the first
+        call may get a sum of `ballast` elements."""
+        operands = []
+        if ballast:
+            layout = {"minor_to_major": [0], "tail_padding_alignment": 1}
+            row = _hlo.Shape(
+                element_type=_hlo.U32, dimensions=[ballast], is_dynamic=[False], layout=layout
+            )
+            ones = self._add("broadcast", row, [self._baton]).id
+            operands.append(self._add("add", row, [ones, ones]).id)
+        self._call(_Call(_Kind.BEGIN), operands, [])
 
     def replace(self, collective: Any, call: _Call, is_last: bool) -> None:
         shapes = _hlo.leaves(collective.shape)
@@ -287,7 +301,7 @@ class _Chain:
             custom_call_target=TARGET,
             custom_call_api_version=_hlo.TYPED_FFI,
             custom_call_has_side_effect=True,
-            backend_config=call.attributes(self._program),
+            backend_config=call.attributes(self._program, self._name),
         )
         results = self._parts_of(custom.id) if is_tuple else [custom]
         if hands_on:
@@ -319,10 +333,12 @@ def _rebuild(computation: Any, chain: _Chain, links: list[Any], calls: dict[int,
     computation.instructions.extend(chain.instructions)
 
 
-def rewrite(serialized: bytes, report: Callable[[Skipped], None]) -> bytes | None:
+def rewrite(
+    serialized: bytes, report: Callable[[Skipped], None], spans_processes: bool
+) -> bytes | None:
     """The module with its collectives replaced, or None if it has none that can be."""
     module = _hlo.Module.FromString(serialized)
-    _order.restore_order(module)
+    _order.restore_order(module, _is_collective)
     computations = {computation.id: computation for computation in module.computations}
     # Callees come before their callers, and each list of instructions is in a valid order.
     links: dict[int, list[Any]] = {}
@@ -350,12 +366,17 @@ def rewrite(serialized: bytes, report: Callable[[Skipped], None]) -> bytes | Non
     program = _digest(
         sorted({call.arrangement for each in calls.values() for call in each.values()})
     )
+    title = re.sub(r"[^\w.-]", "_", module.name.removeprefix("jit_"), flags=re.ASCII)[:40]
+    # XLA counts each custom call as -1 operations.
+    ballast = 1000 + 4 * sum(len(each.instructions) for each in module.computations)
     try:
         for number, computation in computations.items():
             _watch.add_watchers(computation, program)
             is_entry = number == module.entry_id
             if is_entry or calls[number] or len(links[number]) > 1:
-                chain = _Chain(computation, program, is_entry)
+                chain = _Chain(computation, program, title)
+                if is_entry:
+                    chain.begin(min(ballast, 1 << 14) if spans_processes else 0)
                 _rebuild(computation, chain, links[number], calls[number])
     except _Unfit as unfit:
         for name in names:

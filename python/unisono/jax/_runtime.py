@@ -12,7 +12,7 @@ import jaxlib
 from unisono import _compile, _core
 from unisono._types import Options
 from unisono.jax import _watch
-from unisono.jax._cliques import Clique, Failed
+from unisono.jax._cliques import Clique, Failed, lose_step
 from unisono.jax._rewrite import TARGET
 
 _options: Options = {}
@@ -70,18 +70,36 @@ def _find_handler(target: bytes) -> int | None:
 _HOOKS = (
     CFUNCTYPE(c_void_p, POINTER(c_int64), c_size_t, c_int, c_int64, c_void_p, c_size_t)(_renew),
     CFUNCTYPE(None, POINTER(c_int64), c_size_t, c_int64, c_char_p)(_fail),
+    CFUNCTYPE(None, c_char_p)(lambda cause: give_up(cause.decode())),
     CFUNCTYPE(c_void_p, c_char_p)(_find_handler),
 )
 
 
-def report_callback_failure(program: int, run_id: int, device: int, message: str) -> None:
+def report_failure(program: int, run_id: int, device: int, message: str) -> None:
     text = message.encode(errors="replace")
-    _load().unisono_jax_callback_failed(c_int64(program), c_int64(run_id), device, text)
+    _load().unisono_jax_failed(c_int64(program), c_int64(run_id), device, text)
+
+
+def give_up(cause: str) -> None:
+    """Ends all runs, and among several processes all later ones."""
+    lose_step(cause)
+    for clique in list(_cliques.values()):
+        clique.abort()
+
+
+def count(*, dispatches: int = 0, failures: int = 0) -> None:
+    """For programs that span processes. See in_step() in ext/jax/module.cc."""
+    _load().unisono_jax_count(dispatches, failures)
+
+
+def await_start(device: int, run_id: c_int64) -> bool:
+    return bool(_load().unisono_jax_await_start(device, ctypes.byref(run_id)))
 
 
 @functools.cache
 def _load() -> ctypes.CDLL:
-    library = ctypes.CDLL(str(_compile.built(recipe())))
+    library = ctypes.CDLL(_compile.loadable(recipe()))
+    library.unisono_jax_await_start.restype = ctypes.c_bool
     library.unisono_jax_set_hooks(*_HOOKS)
     stages = {
         "instantiate": jax.ffi.pycapsule(library.unisono_jax_load),

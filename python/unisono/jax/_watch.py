@@ -86,20 +86,27 @@ def _add_locator(computation: Any, callbacks: list[Any], program: int) -> None:
 
 
 def watched(
-    callback: Callable[..., Any], report: Callable[[int, int, int, str], None]
+    callback: Callable[..., Any],
+    report: Callable[[int, int, int, str], None],
+    report_other: Callable[[], None],
 ) -> Callable[..., Any]:
-    """`report` gets the program's key, the run's id, the device and the error."""
+    """`report` gets the program's key, the run's id, the device and the error.
+
+    `report_other` is for a program without collectives.
+    """
 
     def call(*args: Any) -> Any:
         last = args[-1] if args else None
         is_like = isinstance(last, np.ndarray) and last.shape == (4,) and last.dtype == np.int64
-        if not is_like or args[-1][0] != _MARK:
-            return callback(*args)
-        _, program, run_id, device = args[-1].tolist()
+        is_located = is_like and args[-1][0] == _MARK
         try:
-            return callback(*args[:-1])
+            return callback(*(args[:-1] if is_located else args))
         except BaseException as error:
-            report(program, run_id, device, f"{type(error).__name__}: {error}")
+            if is_located:
+                _, program, run_id, device = args[-1].tolist()
+                report(program, run_id, device, f"{type(error).__name__}: {error}")
+            else:
+                report_other()
             raise
 
     return call

@@ -87,6 +87,14 @@ unisono_status unisono_executor_set_label(unisono_executor* executor, const char
   return guarded([&] { required(executor, "executor")->label = label != nullptr ? label : ""; });
 }
 
+unisono_status unisono_executor_set_shape(unisono_executor* executor, const int64_t* dimensions,
+                                          size_t count) {
+  return guarded([&] {
+    if (count != 0) required(dimensions, "dimensions");
+    required(executor, "executor")->dimensions.assign(dimensions, dimensions + count);
+  });
+}
+
 unisono_status unisono_executor_set_stream(unisono_executor* executor, void* stream) {
   return guarded([&] { required(executor, "executor")->stream = stream; });
 }

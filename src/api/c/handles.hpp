@@ -14,7 +14,7 @@
 // clang-format off
 struct unisono_comm { unisono::Communicator value; };
 struct unisono_options { unisono::Options value; };
-struct unisono_executor { std::optional<std::chrono::milliseconds> timeout = {}; std::optional<void*> stream = {}; std::string label = {}; };
+struct unisono_executor { std::optional<std::chrono::milliseconds> timeout = {}; std::optional<void*> stream = {}; std::string label = {}; std::vector<int64_t> dimensions = {}; };
 struct unisono_future { unisono::Future value; };
 struct unisono_store { std::shared_ptr<unisono::Store> value; };
 struct unisono_store_server { unisono::TcpStoreServer value; };
@@ -68,7 +68,7 @@ BasicBuffer<Void> block(Void* data, size_t count, unisono_dtype dtype) {
 inline Executor executor_of(const unisono_executor* executor, Executor base = {}) {
   if (executor == nullptr) return base;
   if (executor->stream) base = Access::with_stream(base, *executor->stream);
-  base = base.with_label(executor->label);
+  base = base.with_label(executor->label).with_shape(executor->dimensions);
   return executor->timeout ? base.with_timeout(*executor->timeout) : base;
 }
 

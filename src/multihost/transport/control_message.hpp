@@ -7,10 +7,7 @@
 namespace unisono::internal {
 
 enum class ControlKind : uint8_t {
-  // Handled by a RemoteChannel. These kinds must come first.
-  credit,    // `value` is the RemoteChannel's total of credit returned
-  mismatch,  // two Envelopes: what was sent, and what the receive wanted
-
+  credit,          // `value` is a RemoteChannel's total of credit returned
   status_request,  // `value` is the RankState::last_call that the sender waits in, or 0; then its
                    // ticks()
   status_reply,    // a LastMotion, and a RankSnapshot for each rank of the sender's host

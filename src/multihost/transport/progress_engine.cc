@@ -44,8 +44,8 @@ void ProgressEngine::on_message(Route from, ConstBytes message) {
     if (from.traffic == Traffic::transfers) return locked_channel(from.peer).on_envelope(message);
     ConstBytes body = message;
     const auto head = take<ControlHeader>(body);
-    if (head.kind > ControlKind::mismatch) return handler_->on_message(from, message);
-    locked_channel(from.peer).on_control_message(head, body);
+    if (head.kind != ControlKind::credit) return handler_->on_message(from, message);
+    locked_channel(from.peer).on_credit(head.value);
   });
   if (cause) fail_with(*cause);
 }

@@ -29,18 +29,8 @@ bool note_position(BulkTransfer& transfer, Mark position) {
 
 void RemoteChannel::on_envelope(ConstBytes message) {
   ConstBytes rest = message;
-  credit_regained_ = std::max(credit_regained_, take<RemoteCell>(rest).credit_returned);
+  on_credit(take<RemoteCell>(rest).credit_returned);
   cells_.emplace_back(message.begin(), message.end());
-}
-
-void RemoteChannel::on_control_message(const ControlHeader& head, ConstBytes body) {
-  if (head.kind == ControlKind::credit) {
-    credit_regained_ = std::max(credit_regained_, head.value);
-  } else if (!report_) {
-    const auto sent = take<Envelope>(body);
-    report_.emplace(sent, take<Envelope>(body));
-    ++member_.state().mismatch_reports;
-  }
 }
 
 bool RemoteChannel::may_send_eagerly(size_t bytes) {
@@ -120,19 +110,6 @@ bool RemoteChannel::may_yet_receive() {
 uint64_t RemoteChannel::backlog() {
   const std::scoped_lock lock(mutex_);
   return transport_.backlog(route_).data;
-}
-
-void RemoteChannel::report_mismatch(const MismatchReport& report) {
-  const std::scoped_lock lock(mutex_);
-  transport_.send_message({route_.peer, Traffic::control},
-                          as_wire(ControlHeader{ControlKind::mismatch}),
-                          as_wire(std::array{report.first, report.second}));
-}
-
-std::optional<Channel::MismatchReport> RemoteChannel::take_mismatch() {
-  const std::scoped_lock lock(mutex_);
-  if (report_) --member_.state().mismatch_reports;
-  return std::exchange(report_, std::nullopt);
 }
 
 }  // namespace unisono::internal

@@ -19,7 +19,7 @@ class RemoteChannel final : public Channel {
 
   // These two handle a message from the peer. The caller must hold the mutex.
   void on_envelope(ConstBytes message);
-  void on_control_message(const ControlHeader& head, ConstBytes body);
+  void on_credit(uint64_t total) { credit_regained_ = std::max(credit_regained_, total); }
 
   bool may_send_eagerly(size_t bytes) override;
   bool push(const Envelope& envelope, ConstBytes data) override;
@@ -35,8 +35,6 @@ class RemoteChannel final : public Channel {
   bool has_delivered(uint64_t mark) override;
   bool may_yet_receive() override;
   uint64_t backlog() override;
-  void report_mismatch(const MismatchReport& report) override;
-  std::optional<MismatchReport> take_mismatch() override;
 
  private:
   const Member& member_;
@@ -44,7 +42,6 @@ class RemoteChannel final : public Channel {
   std::mutex& mutex_;
   Route route_;
   std::deque<std::vector<std::byte>> cells_;
-  std::optional<MismatchReport> report_;
   Mark last_mark_ = 0;
 
   // An eager message takes credit, which the receiver returns once it has matched the message. All

@@ -28,7 +28,7 @@ std::string active_rdma_ports() {
 // UCX authenticates nobody, so it is never the default.
 TransportKind Transport::preferred() {
   const std::string named = environment_variable("UNISONO_TRANSPORT").value_or("");
-  const std::string name = lowercase(trim(named));
+  const std::string name = lowercase(named);
   if (name.empty() || name == "tcp") return TransportKind::tcp;
   if (name != "ucx") reject("UNISONO_TRANSPORT is {}, but must be tcp or ucx", quote(named, 40));
   if (encryption_setting() == Encryption::on)

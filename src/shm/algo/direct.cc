@@ -159,9 +159,9 @@ bool run_direct(Team& team, const Call& call) {
     const PeerAccess access(team.member());
     (call.shape().reduces ? reduce_directly : copy_directly)(team, call, buffers, access);
   }
-  // A rank that abandons the call does not wait for ranks in other processes, and may have changed
-  // its buffers while this rank was reading them. So check for a failure after the reads.
-  std::atomic_thread_fence(std::memory_order_acquire);  // orders those reads before the check
+  // A rank that abandons the call does not wait for ranks in other processes. It may have changed
+  // its buffers while this rank was reading them, or have moved them before this rank wrote.
+  std::atomic_thread_fence(std::memory_order_seq_cst);
   team.member().throw_if_failed();
   team.synchronise(team.next_round());
   return true;

@@ -65,7 +65,7 @@ std::unique_ptr<Allocation> allocate_together(Team& team, const Steps& steps, si
   std::optional<Inbox> inbox;
   const std::vector<Proposal> requests = steps.gather([&] {
     if (refusal != nullptr) throw Error(*refusal);
-    if (!member.shares_process_with(0)) inbox.emplace();
+    if (!creates && !member.in_one_process()) inbox.emplace();
     return Proposal{{count, static_cast<uint64_t>(dtype)}, inbox ? inbox->token() : JoinToken()};
   });
   require_same_array([&](int rank) { return requests[rank].array; }, member.size(),
@@ -76,9 +76,11 @@ std::unique_ptr<Allocation> allocate_together(Team& team, const Steps& steps, si
 
   std::shared_ptr<Region> region;
   const auto map = [&](const RegionName& name, const Fd& memory) {
-    region = team.heap().add(shared_by_id<Region>(name.id, [&] {
+    const auto mapped = shared_by_id<Region>(name.id, [&] {
       return std::make_shared<Region>(memory, bytes, team.size(), name.address);
-    }));
+    });
+    region = team.heap().add(
+        mapped, memory ? std::optional(mapped->spare_for(memory, team.rank())) : std::nullopt);
   };
   const RegionName name = steps.gather([&] {
     if (!creates) return RegionName();
@@ -86,10 +88,8 @@ std::unique_ptr<Allocation> allocate_together(Team& team, const Steps& steps, si
     const Fd memory =
         member.in_one_process() ? Fd() : create_memfd(Region::bytes_needed(bytes, team.size()));
     map(fresh, memory);
-    for (int local = 1; local < team.size(); ++local) {
-      if (!member.shares_process_with(local))
-        deliver(requests[member.rank_of(local)].inbox, memory);
-    }
+    for (int local = 1; memory && local < team.size(); ++local)
+      deliver(requests[member.rank_of(local)].inbox, memory);
     return fresh;
   })[member.rank_of(0)];
 

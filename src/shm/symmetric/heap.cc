@@ -75,8 +75,39 @@ void Region::discard(int rank) const {
     madvise(copy_of(rank).data(), stride_, advice);
 }
 
-std::shared_ptr<Region> Heap::add(const std::shared_ptr<Region>& region) {
+Region::Spare Region::spare_for(const Fd& memory, int rank) const {
+  const size_t offset = copy_of(rank).data() - mapping_.data();
+  return {rank, Mapping::spare(memory, stride_, offset), Mapping(memory, stride_, offset)};
+}
+
+// Peers may still be reading the shared pages, so those are freed only if memory is short.
+void Region::make_private(Spare& spare) const {
+  constexpr size_t kBytesPerStep = 16 << 20;
+  const Bytes copy = copy_of(spare.rank);
+  if (!spare.own.replace(copy.data())) return;
+  const bool is_short = caught([&] { require_memory(mapping_.bytes()); }).has_value();
+  for (size_t done = 0; done < copy.size(); done += kBytesPerStep) {
+    const Bytes part = window(copy, done, kBytesPerStep);
+    if (madvise(part.data(), part.size(), kPopulateWrite) != 0) {
+      for (size_t at = 0; at < part.size(); at += page_)
+        __atomic_fetch_or(reinterpret_cast<char*>(&part[at]), 0, __ATOMIC_SEQ_CST);
+    }
+    if (is_short) madvise(spare.shared.data() + done, part.size(), MADV_REMOVE);
+  }
+}
+
+void Heap::make_private() {
+  const std::scoped_lock lock(mutex_, dropped_->mutex);
+  for (const uint64_t address : dropped_->addresses) spares_.erase(address);
+  if (!spares_.empty()) is_private_ = true;
+  for (auto& [address, spare] : spares_) by_address_.at(address)->make_private(spare);
+  spares_.clear();
+}
+
+std::shared_ptr<Region> Heap::add(const std::shared_ptr<Region>& region,
+                                  std::optional<Region::Spare> spare) {
   const std::scoped_lock lock(mutex_);
+  if (spare) spares_.emplace(region->address(), std::move(*spare));
   by_address_.emplace(region->address(), region);
   by_pointer_.emplace(number_of(region->whole().data()), region.get());
   next_address_ = region->address() + region->whole().size();
@@ -96,6 +127,7 @@ void Heap::reclaim() {
     if (region.holders() != 0) return false;
     by_pointer_.erase(number_of(region.whole().data()));
     by_address_.erase(address);
+    spares_.erase(address);
     return true;
   });
 }

@@ -45,6 +45,16 @@ class Region {
   // Frees the pages of `rank`'s copy.
   void discard(int rank) const;
 
+  // What make_private() needs. It is mapped ahead, so that no array holds a descriptor.
+  struct Spare {
+    int rank;
+    Mapping own;     // copy-on-write
+    Mapping shared;  // by which the shared pages can still be freed
+  };
+  Spare spare_for(const Fd& memory, int rank) const;
+  // Gives this process pages of its own for a rank's copy, with the same contents.
+  void make_private(Spare& spare) const;
+
  private:
   size_t page_;
   size_t copy_bytes_;
@@ -54,15 +64,21 @@ class Region {
 };
 
 // Only the thread that is running a collective may use a Heap, except that any thread may call
-// locate().
+// locate() and make_private().
 class Heap {
  public:
   // The first symmetric address past every array so far.
   uint64_t next_address() const { return next_address_; }
 
   // Returns this rank's reference to the region, which may outlive the Heap. Once that is dropped,
-  // reclaim() considers the region.
-  std::shared_ptr<Region> add(const std::shared_ptr<Region>& region);
+  // reclaim() considers the region. It needs a `spare` if other processes map it.
+  std::shared_ptr<Region> add(const std::shared_ptr<Region>& region,
+                              std::optional<Region::Spare> spare);
+
+  // After a failure: puts this rank's copies out of other processes' reach. A rank that was stopped
+  // in the middle of a call may wake at any time, and go on writing.
+  void make_private();
+  bool has_been_made_private() const { return is_private_; }
 
   // Unmaps the arrays that every rank has destroyed. An array stays mapped while any rank holds it,
   // because that rank may still pass it to a collective.
@@ -93,6 +109,8 @@ class Heap {
   mutable std::mutex mutex_;
   std::map<uint64_t, std::shared_ptr<Region>> by_address_;
   std::map<uintptr_t, const Region*> by_pointer_;
+  std::map<uint64_t, Region::Spare> spares_;
+  std::atomic<bool> is_private_{false};
   std::shared_ptr<Dropped> dropped_ = std::make_shared<Dropped>();
   uint64_t next_address_ = 0;
 };

@@ -41,21 +41,27 @@ void Window::put(Buffer remote, ConstBuffer local, const Signal* signal, int tar
   const char* call = signal != nullptr ? "put_signal" : "put";
   std::byte* to = locate(call, "destination", remote, target);
   uint64_t* place = signal != nullptr ? signal_at(call, signal->word, target) : nullptr;
-  if (to != nullptr) std::memmove(to, local.data(), local.bytes());
-  if (signal == nullptr) return;
-  const std::atomic_ref word(*place);
-  if (signal->op == SignalOp::add) {
-    word.fetch_add(signal->value);
-  } else {
-    word.store(signal->value);
+  // Threads share their mappings, so a target in this process must wait for the put instead.
+  const int local_target = require_local(target);
+  RankState& theirs = member_.segment().state_of(local_target);
+  const bool is_counted = member_.shares_process_with(local_target);
+  if (is_counted) ++theirs.puts_under_way;
+  const bool has_failed = member_.failed();
+  if (!has_failed && to != nullptr) std::memmove(to, local.data(), local.bytes());
+  if (!has_failed && signal != nullptr) {
+    const std::atomic_ref word(*place);
+    signal->op == SignalOp::add ? void(word.fetch_add(signal->value)) : word.store(signal->value);
   }
-  member_.segment().state_of(require_local(target)).p2p_bell.ring();
+  if (is_counted) --theirs.puts_under_way;
+  if (has_failed) throw member_.failure();
+  if (signal != nullptr) theirs.p2p_bell.ring();
 }
 
 void Window::get(Buffer local, ConstBuffer remote, int source, When /*when*/) {
   if (const std::byte* from = locate("get", "source", remote, source)) {
     std::memmove(local.data(), from, local.bytes());
   }
+  member_.throw_if_failed();  // the source's copy may have moved meanwhile
 }
 
 void Window::quiet(When /*when*/) {
@@ -93,7 +99,8 @@ uint64_t Window::wait_signal(const SignalWait& wait) {
     member_.state().blocked_on_signals = 0;
     member_.activity().for_signal.withdraw();
   }
-  if (!arrived && !holds()) throw member_.failure();
+  // A copy that was made private meanwhile may have the signal without its data.
+  if ((!arrived && !holds()) || team_.heap().has_been_made_private()) throw member_.failure();
   return seen;
 }
 

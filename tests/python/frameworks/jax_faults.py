@@ -6,9 +6,11 @@ The cases share four devices and run one after another, so each also shows that 
 the job usable.
 """
 
+import contextlib
 import faulthandler
 import functools
 import re
+import signal
 import sys
 import threading
 import time
@@ -159,31 +161,80 @@ def a_failure_after_the_last_collective_spares_the_peer():
     assert local(mapped(lambda x: lax.psum(x, "a"))(spread(5))) == [10, 10]
 
 
+def a_run_that_never_starts_is_counted():
+    """The sort makes `load` large enough to fail after `step` has been dispatched."""
+
+    def slowly(value):
+        time.sleep(0.1)
+        return value
+
+    load = mapped(
+        lambda x: jnp.sort(checked(jax.pure_callback(slowly, x, x)) + jnp.arange(9999))[:1]
+    )
+    step = mapped(lambda x: lax.psum(x, ALL))
+    alike = mapped(lambda x: lax.psum(x + 1, ALL))
+    for bad in [(1, 1, -1, -1), (1, -1, 1, 1), (-1, -1, -1, -1)]:
+        fails(step, load(spread(*bad)), "bad batch")
+        assert local(alike(load(spread(2)))) == own(12, 12, 12, 12)
+
+
+def a_process_may_make_up_for_a_failed_program():
+    step, load = mapped(lambda x: lax.psum(x, "a")), mapped(checked)
+    try:
+        x = load(spread(1, 1, -1, -1)).block_until_ready()
+    except (jax.errors.JaxRuntimeError, ValueError):
+        x = spread(5)
+    assert local(step(x)) == [6, 6]
+
+
+def a_step_that_is_skipped_after_a_failure_never_pairs():
+    step, load = mapped(lambda x: lax.psum(x, "a")), mapped(checked)
+    assert local(step(spread(1))) == [2, 2]
+    with pytest.raises(Exception, match="bad batch") if index else contextlib.nullcontext():
+        load(spread(1, 1, -1, -1)).block_until_ready()
+    if index != 0:
+        load(spread(1))
+    for value in (2, 3):
+        fails(step, spread(value), "dispatched different programs.*must be restarted")
+
+
+def many_steps_may_be_queued():
+    step = jax.jit(lambda a: a / (a @ a).mean())
+    whole = np.ones((64, 64), np.float32)
+    x = jax.make_array_from_callback((64, 64), NamedSharding(MESH, P(ALL)), whole.__getitem__)
+    for _ in range(300):
+        x = step(x)
+    assert (x.addressable_shards[0].data == 1).all()
+
+
+def a_signal_handler_s_exception_spoils_no_step():
+    step = mapped(lambda x: lax.psum(x, "a"))
+    assert local(step(spread(1))) == [2, 2]
+    if index == 0:
+        signal.signal(signal.SIGALRM, lambda *_: sys.exit(5))
+        signal.setitimer(signal.ITIMER_REAL, 0.3)
+        with pytest.raises(SystemExit):
+            step(spread(2)).block_until_ready()
+    barrier("interrupted")
+    if index != 0:
+        assert local(step(spread(2))) == [4, 4]
+    assert local(step(spread(3))) == [6, 6]
+
+
 def other_programs_do_not_pair_up():
-    def loss(x):
-        return lax.psum(x * 2, "a")
-
-    def accuracy(x):
-        return lax.psum(x + 1, "a")
-
-    fails(mapped([loss, accuracy][index]), spread(1), "mismatch(?=.*loss #1)(?=.*accuracy #1)")
-    lambdas = [
-        lambda x: lax.psum(x * 2, "a"),
-        lambda x: lax.psum(x + 1, "a"),
-    ]
-    fails(mapped(lambdas[index]), spread(1), "mismatch.*lambda_at_line")
-
     def step(x):
         return lax.pmax(lax.psum(x, "a"), "a") if index else lax.psum(x, "a")
 
-    fails(mapped(step), spread(1), "mismatch.*step #1")
+    fails(mapped(step), spread(1), r"mismatch.*#1 of.*\(in step\)")
+    turned = mapped(lambda x: lax.psum(x * jnp.ones([(2, 3), (3, 2)][index], int), "a").sum()[None])
+    fails(turned, spread(1), "mismatch.*the shape")
 
 
 def other_positions_do_not_pair_up():
     def step(x):
         return lax.cond(x[0] > 0, lambda: lax.psum(x * 2, "a"), lambda: lax.psum(x + 1, "a"))
 
-    fails(mapped(step), spread(0, 0, 1, 1), "mismatch(?=.*step #1)(?=.*step #2)")
+    fails(mapped(step), spread(0, 0, 1, 1), "mismatch(?=.*#1 of)(?=.*#2 of)")
 
 
 def constants_and_paths_may_differ():
@@ -202,6 +253,25 @@ def constants_and_paths_may_differ():
         return lax.pmax(second * index + 2 * x, "a") + second + first
 
     assert local(mapped(with_a_loop)(spread(3))) == [28, 28]
+
+    def in_a_function_twice(x):
+        total = jax.jit(lambda y: lax.pmax(y, "a"))
+        first = total(x * index + 1)
+        return total(first * index + 2 * x) * 100 + first
+
+    assert local(mapped(in_a_function_twice)(spread(3))) == [1004, 1004]
+
+    @functools.partial(jax.jit, out_shardings=NamedSharding(MESH, P(ALL)))
+    def inserted_by_the_compiler(x):
+        first = (x + 1).max()
+        return (first * index + 2 * x).max() * 100 + first + x
+
+    assert local(inserted_by_the_compiler(spread(3))) == [1007, 1007]
+
+    def another_name(x):
+        return lax.psum(x, "a")
+
+    assert local(mapped([another_name, lambda x: lax.psum(x, "a")][index])(spread(1))) == [2, 2]
     moved = compile("lambda x: lax.psum(x * index, 'a')", f"/copy{index}/train.py", "eval")
     assert local(mapped(eval(moved))(spread(3))) == [3, 3]
 
@@ -259,12 +329,20 @@ a_failure_in_an_ffi_call()
 a_failure_in_a_loop()
 a_late_peer_fails_the_same_run()
 a_permute_waits_only_for_the_devices_that_it_connects()
+a_run_that_never_starts_is_counted()
+many_steps_may_be_queued()
 if processes > 1:
+    a_signal_handler_s_exception_spoils_no_step()
     a_failure_after_the_last_collective_spares_the_peer()
     other_programs_do_not_pair_up()
     other_positions_do_not_pair_up()
     constants_and_paths_may_differ()
+    a_process_may_make_up_for_a_failed_program()
     a_skipped_step_never_pairs_with_the_next()
+    barrier("lost")
+    distributed.global_state.client.key_value_delete("unisono/out of step")
+    barrier("forgotten")
+    a_step_that_is_skipped_after_a_failure_never_pairs()
 else:
     a_time_out_does_not_last()
 assert unisono.jax.skipped() == []

@@ -132,6 +132,22 @@ def check_ragged(dtype, index_type, rows_of_output=9, sent_as=None, slices=4):
         np.testing.assert_array_equal(shard.data, expected.reshape(-1, 6)[shard.index])
 
 
+def check_ragged_gradients(*lists):
+    """The function is linear, so its values on unit vectors are the right gradient."""
+    lists = [jnp.array(each).ravel() for each in lists]
+    exchange = jax.shard_map(
+        functools.partial(lax.ragged_all_to_all, axis_name="x"),
+        mesh=Mesh(devices[:2], ("x",)),
+        in_specs=P("x"),
+        out_specs=P("x"),
+    )
+    loss = jax.jit(lambda a, b: exchange(a, b, *lists) @ jnp.arange(1.0, 9))
+    zeros = jnp.zeros(8)
+    by_operand, by_output = jax.grad(loss, (0, 1))(zeros, zeros)
+    assert by_operand.tolist() == [loss(unit, zeros) for unit in jnp.eye(8)]
+    assert by_output.tolist() == [loss(zeros, unit) for unit in jnp.eye(8)]
+
+
 compare(per_device(every_collective), values(8, 16))
 check_ragged(np.float32, np.int32)
 compare(per_device(independent), values(256, 256), repeats=20)
@@ -140,6 +156,9 @@ weights = values(16, 32, spec=P(None, "b")), values(32, 16, spec=P("b", "a"))
 compare(training_step, *weights, values(8, 16, spec=P("a")), tolerance=1e-4)
 if processes == 1:
     check_ragged(jnp.bfloat16, np.uint8)
+    check_ragged_gradients([0, 0, 0, 2], [0, 2, 2, 1], [0, 0, 0, 2], [0, 2, 2, 1])
+    check_ragged_gradients([0, 0, 1, 1] * 2, [1] * 8, [0, 1, 0, 1, 2, 3, 2, 3], [1] * 8)
+    check_ragged_gradients([0, 1, 0, 0], [2] * 4, [0, 0, 2, 2], [2] * 4)
     with np.testing.assert_raises_regex(Exception, "1 rows at row 8 is outside the output"):
         check_ragged(np.float32, np.int32, rows_of_output=8)
     with np.testing.assert_raises_regex(Exception, "differ in type"):

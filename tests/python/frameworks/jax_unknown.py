@@ -19,7 +19,7 @@ def reasons(change, groups="{{0,1},{2,3}}"):
         module.assignment.partitions.add(ids=[device])
     change(*module.computations[0].instructions)
     skipped = []
-    rewritten = _rewrite.rewrite(module.SerializeToString(), skipped.append)
+    rewritten = _rewrite.rewrite(module.SerializeToString(), skipped.append, False)
     assert (rewritten is None) == bool(skipped)
     return [each.reason for each in skipped]
 

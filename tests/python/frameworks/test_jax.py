@@ -15,7 +15,6 @@ def test_the_docs_code_runs():
     assert run(*code_in("docs/jax.md")).endswith("[]\n")
 
 
-@pytest.mark.long
 def test_devices_of_one_process():
     assert "all agree" in run(*PROGRAMS)
 

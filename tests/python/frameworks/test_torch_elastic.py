@@ -78,7 +78,7 @@ if hasattr(dist, "_reconfigure"):
 
 def names_groups(rank, size):
     described, plain = dist.new_group([1, 2], group_desc="tp"), dist.new_group([0, 2])
-    assert unisono.torch.communicator().name == ""
+    assert unisono.torch.communicator().name == "default_pg"
     if rank == 2:
         comm = unisono.torch.communicator(plain)
         assert (comm.name, comm.rank, comm.job_rank) == (f"pg {plain.group_name}", 1, 2)

@@ -2,6 +2,7 @@
 
 import os
 import time
+from concurrent.futures import ThreadPoolExecutor
 from datetime import timedelta
 
 import pytest
@@ -94,6 +95,65 @@ def callback_attached_late(rank, size):
         with pytest.raises(dist.DistBackendError, match=r"rank 0 .* attached after a later one"):
             second.wait()
         assert chained == 1
+
+
+def chained_callback_attached_late(rank, size):
+    if rank == 1:
+        after_file("attached")
+    future = dist.barrier(async_op=True).get_future().then(lambda _: None)
+    later = dist.all_reduce(torch.ones(1), async_op=True)
+    if rank == 0:
+        future.then(lambda _: dist.all_reduce(torch.ones(1)))
+        touch("attached")
+    with pytest.raises(dist.DistBackendError, match="attached after a later one"):
+        later.wait()
+
+
+def integer_averages_are_exact(rank, size):
+    for dtype in (torch.uint8, torch.int8, torch.int32, torch.int64, torch.uint64):
+        limits = torch.iinfo(dtype)
+        own = torch.tensor([limits.max - rank, limits.min + rank] * 2, dtype=dtype)
+        means = [limits.max - 1, limits.min + (limits.min < 0)]
+        dist.reduce_scatter_tensor(half := torch.empty(2, dtype=dtype), own, dist.ReduceOp.AVG)
+        dist.reduce(copy := own.clone(), 1, dist.ReduceOp.AVG)
+        assert copy.tolist() == (means * 2 if rank else own.tolist())
+        dist.all_reduce(own, dist.ReduceOp.AVG)
+        assert half.tolist() == means and own.tolist() == means * 2
+
+
+def shapes_and_rare_types_must_agree(rank, size):
+    turned = torch.ones([(2, 3), (3, 2)][rank])
+    sizes = [torch.ones(1 + rank), torch.ones(2 - rank)]
+    rare = torch.ones(4).to([torch.float8_e4m3fnuz, torch.float8_e5m2fnuz][rank])
+    for call, words in [
+        (lambda: dist.all_reduce(turned), r"rank 1 passed the shape \(3, 2\)"),
+        (lambda: dist.broadcast(turned, 0), "the shape"),
+        (lambda: dist.reduce(turned, 0), "the shape"),
+        (lambda: dist.group.WORLD.allreduce_coalesced(sizes).wait(), "sizes 2 1"),
+        (lambda: dist.broadcast(rare, 0), "rank 1 passed dtype Float8_e5m2fnuz"),
+    ]:
+        with pytest.raises(dist.DistBackendError, match=words):
+            call()
+    dist.all_reduce(turned.view(-1) if rank else turned)
+    assert (turned == 2).all()
+
+
+def autocast_changes_nothing(rank, size):
+    with torch.autocast("cpu", dtype=torch.bfloat16):
+        pair = [torch.ones(2, dtype=torch.float16) for _ in range(2)]
+        dist.group.WORLD.allreduce_coalesced(pair).wait()
+    assert pair[1].tolist() == [2, 2]
+
+
+def destroying_a_group_ends_a_blocking_receive(rank, size):
+    group = dist.new_group()
+    with ThreadPoolExecutor(1) as pool:
+        receive = pool.submit(dist.recv, torch.ones(1), 1, group) if rank == 0 else None
+        time.sleep(0.2)
+        if receive:
+            dist.destroy_process_group(group)
+            assert "abort" in str(receive.exception(60))
+    dist.barrier()
 
 
 def callback_uses_another_group(rank, size):
@@ -295,6 +355,11 @@ def bad_tensors(rank, size):
         callback_order,
         callback_waits_for_a_later_call,
         callback_attached_late,
+        chained_callback_attached_late,
+        integer_averages_are_exact,
+        shapes_and_rare_types_must_agree,
+        autocast_changes_nothing,
+        destroying_a_group_ends_a_blocking_receive,
         callback_uses_another_group,
         direct_calls_are_checked_too,
         two_callbacks_use_a_third_group,

@@ -31,7 +31,7 @@ def integer_averages(rank, size):
         dist.reduce_scatter_tensor(own.zero_(), x, average)
         assert own.item() == [6, -1, 0][rank]
     dist.all_reduce(x := torch.tensor([200], dtype=torch.uint8), average)
-    assert x.item() == 600 % 256 // 3
+    assert x.item() == 200
     with pytest.raises(dist.DistBackendError, match=r"mismatch.*rank 2"):
         dist.all_reduce(x, average if rank == 2 else dist.ReduceOp.SUM)
     with pytest.raises(dist.DistBackendError, match="bool"):
