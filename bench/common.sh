@@ -65,15 +65,23 @@ race_every_mpi() {
 }
 
 collective_rows=(ordinary all-gather reduce-scatter all-to-all skewed broadcast)
-main_rows=(ordinary symmetric threads symmetric-in-place threads-in-place "${collective_rows[@]:1}" ping-pong halo async overlap own-op)
+patterns=(ordinary all-gather reduce-scatter all-to-all broadcast fixed-broadcast reduce gather scatter ping-pong exchange halo async)
+
+# random_sizes COUNT: one from each of that many equal parts of the range, on a logarithmic scale.
+random_sizes() {
+  awk -v parts="$1" -v seed="$RANDOM" 'BEGIN {
+    srand(seed)
+    for (part = 0; part < parts; ++part) print 8 * int(2 ^ (23 * (part + rand()) / parts))
+  }'
+}
 
 # The races on one host that docs/performance.md shows.
 race_for_the_page() {
-  local bytes ranks largest=$((64 << 20)) sweep=()
-  ((${#quick[@]} == 0)) || largest=64
-  for ((bytes = 8; bytes < largest; bytes *= 2)); do sweep+=("$bytes" $((bytes * 3 / 2 + 4))); done
-  race_every_mpi 'against MPI' 2 "${main_rows[@]}" bare-loop
+  local ranks sweep=(100 3000)
+  ((${#quick[@]} > 0)) || mapfile -t sweep < <(random_sizes 8)
+  race_every_mpi 'against MPI' 2 "${patterns[@]}"
+  race_every_mpi 'other ways' 2 symmetric threads symmetric-in-place threads-in-place skewed overlap own-op bare-loop
   race 'against our own f32' mpich 2 bf16 f16 unaligned odd-count in-place skewed-or-even async-or-blocking halo-or-group
-  race sweep mpich 2 ordinary symmetric "${sweep[@]}"
+  race_every_mpi sweep 2 "${patterns[@]}" "${sweep[@]}"
   for ranks in 4 8; do race "$ranks ranks" openmpi "$ranks" "${collective_rows[@]}" 8 16384 4194304; done
 }

@@ -13,7 +13,6 @@ from dataclasses import dataclass
 from typing import Any
 
 SIZES = [4, 1 << 10, 16 << 10, 1 << 20, 16 << 20]
-BURSTS = 21
 
 Burst = Callable[[], float]
 """Gives the seconds that a call took."""
@@ -27,6 +26,7 @@ class Race:
     framework: str
     records: bool
     quick: bool
+    bursts: int = 21
 
     def calls_for(self, size: int, most: int) -> int:
         return 4 if self.quick else max(4, min(most, (32 << 20) // size))
@@ -37,12 +37,12 @@ class Race:
         for size in SIZES[:2] if self.quick else SIZES:
             theirs, ours = contest(size)
             theirs(), ours()
-            pairs = [(theirs(), ours()) for _ in range(1 if self.quick else BURSTS)]
+            pairs = [(theirs(), ours()) for _ in range(1 if self.quick else self.bursts)]
             micros = [statistics.median(times) * 1e6 for times in zip(*pairs, strict=True)]
             ratio = statistics.median(a / b for a, b in pairs)
             if self.records:
                 figures = f"{row} {size} {micros[0]:.3f} {micros[1]:.3f} {ratio:.3f}"
-                line = f"{self.framework};{peer} ({version});{figures}"
+                line = f"{self.framework};{peer}{version and f' ({version})'};{figures}"
             else:
                 line = f"{size:9} B {micros[0]:10.1f} us {micros[1]:10.1f} us {ratio:7.1f}x"
             if reports:

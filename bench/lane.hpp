@@ -21,6 +21,10 @@ enum class Collective {
   all_to_all,
   skewed,
   broadcast,
+  fixed_broadcast,
+  reduce,
+  gather,
+  scatter,
   ping_pong,
   async,
   overlap,
@@ -50,14 +54,21 @@ struct Work {
 class Lane {
  public:
   Lane(unisono::Communicator& comm, const Work& work) : comm_(comm), work_(work) {
-    const bool gathers = is(Collective::all_gather) || exchanges();
-    const bool scatters = is(Collective::reduce_scatter) || exchanges();
+    const bool gathers = is(Collective::all_gather) || is(Collective::gather) || exchanges();
+    const bool scatters = is(Collective::reduce_scatter) || is(Collective::scatter) || exchanges();
     const size_t blocks = gathers || scatters ? comm.size() : 1;
     block_ = std::max<size_t>(work.bytes / size_of(work.dtype) / blocks, 1) + work.extra_elements;
     in_ = allocate(block_ * (scatters ? blocks : 1), 1);
     out_ = work.in_place ? in_ : allocate(block_ * (gathers ? blocks : 1), 2);
     for (size_t i = 0; i < in_.count(); ++i) write(in_, i, input(comm.rank(), i));
     if (is(Collective::skewed)) divide_unevenly();
+    const bool is_root = comm.rank() == 0;
+    if (is(Collective::fixed_broadcast)
+            ? is_root
+            : !is_root && (is(Collective::reduce) || is(Collective::gather)))
+      out_ = out_.slice(0, 0);
+    if (!is_root && (is(Collective::scatter) || is(Collective::fixed_broadcast)))
+      in_ = in_.slice(0, 0);
   }
 
   // For a symmetric lane: another rank's input or output.
@@ -78,6 +89,12 @@ class Lane {
           return comm_.reduce_scatter(in_, out_);
         case Collective::all_to_all:
           return comm_.all_to_all(in_, out_);
+        case Collective::reduce:
+          return comm_.reduce(in_, out_, 0);
+        case Collective::gather:
+          return comm_.gather(in_, out_, 0);
+        case Collective::scatter:
+          return comm_.scatter(in_, out_, 0);
         case Collective::skewed:
           return comm_.all_to_all(sent_.blocks, received_.blocks);
         case Collective::ping_pong:
@@ -121,6 +138,15 @@ class Lane {
                                           world);
         case Collective::all_to_all:
           return MPI_Alltoall(in_.data(), count, MPI_FLOAT, out_.data(), count, MPI_FLOAT, world);
+        case Collective::reduce:
+          return MPI_Reduce(in_.data(), out_.data(), count, MPI_FLOAT, MPI_SUM, 0, world);
+        case Collective::gather:
+          return MPI_Gather(in_.data(), count, MPI_FLOAT, out_.data(), count, MPI_FLOAT, 0, world);
+        case Collective::scatter:
+          return MPI_Scatter(in_.data(), count, MPI_FLOAT, out_.data(), count, MPI_FLOAT, 0, world);
+        case Collective::group:
+          return MPI_Sendrecv(in_.data(), count, MPI_FLOAT, partner(), 0, out_.data(), count,
+                              MPI_FLOAT, partner(), 0, world, MPI_STATUS_IGNORE);
         case Collective::skewed:
           return MPI_Alltoallv(in_.data(), sent_.counts.data(), sent_.starts.data(), MPI_FLOAT,
                                out_.data(), received_.counts.data(), received_.starts.data(),
@@ -277,9 +303,10 @@ class Lane {
     }
     const auto from = static_cast<int>(index / block_);
     const size_t own = (comm_.rank() * block_) + (index % block_);
-    if (is(Collective::all_gather)) return input(from, index % block_);
+    if (is(Collective::scatter)) return input(0, own);
+    if (is(Collective::all_gather) || is(Collective::gather)) return input(from, index % block_);
     if (is(Collective::all_to_all)) return input(from, own);
-    if (is(Collective::broadcast)) return input(root_, index);
+    if (is(Collective::broadcast) || is(Collective::fixed_broadcast)) return input(root_, index);
     float sum = 0;
     for (int rank = 0; rank < comm_.size(); ++rank)
       sum += input(rank, is(Collective::reduce_scatter) ? own : index);

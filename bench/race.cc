@@ -80,11 +80,21 @@ std::pair<Burst, Burst> contest_for(const std::string& row, Communicator& world,
   };
   Work work = usual;
   const std::map<std::string, Collective> collectives{
-      {"all-gather", Collective::all_gather}, {"reduce-scatter", Collective::reduce_scatter},
-      {"all-to-all", Collective::all_to_all}, {"skewed", Collective::skewed},
-      {"broadcast", Collective::broadcast},   {"ping-pong", Collective::ping_pong},
-      {"own-op", Collective::own_op},         {"async", Collective::async},
-      {"overlap", Collective::overlap},       {"halo", Collective::halo}};
+      {"all-gather", Collective::all_gather},
+      {"reduce-scatter", Collective::reduce_scatter},
+      {"all-to-all", Collective::all_to_all},
+      {"skewed", Collective::skewed},
+      {"broadcast", Collective::broadcast},
+      {"ping-pong", Collective::ping_pong},
+      {"own-op", Collective::own_op},
+      {"async", Collective::async},
+      {"overlap", Collective::overlap},
+      {"halo", Collective::halo},
+      {"exchange", Collective::group},
+      {"reduce", Collective::reduce},
+      {"gather", Collective::gather},
+      {"scatter", Collective::scatter},
+      {"fixed-broadcast", Collective::fixed_broadcast}};
   if (collectives.contains(row)) work.collective = collectives.at(row);
   if (row == "skewed-or-even") work.collective = Collective::all_to_all;
   if (row == "halo-or-group") work.collective = Collective::group;

@@ -36,6 +36,11 @@ ROW_NAMES = {
     "reduce-scatter": "Reduce-scatter",
     "all-to-all": "All-to-all",
     "broadcast": "Broadcast, from each root in turn",
+    "fixed-broadcast": "Broadcast, from one root",
+    "reduce": "Reduce",
+    "gather": "Gather",
+    "scatter": "Scatter",
+    "exchange": "A send and a receive in one `group`",
     "bf16": "`bf16`",
     "f16": "`f16`",
     "unaligned": "Buffers misaligned by 5 to 20 bytes",
@@ -87,7 +92,8 @@ class Run:
 
     def results(self, table: str) -> list[Result]:
         """Is empty only for a part that the run names as missing."""
-        if table.removeprefix("delayed ").removeprefix("encrypted ") in self.missing:
+        part = {"busy host": "torch", "python calls": "torch"}.get(table, table)
+        if set(part.split()) & self.missing.keys():
             return []
         return [Result.parse(*record) for record in self.records(table)]
 
@@ -138,20 +144,20 @@ def ratio_table(title: str, results: list[Result], for_page: bool) -> str:
     for row, best in against_fastest(results).items():
         ratios = [result.ratio for result in best]
         cells = map(show, [*ratios, statistics.geometric_mean(ratios)])
-        rows.append([ROW_NAMES[row] if for_page else row, *cells])
-        if title == "sweep":
-            rows.append(["its microseconds", *(f"{result.micros:g}" for result in best), ""])
+        rows.append([ROW_NAMES.get(row, f"`{row}`") if for_page else row, *cells])
     sizes = sorted({result.size for result in results})
     return markdown_table([title, *map(name_size, sizes), "Geometric mean"], rows)
 
 
-def sweep_table(results: list[Result]) -> str:
-    rows = []
-    for row, best in against_fastest(results).items():
-        ranked = sorted(best, key=lambda result: result.ratio)
-        ends = [f"{page_ratio(r.ratio)} at {name_size(r.size)}" for r in (ranked[0], ranked[-1])]
-        rows.append([ROW_NAMES[row], *ends])
-    return markdown_table(["", "Worst", "Best"], rows)
+def summary(results: list[Result]) -> str:
+    cells = [result for best in against_fastest(results).values() for result in best]
+    worst = min(cells, key=lambda result: result.ratio)
+    mean = statistics.geometric_mean(result.ratio for result in cells)
+    return (
+        f"The geometric mean is {mean:.2f}, and {sum(cell.ratio < 1 for cell in cells)} of "
+        f"{len(cells)} cells are behind. The worst is {worst.ratio:.2f}: {worst.row} at "
+        f"{name_size(worst.size)}."
+    )
 
 
 def example_ratio(run: Run, name: str) -> str:
@@ -192,7 +198,9 @@ def write_page(run: Run, path: Path) -> None:
         machine=markdown_table(["This run", ""], map(list, facts)),
         mpis=name_peers(run.results(HEADLINE)),
         headline=table(HEADLINE),
-        sweep=sweep_table(sweep),
+        summary=summary(run.results(HEADLINE)),
+        other_ways=table("other ways"),
+        sweep=summary(sweep),
         sweep_sizes=f"{name_size(sweep[0].size)} to {name_size(sweep[-1].size)}",
         four_ranks=table("4 ranks"),
         eight_ranks=table("8 ranks"),
@@ -200,6 +208,11 @@ def write_page(run: Run, path: Path) -> None:
         lists="\n".join(run.texts("lists")),
         types=table("against our own f32"),
         frameworks=table("torch", "jax"),
+        torch_calls=table("torch calls"),
+        busy=table("busy host"),
+        python_calls=table("python calls"),
+        vllm_calls=table("vllm calls"),
+        capped=run.texts("capped")[0] if has_hosts else "Not measured.",
         ddp=example_ratio(run, "ddp"),
         decode=example_ratio(run, "decode"),
         vllm=vllm_ratio(run, "gloo"),
@@ -274,8 +287,9 @@ def main() -> None:
     else:
         for title in run.tables:
             print(f"\n{ratio_table(title, run.results(title), for_page=False)}")
+            print(f"\n{summary(run.results(title))}")
     if arguments.chart:
-        draw(run.results(HEADLINE), arguments.chart)
+        draw(run.results(HEADLINE) + run.results("other ways"), arguments.chart)
 
 
 if __name__ == "__main__":

@@ -1,4 +1,4 @@
-// What a Buffer hides of an array: its shape, and whether it shares memory when it is strided.
+// Finds out whether strided arrays share memory.
 // The library checks contiguous buffers itself, but
 // it sees only the packed copy of a strided one. The extension module and the PyTorch backend each
 // compile a copy of this header.
@@ -13,13 +13,6 @@
 #include <vector>
 
 namespace unisono::python {
-
-// For Executor::with_shape: the dimensions of a call's arrays, end to end. A flat array adds none.
-inline void append_dimensions(std::span<const int64_t> array, std::vector<int64_t>& all) {
-  if (std::ranges::count_if(array, [](int64_t length) { return length > 1; }) > 1 &&
-      std::ranges::count(array, 0) == 0)
-    all.insert(all.end(), array.begin(), array.end());
-}
 
 struct Axis {
   size_t length;

@@ -66,11 +66,12 @@ struct Execution {
   std::string_view name = {};  // of the jitted function
 };
 
-// A process in which some other program has failed may have skipped this step, or may have made up
-// for it. It then calls a barrier, so that all ranks get a mismatch. They go on if they have all
-// dispatched as many programs since the clique's last run. Healthy jobs need not do that.
-template <class Collective>
-void in_step(Clique& clique, Communicator& comm, const Collective& collective) {
+// A process in which a program has failed may have skipped a step, or may have made up for it. It
+// then calls a barrier, so that all ranks get a mismatch. They go on only if they have dispatched
+// as many programs since the clique's last run, and are in the same call of a function of one name.
+template <class Describe, class Collective>
+void in_step(const Describe& describe_execution, Clique& clique, Communicator& comm,
+             const Collective& collective) {
   const int64_t failures = dispatches.failed;
   int64_t& seen = clique.failures_seen[comm.rank()];
   const bool is_in_doubt = seen != failures;
@@ -80,17 +81,20 @@ void in_step(Clique& clique, Communicator& comm, const Collective& collective) {
   } catch (const Error& error) {
     if (error.code() != Code::mismatch) throw;
   }
-  const int64_t gap = clique.gap;
-  std::array most{gap, -gap, is_in_doubt ? int64_t{comm.job_rank()} : -1};
+  const auto step =
+      static_cast<int32_t>(std::hash<std::string_view>()(describe_execution().name) + clique.gap);
+  std::array<int64_t, 3> most{step, -int64_t{step}, is_in_doubt ? comm.job_rank() : -1};
   comm.all_reduce(most, Op::max);
   seen = failures;
-  if (most[2] >= 0 && most[0] != -most[1]) {
-    const std::string cause = "a program failed on the job's rank " + std::to_string(most[2]) +
-                              ", and the processes have since dispatched different programs";
-    hooks.give_up(("mismatch: " + cause).c_str());
-    throw Error(Code::aborted, cause);
+  try {
+    if (most[2] < 0 || most[0] == -most[1]) return collective(comm);
+  } catch (const Error& error) {
+    if (most[2] < 0 || error.code() != Code::mismatch) throw;
   }
-  collective(comm);
+  const std::string cause = "a program failed on the job's rank " + std::to_string(most[2]) +
+                            ", and the processes have since dispatched different programs";
+  hooks.give_up(("mismatch: " + cause).c_str());
+  throw Error(Code::aborted, cause);
 }
 
 // Calls `collective` with the place's communicator. That is formed at its first use, and again if
@@ -104,7 +108,7 @@ ffi::Error communicate(const Describe& describe_execution, const Place& place,
     std::optional<Error> error;
     if (comm != nullptr) {
       try {
-        in_step(clique, *comm, collective);
+        in_step(describe_execution, clique, *comm, collective);
         return ffi::Error::Success();
       } catch (const Error& thrown) {
         error = thrown;
@@ -247,6 +251,7 @@ XLA_FFI_Error* watch(XLA_FFI_CallFrame* frame) {
       *static_cast<const int64_t*>(static_cast<const XLA_FFI_Scalar*>(own.attrs[0])->value),
       ffi::CtxDecoding<ffi::RunId>::Decode(frame->api, frame->ctx, unused).value().run_id,
       ffi::CtxDecoding<ffi::DeviceOrdinal>::Decode(frame->api, frame->ctx, unused).value()};
+  ++dispatches.failed;
   execution.fail(execution.blame(ffi::internal::GetErrorMessage(frame->api, error)));
   return error;
 }
@@ -277,6 +282,7 @@ extern "C" bool unisono_jax_await_start(int32_t device, int64_t* id) {
 extern "C" void unisono_jax_failed(int64_t program, int64_t id, int32_t device,
                                    const char* message) {
   const unisono::jax::Execution execution{program, id, device};
+  ++unisono::jax::dispatches.failed;
   execution.fail(execution.blame(message));
 }
 

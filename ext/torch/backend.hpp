@@ -53,7 +53,7 @@ class Backend final : public c10d::Backend {
     }
   }
 
-  const Session& session() const { return *session_; }
+  Session& session() const { return *session_; }
   python::SharedGroup share() const {
     return {session_->usable_communicator(), [weak = std::weak_ptr(session_)](bool blocks) {
               if (const auto session = weak.lock()) session->admit_direct_collective(blocks);
@@ -230,7 +230,7 @@ class Backend final : public c10d::Backend {
                  const at::Tensor& tensor = only(call.outputs);
                  const bool is_root = root == call.comm.rank();
                  call.comm.broadcast(call.staging.out(is_root ? tensor.contiguous() : tensor), root,
-                                     call.shaped(tensor));
+                                     call.executor.with_shape(tensor.sizes()));
                });
   }
 
@@ -275,11 +275,7 @@ class Backend final : public c10d::Backend {
                 const c10d::GatherOptions& options) override {
     return run({Type::GATHER, "unisono:gather", options}, inputs, flatten(outputs),
                [root = root_of(options)](const Call& call) {
-                 Buffer out;
-                 if (root == call.comm.rank()) {
-                   check_blocks(call.outputs, only(call.inputs), call.comm.size());
-                   out = call.staging.out(call.staging.joined_out(call.outputs));
-                 }
+                 const std::vector<Buffer> out = call.staging.out(call.outputs);
                  call.comm.gather(call.staging.in(only(call.inputs)), out, root, call.executor);
                });
   }
@@ -302,11 +298,7 @@ class Backend final : public c10d::Backend {
     return run({Type::SCATTER, "unisono:scatter", options}, flatten(inputs), outputs,
                [root = root_of(options)](const Call& call) {
                  const Buffer out = call.staging.out(only(call.outputs));
-                 ConstBuffer in;
-                 if (root == call.comm.rank()) {
-                   check_blocks(call.inputs, only(call.outputs), call.comm.size());
-                   in = call.staging.in(Staging::joined(call.inputs));
-                 }
+                 const std::vector<ConstBuffer> in = call.staging.in(call.inputs);
                  call.comm.scatter(in, out, root, call.executor);
                });
   }
@@ -499,15 +491,6 @@ class Backend final : public c10d::Backend {
     Tensors all;
     for (const Tensors& list : lists) all.insert(all.end(), list.begin(), list.end());
     return all;
-  }
-
-  static void check_blocks(const Tensors& blocks, const at::Tensor& own, int size) {
-    TORCH_CHECK(std::ssize(blocks) == size, "the root's list has ", blocks.size(), " tensors for ",
-                size, " ranks");
-    for (const at::Tensor& block : blocks) {
-      TORCH_CHECK(block.numel() == own.numel(), "the root's list has a tensor of ", block.numel(),
-                  " elements, and its own tensor has ", own.numel());
-    }
   }
 
   // With no `rows`, the first dimension is divided evenly.

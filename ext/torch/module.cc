@@ -28,6 +28,10 @@ PYBIND11_MODULE(_unisono_c10d, module) {
                                     [](void* shared) { delete static_cast<Shared*>(shared); });
     return pybind11::make_tuple(capsule, backend->session().group().timeout.load());
   });
+  module.def("summer", [](const c10::intrusive_ptr<c10d::Backend>& any) {
+    return pybind11::cpp_function([any, &session = dynamic_cast<Backend&>(*any).session()](
+                                      const at::Tensor& tensor) { return session.sum_of(tensor); });
+  });
   module.def("issued", [] { return unisono::pytorch::Context::issued.load(); });
   module.def("call_back",
              [](uint64_t attached_at, pybind11::handle callback, pybind11::handle future) {

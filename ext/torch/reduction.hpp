@@ -11,16 +11,18 @@ namespace unisono::pytorch {
 // zero: the sum is taken in int64, with two of those for each element of 64 bits.
 class Reduce {
  public:
-  // The ranks compare the shapes of `inputs`. `output` is undefined on a rank that gets no result.
+  // The ranks compare the shape of the first of `inputs`. `output` is undefined on a rank that gets
+  // no result.
   Reduce(const Call& call, c10d::ReduceOp reduction, at::TensorList inputs, at::Tensor output)
       : call_(call),
         reduction_(std::move(reduction)),
         output_(std::move(output)),
-        executor_(call.shaped(inputs)) {
+        executor_(call.executor) {
     static constexpr std::array kOps{Op::sum,     Op::avg,    Op::prod,    Op::min, Op::max,
                                      Op::bit_and, Op::bit_or, Op::bit_xor, Op::sum};
     TORCH_CHECK(reduction_.op_ < kOps.size(), "there is no such ReduceOp");
     TORCH_CHECK(!inputs.empty(), "the list of inputs is empty");
+    executor_ = executor_.with_shape(inputs[0].sizes());
     type_ = (output_.defined() ? output_ : inputs[0]).scalar_type();
     TORCH_CHECK(dtype_for(type_), "tensors of ", type_, " can be moved, but not reduced");
     op_ = kOps[reduction_.op_];

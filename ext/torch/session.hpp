@@ -8,6 +8,7 @@
 #include <thread>
 #include <torch/csrc/distributed/c10d/Store.hpp>
 
+#include "output_pool.hpp"
 #include "threads.hpp"
 #include "work.hpp"
 
@@ -92,10 +93,6 @@ struct Call {
 
   Call with_label(std::string_view text) const {
     return {comm, staging, executor.with_label(text), inputs, outputs, index, text};
-  }
-  // For a reduction or a broadcast of `tensors`.
-  Executor shaped(at::TensorList tensors) const {
-    return executor.with_shape(staging.dimensions_of(tensors));
   }
 };
 
@@ -189,6 +186,31 @@ class Session {
     enqueue(comm, nothing, {}, work, [](const Call& /*call*/) {});
     work->await_end(kNoTimeout);
     if (work->exception()) throw Error(comm->health().error.value());
+  }
+
+  // A blocking sum into a new tensor, without the cost of a Work.
+  at::Tensor sum_of(const at::Tensor& tensor) {
+    const std::shared_ptr<Communicator> comm = usable_communicator();
+    const Executor executor = with_timeout(std::max(group_->timeout.load(), Millis(1)));
+    Staging staging;
+    at::Tensor sum;
+    try {
+      const python::WithoutGil released;
+      const PlainOperators plain;
+      admit_direct_collective(/*blocks=*/true);
+      make_or_refuse({c10d::OpType::ALLREDUCE, nullptr}, {*comm, staging, executor, {tensor}, {}},
+                     [&](const Call& /*call*/) {
+                       sum = outputs_.like(tensor);
+                       const Buffer out = staging.out(sum);
+                       comm->all_reduce(staging.in(tensor), out,
+                                        executor.with_shape(tensor.sizes()));
+                     });
+    } catch (const Error& error) {
+      answer_signals();
+      std::rethrow_exception(to_torch(error));
+    }
+    answer_signals();
+    return sum;
   }
 
   // Starts the send or receive that `body(call)` makes.
@@ -357,6 +379,7 @@ class Session {
 
   std::atomic<int> rank_{0};
   std::shared_ptr<Group> group_ = std::make_shared<Group>();
+  OutputPool outputs_;
   pid_t owner_ = getpid();
 };
 

@@ -122,12 +122,6 @@ class Staging {
     return whole;
   }
 
-  std::span<const int64_t> dimensions_of(at::TensorList tensors) {
-    dimensions_.clear();
-    for (const at::Tensor& tensor : tensors) python::append_dimensions(tensor.sizes(), dimensions_);
-    return dimensions_;
-  }
-
   void copy_back(const at::Tensor& to, const at::Tensor& from) {
     if (!to.is_contiguous()) check_distinct(to);
     copies_.emplace_back(to, from);
@@ -167,7 +161,6 @@ class Staging {
   std::vector<at::Tensor> held_;
   std::vector<Buffer> outputs_;
   std::vector<std::pair<at::Tensor, at::Tensor>> copies_;
-  std::vector<int64_t> dimensions_;
   bool is_checked_ = false;
 };
 

@@ -161,11 +161,25 @@ class UNISONO_API Communicator {
     return broadcast(inout, inout, root, executor);
   }
 
-  /// Gathers rank r's input into block r of `out` on `root`. The other ranks' `out` is ignored.
+  /// Gathers rank r's input into block r of `out` on `root`. That holds size() equal blocks, or is
+  /// a list of blocks that may differ in count. The other ranks' `out` is ignored.
   Future gather(const ConstBuffer& in, const Buffer& out, int root, const Executor& executor = {});
+  Future gather(const ConstBuffer& in, BufferList out, int root, const Executor& executor = {});
+  Future gather(const ConstBuffer& in, std::initializer_list<Buffer> out, int root,
+                const Executor& executor = {}) {
+    return out.size() == 0 ? gather(in, Buffer(), root, executor)
+                           : gather(in, BufferList(out), root, executor);
+  }
 
-  /// Rank r gets block r of `in` on `root`. The other ranks' `in` is ignored.
+  /// Rank r gets block r of `in` on `root`, which may be a list too. The other ranks' `in` is
+  /// ignored.
   Future scatter(const ConstBuffer& in, const Buffer& out, int root, const Executor& executor = {});
+  Future scatter(ConstBufferList in, const Buffer& out, int root, const Executor& executor = {});
+  Future scatter(std::initializer_list<ConstBuffer> in, const Buffer& out, int root,
+                 const Executor& executor = {}) {
+    return in.size() == 0 ? scatter(ConstBuffer(), out, root, executor)
+                          : scatter(ConstBufferList(in), out, root, executor);
+  }
 
   /// Sends `in` to each of `targets`, and fills `out` from `source`, or with zeros if there is
   /// none. `out` has the same count on all ranks. `in` is ignored if there are no targets.

@@ -1,6 +1,7 @@
 // Element types and reductions.
 #pragma once
 
+#include <array>
 #include <complex>
 #include <concepts>
 #include <cstddef>
@@ -8,6 +9,11 @@
 #include <type_traits>
 
 #include <unisono/export.h>
+
+namespace unisono::internal {
+inline constexpr std::array<unsigned char, 17> kDTypeBytes{1, 1, 1, 2, 2, 4, 4, 8, 8,
+                                                           1, 1, 2, 2, 4, 8, 8, 16};
+}  // namespace unisono::internal
 
 namespace unisono::inline abi3 {
 
@@ -46,31 +52,10 @@ constexpr bool is_opaque(DType dtype) noexcept {
 
 /// The bytes in one element, or 0 for a value that is no DType.
 constexpr std::size_t size_of(DType dtype) noexcept {
-  switch (dtype) {
-    case DType::boolean:
-    case DType::i8:
-    case DType::u8:
-    case DType::f8e4m3fn:
-    case DType::f8e5m2:
-      return 1;
-    case DType::i16:
-    case DType::u16:
-    case DType::f16:
-    case DType::bf16:
-      return 2;
-    case DType::i32:
-    case DType::u32:
-    case DType::f32:
-      return 4;
-    case DType::i64:
-    case DType::u64:
-    case DType::f64:
-    case DType::c64:
-      return 8;
-    case DType::c128:
-      return 16;
-  }
-  return is_opaque(dtype) ? 1 : 0;
+  const auto index = static_cast<unsigned>(dtype);
+  return index < internal::kDTypeBytes.size() ? internal::kDTypeBytes[index]
+         : is_opaque(dtype)                   ? 1
+                                              : 0;
 }
 
 /// The enumerator's name, or that of an opaque type.

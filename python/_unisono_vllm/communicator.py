@@ -6,7 +6,8 @@ import torch
 import torch.distributed as dist
 from vllm.distributed.device_communicators.cpu_communicator import CpuCommunicator
 
-from unisono import _hooks
+from unisono import _hooks, _torch
+from unisono.torch import _backend_of
 
 _hooks.require(CpuCommunicator, "_all_group_ranks_share_shm_group_name", used_in=CpuCommunicator)
 
@@ -15,6 +16,7 @@ class UnisonoCommunicator(CpuCommunicator):
     def __init__(self, *args: Any, **kwargs: Any) -> None:
         super().__init__(*args, **kwargs)
         self.supports_tensor_dict = True
+        self._sum_of = _torch.native().summer(_backend_of(self.device_group))
 
     def _all_group_ranks_share_shm_group_name(self) -> bool:
         """Keeps vLLM from setting up its own shared memory, which bypasses the process group."""
@@ -22,9 +24,7 @@ class UnisonoCommunicator(CpuCommunicator):
 
     def all_reduce(self, input_: torch.Tensor) -> torch.Tensor:
         # vLLM declares its custom op as one that leaves its input alone.
-        output = input_.clone(memory_format=torch.contiguous_format)
-        dist.all_reduce(output, group=self.device_group)
-        return output
+        return self._sum_of(input_)
 
     def all_gatherv(
         self,

@@ -48,7 +48,8 @@ std::optional<DType> dtype_in(Family family, size_t bytes) {
 
 // `format` is a format of the `struct` module, or the name of a type of ml_dtypes.
 std::optional<Family> family_of(std::string_view format) {
-  if (format.find_first_of("@=<") == 0) format.remove_prefix(1);
+  if (format.starts_with('@') || format.starts_with('=') || format.starts_with('<'))
+    format.remove_prefix(1);
   const auto is_among = [&](std::string_view letters) {
     return format.size() == 1 && letters.find(format[0]) != std::string_view::npos;
   };
@@ -68,10 +69,12 @@ std::optional<Family> family_of(std::string_view format) {
 Array::Array(nb::handle object, const char* role, Use use, std::optional<uintptr_t> stream)
     : role_(role), use_(use) {
   if (stream || !import_buffer(object)) import_dlpack(object, stream);
+  begin_ = reinterpret_cast<uintptr_t>(buffer_.data());
+  end_ = begin_ + buffer_.bytes();
+  if (axes_.empty()) return;
   const Footprint memory = footprint();
   begin_ = memory.begin();
   end_ = memory.end();
-  if (axes_.empty()) return;
   if (stream) refuse("is strided, and device memory must be contiguous");
   origin_ = static_cast<std::byte*>(buffer_.data());
   copy_ = std::make_unique_for_overwrite<std::byte[]>(buffer_.bytes());  // NOLINT(*-c-arrays)

@@ -21,6 +21,7 @@ namespace unisono::python {
 
 namespace nb = nanobind;
 
+void bind_future(nb::module_& module);
 void bind_groups(nb::module_& module);
 void bind_stores(nb::module_& module);
 

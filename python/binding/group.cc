@@ -33,8 +33,14 @@ struct Collective {
     if (name == "barrier") return comm.barrier(executor);
     if (name == "broadcast") return comm.broadcast(in.whole, out.whole, rank, executor);
     if (name == "reduce") return comm.reduce(in.whole, out.whole, rank, op, executor);
-    if (name == "gather") return comm.gather(in.whole, out.whole, rank, executor);
-    if (name == "scatter") return comm.scatter(in.whole, out.whole, rank, executor);
+    if (name == "gather") {
+      return out.list ? comm.gather(in.whole, *out.list, rank, executor)
+                      : comm.gather(in.whole, out.whole, rank, executor);
+    }
+    if (name == "scatter") {
+      return in.list ? comm.scatter(*in.list, out.whole, rank, executor)
+                     : comm.scatter(in.whole, out.whole, rank, executor);
+    }
     if (name == "permute") return comm.permute(in.whole, out.whole, root, targets, executor);
     if (name == "reduce_scatter") {
       return in.list ? comm.reduce_scatter(*in.list, out.whole, op, executor)
@@ -176,14 +182,14 @@ nb::object Group::start(Setting& setting, const Body& body) {
     Future future = waiting([&] { return body(*comm); });
     pending_.reap();
     setting.arrays.write_back();
-    return nb::int_(future.source());
+    return Outcome::of_blocking(future.source());
   }
   // The call must be in `pending_` before a signal handler's exception can propagate.
   std::optional<Future> future;
   const auto call = [&] {
     auto added = std::make_shared<Pending>(*future, std::move(setting.arrays));
     added->is_standing = setting.is_standing;
-    pending_.add(added, setting.is_collective);
+    if (setting.is_collective || !added->try_finish()) pending_.add(added, setting.is_collective);
     return added;
   };
   try {
@@ -192,7 +198,7 @@ nb::object Group::start(Setting& setting, const Body& body) {
     if (future) call();
     throw;
   }
-  return nb::cast(call());
+  return nb::cast(Outcome{call()});
 }
 
 nb::object Group::collective(std::string_view name, nb::handle in, nb::handle out, nb::handle op,
@@ -201,7 +207,6 @@ nb::object Group::collective(std::string_view name, nb::handle in, nb::handle ou
   setting.is_collective = true;
   Collective call{name};
   std::array<nb::object, 2> views;
-  std::vector<int64_t> dimensions;
   std::optional<Error> refusal;
   try {
     setting.read(how);
@@ -219,21 +224,21 @@ nb::object Group::collective(std::string_view name, nb::handle in, nb::handle ou
     const bool only_reads =
         name == "broadcast" && in.is(out) && call.root == communicator()->rank();
     call.out = {setting.arrays, out, "the output", only_reads ? Use::read : Use::write,
-                both_lists || name == "all_gather"};
+                both_lists || name.ends_with("gather")};
     const size_t outputs = setting.arrays.all().size();
     call.in = in.is(out) ? call.out
                          : Side(setting.arrays, in, "the input", Use::read,
-                                both_lists || name == "reduce_scatter");
+                                both_lists || name.ends_with("scatter"));
     if (both_lists && call.in.list.has_value() != call.out.list.has_value())
       reject("the input and the output must both be arrays, or both be lists");
-    if (call.in.list && name == "all_gather") reject("the input must be an array");
+    if (call.in.list && name.ends_with("gather")) reject("the input must be an array");
     setting.arrays.check_outputs();
     const bool goes_by_output =
         in.is(out) || (name == "broadcast" && call.root != communicator()->rank());
-    for (size_t index = 0; const Array& array : setting.arrays.all()) {
-      if ((index++ < outputs) == goes_by_output) append_dimensions(array.dimensions(), dimensions);
-    }
-    setting.executor = setting.executor.with_shape(dimensions);
+    const size_t shaped = goes_by_output ? 0 : outputs;
+    if (const auto& all = setting.arrays.all(); shaped < all.size())
+      setting.executor = setting.executor.with_shape(
+          std::next(all.begin(), static_cast<ptrdiff_t>(shaped))->dimensions());
     if (views[0]) require_type_of(nb::object(op.attr("_sample")), setting.arrays);
     if (!targets.is_none()) {
       for (const nb::handle target : targets) call.targets.push_back(int_of("a target", target));
@@ -250,19 +255,17 @@ nb::object Group::collective(std::string_view name, nb::handle in, nb::handle ou
   });
 }
 
-nb::object Group::transfers(const nb::list& transfers, How how) {
+nb::object Group::transfers(std::span<const GivenTransfer> transfers, How how) {
   Setting setting;
   setting.read(how);
   std::vector<Transfer> batch;
   Buffer last;
-  for (const nb::handle entry : transfers) {
-    const bool is_send = nb::cast<bool>(entry[0]);
-    const nb::object array = entry[1];
+  for (const auto& [is_send, array, given_peer, given_tag] : transfers) {
     if (array.is_none()) reject("the array is None");
     last = setting.arrays.add(array, is_send ? "the input" : "the output",
                               is_send ? Use::read : Use::write);
-    const int peer = int_of(is_send ? "target" : "source", nb::object(entry[2]));
-    const int tag = int_of("tag", nb::object(entry[3]));
+    const int peer = int_of(is_send ? "target" : "source", given_peer);
+    const int tag = int_of("tag", given_tag);
     batch.push_back(is_send ? Transfer::send(last, peer, tag) : Transfer::recv(last, peer, tag));
   }
   setting.arrays.check_outputs();

@@ -16,6 +16,13 @@ struct How {
   nb::handle label = nb::none();
 };
 
+struct GivenTransfer {
+  bool is_send;
+  nb::handle array;
+  nb::handle peer;
+  nb::handle tag;
+};
+
 // Every method needs the GIL, which also guards the members. The library's threads never take the
 // GIL to release an array: a later call from Python releases it.
 class Group {
@@ -36,11 +43,10 @@ class Group {
   std::shared_ptr<Communicator> communicator() const;
   const Options& options() const { return options_; }
 
-  // collective() and transfers() return a Pending, or for a blocking call its Future::source.
+  // collective() and transfers() return an Outcome.
   nb::object collective(std::string_view name, nb::handle in, nb::handle out, nb::handle op,
                         nb::handle root, nb::handle targets, How how);
-  // Each element of `transfers` is (is_send, array, peer, tag).
-  nb::object transfers(const nb::list& transfers, How how);
+  nb::object transfers(std::span<const GivenTransfer> transfers, How how);
 
   void put(nb::handle remote, nb::handle local, int target) const;
   void get(nb::handle local, nb::handle remote, int source) const;

@@ -93,25 +93,9 @@ void bind_forming(nb::module_& module, nb::class_<Group>& group) {
   });
 }
 
-void bind_calls(nb::module_& module, nb::class_<Group>& group) {
+void bind_calls(nb::class_<Group>& group) {
   const auto any = nb::arg().none();
   using Object = nb::handle;
-  nb::class_<Pending>(module, "Pending")
-      .def("ready", &Pending::try_finish)
-      .def("wait", &Pending::wait, any)
-      .def("on_done", [](Pending& self, nb::handle callback) {
-        self.has_callback = true;
-        self.future().on_done([shared = share(callback)](const Error* error) {
-          const Visit visit;
-          if (!visit.is_admitted()) return;
-          try {
-            (*shared)(error != nullptr ? exception_of(*error) : nb::none());
-          } catch (nb::python_error& raised) {
-            raised.discard_as_unraisable(*shared);
-            throw Error(Code::aborted, "a Python callback raised");
-          }
-        });
-      });
   group
       .def(
           "collective",
@@ -123,9 +107,22 @@ void bind_calls(nb::module_& module, nb::class_<Group>& group) {
           },
           nb::arg(), any, any, any, any, any, any, any, any, any)
       .def(
+          "transfer",
+          [](Group& self, bool is_send, Object array, Object peer, Object tag, bool async_op,
+             Object stream, Object timeout) {
+            const GivenTransfer side{is_send, array, peer, tag};
+            return self.transfers({&side, 1}, {async_op, stream, timeout});
+          },
+          nb::arg(), any, any, any, nb::arg(), any, any)
+      .def(
           "transfers",
           [](Group& self, const nb::list& transfers, bool async_op, Object stream, Object timeout) {
-            return self.transfers(transfers, {async_op, stream, timeout});
+            std::vector<GivenTransfer> sides;
+            for (const Object entry : transfers) {
+              const auto fields = nb::cast<nb::tuple>(entry);
+              sides.push_back({nb::cast<bool>(fields[0]), fields[1], fields[2], fields[3]});
+            }
+            return self.transfers(sides, {async_op, stream, timeout});
           },
           nb::arg(), nb::arg(), any, any);
 }
@@ -229,7 +226,7 @@ void bind_groups(nb::module_& module) {
           },
           nb::arg().none());
   bind_forming(module, group);
-  bind_calls(module, group);
+  bind_calls(group);
   bind_reduction(module);
   bind_symmetric(module, group);
 }

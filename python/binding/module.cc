@@ -119,6 +119,7 @@ NB_MODULE(_core, module) {
   module.def("set_main_thread", &Signals::set_main_thread);
   module.def("end_callbacks", &Visit::end_all);
   module.def("forget_callbacks", &Visit::forget_all);
+  bind_future(module);
   bind_stores(module);
   bind_groups(module);
 }

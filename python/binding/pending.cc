@@ -16,7 +16,9 @@ int Pending::wait(nb::handle timeout) {
   const auto limit =
       timeout.is_none() ? no_timeout : duration_of("timeout", timeout, /*may_be_zero=*/true);
   try {
-    const int source = waiting([&] { return future_.wait_for(limit), future_.source(); });
+    const int source = !arrays_
+                           ? future_.source()
+                           : waiting([&] { return future_.wait_for(limit), future_.source(); });
     try_finish();
     return source;
   } catch (const Error&) {

@@ -31,6 +31,14 @@ class Pending {
   std::optional<Arrays> arrays_;
 };
 
+// What Python knows as a Future.
+struct Outcome {
+  static nb::object of_blocking(int source);
+
+  std::shared_ptr<Pending> call;  // null for a blocking call
+  int source = -1;
+};
+
 // A communicator's pending calls. Each method's cost is constant or logarithmic on average.
 class PendingCalls {
  public:

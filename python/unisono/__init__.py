@@ -12,6 +12,7 @@ import typing as _typing
 from unisono import _core
 from unisono._communicator import ANY_SOURCE, Communicator, Statistics, Transfer
 from unisono._connect import CliqueId, connect, in_process, join
+from unisono._core import Future
 from unisono._errors import (
     AbortedError,
     Error,
@@ -25,7 +26,6 @@ from unisono._errors import (
 # These are not in __all__, where they would hide the built-in exceptions of the same names.
 from unisono._errors import SystemError as SystemError
 from unisono._errors import TimeoutError as TimeoutError
-from unisono._future import Future
 from unisono._reduction import Reduction
 from unisono._stores import (
     Store,

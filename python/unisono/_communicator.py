@@ -12,8 +12,8 @@ from typing import TYPE_CHECKING, Any, Final, NamedTuple, TypeVar, cast, get_arg
 import numpy as np
 
 from unisono import _arrays, _core
+from unisono._core import Future
 from unisono._errors import Error, InvalidArgumentError
-from unisono._future import Future
 from unisono._lifetime import close_at_exit
 from unisono._reduction import Reduction
 from unisono._stores import Store
@@ -133,10 +133,8 @@ class Communicator:
     ) -> Future:
         """Every rank gets the reduction of all inputs: in place, or in `out`."""
         out = array if out is None else out
-        return Future(
-            self._group.collective(
-                "all_reduce", array, out, op, None, None, async_op, stream, timeout, label
-            )
+        return self._group.collective(
+            "all_reduce", array, out, op, None, None, async_op, stream, timeout, label
         )
 
     def reduce(
@@ -154,10 +152,8 @@ class Communicator:
         """`root` gets the reduction of all inputs: in place, or in `out`."""
         if out is None and root == self.rank:
             out = array
-        return Future(
-            self._group.collective(
-                "reduce", array, out, op, root, None, async_op, stream, timeout, label
-            )
+        return self._group.collective(
+            "reduce", array, out, op, root, None, async_op, stream, timeout, label
         )
 
     def reduce_scatter(
@@ -172,10 +168,8 @@ class Communicator:
         label: str | None = None,
     ) -> Future:
         """Rank r gets the reduction of everyone's block r."""
-        return Future(
-            self._group.collective(
-                "reduce_scatter", blocks, out, op, None, None, async_op, stream, timeout, label
-            )
+        return self._group.collective(
+            "reduce_scatter", blocks, out, op, None, None, async_op, stream, timeout, label
         )
 
     def all_gather(
@@ -189,10 +183,8 @@ class Communicator:
         label: str | None = None,
     ) -> Future:
         """Block r of every rank's `out` becomes rank r's input."""
-        return Future(
-            self._group.collective(
-                "all_gather", array, out, None, None, None, async_op, stream, timeout, label
-            )
+        return self._group.collective(
+            "all_gather", array, out, None, None, None, async_op, stream, timeout, label
         )
 
     def all_to_all(
@@ -206,10 +198,8 @@ class Communicator:
         label: str | None = None,
     ) -> Future:
         """Block j of rank i's input becomes block i of rank j's `out`."""
-        return Future(
-            self._group.collective(
-                "all_to_all", blocks, out, None, None, None, async_op, stream, timeout, label
-            )
+        return self._group.collective(
+            "all_to_all", blocks, out, None, None, None, async_op, stream, timeout, label
         )
 
     def broadcast(
@@ -225,16 +215,14 @@ class Communicator:
     ) -> Future:
         """Every rank gets the input of `root`: in place, or in `out`."""
         out = array if out is None else out
-        return Future(
-            self._group.collective(
-                "broadcast", array, out, None, root, None, async_op, stream, timeout, label
-            )
+        return self._group.collective(
+            "broadcast", array, out, None, root, None, async_op, stream, timeout, label
         )
 
     def gather(
         self,
         array: Array,
-        out: Array | None,
+        out: Blocks | None,
         root: int,
         *,
         async_op: bool = False,
@@ -243,15 +231,13 @@ class Communicator:
         label: str | None = None,
     ) -> Future:
         """Gathers rank r's input into block r of `out` on `root`."""
-        return Future(
-            self._group.collective(
-                "gather", array, out, None, root, None, async_op, stream, timeout, label
-            )
+        return self._group.collective(
+            "gather", array, out, None, root, None, async_op, stream, timeout, label
         )
 
     def scatter(
         self,
-        array: Array | None,
+        array: Blocks | None,
         out: Array,
         root: int,
         *,
@@ -261,10 +247,8 @@ class Communicator:
         label: str | None = None,
     ) -> Future:
         """Rank r gets block r of the input of `root`."""
-        return Future(
-            self._group.collective(
-                "scatter", array, out, None, root, None, async_op, stream, timeout, label
-            )
+        return self._group.collective(
+            "scatter", array, out, None, root, None, async_op, stream, timeout, label
         )
 
     def permute(
@@ -280,10 +264,8 @@ class Communicator:
         label: str | None = None,
     ) -> Future:
         """Sends to each of `targets`, and fills `out` from `source`, or with zeros for None."""
-        return Future(
-            self._group.collective(
-                "permute", array, out, None, source, targets, async_op, stream, timeout, label
-            )
+        return self._group.collective(
+            "permute", array, out, None, source, targets, async_op, stream, timeout, label
         )
 
     def barrier(
@@ -295,10 +277,8 @@ class Communicator:
         label: str | None = None,
     ) -> Future:
         """Completes once every rank has called it."""
-        return Future(
-            self._group.collective(
-                "barrier", None, None, None, None, None, async_op, stream, timeout, label
-            )
+        return self._group.collective(
+            "barrier", None, None, None, None, None, async_op, stream, timeout, label
         )
 
     def send(
@@ -312,9 +292,7 @@ class Communicator:
         timeout: Seconds | None = None,
     ) -> Future:
         """Sends to the next `recv` on `target` that has this tag, and may wait for that `recv`."""
-        return Future(
-            self._group.transfers([(True, array, target, tag)], async_op, stream, timeout)
-        )
+        return self._group.transfer(True, array, target, tag, async_op, stream, timeout)
 
     def recv(
         self,
@@ -327,7 +305,7 @@ class Communicator:
         timeout: Seconds | None = None,
     ) -> Future:
         """Receives the oldest message with this tag. `Future.source` says who sent it."""
-        return Future(self._group.transfers([(False, out, source, tag)], async_op, stream, timeout))
+        return self._group.transfer(False, out, source, tag, async_op, stream, timeout)
 
     def group(
         self,
@@ -338,7 +316,7 @@ class Communicator:
         timeout: Seconds | None = None,
     ) -> Future:
         """Runs sends and receives together, so that their order cannot deadlock."""
-        return Future(self._group.transfers(list(transfers), async_op, stream, timeout))
+        return self._group.transfers(list(transfers), async_op, stream, timeout)
 
     def split(
         self, color: int | None, key: int = 0, **options: Unpack[Options]

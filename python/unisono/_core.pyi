@@ -4,7 +4,7 @@ from collections.abc import Callable, Sequence
 
 from unisono._errors import Error
 from unisono._stores import Store
-from unisono._types import Options
+from unisono._types import Options, Seconds
 
 version: str
 
@@ -19,10 +19,11 @@ class TcpStoreServer:
     @property
     def token(self) -> str: ...
 
-class Pending:
+class Future:
     def ready(self) -> bool: ...
-    def wait(self, timeout: object, /) -> int: ...
-    def on_done(self, callback: Callable[[Error | None], object], /) -> None: ...
+    def wait(self, timeout: Seconds | None = None) -> None: ...
+    def source(self, timeout: Seconds | None = None) -> int | None: ...
+    def on_done(self, callback: Callable[[Error | None], object]) -> None: ...
 
 class Reduction:
     def __init__(
@@ -61,7 +62,18 @@ class Group:
         timeout: object,
         label: object,
         /,
-    ) -> Pending | int: ...
+    ) -> Future: ...
+    def transfer(
+        self,
+        is_send: bool,
+        array: object,
+        peer: int,
+        tag: int,
+        async_op: bool,
+        stream: object,
+        timeout: object,
+        /,
+    ) -> Future: ...
     def transfers(
         self,
         transfers: Sequence[tuple[bool, object, int, int]],
@@ -69,7 +81,7 @@ class Group:
         stream: object,
         timeout: object,
         /,
-    ) -> Pending | int: ...
+    ) -> Future: ...
     def allocate(self, describe: Callable[[], tuple[int, object]], /) -> Allocation: ...
     def put(self, remote: object, local: object, target: int, /) -> None: ...
     def get(self, local: object, remote: object, source: int, /) -> None: ...

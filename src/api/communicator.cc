@@ -128,6 +128,18 @@ Future Communicator::scatter(const ConstBuffer& in, const Buffer& out, int root,
   return submit_whole(engine(), Collective::scatter, in, out, Op::sum, root, executor);
 }
 
+Future Communicator::gather(const ConstBuffer& in, BufferList out, int root,
+                            const Executor& executor) {
+  Call call(Collective::gather, in, {}, Op::sum, root);
+  return engine().submit(call, executor, {.out = &out});
+}
+
+Future Communicator::scatter(ConstBufferList in, const Buffer& out, int root,
+                             const Executor& executor) {
+  Call call(Collective::scatter, {}, out, Op::sum, root);
+  return engine().submit(call, executor, {.in = &in});
+}
+
 Future Communicator::permute(const ConstBuffer& in, const Buffer& out, std::optional<int> source,
                              std::span<const int> targets, const Executor& executor) {
   Call call(Collective::permute, in, out);

@@ -92,48 +92,58 @@ Future Engine::submit(std::span<const Transfer> transfers, const Executor& execu
                       bool reports_source) {
   const int peer = reports_source ? transfers[0].peer() : -1;
   if (Access::has_stream(executor)) return submit_on_stream(transfers, executor, peer);
-  const bool is_async = Access::is_async(executor, options_);
-  const bool is_one_send = transfers.size() == 1 && transfers[0].is_send();
-  const bool is_one_receive = transfers.size() == 1 && !is_one_send;
-  bool is_complete = false;
-  std::optional<Error> error = caught([&] {
-    check_transfers(transfers, executor);
-    if (!is_one_send) queue_.post_deferred();
-    // An async receive must not spin for its message.
-    is_complete = (is_one_send || (is_one_receive && !is_async)) &&
-                  backend_->transfers().complete_at_once(transfers[0]);
-  });
-  if (is_complete) return Access::future(nullptr, peer);
-
-  const Millis timeout = timeout_of_transfers(executor);
-  const auto post = [&](int& source, Completion& completion) {
-    queue_.post_deferred();
-    if (!reports_source) return backend_->transfers().post(transfers, timeout, completion);
-    const Transfer receive = reporting_to(transfers[0], source);
-    backend_->transfers().post({&receive, 1}, timeout, completion);
-  };
-  if (is_async) {
-    Request& request = queue_.make(Request::Kind::transfers, name_batch(transfers));
-    Future future = Access::future(&request);
-    request.only_receives = std::ranges::none_of(transfers, &Transfer::is_send);
-    request.is_standing = Access::is_standing(executor);
-    request.call.timeout = timeout;
-    request.receive.reset();
-    if (is_one_receive && !error)
-      request.receive = reports_source ? reporting_to(transfers[0], request.source) : transfers[0];
-    if (queue_.watch_transfers(request)) return future;
-    if (!error) error = caught([&] { post(request.source, request); });
-    if (error) request.complete(std::move(error));
-    return future;
-  }
-
-  if (error) throw Error(*error);
+  if (Access::is_async(executor, options_)) return start(transfers, executor, reports_source);
+  check_transfers(transfers, executor);
   int source = -1;
-  BlockingTransfers blocking;
-  post(source, blocking);
-  backend_->transfers().progress([&] { return blocking.done(); }, [] {});
-  if (blocking.error()) throw Error(*blocking.error());
+  if (reports_source) {
+    const Transfer receive = reporting_to(transfers[0], source);
+    finish({&receive, 1}, executor);
+  } else {
+    finish(transfers, executor);
+  }
   return Access::future(nullptr, source);
+}
+
+// One or two transfers try the short cut, a send first. What is left is posted.
+void Engine::finish(std::span<const Transfer> transfers, const Executor& executor) {
+  Transfers& mailbox = backend_->transfers();
+  const Transfer* next = transfers.data();
+  const Transfer* last = next + 1;
+  if (transfers.size() != 1 || !next->is_send()) queue_.post_deferred();
+  if (transfers.size() == 2 && last->is_send() && !next->is_send()) std::swap(next, last);
+  if (transfers.size() == 2 && mailbox.complete_at_once(*next)) transfers = {last, 1};
+  if (transfers.size() == 1 && mailbox.complete_at_once(transfers[0])) return;
+
+  queue_.post_deferred();
+  BlockingTransfers blocking;
+  mailbox.post(transfers, timeout_of_transfers(executor), blocking);
+  mailbox.progress([&] { return blocking.done(); }, [] {});
+  if (blocking.error()) throw Error(*blocking.error());
+}
+
+Future Engine::start(std::span<const Transfer> transfers, const Executor& executor,
+                     bool reports_source) {
+  Transfers& mailbox = backend_->transfers();
+  const bool is_one_send = transfers.size() == 1 && transfers[0].is_send();
+  std::optional<Error> error = caught([&] { check_transfers(transfers, executor); });
+  if (!error && is_one_send && mailbox.complete_at_once(transfers[0])) return {};
+
+  if (!is_one_send) queue_.post_deferred();
+  Request& request = queue_.make(Request::Kind::transfers, name_batch(transfers));
+  Future future = Access::future(&request);
+  request.only_receives = std::ranges::none_of(transfers, &Transfer::is_send);
+  request.is_standing = Access::is_standing(executor);
+  request.call.timeout = timeout_of_transfers(executor);
+  request.receive.reset();
+  if (transfers.size() == 1 && !is_one_send && !error) {
+    request.receive = reports_source ? reporting_to(transfers[0], request.source) : transfers[0];
+    transfers = {&*request.receive, 1};
+  }
+  if (queue_.watch_transfers(request)) return future;
+  queue_.post_deferred();
+  if (!error) error = caught([&] { mailbox.post(transfers, request.call.timeout, request); });
+  if (error) request.complete(std::move(error));
+  return future;
 }
 
 Future Engine::enqueue(std::string_view name, const Executor& executor, int source,

@@ -84,6 +84,8 @@ class Engine {
   Future enqueue(std::string_view name, const Executor& executor, int source,
                  FunctionRef<void(Streams*, Streams::Done)> body);
 
+  Future start(std::span<const Transfer> transfers, const Executor& executor, bool reports_source);
+  void finish(std::span<const Transfer> transfers, const Executor& executor);
   Millis timeout_of_transfers(const Executor& executor) const;
   void check_transfers(std::span<const Transfer> transfers, const Executor& executor);
 

@@ -55,7 +55,7 @@ struct Shape {
   constexpr bool rooted() const { return in.root_only || out.root_only; }
 
   // Whether the blocks of different ranks may differ in count, as in MPI's "v" collectives.
-  constexpr bool uneven() const { return (in.per_rank || out.per_rank) && !rooted(); }
+  constexpr bool uneven() const { return in.per_rank || out.per_rank; }
 };
 
 inline constexpr std::array kShapes = {
@@ -186,6 +186,10 @@ struct Call {
                             ? std::ranges::find(targets, rank) != targets.end()
                             : !shape().out.root_only || rank == root;
     return wanted ? in.block(rank) : ConstBytes();
+  }
+
+  size_t expected_bytes(int rank) const {
+    return shape().in.root_only && rank != root ? 0 : out.block(rank).size();
   }
 
   // For a collective that does not reduce: where the data from `rank` goes. Empty if this rank

@@ -239,8 +239,8 @@ void Checker::check_as(Collective collective, Call& call) {
 void Checker::count_blocks(Call& call) const {
   size_t longest = 0;
   for (int peer = 0; peer < size_; ++peer) {
-    const size_t sent = call.in.block(peer).size();
-    const size_t expected = call.out.block(peer).size();
+    const size_t sent = call.outgoing(peer).size();
+    const size_t expected = call.expected_bytes(peer);
     longest = std::max({longest, sent, expected});
     call.checksum += checksum_term(rank_, peer, sent) - checksum_term(peer, rank_, expected);
   }
@@ -308,6 +308,11 @@ void Checker::check(std::span<const Transfer> transfers, Millis timeout) {
     if (transfer.tag() < 0) reject("the tag is {}, and must not be negative", transfer.tag());
   }
   if (transfers.size() < 2) return;
+  // An exchange of two buffers that lie apart needs no lock.
+  const ConstBuffer first = transfers[0].buffer();
+  const ConstBuffer last = transfers[1].buffer();
+  const uintptr_t gap = address_of(last.data()) - address_of(first.data());
+  if (transfers.size() == 2 && gap >= first.bytes() && -gap >= last.bytes()) return;
 
   const std::scoped_lock lock(transfer_mutex_);
   transfer_extents_.clear();

@@ -4,8 +4,6 @@
 #include <sched.h>
 #include <sys/resource.h>
 
-#include "core/deadline.hpp"
-
 namespace unisono::internal {
 namespace {
 
@@ -16,6 +14,17 @@ long involuntary_switches() {
 }
 
 }  // namespace
+
+// A thread that yields to a busy program waits out that program's time slice, whereas one that
+// sleeps gets the core back when it is woken. One long yield may be chance, but not two in a row.
+void SpinPolicy::note_long_yield(Clock::time_point start) {
+  constexpr int kSleepsPerLoss = 50;
+  constexpr Clock::duration kLongestLoss = Millis(10);
+  const Clock::time_point now = Clock::now();
+  const Clock::duration lost = std::min(now - start, kLongestLoss);
+  const bool is_repeated = start - busy_until_.load() < 2 * lost;
+  busy_until_ = is_repeated ? now + (kSleepsPerLoss * lost) : now;
+}
 
 bool SpinPolicy::wait_awake(FunctionRef<bool()> ready) {
   using std::chrono::microseconds;
@@ -39,6 +48,8 @@ bool SpinPolicy::wait_awake(FunctionRef<bool()> ready) {
     if (ready()) return true;
   }
 
+  if (start < busy_until_.load()) return false;
+
   const bool looks_again = !is_crowded_ && yielding <= 1;
   const long switches = looks_again ? involuntary_switches() : 0;
   bool is_ready = false;
@@ -47,6 +58,7 @@ bool SpinPolicy::wait_awake(FunctionRef<bool()> ready) {
     is_ready = ready();
   } while (!is_ready && waited() < awake_for);
 
+  if (waited() >= kTimeSlice) note_long_yield(start);
   if (is_crowded_) return is_ready;
   if (waited() >= kTimeSlice) {
     set_yielding_waits(0);

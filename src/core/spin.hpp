@@ -3,6 +3,7 @@
 
 #include <atomic>
 
+#include "core/deadline.hpp"
 #include "core/function_ref.hpp"
 
 namespace unisono::internal {
@@ -51,10 +52,14 @@ class SpinPolicy {
   int yielding_waits() const { return yielding_waits_.load(std::memory_order_relaxed); }
   void set_yielding_waits(int count) { yielding_waits_.store(count, std::memory_order_relaxed); }
 
+  void note_long_yield(Clock::time_point start);
+
   bool is_crowded_ = true;
   const std::atomic<int>* over_quota_ = nullptr;
   // How many more waits skip the spin, before the policy looks again at whether the core is shared.
   std::atomic<int> yielding_waits_{kYieldingWaits};
+  // Until then waits do not yield, or else the end of the latest long yield.
+  std::atomic<Clock::time_point> busy_until_{};
 };
 
 }  // namespace unisono::internal

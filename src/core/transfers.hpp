@@ -52,8 +52,9 @@ class Transfers {
   virtual void post(std::span<const Transfer> transfers, Millis timeout,
                     Completion& completion) = 0;
 
-  // A shortcut for a blocking call: completes a small send, or a receive whose small message is
-  // here or about to be. Returns false, having done nothing, in any other case.
+  // A shortcut for a blocking call: completes a send that need not wait, or a receive whose message
+  // is here or about to be. Returns false, having done nothing but write to its output, in any
+  // other case.
   virtual bool complete_at_once(const Transfer& /*transfer*/) { return false; }
   // Drives every posted transfer until `done()` is true. That is seen at once only if a Completion
   // or `before_sleep` has made it so. `before_sleep` runs many times a second, and must not throw.

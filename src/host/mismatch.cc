@@ -177,7 +177,7 @@ class MismatchSearch {
     for (int peer = 0; peer < size_; ++peer) {
       const bool is_target = std::ranges::find(call_.targets, peer) != call_.targets.end();
       mine[peer] = permutes ? PairCounts{is_target ? 1U : 0U, call_.source == peer ? 1U : 0U}
-                            : PairCounts{call_.in.block(peer).size(), call_.out.block(peer).size()};
+                            : PairCounts{call_.outgoing(peer).size(), call_.expected_bytes(peer)};
     }
     peers_.exchange_details(std::as_bytes(std::span(mine)));
     if (!permutes) compare_block_counts();
@@ -195,6 +195,14 @@ class MismatchSearch {
     const auto stated = [&](int rank, int block) {
       return shape.in.per_rank ? counts(rank, block).sent : counts(rank, block).expected;
     };
+    if (shape.rooted()) {
+      const auto at_root = [&](int rank) { return stated(call_.root, rank); };
+      const auto own = [&](int rank) {
+        return std::max(counts(rank, call_.root).sent, counts(rank, call_.root).expected);
+      };
+      if (!values_differ(at_root, size_)) require_all(own, "passed blocks of", name);
+      return;
+    }
     bool even = true;
     for (int rank = 0; rank < size_; ++rank) {
       const uint64_t first = stated(rank, 0);

@@ -172,7 +172,9 @@ Connection::Flow Connection::flow() const {
       info.tcpi_state != kClosed)
     ioctl(socket().get(), SIOCOUTQ, &queued);
   return {info.tcpi_bytes_acked + info.tcpi_bytes_received, static_cast<size_t>(queued),
-          info.tcpi_backoff};
+          info.tcpi_backoff,
+          info.tcpi_notsent_bytes != 0 &&
+              info.tcpi_snd_wnd < queued - info.tcpi_notsent_bytes + (64 << 10)};
 }
 
 void Connection::acknowledge_now() const { set_option(socket(), IPPROTO_TCP, TCP_QUICKACK, 1); }

@@ -77,9 +77,10 @@ class Connection {
 
   // What the kernel knows of a TCP connection. It is all zeros for a Unix socket.
   struct Flow {
-    uint64_t bytes_moved;   // that either end has received
-    size_t unacknowledged;  // of the bytes written, if they can still arrive
-    int failed_retries;     // in a row. The kernel's pause doubles with each
+    uint64_t bytes_moved;      // that either end has received
+    size_t unacknowledged;     // of the bytes written, if they can still arrive
+    int failed_retries;        // in a row. The kernel's pause doubles with each
+    bool is_held_by_receiver;  // whose window is full, so the network is not the limit
   };
   Flow flow() const;
   // Linux delays an acknowledgement by up to 40 ms, which a peer that is closing would wait for.

@@ -10,13 +10,13 @@
 
 namespace unisono::internal {
 
-// One side of a large message whose offer has been granted.
+// One side of a large message whose data may flow.
 struct BulkTransfer {
   Bytes data;
-  uint8_t fifo = 0;  // the receiver's, if both ranks are on one host
+  uint8_t fifo = 0;  // if both ranks are on one host
   bool is_done = false;
   uint64_t position = 0;  // for the channel's own use
-  uint64_t mark = 0;      // as from Channel::mark()
+  uint64_t mark = 0;      // as from Channel::mark(), or where a stream starts in its FIFO
 };
 
 // For one thread at a time.
@@ -29,6 +29,8 @@ class Channel {
   virtual bool may_send_eagerly(size_t bytes) = 0;
   // Sends an envelope, with its data if it is eager. Returns false if the ring is full.
   virtual bool push(const Envelope& envelope, ConstBytes data) = 0;
+  // Sends an envelope of a stream, and fills in `send`, if this rank has a FIFO free.
+  virtual bool push_stream(Envelope /*envelope*/, BulkTransfer& /*send*/) { return false; }
   // The oldest cell from the peer, if any. It stays valid until pop().
   virtual Cell* peek() = 0;
   virtual void pop() = 0;

@@ -14,19 +14,10 @@ namespace {
 using Kind = Envelope::Kind;
 
 Envelope envelope_of(Kind kind, const Operation& operation) {
-  const ConstBuffer buffer = operation.transfer.buffer();
-  return {kind,
-          operation.bulk.fifo,
-          static_cast<uint16_t>(buffer.dtype()),
-          operation.transfer.tag(),
-          buffer.count(),
-          operation.id};
-}
-
-Bytes bytes_of(const Operation& operation) {
-  // The cast is safe: a receive was given a writable buffer, and a send never writes.
-  const ConstBuffer buffer = operation.transfer.buffer();
-  return {static_cast<std::byte*>(const_cast<void*>(buffer.data())), buffer.bytes()};
+  Envelope envelope = internal::envelope_of(kind, operation.transfer);
+  envelope.fifo = operation.bulk.fifo;
+  envelope.id = operation.id;
+  return envelope;
 }
 
 size_t eager_bytes(const Envelope& envelope) {
@@ -60,30 +51,6 @@ Channel& Matcher::channel_to(int rank) {
   Channel*& channel = peers_[rank].channel;
   if (channel == nullptr) channel = &group_.open_channel(rank);
   return *channel;
-}
-
-bool Matcher::send_at_once(const Transfer& send, Channel& channel) {
-  const ConstBuffer data = send.buffer();
-  const size_t bytes = data.bytes();
-  return channel.may_send_eagerly(bytes) &&
-         channel.push(
-             {Kind::eager, 0, static_cast<uint16_t>(data.dtype()), send.tag(), data.count(), 0},
-             {static_cast<const std::byte*>(data.data()), bytes});
-}
-
-bool Matcher::receive_at_once(const Transfer& receive, Channel& channel) {
-  const ConstBuffer out = receive.buffer();
-  Cell* cell = channel.peek();
-  if (cell == nullptr || cell->envelope.kind != Kind::eager ||
-      cell->envelope.tag != receive.tag() || cell->envelope.count != out.count() ||
-      static_cast<DType>(cell->envelope.dtype) != out.dtype())
-    return false;
-  copy({Channel::data_of(*cell), out.bytes()},
-       static_cast<std::byte*>(const_cast<void*>(out.data())));
-  if (int* sender = receive.sender()) *sender = receive.peer();
-  channel.note_eager_matched(out.bytes());
-  channel.pop();
-  return true;
 }
 
 void Matcher::add_pending(int peer) {
@@ -177,7 +144,7 @@ void Matcher::drain(int source) {
   for (size_t taken = 0; taken < kRingCells; ++taken) {
     Cell* cell = channel.peek();
     if (cell == nullptr) return;
-    if (cell->envelope.kind == Kind::eager || cell->envelope.kind == Kind::offer) {
+    if (cell->envelope.kind != Kind::grant) {
       take_message(source, *cell);
     } else {
       take_answer(cell->envelope, source);
@@ -211,7 +178,7 @@ void Matcher::take_answer(const Envelope& answer, int source) {
   if (!offer) return;
   Operation& send = *offer.mapped();
   note_progress(send);
-  send.bulk = {bytes_of(send), answer.fifo};
+  send.bulk = {bytes_of(send.transfer), answer.fifo};
   streaming_.push(send);
   channel_to(source).start_sending(send.bulk);
 }
@@ -229,8 +196,12 @@ void Matcher::match(Operation& receive, int source, const Envelope& envelope,
   if (envelope.count != wanted.count || envelope.dtype != wanted.dtype)
     throw message_mismatch(source, envelope, rank_, wanted);
   if (envelope.kind == Kind::offer) return answering_.push(receive);
+  if (envelope.kind == Kind::stream) {
+    receive.bulk = {.data = bytes_of(receive.transfer), .fifo = envelope.fifo, .mark = envelope.id};
+    return streaming_.push(receive);
+  }
 
-  copy({data, bytes_of(receive).size()}, bytes_of(receive).data());
+  copy({data, bytes_of(receive.transfer).size()}, bytes_of(receive.transfer).data());
   channel_to(source).note_eager_matched(eager_bytes(envelope));
   finish(receive);
 }
@@ -239,9 +210,14 @@ void Matcher::match(Operation& receive, int source, const Envelope& envelope,
 bool Matcher::send_envelope(OperationQueue& unsent) {
   Operation& send = *unsent.front();
   Channel& channel = channel_to(send.peer);
-  const ConstBytes data = bytes_of(send);
+  const ConstBytes data = bytes_of(send.transfer);
   const bool eager = channel.may_send_eagerly(data.size());
   send.id = ++last_id_;
+  send.bulk = {bytes_of(send.transfer)};
+  if (!eager && channel.push_stream(envelope_of(Kind::stream, send), send.bulk)) {
+    streaming_.push(*unsent.pop());
+    return note_progress(send), true;
+  }
   if (!channel.push(envelope_of(eager ? Kind::eager : Kind::offer, send),
                     eager ? data : ConstBytes()))
     return false;
@@ -261,7 +237,7 @@ void Matcher::answer_offers() {
   while (answering_.front() != nullptr && !granted_.all()) {
     Operation& receive = *answering_.pop();
     Channel& channel = channel_to(receive.peer);
-    receive.bulk = {bytes_of(receive)};
+    receive.bulk = {bytes_of(receive.transfer)};
     while (granted_[receive.bulk.fifo]) ++receive.bulk.fifo;
     channel.start_receiving(receive.bulk);
     // A receive whose ring is full goes to the back, so that it holds up no other sender.
@@ -279,7 +255,7 @@ void Matcher::move_data(Operation& operation) {
     note_progress(operation);
   if (!operation.bulk.is_done) return streaming_.push(operation);
   if (is_send) return finish_sending(operation);
-  granted_.reset(operation.bulk.fifo);
+  if (operation.bulk.fifo < kFifos) granted_.reset(operation.bulk.fifo);
   finish(operation);
 }
 

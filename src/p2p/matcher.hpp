@@ -1,11 +1,11 @@
 // Matches sends with receives, over any transport. The Matcher never blocks: the Mailbox does the
 // waiting.
 //
-// A small message is eager: the data travels with its envelope, and the send is then done. A large
-// message waits for its receive: the sender first sends only an envelope, the offer. Once a receive
-// matches the offer, the receiver grants the sender one of its FIFOs, and the data flows through
-// that FIFO, or else over the network. No unmatched message holds a FIFO, so no order of posting
-// can deadlock.
+// A small message is eager: the data travels with its envelope, and the send is then done. A larger
+// one is a stream: the data follows at once, through one of the sender's few FIFOs. If unmatched
+// messages hold all those, or the receiver is on another host, the envelope is only an offer. Once
+// a receive matches it, the receiver grants one of its own FIFOs, or the network. No unmatched
+// message holds those, so no order of posting can deadlock.
 #pragma once
 
 #include <bitset>
@@ -27,6 +27,17 @@ namespace unisono::internal {
 inline constexpr int kCollectiveTag = -1;
 
 struct Batch;
+
+inline Envelope envelope_of(Envelope::Kind kind, const Transfer& transfer) {
+  const ConstBuffer buffer = transfer.buffer();
+  return {kind, 0, static_cast<uint16_t>(buffer.dtype()), transfer.tag(), buffer.count(), 0};
+}
+
+// The cast is safe: a receive was given a writable buffer, and a send never writes.
+inline Bytes bytes_of(const Transfer& transfer) {
+  const ConstBuffer buffer = transfer.buffer();
+  return {static_cast<std::byte*>(const_cast<void*>(buffer.data())), buffer.bytes()};
+}
 
 struct Operation {
   Operation(const Transfer& what, Batch& owner, bool& has_moved)
@@ -100,10 +111,6 @@ class Matcher {
   // Forgets all pending operations.
   void clear();
 
-  // These two bypass the Matcher for an eager message, and return false if they cannot. No send
-  // may be pending. For a receive, no operation may, and there must be no unexpected message.
-  static bool send_at_once(const Transfer& send, Channel& channel);
-  static bool receive_at_once(const Transfer& receive, Channel& channel);
   bool has_sends() const { return sends_ != 0; }
   bool has_unexpected() const { return !unexpected_.empty(); }
 

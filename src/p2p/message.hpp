@@ -2,7 +2,6 @@
 // a valid state of each. Raise kProtocolVersion with any change to this file.
 #pragma once
 
-#include <array>
 #include <atomic>
 #include <cstddef>
 #include <cstdint>
@@ -13,14 +12,14 @@ namespace unisono::internal {
 
 // The header of a message in a ring. An eager message's data follows the envelope.
 struct Envelope {
-  enum class Kind : uint8_t { eager, offer, grant };
+  enum class Kind : uint8_t { eager, stream, offer, grant };
 
   Kind kind;
-  uint8_t fifo;  // in a grant: the FIFO to write to
+  uint8_t fifo;  // of a stream or a grant
   uint16_t dtype;
   int32_t tag;
   uint64_t count;
-  uint64_t id;  // pairs an offer with its grant
+  uint64_t id;  // pairs an offer with its grant; for a stream, where it starts in its FIFO
 };
 
 struct Cell {
@@ -28,23 +27,21 @@ struct Cell {
   Envelope envelope;
 };
 
-// A pipeline for the data of one large message. The receiver owns the FIFO, and grants it to one
-// sender at a time.
+// A pipeline for the data of one large message, which starts at the buffer's start. A rank grants
+// its first kFifos to one sender at a time, and the others carry streams from or to it.
 struct Fifo {
-  static constexpr size_t kSlots = 4;
-  static constexpr size_t kSlotBytes = 32 << 10;
+  std::byte* buffer() { return reinterpret_cast<std::byte*>(this + 1); }
 
-  // The buffer is divided anew for each message, into slots of a power of two up to kSlotBytes.
-  std::byte* slot(uint64_t number, size_t slot_bytes) {
-    return &buffer[number * slot_bytes % buffer.size()];
-  }
-
-  alignas(kLinePair) std::atomic<uint64_t> slots_written;
-  alignas(kLinePair) std::atomic<uint64_t> slots_read;
-  alignas(kLinePair) std::array<std::byte, kSlots * kSlotBytes> buffer;
+  // Totals of bytes.
+  alignas(kLinePair) std::atomic<uint64_t> written;
+  alignas(kLinePair) std::atomic<uint64_t> read;
+  std::atomic<uint64_t> promised;  // by the streams so far. It is free once they have been read
 };
 
 inline constexpr size_t kFifos = 4;
+inline constexpr size_t kStreamFifos = 4;
+// Added to a FIFO's index if it is the sender's.
+inline constexpr uint8_t kSendersFifo = 0x80;
 inline constexpr size_t kRingCells = 16;
 
 }  // namespace unisono::internal

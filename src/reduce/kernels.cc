@@ -91,12 +91,64 @@ class Sweep {
   static void run(const Pass& pass) {
     constexpr size_t kFewestForVectors = 4;
     const size_t count = pass.count * kParts;
+    if constexpr (kOp == Op::sum && std::is_floating_point_v<Lane>) {
+      if (pass.in.size() > Pass::kMaxInputs) return run_many(pass);
+    }
     if (count >= kFewestForVectors) return run_vectors(pass);
     const Operands on(pass);
     for (size_t at = 0; at < count; ++at) step(hn::CappedTag<Lane, 1>(), on, at);
   }
 
  private:
+  // A long pass first aligns its first output to a cache line. Streaming stores need the alignment,
+  // and stores that straddle two lines are slow. Returns how many lanes come before the line.
+  static HWY_INLINE size_t align(const Pass& pass, Operands& on) {
+    constexpr size_t kAlignFromBytes = 4096;
+    constexpr size_t kStreamFromBytes = 256;
+    const bool is_streamed = pass.out[0].caching == Caching::streamed;
+    if (pass.count * kParts * kOutBytes < (is_streamed ? kStreamFromBytes : kAlignFromBytes))
+      return 0;
+    const size_t head = bytes_to_boundary(on.first, kCacheLine) / kOutBytes;
+    const auto streams = [&](const Destination& to) {
+      return to.caching == Caching::streamed &&
+             bytes_to_boundary(to.data + (head * kOutBytes), kCacheLine) == 0;
+    };
+    on.stream_first = streams(pass.out[0]);
+    on.stream_second = on.second != nullptr && streams(pass.out[1]);
+    return head;
+  }
+
+  // The sum of up to kWidth inputs.
+  template <size_t kWidth, class D>
+  static HWY_INLINE auto sum_of(D d, const std::byte* const* in, size_t inputs, size_t offset) {
+    if constexpr (kWidth == 1) {
+      hwy::Prefetch(*in + offset + (16 * kCacheLine));
+      return read<In>(d, *in + offset);
+    } else {
+      constexpr size_t kHalf = kWidth / 2;
+      const auto left = sum_of<kHalf>(d, in, inputs, offset);
+      return inputs <= kHalf
+                 ? left
+                 : combine<kOp>(d, left, sum_of<kHalf>(d, in + kHalf, inputs - kHalf, offset));
+    }
+  }
+
+  static HWY_NOINLINE void run_many(const Pass& pass) {
+    const size_t count = pass.count * kParts;
+    Operands on(pass);
+    size_t at = 0;
+    const auto sweep = [&](auto d, size_t end) HWY_ATTR {
+      for (; at + hn::Lanes(d) <= end; at += hn::Lanes(d)) {
+        const auto sum = sum_of<Pass::kMaxSummands>(d, pass.in.data(), on.inputs, at * kInBytes);
+        write(d, on, at,
+              on.divisor == 1 ? sum : hn::Div(sum, hn::Set(d, static_cast<Lane>(on.divisor))));
+      }
+    };
+    sweep(hn::CappedTag<Lane, 1>(), align(pass, on));
+    sweep(hn::ScalableTag<Lane>(), count);
+    sweep(hn::CappedTag<Lane, 1>(), count);
+  }
+
   static HWY_NOINLINE void run_vectors(const Pass& pass) {
     const hn::ScalableTag<Lane> wide;
     const hn::CappedTag<Lane, 1> single;
@@ -104,22 +156,8 @@ class Sweep {
     const size_t count = pass.count * kParts;
     Operands on(pass);
 
-    // A long pass first aligns its first output to a cache line. Streaming stores need the
-    // alignment, and stores that straddle two lines are slow.
-    constexpr size_t kAlignFromBytes = 4096;
-    constexpr size_t kStreamFromBytes = 256;
-    size_t at = 0;
-    const bool is_streamed = pass.out[0].caching == Caching::streamed;
-    if (count * kOutBytes >= (is_streamed ? kStreamFromBytes : kAlignFromBytes)) {
-      const size_t head = bytes_to_boundary(on.first, kCacheLine) / kOutBytes;
-      for (; at < head; ++at) step(single, on, at);
-      const auto streams = [&](const Destination& to) {
-        return to.caching == Caching::streamed &&
-               bytes_to_boundary(to.data + (head * kOutBytes), kCacheLine) == 0;
-      };
-      on.stream_first = streams(pass.out[0]);
-      on.stream_second = on.second != nullptr && streams(pass.out[1]);
-    }
+    size_t at = align(pass, on);
+    for (size_t head = 0; head < at; ++head) step(single, on, head);
     const bool is_pair = on.inputs == 2 && on.divisor == 1;
     if constexpr (std::is_same_v<In, BFloat16> && std::is_same_v<Out, BFloat16>) {
       at = is_pair ? by_halves<true>(wide, on, at, count) : by_halves<false>(wide, on, at, count);

@@ -11,6 +11,8 @@ namespace unisono::internal {
 // kernel does not flush its streaming stores.
 struct Pass {
   static constexpr size_t kMaxInputs = 4;
+  // A sum of floats takes more, in the same tree. Memory is fastest if all are read side by side.
+  static constexpr size_t kMaxSummands = 16;
   static constexpr size_t kMaxOutputs = 2;
 
   std::span<const std::byte* const> in;

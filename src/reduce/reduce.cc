@@ -1,4 +1,4 @@
-// Reduces any number of sources as a pairwise tree, built from passes of up to four inputs. The
+// Reduces any number of sources as a pairwise tree, built from passes of four inputs or 16. The
 // tree splits n sources at the largest power of two below n. Reducing aligned groups of four, and
 // then their results, gives that same tree.
 #include "reduce/reduce.hpp"
@@ -23,6 +23,11 @@ struct alignas(64) Tile {
   std::array<std::byte, kTileBytes> bytes;
 };
 
+size_t most_inputs(DType dtype, Op op) {
+  const bool sums_floats = dtype > DType::u64 && (op == Op::sum || op == Op::avg);
+  return sums_floats ? Pass::kMaxSummands : Pass::kMaxInputs;
+}
+
 class Tree {
  public:
   Tree(DType dtype, Op op) : dtype_(dtype), accumulator_(accumulator_of(dtype)), op_(op) {}
@@ -33,8 +38,8 @@ class Tree {
   // dtype `result`.
   void run(std::span<const std::byte* const> sources, size_t offset, DType result,
            Pass pass) const {
-    std::array<const std::byte*, Pass::kMaxInputs> inputs;
-    if (sources.size() <= Pass::kMaxInputs) {
+    std::array<const std::byte*, Pass::kMaxSummands> inputs;
+    if (sources.size() <= most_inputs(dtype_, op_)) {
       for (size_t i = 0; i < sources.size(); ++i) inputs[i] = sources[i] + offset;
       pass.in = std::span(inputs).first(sources.size());
       find_kernel(dtype_, result, op_)(pass);
@@ -69,7 +74,7 @@ class Tree {
   const size_t element = size_of(dtype);
   // The last pass writes two destinations. If there are more, the second is a tile to copy from.
   const bool uses_tile = destinations.size() > Pass::kMaxOutputs;
-  const bool is_one_pass = !uses_tile && sources.size() <= Pass::kMaxInputs;
+  const bool is_one_pass = !uses_tile && sources.size() <= most_inputs(dtype, op);
   // A short first step makes the later ones start on a cache line, as streaming stores need.
   const size_t to_line = -reinterpret_cast<uintptr_t>(destinations[0].data + offset) % kCacheLine;
   size_t step = is_one_pass ? count : to_line >= element ? to_line / element : tree.tile_count();
@@ -146,7 +151,7 @@ void reduce(DType dtype, Op op, std::span<const std::byte* const> sources,
   if (count == 0) return;
   const DefaultFloatMode mode;
   const size_t divisor = op == Op::avg ? sources.size() : 1;
-  if (sources.size() <= Pass::kMaxInputs && destinations.size() <= Pass::kMaxOutputs &&
+  if (sources.size() <= most_inputs(dtype, op) && destinations.size() <= Pass::kMaxOutputs &&
       offset == 0) {
     find_kernel(dtype, dtype, op)({sources, destinations, count, divisor});
   } else {

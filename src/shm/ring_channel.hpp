@@ -25,8 +25,28 @@ class RingChannel final : public Channel {
            has_credit(eager_sent_, eager_matched_seen_, theirs().eager_matched);
   }
 
+  // A core rewrites lines fastest if it was the last to read them, so an answer takes the FIFO that
+  // has brought the peer's last stream.
+  bool push_stream(Envelope envelope, BulkTransfer& send) override {
+    const auto claim = [&](uint8_t index) {
+      Fifo& fifo = fifo_at(index, rank_, peer_);
+      uint64_t start = fifo.read;
+      if (!fifo.promised.compare_exchange_strong(start, start + send.data.size())) return false;
+      envelope.fifo = send.fifo = index;
+      envelope.id = send.mark = start;
+      return push(envelope, {});
+    };
+    if (send.data.empty() || !has_room()) return false;
+    const std::optional<uint8_t> last_read = std::exchange(last_read_, std::nullopt);
+    if (last_read && claim(*last_read ^ kSendersFifo)) return true;
+    for (uint8_t index = kFifos; index < kFifos + kStreamFifos; ++index) {
+      if (claim(index | kSendersFifo)) return true;
+    }
+    return false;
+  }
+
   bool push(const Envelope& envelope, ConstBytes data) override {
-    if (!has_credit(cells_written_, cells_read_seen_, theirs().cells_read)) return false;
+    if (!has_room()) return false;
     Cell& cell = segment_->cell(rank_, peer_, cells_written_);
     cell.envelope = envelope;
     copy(data, data_of(cell));
@@ -50,7 +70,8 @@ class RingChannel final : public Channel {
   void pop() override {
     // Release: pairs with the acquire in has_credit(), after which the sender may reuse the cell.
     ours().cells_read.store(++cells_read_, std::memory_order_release);
-    wake_peer();
+    // Only a sender whose ring is full sleeps on this, and a fence in each pop would cost more.
+    if (cells_read_ % 4 == 0) wake_peer();
   }
 
   void note_eager_matched(size_t /*bytes*/) override {
@@ -60,53 +81,65 @@ class RingChannel final : public Channel {
 
   void start_receiving(BulkTransfer& receive) override {
     Fifo& fifo = segment_->fifo(rank_, receive.fifo);
-    fifo.slots_written = 0;
-    fifo.slots_read = 0;
+    fifo.written = 0;
+    fifo.read = 0;
   }
 
-  // A transfer's position counts slots, and even an empty message fills one. After writing the last
-  // slot the sender must not touch the FIFO again, because the receiver may grant it to another.
+  // After writing the last piece the sender must not touch a granted FIFO again, because the
+  // receiver may grant it to another.
   bool send_some(BulkTransfer& send) override {
-    Fifo& fifo = segment_->fifo(peer_, send.fifo);
-    const size_t slot_bytes = slot_bytes_for(send);
-    const uint64_t slots = fifo.buffer.size() >> std::countr_zero(slot_bytes);
+    if (send.data.empty()) return send.is_done = true;
+    Fifo& fifo = fifo_at(send.fifo, rank_, peer_);
+    const Bytes piece = next_piece(send);
     // This equals the position. Loading it orders this sender after the FIFO's last one in a way
     // that ThreadSanitizer can see, even if the receiver is another process.
-    const uint64_t written = fifo.slots_written;
-    if (written >= slots && written - fifo.slots_read == slots) return false;
-    copy(next_piece(send), fifo.slot(send.position, slot_bytes));
-    fifo.slots_written = ++send.position;
-    wake_peer();
-    send.is_done = next_piece(send).empty();
+    const uint64_t end =
+        (send.position == 0 ? fifo.written.load() : send.mark + send.position) + piece.size();
+    const bool wraps = end - send.mark > fifo_bytes();
+    if (wraps && end - fifo.read > fifo_bytes()) return false;
+    copy(piece, fifo.buffer() + (send.position & (fifo_bytes() - 1)));
+    // Release: pairs with the load in receive_some().
+    fifo.written.store(end, std::memory_order_release);
+    send.position += piece.size();
+    send.is_done = send.position == send.data.size();
+    if (send.is_done || send.position >= fifo_bytes()) wake_peer();
     return true;
   }
 
+  // A message that fits its FIFO leaves no trace until it is done, so a receive may start again.
   bool receive_some(BulkTransfer& receive) override {
-    Fifo& fifo = segment_->fifo(rank_, receive.fifo);
-    if (fifo.slots_written == receive.position) return false;
+    if (receive.data.empty()) return receive.is_done = true;
+    Fifo& fifo = fifo_at(receive.fifo, peer_, rank_);
+    if (fifo.written == receive.mark + receive.position) return false;
     const Bytes piece = next_piece(receive);
-    const Bytes slot(fifo.slot(receive.position, slot_bytes_for(receive)), piece.size());
+    const Bytes slot(fifo.buffer() + (receive.position & (fifo_bytes() - 1)), piece.size());
     const bool is_past_cache = receive.data.size() >= caches().last_level_bytes / 4;
     copy(slot, piece.data(), is_past_cache ? Caching::streamed : Caching::cached);
-    hand_back_lines(slot);
-    fifo.slots_read = ++receive.position;
-    wake_peer();
-    receive.is_done = next_piece(receive).empty();
+    // While data flows one way, the sender is the next to write these lines.
+    if (last_read_) hand_back_lines(slot);
+    receive.position += piece.size();
+    receive.is_done = receive.position == receive.data.size();
+    if (receive.is_done && receive.fifo >= kFifos) last_read_ = receive.fifo;
+    const bool wraps = receive.data.size() > fifo_bytes();
+    // Release: pairs with the loads in send_some() and push_stream().
+    if (wraps || receive.is_done)
+      fifo.read.store(receive.mark + receive.position, std::memory_order_release);
+    if (wraps) wake_peer();
     return true;
   }
 
  private:
-  // Writing the first piece overlaps with no reading, but each piece costs a cache miss on the
-  // counts.
-  static size_t slot_bytes_for(const BulkTransfer& transfer) {
-    return std::clamp<size_t>(std::bit_floor(transfer.data.size() / 8), 4 << 10, Fifo::kSlotBytes);
+  // Smaller pieces would overlap more, but each costs a cache miss on the totals.
+  Bytes next_piece(const BulkTransfer& transfer) const {
+    return window(transfer.data, transfer.position, fifo_bytes() / 4);
   }
 
-  // The part of the message that the transfer's next slot holds.
-  static Bytes next_piece(const BulkTransfer& transfer) {
-    const size_t slot_bytes = slot_bytes_for(transfer);
-    return window(transfer.data, transfer.position * slot_bytes, slot_bytes);
+  Fifo& fifo_at(uint8_t index, int sender, int receiver) const {
+    return segment_->fifo((index & kSendersFifo) != 0 ? sender : receiver, index & ~kSendersFifo);
   }
+
+  size_t fifo_bytes() const { return segment_->fifo_bytes(); }
+  bool has_room() { return has_credit(cells_written_, cells_read_seen_, theirs().cells_read); }
 
   void wake_peer() const { segment_->state_of(peer_).p2p_bell.ring(); }
 
@@ -130,6 +163,8 @@ class RingChannel final : public Channel {
   uint64_t eager_matched_seen_ = 0;
   uint64_t cells_read_ = 0;
   uint64_t eager_matched_ = 0;
+  std::optional<uint8_t>
+      last_read_;  // the FIFO of the last stream, unless this rank has sent since
 };
 
 }  // namespace unisono::internal

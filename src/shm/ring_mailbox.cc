@@ -1,4 +1,4 @@
-// The short cut of a small transfer through a ring, and the wait for all other transfers.
+// The short cut of a transfer through a ring, and the wait for all other transfers.
 #include "shm/ring_mailbox.hpp"
 
 namespace unisono::internal {
@@ -17,21 +17,51 @@ Channel& RingMailbox::open_channel(int rank) {
   return member_.remote()->channel_to(rank);
 }
 
+bool RingMailbox::send_at_once(const Transfer& send, RingChannel& ring) {
+  member_.check_on(send.peer());
+  if (member_.presence_of(send.peer()) != Presence::joined) return false;
+  BulkTransfer bulk{bytes_of(send)};
+  if (ring.may_send_eagerly(bulk.data.size()))
+    return ring.push(envelope_of(Envelope::Kind::eager, send), bulk.data);
+  if (!ring.push_stream(envelope_of(Envelope::Kind::stream, send), bulk)) return false;
+  while (!bulk.is_done) ring.send_some(bulk);
+  return true;
+}
+
+bool RingMailbox::receive_at_once(const Transfer& receive, RingChannel& ring) {
+  Cell* cell = nullptr;
+  if (has_unexpected() || !member_.spin_briefly([&] { return (cell = ring.peek()) != nullptr; }))
+    return false;
+  const Envelope& sent = cell->envelope;
+  const Envelope wanted = envelope_of(sent.kind, receive);
+  if (sent.kind > Envelope::Kind::stream || sent.tag != wanted.tag || sent.count != wanted.count ||
+      sent.dtype != wanted.dtype)
+    return false;
+  BulkTransfer bulk{.data = bytes_of(receive), .fifo = sent.fifo, .mark = sent.id};
+  if (sent.kind == Envelope::Kind::eager) {
+    copy({Channel::data_of(*cell), bulk.data.size()}, bulk.data.data());
+    ring.note_eager_matched(bulk.data.size());
+  }
+  while (sent.kind == Envelope::Kind::stream && !bulk.is_done) {
+    if (!member_.spin_briefly([&] { return ring.receive_some(bulk); })) return false;
+  }
+  if (int* sender = receive.sender()) *sender = receive.peer();
+  ring.pop();
+  return true;
+}
+
 bool RingMailbox::complete_at_once(const Transfer& transfer) {
   const int peer = transfer.peer();
-  if (peer == any_source || member_.failed()) return false;
+  if (peer == any_source || transfer.buffer().bytes() > member_.segment().fifo_bytes() ||
+      member_.failed())
+    return false;
   const auto held = lock();
   // A send may overtake receives, as in a halo exchange.
   if ((transfer.is_send() ? has_sends() : has_batches()) || member_.tracer() != nullptr)
     return false;
   RingChannel& ring = rings_[peer];
-  if (transfer.is_send()) member_.check_on(peer);
   const bool is_done =
-      transfer.is_send()
-          ? member_.presence_of(peer) == Presence::joined && Matcher::send_at_once(transfer, ring)
-          : !has_unexpected() && ring.fits_a_cell(transfer.buffer().bytes()) &&
-                member_.spin_briefly([&] { return ring.peek() != nullptr; }) &&
-                Matcher::receive_at_once(transfer, ring);
+      transfer.is_send() ? send_at_once(transfer, ring) : receive_at_once(transfer, ring);
   if (is_done) member_.activity().transfers.add({&transfer, 1});
   return is_done;
 }

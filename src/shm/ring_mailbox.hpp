@@ -19,6 +19,9 @@ class RingMailbox final : public Mailbox {
  private:
   Channel& open_channel(int rank) override;
 
+  bool send_at_once(const Transfer& send, RingChannel& ring);
+  bool receive_at_once(const Transfer& receive, RingChannel& ring);
+
   Member& member_;
   std::vector<RingChannel> rings_;  // by local rank
 };

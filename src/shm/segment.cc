@@ -43,7 +43,10 @@ Segment::Offsets::Offsets(const SegmentSpec& spec) {
   small_stages = round_up(states + (ranks * sizeof(RankState)), kPage);
   areas = small_stages + (2 * ranks * kSmallStageBytes);
   fifos = 3 * spec.stage_bytes;
-  receipts = fifos + (kFifos * sizeof(Fifo));
+  // A rank's memory stays under 4 MiB.
+  const bool has_room = fifos + (ranks * kRingCells * cell_bytes) <= (1856 << 10);
+  fifo_bytes = has_room ? 256 << 10 : 64 << 10;
+  receipts = fifos + ((kFifos + kStreamFifos) * (sizeof(Fifo) + fifo_bytes));
   rings = round_up(receipts + (ranks * sizeof(Receipt)), kPage);
   area_bytes = round_up(rings + (ranks * kRingCells * cell_bytes), kPage);
   end = round_up(areas + (ranks * area_bytes), kLargestPage);

@@ -41,6 +41,7 @@ class Segment {
   int size() const { return spec_.size; }
   size_t stage_bytes() const { return spec_.stage_bytes; }
   size_t area_bytes() const { return offsets_.area_bytes; }  // from one rank's stage to the next's
+  size_t fifo_bytes() const { return offsets_.fifo_bytes; }
   size_t cell_bytes() const { return offsets_.cell_bytes; }
 
   Sharing sharing() const { return sharing_; }
@@ -62,7 +63,7 @@ class Segment {
   // The rank's pair buffers, which together are as large as one stage.
   std::byte* pair_buffers(int rank) const { return stage(rank, 2); }
   Fifo& fifo(int receiver, size_t index) const {
-    return at<Fifo>(area(receiver) + offsets_.fifos)[index];
+    return *at<Fifo>(area(receiver) + offsets_.fifos + (index * (sizeof(Fifo) + fifo_bytes())));
   }
   Receipt& receipt(int sender, int receiver) const {
     return at<Receipt>(area(receiver) + offsets_.receipts)[sender];
@@ -83,6 +84,7 @@ class Segment {
     explicit Offsets(const SegmentSpec& spec);
 
     size_t cell_bytes;
+    size_t fifo_bytes;
     size_t states;
     size_t small_stages;
     size_t areas;

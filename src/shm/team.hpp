@@ -209,8 +209,8 @@ class alignas(kLinePair) Team {
     }
   }
 
-  // Whether the latest call with lists was large and direct.
-  bool lists_were_direct = false;
+  // What would have suited all ranks in the latest call with lists.
+  Algorithm suited_lists = Algorithm::one_shot;
 
   // The size of the longest block of any rank. Valid after the call's first meeting.
   size_t longest_block() const { return longest_block_; }

@@ -231,7 +231,7 @@ TEST(UnevenCalls, AnIdleRankFollowsTheLastOne) {
     EXPECT_EQ(exchange(50'000), Algorithm::direct);
     check(comm, {.collective = Collective::all_to_all, .count = 1});
     EXPECT_EQ(exchange(1), Algorithm::direct);
-    EXPECT_EQ(exchange(1), Algorithm::one_shot);
+    EXPECT_EQ(exchange(1), Algorithm::inlined);
   });
 }
 

@@ -12,7 +12,9 @@ bool offers(const std::string& backend, const Scenario& scenario) {
   using enum DType;
   const DType dtype = scenario.dtype;
   const Op op = scenario.op;
-  if (!shape_of(scenario.collective).reduces) return true;
+  const internal::Shape& shape = shape_of(scenario.collective);
+  if (backend == "nvshmem" && scenario.uneven && shape.rooted() && shape.uneven()) return false;
+  if (!shape.reduces) return true;
   if (dtype >= c64 && op == Op::prod) return false;
   if (backend == "nvshmem") return op != Op::avg && dtype != f8e4m3fn && dtype != f8e5m2;
   if (dtype == boolean) return op != Op::bit_xor;

@@ -83,16 +83,17 @@ void fuzz_frames(std::string_view input) {
 void fuzz_transport(std::string_view input) {
   Pair pair;
   pair.take_turns(kTurnsOfAHandshake);
-  TcpStream stream;
+  Receives receives;
+  TcpStream stream(receives);
   stream.attach(std::move(*pair.listener));
   std::vector<std::byte> bulk(100);
-  stream.receive(bulk);
+  receives.post(bulk);
   feed(*pair.dialer, input, [&] {
     stream.assume_readable();
     while (stream.advance([&](ConstBytes message) { require(message.size() < input.size()); })) {
     }
   });
-  require(stream.progress().received <= bulk.size());
+  require(receives.received() <= bulk.size());
 }
 
 // Bit 0 of the first byte says whether the client knows the key. The client sends the rest of the

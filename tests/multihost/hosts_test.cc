@@ -144,6 +144,33 @@ TEST(Traffic, ConsecutiveRanksSendWhatOneRankAHostWould) {
   }
 }
 
+// The link is slow, so each connection has a backlog, and a lane's pieces overtake another's.
+TEST(Traffic, LargeCallsOnASlowLinkSpreadOverSeveralConnections) {
+  REQUIRE_HOSTS();
+  const Hosts hosts(2);
+  for (const int host : {0, 1})
+    hosts.shell(host, "tc qdisc add dev eth0 root tbf rate 800mbit burst 64k limit 8m");
+  hosts.run({0, 1}, [](Communicator& comm) {
+    const auto descriptors = [] {
+      return std::ranges::distance(std::filesystem::directory_iterator("/proc/self/fd"));
+    };
+    expect_usable(comm);
+    const auto before = descriptors();
+    std::vector<int> sent(5'000'003);
+    std::vector<int> received(sent.size());
+    std::iota(sent.begin(), sent.end(), 0);
+    for (int turn = 0; turn < 2; ++turn) {
+      comm.group(
+          {Transfer::send(sent, 1 - comm.rank()), Transfer::recv(received, 1 - comm.rank())});
+      EXPECT_TRUE(received == sent);
+      comm.all_reduce(received, Op::max);
+      EXPECT_TRUE(std::exchange(received, std::vector<int>(sent.size())) == sent);
+    }
+    EXPECT_GE(descriptors(), before + 8);
+    comm.barrier();
+  });
+}
+
 TEST(HostsMemory, OneSidedCallsReachOnlyTheirOwnHost) {
   REQUIRE_HOSTS();
   Hosts(2).run({0, 1, 0, 1}, [](Communicator& comm) {

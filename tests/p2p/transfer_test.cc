@@ -130,6 +130,26 @@ TEST_P(Transfers, FromSeveralThreadsAtOnce) {
   });
 }
 
+// The first few hold all the sender's FIFOs, so the later ones must go another way.
+TEST_P(Transfers, OfMiddleSizeMayBeReceivedInAnyOrder) {
+  run(2, [](Communicator& comm) {
+    for (const size_t count : {2'000, 65'536, 65'537}) {
+      std::vector<std::vector<int>> sent(12);
+      std::vector<Future> sends;
+      for (int tag = 0; tag < 12; ++tag) {
+        sent[tag].assign(count, tag + comm.rank());
+        sends.push_back(comm.send(sent[tag], 1 - comm.rank(), tag, async));
+      }
+      for (int tag = 11; tag >= 0; --tag) {
+        std::vector<int> received(count);
+        comm.recv(received, 1 - comm.rank(), tag);
+        EXPECT_EQ(std::ranges::count(received, tag + 1 - comm.rank()), count);
+      }
+      for (const Future& send : sends) send.wait();
+    }
+  });
+}
+
 TEST_P(Transfers, ThatDifferAreAMismatchForBoth) {
   run(2, [&](Communicator& comm) {
     std::vector<float> large(comm.rank() == 0 ? 500'000 : 499'999, 1);

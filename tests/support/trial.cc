@@ -199,9 +199,11 @@ Future Trial::start(Communicator& comm, Executor executor,
     case Collective::broadcast:
       return comm.broadcast(in, out, root_, executor);
     case Collective::gather:
-      return comm.gather(in, out, root_, executor);
+      return listed_ ? comm.gather(in, outs, root_, executor)
+                     : comm.gather(in, out, root_, executor);
     case Collective::scatter:
-      return comm.scatter(in, out, root_, executor);
+      return listed_ ? comm.scatter(ins, out, root_, executor)
+                     : comm.scatter(in, out, root_, executor);
     case Collective::permute:
       return comm.permute(in, out, source_of(rank_), targets_, executor);
     default:

@@ -28,8 +28,8 @@ std::vector<char*> as_pointers(const std::vector<std::string>& strings) {
 
 }  // namespace
 
-std::map<pid_t, std::string> list_children() {
-  std::map<pid_t, std::string> children;
+std::map<pid_t, std::string> list_descendants() {
+  std::multimap<pid_t, std::pair<pid_t, std::string>> by_parent;
   std::error_code ignored;
   for (const auto& entry : std::filesystem::directory_iterator("/proc", ignored)) {
     // "pid (name) state parent ...", where the name may hold anything.
@@ -40,9 +40,14 @@ std::map<pid_t, std::string> list_children() {
     std::istringstream(stat) >> pid;
     std::istringstream(stat.substr(stat.rfind(')') + 1)) >> state >> parent;
     const size_t name = stat.find('(') + 1;
-    if (pid > 0 && parent == getpid()) children[pid] = stat.substr(name, stat.rfind(')') - name);
+    if (pid > 0) by_parent.insert({parent, {pid, stat.substr(name, stat.rfind(')') - name)}});
   }
-  return children;
+  std::map<pid_t, std::string> found;
+  for (std::vector<pid_t> parents{getpid()}; !parents.empty();) {
+    auto child = by_parent.extract(parents.back());
+    child ? parents.push_back(found.insert(child.mapped()).first->first) : parents.pop_back();
+  }
+  return found;
 }
 
 Pipe::Pipe() {
@@ -90,7 +95,7 @@ void end_all_descendants() {
     pid_t reaped = 1;
     while (reaped > 0) reaped = waitpid(-1, nullptr, WNOHANG);
     if (reaped < 0) return;
-    for (const auto& [child, name] : list_children()) kill(child, SIGKILL);
+    for (const auto& [child, name] : list_descendants()) kill(child, SIGKILL);
   }
 }
 

@@ -37,8 +37,8 @@ pid_t spawn(const ChildPlan& plan);
 // From now on, our descendants' orphans become our children.
 void adopt_orphans();
 
-// Our children, with their names.
-std::map<pid_t, std::string> list_children();
+// With their names.
+std::map<pid_t, std::string> list_descendants();
 
 // Kills and reaps our children, and then theirs, until none is left.
 void end_all_descendants();

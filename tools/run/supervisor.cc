@@ -20,7 +20,7 @@
 #include "net/interface.hpp"
 #include "net/socket.hpp"
 #include "os/process.hpp"
-#include "run/children.hpp"
+#include "run/bystander.hpp"
 #include "run/environment.hpp"
 #include "run/relay.hpp"
 
@@ -46,7 +46,7 @@ bool ends_the_job(int signal) {
 
 // Raises the soft limit on descriptors to the hard one. Returns the old limit, for the ranks.
 rlimit raise_file_limit(const Job& job) {
-  constexpr rlim_t kSpare = 24;
+  constexpr rlim_t kSpare = 28;
   rlimit original{};
   getrlimit(RLIMIT_NOFILE, &original);
   // The store, and two pipes. For a restart, both ends of those stay open.
@@ -103,6 +103,8 @@ class Supervisor {
       if (!nap(signal_pipe, is_alert ? Millis(20) : std::chrono::minutes(1))) return false;
     }
     signal_all(SIGKILL);
+    bystander_.reset();
+    is_signalled_ = false;
     return await_leftovers(signal_pipe);
   }
 
@@ -126,24 +128,26 @@ class Supervisor {
     Forwarded message{};
     if (read(signal_pipe.get(), &message, sizeof(message)) <= 0) return false;
     is_signalled_ |= ends_the_job(message.signal);
+    const bool went_to_group =
+        (bystander_ && bystander_->has_got(message.signal)) || message.is_typed;
     for (const auto& [pid, rank] : running_) {
-      if (!message.went_to_group || getpgid(pid) != getpgrp()) kill(pid, message.signal);
+      if (!went_to_group || getpgid(pid) != getpgrp()) kill(pid, message.signal);
     }
     return true;
   }
 
   // A rank may have left work running, such as the copy of a checkpoint. Helpers that only follow
-  // their rank end at once, and are not worth a word.
+  // their rank end at once, and are not worth a word. A further signal ends the wait.
   bool await_leftovers(const Fd& signal_pipe) {
     const auto wait = [&](Millis time) {
-      for (const Deadline deadline(time); reap() && !deadline.expired();) {
+      for (const Deadline deadline(time); reap() && !deadline.expired() && !is_signalled_;) {
         if (!nap(signal_pipe, std::max(time - deadline.elapsed(), Millis(1)))) return false;
       }
       return true;
     };
     const auto names = [] {
       std::string text;
-      for (const auto& [pid, name] : list_children())
+      for (const auto& [pid, name] : list_descendants())
         text += fmt::format("{}{} (pid {})", text.empty() ? "" : ", ", quote(name, 80), pid);
       return text;
     };
@@ -152,10 +156,11 @@ class Supervisor {
     if (reap()) say(fmt::format("waiting for what the ranks left running: {}", names()));
     if (!wait(job_.grace - silent)) return false;
     if (!reap()) return true;
-    say(fmt::format("ending {}, still running after {}. To allow more, raise --grace", names(),
-                    format_duration(job_.grace)));
+    say(fmt::format(
+        "ending {}{}", names(),
+        std::exchange(is_signalled_, false) ? "" : ". To allow more time, raise --grace"));
     if (status_ == 0) status_ = 1;
-    for (const auto& [pid, name] : list_children()) kill(pid, SIGTERM);
+    for (const auto& [pid, name] : list_descendants()) kill(pid, SIGTERM);
     return wait(kTimeToTerminate);
   }
 
@@ -251,6 +256,9 @@ class Supervisor {
     pid_t pid = 0;
     while ((pid = waitpid(-1, &status, WNOHANG)) > 0) {
       const auto ended = running_.extract(pid);
+      if (!ended && !bystander_ && status != 0 && status_ == 0)
+        say(fmt::format("process {}, which a rank left running, ended with status {}", pid,
+                        shell_status(status)));
       if (!ended || termination_) continue;
       has_finished_ |= status == 0;
       if (status != 0 && !restart(ended.mapped(), status)) note_failure(ended.mapped(), status);
@@ -279,6 +287,7 @@ class Supervisor {
   const Job& job_;
   sigset_t rank_mask_;
   rlimit file_limit_;
+  std::optional<Bystander> bystander_{std::in_place};
   Fd exits_ = watch_exits();
   std::vector<Slot> slots_;  // by local rank
   std::vector<CpuSet> shares_;

@@ -10,7 +10,7 @@ namespace unisono::tools {
 // What comes through the signal pipe.
 struct Forwarded {
   int signal;
-  bool went_to_group;  // so the ranks have it already, unless they have left the group
+  bool is_typed;  // at the terminal, which sends it to the whole process group
 };
 
 // Serves the store, starts the ranks and waits for them. Each byte read from `signal_pipe` is a

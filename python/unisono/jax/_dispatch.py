@@ -10,6 +10,7 @@ before, and those would wait for each other until the time-out.
 
 import itertools
 import re
+import sys
 import weakref
 from ctypes import c_int64
 from typing import Any
@@ -36,8 +37,9 @@ class _Program:
         self.spans_processes = bool(
             partitions and int(partitions[1]) > len(executable.local_devices())
         )
-        # The fast path would hide a dispatch that raises.
-        self.may_fail_at_once = not key and "python_cpu_callback" in text
+        # A lone device runs callbacks within the dispatch, and the fast path would hide its error.
+        is_alone = self.spans_processes and len(executable.local_devices()) == 1
+        self.may_fail_at_once = is_alone and "python_cpu_callback" in text
 
     @classmethod
     def of(cls, executable: Any) -> "_Program | None":
@@ -56,6 +58,7 @@ class _Program:
         try:
             self._await_starts(outputs, ids, causes)
         except BaseException:
+            print("unisono: finishing the step before. Interrupt again to give up", file=sys.stderr)
             try:
                 self._await_starts(outputs, ids, causes)
             except BaseException:
@@ -65,6 +68,11 @@ class _Program:
         finally:
             if self.spans_processes:
                 _runtime.count(dispatches=1)
+
+    def note_failed_dispatch(self) -> None:
+        for device in self._devices:
+            _runtime.await_start(device.id, c_int64())  # so that the next run does not take it
+        _runtime.count(dispatches=1, failures=1)
 
     def _await_starts(self, outputs: Any, ids: dict[Any, c_int64], causes: dict[Any, str]) -> None:
         for device, run in ids.items():
@@ -132,7 +140,7 @@ def follow_dispatches() -> None:
             outputs = original(call, *arguments)
         except Exception:
             if program.spans_processes:
-                _runtime.count(dispatches=1, failures=1)
+                program.note_failed_dispatch()
             raise
         program.follow(outputs)
         return outputs

@@ -118,6 +118,8 @@ class NvshmemTransport final : public DeviceTransport {
   // The longest block on any rank. Only an uneven all-to-all must ask the other ranks, which makes
   // this host wait for theirs.
   size_t longest_block(const Call& call) const {
+    if (call.shape().rooted() && (call.in.list || call.out.list))
+      throw Error(Code::unsupported, "on NVSHMEM, a gather or a scatter takes no list");
     if (!call.in.list || !call.out.list) return call.block_bytes();
     return std::ranges::max(
         Steps(info_.control, call.timeout).gather([&] { return call.block_bytes(); }));

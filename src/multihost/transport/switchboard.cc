@@ -4,6 +4,9 @@
 namespace unisono::internal {
 namespace {
 
+// A claim's argument is its Traffic, plus this for each lane.
+constexpr uint32_t kLaneStep = 256;
+
 // The argument of the reply to a claim.
 enum Verdict : uint32_t {
   kAccepted,
@@ -99,7 +102,8 @@ bool Switchboard::advance(Route route, Dial& dial, OnOpen on_open, OnSocket on_s
       if (!connection) return;
       dial.dialer = dialer_to(route.peer);
       dial.claim.emplace(std::move(*connection), 0)
-          .send({Frame::Kind::message, encode(rank_), "", static_cast<uint32_t>(route.traffic)});
+          .send({Frame::Kind::message, encode(rank_), "",
+                 static_cast<uint32_t>(route.traffic) + (route.lane * kLaneStep)});
     });
   }
   if (!dial.claim) return false;
@@ -118,9 +122,10 @@ bool Switchboard::hear_claim(FrameStream& caller, OnOpen on_open) {
   const std::optional<Frame> claim = caller.receive();
   if (!claim) return caller.has_ended();
   if (claim->key.size() != sizeof(int) ||
-      claim->argument > static_cast<uint32_t>(Traffic::collectives))
+      claim->argument % kLaneStep > static_cast<uint32_t>(Traffic::collectives))
     return true;
-  const Route route{decode<int>(claim->key), static_cast<Traffic>(claim->argument)};
+  const Route route{decode<int>(claim->key), static_cast<Traffic>(claim->argument % kLaneStep),
+                    static_cast<uint8_t>(claim->argument / kLaneStep)};
   // If both ranks have made a claim, the lower one's counts.
   const bool is_crossed = open_.contains(route) || (has_claimed(route) && rank_ < route.peer);
   caller.send({.kind = Frame::Kind::reply, .argument = is_crossed ? kCrossed : kAccepted});

@@ -20,7 +20,9 @@ Mark TcpStream::enqueue(Send frame) {
   return queued_;
 }
 
-Mark TcpStream::send(ConstBytes data) { return enqueue({{data.size(), kBulk}, {data}}); }
+Mark TcpStream::send(ConstBytes data, Piece piece) {
+  return enqueue({{data.size(), kBulk, piece}, {data}});
+}
 
 Mark TcpStream::send_message(ConstBytes head, ConstBytes body) {
   const Mark mark = enqueue({{head.size() + body.size(), kMessage}, {head, body}});
@@ -36,19 +38,11 @@ Mark TcpStream::send_message(ConstBytes head, ConstBytes body) {
   throw Error(*cause);
 }
 
-Mark TcpStream::receive(Bytes data) {
-  receives_.push_back(data);
-  has_unparsed_ = parsed_ != filled_ || bulk_left_ != 0;
-  return posted_ += data.size();
-}
-
 // The connection stays open, or the peer would take this rank for dead.
 void TcpStream::withdraw() {
   const auto is_bulk = [](const Send& frame) { return frame.header.kind == kBulk; };
   cannot_send_ |= std::ranges::any_of(sends_, is_bulk);
-  cannot_receive_ |= !receives_.empty();
   if (cannot_send_) sends_.clear();
-  receives_.clear();
 }
 
 void TcpStream::say_goodbye() {
@@ -69,11 +63,6 @@ Backlog TcpStream::backlog() const {
       sizeof(Header) + (connection_->is_encrypted() ? Tls::kRecordOverhead : 0);
   const uint64_t notices = has_said_goodbye_ ? std::min(bytes, goodbye) : 0;
   return {bytes - notices, notices};
-}
-
-void TcpStream::end(Ending ending) {
-  if (!ending_) ending_ = ending;
-  cannot_receive_ = true;
 }
 
 bool TcpStream::advance(OnMessage on_message) {
@@ -120,14 +109,14 @@ bool TcpStream::read() {
   const size_t room = bulk_left_ != 0 ? sizeof(Header) : std::max(kReadAheadBytes, message_bytes_);
   if (buffer_.size() < room) buffer_.resize(room);
 
-  std::array<iovec, 2> parts{{{bulk_left_ != 0 ? receives_.front().data() : nullptr, bulk_left_},
+  std::array<iovec, 2> parts{{{bulk_left_ != 0 ? destination() : nullptr, bulk_left_},
                               {buffer_.data() + filled_, room - filled_}}};
   const size_t length = connection_->read(std::span(parts).subspan(bulk_left_ != 0 ? 0 : 1));
   if (length == 0) {
     if (connection_->end() == ByteStream::End::none) return is_readable_ = false;
-    end(connection_->end() == ByteStream::End::orderly && connection_->is_direct()
-            ? Ending::closed
-            : Ending::broken);
+    ending_ = connection_->end() == ByteStream::End::orderly && connection_->is_direct()
+                  ? Ending::closed
+                  : Ending::broken;
     return true;
   }
 
@@ -137,12 +126,13 @@ bool TcpStream::read() {
   return true;
 }
 
+std::byte* TcpStream::destination() const {
+  return receives_.place(arriving_.piece, arriving_.bytes) + (arriving_.bytes - bulk_left_);
+}
+
 void TcpStream::note_received(size_t bytes) {
-  Bytes& rest = receives_.front();
   bulk_left_ -= bytes;
-  received_ += bulk_left_ == 0 ? rest.size() : bytes;
-  rest = rest.subspan(bytes);
-  if (bulk_left_ == 0) receives_.pop_front();
+  receives_.note_filled(arriving_.piece, bytes, bulk_left_ == 0);
 }
 
 bool TcpStream::parse(OnMessage on_message) {
@@ -151,12 +141,10 @@ bool TcpStream::parse(OnMessage on_message) {
   while (true) {
     ConstBytes rest(buffer_.data() + parsed_, filled_ - parsed_);
     if (bulk_left_ != 0) {
-      if (receives_.empty()) break;
-      if (bulk_left_ > receives_.front().size())
-        throw Error(Code::system, "another host sent more data than was expected");
+      if (!receives_.has(arriving_.piece)) break;
       rest = window(rest, 0, bulk_left_);
       if (rest.empty()) break;
-      std::memcpy(receives_.front().data(), rest.data(), rest.size());
+      std::memcpy(destination(), rest.data(), rest.size());
       parsed_ += rest.size();
       note_received(rest.size());
       continue;
@@ -165,10 +153,11 @@ bool TcpStream::parse(OnMessage on_message) {
     const auto header = take<Header>(rest);
     if (header.kind != kMessage) {
       parsed_ += sizeof(Header);
+      arriving_ = header;
       bulk_left_ = header.bytes;
       if (header.kind == kBulk) continue;
       connection_->acknowledge_now();
-      end(Ending::left);
+      ending_ = Ending::left;
       break;
     }
     if (header.bytes > kMaxMessageBytes)

@@ -1,4 +1,4 @@
-// The messages and bulk data of one route, as frames on one Connection. Unless that is
+// The messages and bulk data of one lane of a route, as frames on one Connection. Unless that is
 // encrypted, the kernel copies bulk data straight from the sender's buffer, and straight to the
 // receiver's.
 #pragma once
@@ -6,7 +6,7 @@
 #include <deque>
 #include <vector>
 
-#include "multihost/transport/transport.hpp"
+#include "multihost/transport/receives.hpp"
 
 namespace unisono::internal {
 
@@ -14,18 +14,21 @@ class TcpStream {
  public:
   using OnMessage = FunctionRef<void(ConstBytes)>;
 
+  explicit TcpStream(Receives& receives) : receives_(receives) {}
+
   // Until this is called, sends only queue.
   void attach(Connection connection) { connection_ = std::move(connection); }
   const std::optional<Connection>& connection() const { return connection_; }
 
   // See Transport for these.
   Mark send_message(ConstBytes head, ConstBytes body);
-  Mark send(ConstBytes data);
-  Mark receive(Bytes data);
+  Mark send(ConstBytes data, Piece piece);
   void withdraw();
   void say_goodbye();
   Backlog backlog() const;
-  RouteProgress progress() const { return {sent_, sent_, received_}; }
+  Mark sent() const { return sent_; }
+  // Call this when a receive has been posted.
+  void look_again() { has_unparsed_ = parsed_ != filled_ || bulk_left_ != 0; }
 
   // Set once all that the peer sent has been read.
   std::optional<Ending> ending() const { return ending_; }
@@ -40,10 +43,11 @@ class TcpStream {
   // Whether advance() has something to try.
   bool can_advance() const { return can_write() || can_read() || has_unparsed_; }
   bool has_sends() const { return !sends_.empty() && !cannot_send_; }
-  bool has_receives() const { return !receives_.empty() && is_open(); }
-  bool is_open() const { return connection_ && !cannot_receive_; }
+  bool is_open() const { return connection_ && !ending_ && !receives_.is_withdrawn(); }
   // Whether more data may come, and would have somewhere to go.
-  bool is_reading() const { return is_open() && (bulk_left_ == 0 || !receives_.empty()); }
+  bool is_reading() const {
+    return is_open() && (bulk_left_ == 0 || receives_.has(arriving_.piece));
+  }
 
  private:
   enum Kind : uint8_t { kBulk, kMessage, kGoodbye };
@@ -51,6 +55,7 @@ class TcpStream {
   struct Header {
     uint64_t bytes : 62;
     uint64_t kind : 2;
+    Piece piece = {};
   };
 
   struct Send {
@@ -65,8 +70,8 @@ class TcpStream {
   bool write();
   bool read();
   bool parse(OnMessage on_message);
+  std::byte* destination() const;
   void note_received(size_t bytes);
-  void end(Ending ending);
 
   std::optional<Connection> connection_;
   std::optional<Ending> ending_;
@@ -74,17 +79,15 @@ class TcpStream {
   bool is_writable_ = true;
   bool is_readable_ = true;
   bool cannot_send_ = false;
-  bool cannot_receive_ = false;
 
   std::deque<Send> sends_;
   size_t front_written_ = 0;  // of the first frame in `sends_`, with its header
   Mark queued_ = 0;
   Mark sent_ = 0;
 
-  std::deque<Bytes> receives_;  // the first is cut down to its unfilled part
-  size_t bulk_left_ = 0;        // of the frame that is arriving
-  Mark posted_ = 0;
-  Mark received_ = 0;
+  Receives& receives_;
+  Header arriving_{};
+  size_t bulk_left_ = 0;  // of that frame
 
   // Bytes that were read before their destination was known, from `parsed_` up to `filled_`.
   std::vector<std::byte> buffer_;

@@ -1,4 +1,5 @@
-// The Transport over TCP: one Connection for each route, opened at first use.
+// The Transport over TCP: one Connection for each route, opened at first use, and more if its
+// Lanes want them.
 //
 // Data counts as delivered once the kernel has it, so no call waits for an acknowledgement. The
 // kernel goes on sending after the process has ended, unless the peer writes to the connection:
@@ -12,9 +13,10 @@
 #include <sys/epoll.h>
 
 #include <map>
+#include <ranges>
 
+#include "multihost/transport/lanes.hpp"
 #include "multihost/transport/switchboard.hpp"
-#include "multihost/transport/tcp_stream.hpp"
 
 namespace unisono::internal {
 namespace {
@@ -40,27 +42,42 @@ class TcpTransport final : public Transport {
   }
 
   Mark send_message(Route to, ConstBytes head, ConstBytes body) override {
-    return stream_for(to, Want::now).send_message(head, body);
+    return open(to, Want::now).lanes.send_message(head, body);
   }
-  Mark send(Route to, ConstBytes data) override { return stream_for(to, Want::now).send(data); }
+  Mark send(Route to, ConstBytes data) override {
+    Link& link = open(to, Want::now);
+    const Mark mark = link.lanes.send(data);
+    feed(link);
+    return mark;
+  }
   Mark receive(Route from, Bytes data) override {
-    return stream_for(from, Want::later).receive(data);
+    Link& link = open(from, Want::later);
+    const Mark mark = link.receives.post(data);
+    for (auto& [route, lane] : range_of(from)) activate(lane).stream.look_again();
+    return mark;
   }
 
   void withdraw(Traffic traffic) override {
     for (auto& [route, link] : links_) {
-      if (route.traffic == traffic) link.stream.withdraw();
+      if (route.traffic != traffic) continue;
+      link.stream.withdraw();
+      link.lanes.withdraw();
+      link.receives.withdraw();
     }
   }
 
-  RouteProgress progress_on(Route route) override { return link_of(route).stream.progress(); }
+  RouteProgress progress_on(Route route) override {
+    Link& link = link_of(route);
+    const Mark sent = link.lanes.sent();
+    return {sent, sent, link.receives.received()};
+  }
 
   void expect_message(Route from) override {
     if (const auto found = links_.find(from); found != links_.end())
       activate(found->second).expects_message = true;
   }
 
-  void expect_route(Route route) override { stream_for(route, Want::later); }
+  void expect_route(Route route) override { open(route, Want::later); }
 
   void let_peer_dial(Route route) override {
     expect_route(route);
@@ -68,15 +85,14 @@ class TcpTransport final : public Transport {
   }
 
   bool may_yet_receive(Route from) override {
-    const auto found = links_.find(from);
-    return (found != links_.end() && found->second.stream.is_reading()) ||
-           switchboard_.has_claimed(from);
+    return std::ranges::any_of(range_of(from), [&](const auto& lane) {
+      return lane.second.stream.is_reading() || switchboard_.has_claimed(lane.first);
+    });
   }
 
   Backlog backlog(std::optional<Route> only) override {
-    if (only) return links_.contains(*only) ? links_.at(*only).stream.backlog() : Backlog();
     Backlog total;
-    for (const auto& [route, link] : links_) {
+    for (const auto& [route, link] : only ? range_of(*only) : Range(links_)) {
       const Backlog own = link.stream.backlog();
       (route.traffic >= Traffic::transfers ? total.data : total.notices) += own.data;
       total.notices += own.notices;
@@ -102,6 +118,7 @@ class TcpTransport final : public Transport {
   void say_goodbye() override {
     is_leaving_ = true;
     switchboard_.close();
+    for (auto& [route, link] : links_) link.lanes.feed(/*all=*/true);
     for (auto& [route, link] : links_) activate(link).stream.say_goodbye();
   }
 
@@ -147,12 +164,22 @@ class TcpTransport final : public Transport {
   enum class Want : uint8_t { never, later, now };
 
   struct Link {
+    // The first lane's link also holds what all lanes of its route share.
+    Link(Route own, Link* first_lane)
+        : route(own), first(first_lane != nullptr ? *first_lane : *this), stream(first.receives) {
+      if (first_lane == nullptr) lanes.add(stream);
+    }
+
     Route route;
-    TcpStream stream = {};
+    Link& first;
+    Receives receives;
+    Lanes lanes;
+    TcpStream stream;
     Want want = Want::never;
     bool is_active = false;  // listed in `active_`
     bool expects_message = false;
     bool is_out = false;
+    bool has_widened = false;
     bool has_ended = false;
   };
 
@@ -161,7 +188,13 @@ class TcpTransport final : public Transport {
     if (found != links_.end()) return found->second;
     constexpr size_t kFewLinks = 128;
     if (links_.size() >= kFewLinks) allow_descriptors(2 * links_.size());
-    return links_.emplace(route, Link{route}).first->second;
+    Link* first = route.lane != 0 ? &link_of({route.peer, route.traffic}) : nullptr;
+    return links_.try_emplace(route, route, first).first->second;
+  }
+
+  using Range = std::ranges::subrange<std::map<Route, Link>::iterator>;
+  Range range_of(Route route) {
+    return {links_.lower_bound(route), links_.upper_bound({route.peer, route.traffic, UINT8_MAX})};
   }
 
   Link& activate(Link& link) {
@@ -171,28 +204,49 @@ class TcpTransport final : public Transport {
   }
 
   static bool is_in_use(const Link& link) {
-    return link.stream.can_advance() || link.stream.has_sends() || link.stream.has_receives();
+    return link.stream.can_advance() || link.stream.has_sends() || has_receives(link);
   }
 
-  TcpStream& stream_for(Route route, Want want) {
+  // Other lanes than the first are mostly idle, and wait for an event.
+  static bool has_receives(const Link& link) {
+    return !link.receives.empty() && link.stream.is_open();
+  }
+
+  Link& open(Route route, Want want) {
     constexpr Millis kLater{250};
     Link& link = activate(link_of(route));
-    if (link.want >= want) return link.stream;
+    if (link.want >= want) return link;
     link.want = want;
     switchboard_.open(route, want == Want::now ? Millis(0) : kLater);
     if (want == Want::now && !link.stream.connection()) advance_switchboard();
-    return link.stream;
+    return link;
+  }
+
+  // Only open lanes are used, since this rank may be unable to dial, as towards NAT.
+  void feed(Link& link) {
+    link.lanes.feed();
+    if (link.lanes.all().size() > 1) {
+      for (auto& [route, lane] : range_of(link.route)) {
+        if (lane.stream.has_sends()) activate(lane);
+      }
+    }
+    if (!link.lanes.wants_more() || std::exchange(link.has_widened, true)) return;
+    for (Route route = link.route; ++route.lane < Lanes::kMost;) {
+      link_of(route);
+      switchboard_.open(route, Millis(0));
+    }
+    advance_switchboard();
   }
 
   bool advance(Link& link, bool tries_directly, Observer* observer) {
-    const bool awaits_data =
-        std::exchange(link.expects_message, false) || link.stream.has_receives();
+    const bool awaits_data = std::exchange(link.expects_message, false) || has_receives(link);
     if (tries_directly && awaits_data) link.stream.assume_readable();
     if (tries_directly) link.stream.assume_writable();
     const bool moved = link.stream.advance([&](ConstBytes message) {
       if (observer != nullptr) return observer->on_message(link.route, message);
       kept_.emplace_back(link.route, std::vector(message.begin(), message.end()));
     });
+    if (link.first.lanes.has_waiting()) feed(link.first);
     if (const std::optional<Ending> ending = link.stream.ending();
         ending && !std::exchange(link.has_ended, true))
       unreported_.emplace_back(link.route, *ending);
@@ -237,6 +291,7 @@ class TcpTransport final : public Transport {
       watch(connection.socket(), &link, EPOLL_CTL_MOD);
       link.want = Want::now;
       link.stream.attach(std::move(connection));
+      if (route.lane != 0) link.first.lanes.add(link.stream);
       if (is_leaving_) link.stream.say_goodbye();
     };
     switchboard_.advance(on_open, [&](const Fd& socket) { watch(socket, nullptr); });

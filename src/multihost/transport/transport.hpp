@@ -22,6 +22,7 @@ struct Route {
 
   int peer;
   Traffic traffic;
+  uint8_t lane = 0;  // for the TCP transport's own use
 };
 
 // A position in one direction of a route. It grows as bytes move.

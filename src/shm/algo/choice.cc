@@ -15,12 +15,19 @@ bool is_reduced_whole(const Call& call) {
 }
 
 // The ranks of a call with lists may have blocks of any size, and some may be idle. Their choice
-// must not depend on that, or they would differ in every call.
-bool has_lists(const Call& call) { return call.in.list || call.out.list; }
+// must not depend on that, or they would differ in every call. With a root, only that rank has one.
+bool has_lists(const Call& call) {
+  return (call.in.list || call.out.list) && !call.shape().rooted();
+}
 
 bool can_be_direct(const Team& team, const Call& call) {
   return !call.overwrites_sent && call.custom == nullptr &&
          (team.member().in_one_process() || team.heap().covers(call));
+}
+
+bool fits_a_flag(const Team& team, const Call& call, size_t block_bytes) {
+  const size_t blocks = call.shape().in.per_rank ? team.size() : 1;
+  return block_bytes * blocks <= sizeof(Flag::payload) && call.custom == nullptr;
 }
 
 struct Row {
@@ -49,7 +56,7 @@ constexpr auto kPaysForTwoShots = [](const Team& team, const Call& call) {
 // and fro, which is faster until the buffers outgrow the caches.
 constexpr auto kSuitsDirect = [](const Team& team, const Call& call) {
   if (!pays_for_a_meeting(team, call.block_bytes()))
-    return has_lists(call) && team.lists_were_direct;
+    return has_lists(call) && team.suited_lists == Algorithm::direct;
   if (!is_reduced_whole(call) || team.size() == 1) return true;
   if (team.levels() != nullptr) return false;
   return call.collective == Collective::reduce || call.in.whole.data() == call.out.whole.data() ||
@@ -59,11 +66,11 @@ constexpr auto kSuitsDirect = [](const Team& team, const Call& call) {
 constexpr std::array kTable = {
     Row{Algorithm::inlined,
         [](const Team& team, const Call& call) {
-          const size_t blocks = call.shape().in.per_rank ? team.size() : 1;
-          return call.block_bytes() * blocks <= sizeof(Flag::payload) && call.custom == nullptr;
+          return fits_a_flag(team, call, call.block_bytes());
         },
         [](const Team& team, const Call& call) {
-          return !has_lists(call) && (team.levels() == nullptr || !is_reduced_whole(call));
+          return (!has_lists(call) || team.suited_lists == Algorithm::inlined) &&
+                 (team.levels() == nullptr || !is_reduced_whole(call));
         }},
     Row{Algorithm::direct, can_be_direct, kSuitsDirect},
     Row{Algorithm::two_shot, [](const Team&, const Call& call) { return is_reduced_whole(call); },
@@ -96,8 +103,11 @@ Algorithm choose_algorithm(const Team& team, const Call& call) {
 
 void remember_choice(Team& team, const Call& call, Algorithm algorithm) {
   if (!has_lists(call)) return;
-  team.lists_were_direct =
-      algorithm == Algorithm::direct && pays_for_a_meeting(team, team.longest_block());
+  const size_t longest = team.longest_block();
+  const bool is_direct = algorithm == Algorithm::direct && pays_for_a_meeting(team, longest);
+  team.suited_lists = is_direct                          ? Algorithm::direct
+                      : fits_a_flag(team, call, longest) ? Algorithm::inlined
+                                                         : Algorithm::one_shot;
 }
 
 Algorithm fall_back(const Team& team, const Call& call, int failures) {

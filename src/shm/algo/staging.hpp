@@ -99,7 +99,7 @@ class InPairBuffers {
         pair_buffers_(team.pair_buffers()),
         call_(call),
         last_sender_(std::exchange(pair_buffers_.last_sender, std::nullopt)),
-        step_(shape.rooted() ? piece_of(call.block_bytes()) : pair_buffers_.bytes()) {}
+        step_(std::min(shape.rooted() ? kPieceBytes : SIZE_MAX, pair_buffers_.bytes())) {}
 
   size_t step() const { return step_; }
 
@@ -133,13 +133,8 @@ class InPairBuffers {
   }
 
  private:
-  // The piece size is a compromise: writing the first piece overlaps with no reading, which favours
-  // small pieces, but each piece costs a meeting.
-  size_t piece_of(size_t bytes) const {
-    constexpr size_t kPieces = 8;
-    constexpr size_t kLeastPiece = 8 << 10;
-    return std::min(std::max(std::bit_floor(bytes / kPieces), kLeastPiece), pair_buffers_.bytes());
-  }
+  // Writing the first piece overlaps with no reading, but each piece costs a meeting.
+  static constexpr size_t kPieceBytes = 64 << 10;
 
   Team& team_;
   PairBuffers& pair_buffers_;

@@ -20,7 +20,7 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 from jax import NamedSharding, P, lax
-from jax._src import distributed
+from jax._src import dispatch, distributed
 from jax._src.lib import xla_client
 from jax.sharding import Mesh
 
@@ -187,6 +187,18 @@ def a_process_may_make_up_for_a_failed_program():
     assert local(step(x)) == [6, 6]
 
 
+def a_step_that_is_skipped_after_a_late_failure_never_pairs():
+    def train(x):
+        return checked(lax.psum(x, "a") - 9 * lax.axis_index("a"))
+
+    def metric(x):
+        return lax.psum(x, "a")
+
+    with contextlib.suppress(jax.errors.JaxRuntimeError, ValueError):
+        local(mapped(train)(spread(1)))
+    fails(mapped([metric, train][index]), spread(9), "different programs")
+
+
 def a_step_that_is_skipped_after_a_failure_never_pairs():
     step, load = mapped(lambda x: lax.psum(x, "a")), mapped(checked)
     assert local(step(spread(1))) == [2, 2]
@@ -338,12 +350,17 @@ if processes > 1:
     other_positions_do_not_pair_up()
     constants_and_paths_may_differ()
     a_process_may_make_up_for_a_failed_program()
-    a_skipped_step_never_pairs_with_the_next()
-    barrier("lost")
-    distributed.global_state.client.key_value_delete("unisono/out of step")
-    barrier("forgotten")
-    a_step_that_is_skipped_after_a_failure_never_pairs()
+    for last in (
+        a_step_that_is_skipped_after_a_failure_never_pairs,
+        a_step_that_is_skipped_after_a_late_failure_never_pairs,
+        a_skipped_step_never_pairs_with_the_next,
+    ):
+        last()
+        barrier(f"lost in {last.__name__}")
+        distributed.global_state.client.key_value_delete("unisono/out of step")
+        barrier(f"forgotten {last.__name__}")
 else:
     a_time_out_does_not_last()
 assert unisono.jax.skipped() == []
+dispatch.runtime_tokens.clear()  # or JAX would raise the last error again as it shuts down
 print("all right")

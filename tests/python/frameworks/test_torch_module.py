@@ -38,6 +38,26 @@ def integer_averages(rank, size):
         dist.all_reduce(torch.tensor([True]), average)
 
 
+def sums_for_vllm(rank, size):
+    """A result's memory is used again only once it has been dropped."""
+    import unisono.torch
+
+    sum_of = unisono._torch.native().summer(unisono.torch._backend_of(None))
+    for count in (4, 1 << 19):
+        own = torch.ones(count, 2).t()
+        results = [sum_of(own * step) for step in range(4)]
+        results[3] = results[3][0]
+        del results[2]
+        results += [sum_of(own), sum_of(own)]
+        assert [each.unique().tolist() for each in results] == [[0], [2], [6], [2], [2]]
+    with pytest.raises(dist.DistBackendError, match="mismatch"):
+        sum_of(torch.ones(1 + rank))
+
+
+def test_sums_for_vllm():
+    on_ranks(2, sums_for_vllm)
+
+
 def test_avg_on_integers_rounds_towards_zero():
     on_ranks(3, integer_averages)
 

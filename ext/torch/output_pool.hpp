@@ -1,0 +1,36 @@
+// New tensors for results. The C library often returns large blocks to the kernel, and faulting
+// them in again takes longer than the collective. So the latest two are kept, and used again once
+// no tensor refers to them.
+#pragma once
+
+#include <ATen/ATen.h>
+#include <ATen/EmptyTensor.h>
+
+#include <array>
+#include <mutex>
+
+namespace unisono::pytorch {
+
+// Thread-safe.
+class OutputPool {
+ public:
+  at::Tensor like(const at::Tensor& tensor) {
+    constexpr size_t kLeastKept = 1 << 20;
+    if (tensor.nbytes() < kLeastKept)
+      return at::detail::empty_cpu(tensor.sizes(), tensor.scalar_type());
+    const std::scoped_lock lock(mutex_);
+    for (const c10::Storage& storage : kept_) {
+      if (storage && storage.use_count() == 1 && storage.nbytes() == tensor.nbytes())
+        return at::empty({0}, tensor.scalar_type()).set_(storage, 0, tensor.sizes());
+    }
+    at::Tensor fresh = at::empty(tensor.sizes(), tensor.scalar_type());
+    kept_ = {kept_[1], fresh.storage()};
+    return fresh;
+  }
+
+ private:
+  std::mutex mutex_;
+  std::array<c10::Storage, 2> kept_;
+};
+
+}  // namespace unisono::pytorch
