@@ -140,9 +140,8 @@ def against_vllm() -> tuple[str, int, Call, Rows]:
     import torch
     import torch.distributed as dist
     import vllm.platforms
-    from vllm.distributed.device_communicators.cpu_communicator import CpuCommunicator
-
     from _unisono_vllm.communicator import UnisonoCommunicator
+    from vllm.distributed.device_communicators.cpu_communicator import CpuCommunicator
 
     vllm.platforms.current_platform.import_kernels()
     os.environ["VLLM_DIST_IDENT"] = os.environ["MASTER_PORT"]

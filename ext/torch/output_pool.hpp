@@ -19,18 +19,20 @@ class OutputPool {
     if (tensor.nbytes() < kLeastKept)
       return at::detail::empty_cpu(tensor.sizes(), tensor.scalar_type());
     const std::scoped_lock lock(mutex_);
-    for (const c10::Storage& storage : kept_) {
-      if (storage && storage.use_count() == 1 && storage.nbytes() == tensor.nbytes())
+    for (const auto& [storage, data] : kept_) {
+      // A storage whose data has moved may be shared with another process.
+      if (storage && storage.use_count() == 1 && storage.data() == data &&
+          storage.nbytes() == tensor.nbytes())
         return at::empty({0}, tensor.scalar_type()).set_(storage, 0, tensor.sizes());
     }
     at::Tensor fresh = at::empty(tensor.sizes(), tensor.scalar_type());
-    kept_ = {kept_[1], fresh.storage()};
+    kept_ = {kept_[1], {fresh.storage(), fresh.data_ptr()}};
     return fresh;
   }
 
  private:
   std::mutex mutex_;
-  std::array<c10::Storage, 2> kept_;
+  std::array<std::pair<c10::Storage, const void*>, 2> kept_;
 };
 
 }  // namespace unisono::pytorch

@@ -33,6 +33,7 @@ Options options_of(const nb::dict& given, Options base);
 std::chrono::milliseconds duration_of(const char* name, nb::handle seconds,
                                       bool may_be_zero = false);
 int int_of(const char* name, nb::handle value);
+inline bool is_true(nb::handle value) { return static_cast<bool>(nb::bool_(value)); }
 
 // Calls Python code, which a daemon thread may never return from: see unless_shutting_down().
 nb::object call_python(nb::handle function, const nb::tuple& arguments);

@@ -101,28 +101,30 @@ void bind_calls(nb::class_<Group>& group) {
           "collective",
           [](Group& self, std::string_view name, Object in, Object out, Object op, Object root,
              Object targets, Object async_op, Object stream, Object timeout, Object label) {
-            return self.collective(
-                name, in, out, op, root, targets,
-                {static_cast<bool>(nb::bool_(async_op)), stream, timeout, label});
+            return self.collective(name, in, out, op, root, targets,
+                                   {is_true(async_op), stream, timeout, label});
           },
           nb::arg(), any, any, any, any, any, any, any, any, any)
       .def(
           "transfer",
-          [](Group& self, bool is_send, Object array, Object peer, Object tag, bool async_op,
+          [](Group& self, bool is_send, Object array, Object peer, Object tag, Object async_op,
              Object stream, Object timeout) {
             const GivenTransfer side{is_send, array, peer, tag};
-            return self.transfers({&side, 1}, {async_op, stream, timeout});
+            return self.transfers({&side, 1}, {is_true(async_op), stream, timeout});
           },
           nb::arg(), any, any, any, nb::arg(), any, any)
       .def(
           "transfers",
-          [](Group& self, const nb::list& transfers, bool async_op, Object stream, Object timeout) {
+          [](Group& self, const nb::list& transfers, Object async_op, Object stream,
+             Object timeout) {
             std::vector<GivenTransfer> sides;
             for (const Object entry : transfers) {
-              const auto fields = nb::cast<nb::tuple>(entry);
-              sides.push_back({nb::cast<bool>(fields[0]), fields[1], fields[2], fields[3]});
+              if (!nb::isinstance<nb::tuple>(entry) || nb::len(entry) != 4)
+                reject("group: each entry must come from Transfer.send or Transfer.recv");
+              const auto fields = nb::borrow<nb::tuple>(entry);
+              sides.push_back({is_true(fields[0]), fields[1], fields[2], fields[3]});
             }
-            return self.transfers(sides, {async_op, stream, timeout});
+            return self.transfers(sides, {is_true(async_op), stream, timeout});
           },
           nb::arg(), nb::arg(), any, any);
 }

@@ -79,13 +79,13 @@ Options options_of(const nb::dict& given, Options base) {
     } else if (name == "device") {
       base.device = int_of("device", value);
     } else if (name == "reproducible") {
-      base.reproducible = static_cast<bool>(nb::bool_(value));
+      base.reproducible = is_true(value);
     } else if (name == "multimem") {
-      base.multimem = static_cast<bool>(nb::bool_(value));
+      base.multimem = is_true(value);
     } else if (name == "blocking_communicators") {
-      base.blocking_communicators = static_cast<bool>(nb::bool_(value));
+      base.blocking_communicators = is_true(value);
     } else if (name == "share_on_split") {
-      base.share_on_split = static_cast<bool>(nb::bool_(value));
+      base.share_on_split = is_true(value);
     } else if (name == "name") {
       if (!nb::try_cast(value, base.name)) reject("the name must be a str");
     } else if (name == "job_ranks") {

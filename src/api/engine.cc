@@ -121,12 +121,24 @@ void Engine::finish(std::span<const Transfer> transfers, const Executor& executo
   if (blocking.error()) throw Error(*blocking.error());
 }
 
+// All async sends that end at once share one request, which ties their callbacks to this queue.
+const Future& Engine::sent() {
+  std::call_once(makes_sent_, [&] {
+    Request& request = queue_.make(Request::Kind::transfers, "send");
+    sent_ = Access::future(&request);
+    request.receive.reset();
+    queue_.watch_transfers(request);
+    request.complete(std::nullopt);
+  });
+  return sent_;
+}
+
 Future Engine::start(std::span<const Transfer> transfers, const Executor& executor,
                      bool reports_source) {
   Transfers& mailbox = backend_->transfers();
   const bool is_one_send = transfers.size() == 1 && transfers[0].is_send();
   std::optional<Error> error = caught([&] { check_transfers(transfers, executor); });
-  if (!error && is_one_send && mailbox.complete_at_once(transfers[0])) return {};
+  if (!error && is_one_send && mailbox.complete_at_once(transfers[0])) return sent();
 
   if (!is_one_send) queue_.post_deferred();
   Request& request = queue_.make(Request::Kind::transfers, name_batch(transfers));

@@ -4,6 +4,7 @@
 
 #include <atomic>
 #include <memory>
+#include <mutex>
 
 #include <unisono/communicator.hpp>
 
@@ -84,6 +85,7 @@ class Engine {
   Future enqueue(std::string_view name, const Executor& executor, int source,
                  FunctionRef<void(Streams*, Streams::Done)> body);
 
+  const Future& sent();
   Future start(std::span<const Transfer> transfers, const Executor& executor, bool reports_source);
   void finish(std::span<const Transfer> transfers, const Executor& executor);
   Millis timeout_of_transfers(const Executor& executor) const;
@@ -96,6 +98,8 @@ class Engine {
   Options options_;
   Runner runner_;
   Queue& queue_;
+  std::once_flag makes_sent_;
+  Future sent_;
 };
 
 }  // namespace unisono::internal

@@ -1,3 +1,4 @@
+import queue
 import threading
 
 import ml_dtypes
@@ -152,6 +153,18 @@ def test_a_callback_sees_the_result_and_may_hold_the_last_reference():
     del comm
     assert done.acquire(timeout=60) and done.acquire(timeout=60)
     assert seen == [(None, [2, 2], 2)] * 2
+
+
+def test_callbacks_of_sends_that_end_at_once_take_their_turn():
+    first, second = unisono.in_process(2)
+    threads = queue.SimpleQueue()
+    futures = [first.send(b"x", 1, async_op=np.True_), first.recv(bytearray(1), 1, async_op=1)]
+    for future in futures:
+        future.on_done(lambda error: threads.put(threading.get_native_id()))
+    second.group([unisono.Transfer.send(b"y", 0), unisono.Transfer.recv(bytearray(1), 0)])
+    assert threads.get(timeout=60) == threads.get(timeout=60)
+    with pytest.raises(unisono.InvalidArgumentError, match=r"Transfer\.send"):
+        first.group([[True, b"x", 1, 0]])
 
 
 def test_symmetric_arrays_are_views_of_shared_memory():

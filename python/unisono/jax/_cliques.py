@@ -1,10 +1,10 @@
 """Forms the communicator of each clique of devices, and replaces it after a failure.
 
 A device that fails skips the rest of its program, so its peers must not pair that run's calls with
-its next ones. Each process therefore numbers the dispatches of the programs that use a clique. A device
-that fails in run n writes the cause to the store under n, and aborts the communicator. Peers that
-are in run n fail with that cause. Peers that had finished it meet the abort in a later run, and
-form a new communicator. They do so under that run's number, so only equal runs can meet.
+its next ones. Each process therefore numbers the dispatches of the programs that use a clique. A
+device that fails in run n writes the cause to the store under n, and aborts the communicator. Peers
+that are in run n fail with that cause. Peers that had finished it meet the abort in a later run,
+and form a new communicator. They do so under that run's number, so only equal runs can meet.
 
 That needs all processes to have counted the same runs. After a time-out they may not have: the late
 process may never start the run. So from then on, no clique that spans processes is formed.

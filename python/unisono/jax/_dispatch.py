@@ -113,7 +113,7 @@ def _note_end(device: Any, outputs: Any, causes: dict[Any, str]) -> None:
 
 
 class _Followed:
-    """JAX's fast path calls no Python, except to build the outputs. So they come wrapped in this."""
+    """JAX's fast path calls no Python, except to build the outputs. So they come in this."""
 
     def __init__(self, program: _Program) -> None:
         self.program = program

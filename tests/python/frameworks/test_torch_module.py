@@ -50,6 +50,8 @@ def sums_for_vllm(rank, size):
         del results[2]
         results += [sum_of(own), sum_of(own)]
         assert [each.unique().tolist() for each in results] == [[0], [2], [6], [2], [2]]
+    assert sum_of(own).share_memory_().is_shared()
+    assert not any(each.is_shared() for each in (sum_of(own), sum_of(own)))
     with pytest.raises(dist.DistBackendError, match="mismatch"):
         sum_of(torch.ones(1 + rank))
 
