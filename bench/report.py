@@ -162,7 +162,7 @@ def summary(results: list[Result]) -> str:
 
 def example_ratio(run: Run, name: str) -> str:
     """Our speed over Gloo's, from what a program of examples/python/ printed."""
-    if name in run.missing:
+    if set(name.split()) & run.missing.keys():
         return "Not measured"
     output = "\n".join(run.texts(name))
     # decode.py fails by itself if its backends disagree.
@@ -215,6 +215,7 @@ def write_page(run: Run, path: Path) -> None:
         capped=run.texts("capped")[0] if has_hosts else "Not measured.",
         ddp=example_ratio(run, "ddp"),
         decode=example_ratio(run, "decode"),
+        hosts_decode=example_ratio(run, "hosts decode"),
         vllm=vllm_ratio(run, "gloo"),
         vllm_own=vllm_ratio(run, "vllm"),
         hosts=table("hosts"),

@@ -129,7 +129,8 @@ bool Array::import_buffer(nb::handle object) {
   }
   if (use_ == Use::write && view.readonly != 0) refuse("is read-only");
   buffer_ = {view.buf, static_cast<size_t>(view.len / view.itemsize), *dtype};
-  if (view.shape != nullptr) dimensions_ = {view.shape, static_cast<size_t>(view.ndim)};
+  if (view.shape == nullptr) return true;  // a scalar
+  dimensions_ = {view.shape, static_cast<size_t>(view.ndim)};
   if (view.len == 0 || PyBuffer_IsContiguous(&view, 'C') != 0) return true;
   for (int axis = 0; axis < view.ndim; ++axis)
     axes_.push_back({static_cast<size_t>(view.shape[axis]), view.strides[axis]});

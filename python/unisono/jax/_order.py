@@ -55,7 +55,7 @@ def number_operations(module: Any, compile_options: Any) -> None:
 
 def restore_order(module: Any, is_collective: Callable[[Any], bool]) -> None:
     """Sorts each HLO computation by those numbers, as far as its dependencies allow."""
-    holders = set()
+    holders: set[int] = set()
     for computation in module.computations:  # callees come before their callers
         keys: dict[int, tuple[float, ...]] = {}
         for each in computation.instructions:
