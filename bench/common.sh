@@ -4,18 +4,18 @@ source scripts/lib/packages.sh
 source scripts/lib/mpi.sh
 source scripts/lib/python.sh
 
-build=${UNISONO_BUILD:-build/release}
+build=${UNISONO_BUILD:-build/dev}
 quick=() # or (--quick), which is passed on to the races
 
 # UCX would print its warnings among the results.
 export UCX_LOG_FILE=stderr
 
-# require_build TARGET: the release preset, unless UNISONO_BUILD names a finished build.
+# require_build TARGET...: from the dev preset, which has the benchmarks, unless UNISONO_BUILD names a finished build.
 require_build() {
   [[ -z ${UNISONO_BUILD:-} ]] || return 0
-  require_packages "${build_packages[@]}"
-  cmake --preset release >/dev/null
-  cmake --build --preset release --target "$1" --parallel "$(nproc)" >&2
+  require_packages "${build_packages[@]}" "${test_packages[@]}"
+  cmake --preset dev >/dev/null
+  cmake --build --preset dev --target "$@" --parallel "$(nproc)" >&2
 }
 
 # Fills `launchers` with each MPI's mpiexec, and builds bench/race.cc for each.
