@@ -23,7 +23,7 @@ ROW_NAMES = {
     "symmetric-in-place": "All-reduce on symmetric memory, in place",
     "threads-in-place": "All-reduce among threads, in place",
     "async": "Async all-reduce, against `MPI_Iallreduce`",
-    "overlap": "The same, with a sleep before the wait",
+    "overlap": "Async all-reduce, with a sleep before the wait",
     "halo": "Async receive and send, then a wait for both",
     "async-or-blocking": "An async all-reduce and its wait, against a blocking one",
     "halo-or-group": "Async receive and send, against one `group`",
@@ -140,11 +140,13 @@ def page_ratio(ratio: float) -> str:
 
 def ratio_table(title: str, results: list[Result], for_page: bool) -> str:
     show = page_ratio if for_page else plain_ratio
+    # A table of a framework's calls keeps that framework's names.
+    names = ROW_NAMES if all(result.row in ROW_NAMES for result in results) else {}
     rows = []
     for row, best in against_fastest(results).items():
         ratios = [result.ratio for result in best]
         cells = map(show, [*ratios, statistics.geometric_mean(ratios)])
-        rows.append([ROW_NAMES.get(row, f"`{row}`") if for_page else row, *cells])
+        rows.append([names.get(row, f"`{row}`") if for_page else row, *cells])
     sizes = sorted({result.size for result in results})
     return markdown_table([title, *map(name_size, sizes), "Geometric mean"], rows)
 
