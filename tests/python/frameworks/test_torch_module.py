@@ -125,6 +125,7 @@ def from_a_store(rank, size):
     assert x.item() == 2
 
     if rank == 0:
+        signal.signal(signal.SIGINT, signal.default_int_handler)  # a background job ignores it
         threading.Timer(0.2, os.kill, (os.getpid(), signal.SIGINT)).start()
     with pytest.raises(unisono.AbortedError if rank else KeyboardInterrupt):
         comm.recv(x, rank)
