@@ -92,7 +92,7 @@ Address Address::parse(std::string_view text) {
   const size_t colon = text.rfind(':');
   std::string_view host = text.substr(0, colon);
   const bool bracketed = host.starts_with('[') && host.ends_with(']');
-  if (bracketed) host = host.substr(1, host.size() - 2);
+  if (bracketed) host = trim(host.substr(1, host.size() - 2));
   const std::string_view banned =
       bracketed ? std::string_view("\0/[] ", 5) : std::string_view("\0/[] :", 6);
   if (colon == std::string_view::npos || host.empty() || host.size() > kLongestHost ||

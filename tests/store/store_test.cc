@@ -168,6 +168,7 @@ TEST(Addresses, ReadAsPeopleWriteThem) {
   for (const char* good : {"127.0.0.1:80", "node-1.example:65535", "[::1]:29500"}) {
     EXPECT_EQ(internal::Address::parse(good).to_string(), good);
   }
+  EXPECT_EQ(internal::Address::parse("[\t::1 ]:3").to_string(), "[::1]:3");
   for (const char* bad :
        {"", "host", ":80", "host:", "host:65536", "host:-1", "::1:80", "[::1]", "a b:1"}) {
     EXPECT_FAILS(internal::Address::parse(bad), invalid_argument, {}) << bad;
