@@ -115,15 +115,16 @@ class RingChannel final : public Channel {
     const Bytes slot(fifo.buffer() + (receive.position & (fifo_bytes() - 1)), piece.size());
     const bool is_past_cache = receive.data.size() >= caches().last_level_bytes / 4;
     copy(slot, piece.data(), is_past_cache ? Caching::streamed : Caching::cached);
-    // While data flows one way, the sender is the next to write these lines.
-    if (last_read_) hand_back_lines(slot);
     receive.position += piece.size();
     receive.is_done = receive.position == receive.data.size();
-    if (receive.is_done && receive.fifo >= kFifos) last_read_ = receive.fifo;
     const bool wraps = receive.data.size() > fifo_bytes();
+    if (!wraps && !receive.is_done) return true;
+
+    // While data flows one way, the sender is the next to write these lines. This spoils the data.
+    if (last_read_) hand_back_lines(wraps ? slot : Bytes(fifo.buffer(), receive.data.size()));
+    if (receive.is_done && receive.fifo >= kFifos) last_read_ = receive.fifo;
     // Release: pairs with the loads in send_some() and push_stream().
-    if (wraps || receive.is_done)
-      fifo.read.store(receive.mark + receive.position, std::memory_order_release);
+    fifo.read.store(receive.mark + receive.position, std::memory_order_release);
     if (wraps) wake_peer();
     return true;
   }
