@@ -39,8 +39,9 @@ class Backend {
   virtual void run(const Call& call) = 0;
   // Sets how a plan is run, which by default is by run().
   virtual void prepare(Plan& plan) {
-    plan.run = [](Backend& backend, Plan& own, const void* in, void* out) {
-      backend.run(own.with_buffers(in, out));
+    plan.runner = this;
+    plan.run = [](Plan& own, const void* in, void* out) {
+      static_cast<Backend*>(own.runner)->run(own.with_buffers(in, out));
     };
   }
   // These two complete `options` with the new group's name and job ranks.

@@ -5,7 +5,6 @@
 
 namespace unisono::internal {
 
-class Backend;
 struct Pass;
 
 // All that the checks of a call without lists depend on, except the buffers' addresses.
@@ -39,7 +38,8 @@ struct CallShape {
   size_t kind = SIZE_MAX;  // the collective, and whether it is in place
 };
 
-struct Plan {
+// Its size is a power of two, so that a table finds it by a shift.
+struct alignas(512) Plan {
   // Takes a call that has passed the Checker.
   void adopt(const CallShape& its_shape, const Call& checked, const void* in, const void* out) {
     shape = its_shape;
@@ -77,7 +77,10 @@ struct Plan {
   Call call{Collective::barrier};
 
   // Set by Backend::prepare(), with whichever of the other fields `run` needs.
-  void (*run)(Backend& backend, Plan& plan, const void* in, void* out) = nullptr;
+  void (*run)(Plan& plan, const void* in, void* out) = nullptr;
+  void* runner = nullptr;
+  size_t block_bytes = 0;
+  size_t slot_bytes = 0;
   uint64_t signature = 0;
   void (*kernel)(const Pass&) = nullptr;
   size_t divisor = 1;

@@ -54,14 +54,7 @@ void HostBackend::run_traced(const Call& call, const Tracer& tracer) {
 }
 
 void HostBackend::prepare(Plan& plan) {
-  if (network_ || member_.tracer() != nullptr || !prepare_plan(team_, plan))
-    return Backend::prepare(plan);
-  plan.run = [](Backend& backend, Plan& own, const void* in, void* out) {
-    auto& self = static_cast<HostBackend&>(backend);
-    const Team::InCall in_call(self.team_, Collective::all_reduce);
-    self.member_.activity().collective_bytes.add(own.in_bytes);
-    run_planned(self.team_, own, in, out);
-  };
+  if (network_ || member_.tracer() != nullptr || !prepare_plan(team_, plan)) Backend::prepare(plan);
 }
 
 void HostBackend::run_step(const Call& call) {

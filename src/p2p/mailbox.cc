@@ -28,17 +28,6 @@ Mailbox::Mailbox(Roster& roster, Shared shared)
       batches_(&pool_),
       ended_(&pool_) {}
 
-// Spins before it blocks. A thread in progress() retakes the lock constantly, so a thread that
-// slept on the lock would seldom wake to find it free.
-std::unique_lock<std::mutex> Mailbox::lock() {
-  constexpr int kTries = 256;
-  for (int tries = 0; tries < kTries; ++tries) {
-    if (std::unique_lock held(mutex_, std::try_to_lock); held) return held;
-    cpu_pause();
-  }
-  return std::unique_lock(mutex_);
-}
-
 void Mailbox::post(std::span<const Transfer> transfers, Millis timeout, Completion& completion) {
   // An eager send completes without the receiver, so check here that the receiver has not gone.
   for (const Transfer& transfer : transfers) {

@@ -9,6 +9,7 @@
 
 #include "core/activity.hpp"
 #include "core/doorbell.hpp"
+#include "core/spin_lock.hpp"
 #include "core/transfers.hpp"
 #include "core/wait.hpp"
 #include "os/handles.hpp"
@@ -59,7 +60,7 @@ class Mailbox : private Matcher::Peers {
   Mailbox(Roster& roster, Shared shared);
   ~Mailbox() = default;
 
-  std::unique_lock<std::mutex> lock();
+  std::unique_lock<SpinLock> lock() { return std::unique_lock(mutex_); }
   // These three need the lock.
   bool has_batches() const { return !batches_.empty(); }
   bool has_sends() const { return matcher_.has_sends(); }
@@ -80,7 +81,7 @@ class Mailbox : private Matcher::Peers {
 
   Roster& roster_;
   Shared shared_;
-  std::mutex mutex_;
+  SpinLock mutex_;
 
   // Batches and operations are allocated from this arena. Calls reach the heap only when thousands
   // of transfers are pending.

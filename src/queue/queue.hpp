@@ -10,6 +10,7 @@
 #include <mutex>
 
 #include "core/activity.hpp"
+#include "core/spin_lock.hpp"
 #include "core/wait.hpp"
 #include "os/cpu.hpp"
 #include "os/process.hpp"
@@ -75,13 +76,13 @@ class Queue {
   void drop(Request& request);
 
  private:
-  using Lock = std::unique_lock<std::mutex>;
+  using Lock = std::unique_lock<SpinLock>;
   static constexpr uint64_t kNoTicket = UINT64_MAX;
 
   Queue(Runner& runner, Options options);
 
   // Relaxed: a thread can only find its own id there if it has stored it itself.
-  bool is_in_task() const {
+  [[gnu::always_inline]] bool is_in_task() const {
     const std::thread::id holder = task_thread_.load(std::memory_order_relaxed);
     return holder != std::thread::id() && holder == std::this_thread::get_id();
   }
@@ -133,7 +134,7 @@ class Queue {
   int rank_;
   Options options_;
 
-  std::mutex mutex_;
+  SpinLock mutex_;
   std::shared_ptr<Queue> self_;
   Request* first_ = nullptr;  // the listed requests, by ticket
   Request* last_ = nullptr;
@@ -142,7 +143,7 @@ class Queue {
   size_t requests_in_use_ = 0;
   std::atomic<bool> is_closed_{false};
 
-  std::mutex deferred_mutex_;
+  SpinLock deferred_mutex_;
   std::atomic<Request*> deferred_{nullptr};  // cleared only once it has been posted
 
   Counter unfinished_{};  // these three are written under the lock

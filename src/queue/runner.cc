@@ -57,7 +57,7 @@ void Runner::make_plan_and_run(Plan& plan, Collective collective, const ConstBuf
     if (checked.refusal != nullptr || custom) return backend_.run(checked);
     plan.adopt({collective, in, out, op, root}, checked, in.data(), out.data());
     backend_.prepare(plan);
-    plan.run(backend_, plan, in.data(), out.data());
+    plan.run(plan, in.data(), out.data());
   });
 }
 

@@ -51,7 +51,7 @@ class Runner {
       return make_plan_and_run(plan, collective, in, out, op, root, timeout);
     }
     plan.call.timeout = timeout;
-    plan.run(backend_, plan, in.data(), out.data());
+    plan.run(plan, in.data(), out.data());
   }
 
  private:

@@ -23,6 +23,25 @@ TEST_P(Repeats, ShapesThatReplaceEachOtherKeepTheirResults) {
   });
 }
 
+// A call with a shape has no plan.
+TEST_P(Repeats, EveryCollectiveGoesWithAPeerThatHasNoPlan) {
+  run(3, [](Communicator& comm) {
+    constexpr std::array<int64_t, 2> kShape{2, 2};
+    for (const Collective collective : all_collectives()) {
+      for (size_t step = 0; step < 48; ++step) {
+        const Trial trial({.collective = collective,
+                           .count = 1 + (step / 4),
+                           .dtype = DType::u8,
+                           .in_place = step % 4 >= 2,
+                           .seed = step},
+                          comm.rank(), comm.size());
+        trial.start(comm, comm.rank() == 1 ? Executor().with_shape(kShape) : Executor());
+        trial.verify();
+      }
+    }
+  });
+}
+
 TEST_P(Repeats, OtherBuffersAreUsedAndChecked) {
   run(2, [](Communicator& comm) {
     std::array<int, 8> values{};

@@ -11,14 +11,12 @@ namespace unisono::internal {
 
 // Chooses an algorithm and runs the call. Throws a Rejection if the arguments are bad or differ
 // between ranks, and the group's failure for any other error.
-void run_call(Team& team, const Call& call);
+// `failures` is as in fall_back().
+void run_call(Team& team, const Call& call, int failures = 0);
 
-// Prepares `plan` for run_planned(), if it is an all-reduce that fits in the flags. Returns
-// whether.
-bool prepare_plan(const Team& team, Plan& plan);
-// Like run_call(). It is run_inline() with everything worked out that does not depend on the
-// buffers.
-void run_planned(Team& team, Plan& plan, const void* in, void* out);
+// If the call of `plan` fits in the flags, gives the plan a short cut, and returns true. That is
+// run_inline() with everything worked out that does not depend on the buffers.
+bool prepare_plan(Team& team, Plan& plan);
 // Call this on any exception from the middle of a call. Rethrows it as run_call() does.
 [[noreturn]] void end_failed_call(Team& team);
 

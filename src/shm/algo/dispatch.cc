@@ -20,13 +20,13 @@ bool try_algorithm(Team& team, const Call& call, Algorithm algorithm) {
 
 }  // namespace
 
-void run_call(Team& team, const Call& call) {
+void run_call(Team& team, const Call& call, int failures) {
   team.member().throw_if_failed();
   try {
     if (call.refusal != nullptr) refuse(team, call);
-    Algorithm algorithm = choose_algorithm(team, call);
-    for (int failures = 1; !try_algorithm(team, call, algorithm); ++failures)
-      algorithm = fall_back(team, call, failures);
+    Algorithm algorithm =
+        failures == 0 ? choose_algorithm(team, call) : fall_back(team, call, failures);
+    while (!try_algorithm(team, call, algorithm)) algorithm = fall_back(team, call, ++failures);
     remember_choice(team, call, algorithm);
   } catch (...) {
     end_failed_call(team);
