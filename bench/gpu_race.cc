@@ -3,7 +3,10 @@
 // work.
 //
 //   unisono_gpu_race [RANKS [MAX_SIZE]]
-//   unisono_gpu_race --model [RANKS]      on the simulator: each kernel's trips and bytes
+//   unisono_gpu_race --model [RANKS [SIZE...]]
+//
+// The second form is for the simulator. It gives each kernel's trips and bytes, or with sizes, those of
+// the kernel that is chosen for each.
 #include <algorithm>
 #include <future>
 #include <span>
@@ -91,19 +94,27 @@ void time_future(Communicator& ours, int gpu) {
   if (ours.rank() == 0) fmt::print("# Future::wait adds {:.1f} us to its stream\n", median(added));
 }
 
-// `nccl` may be an empty handle. The device-to-device copy is timed as an all-reduce of one rank.
-void race(Communicator& ours, Communicator& nccl, int gpu, size_t most_bytes) {
-  enum Contender { kOurs, kSymmetric, kCopy, kNccl };
+// NCCL as it comes, and as vLLM and SGLang set it for results that do not depend on the batch. Both
+// are empty handles if it cannot start.
+struct Nccl {
+  Communicator& usual;
+  Communicator& invariant;
+};
+
+// The device-to-device copy is timed as an all-reduce of one rank. On symmetric memory, NCCL has
+// windows, and so its fastest kernels.
+void race(Communicator& ours, Nccl nccl, int gpu, size_t most_bytes) {
+  enum Contender { kOurs, kSymmetric, kCopy, kNccl, kNcclWindows, kNcclInvariant };
   Communicator alone = ours.split(ours.rank());
   std::vector<Communicator*> runners{&ours, &ours, &alone};
-  if (nccl) runners.push_back(&nccl);
+  if (nccl.invariant) runners.insert(runners.end(), {&nccl.usual, &nccl.usual, &nccl.invariant});
   const EmptyKernels empty(gpu);
 
   for (size_t bytes = 64; bytes <= most_bytes; bytes *= 4) {
     std::vector<Workload> workloads;
     workloads.reserve(runners.size());
     for (Communicator* comm : runners) {
-      const Task task{.symmetric = workloads.size() == kSymmetric, .gpu = gpu};
+      const Task task{.symmetric = workloads.size() == kSymmetric || workloads.size() == kNcclWindows, .gpu = gpu};
       workloads.emplace_back(*comm, task, bytes).reset();
     }
     for (Workload& workload : workloads) {
@@ -128,9 +139,9 @@ void race(Communicator& ours, Communicator& nccl, int gpu, size_t most_bytes) {
                time(kOurs), time(kSymmetric), median(floor), time(kCopy),
                time(kOurs) - median(floor), 100 * time(kCopy) / time(kOurs),
                100 * time(kCopy) / time(kSymmetric));
-    if (nccl) {
-      fmt::print(" {:>9.1f} {:>8.2f}x {:>8.2f}x", time(kNccl), time(kNccl) / time(kOurs),
-                 time(kNccl) / time(kSymmetric));
+    for (const auto& [theirs, own] : {std::pair(kNccl, kOurs), std::pair(kNcclWindows, kSymmetric),
+                                     std::pair(kNcclInvariant, kOurs)}) {
+      if (nccl.invariant) fmt::print(" {:>9.1f} {:>6.2f}x", time(theirs), time(theirs) / time(own));
     }
     fmt::print("\n");
     std::fflush(stdout);
@@ -145,50 +156,57 @@ void race_all(int ranks, size_t most_bytes) {
       .timeout = std::chrono::seconds(30), .backend = "cuda", .reproducible = true};
   std::vector<Communicator> ours = threads_on(gpus, ranks, options);
   std::vector<Communicator> nccl(ranks);
-  const Options theirs{.timeout = options.timeout, .backend = "nccl"};
-  if (const auto why = caught([&] { nccl = threads_on(gpus, ranks, theirs); }))
-    fmt::print("# Without NCCL: {}\n", why->what());
+  std::vector<Communicator> invariant(ranks);
+  const auto why = caught([&] {
+    Options theirs{.timeout = options.timeout, .backend = "nccl"};
+    nccl = threads_on(gpus, ranks, theirs);
+    // NCCL reads these two for each new communicator.
+    setenv("NCCL_ALGO", "allreduce:tree", 1);
+    setenv("NCCL_PROTO", "Simple", 1);
+    theirs.max_channels = 1;
+    invariant = threads_on(gpus, ranks, theirs);
+  });
+  if (why) fmt::print("# Without NCCL: {}\n", why->what());
   fmt::print(
       "# {} ranks, {} GPUs. Median microseconds a call. Speeds are for ordinary buffers, and "
       "then for symmetric memory\n",
       ranks, gpus);
-  fmt::print("{:>10} {:>9} {:>9} {:>9} {:>9} {:>10} {:>19} {:>9} {:>19}\n", "bytes", "ordinary",
-             "symmetric", "empty", "copy", "over empty", "of copy's speed", "NCCL", "times NCCL's");
-  on_each_rank(ranks, [&](int rank) { race(ours[rank], nccl[rank], rank % gpus, most_bytes); });
+  fmt::print("{:>10} {:>9} {:>9} {:>9} {:>9} {:>10} {:>19} {:>17} {:>17} {:>17}\n", "bytes", "ordinary",
+             "symmetric", "empty", "copy", "over empty", "of copy's speed", "NCCL", "with windows", "batch-invariant");
+  on_each_rank(ranks, [&](int rank) { race(ours[rank], {nccl[rank], invariant[rank]}, rank % gpus, most_bytes); });
 }
 
 // Prints each kernel's simulated traffic. Bytes are relative to the minimum without a reducing
 // switch, where each rank must send all but its own share twice.
-void print_model(int ranks) {
-  constexpr size_t kBytes = 32 << 10;
+void print_model(int ranks, size_t size, std::initializer_list<Algorithm> algorithms) {
   void (*take_traffic)(unsigned* trips, unsigned long long* bytes) = nullptr;
   if (caught([&] {
         Library("CUDA", "libcuda.so.1", "").find(take_traffic, "simulator_take_traffic");
       }))
     reject("--model needs the simulator's folder in LD_LIBRARY_PATH");
-  fmt::print("# {} ranks, {}. Counted by the interpreter, not timed\n", ranks, format_size(kBytes));
-  fmt::print("{:<10} {:>18} {:>22}\n", "kernel", "trips in sequence", "bytes over the least");
+  fmt::print("# {} ranks, {}. Counted by the interpreter, not timed\n", ranks, format_size(size));
+  fmt::print("{:<16} {:>18} {:>22}\n", "kernel", "trips in sequence", "bytes over the least");
   using enum Algorithm;
-  for (const Algorithm algorithm : {inlined, one_shot, two_shot, multimem, direct}) {
+  for (const Algorithm algorithm : algorithms) {
     std::vector<Communicator> comms =
         in_process(ranks, {.algorithm = algorithm, .backend = "cuda"});
     unsigned trips = 0;
     unsigned long long bytes = 0;
     on_each_rank(ranks, [&](int rank) {
-      Workload workload(comms[rank], {.symmetric = algorithm == direct, .gpu = rank}, kBytes);
+      Workload workload(comms[rank], {.symmetric = algorithm == direct, .gpu = rank}, size);
       workload.reset();
       if (rank == 0) take_traffic(&trips, &bytes);
       time_together(comms[rank], [&] {
         workload.call();
-        if (comms[rank].last_algorithm() != algorithm)
+        if (algorithm != automatic && comms[rank].last_algorithm() != algorithm)
           throw Error(Code::system, "another kernel ran");
         workload.finish();
       });
       if (rank == 0) take_traffic(&trips, &bytes);
       if (workload.count_wrong() != 0) throw Error(Code::system, "a result was wrong");
     });
-    fmt::print("{:<10} {:>18} {:>22.2f}\n", to_string(algorithm), trips,
-               static_cast<double>(bytes) / (2.0 * (ranks - 1) * kBytes));
+    fmt::print("{:<16} {:>18} {:>22.2f}\n", to_string(algorithm), trips,
+               static_cast<double>(bytes) / (2.0 * (ranks - 1) * size));
   }
 }
 
@@ -197,7 +215,12 @@ void run(std::span<char*> arguments) {
   if (models) arguments = arguments.subspan(1);
   const int ranks =
       !arguments.empty() ? parse_int("RANKS", arguments[0], 2, 8) : std::clamp(count_gpus(), 2, 8);
-  if (models) return print_model(ranks);
+  using enum Algorithm;
+  if (models && arguments.size() <= 1)
+    print_model(ranks, 32 << 10, {inlined, inlined_two_shot, one_shot, two_shot, multimem, direct});
+  for (size_t i = 1; models && i < arguments.size(); ++i)
+    print_model(ranks, parse_size("SIZE", arguments[i]), {automatic});
+  if (models) return;
   race_all(ranks, arguments.size() > 1 ? parse_size("MAX_SIZE", arguments[1]) : 64 << 20);
 }
 

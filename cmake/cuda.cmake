@@ -30,6 +30,21 @@ else()
   set(UNISONO_HAS_CUDA ON)
 endif()
 
+# The layer of `unisono nccl` needs NCCL's header, and then works with any version. A sanitizer's own
+# dlsym would be in the way of the layer's.
+set(UNISONO_NCCL_LAYER)
+if(UNISONO_HAS_CUDA)
+  find_path(UNISONO_NCCL_INCLUDE_DIR nccl.h HINTS ${CUDAToolkit_INCLUDE_DIRS})
+  if(UNISONO_NCCL_INCLUDE_DIR)
+    file(STRINGS ${UNISONO_NCCL_INCLUDE_DIR}/nccl.h is_new_enough REGEX "define NCCL_REVOKE_DEFAULT")
+  endif()
+  if(is_new_enough AND NOT UNISONO_SANITIZE)
+    set(UNISONO_NCCL_LAYER unisono_nccl unisono_nccl_layer)
+  else()
+    message(STATUS "Building without the NCCL layer, which needs the nccl.h of 2.28.7 or later")
+  endif()
+endif()
+
 # Each architecture's PTX goes into the fatbin as text, beside the code that is assembled from it. The
 # driver compiles the newest for later GPUs, and the tests interpret them all.
 function(unisono_add_fatbin source output)
@@ -40,7 +55,7 @@ function(unisono_add_fatbin source output)
     # A fused multiply-add would change the bits.
     add_custom_command(
       OUTPUT ${stem}.ptx ${stem}.cubin
-      COMMAND ${nvcc} -std=c++20 --fmad=false -ptx -arch=compute_${architecture}
+      COMMAND ${nvcc} -std=c++20 --expt-relaxed-constexpr --fmad=false -ptx -arch=compute_${architecture}
               -I${PROJECT_SOURCE_DIR}/include -I${PROJECT_SOURCE_DIR}/src -MD -MF ${stem}.d
               ${CMAKE_CURRENT_SOURCE_DIR}/${source} -o ${stem}.ptx
       COMMAND ${nvcc} --fmad=false -cubin -arch=sm_${architecture}

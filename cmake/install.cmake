@@ -1,7 +1,7 @@
 include(CMakePackageConfigHelpers)
 
 install(TARGETS unisono EXPORT unisono-targets)
-install(TARGETS unisono_command)
+install(TARGETS unisono_command ${UNISONO_NCCL_LAYER})
 install(DIRECTORY include/ DESTINATION ${CMAKE_INSTALL_INCLUDEDIR})
 
 set(package_folder ${CMAKE_INSTALL_LIBDIR}/cmake/unisono)

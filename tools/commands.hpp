@@ -17,6 +17,7 @@ using Action = std::function<int(const std::vector<std::string>& arguments)>;
 
 // Each function declares one subcommand's flags on `app`.
 Action define_run(CLI::App& app);
+Action define_nccl(CLI::App& app);
 Action define_bench(CLI::App& app);
 Action define_inspect(CLI::App& app);
 Action define_trace(CLI::App& app);

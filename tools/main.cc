@@ -25,6 +25,7 @@ struct Subcommand {
 
 constexpr std::array kSubcommands = {
     Subcommand{"run", "Start a program as several ranks", define_run},
+    Subcommand{"nccl", "Run a program that uses NCCL with Unisono in front", define_nccl},
     Subcommand{"bench", "Measure a collective and check its results", define_bench},
     Subcommand{"inspect", "Show which rank a job is waiting for", define_inspect},
     Subcommand{"trace", "Merge a job's UNISONO_TRACE into a file for Perfetto", define_trace},

@@ -80,7 +80,7 @@ Op parse_op(std::string_view flag, std::string_view text) {
 }
 
 Algorithm parse_algorithm(std::string_view flag, std::string_view text) {
-  return parse_enum(flag, text, Algorithm::multimem,
+  return parse_enum(flag, text, Algorithm::inlined_two_shot,
                     {{"automatic", Algorithm::automatic}, {"inlined", Algorithm::inlined}});
 }
 

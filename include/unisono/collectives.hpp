@@ -140,7 +140,7 @@ class UNISONO_API Collectives {
   /// Allocates memory on this backend's platform, aligned to a page on the host and to 256 bytes on
   /// a GPU, with unspecified contents. The call needs no communicator and no other process. The
   /// nccl backend uses ncclMemAlloc: see Communicator::register_memory. Throws `out_of_memory`.
-  Memory allocate(std::size_t bytes, int device = 0) const;
+  Memory allocate(std::size_t bytes, int device = current_device) const;
 
   /// For the nvshmem backend only: allocates a symmetric array of `bytes` on the GPU that
   /// Options::device names. This is a blocking collective over the topology's nodes. It starts

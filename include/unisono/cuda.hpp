@@ -44,7 +44,8 @@ UNISONO_API void load_kernels();
 
 /// Enqueues this rank's kernel, in the current context. This is for callers that manage workspaces
 /// themselves; others use AllReducePlan. All blocks must be resident at once, and each takes a
-/// multiprocessor. Throws `invalid_argument`, `unsupported` or `system`. Thread-safe.
+/// multiprocessor. Launches on one workspace must not overlap: find_fault reports it if they do.
+/// Throws `invalid_argument`, `unsupported` or `system`. Thread-safe.
 UNISONO_API void run_all_reduce(Stream stream, LaunchDimensions dimensions, Strategy strategy,
                                 const AllReduceArguments& arguments);
 
@@ -109,8 +110,8 @@ class UNISONO_API AllReducePlan {
   /// Whether there is a kernel for `dtype` and `op`, on a clique of this size.
   bool is_supported(DType dtype, Op op) const noexcept;
 
-  /// Whether such a call should go to the plan rather than to NCCL. True if there is a kernel, the
-  /// clique's GPUs can run it and reach each other, and the kernel suits this size on their links.
+  /// Whether the `cuda` backend would give such a call to its kernels rather than to NCCL. That
+  /// depends on the clique's GPUs and their links, and on its Options::vendor_above.
   /// execute accepts any size regardless. All ranks get the same answer, and nothing is allocated
   /// on a GPU.
   ///
@@ -134,7 +135,7 @@ class UNISONO_API AllReducePlan {
   void initialize(DeviceId device);
 
   /// Enqueues an all-reduce of device memory, and allocates nothing. The call can be captured in a
-  /// graph. One device's calls must not overlap on the GPU, so use one stream, or events. Bad
+  /// graph. One device's calls and replays run in the order issued, whatever their streams. Bad
   /// arguments fail the clique, since the peers' kernels would otherwise wait for this rank's.
   void execute(DeviceId device, ConstBuffer in, Buffer out, Op op, Stream stream);
 

@@ -28,9 +28,11 @@ struct alignas(256) Workspace {
   Flag flags[max_blocks][2][max_ranks];  ///< By block, by the round's parity, and by sender.
   std::uint64_t rounds[max_blocks];      ///< How many rounds each block has completed.
   std::uint32_t failed;                  ///< Once it is set, kernels end at once.
+  std::uint32_t holder;  ///< With `ended_blocks`, how the library's kernels find an overlap.
+  std::uint32_t ended_blocks;
 };
 
-enum class Fault : std::uint32_t { none, timeout, peer_lost, mismatch };
+enum class Fault : std::uint32_t { none, timeout, peer_lost, mismatch, overlap };
 
 /// Why one block gave up.
 struct Report {

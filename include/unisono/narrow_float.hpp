@@ -45,7 +45,7 @@ struct NarrowFloat {
     const std::uint32_t significand = wide - (static_cast<std::uint32_t>(wide_exponent - 1) << 23);
     const std::uint32_t nudge = (1U << (dropped - 1)) - 1 + ((significand >> dropped) & 1);
     const auto base = static_cast<std::uint32_t>(exponent - 1) << kMantissaBits;
-    return std::min(base + ((significand + nudge) >> dropped), kOverflow);
+    return std::min(base + ((significand + nudge) >> dropped), std::uint32_t{kOverflow});
   }
 
   static constexpr std::uint32_t widen(std::uint32_t code) noexcept {

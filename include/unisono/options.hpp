@@ -1,24 +1,30 @@
 #pragma once
 
 #include <chrono>
+#include <cstddef>
+#include <cstdint>
 #include <functional>
 #include <string>
 #include <string_view>
 #include <vector>
 
+#include <unisono/error.hpp>
 #include <unisono/export.h>
 
 namespace unisono::inline abi3 {
 
 /// How a collective moves its data. See docs/internals.md. All algorithms give the same bits,
 /// except `vendor`, which is NCCL or NVSHMEM, and `multimem`, which reduces in an NVLink switch.
-enum class Algorithm { automatic, inlined, one_shot, two_shot, direct, vendor, multimem };
+enum class Algorithm { automatic, inlined, one_shot, two_shot, direct, vendor, multimem, inlined_two_shot };
 
-/// "auto", "inline", "one-shot", "two-shot", "direct", "vendor" or "multimem".
+/// "auto", "inline", "one-shot", "two-shot", "direct", "vendor", "multimem" or "inline-two-shot".
 UNISONO_API std::string_view to_string(Algorithm algorithm) noexcept;
 
+/// As a device: the one that is current on the calling thread, as after cudaSetDevice, or else 0.
+inline constexpr int current_device = -1;
+
 /// One rank's settings. All ranks must agree on `backend`, and on a GPU backend also on
-/// `algorithm`, `reproducible` and `multimem`. The other settings may differ.
+/// `algorithm`, `reproducible`, `multimem` and `vendor_above`. The other settings may differ.
 struct Options {
   /// How long to wait for a late rank, in set-up and in each call. If this is left at its default,
   /// UNISONO_TIMEOUT replaces it.
@@ -40,14 +46,15 @@ struct Options {
   std::string backend = {};
 
   /// Which of this process's devices the rank drives. The host backend has no use for it.
-  int device = 0;
+  int device = current_device;
 
   /// If true, a reduction on a GPU gives the same bits as on the CPU, or is `unsupported`.
   /// Reductions on the host are always reproducible.
   bool reproducible = false;
 
   /// Runs every collective, send and receive as if it had been given `unisono::async`. A call on a
-  /// stream is still enqueued before it returns, but reports all its errors through its Future.
+  /// stream is then enqueued later too, unless the stream is capturing or is the thread's default.
+  /// Before you use that stream again, wait for the call, or for an empty Communicator::submit.
   bool async_execution = false;
 
   /// If false, creating a communicator returns without waiting for other processes. Calls queue
@@ -69,6 +76,7 @@ struct Options {
 
   /// Runs NCCL in its blocking mode, which starts no thread for each call. The price: a call that
   /// waits inside NCCL to connect to a peer cannot be ended, by a time-out or in any other way.
+  /// NCCL before 2.27 always runs so, and makes its connections at set-up.
   bool blocking_communicators = false;
 
   /// Polled by a call whose time-out has expired. The call goes on waiting for as long as this
@@ -89,6 +97,16 @@ struct Options {
   /// that is the rank itself. A split or a shrink works the numbers out, and ignores this. For
   /// join(), it may hold one number: the one that the newcomer wants.
   std::vector<int> job_ranks = {};
+
+  /// Over NVLink, the cuda backend gives float reductions of more than this many bytes to NCCL. That
+  /// is faster on very large calls, and changes the bits. `reproducible` overrides this.
+  std::size_t vendor_above = SIZE_MAX;
+
+  /// Set this if the program has an NCCL communicator of its own: see <unisono/cuda_vendor.hpp>. The
+  /// cuda backend then starts none. A library thread calls this once if the communicator fails.
+  /// Unisono's kernels keep their streams waiting
+  /// until it returns.
+  std::function<void(const Error& cause)> abort_vendor = nullptr;
 };
 
 }  // namespace unisono::inline abi3

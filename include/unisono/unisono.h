@@ -70,7 +70,8 @@ enum {
   UNISONO_TWO_SHOT = 3,
   UNISONO_DIRECT = 4,
   UNISONO_VENDOR = 5,
-  UNISONO_MULTIMEM = 6
+  UNISONO_MULTIMEM = 6,
+  UNISONO_INLINED_TWO_SHOT = 7
 };
 
 typedef int32_t unisono_signal_op;
@@ -124,6 +125,7 @@ UNISONO_API unisono_status unisono_options_set_backend(unisono_options* options,
 UNISONO_API unisono_status unisono_options_set_device(unisono_options* options, int device);
 UNISONO_API unisono_status unisono_options_set_reproducible(unisono_options* options, int wanted);
 UNISONO_API unisono_status unisono_options_set_multimem(unisono_options* options, int wanted);
+UNISONO_API unisono_status unisono_options_set_vendor_above(unisono_options* options, size_t bytes);
 UNISONO_API unisono_status unisono_options_set_blocking_communicators(unisono_options* options,
                                                                       int wanted);
 UNISONO_API unisono_status unisono_options_set_name(unisono_options* options, const char* name);

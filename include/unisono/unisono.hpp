@@ -1,4 +1,4 @@
-// The whole C++ interface, except <unisono/mpi.hpp> and <unisono/cuda.hpp>.
+// The whole C++ interface, except <unisono/mpi.hpp> and <unisono/cuda*.hpp>.
 #pragma once
 
 #include <unisono/buffer.hpp>

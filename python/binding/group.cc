@@ -167,6 +167,12 @@ std::shared_ptr<Communicator> Group::communicator() const {
   return communicator_;
 }
 
+// On a GPU backend, a call on PyTorch's CUDA tensors takes its current stream if it is given none.
+nb::object Group::stream_for(nb::handle given, nb::handle in, nb::handle out) const {
+  if (options_.backend.empty() || !given.is_none()) return nb::borrow(given);
+  return call_python("unisono._arrays", "current_stream", nb::make_tuple(in, out));
+}
+
 template <class Body>
 nb::object Group::start(Setting& setting, const Body& body) {
   const std::shared_ptr<Communicator> comm = communicator();
@@ -209,6 +215,8 @@ nb::object Group::collective(std::string_view name, nb::handle in, nb::handle ou
   std::array<nb::object, 2> views;
   std::optional<Error> refusal;
   try {
+    const nb::object stream = stream_for(how.stream, in, out);
+    how.stream = stream;
     setting.read(how);
     if (!root.is_none()) call.root = int_of(name == "permute" ? "source" : "root", root);
     require_arrays(name, in, out);
@@ -257,6 +265,9 @@ nb::object Group::collective(std::string_view name, nb::handle in, nb::handle ou
 
 nb::object Group::transfers(std::span<const GivenTransfer> transfers, How how) {
   Setting setting;
+  const nb::object stream =
+      stream_for(how.stream, transfers.empty() ? nb::none() : transfers[0].array, nb::none());
+  how.stream = stream;
   setting.read(how);
   std::vector<Transfer> batch;
   Buffer last;

@@ -58,6 +58,8 @@ class Group {
  private:
   struct Setting;
 
+  nb::object stream_for(nb::handle given, nb::handle in, nb::handle out) const;
+
   template <class Body>
   nb::object start(Setting& setting, const Body& body);
   void await_quietly(const Pending& call, std::chrono::steady_clock::time_point limit) const;

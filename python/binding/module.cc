@@ -73,13 +73,15 @@ Options options_of(const nb::dict& given, Options base) {
     } else if (name == "warn_after") {
       base.warn_after = duration_of("warn_after", value);
     } else if (name == "algorithm") {
-      base.algorithm = enum_of("algorithm", value, Algorithm::multimem);
+      base.algorithm = enum_of("algorithm", value, Algorithm::inlined_two_shot);
     } else if (name == "backend") {
       base.backend = nb::str(value).c_str();
     } else if (name == "device") {
       base.device = int_of("device", value);
     } else if (name == "reproducible") {
       base.reproducible = is_true(value);
+    } else if (name == "vendor_above") {
+      if (!nb::try_cast(value, base.vendor_above)) reject("vendor_above must be a number of bytes");
     } else if (name == "multimem") {
       base.multimem = is_true(value);
     } else if (name == "blocking_communicators") {

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 import sys
 import weakref
 from typing import TYPE_CHECKING, Any
@@ -28,6 +29,15 @@ def stream_handle(stream: Stream) -> int:
     return handle
 
 
+def current_stream(*sides: object) -> object:
+    """PyTorch's current stream if the first of the arrays is its CUDA tensor, and otherwise None."""
+    for side in sides:
+        for array in side if isinstance(side, list | tuple) else [side]:
+            if _is_torch(array, "Tensor"):
+                return sys.modules["torch"].cuda.current_stream() if array.is_cuda else None
+    return None
+
+
 def export_dlpack(array: Array, role: str, stream: int | None) -> object:
     if not hasattr(array, "__dlpack__"):
         kinds = "__dlpack__" if stream is not None else "the buffer protocol or __dlpack__"
@@ -42,6 +52,11 @@ def export_dlpack(array: Array, role: str, stream: int | None) -> object:
         raise InvalidArgumentError(f"{role} has PyTorch's negative bit: call resolve_neg()")
     # Given our stream, the producer makes that stream wait until the array's contents are ready.
     ordering = {} if stream is None else {"stream": stream or _LEGACY_DEFAULT_STREAM}
+    if ordering and _is_torch(array, "Tensor"):
+        # PyTorch exports only from its current GPU. The library then says if that is the wrong one.
+        torch = sys.modules["torch"]
+        if array.device.index != torch.cuda.current_device():
+            return torch.utils.dlpack.to_dlpack(array)
     try:
         return array.__dlpack__(max_version=(1, 0), **ordering)
     except TypeError:  # before DLPack 1.0
@@ -91,6 +106,30 @@ def own_view(allocation: _core.Allocation, rank: int, count: int, sample: Array)
     if _is_torch(sample, "Tensor"):
         return _flat_tensor(copy, sample)
     return np.ndarray(count, sample.dtype, np.asarray(copy))
+
+
+class DeviceArray:
+    """Symmetric memory on a GPU, for a library such as CuPy to take by its array interface."""
+
+    def __init__(
+        self, allocation: _core.Allocation, rank: int, shape: tuple[int, ...], dtype: np.dtype[Any]
+    ) -> None:
+        self._allocation = allocation
+        self.__cuda_array_interface__ = {
+            "version": 3,
+            "shape": shape,
+            "typestr": dtype.str,
+            "data": (allocation.address(rank), False),
+        }
+
+
+def device_view(
+    allocation: _core.Allocation, rank: int, shape: tuple[int, ...], sample: Array
+) -> Array:
+    if not _is_torch(sample, "Tensor"):
+        return DeviceArray(allocation, rank, shape, sample.dtype)
+    flat = DeviceArray(allocation, rank, (math.prod(shape) * sample.itemsize,), np.dtype("u1"))
+    return sys.modules["torch"].as_tensor(flat).view(sample.dtype).reshape(shape)
 
 
 def peer_view(array: Array, rank: int) -> Array:

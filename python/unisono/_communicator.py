@@ -80,7 +80,8 @@ class Communicator:
     its shape. A contiguous one is never copied. Collectives, sends and receives all take:
 
     - `async_op`: return at once. Leave the arrays alone until the `Future` is ready.
-    - `stream`: the arrays are on a GPU, and the call is put on this CUDA stream.
+    - `stream`: the arrays are on a GPU, and the call is put on this CUDA stream. For PyTorch's
+      CUDA tensors, that is its current one unless you name another.
     - `timeout`: seconds, in place of the communicator's. `math.inf` is no time-out.
 
     Collectives also take a `label`. Ranks that pass different labels get a `MismatchError`.
@@ -364,19 +365,33 @@ class Communicator:
         whose arrays are views of symmetric arrays on all ranks works on them directly, without a
         copy through staging buffers.
         """
+        allocation, lengths, sample = self._allocate(shape, dtype, on_device=False)
+        return _arrays.own_view(allocation, self.rank, math.prod(lengths), sample).reshape(lengths)
 
-        def describe() -> tuple[int, Array]:
+    def allocate_on_device(self, shape: int | Sequence[int], dtype: Any = np.float32) -> Any:
+        """Like `allocate`, on this rank's GPU. Drop the array only when no stream uses it.
+
+        It is a CUDA tensor if `dtype` is one of torch's. Otherwise pass it to `cupy.asarray`, or to
+        whatever else takes a `__cuda_array_interface__`.
+        """
+        allocation, lengths, sample = self._allocate(shape, dtype, on_device=True)
+        return _arrays.device_view(allocation, self.rank, lengths, sample)
+
+    def _allocate(
+        self, shape: int | Sequence[int], dtype: Any, *, on_device: bool
+    ) -> tuple[_core.Allocation, tuple[int, ...], Array]:
+        def describe() -> tuple[int, Array, tuple[int, ...]]:
             lengths = [
                 operator.index(n) for n in (shape if isinstance(shape, Sequence) else [shape])
             ]
             count = math.prod(lengths)
             if any(length < 0 for length in lengths) or count > sys.maxsize:
                 raise InvalidArgumentError(f"no array can have the shape {shape}")
-            return count, _arrays.sample_of(dtype)
+            return count, _arrays.sample_of(dtype), tuple(lengths)
 
-        allocation = self._group.allocate(describe)
-        count, sample = describe()
-        return _arrays.own_view(allocation, self.rank, count, sample).reshape(shape)
+        allocation = self._group.allocate(describe, on_device)
+        _, sample, lengths = describe()
+        return allocation, lengths, sample
 
     def peer(self, array: ArrayT, rank: int) -> ArrayT:
         """Given a view of a symmetric array or tensor, the same view of the copy that `rank` owns.

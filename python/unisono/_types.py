@@ -26,13 +26,15 @@ class Options(TypedDict, total=False):
     """How long to wait for a late rank: 10 minutes, or UNISONO_TIMEOUT."""
     warn_after: Seconds
     """A wait this long prints one warning: 30 seconds."""
-    algorithm: Literal["auto", "inline", "one-shot", "two-shot", "direct", "vendor", "multimem"]
+    algorithm: Literal["auto", "inline", "one-shot", "two-shot", "direct", "vendor", "multimem", "inline-two-shot"]
     """Forces an algorithm for every call that it can run. For tests and measurements."""
     backend: Literal["host", "cuda", "nccl", "nvshmem"]
     device: int
-    """Which of this process's GPUs the rank drives."""
+    """Which of this process's GPUs the rank drives: by default, the current one."""
     reproducible: bool
     """A reduction on a GPU gives the CPU's bits, or is unsupported."""
+    vendor_above: int
+    """`cuda` gives float reductions of more bytes to NCCL, which changes the bits."""
     multimem: bool
     """Lets `cuda` reduce large calls in the NVLink switch, which changes the bits."""
     blocking_communicators: bool

@@ -29,11 +29,6 @@ void check_ranks(int size, std::span<const DeviceRank> ranks) {
   if (const auto twice = find_repeat(numbers)) reject("rank {} is listed twice", *twice);
 }
 
-Options on_device(Options options, int device) {
-  options.device = device;
-  return options;
-}
-
 }  // namespace
 
 std::unique_ptr<Backend> build(const Registration& backend, std::unique_ptr<Backend> host,
@@ -88,6 +83,10 @@ std::vector<Communicator> create_ranks(const Registration& backend, int size,
                                        const Rendezvous& rendezvous, const Options& options,
                                        Creation creation) {
   check_ranks(size, ranks);
+  const auto on_device = [&](Options own, int device) {
+    own.device = backend.resolve_device(device);
+    return own;
+  };
   Options resolved;
   std::optional<Error> refusal = resolve_options(on_device(options, ranks[0].device), resolved);
   const bool waits = creation == Creation::blocking || refusal;

@@ -17,7 +17,7 @@ using namespace internal;
 struct AllReducePlan::State {
   struct Local {
     Engine* engine = nullptr;
-    std::unique_ptr<KernelRank> rank;  // written inside Engine::in_turn()
+    std::unique_ptr<PlanRank> rank;  // written inside Engine::in_turn()
     std::atomic<bool> ready{false};
   };
 
@@ -109,7 +109,8 @@ bool AllReducePlan::suits(size_t count, DType dtype, Op op) {
   if (!topology) return false;
   if (options().kernel) return true;
   const Buffer shape(nullptr, count, dtype);
-  return choice_for(key().size(), *topology, options())
+  return choice_for(key().size(), *topology, options(),
+ state_->locals.begin()->second.engine->options().vendor_above)
       .beats_nccl(all_reduce_call(shape, shape, op, {}), false);
 }
 
@@ -137,7 +138,7 @@ void AllReducePlan::initialize(DeviceId device) {
   const auto cause = caught([&] {
     own.engine->in_turn([&] {
       if (own.ready) return;
-      own.rank = start_kernel_rank(own.engine->backend(), own.engine->options(), state_->options);
+      own.rank = start_plan_rank(own.engine->backend(), own.engine->options(), state_->options);
       own.ready = true;
     });
   });
@@ -148,7 +149,7 @@ void AllReducePlan::initialize(DeviceId device) {
 void AllReducePlan::execute(DeviceId device, ConstBuffer in, Buffer out, Op op, Stream stream) {
   const State::Local& own = state_->initialized(device);
   Backend& control = own.engine->backend();
-  if (const auto error = own.rank->failure()) throw Error(*error);
+  if (const auto error = own.rank->failure(/*asks_driver=*/false)) throw Error(*error);
   const auto cause = caught([&] {
     check_in_and_out(in, out);
     if (!options().kernel)
@@ -168,8 +169,8 @@ void AllReducePlan::join(DeviceId device, Stream stream) {
 
 Health AllReducePlan::health(DeviceId device) const {
   const State::Local& own = state_->local(device);
-  if (own.ready) own.rank->check_device();
-  return {own.ready ? own.rank->poll() : own.engine->backend().health().status().failure};
+  return {own.ready ? own.rank->failure(/*asks_driver=*/true)
+                    : own.engine->backend().health().status().failure};
 }
 
 }  // namespace unisono::cuda

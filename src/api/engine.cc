@@ -7,6 +7,7 @@
 
 #include "api/access.hpp"
 #include "core/errors.hpp"
+#include "cuda/platform.hpp"
 
 namespace unisono::internal {
 namespace {
@@ -158,47 +159,76 @@ Future Engine::start(std::span<const Transfer> transfers, const Executor& execut
   return future;
 }
 
-Future Engine::enqueue(std::string_view name, const Executor& executor, int source,
-                       FunctionRef<void(Streams*, Streams::Done)> body) {
+// Whether a call on a stream is enqueued later, by whoever runs the queue.
+bool Engine::defers(const Executor& executor) const {
+  bool is_tied = true;
+  if (options_.async_execution)
+    caught([&] { is_tied = is_tied_to_thread(Access::stream(executor), options_.device); });
+  return !is_tied;
+}
+
+Future Engine::enqueue(std::string_view name, const Executor& executor, int source, Enqueue body,
+                       bool is_deferred) {
   Request& request = queue_.make(Request::Kind::stream, name);
   request.source = source;
   Future future = Access::future(&request);
-  auto error = caught([&] {
-    body(backend_->streams(),
-         [&request](std::optional<Error> result) { request.complete(std::move(result)); });
-  });
-  if (!error) return future;
   const bool throws = !Access::is_async(executor, options_);
-  request.complete(throws ? std::nullopt : error);
-  if (throws) throw Error(*error);
+  auto run = [this, &request, throws, body = std::move(body)] {
+    const auto error = caught([&] {
+      body(backend_->streams(),
+           [&request](std::optional<Error> result) { request.complete(std::move(result)); });
+    });
+    if (!error) return;
+    request.complete(throws ? std::nullopt : error);
+    if (throws) throw Error(*error);
+  };
+  if (!is_deferred) return run(), future;
+  submit(std::move(run), async);
+  queue_.hurry();
   return future;
 }
 
-Future Engine::submit_on_stream(Call& call, const Executor& executor, const Lists& lists) {
-  return enqueue(call.shape().name, executor, -1, [&](Streams* streams, Streams::Done done) {
+Future Engine::submit_on_stream(Call& given, const Executor& executor, const Lists& given_lists) {
+  // A call that is enqueued later needs a copy of all that it refers to.
+  const auto copy = defers(executor) ? std::make_shared<Request>(queue_) : nullptr;
+  if (copy) copy->adopt(given, given_lists);
+  const auto body = [this, copy, &call = copy ? copy->call : given, stream = Access::stream(executor),
+                     lists = copy ? Lists() : given_lists](Streams* streams, Streams::Done done) {
     std::optional<Error> refusal;
-    if (call.custom != nullptr)
+    if (std::exchange(call.custom, nullptr) != nullptr)
       refusal.emplace(Code::unsupported, "a reduction of your own runs only on host memory");
     if (streams == nullptr) refusal = lack_of_streams();
     if (refusal) call.refusal = &*refusal;
     const auto run = [&](const Call& checked) {
       if (streams == nullptr) return backend_->run(checked);
       if (is_opaque(call.dtype)) call.dtype = DType::u8;
-      streams->enqueue(checked, Access::stream(executor), std::move(done));
+      streams->enqueue(checked, stream, std::move(done));
     };
     in_turn([&] { runner_.check_and_run(call, lists, run); });
-  });
+  };
+  return enqueue(given.shape().name, executor, -1, body, copy != nullptr);
 }
 
-Future Engine::submit_on_stream(std::span<const Transfer> transfers, const Executor& executor,
+Future Engine::submit_on_stream(std::span<const Transfer> given, const Executor& executor,
                                 int source) {
-  const std::string_view name = name_batch(transfers);
-  return enqueue(name, executor, source, [&](Streams* streams, Streams::Done done) {
+  const std::string_view name = name_batch(given);
+  const auto body = [this, name, transfers = std::vector(given.begin(), given.end()),
+                     cause = caught([&] { check_transfers(given, executor); }),
+                     time = when(executor)](Streams* streams, Streams::Done done) {
     if (streams == nullptr) throw blame(name, backend_->rank(), lack_of_streams());
-    if (const auto cause = caught([&] { check_transfers(transfers, executor); }))
-      backend_->health().fail(*cause);
-    streams->enqueue(transfers, when(executor), std::move(done));
-  });
+    if (cause) backend_->health().fail(*cause);
+    streams->enqueue(transfers, time, std::move(done));
+  };
+  return enqueue(name, executor, source, body, defers(executor));
+}
+
+Future Engine::supervise(const StreamCalls& calls, const Executor& executor,
+                         FunctionRef<void()> enqueue_calls) {
+  const auto body = [&](Streams* streams, Streams::Done done) {
+    if (streams == nullptr) throw lack_of_streams("supervise");
+    in_turn([&] { streams->supervise(calls, when(executor), enqueue_calls, std::move(done)); });
+  };
+  return enqueue(calls.name(), executor, -1, body, /*is_deferred=*/false);
 }
 
 SymmetricBuffer Engine::allocate(size_t count, DType dtype, bool on_device) {

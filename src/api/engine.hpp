@@ -45,6 +45,8 @@ class Engine {
 
   Future submit(std::function<void()> task, const Executor& executor);
 
+  Future supervise(const StreamCalls& calls, const Executor& executor, FunctionRef<void()> enqueue);
+
   SymmetricBuffer allocate(size_t count, DType dtype, bool on_device);
 
   When when(const Executor& executor) const;
@@ -82,8 +84,10 @@ class Engine {
   Future submit_on_stream(Call& call, const Executor& executor, const Lists& lists);
   Future submit_on_stream(std::span<const Transfer> transfers, const Executor& executor,
                           int source);
-  Future enqueue(std::string_view name, const Executor& executor, int source,
-                 FunctionRef<void(Streams*, Streams::Done)> body);
+  using Enqueue = std::function<void(Streams*, Streams::Done)>;
+  bool defers(const Executor& executor) const;
+  Future enqueue(std::string_view name, const Executor& executor, int source, Enqueue body,
+                 bool is_deferred);
 
   const Future& sent();
   Future start(std::span<const Transfer> transfers, const Executor& executor, bool reports_source);

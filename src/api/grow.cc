@@ -21,6 +21,8 @@ Communicator form_grown(const std::shared_ptr<Store>& store, const Invitation& i
   options.name = invitation.name;
   options.job_ranks = invitation.job_ranks;
   options.backend = invitation.backend;
+  const Registration& backend = find_backend(registry(), invitation.backend);
+  options.device = backend.resolve_device(options.device);
   Attempt attempt =
       start_attempt(invitation.rank, static_cast<int>(options.job_ranks.size()), options);
   Options watchful = attempt.options;
@@ -30,7 +32,7 @@ Communicator form_grown(const std::shared_ptr<Store>& store, const Invitation& i
   std::unique_ptr<Backend> host =
       connect_through_store(*prefixed_store(store, prefix), JobKey::of(*store), attempt);
   return Access::communicator(
-      build(find_backend(registry(), invitation.backend), std::move(host), options),
+      build(backend, std::move(host), options),
       attempt.options);
 }
 

@@ -9,7 +9,7 @@
 namespace unisono::internal {
 
 void check_device(int device) {
-  if (device < 0) reject("the device is {}, and must not be negative", device);
+  if (device < current_device) reject("the device is {}, and must not be negative", device);
 }
 
 std::optional<Error> resolve_options(const Options& given, Options& resolved) {
@@ -27,7 +27,7 @@ std::optional<Error> resolve_options(const Options& given, Options& resolved) {
              timeout.count());
     }
     resolved.timeout = timeout;
-    if (given.algorithm < Algorithm::automatic || given.algorithm > Algorithm::multimem) {
+    if (given.algorithm < Algorithm::automatic || given.algorithm > Algorithm::inlined_two_shot) {
       reject("Options::algorithm has the unknown value {}", static_cast<int>(given.algorithm));
     }
     if (!given.blocking_creation && !given.async_execution) {

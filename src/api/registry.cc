@@ -39,6 +39,10 @@ std::string obstacle_to(const Registration& backend) {
 
 }  // namespace
 
+int Registration::resolve_device(int device) const {
+  return device != current_device ? device : build_on != nullptr ? current_gpu() : device;
+}
+
 std::span<const Registration> registry() { return kRegistry; }
 
 const Registration& find_backend(std::span<const Registration> backends, std::string_view name) {

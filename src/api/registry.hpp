@@ -11,6 +11,9 @@
 namespace unisono::internal {
 
 struct Registration {
+  // The ordinal that `device`, which may be current_device, stands for on this thread.
+  int resolve_device(int device) const;
+
   std::string_view name;
   std::string_view platform;
   int priority;

@@ -37,6 +37,7 @@ struct GroupStatus {
 struct StreamProgress {
   uint64_t enqueued = 0;
   uint64_t finished = 0;
+  bool is_replaying = false;  // a graph is inside a call that went to a vendor's library
 };
 
 // A backend's view of its group's failure state. Thread-safe.

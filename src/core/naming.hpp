@@ -10,6 +10,9 @@
 
 namespace unisono::internal {
 
+// The name of a group that the library keeps for itself. Traces and `unisono inspect` leave it out.
+inline constexpr std::string_view kInternalGroup = "(unisono)";
+
 int job_rank_of(const Options& options, int rank);
 
 // Throws `invalid_argument` unless Options::job_ranks suits a group of `size`.

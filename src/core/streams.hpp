@@ -10,6 +10,7 @@
 #include <unisono/transfer.hpp>
 
 #include "core/call.hpp"
+#include "core/function_ref.hpp"
 
 namespace unisono::internal {
 
@@ -23,6 +24,19 @@ struct When {
   Millis timeout;
 };
 
+// Stands for an op that a program has made in the vendor's library.
+inline constexpr Op kVendorsOp = static_cast<Op>(0xff);
+
+// Checked calls that are enqueued together.
+struct StreamCalls {
+  std::string_view name() const {
+    return collectives.empty() ? name_batch(transfers) : collectives.back().shape().name;
+  }
+
+  std::span<const Call> collectives;
+  std::span<const Transfer> transfers;
+};
+
 class Streams {
  public:
   // Called once, when the call has finished on its stream or never will. Not called if enqueue()
@@ -33,6 +47,10 @@ class Streams {
   // Transfers have passed the Checker, and may be enqueued from any thread.
   virtual void enqueue(const Call& call, Stream stream, Done done) = 0;
   virtual void enqueue(std::span<const Transfer> transfers, When when, Done done) = 0;
+  // These two implement <unisono/cuda_vendor.hpp>.
+  virtual void supervise(const StreamCalls& calls, When when, FunctionRef<void()> enqueue,
+                         Done done) = 0;
+  virtual bool suits_kernels(const Call& call) const = 0;
   // Runs the Done callback of each finished call now. A background thread does the same, but sleeps
   // between its polls.
   virtual void poll() = 0;

@@ -63,7 +63,7 @@ std::string_view abi3::to_string(Code code) noexcept {
 
 std::string_view abi3::to_string(Algorithm algorithm) noexcept {
   return name_of(algorithm, std::array{"auto", "inline", "one-shot", "two-shot", "direct", "vendor",
-                                       "multimem"});
+                                       "multimem", "inline-two-shot"});
 }
 
 bool abi3::is_supported(DType dtype, Op op) noexcept {

@@ -19,10 +19,9 @@ void cuda::run_all_reduce(Stream /*stream*/, LaunchDimensions /*dimensions*/, St
   lack_cuda();
 }
 
-std::unique_ptr<internal::KernelRank> internal::start_kernel_rank(Backend& /*control*/,
-                                                                  const Options& /*options*/,
-                                                                  const cuda::PlanOptions& /*plan*/,
-                                                                  Algorithm /*preferred*/) {
+std::unique_ptr<internal::PlanRank> internal::start_plan_rank(Backend& /*control*/,
+                                                              const Options& /*options*/,
+                                                              const cuda::PlanOptions& /*plan*/) {
   lack_cuda();
 }
 
@@ -33,6 +32,8 @@ GpuTopology survey_gpus(Backend& /*control*/, const Options& /*options*/,
   lack_cuda();
 }
 
+int current_gpu() { return 0; }
+bool is_tied_to_thread(void* /*stream*/, int /*device*/) { lack_cuda(); }
 std::string probe_cuda() { lack_cuda(); }
 std::string probe_nccl() { lack_cuda(); }
 std::string probe_nvshmem() { lack_cuda(); }

@@ -28,11 +28,12 @@ struct KernelChoice {
   unsigned blocks;  // the most that can be resident, and that the caller allows
   unsigned stage_bytes;
   bool multimem;
+  size_t vendor_above;  // as in Options
   Algorithm preferred;  // overrides the automatic choice for every call that it can run
 };
 
 // If the plan names a strategy, that takes the place of `preferred`.
 KernelChoice choice_for(int ranks, GpuTopology topology, const cuda::PlanOptions& plan,
-                        Algorithm preferred = Algorithm::automatic);
+                        size_t vendor_above, Algorithm preferred = Algorithm::automatic);
 
 }  // namespace unisono::internal

@@ -19,10 +19,11 @@ Error describe_mismatch(const cuda::Report& report, int ranks) {
     if (!error && values_differ(values, ranks))
       error = mismatch_with_majority(values, ranks, kKernelPrefix, says);
   };
-  const auto byte = [&](int index) {
-    return [&, index](int rank) { return (report.seen[rank].signature >> (8 * index)) & 0xff; };
+  const auto bits = [&](int first, uint64_t mask) {
+    return [=, &report](int rank) { return (report.seen[rank].signature >> first) & mask; };
   };
-  compare(byte(4), [](uint64_t value) {
+  const auto byte = [&](int index) { return bits(8 * index, 0xff); };
+  compare(bits(32, 0xf), [](uint64_t value) {
     return fmt::format("called {}", value < kShapes.size() ? kShapes[value].name : "another");
   });
   compare(byte(0), [](uint64_t value) {
@@ -31,6 +32,7 @@ Error describe_mismatch(const cuda::Report& report, int ranks) {
   compare(byte(1), [](uint64_t value) {
     return fmt::format("passed op {}", to_string(static_cast<Op>(value)));
   });
+  compare(bits(36, 0xf), [](uint64_t value) { return fmt::format("passed root {}", value); });
   compare([&](int rank) { return report.seen[rank].count; },
           [](uint64_t value) { return "passed " + name_elements(value); });
   compare(byte(2), [](uint64_t value) {
@@ -57,6 +59,11 @@ std::optional<Error> cuda::find_fault(const Status& status, int ranks) {
         std::atomic_ref(const_cast<Fault&>(report.fault)).load(std::memory_order_acquire);
     if (fault == Fault::none) continue;
     if (fault == Fault::mismatch) return describe_mismatch(report, ranks);
+    if (fault == Fault::overlap) {
+      return Error(Code::invalid_argument,
+                   std::string(kKernelPrefix) +
+                       "two calls ran on one workspace at once. Use one stream, or events");
+    }
     std::vector<int> culprits;
     for (int rank = 0; rank < ranks; ++rank) {
       if (((report.ranks >> rank) & 1) != 0) culprits.push_back(rank);

@@ -72,7 +72,7 @@ cuda::kernels::Arguments kernel_arguments(const cuda::AllReduceArguments& group,
   const int ranks = static_cast<int>(group.ranks);
   cuda::kernels::Arguments arguments{};
   arguments.group = group;
-  arguments.group.dtype = call.dtype;
+  arguments.group.dtype = lane_type_of(call);
   arguments.group.op = call.op;
   arguments.group.count = call.count;
   arguments.bytes = call.block_bytes();
@@ -82,11 +82,14 @@ cuda::kernels::Arguments kernel_arguments(const cuda::AllReduceArguments& group,
   arguments.signature = static_cast<uint64_t>(call.dtype) | (static_cast<uint64_t>(call.op) << 8) |
                         (index_of_kernel(algorithm) << 16) | (uint64_t{blocks} << 24) |
                         (static_cast<uint64_t>(call.collective) << 32) |
+ (static_cast<uint64_t>(call.root) << 36) |
                         (digest_of(call, ranks, symmetric) << 40);
   if (algorithm == Algorithm::direct)
     return set_direct_spans(arguments, call, symmetric), arguments;
+  // These two kernels send a reduce's input to its root alone. The others slice in[0].
+  const bool is_sent_whole = algorithm == Algorithm::inlined || algorithm == Algorithm::one_shot;
   for (int rank = 0; rank < ranks; ++rank) {
-    arguments.in[rank] = span_of(call.in.block(rank));
+    arguments.in[rank] = span_of(is_sent_whole ? call.outgoing(rank) : call.in.block(rank));
     arguments.out[rank] = span_of(call.out.block(rank));
   }
   return arguments;

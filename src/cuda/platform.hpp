@@ -8,6 +8,12 @@
 
 namespace unisono::internal {
 
+// The GPU of this thread's CUDA context, or 0 if it has none.
+int current_gpu();
+// Whether only the calling thread, and only now, can enqueue on `stream`: it is that thread's
+// default stream, or is capturing.
+bool is_tied_to_thread(void* stream, int device);
+
 std::string probe_cuda();
 std::string probe_nccl();
 std::string probe_nvshmem();

@@ -11,13 +11,14 @@ namespace unisono {
 
 bool cuda::is_supported(int ranks, DType dtype, Op op, Strategy strategy) noexcept {
   constexpr std::array kDTypes = {DType::boolean, DType::i32, DType::i64, DType::f16,
-                                  DType::bf16,    DType::f32, DType::f64};
+                                  DType::bf16,    DType::f32, DType::f64, DType::f8e4m3fn, DType::f8e5m2};
   if (ranks < 2 || ranks > max_ranks || op > Op::avg || !unisono::is_supported(dtype, op) ||
       std::ranges::count(kDTypes, dtype) == 0) {
     return false;
   }
   if (strategy != Strategy::multimem)
     return strategy == Strategy::one_shot || strategy == Strategy::two_shot;
+  if (dtype == DType::f8e4m3fn || dtype == DType::f8e5m2) return false;
   if (dtype == DType::boolean || op == Op::sum) return true;
   return (op == Op::min || op == Op::max) && dtype != DType::f32 && dtype != DType::f64;
 }

@@ -132,13 +132,14 @@ void HostBackend::announce(Commitment commitment) {
 void HostBackend::publish(StreamProgress own) {
   member_.state().enqueued = own.enqueued;
   member_.state().finished = own.finished;
+  member_.state().is_replaying = own.is_replaying;
 }
 
 std::optional<StreamProgress> HostBackend::progress_of(int rank) {
   const std::optional<int> local = member_.local_rank_of(rank);
   if (!local) return std::nullopt;
   const RankState& theirs = member_.segment().state_of(*local);
-  return StreamProgress{theirs.enqueued, theirs.finished};
+  return StreamProgress{theirs.enqueued, theirs.finished, theirs.is_replaying};
 }
 
 std::string HostBackend::describe() const {

@@ -63,7 +63,7 @@ void TraceSpan::end(bool failed) const {
 std::unique_ptr<Tracer> Tracer::open(const Options& options, uint64_t group_id, int rank) {
   const std::string given = environment_variable("UNISONO_TRACE").value_or("off");
   const std::optional<bool> is_on = parse_switch(given);
-  if (is_on == false) return nullptr;
+  if (is_on == false || options.name == kInternalGroup) return nullptr;
   const std::string folder = is_on ? "traces" : typed_path(given);
   struct Files {
     std::mutex mutex;

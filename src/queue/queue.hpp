@@ -59,6 +59,8 @@ class Queue {
   Request& make(Request::Kind kind, std::string_view name);
   // Within a task, this runs the request at once.
   void push(Request& request);
+  // Starts what has been pushed at once, since nobody will wait for it.
+  void hurry() { calls_.hurry(); }
   // For a request whose transfers are about to be posted. If it has a `receive` and nothing else is
   // pending, this returns true and defers that, so that its waiter may take a small message
   // directly.

@@ -25,7 +25,7 @@
 namespace unisono::internal {
 
 // Raise the version with any change to this file or to the set-up messages.
-inline constexpr uint32_t kProtocolVersion = 9;
+inline constexpr uint32_t kProtocolVersion = 10;
 
 // The name under which /proc shows a segment's file.
 inline constexpr const char* kSegmentLabel = "unisono-group";
@@ -134,8 +134,9 @@ struct RankState {
   // Written in each call. Read only to diagnose or recover from a stall or a failure.
   alignas(kLinePair) std::atomic<uint64_t> last_call;  // the call's number * 256 + its Collective
   std::atomic<uint64_t> returned;                      // the number of the last call that has ended
-  std::atomic<uint64_t> enqueued;                      // with `finished`, the rank's StreamProgress
+  std::atomic<uint64_t> enqueued;                      // these three are the rank's StreamProgress
   std::atomic<uint64_t> finished;
+  std::atomic<bool> is_replaying;
   std::atomic<uint32_t> blocked_on_transfers;
   std::atomic<uint32_t> blocked_on_signals;
   std::atomic<uint32_t> inside;  // nonzero while the rank may access its peers' buffers

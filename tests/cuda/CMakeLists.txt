@@ -10,7 +10,7 @@ add_custom_command(
           -I${PROJECT_SOURCE_DIR}/include ${example} -o custom_kernel.ptx
   DEPENDS ${example} ${PROJECT_SOURCE_DIR}/include/unisono/cuda_arguments.hpp VERBATIM)
 
-unisono_add_executable(unisono_cuda_tests gpu.cc backends.cc backends_test.cc conformance_test.cc
+unisono_add_executable(unisono_cuda_tests gpu.cc backends.cc backends_test.cc conformance_test.cc defaults_test.cc
   faults_test.cc kernels_test.cc nccl_test.cc nvshmem_test.cc results_test.cc simulator_test.cc
   custom_kernel.ptx)
 list(JOIN UNISONO_CUDA_ARCHITECTURES , architectures)
@@ -23,16 +23,16 @@ set(suites GpuSmoke GpuResults GpuKernels GpuFaults GpuSetUp GpuShipped GpuEachK
            GpuSymmetric Simulator)
 set(doubles unisono_nccl_double unisono_nvshmem_double unisono_nvml_double)
 if(TARGET unisono_nccl_double AND TARGET unisono_nvshmem_double AND TARGET unisono_nvml_double)
-  list(APPEND suites GpuPlan GpuConformance GpuBackends GpuNccl GpuChoice GpuNvshmem)
+  list(APPEND suites GpuPlan GpuConformance GpuBackends GpuDefaults GpuSameBits GpuNccl GpuChoice GpuNvshmem)
 else()
   set(doubles)
   add_test(NAME cuda.SuitesThatNeedVendorHeaders COMMAND sh -c "exit 77")
   set_tests_properties(cuda.SuitesThatNeedVendorHeaders PROPERTIES LABELS cuda SKIP_RETURN_CODE 77)
 endif()
 
-# GoogleTest succeeds when its filter matches nothing.
+# GoogleTest succeeds when its filter matches nothing. Any further arguments are a launcher.
 function(unisono_add_gpu_test name filter)
-  add_test(NAME ${name} COMMAND unisono_cuda_tests --gtest_filter=${filter})
+  add_test(NAME ${name} COMMAND ${ARGN} $<TARGET_FILE:unisono_cuda_tests> --gtest_filter=${filter})
   set_tests_properties(${name} PROPERTIES LABELS cuda TIMEOUT 1200 FAIL_REGULAR_EXPRESSION "Running 0 tests"
                        ENVIRONMENT LD_LIBRARY_PATH=${simulator_folder})
 endfunction()
@@ -45,6 +45,13 @@ endforeach()
 if(doubles)
   unisono_add_gpu_test(Long/cuda.GpuConformance ${long})
 
+  if(UNISONO_NCCL_LAYER)
+    target_sources(unisono_cuda_tests PRIVATE layer_test.cc)
+    target_include_directories(unisono_cuda_tests SYSTEM PRIVATE ${UNISONO_NCCL_INCLUDE_DIR})
+    unisono_add_gpu_test(cuda.GpuLayer.nccl GpuLayer.* $<TARGET_FILE:unisono_command> nccl)
+    list(APPEND suites GpuLayer)
+  endif()
+
   # A suite that is missing from the lists above would never run.
   list(JOIN suites ".*:" listed)
   unisono_add_gpu_test(cuda.EverySuiteIsListed -${listed}.*)
@@ -56,7 +63,11 @@ endif()
 set(packed COMPONENT gpu-check EXCLUDE_FROM_ALL)
 install(TARGETS unisono_cuda_tests unisono_command DESTINATION . ${packed})
 install(TARGETS unisono_simulator ${doubles} LIBRARY DESTINATION simulator ${packed})
-install(FILES ${CMAKE_CURRENT_BINARY_DIR}/custom_kernel.ptx DESTINATION . ${packed})
+if(UNISONO_NCCL_LAYER)
+  install(TARGETS unisono ${UNISONO_NCCL_LAYER} LIBRARY DESTINATION . ${packed})
+  install(TARGETS unisono_runtime_double LIBRARY DESTINATION simulator ${packed})
+endif()
+install(FILES ${PROJECT_SOURCE_DIR}/tests/python/frameworks/nccl_job.py ${CMAKE_CURRENT_BINARY_DIR}/custom_kernel.ptx DESTINATION . ${packed})
 install(PROGRAMS ${PROJECT_SOURCE_DIR}/scripts/lib/run-gpu-check DESTINATION . RENAME gpu-check ${packed})
 foreach(library fmt::fmt hwy::hwy)
   get_target_property(type ${library} TYPE)

@@ -349,6 +349,7 @@ TEST_P(GpuBackends, GiveTheCpusBitsOrRefuseIfReproducible) {
           own.check({form == 0 ? Collective::all_reduce : Collective::reduce_scatter, 1000,
                      DType::bf16, Op::avg, false, form == 2, true});
         }
+        if (GetParam() == "cuda") return own.check({Collective::reduce, 100});
         own.comm.barrier();
         if (own.gpu.rank != 0) return refused.await();
         EXPECT_FAILS(own.comm.reduce(own.gpu.at(0, 8), 0, own.executor()), Code::unsupported, {0},

@@ -34,8 +34,7 @@ class GpuConformance : public testing::TestWithParam<GpuGroup> {
       body([&](Scenario scenario) {
         if (!offers(GetParam().backend, scenario)) return;
         const bool suits_kernels = scenario.collective == Collective::all_gather ||
-                                   ((scenario.collective == Collective::all_reduce ||
-                                     scenario.collective == Collective::reduce_scatter) &&
+                                   (shape_of(scenario.collective).reduces &&
                                     cuda::is_supported(own.gpu.size, scenario.dtype, scenario.op,
                                                        cuda::Strategy::one_shot));
         if (!is_simulated() && !suits_kernels &&

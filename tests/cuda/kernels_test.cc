@@ -77,7 +77,7 @@ void check_kernel(Algorithm algorithm, const GpuRank& own, size_t count) {
   const SymmetricBuffer array = own.comm.allocate_on_device(1 << 20, DType::u8);
   uint64_t seed = own.gpu.size;
   for (const DType dtype :
-       {DType::boolean, DType::i32, DType::i64, DType::f16, DType::bf16, DType::f32, DType::f64}) {
+       {DType::boolean, DType::i32, DType::i64, DType::f8e4m3fn, DType::f8e5m2, DType::f16, DType::bf16, DType::f32, DType::f64}) {
     for (const Op op : reference::all_ops()) {
       const auto strategy =
           algorithm == multimem ? cuda::Strategy::multimem : cuda::Strategy::one_shot;
@@ -85,7 +85,7 @@ void check_kernel(Algorithm algorithm, const GpuRank& own, size_t count) {
       const uint64_t word = internal::scramble(++seed);
       // Each op runs as an all-reduce or a reduce-scatter, and each type also as an all-gather.
       // Two-shot and multimem run only all-reduce.
-      const bool has_halves = algorithm != two_shot && algorithm != multimem;
+      const bool has_halves = algorithm != two_shot && algorithm != inlined_two_shot && algorithm != multimem;
       for (const size_t which : {word % 2, size_t{2}}) {
         if (which == 2 && (!has_halves || op != Op::sum)) continue;
         check_in(array, own,
@@ -119,7 +119,7 @@ TEST_P(GpuShipped, EveryKernelTypeAndOp) {
   if (!is_simulated() && architecture != std::array{UNISONO_ARCHITECTURES}[0])
     GTEST_SKIP() << "a real GPU runs only its own architecture's code, under the first name";
   setenv("SIMULATOR_ARCHITECTURE", std::to_string(architecture).c_str(), 1);
-  for (const Algorithm algorithm : {inlined, one_shot, two_shot, multimem, direct}) {
+  for (const Algorithm algorithm : {inlined, inlined_two_shot, one_shot, two_shot, multimem, direct}) {
     if (algorithm == multimem && !has_switch_for(ranks)) continue;
     run_on_gpus(group_for(algorithm, ranks), [&](const GpuRank& own) {
       check_kernel(algorithm, own, 4000 / own.gpu.size / own.gpu.size);
@@ -133,7 +133,7 @@ class GpuEachKernel : public testing::TestWithParam<std::tuple<Placement, Algori
 
 INSTANTIATE_TEST_SUITE_P(, GpuEachKernel,
                          testing::Combine(testing::Values(Placement::threads, Placement::processes),
-                                          testing::Values(inlined, one_shot, two_shot, multimem,
+                                          testing::Values(inlined, inlined_two_shot, one_shot, two_shot, multimem,
                                                           direct)),
                          [](const auto& setting) {
                            std::string name(to_string(std::get<1>(setting.param)));
@@ -201,21 +201,21 @@ TEST(GpuSymmetric, CallsThatDifferAreAMismatch) {
       const SymmetricBuffer array = own.comm.allocate_on_device(100'000, DType::f32);
       const auto call = [&] {
         return own.gpu.rank == 1 ? odd(own, array)
-                                 : own.comm.all_reduce(array.slice(0, 9000), own.executor());
+                                 : own.comm.all_reduce(array.slice(0, 19'000), own.executor());
       };
       EXPECT_FAILS(call().wait(), Code::mismatch, {1}, {phrase});
       own.gpu.synchronize();
     });
   };
   expect([](auto& own,
-            auto& array) { return own.comm.all_reduce(array.slice(4, 9000), own.executor()); },
+            auto& array) { return own.comm.all_reduce(array.slice(4, 19'000), own.executor()); },
          "symmetric places");
   expect([](auto& own,
-            auto& /*array*/) { return own.comm.all_reduce(own.gpu.at(0, 9000), own.executor()); },
+            auto& /*array*/) { return own.comm.all_reduce(own.gpu.at(0, 19'000), own.executor()); },
          "rank 1 ran one-shot, ranks 0 and 2 ran direct");
   expect(
       [](auto& own, auto& array) {
-        return own.comm.all_gather(array.slice(50'000, 9000), array.slice(0, 27'000),
+        return own.comm.all_gather(array.slice(60'000, 19'000), array.slice(0, 57'000),
                                    own.executor());
       },
       "rank 1 called all_gather");

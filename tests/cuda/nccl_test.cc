@@ -1,5 +1,6 @@
 // The nccl backend, and how the cuda backend divides calls between its kernels and NCCL.
 #include "backends.hpp"
+#include "support/hosts.hpp"
 
 namespace unisono::test {
 namespace {
@@ -164,19 +165,6 @@ TEST(GpuNccl, StartsNoThreadForACallInBlockingMode) {
   }
 }
 
-TEST(GpuNccl, Before2_27RunsOnlyInBlockingMode) {
-  REQUIRE_SIMULATOR();
-  const CliqueId id = CliqueId::create();
-  run_ranks(Placement::processes, 2, [&](int rank) {
-    setenv("SIMULATOR_DEFECT", "nccl_2_26", 1);
-    Options options{.timeout = 60s, .backend = "nccl", .device = rank};
-    EXPECT_FAILS(connect(id, rank, 2, options), Code::unsupported, {0, 1}, {"2.27 or later"});
-    options.blocking_communicators = true;
-    Communicator comm = connect(id, rank, 2, options);
-    GpuRank{Gpu(rank, 2, rank), comm}.check({.count = 10});
-  });
-}
-
 TEST(GpuNccl, RegistersItsOwnMemoryAndFreesItAfterwards) {
   REQUIRE_SIMULATOR();
   run_on_gpus({"nccl", 2}, [](const GpuRank& own) {
@@ -191,18 +179,55 @@ TEST(GpuNccl, RegistersItsOwnMemoryAndFreesItAfterwards) {
     EXPECT_EQ(calls_after_one_on(memory.as(DType::i32)), 1);
     memory = {};
     SymmetricBuffer array = own.comm.allocate_on_device(100, DType::i32);
-    EXPECT_EQ(calls_after_one_on(array), 2);
+    own.comm.all_reduce(array, own.executor()).wait();
+    EXPECT_EQ(ask_nccl_double("live_windows"), 1);
     EXPECT_EQ(ask_nccl_double("live_allocations"), 1);
     EXPECT_FAILS(array.peer(1 - own.gpu.rank), Code::unsupported, {}, {"cannot address"});
     // Dropped arrays are freed before the next allocation is tried.
     own.comm.allocate_on_device(100, DType::i32);
     EXPECT_THROW(own.comm.allocate_on_device(size_t{1} << 40, DType::u8), Error);
     EXPECT_EQ(ask_nccl_double("live_allocations"), 1);
+    EXPECT_EQ(ask_nccl_double("live_windows"), 1);
     own.comm = {};
     EXPECT_EQ(ask_nccl_double("live_allocations"), 1);
     array = {};
     EXPECT_EQ(ask_nccl_double("live_allocations"), 0);
   });
+}
+
+// NCCL's kernels for windows would give a wrong sum.
+TEST(GpuNccl, OffsetsThatDifferInAWindowAreAMismatch) {
+  REQUIRE_SIMULATOR();
+  run_on_gpus({"nccl"}, [](const GpuRank& own) {
+    const SymmetricBuffer array = own.comm.allocate_on_device(100, DType::i32);
+    own.comm.all_gather(array.slice(own.gpu.rank, 1), array.slice(0, 3), own.executor()).wait();
+    EXPECT_FAILS(own.comm.all_reduce(array.slice(own.gpu.rank / 2, 9), own.executor()).wait(),
+                 Code::mismatch, {2}, {"symmetric places"});
+  });
+}
+
+TEST(GpuNccl, ChecksCallsAndNamesALateRankAcrossHosts) {
+  REQUIRE_SIMULATOR();
+  if (!Hosts::are_possible()) GTEST_SKIP() << "it needs network namespaces";
+  for (const bool is_late : {false, true}) {
+    const Gate failed;
+    Hosts(2).run({0, 0, 1}, [&](Communicator& comm) {
+      const Gpu gpu(comm.rank(), 3, comm.rank());
+      CliqueId id = CliqueId::create_across_hosts();
+      comm.broadcast({&id, sizeof(id), DType::u8}, 0);
+      Communicator gpus = connect(id, comm.rank(), 3, {.timeout = 20s, .backend = "cuda"});
+      const GpuRank own{gpu, gpus};
+      own.check({.count = 100});
+      gpus.group({Transfer::send(gpu.at(0, 1), (gpu.rank + 1) % 3),
+                  Transfer::recv(gpu.at(8, 1), (gpu.rank + 2) % 3)}, own.executor()).wait();
+      comm.barrier();
+      if (is_late && gpu.rank == 1) return failed.await(2);
+      const Buffer buffer = gpu.at(0, is_late || gpu.rank != 2 ? 6 : 5);
+      EXPECT_FAILS(gpus.all_reduce(buffer, own.executor().with_timeout(gpu.rank == 2 ? 1s : 20s)).wait(),
+                   is_late ? Code::timeout : Code::mismatch, {is_late ? 1 : 2});
+      failed.open();
+    });
+  }
 }
 
 TEST(GpuChoice, KernelsRunWhatSuitsThem) {
@@ -220,15 +245,20 @@ TEST(GpuChoice, KernelsRunWhatSuitsThem) {
   const Scenario small{.count = 100, .dtype = DType::i32};
   const Scenario large{.count = 40'000, .dtype = DType::i32};
   expect({"cuda"}, {{small, inlined},
-                    {{.count = 3000}, one_shot},
+                    {{.count = 4000}, inlined_two_shot},
+ {{Collective::reduce, 4000}, inlined_two_shot},
+ {{.count = 10'000}, one_shot},
                     {large, two_shot},
-                    {{Collective::reduce_scatter, 3000}, one_shot},
+                    {{Collective::reduce_scatter, 4000}, one_shot},
                     {{Collective::all_gather, 100, DType::i16}, inlined},
                     {{.count = 1'100'000, .dtype = DType::i32, .in_place = true}, vendor},
                     {{.count = 100, .dtype = DType::u32}, vendor}});
   for (const Algorithm preferred : {one_shot, two_shot, multimem, vendor})
     expect({.backend = "cuda", .options = {.timeout = 60s, .algorithm = preferred}},
            {{small, preferred}});
+
+  expect({.backend = "cuda", .options = {.timeout = 60s, .vendor_above = 400}},
+         {{{.count = 100}, inlined}, {{.count = 101}, vendor}});
 
   const Options opted_in{.timeout = 60s, .multimem = true};
   expect({.backend = "cuda", .options = opted_in}, {{small, inlined}, {large, multimem}});
@@ -246,7 +276,7 @@ TEST(GpuChoice, KernelsRunWhatSuitsThem) {
 TEST(GpuChoice, KernelsStandInHoweverNcclTurnsTheMachineDown) {
   REQUIRE_SIMULATOR();
   for (const char* defect :
-       {"nccl_init", "nccl_internal", "nccl_cuda", "nccl_no_id", "nccl_2_26"}) {
+       {"nccl_init", "nccl_internal", "nccl_cuda", "nccl_no_id"}) {
     run_on_gpus({.backend = "cuda", .ranks = 2, .defect = defect}, [](const GpuRank& own) {
       own.check({.count = 100});
       EXPECT_THAT(own.comm.to_string(), testing::HasSubstr("without NCCL, since"));

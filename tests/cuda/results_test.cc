@@ -196,12 +196,13 @@ TEST(GpuPlan, SaysWhatSuitsItsDevicesBeforeItAllocates) {
       own.comm.barrier();
       EXPECT_EQ(own.plan.suits(1000, DType::f32, Op::sum), small) << defect;
       EXPECT_EQ(own.plan.suits(4 << 20, DType::f32, Op::sum), large) << defect;
+      EXPECT_FALSE(own.plan.suits(4 << 20, DType::i32, Op::prod));
       EXPECT_FALSE(own.plan.suits(1000, DType::i16, Op::sum));
     });
   };
   for (const Placement placement : {Placement::threads, Placement::processes}) {
     Setting setting{.placement = placement, .initializes = false};
-    expect(setting, "", true, false);
+    expect(setting, "", true, true);
     for (const char* defect : {"no_peer_access", "no_nvlink", "no_nvml"})
       expect(setting, defect, false, false);
     setting.plan.multimem = true;
@@ -301,8 +302,8 @@ TEST(GpuKernels, RunOnTheCallersWorkspaces) {
 }
 
 // Flags are 32 bits, and memory that was never written holds the flag 0.
-TEST(GpuKernels, PacketsSurviveTheWrapOfTheirFlags) {
-  const Child child([] {
+void run_across_the_wrap(Algorithm algorithm) {
+  const Child child([&] {
     using cuda::kernels::PacketArea;
     constexpr size_t kWorkspaceAt = 1 << 20;
     constexpr size_t kPacketsAt = 2 << 20;
@@ -312,10 +313,10 @@ TEST(GpuKernels, PacketsSurviveTheWrapOfTheirFlags) {
       const Gpu gpu(rank, 2, ordinal_for(0));
       gpus.at(rank) = &gpu;
       CUfunction kernel =
-          internal::load_kernel_table()[internal::index_of_kernel(Algorithm::inlined)];
+          internal::load_kernel_table()[internal::index_of_kernel(algorithm)];
       reference::Data start(kPacketsAt - kWorkspaceAt + sizeof(PacketArea));
       const uint32_t near_the_end = UINT32_MAX - 5;
-      for (const size_t counter : {offsetof(PacketArea, calls), offsetof(PacketArea, packet_calls)})
+      for (const size_t counter : {offsetof(PacketArea, calls), offsetof(PacketArea, packet_rounds)})
         std::memcpy(&start[kPacketsAt - kWorkspaceAt + counter], &near_the_end, 4);
       gpu.upload(start, kWorkspaceAt);
       void* status = nullptr;
@@ -329,12 +330,13 @@ TEST(GpuKernels, PacketsSurviveTheWrapOfTheirFlags) {
         group.workspaces[peer] =
             static_cast<cuda::Workspace*>(gpus.at(peer)->at(kWorkspaceAt, 0).data());
 
-      // The sixth call has the flag 0, and is the first to need more than one packet.
+      // The call that has the flag 0 is the first to need more than one packet.
+      const uint64_t first_long = algorithm == Algorithm::inlined ? 6 : 3;
       for (uint64_t seed = 1; seed <= 10; ++seed) {
         check_on(
-            gpu, {.count = seed < 6 ? 1U : 1000U, .seed = seed}, [&](ConstBuffer in, Buffer out) {
+            gpu, {.count = seed < first_long ? 1U : 1000U, .seed = seed}, [&](ConstBuffer in, Buffer out) {
               auto arguments = internal::kernel_arguments(
-                  group, internal::all_reduce_call(in, out, Op::sum, {}), Algorithm::inlined, 1);
+                  group, internal::all_reduce_call(in, out, Op::sum, {}), algorithm, 1);
               for (int peer = 0; peer < 2; ++peer)
                 arguments.packets[peer] =
                     static_cast<PacketArea*>(gpus.at(peer)->at(kPacketsAt, 0).data());
@@ -343,6 +345,31 @@ TEST(GpuKernels, PacketsSurviveTheWrapOfTheirFlags) {
       }
       ready.await(2);
     });
+  });
+}
+
+TEST(GpuKernels, PacketsSurviveTheWrapOfTheirFlags) {
+  run_across_the_wrap(Algorithm::inlined);
+  run_across_the_wrap(Algorithm::inlined_two_shot);
+}
+
+// Rank 1 never comes, so the first launch is still waiting when the second starts.
+TEST(GpuKernels, LaunchesThatOverlapOnACallersWorkspaceAreAnError) {
+  const Child child([] {
+    const std::array<Gpu, 2> gpus{{{0, 2, ordinal_for(0)}, {0, 2, ordinal_for(0)}}};
+    cuda::load_kernels();
+    void* status = nullptr;
+    EXPECT_CUDA(cuMemHostAlloc(&status, sizeof(cuda::Status), CU_MEMHOSTALLOC_DEVICEMAP));
+    cuda::AllReduceArguments call{.ranks = 2, .stage_bytes = 128, .timeout_ns = 20'000'000'000,
+                                  .status = new (status) cuda::Status()};
+    for (const size_t rank : {0, 1}) {
+      gpus.at(rank).upload(reference::Data(sizeof(cuda::Workspace)), 0);
+      call.workspaces[rank] = static_cast<cuda::Workspace*>(gpus.at(rank).at(0, 0).data());
+    }
+    for (const Gpu& gpu : gpus) cuda::run_all_reduce(gpu.stream, {1, 32}, Strategy::one_shot, call);
+    for (const Gpu& gpu : gpus) gpu.synchronize();
+    EXPECT_FAILS(throw cuda::find_fault(*call.status, 2).value(), Code::invalid_argument, {},
+                 {"two calls ran on one workspace"});
   });
 }
 

@@ -46,7 +46,6 @@ SAME_CALL(nccl, ncclGetUniqueId);
 SAME_CALL(nccl, ncclCommInitRankConfig);
 SAME_CALL(nccl, ncclCommSplit);
 SAME_CALL(nccl, ncclCommGetAsyncError);
-SAME_CALL(nccl, ncclCommFinalize);
 SAME_CALL(nccl, ncclCommDestroy);
 SAME_CALL(nccl, ncclCommAbort);
 SAME_CALL(nccl, ncclGetErrorString);
@@ -64,6 +63,9 @@ SAME_CALL(nccl, ncclMemAlloc);
 SAME_CALL(nccl, ncclMemFree);
 SAME_CALL(nccl, ncclCommRegister);
 SAME_CALL(nccl, ncclCommDeregister);
+SAME_CALL(nccl, ncclCommWindowRegister);
+SAME_CALL(nccl, ncclCommWindowDeregister);
+static_assert(nccl::kSymmetricWindow == NCCL_WIN_COLL_SYMMETRIC);
 static_assert(counts_up_as(nccl::Operator::avg, ncclSum, ncclProd, ncclMax, ncclMin, ncclAvg));
 static_assert(counts_up_as(nccl::Type::f8e5m2, ncclInt8, ncclUint8, ncclInt32, ncclUint32,
                            ncclInt64, ncclUint64, ncclFloat16, ncclFloat32, ncclFloat64,

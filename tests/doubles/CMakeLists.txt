@@ -1,4 +1,4 @@
-# Stand-ins for the CUDA driver, NCCL, NVSHMEM and NVML, each under the file name of the real library.
+# Stand-ins for the CUDA driver and runtime, NCCL, NVSHMEM and NVML.
 set(site_packages ${PROJECT_SOURCE_DIR}/build/site-packages)
 
 file(GLOB_RECURSE simulator_sources CONFIGURE_DEPENDS simulator/*.cc)
@@ -14,6 +14,9 @@ set_target_properties(unisono_simulator PROPERTIES OUTPUT_NAME cuda SOVERSION 1
 
 add_subdirectory(nccl)
 add_subdirectory(nvshmem)
+if(NOT UNISONO_SANITIZE)
+  add_subdirectory(runtime)
+endif()
 
 find_path(UNISONO_NVML_INCLUDE_DIR nvml.h HINTS ${CUDAToolkit_INCLUDE_DIRS} ${site_packages}/nvidia/cu13/include)
 if(UNISONO_NVML_INCLUDE_DIR)

@@ -1,3 +1,4 @@
+import os
 import re
 import socket
 import subprocess
@@ -5,6 +6,8 @@ import sys
 import textwrap
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
+
+import pytest
 
 import unisono
 
@@ -47,6 +50,27 @@ def python(code):
 
 def ranks(size, *flags):
     return "unisono", "run", "-n", size, "--timeout", "60s", *flags
+
+
+def simulator():
+    folder = Path(os.environ.get("UNISONO_BUILD", ROOT / "build/dev"), "tests/cuda/simulator")
+    if not (folder / "libcuda.so.1").exists():
+        pytest.skip("the simulated GPU has not been built")
+    return folder
+
+
+def nccl_job(size, *scenarios, flags=(), status=0, **variables):
+    """Runs frameworks/nccl_job.py on the doubles, of which NCCL's adds in an order of its own."""
+    environment = os.environ | {
+        "LD_LIBRARY_PATH": str(simulator()),
+        "LD_PRELOAD": "libcudart_double.so:libnccl.so.2",
+        "SIMULATOR_DEFECT": "nccl_in_order",
+        "NCCL_SOCKET_IFNAME": "lo",
+        "TORCH_NCCL_DUMP_ON_TIMEOUT": "0",
+        "TORCH_NCCL_WAIT_TIMEOUT_DUMP_MILSEC": "100",
+    }
+    job = sys.executable, ROOT / "tests/python/frameworks/nccl_job.py", size, *scenarios
+    return run("unisono", "nccl", *flags, *job, status=status, env=environment | variables)
 
 
 def code_in(page, index=0):

@@ -8,7 +8,7 @@ from pathlib import Path
 
 import numpy as np
 import pytest
-from support import ROOT, code_in, python, ranks, run
+from support import simulator, ROOT, code_in, python, ranks, run
 
 import unisono
 from unisono import _compile
@@ -98,8 +98,5 @@ def test_bad_ways_to_meet_are_named():
 
 
 def test_device_arrays_run_on_a_stream():
-    simulator = Path(os.environ.get("UNISONO_BUILD", ROOT / "build/dev"), "tests/cuda/simulator")
-    if not (simulator / "libcuda.so.1").exists():
-        pytest.skip("the simulated GPU has not been built")
-    environment = {**os.environ, "LD_LIBRARY_PATH": str(simulator)}
+    environment = {**os.environ, "LD_LIBRARY_PATH": str(simulator())}
     assert run(sys.executable, Path(__file__).with_name("on_gpu.py"), env=environment) == "right\n"

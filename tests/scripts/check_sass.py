@@ -23,10 +23,10 @@ def runs_of_loads(kernel):
 
 
 kernels = re.findall(r"Function : (\w+)(.*?)\.{10}", sys.stdin.read(), re.DOTALL)
-assert kernels and len(kernels) % 5 == 0, [name for name, _ in kernels]
+assert kernels and len(kernels) % 6 == 0, [name for name, _ in kernels]
 for name, code in kernels:
     runs = list(runs_of_loads(code))
     assert runs and min(runs) >= FEWEST_IN_FLIGHT, f"{name} keeps {runs} loads in flight"
-    if name == "unisono_packets":
+    if name.endswith("packets"):
         # The only fence allowed is for reporting a fault, once after each of the two waits.
         assert len(re.findall(r"MEMBAR\.\w+\.SYS", code)) <= 2, "packets must need no fence"

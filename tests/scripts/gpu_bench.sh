@@ -14,5 +14,6 @@ expect 0 'direct' "$unisono" bench --backend cuda -n 2 --symmetric --algorithm d
 expect 0 ' 64 .*x.*Future::wait adds' "$build/bin/unisono_gpu_race" 2 64
 
 # For each kernel: its sequential trips between GPUs, and its bytes relative to the minimum.
-model=(inline 1 '8\.0' one-shot 3 '4\.0' two-shot 6 '1\.0' multimem 8 '0\.6' direct 6 '1\.0')
+model=(inline 1 '8\.0' inline-two-shot 2 '2\.0' one-shot 3 '4\.0' two-shot 6 '1\.0' multimem 8 '0\.6' direct 6 '1\.0')
 expect 0 "$(printf '%s +%s +%s.*' "${model[@]}")" "$build/bin/unisono_gpu_race" --model 8
+expect 0 'auto +2 .*auto +2 ' "$build/bin/unisono_gpu_race" --model 8 48K 1M

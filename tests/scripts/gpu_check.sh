@@ -9,7 +9,7 @@ expect 0 NEEDED readelf -d packed/unisono* packed/simulator/*
 ! grep -F "$build" <<<"$output" || fail 'it needs the build folder'
 check=(packed/gpu-check --simulator)
 
-expect 0 'GpuSmoke +passed.*GpuEachKernel +passed.* 10 passed.*sanitizer +skipped.*compute-sanitizer' \
+expect 0 'GpuSmoke +passed.*GpuEachKernel +passed.* 12 passed.*sanitizer +skipped.*compute-sanitizer' \
   "${check[@]}" gpueachkernel sanitizer
 [[ -s packed/logs/GpuEachKernel.log ]] || fail 'a suite has no log'
 expect 2 "no step 'nonsense'" "${check[@]}" nonsense

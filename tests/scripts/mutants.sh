@@ -21,5 +21,6 @@ mutant '*ManyCalls*/oneshot' '(bfi\.b64\s+%rd\d+,\s*%rd\d+),\s*%rd\d+,\s*1,' "\$
 
 mutant '*EachKernel*/threads_inline' 'st\.relaxed\.sys\.global' st.global
 mutant '*EachKernel*/threads_inline' 'relaxed\.sys\.global' relaxed.gpu.global
+mutant '*EachKernel*/threads_inlinetwoshot' 'st\.relaxed\.sys\.global' st.global
 mutant '*EachKernel*/threads_direct' 'fence\.acq_rel\.sys' fence.acq_rel.gpu
 mutant '*EachKernel*/threads_multimem' 'fence\.proxy\.alias;' ''

@@ -13,6 +13,7 @@
 #include <sstream>
 
 #include "core/errors.hpp"
+#include "core/naming.hpp"
 #include "core/text.hpp"
 #include "os/ancestry.hpp"
 #include "os/handles.hpp"
@@ -228,7 +229,7 @@ void read_groups(const SegmentFile& file, Survey& found) {
       if (failure.code() == Code::timeout)
         group.timed_out_on.assign(failure.ranks().begin(), failure.ranks().end());
     }
-    if (std::ranges::any_of(group.ranks, &RankReport::is_alive))
+    if (group.name != kInternalGroup && std::ranges::any_of(group.ranks, &RankReport::is_alive))
       found.groups.push_back(std::move(group));
     if (header->successor_at <= start) return;
     start = header->successor_at;

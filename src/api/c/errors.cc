@@ -12,7 +12,7 @@ namespace {
 static_assert(UNISONO_SYSTEM == static_cast<int>(Code::system) + 1);
 static_assert(UNISONO_C128 == static_cast<int>(DType::c128));
 static_assert(UNISONO_BIT_XOR == static_cast<int>(Op::bit_xor));
-static_assert(UNISONO_MULTIMEM == static_cast<int>(Algorithm::multimem));
+static_assert(UNISONO_INLINED_TWO_SHOT == static_cast<int>(Algorithm::inlined_two_shot));
 static_assert(UNISONO_SIGNAL_ADD == static_cast<int>(SignalOp::add));
 static_assert(UNISONO_LE == static_cast<int>(Compare::le));
 static_assert(UNISONO_ANY_SOURCE == any_source && UNISONO_NO_COLOR == no_color);

@@ -49,6 +49,10 @@ unisono_status unisono_options_set_reproducible(unisono_options* options, int wa
   return guarded([&] { edit(options).reproducible = wanted != 0; });
 }
 
+unisono_status unisono_options_set_vendor_above(unisono_options* options, size_t bytes) {
+  return guarded([&] { edit(options).vendor_above = bytes; });
+}
+
 unisono_status unisono_options_set_multimem(unisono_options* options, int wanted) {
   return guarded([&] { edit(options).multimem = wanted != 0; });
 }

@@ -119,7 +119,9 @@ SymmetricBuffer Collectives::allocate_symmetric(size_t bytes, const Options& opt
       connect_nodes("allocate_symmetric", state_->placement(), default_backend(registry(), "host"),
                     options, Creation::blocking);
   Engine& engine = Access::engine(nodes);
-  auto array = state_->backend.allocate_symmetric(engine.backend(), engine.options(), bytes);
+  Options resolved = engine.options();
+  resolved.device = state_->backend.resolve_device(options.device);
+  auto array = state_->backend.allocate_symmetric(engine.backend(), resolved, bytes);
   const Buffer own(array->copy_of(nodes.rank()), bytes, DType::u8);
   return Access::symmetric(std::move(array), own);
 }
@@ -176,7 +178,7 @@ void Collectives::finalize(const Options& options) const {
 Memory Collectives::allocate(size_t bytes, int device) const {
   check_device(device);
   Memory memory;
-  if (bytes != 0) memory.data_ = state_->backend.allocate(bytes, device);
+  if (bytes != 0) memory.data_ = state_->backend.allocate(bytes, state_->backend.resolve_device(device));
   memory.bytes_ = bytes;
   return memory;
 }

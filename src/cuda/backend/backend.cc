@@ -1,6 +1,7 @@
 // The GPU backends. A call on a stream goes to a DeviceTransport. Every other call goes to the
 // control plane: the host backend over the same ranks, which also carries set-up and failures.
 #include <algorithm>
+#include <set>
 
 #include "core/activity.hpp"
 #include "cuda/backend/watchdog.hpp"
@@ -44,6 +45,8 @@ class GpuBackend final : public Backend, private Streams {
     steps.require_equal(info_.options.multimem ? 1 : 0, [](uint64_t wanted) {
       return fmt::format("passed multimem = {}", wanted != 0);
     });
+    steps.require_equal(info_.options.vendor_above,
+                        [](uint64_t bytes) { return fmt::format("passed vendor_above = {}", bytes); });
     steps.require_equal(static_cast<uint64_t>(info_.options.algorithm), [](uint64_t value) {
       return fmt::format("passed the algorithm {}", to_string(static_cast<Algorithm>(value)));
     });
@@ -51,8 +54,8 @@ class GpuBackend final : public Backend, private Streams {
 
   void adopt(std::unique_ptr<DeviceTransport> transport) {
     transport_ = std::move(transport);
-    info_.steps().together(
-        [&] { window_ = transport_->open_window(watchdog_.emplace(info_, *transport_)); });
+    Watchdog& watchdog = watchdog_.emplace(info_, *transport_);
+    info_.steps().together([&] { window_ = transport_->open_window(watchdog); });
   }
 
   const GpuRankInfo& info() const { return info_; }
@@ -98,7 +101,7 @@ class GpuBackend final : public Backend, private Streams {
 
   // Checks the device first, so that the caller sees a fault without waiting for the watchdog.
   GroupHealth& health() override {
-    transport_->report_faults();
+    if (watchdog_) watchdog_->report_faults();
     return control_->health();
   }
 
@@ -114,41 +117,66 @@ class GpuBackend final : public Backend, private Streams {
 
  private:
   void enqueue(const Call& call, Stream stream, Done done) override {
-    GroupHealth& group = control_->health();
-    group.activity()->collective_bytes.add(call.bytes());
-    TraceSpan span;
-    if (const Tracer* tracer = group.tracer()) {
-      span = tracer->begin(call, group.progress_of(rank()).value().enqueued + 1,
-                           TraceRecord::kOnStream);
-      done = ending(span, std::move(done));
-    }
-    watchdog_->launch({call.shape().name, {stream, call.timeout}, std::nullopt, std::move(done)},
-                      [&](CUstream on) {
-                        if (call.refusal != nullptr) throw Error(*call.refusal);
-                        span.set_algorithm(on_stream_ = transport_->run(call, on));
-                      });
+    const bool is_ours = call.refusal == nullptr && transport_->suits_kernels(call);
+    launch({{&call, 1}, {}}, {stream, call.timeout}, is_ours, std::move(done), [&](CUstream on) {
+      require_on_device(call.in);
+      require_on_device(call.out);
+      return transport_->run(call, on);
+    });
   }
 
   void enqueue(std::span<const Transfer> transfers, When when, Done done) override {
-    std::vector<int> peers;
-    for (const Transfer& transfer : transfers) {
-      if (transfer.peer() != any_source) peers.push_back(transfer.peer());
-    }
-    std::ranges::sort(peers);
-    peers.erase(std::unique(peers.begin(), peers.end()), peers.end());
-    GroupHealth& group = control_->health();
-    if (const Tracer* tracer = group.tracer())
-      done = ending(tracer->begin(transfers, TraceRecord::kOnStream), std::move(done));
-    watchdog_->launch({name_batch(transfers), when, std::move(peers), std::move(done)},
-                      [&](CUstream on) {
-                        group.activity()->stream_transfers.add(transfers);
-                        transport_->run(transfers, on);
-                      });
+    launch({{}, transfers}, when, /*is_ours=*/false, std::move(done), [&](CUstream on) {
+      for (const Transfer& transfer : transfers) require_on(info_.device, transfer.buffer());
+      return transport_->run(transfers, on), Algorithm::vendor;
+    });
   }
 
-  static Done ending(TraceSpan span, Done done) {
-    return [span, done = std::move(done)](std::optional<Error> error) {
-      span.end(error.has_value());
+  void supervise(const StreamCalls& calls, When when, FunctionRef<void()> enqueue,
+                 Done done) override {
+    launch(calls, when, /*is_ours=*/false, std::move(done),
+           [&](CUstream /*known*/) { return enqueue(), Algorithm::vendor; });
+  }
+
+  bool suits_kernels(const Call& call) const override { return transport_->suits_kernels(call); }
+
+  template <class Operand>
+  void require_on_device(const Operand& operand) const {
+    if (!operand.list) return require_on(info_.device, operand.whole);
+    for (const ConstBuffer buffer : *operand.list) require_on(info_.device, buffer);
+  }
+
+  void launch(const StreamCalls& calls, When when, bool is_ours, Done done,
+              FunctionRef<Algorithm(CUstream)> run) {
+    GroupHealth& group = control_->health();
+    Watchdog::Work work{calls.name(), when, std::nullopt, std::move(done), is_ours};
+    if (calls.collectives.empty()) {
+      std::set<int> peers;
+      for (const Transfer& transfer : calls.transfers) peers.insert(transfer.peer());
+      peers.erase(any_source);
+      work.peers.emplace(peers.begin(), peers.end());
+    }
+    std::vector<TraceSpan> spans;
+    if (const Tracer* tracer = group.tracer()) {
+      uint64_t number = group.progress_of(rank()).value().enqueued;
+      for (const Call& call : calls.collectives)
+        spans.push_back(tracer->begin(call, ++number, TraceRecord::kOnStream));
+      if (!calls.transfers.empty())
+        spans.push_back(tracer->begin(calls.transfers, TraceRecord::kOnStream));
+      work.done = ending(spans, std::move(work.done));
+    }
+    watchdog_->launch(std::move(work), calls, [&](CUstream on) {
+      for (const Call& call : calls.collectives) group.activity()->collective_bytes.add(call.bytes());
+      group.activity()->stream_transfers.add(calls.transfers);
+      const Algorithm algorithm = run(on);
+      if (!calls.collectives.empty()) on_stream_ = algorithm;
+      for (const TraceSpan& span : spans) span.set_algorithm(algorithm);
+    });
+  }
+
+  static Done ending(std::vector<TraceSpan> spans, Done done) {
+    return [spans = std::move(spans), done = std::move(done)](std::optional<Error> error) {
+      for (const TraceSpan& span : spans) span.end(error.has_value());
       done(std::move(error));
     };
   }

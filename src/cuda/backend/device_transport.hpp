@@ -43,13 +43,25 @@ class DeviceTransport {
   // Implements Communicator::register_memory. It may be called from any thread.
   virtual void register_memory(const std::shared_ptr<void>& /*memory*/, size_t /*bytes*/) {}
 
+  // Whether our kernels would run a call.
+  virtual bool suits_kernels(const Call& /*call*/) const { return false; }
+  // A hash of where a call's buffers lie, if that must be the same on all ranks.
+  virtual uint64_t place_of(const Call& /*call*/) const { return 0; }
+  // What its work in a graph uses, unless the vendor's library sees to that.
+  virtual std::shared_ptr<void> memory() const { return nullptr; }
+
   // Returns the transport's one-sided calls, or null if it has none.
   virtual std::unique_ptr<OneSided> open_window(Watchdog& /*watchdog*/) { return nullptr; }
 
-  // The methods from here on are thread-safe, and wait for no peer.
+  // Fails the group if the device has crashed. Thread-safe.
+  virtual void check_device() {}
+
+  // The methods from here on are thread-safe, and wait neither for a peer nor for the driver.
   //
-  // Fails the group, through the control plane, if something has gone wrong on the device.
+  // If something has gone wrong on the device, fails the group, or throws this rank's cause.
   virtual void report_faults() = 0;
+  // Tells work on the device which ranks will never come.
+  virtual void note_gone(std::span<const int> /*ranks*/) {}
   // Ends the work on the device, as far as that can be done. Called once.
   virtual void abort() = 0;
   virtual std::string describe() const = 0;

@@ -1,7 +1,7 @@
 // The transport of the `cuda` backend: our kernels for the calls that they suit, and NCCL for the
 // rest. If only one of the two can start, the transport runs with that one alone.
 #include "cuda/backend/device_transport.hpp"
-#include "cuda/rank.hpp"
+#include "cuda/driver/kernel_rank.hpp"
 
 namespace unisono::internal {
 namespace {
@@ -33,17 +33,17 @@ class KernelTransport final : public DeviceTransport {
       if (limit > 0) plan.max_blocks = std::min<unsigned>(plan.max_blocks, limit);
     }
     const int ranks = info.control.size();
-    if (ranks == 1) return;
+    if (ranks == 1 || (options.abort_vendor && options.algorithm == Algorithm::vendor)) return;
     const auto start = [&] {
       if (ranks > cuda::max_ranks)
         throw Error(Code::unsupported, "our kernels are for up to 8 ranks");
-      kernels_ = start_kernel_rank(info.control, options, plan, options.algorithm);
+      kernels_ = std::make_unique<KernelRank>(info.control, options, plan, options.algorithm);
     };
     plan.multimem = options.multimem || options.algorithm == Algorithm::multimem;
     if (plan.multimem) no_multimem_ = try_start_transport(info, start);
     plan.multimem = false;
     if (!kernels_) no_kernels_ = try_start_transport(info, start);
-    if (no_kernels_ && no_nccl_) {
+    if (no_kernels_ && no_nccl_ && !options.abort_vendor) {
       throw Error(Code::unsupported,
                   fmt::format("{}; and {}", no_kernels_->what(), no_nccl_->what()),
                   {no_kernels_->ranks().begin(), no_kernels_->ranks().end()});
@@ -52,7 +52,7 @@ class KernelTransport final : public DeviceTransport {
 
   Algorithm run(const Call& call, CUstream stream) override {
     if (info_.control.size() == 1) return run_alone(call, stream);
-    return suits_kernels(call) ? kernels_->run(call, stream) : nccl().run(call, stream);
+    return suits_kernels(call) ? kernels_->launch(call, stream) : nccl().run(call, stream);
   }
 
   void run(std::span<const Transfer> transfers, CUstream stream) override {
@@ -81,31 +81,42 @@ class KernelTransport final : public DeviceTransport {
     if (nccl_) nccl_->register_memory(memory, bytes);
   }
 
+  bool suits_kernels(const Call& call) const override {
+    if (!kernels_ || !KernelChoice::has_kernel(info_.control.size(), call)) return false;
+    return (!nccl_ && !info_.options.abort_vendor) ||
+           (info_.options.reproducible && call.shape().reduces) || kernels_->beats_nccl(call);
+  }
+
+  uint64_t place_of(const Call& call) const override { return nccl_ ? nccl_->place_of(call) : 0; }
+  std::shared_ptr<void> memory() const override { return kernels_ ? kernels_->memory() : nullptr; }
+
+  void check_device() override {
+    if (kernels_) kernels_->check_device();
+  }
+
   void report_faults() override {
-    if (kernels_) kernels_->failure();
+    if (kernels_) kernels_->report_faults();
     if (nccl_) nccl_->report_faults();
   }
 
+  void note_gone(std::span<const int> ranks) override {
+    if (kernels_) kernels_->note_gone(ranks);
+  }
+
   void abort() override {
-    if (kernels_) kernels_->poll();
+    if (kernels_) kernels_->abort();
     if (nccl_) nccl_->abort();
   }
 
   std::string describe() const override {
     if (no_kernels_) return fmt::format("cuda, with NCCL alone since {},", no_kernels_->what());
     std::string text =
-        nccl_ ? "cuda" : fmt::format("cuda without NCCL, since {},", no_nccl_->what());
+        nccl_ || info_.options.abort_vendor ? "cuda" : fmt::format("cuda without NCCL, since {},", no_nccl_->what());
     if (no_multimem_) text += fmt::format(" without multimem, since {},", no_multimem_->what());
     return text;
   }
 
  private:
-  bool suits_kernels(const Call& call) const {
-    if (!kernels_ || !KernelChoice::has_kernel(info_.control.size(), call)) return false;
-    return !nccl_ || (info_.options.reproducible && call.shape().reduces) ||
-           kernels_->beats_nccl(call);
-  }
-
   static Algorithm run_alone(const Call& call, CUstream stream) {
     const Bytes out = call.out.block(0);
     if (call.collective == Collective::permute && !call.source) {
@@ -135,7 +146,7 @@ class KernelTransport final : public DeviceTransport {
 std::unique_ptr<DeviceTransport> start_kernel_transport(const GpuRankInfo& info) {
   std::unique_ptr<DeviceTransport> nccl;
   std::optional<Error> no_nccl =
-      try_start_transport(info, [&] { nccl = start_nccl_transport(info); });
+      info.options.abort_vendor ? Error(Code::unsupported, "Options::abort_vendor is set") : try_start_transport(info, [&] { nccl = start_nccl_transport(info); });
   return std::make_unique<KernelTransport>(info, std::move(nccl), std::move(no_nccl));
 }
 

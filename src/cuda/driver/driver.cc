@@ -1,7 +1,10 @@
 // Loads the CUDA driver, and wraps its errors, streams and events.
 #include "cuda/driver/driver.hpp"
 
+#include <unisono/options.hpp>
+
 #include "core/errors.hpp"
+#include "cuda/platform.hpp"
 #include "os/library.hpp"
 
 namespace unisono::internal {
@@ -13,11 +16,23 @@ std::string name_result(const Driver& functions, CUresult result) {
   return name != nullptr ? name : fmt::format("error {}", static_cast<int>(result));
 }
 
+template <class... Arguments>
+void load(const Library& library, CUresult (*&function)(Arguments...), std::string_view name) {
+  const std::string symbol(name.substr(0, name.rfind("_v1")));
+  if (caught([&] { library.find(function, symbol.c_str()); }))
+    function = [](Arguments... /*ignored*/) { return CUDA_ERROR_NOT_SUPPORTED; };
+}
+
+[[noreturn]] void reject_device(std::string_view what, int actual, const Device& device) {
+  reject("{} is on GPU {}, but this rank drives GPU {}. Make that GPU current before you connect, "
+         "or set Options::device", what, actual, device.handle);
+}
+
 Driver load_driver() {
   const Library library("the NVIDIA driver", "libcuda.so.1", "GPUs need it");
   Driver functions{};
 #define UNISONO_QUOTE(name) #name
-#define UNISONO_LOAD(name) library.find(functions.name, UNISONO_QUOTE(name));
+#define UNISONO_LOAD(name) load(library, functions.name, UNISONO_QUOTE(name));
   UNISONO_DRIVER_FUNCTIONS(UNISONO_LOAD)
 #undef UNISONO_LOAD
 #undef UNISONO_QUOTE
@@ -35,10 +50,47 @@ const Driver& driver() {
   return functions;
 }
 
+int driver_version() {
+  int version = 0;
+  UNISONO_CUDA(cuDriverGetVersion, &version);
+  return version;
+}
+
+int current_gpu() {
+  CUdevice device = 0;
+  return caught([&] { UNISONO_CUDA(cuCtxGetDevice, &device); }) ? 0 : device;
+}
+
+void require_on(const Device& device, CUstream stream) {
+  Device owner = device;
+  UNISONO_CUDA(cuStreamGetCtx, stream, &owner.context);
+  if (owner.context == device.context) return;
+  const ScopedCudaContext in_context(owner);
+  UNISONO_CUDA(cuCtxGetDevice, &owner.handle);
+  if (owner.handle != device.handle) reject_device("the stream", owner.handle, device);
+}
+
+void require_on(const Device& device, ConstBuffer buffer) {
+  if (buffer.count() == 0) return;
+  std::array names{CU_POINTER_ATTRIBUTE_MEMORY_TYPE, CU_POINTER_ATTRIBUTE_IS_MANAGED,
+                   CU_POINTER_ATTRIBUTE_DEVICE_ORDINAL};
+  int type = 0;
+  int is_managed = 0;
+  int owner = 0;
+  std::array<void*, 3> values{&type, &is_managed, &owner};
+  UNISONO_CUDA(cuPointerGetAttributes, names.size(), names.data(), values.data(),
+               reinterpret_cast<CUdeviceptr>(buffer.data()));
+  if (type == CU_MEMORYTYPE_DEVICE && is_managed == 0 && owner != device.handle)
+    reject_device("a buffer", owner, device);
+}
+
 void check_cuda(CUresult result, const char* function) {
   if (result == CUDA_SUCCESS) return;
-  throw Error(result == CUDA_ERROR_OUT_OF_MEMORY ? Code::out_of_memory : Code::system,
-              fmt::format("{} gave {}", function, name_result(driver(), result)));
+  if (result == CUDA_ERROR_DEINITIALIZED) has_driver_ended = true;
+  const Code code = result == CUDA_ERROR_OUT_OF_MEMORY   ? Code::out_of_memory
+                    : result == CUDA_ERROR_NOT_SUPPORTED ? Code::unsupported
+                                                         : Code::system;
+  throw Error(code, fmt::format("{} gave {}", function, name_result(driver(), result)));
 }
 
 void copy_on(CUstream stream, ConstBytes from, void* to) {
@@ -79,7 +131,7 @@ Error unreachable(int rank, std::string_view why) {
 
 CUdevice Device::find(int ordinal) {
   CUdevice handle = 0;
-  const CUresult found = driver().cuDeviceGet(&handle, ordinal);
+  const CUresult found = driver().cuDeviceGet(&handle, ordinal == current_device ? current_gpu() : ordinal);
   if (found == CUDA_ERROR_INVALID_DEVICE) reject("this process sees no GPU {}", ordinal);
   check_cuda(found, "cuDeviceGet");
   return handle;

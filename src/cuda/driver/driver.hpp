@@ -3,11 +3,21 @@
 
 #include <cuda.h>
 
+#include <atomic>
 #include <functional>
 #include <memory>
 #include <vector>
 
 #include "core/call.hpp"
+
+// Drivers before 12.3 have only these versions, which the cuda.h of 13 no longer declares.
+extern "C" {
+// NOLINTNEXTLINE(readability-redundant-declaration)
+CUresult cuStreamGetCaptureInfo_v2(CUstream stream, CUstreamCaptureStatus* status, cuuint64_t* id,
+                                   CUgraph* graph, const CUgraphNode** nodes, size_t* count);
+CUresult cuGraphAddDependencies_v1(CUgraph graph, const CUgraphNode* from, const CUgraphNode* to,
+                                   size_t count);
+}
 
 // cuda.h turns some of these names into versioned ones, in the members and their uses alike.
 // clang-format off
@@ -27,12 +37,14 @@
   X(cuStreamCreate) X(cuStreamDestroy) X(cuStreamSynchronize) X(cuStreamQuery) \
   X(cuStreamWaitEvent) X(cuEventCreate) X(cuEventDestroy) X(cuEventRecord) X(cuEventQuery) \
   X(cuEventSynchronize) \
-  X(cuThreadExchangeStreamCaptureMode) X(cuStreamIsCapturing) X(cuStreamGetCaptureInfo_v3) \
+  X(cuThreadExchangeStreamCaptureMode) X(cuStreamIsCapturing) X(cuStreamGetCaptureInfo_v2) \
+  X(cuGraphAddEventRecordNode) X(cuGraphAddDependencies_v1) X(cuStreamWriteValue32) \
+  X(cuDriverGetVersion) X(cuCtxGetDevice) X(cuStreamGetCtx) X(cuPointerGetAttributes) \
   X(cuStreamBeginCapture) X(cuStreamEndCapture) X(cuGraphInstantiate) X(cuGraphLaunch) \
   X(cuGraphDestroy) X(cuGraphExecDestroy) X(cuUserObjectCreate) X(cuGraphRetainUserObject)
 // clang-format on
 
-// Calls a driver function, and throws `out_of_memory` or `system` if it fails.
+// Calls a driver function, and throws `out_of_memory`, `unsupported` or `system` if it fails.
 #define UNISONO_CUDA(function, ...) \
   ::unisono::internal::check_cuda(::unisono::internal::driver().function(__VA_ARGS__), #function)
 
@@ -46,8 +58,14 @@ struct Driver {
 };
 
 // Loads and initialises the driver at first use. On failure it throws `unsupported`, and the next
-// call tries again.
+// call tries again. A function that the driver lacks gives CUDA_ERROR_NOT_SUPPORTED.
 const Driver& driver();
+
+// The newest CUDA that the driver is for, as 1000 * major + 10 * minor.
+int driver_version();
+
+// Set once the process is exiting, and has shut the driver down. Its errors are then no faults.
+inline std::atomic<bool> has_driver_ended{false};
 
 void check_cuda(CUresult result, const char* function);
 
@@ -117,6 +135,14 @@ CUevent create_event(Resources& owner);
 
 // Whether the event's stream has reached it. Throws if the GPU has failed.
 bool has_passed(CUevent event);
+
+// Both throw `invalid_argument`, naming both GPUs, for what belongs to another than `device`, whose
+// context must be current. Host memory and managed memory go with any.
+void require_on(const Device& device, CUstream stream);
+void require_on(const Device& device, ConstBuffer buffer);
+
+// Zeroed host memory, which the GPU reads and writes at the same address.
+void* allocate_mapped(size_t bytes, Resources& owner);
 
 // Zeroes device memory, and waits until that is done.
 void clear_now(const Device& device, Bytes bytes);

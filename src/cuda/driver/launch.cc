@@ -1,6 +1,7 @@
 // Loads our kernels and a caller's, and launches them.
 #include "cuda/driver/launch.hpp"
 
+#include <atomic>
 #include <map>
 #include <mutex>
 #include <utility>
@@ -21,6 +22,13 @@ namespace {
 KernelTable load_table() {
   CUmodule module = nullptr;
   const CUresult loaded = driver().cuModuleLoadData(&module, unisono_fatbin);
+  if (const int version = driver_version();
+      loaded != CUDA_SUCCESS && version / 1000 < CUDA_VERSION / 1000) {
+    throw Error(Code::unsupported,
+                fmt::format("the driver is for CUDA {}.{}, and this build's kernels need {}. Update "
+                            "it, or build with an older toolkit",
+                            version / 1000, version % 1000 / 10, CUDA_VERSION / 1000));
+  }
   if (loaded == CUDA_ERROR_NO_BINARY_FOR_GPU)
     throw Error(Code::unsupported, "this build has no kernels for so old a GPU");
   check_cuda(loaded, "cuModuleLoadData");
@@ -28,7 +36,8 @@ KernelTable load_table() {
                               std::pair(Algorithm::two_shot, "unisono_two_shot"),
                               std::pair(Algorithm::multimem, "unisono_multimem"),
                               std::pair(Algorithm::inlined, "unisono_packets"),
-                              std::pair(Algorithm::direct, "unisono_direct")};
+                              std::pair(Algorithm::direct, "unisono_direct"),
+                              std::pair(Algorithm::inlined_two_shot, "unisono_two_shot_packets")};
   static_assert(kNames.size() == kKernels.size());
   KernelTable table;
   for (const auto& [algorithm, name] : kNames)
@@ -109,7 +118,9 @@ void cuda::run_all_reduce(Stream stream, LaunchDimensions dimensions, Strategy s
   const Call call =
       all_reduce_call({arguments.in, arguments.count, arguments.dtype},
                       {arguments.out, arguments.count, arguments.dtype}, arguments.op, {});
-  const auto all = kernel_arguments(arguments, call, algorithm_of(strategy), dimensions.blocks);
+  static std::atomic<uint32_t> launches{0};
+  auto all = kernel_arguments(arguments, call, algorithm_of(strategy), dimensions.blocks);
+  all.claim = (++launches * 2) + 1;
   launch_kernel(load_kernel_table()[static_cast<size_t>(strategy)], dimensions, 0, stream, &all);
 }
 

@@ -1,4 +1,6 @@
 // Allocates and zeroes ordinary device memory.
+#include <cstring>
+
 #include "core/errors.hpp"
 #include "core/text.hpp"
 #include "cuda/driver/driver.hpp"
@@ -25,6 +27,13 @@ std::shared_ptr<void> allocate_device_memory(size_t bytes, const Device& device)
 
 std::shared_ptr<void> allocate_on_gpu(size_t bytes, int device) {
   return allocate_device_memory(bytes, Device::open(device));
+}
+
+void* allocate_mapped(size_t bytes, Resources& owner) {
+  void* memory = nullptr;
+  UNISONO_CUDA(cuMemHostAlloc, &memory, bytes, CU_MEMHOSTALLOC_DEVICEMAP | CU_MEMHOSTALLOC_PORTABLE);
+  owner.release_with(driver().cuMemFreeHost, memory);
+  return std::memset(memory, 0, bytes);
 }
 
 void clear_now(const Device& device, Bytes bytes) {

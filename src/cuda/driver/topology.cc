@@ -31,7 +31,8 @@ Gpu describe(CUdevice device) {
   UNISONO_CUDA(cuDeviceGetUuid_v2, &gpu.uuid, device);
   UNISONO_CUDA(cuDeviceGetPCIBusId, gpu.bus.data(), gpu.bus.size(), device);
   gpu.multiprocessors = attribute(device, CU_DEVICE_ATTRIBUTE_MULTIPROCESSOR_COUNT);
-  gpu.multicast = attribute(device, CU_DEVICE_ATTRIBUTE_MULTICAST_SUPPORTED) != 0;
+  // A driver before 12.1 does not know this attribute.
+  caught([&] { gpu.multicast = attribute(device, CU_DEVICE_ATTRIBUTE_MULTICAST_SUPPORTED) != 0; });
   return gpu;
 }
 

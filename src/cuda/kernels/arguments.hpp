@@ -22,7 +22,7 @@ struct alignas(16) HalfPacket {
 
 // How many packs one block can send to each peer as packets. The halves of packet i are entries i
 // and i + kPacketsPerSlot of a slot, so that a warp's stores are contiguous.
-inline constexpr unsigned kPacketsPerSlot = 256;
+inline constexpr unsigned kPacketsPerSlot = 384;
 
 // The part of a rank's workspace that only the library's kernels use. It starts as zeros. `headers`
 // and `slots` are indexed by block, by the parity of their counter below, and by sender.
@@ -30,7 +30,7 @@ struct alignas(256) PacketArea {
   HalfPacket headers[max_blocks][2][max_ranks][2];  // each call's count and signature
   HalfPacket slots[max_blocks][2][max_ranks][2 * kPacketsPerSlot];
   std::uint32_t calls[max_blocks];         // calls of any kernel: the header's flag
-  std::uint32_t packet_calls[max_blocks];  // calls of the packet kernel: the data's flag
+  std::uint32_t packet_rounds[max_blocks];  // rounds of packets: the data's flag
 };
 
 // A buffer of the caller's.
@@ -46,6 +46,11 @@ struct Arguments {
   std::uint64_t signature;   // as in Flag::signature
   std::uint64_t bytes;       // of the longest span
   bool reduces;              // false for an all-gather
+  // Unless this is null, a kernel that has failed ends only once the word is set, so that its output
+  // is not read meanwhile.
+  std::uint32_t* release;
+  // On a caller's workspaces, where nothing orders the launches: this one's own number. Otherwise 0.
+  std::uint32_t claim;
 
   // in[r] goes to rank r. A reduction fills out[0], and a gather fills out[r] from rank r. For the
   // direct kernel, in[r] and out[r] lie in the memory of rank r: see direct() in kernels.cu.

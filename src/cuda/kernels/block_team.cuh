@@ -51,8 +51,15 @@ class BlockTeam {
 
   // Whether an earlier call has failed. The rounds are then out of step, and nothing may be
   // written.
-  UNISONO_DEVICE bool has_failed() const {
-    return __syncthreads_or(threadIdx.x == 0 && is_given_up()) != 0;
+  UNISONO_DEVICE bool has_failed() {
+    return has_failed_ = __syncthreads_or(threadIdx.x == 0 && is_given_up()) != 0;
+  }
+
+  // See Arguments::release. Relaxed: the word guards no data.
+  UNISONO_DEVICE void hold_after_fault() const {
+    if (!has_failed_ || call_.release == nullptr || threadIdx.x != 0) return;
+    while (atomically(*call_.release).load(::cuda::std::memory_order_relaxed) == 0)
+      __nanosleep(1000);
   }
 
   UNISONO_DEVICE PacketArea& own_packets() const { return *call_.packets[group_.rank]; }
@@ -150,6 +157,7 @@ class BlockTeam {
   UNISONO_DEVICE bool conclude(const Wait& wait) {
     if (__syncthreads_or(wait.end != Wait::agrees) != 0) {
       report(wait);
+      has_failed_ = true;
       return false;
     }
     if (headers_due_ && threadIdx.x == 0) own_packets().calls[blockIdx.x] = header_flag_;
@@ -264,6 +272,30 @@ class BlockTeam {
   uint64_t round_;
   uint32_t header_flag_;
   bool headers_due_;
+  bool has_failed_ = false;
 };
+
+// Makes the workspace this launch's, from its first block's start to its last block's end. If
+// another launch has it, reports that and returns false.
+UNISONO_DEVICE bool claim_workspace(const Arguments& call) {
+  Workspace& own = *call.group.workspaces[call.group.rank];
+  uint32_t holder = 0;
+  const bool overlaps = threadIdx.x == 0 &&
+                        !atomically(own.holder).compare_exchange_strong(holder, call.claim) &&
+                        holder != call.claim;
+  if (overlaps) {
+    atomically(call.group.status->reports[blockIdx.x].fault).store(Fault::overlap);
+    atomically(own.failed).store(1);
+  }
+  return __syncthreads_or(overlaps) == 0;
+}
+
+UNISONO_DEVICE void release_workspace(const Arguments& call) {
+  Workspace& own = *call.group.workspaces[call.group.rank];
+  __syncthreads();
+  if (threadIdx.x != 0 || atomically(own.ended_blocks).fetch_add(1) + 1 != gridDim.x) return;
+  atomically(own.ended_blocks).store(0);
+  atomically(own.holder).store(0);
+}
 
 }  // namespace unisono::cuda::kernels

@@ -1,6 +1,6 @@
 // The collective kernels, which the host finds by name. Each block takes every gridDim.x-th chunk
-// of the message. All run all-reduce; packets, one-shot and direct also run reduce-scatter and
-// all-gather.
+// of the message. All run all-reduce, and all but direct run reduce. Packets, one-shot and direct
+// also run reduce-scatter and all-gather.
 #include "cuda/kernels/block_team.cuh"
 #include "cuda/kernels/multimem.cuh"
 
@@ -44,46 +44,102 @@ UNISONO_DEVICE void for_each_chunk(const Arguments& call, unsigned longest, cons
   }
 }
 
-// Packets: one-shot, with the flags inside the data. It takes a single one-way trip and no fence,
-// but sends twice the bytes, so it suits small calls. The host picks it only if each block's part
-// fits in one chunk.
-UNISONO_DEVICE void packets(const Arguments& call, BlockTeam& team) {
-  const AllReduceArguments& group = call.group;
-  uint32_t& counter = team.own_packets().packet_calls[blockIdx.x];
-  const uint32_t flag = counter + 1;
-  const auto slot = [&](unsigned sender, unsigned receiver) {
-    return call.packets[receiver]->slots[blockIdx.x][flag % 2][sender];
-  };
-  team.send_headers();
-  for_each_chunk(call, kPacketsPerSlot, [&](Chunk chunk) {
-    // Flags wrap, so a packet that was last written 2^32 calls ago would pass for a new one. To
-    // prevent that, two consecutive calls in every 65536 overwrite their whole slots: one call for
-    // each parity.
-    const unsigned packs = flag % 65536 >= 65534 ? kPacketsPerSlot : chunk.packs;
-    const auto in = [&](unsigned rank) { return chunk.of(call.in[rank]); };
-    const auto out = [&](unsigned rank) { return chunk.of(call.out[rank]); };
+// One block's rounds of packets, which carry their flags inside the data. A round takes a single
+// one-way trip and no fence, but sends twice the bytes. Rounds alternate between two sets of slots.
+// A rank sends in round r + 2 only once it has its peers' packets of r + 1, each of which was sent
+// after the packet of r in the same place had been read, or after their earlier kernels had ended.
+class PacketRounds {
+ public:
+  UNISONO_DEVICE PacketRounds(const Arguments& call, BlockTeam& team)
+      : call_(call), team_(team), first_(counter() + 1) {}
 
-    for_each_batch(packs, group.ranks, in, [&](Batch& batch) {
-      batch.for_each([&](Pack pack, unsigned rank, unsigned i) {
-        send_packet(slot(group.rank, rank) + i, kPacketsPerSlot, pack, flag);
-      });
+  // How many packs each round moves, if it needs `packs`. Flags wrap, so a packet that was last
+  // written 2^32 rounds ago would pass for a new one. To prevent that, a few rounds in every 65536
+  // overwrite their whole slots, of both sets.
+  UNISONO_DEVICE unsigned length(unsigned packs) const {
+    return first_ % 65536 >= 65532 ? kPacketsPerSlot : packs;
+  }
+
+  UNISONO_DEVICE PacketSlot to(unsigned round, unsigned receiver) const {
+    return {slot(round, call_.group.rank, receiver), first_ + round};
+  }
+
+  // Sends from(r) to each rank r as the call's first round, and checks the headers.
+  template <class From>
+  UNISONO_DEVICE bool start(unsigned packs, unsigned rounds, const From& from) const {
+    for_each_batch(packs, call_.group.ranks, from, [&](Batch& batch) {
+      batch.for_each([&](Pack pack, unsigned rank, unsigned i) { to(0, rank).store(i, pack); });
     });
-    if (!team.check_headers()) return false;
-    if (threadIdx.x == 0) counter = flag;
+    if (!team_.check_headers()) return false;
+    if (threadIdx.x == 0) counter() = first_ + rounds - 1;
+    return true;
+  }
 
+  // Calls `body` on each Batch of what the ranks send in `round`, until a wait fails.
+  template <class Body>
+  UNISONO_DEVICE Wait receive(unsigned round, unsigned packs, const Body& body) const {
+    const auto from = [&](unsigned sender) { return slot(round, sender, call_.group.rank); };
     Wait wait;
 #pragma unroll 1
     for (unsigned first = threadIdx.x; first < packs;) {
-      Batch batch(group.ranks, first, packs);
-      const auto received = [&](unsigned rank) { return slot(rank, group.rank); };
-      wait = team.await([&] { return receive_packets(batch, received, flag); });
+      Batch batch(call_.group.ranks, first, packs);
+      wait = team_.await([&] { return receive_packets(batch, from, first_ + round); });
       if (wait.end != Wait::agrees) break;
-      if (call.reduces) {
-        reduce_into(group, batch, 1, out);
-      } else {
-        batch.for_each([&](Pack pack, unsigned rank, unsigned i) { out(rank).store(i, pack); });
-      }
+      body(batch);
       first += batch.rows() * blockDim.x;
+    }
+    return wait;
+  }
+
+ private:
+  UNISONO_DEVICE uint32_t& counter() const { return team_.own_packets().packet_rounds[blockIdx.x]; }
+
+  UNISONO_DEVICE HalfPacket* slot(unsigned round, unsigned sender, unsigned receiver) const {
+    return call_.packets[receiver]->slots[blockIdx.x][(first_ + round) % 2][sender];
+  }
+
+  const Arguments& call_;
+  BlockTeam& team_;
+  uint32_t first_;  // the flag of the call's first round
+};
+
+// Packets: one-shot, in one round of packets. The host picks it, or the next kernel, only if each
+// block's part fits in one chunk.
+UNISONO_DEVICE void packets(const Arguments& call, BlockTeam& team) {
+  const PacketRounds rounds(call, team);
+  team.send_headers();
+  for_each_chunk(call, kPacketsPerSlot, [&](Chunk chunk) {
+    const unsigned packs = rounds.length(chunk.packs);
+    const auto out = [&](unsigned rank) { return chunk.of(call.out[rank]); };
+    if (!rounds.start(packs, 1, [&](unsigned rank) { return chunk.of(call.in[rank]); }))
+      return false;
+    team.conclude(rounds.receive(0, packs, [&](Batch& batch) {
+      if (call.reduces) return reduce_into(call.group, batch, 1, out);
+      batch.for_each([&](Pack pack, unsigned rank, unsigned i) { out(rank).store(i, pack); });
+    }));
+    return false;
+  });
+}
+
+// Two-shot in two rounds of packets. A thread sends on each result as soon as it has it.
+UNISONO_DEVICE void two_shot_packets(const Arguments& call, BlockTeam& team) {
+  const AllReduceArguments& group = call.group;
+  const PacketRounds rounds(call, team);
+  team.send_headers();
+  for_each_chunk(call, kPacketsPerSlot * group.ranks, [&](Chunk chunk) {
+    const unsigned each = least(kPacketsPerSlot, share_of(chunk.packs, group.ranks));
+    const unsigned packs = rounds.length(each);
+    const auto in = [&](unsigned owner) { return chunk.slice(owner, each).of(call.in[0]); };
+    if (!rounds.start(packs, 2, in)) return false;
+    Wait wait = rounds.receive(0, packs, [&](Batch& batch) {
+      reduce_into(group, batch, group.ranks, [&](unsigned rank) { return rounds.to(1, rank); });
+    });
+    if (wait.end == Wait::agrees) {
+      wait = rounds.receive(1, packs, [&](Batch& batch) {
+        batch.for_each([&](Pack pack, unsigned owner, unsigned i) {
+          chunk.slice(owner, each).of(call.out[0]).store(i, pack);
+        });
+      });
     }
     team.conclude(wait);
     return false;
@@ -204,18 +260,23 @@ UNISONO_DEVICE void direct(const Arguments& call, BlockTeam& team) {
   team.meet();
 }
 
-// One block of max_threads fits on any multiprocessor.
-#define UNISONO_KERNEL(NAME)                                   \
+// One block of max_threads fits on any multiprocessor. CLAIMS is for the kernels that run on a
+// caller's workspaces too.
+#define UNISONO_KERNEL(NAME, CLAIMS)                                   \
   extern "C" __global__ void __launch_bounds__(max_threads, 1) \
       unisono_##NAME(const __grid_constant__ Arguments call) { \
-    BlockTeam team(call);                                      \
-    if (!team.has_failed()) NAME(call, team);                  \
+    if ((CLAIMS) && call.claim != 0 && !claim_workspace(call)) return; \
+    BlockTeam team(call); \
+    if (!team.has_failed()) NAME(call, team); \
+    team.hold_after_fault(); \
+    if ((CLAIMS) && call.claim != 0) release_workspace(call); \
   }
 
-UNISONO_KERNEL(packets)
-UNISONO_KERNEL(one_shot)
-UNISONO_KERNEL(two_shot)
-UNISONO_KERNEL(multimem)
-UNISONO_KERNEL(direct)
+UNISONO_KERNEL(packets, false)
+UNISONO_KERNEL(two_shot_packets, false)
+UNISONO_KERNEL(one_shot, true)
+UNISONO_KERNEL(two_shot, true)
+UNISONO_KERNEL(multimem, true)
+UNISONO_KERNEL(direct, false)
 
 }  // namespace unisono::cuda::kernels

@@ -20,6 +20,16 @@ UNISONO_DEVICE void send_packet(HalfPacket* to, unsigned stride, Pack pack, uint
   store_half(to[stride], pack.z, pack.w, flag);
 }
 
+// A slot of packets, as a Window to store to.
+struct PacketSlot {
+  UNISONO_DEVICE void store(unsigned i, Pack pack) const {
+    send_packet(halves + i, kPacketsPerSlot, pack, flag);
+  }
+
+  HalfPacket* halves;
+  uint32_t flag;
+};
+
 // Returns the data in x and z, and the flags in y and w.
 UNISONO_DEVICE Pack load_half(const HalfPacket& from) {
   uint64_t first = 0;

@@ -8,6 +8,8 @@
 #include <cstring>
 #include <type_traits>
 
+#include <unisono/narrow_float.hpp>
+
 #include "cuda/kernels/batch.cuh"
 
 // NOLINTBEGIN(modernize-avoid-c-arrays,modernize-loop-convert): loops must unroll into registers
@@ -40,11 +42,15 @@ UNISONO_DEVICE uint32_t normalise(uint32_t bytes) {
 template <class T> UNISONO_DEVICE T widen(T value) { return value; }
 UNISONO_DEVICE float widen(__half value) { return __half2float(value); }
 UNISONO_DEVICE float widen(__nv_bfloat16 value) { return __bfloat162float(value); }
+UNISONO_DEVICE float widen(f8e4m3fn value) { return value; }
+UNISONO_DEVICE float widen(f8e5m2 value) { return value; }
 UNISONO_DEVICE Booleans widen(Booleans value) { return {normalise(value.bytes)}; }
 
 template <class T> UNISONO_DEVICE void narrow(T value, T& to) { to = value; }
 UNISONO_DEVICE void narrow(float value, __half& to) { to = __float2half_rn(value); }
 UNISONO_DEVICE void narrow(float value, __nv_bfloat16& to) { to = __float2bfloat16_rn(value); }
+UNISONO_DEVICE void narrow(float value, f8e4m3fn& to) { to = f8e4m3fn(value); }
+UNISONO_DEVICE void narrow(float value, f8e5m2& to) { to = f8e5m2(value); }
 // clang-format on
 
 // As on the CPU, min and max merge unordered or equal floats bit by bit. That propagates a NaN, and
@@ -73,12 +79,12 @@ UNISONO_DEVICE T combine(Op op, T a, T b) {
 using Results = Lanes<Pack, Batch::kPacks / 2>;
 
 // Reduces each row of the batch. One tree over all eight packs serves any width:
-// it leaves out each node whose right half lies past the last source of a row.
-template <class T>
+// it leaves out each node whose right half lies past the last source of a row. Only the first
+// kLanes of each pack are reduced.
+template <class T, unsigned kLanes = kPackBytes / sizeof(T)>
 UNISONO_DEVICE Results reduce_rows(Op op, Batch batch) {
-  batch.pin();
+  if (kLanes > 1) batch.pin();
   using Wide = decltype(widen(T()));
-  constexpr unsigned kLanes = kPackBytes / sizeof(T);
   const auto for_each_lane = [](const auto& body) {
 #pragma unroll
     for (unsigned lane = 0; lane < kLanes; ++lane) body(lane);
@@ -119,11 +125,31 @@ UNISONO_DEVICE Results reduce_rows(Op op, Batch batch) {
       if (op == Op::avg)
         for_each_lane([&](unsigned i) { wide.at[i] /= static_cast<Wide>(batch.sources); });
     }
-    Lanes<T> lanes;
+    Lanes<T> lanes{};
     for_each_lane([&](unsigned i) { narrow(wide.at[i], lanes.at[i]); });
     results.at[k / 2] = reinterpret<Pack>(lanes);
   }
   return results;
+}
+
+// Shifts `pack` down by a byte, and the lowest of `next` in at the top.
+UNISONO_DEVICE Pack shift_in(Pack pack, uint32_t next) {
+  return {__funnelshift_r(pack.x, pack.y, 8), __funnelshift_r(pack.y, pack.z, 8),
+          __funnelshift_r(pack.z, pack.w, 8), __funnelshift_r(pack.w, next, 8)};
+}
+
+// Unrolled, the 16 lanes of f8 would not fit in the registers, and would double the code. So this
+// takes the first lane of each pack, and shifts its result in behind the others.
+template <class T>
+UNISONO_DEVICE Results reduce_rows_by_lanes(Op op, Batch batch) {
+#pragma unroll 1
+  for (unsigned lane = 0; lane < kPackBytes; ++lane) {
+    const Results first = reduce_rows<T, 1>(op, batch);
+#pragma unroll
+    for (unsigned k = 0; k < Batch::kPacks; ++k)
+      batch.packs[k] = shift_in(batch.packs[k], first.at[k / 2].x);
+  }
+  return {{batch.packs[0], batch.packs[2], batch.packs[4], batch.packs[6]}};
 }
 
 // The batch must have two sources or more. Only this step depends on the data type, so one kernel
@@ -133,6 +159,8 @@ UNISONO_DEVICE Results reduce_rows(DType dtype, Op op, const Batch& batch) {
   if (dtype == DType::bf16) return reduce_rows<__nv_bfloat16>(op, batch);
   if (dtype == DType::f16) return reduce_rows<__half>(op, batch);
   if (dtype == DType::f64) return reduce_rows<double>(op, batch);
+  if (dtype == DType::f8e4m3fn) return reduce_rows_by_lanes<f8e4m3fn>(op, batch);
+  if (dtype == DType::f8e5m2) return reduce_rows_by_lanes<f8e5m2>(op, batch);
   if (dtype == DType::i32) return reduce_rows<int32_t>(op, batch);
   if (dtype == DType::i64) return reduce_rows<int64_t>(op, batch);
   return reduce_rows<Booleans>(op, batch);

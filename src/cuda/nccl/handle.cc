@@ -5,6 +5,7 @@
 #include <thread>
 
 #include "core/wait.hpp"
+#include "cuda/driver/device_array.hpp"
 #include "os/task.hpp"
 
 namespace unisono::internal::nccl {
@@ -14,23 +15,33 @@ namespace {
 // the caller returns, and the release continues on a thread of its own.
 constexpr Millis kTimeToRelease{1000};
 
+bool must_block() { return library().version < kOldestNonBlocking; }
+
+// An exit destroys NCCL's own state, so it gives the releases that are under way some more time.
+std::shared_ptr<void> hold_up_exit() {
+  static constexpr Millis kTimeAtExit{5000};
+  struct Releases {
+    std::shared_ptr<void> token = std::make_shared<char>();
+  };
+  static const int is_registered = std::atexit([] {
+    Backoff backoff;
+    for (const Deadline limit(kTimeAtExit);
+         per_process<Releases>().token.use_count() > 1 && !limit.expired();)
+      backoff.pause();
+  });
+  std::ignore = is_registered;
+  return per_process<Releases>().token;
+}
+
 Config config_for(const Options& options) {
   Config config;
-  config.blocking = options.blocking_communicators ? 1 : 0;
+  config.blocking = options.blocking_communicators || must_block() ? 1 : 0;
   config.split_share = options.share_on_split ? 1 : 0;
   if (options.max_channels > 0) {
     config.min_blocks = 1;
     config.max_blocks = options.max_channels;
   }
   return config;
-}
-
-void require_version_for(const Options& options) {
-  if (library().version >= kOldestNonBlocking || options.blocking_communicators) return;
-  throw Error(Code::unsupported,
-              library().title +
-                  " is too old for non-blocking calls. Install 2.27 or later, or "
-                  "set Options::blocking_communicators");
 }
 
 bool is_ready(Comm comm) {
@@ -81,7 +92,7 @@ std::unique_ptr<Handle> Handle::create(const GpuRankInfo& info) {
   const Steps steps = info.steps();
   const UniqueId id = steps.gather([&] {
     UniqueId made{};
-    require_version_for(info.options);
+    library();
     if (steps.rank() == 0) UNISONO_NCCL(ncclGetUniqueId, &made);
     return made;
   })[0];
@@ -92,7 +103,7 @@ std::unique_ptr<Handle> Handle::create(const GpuRankInfo& info) {
     core.exclusively(
         [&] { UNISONO_NCCL(ncclCommInitRankConfig, &core.comm, size, id, rank, &config); });
   });
-  handle->connect_if_shared();
+  handle->connect_early();
   handle->ready_ = true;
   return handle;
 }
@@ -101,9 +112,7 @@ std::unique_ptr<Handle> Handle::split(int color, const GpuRankInfo* part) {
   const Steps steps = info_.steps();
   std::unique_ptr<Handle> handle;
   steps.together([&] {
-    if (part == nullptr) return;
-    require_version_for(part->options);
-    handle = std::make_unique<Handle>(*part);
+    if (part != nullptr) handle = std::make_unique<Handle>(*part);
   });
   const auto cause = caught([&] {
     set_up("splitting NCCL",
@@ -124,7 +133,7 @@ std::unique_ptr<Handle> Handle::split(int color, const GpuRankInfo* part) {
       if (part == nullptr) return;
       core_->exclusively([&] { std::swap(handle->core_->comm, core_->split_result); });
       if (info_.options.share_on_split) handle->core_->shared_abort_flag = core_->shared_abort_flag;
-      handle->connect_if_shared();
+      handle->connect_early();
       handle->ready_ = true;
     });
   });
@@ -161,13 +170,14 @@ void Handle::set_up(std::string_view name, std::function<void(Core&)> work) {
   steps.until(name, [&] { return task->ends_within(Millis(1)) && core_->is_idle(); });
 }
 
-void Handle::connect_if_shared() {
+void Handle::connect_early() {
   constexpr size_t kLargestCall = 256 << 20;
   constexpr size_t kSmallestScratch = 1 << 20;
   const Steps steps = info_.steps();
   const std::vector<Token> processes = steps.gather(process_identity);
   shares_processes_ = std::set(processes.begin(), processes.end()).size() != processes.size();
-  if (!shares_processes_) return;
+  // In blocking mode, nothing could end a call that waits to connect.
+  if (!shares_processes_ && std::ranges::count(steps.gather([] { return must_block() ? 1 : 0; }), 1) == 0) return;
 
   std::shared_ptr<void> scratch;
   const size_t bytes = std::ranges::min(steps.gather([&] {
@@ -220,10 +230,49 @@ void Handle::register_memory(const std::shared_ptr<void>& memory, size_t bytes) 
   });
 }
 
+void Handle::register_array(const std::shared_ptr<void>& memory, size_t bytes) {
+  const auto has_windows = [] { return library().ncclCommWindowRegister != nullptr ? 1 : 0; };
+  if (std::ranges::min(info_.steps().gather(has_windows)) == 0)
+    return info_.steps().together([&] { register_memory(memory, bytes); });
+  set_up("registering a window", [entry = Core::Registration{memory, allocation_behind(memory), nullptr, {static_cast<std::byte*>(memory.get()), bytes}, ++windows_}](Core& core) {
+    core.exclusively([&] {
+      // NCCL writes the handle after the call has returned.
+      void*& window = core.registrations.emplace_back(entry).handle;
+      UNISONO_NCCL(ncclCommWindowRegister, core.comm, entry.window.data(), entry.window.size(),
+                   &window, kSymmetricWindow);
+    });
+  });
+}
+
+uint64_t Handle::place_of(const Call& call) const {
+  const bool has_symmetric_kernel = call.collective == Collective::all_reduce ||
+                                    call.collective == Collective::reduce_scatter ||
+                                    call.collective == Collective::all_gather;
+  uint64_t hash = 0;
+  if (windows_ == 0 || !has_symmetric_kernel || call.in.list || call.out.list) return hash;
+  // In place, a rank's own block lies at another offset on each.
+  const ConstBuffer in = call.in.whole;
+  const ConstBuffer out = call.out.whole;
+  const bool is_within = in.bytes() < out.bytes() ? lies_within(in, bytes_of(call.out.whole))
+                                                  : lies_within(out, {call.in.block(0).data(), in.bytes()});
+  const std::scoped_lock lock(core_->mutex);
+  for (const Core::Registration& known : core_->registrations) {
+    for (const ConstBuffer buffer : {in, out}) {
+      if (is_within && buffer.bytes() < call.bytes()) continue;
+      if (buffer.count() == 0 || !lies_within(buffer, known.window)) continue;
+      hash = scramble(scramble(hash + known.window_number) +
+                      (static_cast<const std::byte*>(buffer.data()) - known.window.data()));
+    }
+  }
+  return hash;
+}
+
 void Handle::free_unused_memory() {
   when_idle([&] {
     std::erase_if(core_->registrations, [&](const Core::Registration& old) {
-      return old.user.expired() && UNISONO_NCCL(ncclCommDeregister, core_->comm, old.handle);
+      if (!old.user.expired()) return false;
+      return !old.window.empty() ? UNISONO_NCCL(ncclCommWindowDeregister, core_->comm, old.handle)
+                                   : UNISONO_NCCL(ncclCommDeregister, core_->comm, old.handle);
     });
   });
 }
@@ -242,10 +291,7 @@ void Handle::when_idle(FunctionRef<void()> body) {
   }
 }
 
-void Handle::report_faults() {
-  if (const auto cause = caught([&] { core_->is_idle(); }))
-    info_.control.health().fail(blame("a call on the GPU", info_.control.rank(), *cause));
-}
+void Handle::report_faults() { core_->is_idle(); }
 
 void Handle::abort() { release(true); }
 
@@ -254,19 +300,13 @@ void Handle::abort() { release(true); }
 void Handle::release(bool aborts) {
   if (core_->released.exchange(true)) return;
   if (aborts) *core_->shared_abort_flag = true;
-  const Task task([core = core_, aborts, timeout = info_.options.timeout] {
+  const Task task([core = core_, aborts, held = hold_up_exit()] {
     const std::scoped_lock lock(core->mutex);
     if (core->comm == nullptr) return;
     const ScopedCudaContext in_context(core->device);
-    const auto finalize = [&] {
-      UNISONO_NCCL(ncclCommFinalize, core->comm);
-      WaitDeadline deadline(timeout);
-      for (Backoff backoff; !is_ready(core->comm); backoff.pause()) {
-        if (deadline.has_expired()) throw Error(Code::timeout, "ncclCommFinalize");
-      }
-    };
-    aborts || caught(finalize) ? library().ncclCommAbort(core->comm)
-                               : library().ncclCommDestroy(core->comm);
+    // No ncclCommFinalize: in non-blocking mode it synchronises on a thread of NCCL's, whose capture
+    // mode would spoil another thread's capture. These two run on this thread.
+    aborts ? library().ncclCommAbort(core->comm) : library().ncclCommDestroy(core->comm);
     if (core->split_result != nullptr) library().ncclCommAbort(core->split_result);
     core->registrations.clear();
     // A call that raced with the abort may still be recording its event, so an abort leaks the

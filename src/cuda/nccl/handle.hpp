@@ -1,9 +1,10 @@
 // Owns an NCCL communicator. The communicator is non-blocking unless
-// Options::blocking_communicators is set, because only a non-blocking one can be aborted while a
+// Options::blocking_communicators is set or NCCL is too old, because only a non-blocking one can be aborted while a
 // call waits for a peer.
 #pragma once
 
 #include <atomic>
+#include <list>
 #include <memory>
 #include <mutex>
 
@@ -40,12 +41,14 @@ class Core {
     std::weak_ptr<void> user;  // expires when the caller drops the memory
     std::shared_ptr<void> memory;
     void* handle;
+    Bytes window = {};  // empty unless it is a window
+    uint64_t window_number = 0;
   };
 
   std::mutex mutex;  // guards the next three members
   Comm comm = nullptr;
   Comm split_result = nullptr;  // NCCL writes a split's result here, after the call returns
-  std::vector<Registration> registrations;
+  std::list<Registration> registrations;
 
   std::atomic<bool> released{false};
   // Shared by the communicators that share resources after a split. NCCL gives them one abort flag,
@@ -75,7 +78,11 @@ class Handle {
   // Deregisters and frees the memory that the caller has dropped.
   void free_unused_memory();
 
-  // These three are as in DeviceTransport.
+  // A collective. With windows, NCCL has faster kernels, which need the same offsets on all ranks.
+  void register_array(const std::shared_ptr<void>& memory, size_t bytes);
+
+  // These four are as in DeviceTransport.
+  uint64_t place_of(const Call& call) const;
   void register_memory(const std::shared_ptr<void>& memory, size_t bytes);
   void report_faults();
   void abort();
@@ -84,7 +91,7 @@ class Handle {
   // A collective that runs `work` on another thread, and waits, up to the time-out, until NCCL is
   // idle on all ranks.
   void set_up(std::string_view name, std::function<void(Core&)> work);
-  void connect_if_shared();
+  void connect_early();
   void when_idle(FunctionRef<void()> body);
   void release(bool aborts);
 
@@ -94,6 +101,7 @@ class Handle {
   // Whether some process has several ranks, which one thread may then drive.
   bool shares_processes_ = false;
   bool ready_ = false;
+  uint64_t windows_ = 0;
 };
 
 // Allocates memory that NCCL can register, with ncclMemAlloc. Before NCCL 2.19, uses cuMemAlloc.

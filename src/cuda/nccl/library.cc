@@ -2,13 +2,16 @@
 #include "cuda/nccl/library.hpp"
 
 #include "core/errors.hpp"
+#include "cuda/driver/driver.hpp"
 #include "os/library.hpp"
 
 namespace unisono::internal::nccl {
 namespace {
 
 Functions load() {
-  const Library file("NCCL", "libnccl.so.2", "Install it, as with: pip install nvidia-nccl-cu13",
+  int cuda = CUDA_VERSION;
+  caught([&] { cuda = driver_version(); });
+  const Library file("NCCL", "libnccl.so.2", fmt::format("Install it, as with: pip install nvidia-nccl-cu{}", cuda / 1000),
                      "nvidia/nccl/lib");
   Functions functions{};
 #define UNISONO_FIND(name) file.find(functions.name, #name)
@@ -25,7 +28,6 @@ Functions load() {
   UNISONO_FIND(ncclCommInitRankConfig);
   UNISONO_FIND(ncclCommSplit);
   UNISONO_FIND(ncclCommGetAsyncError);
-  UNISONO_FIND(ncclCommFinalize);
   UNISONO_FIND(ncclCommDestroy);
   UNISONO_FIND(ncclCommAbort);
   UNISONO_FIND(ncclGetErrorString);
@@ -44,6 +46,10 @@ Functions load() {
     UNISONO_FIND(ncclMemFree);
     UNISONO_FIND(ncclCommRegister);
     UNISONO_FIND(ncclCommDeregister);
+  }
+  if (version >= 22700) {
+    UNISONO_FIND(ncclCommWindowRegister);
+    UNISONO_FIND(ncclCommWindowDeregister);
   }
 #undef UNISONO_FIND
   return functions;

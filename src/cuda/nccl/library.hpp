@@ -16,6 +16,7 @@ inline constexpr int kOldestVersion = 21800;
 // race with that thread when they poll or abort.
 inline constexpr int kOldestNonBlocking = 22700;
 inline constexpr int kNoColor = -1;
+inline constexpr int kSymmetricWindow = 1;
 
 using Comm = struct Opaque*;
 
@@ -49,7 +50,6 @@ struct Functions {
   Result (*ncclCommInitRankConfig)(Comm*, int ranks, UniqueId, int rank, Config*);
   Result (*ncclCommSplit)(Comm, int color, int key, Comm*, Config*);
   Result (*ncclCommGetAsyncError)(Comm, Result*);
-  Result (*ncclCommFinalize)(Comm);
   Result (*ncclCommDestroy)(Comm);
   Result (*ncclCommAbort)(Comm);
   const char* (*ncclGetErrorString)(Result);
@@ -68,6 +68,9 @@ struct Functions {
   Result (*ncclMemFree)(void*);
   Result (*ncclCommRegister)(Comm, void*, size_t, void** handle);
   Result (*ncclCommDeregister)(Comm, void* handle);
+  // These two are null before 2.27.
+  Result (*ncclCommWindowRegister)(Comm, void*, size_t, void** window, int flags);
+  Result (*ncclCommWindowDeregister)(Comm, void* window);
 };
 
 // Loads NCCL at first use. On failure it throws `unsupported`, and the next call tries again.

@@ -116,13 +116,16 @@ class NcclTransport final : public DeviceTransport {
 
   std::unique_ptr<Allocation> allocate(const Steps& steps, size_t bytes) override {
     const Device& device = handle_->info().device;
-    return allocate_without_peer_access(steps, device, bytes, [&](size_t size) {
+    std::shared_ptr<void> memory;
+    auto array = allocate_without_peer_access(steps, device, bytes, [&](size_t size) {
       handle_->free_unused_memory();
-      std::shared_ptr<void> memory = allocate_memory(size, device);
-      register_memory(memory, size);
-      return memory;
+      return memory = allocate_memory(size, device);
     });
+    handle_->register_array(memory, std::max<size_t>(bytes, 1));
+    return array;
   }
+
+  uint64_t place_of(const Call& call) const override { return handle_->place_of(call); }
 
   void register_memory(const std::shared_ptr<void>& memory, size_t bytes) override {
     handle_->register_memory(memory, bytes);

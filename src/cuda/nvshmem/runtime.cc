@@ -96,6 +96,8 @@ void Runtime::start(const Steps& steps) {
     // Otherwise NVSHMEM hands collectives to a blocking NCCL communicator, and exits the process on
     // an NCCL error.
     setenv("NVSHMEM_DISABLE_NCCL", "1", /*replace=*/0);
+    // From 3.5, each team would have 15 copies on a switch, and NVSHMEM exits as its slots run out.
+    setenv("NVSHMEM_MAX_CTAS", "1", /*replace=*/0);
     UniqueId id;
     if (steps.rank() == 0) UNISONO_NVSHMEM(nvshmemx_get_uniqueid, &id);
     return id;

@@ -26,6 +26,7 @@ class HeapWindow final : public OneSided {
       require_symmetric(call, "source of a put to a distant GPU", local);
     if (signal != nullptr) require_symmetric(call, "signal", {signal->word, 1});
     launch(call, when, {target}, [&](CUstream stream) {
+      require_on(info_.device, local);
       const int pe = pes_[target];
       if (signal == nullptr) {
         if (local.count() != 0)
@@ -47,6 +48,7 @@ class HeapWindow final : public OneSided {
     if (is_across_network(remote, source, when))
       require_symmetric("get", "destination of a get from a distant GPU", local);
     launch("get", when, {source}, [&](CUstream stream) {
+      require_on(info_.device, local);
       if (local.count() != 0)
         library().nvshmemx_getmem_on_stream(local.data(), remote.data(), local.bytes(),
                                             pes_[source], stream);
@@ -91,7 +93,7 @@ class HeapWindow final : public OneSided {
 
   void launch(std::string_view call, When when, std::vector<int> peers,
               FunctionRef<void(CUstream)> enqueue) {
-    watchdog_.launch({call, when, std::move(peers)}, [&](CUstream stream) {
+    watchdog_.launch({call, when, std::move(peers)}, {}, [&](CUstream stream) {
       const auto held = runtime_.lock(when.timeout);
       enqueue(stream);
     });

@@ -1,12 +1,12 @@
 # A stand-in for libnccl.so.2, beside the simulated driver that it runs on.
-find_path(UNISONO_NCCL_INCLUDE_DIR nccl.h HINTS ${CUDAToolkit_INCLUDE_DIRS})
 if(NOT UNISONO_NCCL_INCLUDE_DIR)
   message(STATUS "nccl.h was not found, so the NCCL double is not built")
   return()
 endif()
 
 add_library(unisono_nccl_double SHARED area.cc communicators.cc connections.cc operations.cc transfers.cc
-            ${PROJECT_SOURCE_DIR}/tools/reference/reference.cc)
+            unsimulated.cc ${PROJECT_SOURCE_DIR}/tools/reference/reference.cc)
+set_property(SOURCE unsimulated.cc PROPERTY SKIP_UNITY_BUILD_INCLUSION ON)
 unisono_configure(unisono_nccl_double)
 # Without initial-exec, the loader frees a thread's thread-local variables from another thread, with
 # synchronisation that TSan does not see.

@@ -1,4 +1,6 @@
 // The NCCL double's communicators: init, split, finalize, destroy and abort, and error reporting.
+#include <netinet/in.h>
+
 #include <cstring>
 #include <list>
 #include <mutex>
@@ -17,6 +19,20 @@ std::atomic<int> live{0};
 std::atomic<int> last_max_ctas{NCCL_CONFIG_UNDEF_INT};
 std::atomic<int> last_split_share{NCCL_CONFIG_UNDEF_INT};
 std::atomic<const char*> last_error{""};  // as in NCCL, one for the whole process
+
+// Laid out as NCCL's own. Its address is that of a root, which the double does without.
+struct Handle {
+  uint64_t magic;
+  sockaddr_in root;
+  std::array<char, 12> rest_of_address;
+  int ranks;
+};
+
+std::atomic<int> ending{0};
+// As the process exits, NCCL's own state is destroyed.
+const std::unique_ptr<void, void (*)(void*)> at_exit(&ending, [](void* /*ending*/) {
+  require(ending == 0, "the process exits while a thread is inside NCCL");
+});
 
 // Validates `given` and copies it to `config`, unless it is null. An older caller's struct is
 // shorter.
@@ -64,37 +80,6 @@ void end(ncclComm& comm) {
   --live;
 }
 
-// Enters a round of set-up, and returns a function that polls it. Once all ranks have entered, that
-// function calls `then` with their entries.
-std::function<ncclResult_t()> meet(ncclComm& comm, int color, int key,
-                                   std::function<ncclResult_t(std::span<const Entry>)> then) {
-  for (const auto& [defect, result] :
-       {std::pair("nccl_init", ncclSystemError), std::pair("nccl_internal", ncclInternalError),
-        std::pair("nccl_cuda", ncclUnhandledCudaError)}) {
-    if (has_defect(defect)) return [code = result] { return fail(code, "a simulated failure"); };
-  }
-  const unsigned round = ++comm.rounds;
-  std::span<Entry> entries;
-  if (comm.area) {
-    entries = std::span(comm.area->shared().entries[round % 2]).first(comm.size);
-    Entry& own = entries[comm.rank];
-    require(own.round < round, "two callers claim one rank, or a unique id was used twice");
-    own.size = comm.size;
-    own.device = comm.context->device;
-    own.color = color;
-    own.key = key;
-    own.area = comm.area->reserve();
-    own.round = round;
-  }
-  return [&comm, entries, round, then = std::move(then)] {
-    if (*comm.aborted) return fail(ncclInternalError, "the set-up was aborted");
-    const auto is_in = [&](const Entry& entry) {
-      return entry.round == round && entry.size == comm.size;
-    };
-    return !entries.empty() && std::ranges::all_of(entries, is_in) ? then(entries) : ncclInProgress;
-  };
-}
-
 ncclResult_t check_devices(std::span<const Entry> entries) {
   for (const Entry& entry : entries) {
     if (std::ranges::count(entries, entry.device, &Entry::device) > 1)
@@ -122,6 +107,35 @@ ncclResult_t state_of(const ncclComm& comm) {
 }
 
 }  // namespace
+
+std::function<ncclResult_t()> nccl_double::meet(ncclComm& comm, int color, int key,
+                                   std::function<ncclResult_t(std::span<const Entry>)> then) {
+  for (const auto& [defect, result] :
+       {std::pair("nccl_init", ncclSystemError), std::pair("nccl_internal", ncclInternalError),
+        std::pair("nccl_cuda", ncclUnhandledCudaError)}) {
+    if (has_defect(defect)) return [code = result] { return fail(code, "a simulated failure"); };
+  }
+  const unsigned round = ++comm.rounds;
+  std::span<Entry> entries;
+  if (comm.area) {
+    entries = std::span(comm.area->shared().entries[round % 2]).first(comm.size);
+    Entry& own = entries[comm.rank];
+    require(own.round < round, "two callers claim one rank, or a unique id was used twice");
+    own.size = comm.size;
+    own.device = comm.context->device;
+    own.color = color;
+    own.key = key;
+    own.area = comm.area->reserve();
+    own.round = round;
+  }
+  return [&comm, entries, round, then = std::move(then)] {
+    if (*comm.aborted) return fail(ncclInternalError, "the set-up was aborted");
+    const auto is_in = [&](const Entry& entry) {
+      return entry.round == round && entry.size == comm.size;
+    };
+    return !entries.empty() && std::ranges::all_of(entries, is_in) ? then(entries) : ncclInProgress;
+  };
+}
 
 ncclResult_t nccl_double::fail(ncclResult_t result, const char* text) {
   return last_error = text, result;
@@ -154,8 +168,10 @@ ncclResult_t ncclGetUniqueId(ncclUniqueId* uniqueId) {
   if (uniqueId == nullptr) return fail(ncclInvalidArgument, "the id's address is null");
   if (has_defect("nccl_no_id")) return fail(ncclInternalError, "no socket interface found");
   const Id id = Area::create();
+  Handle handle{id.nonce, {AF_INET, htons(1), {htonl(INADDR_LOOPBACK)}, {}}, {}, 0};
+  std::memcpy(handle.rest_of_address.data(), &id, offsetof(Id, nonce));
   *uniqueId = {};
-  return std::memcpy(uniqueId, &id, sizeof(id)), ncclSuccess;
+  return std::memcpy(uniqueId, &handle, sizeof(handle)), ncclSuccess;
 }
 
 ncclResult_t ncclCommInitRankConfig(ncclComm_t* comm, int nranks, ncclUniqueId commId, int rank,
@@ -168,14 +184,50 @@ ncclResult_t ncclCommInitRankConfig(ncclComm_t* comm, int nranks, ncclUniqueId c
   if (const ncclResult_t result = parse(config, parsed)) return result;
   CUcontext context = simulator::current_context();
   if (context == nullptr) cuDevicePrimaryCtxRetain(&context, 0);  // the runtime's default
-  Id id{};
-  std::memcpy(&id, &commId, sizeof(id));
+  Handle handle{};
+  std::memcpy(&handle, &commId, sizeof(handle));
+  Id id{0, 0, handle.magic};
+  std::memcpy(&id, handle.rest_of_address.data(), offsetof(Id, nonce));
   ncclComm& made = *(*comm = create(context, parsed));
   made.rank = rank;
   made.size = nranks;
   made.area = Area::open(id);
   return call(&made, [&] { return made.pending = meet(made, 0, 0, check_devices), ncclSuccess; });
 }
+
+ncclResult_t ncclCommInitRank(ncclComm_t* comm, int nranks, ncclUniqueId commId, int rank) {
+  return ncclCommInitRankConfig(comm, nranks, commId, rank, nullptr);
+}
+
+ncclResult_t ncclCommInitRankScalable(ncclComm_t* newcomm, int nranks, int myrank, int /*nId*/,
+                                      ncclUniqueId* commIds, ncclConfig_t* config) {
+  return ncclCommInitRankConfig(newcomm, nranks, commIds[0], myrank, config);
+}
+
+ncclResult_t ncclCommInitAll(ncclComm_t* comm, int ndev, const int* devlist) {
+  ncclUniqueId id;
+  ncclGetUniqueId(&id);
+  ncclGroupStart();
+  for (int rank = 0; rank < ndev; ++rank) {
+    CUcontext context = nullptr;
+    cuDevicePrimaryCtxRetain(&context, devlist != nullptr ? devlist[rank] : rank);
+    cuCtxPushCurrent(context);
+    ncclCommInitRank(&comm[rank], ndev, id, rank);
+    cuCtxPopCurrent(&context);
+  }
+  return ncclGroupEnd();
+}
+
+// NOLINTBEGIN(misc-misplaced-const): as nccl.h has them
+ncclResult_t ncclCommCount(const ncclComm_t comm, int* count) {
+  require(!comm->ended, "a communicator was used after it was aborted or destroyed");
+  return *count = comm->size, ncclSuccess;
+}
+
+ncclResult_t ncclCommUserRank(const ncclComm_t comm, int* rank) {
+  return *rank = comm->rank, ncclSuccess;
+}
+// NOLINTEND(misc-misplaced-const)
 
 // As in NCCL, a non-blocking split returns ncclSuccess while its parent is still in progress, and
 // one that fails or is aborted later still delivers a child, for the caller to abort.
@@ -210,7 +262,9 @@ ncclResult_t ncclCommSplit(ncclComm_t comm, int color, int key, ncclComm_t* newc
 
 ncclResult_t ncclCommGetAsyncError(ncclComm_t comm, ncclResult_t* asyncError) {
   if (comm == nullptr || asyncError == nullptr) return fail(ncclInvalidArgument, "a null argument");
-  const CallGuard guard(*comm);
+  const std::unique_lock lock(comm->inside, std::try_to_lock);
+  if (!lock) return *asyncError = comm->config.blocking != 0 ? ncclSuccess : ncclInProgress, ncclSuccess;
+  require(!comm->ended, "a communicator was used after it was aborted or destroyed");
   if (std::exchange(comm->polled, true)) advance(*comm);
   return *asyncError = state_of(*comm), ncclSuccess;
 }
@@ -220,6 +274,13 @@ ncclResult_t ncclCommFinalize(ncclComm_t comm) {
   return call(comm, [&] {
     if (const ncclResult_t result = check_ready(*comm)) return result;
     if (std::exchange(comm->finalized, true)) return fail(ncclInvalidArgument, "finalized twice");
+    if (comm->config.blocking == 0) {
+      // NCCL's own thread does this, in the default capture mode.
+      const std::jthread own([&] {
+        cuCtxPushCurrent(comm->context);
+        cuStreamQuery(nullptr);
+      });
+    }
     comm->pending = [=] { return comm->finished == comm->issued ? ncclSuccess : ncclInProgress; };
     return ncclSuccess;
   });
@@ -230,8 +291,18 @@ ncclResult_t ncclCommDestroy(ncclComm_t comm) {
   const CallGuard guard(*comm);
   if (const ncclResult_t result = *comm->aborted ? ncclSuccess : check_ready(*comm)) return result;
   for (Pause pause; comm->finished != comm->issued;) pause();
+  ++ending;
+  if (has_defect("nccl_slow_end")) std::this_thread::sleep_for(std::chrono::seconds(2));
   comm->destroyed = true;
-  return end(*comm), ncclSuccess;
+  return end(*comm), --ending, ncclSuccess;
+}
+
+// It sets the abort flag first, which ends the call of a thread that is inside.
+ncclResult_t ncclCommRevoke(ncclComm_t comm, int /*revokeFlags*/) {
+  *comm->aborted = true;
+  const std::scoped_lock lock(comm->inside);
+  require(!comm->ended, "a communicator was used after it was aborted or destroyed");
+  return ncclSuccess;
 }
 
 ncclResult_t ncclCommAbort(ncclComm_t comm) {

@@ -2,6 +2,7 @@
 // registered memory.
 #include <map>
 #include <mutex>
+#include <utility>
 
 #include "double.hpp"
 
@@ -14,6 +15,7 @@ enum Algorithm : unsigned { kRing = 1, kTree = 2, kSwitch = 4 };
 std::mutex allocations_mutex;
 auto& allocations = *new std::map<const void*, int>();  // how many registrations each has
 std::atomic<int> registered_calls{0};
+std::atomic<int> live_windows{0};
 
 // The real NCCL chooses by a model of the machine. This imitation keeps what matters: the choice
 // depends on the collective, the op and the size, and the smallest calls do not use all algorithms.
@@ -71,6 +73,7 @@ std::function<bool()> nccl_double::connect(ncclComm& comm, std::span<const Opera
 void nccl_double::forget_registrations(ncclComm& comm) {
   for (const auto range : comm.registered) count_registration(range.data(), -1);
   comm.registered.clear();
+  live_windows -= std::exchange(comm.windows, 0);
 }
 
 ncclResult_t ncclMemAlloc(void** ptr, size_t size) {
@@ -104,6 +107,30 @@ ncclResult_t ncclCommDeregister(ncclComm_t comm, void* handle) {
   return comm->registered.erase(range), ncclSuccess;
 }
 
+// A collective. The window is written only as it ends.
+ncclResult_t ncclCommWindowRegister(ncclComm_t comm, void* buff, size_t /*size*/, ncclWindow_t* win,
+                                    int winFlags) {
+  require(!simulator::has_defect("nccl_2_26"), "windows came with 2.27");
+  return call(comm, [&] {
+    if (const ncclResult_t result = check_ready(*comm)) return result;
+    require(winFlags == NCCL_WIN_COLL_SYMMETRIC, "only a symmetric window speeds up collectives");
+    count_registration(buff, 0);
+    *win = nullptr;
+    comm->pending = meet(*comm, 0, 0, [=](std::span<const Entry> /*entries*/) {
+      ++comm->windows, ++live_windows;
+      return *win = static_cast<ncclWindow_t>(buff), ncclSuccess;
+    });
+    return ncclSuccess;
+  });
+}
+
+ncclResult_t ncclCommWindowDeregister(ncclComm_t comm, ncclWindow_t win) {
+  const CallGuard guard(*comm);
+  if (win != nullptr) --comm->windows, --live_windows;
+  return ncclSuccess;
+}
+
+int nccl_double_live_windows() { return live_windows; }
 int nccl_double_registered_calls() { return registered_calls; }
 
 int nccl_double_live_allocations() {

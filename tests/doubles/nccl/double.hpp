@@ -13,6 +13,9 @@
 //   nccl_async     a communicator that is ready reports ncclRemoteError
 //   nccl_old       the version is 2.10.3
 //   nccl_2_26      the version is 2.26.6, whose non-blocking mode is unsafe
+//   nccl_careless  ranks whose ops or types differ get garbage, and do not hang
+//   nccl_in_order  sums are added up rank by rank, and rounded each time, as in a ring
+//   nccl_slow_end  ncclCommDestroy takes two seconds
 #pragma once
 
 #include "../simulator/driver.hpp"
@@ -30,6 +33,7 @@ extern "C" int nccl_double_threads();
 // How many of this process's calls had registered buffers, and how many results of ncclMemAlloc are
 // not freed.
 extern "C" int nccl_double_registered_calls();
+extern "C" int nccl_double_live_windows();
 extern "C" int nccl_double_live_allocations();
 #pragma GCC visibility pop
 
@@ -37,6 +41,7 @@ extern "C" int nccl_double_live_allocations();
 #include <chrono>
 #include <cstdio>
 #include <list>
+#include <mutex>
 #include <span>
 #include <thread>
 #include <vector>
@@ -57,6 +62,7 @@ struct Operation {
   unisono::DType dtype;
   unisono::Op op;
   int peer;  // or root
+  float factor = 1;  // for each input
 };
 
 }  // namespace nccl_double
@@ -72,6 +78,7 @@ struct ncclComm {
 
   // This group of members is for the one thread that is inside a call on the communicator.
   std::atomic<bool> entered{false};
+  std::mutex inside;  // held by that thread, or by one that only asks for the state
   bool ended = false;
   bool finalized = false;
   unsigned rounds = 0;
@@ -80,7 +87,9 @@ struct ncclComm {
   bool polled = false;
   std::thread::id grouped_by;
   std::vector<nccl_double::Operation> grouped;
-  CUstream grouped_stream = nullptr;
+  std::vector<CUstream> grouped_streams;
+  std::vector<float> factors;  // of the ops from ncclRedOpCreatePreMulSum
+  int windows = 0;
   std::list<std::span<const std::byte>> registered;
 
   // Shared with the streams' threads. Work outside graphs runs in the order issued, whatever its
@@ -115,10 +124,14 @@ class CallGuard {
  public:
   explicit CallGuard(ncclComm& comm) : comm_(comm) {
     require(!comm.entered.exchange(true), "two threads are inside one communicator");
+    comm.inside.lock();
     require(!comm.ended, "a communicator was used after it was aborted or destroyed");
   }
   CallGuard(const CallGuard&) = delete;
-  ~CallGuard() { comm_.entered = false; }
+  ~CallGuard() {
+    comm_.inside.unlock();
+    comm_.entered = false;
+  }
 
  private:
   ncclComm& comm_;
@@ -141,6 +154,11 @@ ncclResult_t advance(ncclComm& comm);
 // Requests the connections that a group needs. The returned function says whether the peers have
 // made the matching calls.
 std::function<bool()> connect(ncclComm& comm, std::span<const Operation> operations);
+
+// Enters a round of set-up, and returns a function that polls it. Once all ranks have entered, that
+// function calls `then` with their entries.
+std::function<ncclResult_t()> meet(ncclComm& comm, int color, int key,
+                                   std::function<ncclResult_t(std::span<const Entry>)> then);
 
 // Ends a communicator's registrations.
 void forget_registrations(ncclComm& comm);

@@ -1,4 +1,5 @@
 // The NCCL double's operations and groups, and the checks of their arguments.
+#include <cmath>
 #include <utility>
 
 #include "double.hpp"
@@ -49,14 +50,26 @@ void take_turn(ncclComm& comm, std::span<const Operation> operations, uint64_t t
   if (ticket != 0) ++comm.finished;
 }
 
-ncclResult_t launch(ncclComm& comm, const std::vector<Operation>& operations) {
+void order(CUstream first, CUstream second) {
+  CUevent event = nullptr;
+  cuEventCreate(&event, 0);
+  cuEventRecord(event, first);
+  cuStreamWaitEvent(second, event, 0);
+  cuEventDestroy(event);
+}
+
+// The group runs on its first stream, and the others wait for it as it does for them.
+ncclResult_t launch(ncclComm& comm, const std::vector<Operation>& operations,
+                    std::span<const CUstream> streams) {
   if (*comm.aborted) return ncclSuccess;
   CUstreamCaptureStatus capture{};
   cuCtxPushCurrent(comm.context);
-  cuStreamIsCapturing(comm.grouped_stream, &capture);
+  cuStreamIsCapturing(streams[0], &capture);
+  for (CUstream other : streams.subspan(1)) order(other, streams[0]);
   const uint64_t ticket = capture == CU_STREAM_CAPTURE_STATUS_NONE ? comm.issued + 1 : 0;
   const CUresult result = simulator::enqueue(
-      comm.grouped_stream, [&comm, operations, ticket] { take_turn(comm, operations, ticket); });
+      streams[0], [&comm, operations, ticket] { take_turn(comm, operations, ticket); });
+  for (CUstream other : streams.subspan(1)) order(streams[0], other);
   CUcontext popped = nullptr;
   cuCtxPopCurrent(&popped);
   if (result != CUDA_SUCCESS)
@@ -89,13 +102,20 @@ ncclResult_t add(Kind kind, const void* in, void* out, size_t count, ncclDataTyp
   static constexpr std::array kTypes{i8,  u8,  i32, u32,  i64,      u64,
                                      f16, f32, f64, bf16, f8e4m3fn, f8e5m2};
   static constexpr std::array kOps{Op::sum, Op::prod, Op::max, Op::min, Op::avg};
+  // As NCCL does, this asks through the exported symbol, which a layer may have taken over.
+  ncclResult_t state = ncclSuccess;
+  if (comm != nullptr && comm->config.blocking != 0) ncclCommGetAsyncError(comm, &state);
   return call(comm, [&] {
+    if (state != ncclSuccess) return state;
     if (const ncclResult_t result = check_ready(*comm)) return result;
     require(!comm->finalized, "a communicator was used after it was finalized");
     if (peer < 0 || peer >= comm->size) return fail(ncclInvalidArgument, "no such root or peer");
     if (static_cast<size_t>(type) >= kTypes.size())
       return fail(ncclInvalidArgument, "no such type");
-    if (static_cast<size_t>(op) >= kOps.size()) return fail(ncclInvalidArgument, "no such op");
+    if (static_cast<size_t>(op) >= kOps.size() + comm->factors.size())
+      return fail(ncclInvalidArgument, "no such op");
+    const float factor = op >= ncclNumOps ? comm->factors[op - ncclNumOps] : 1;
+    if (op >= ncclNumOps) op = ncclSum;
     require(op != ncclAvg || type >= ncclFloat16, "an average of integers is not simulated");
     if (count == 0 && kind != Kind::send && kind != Kind::receive) return ncclSuccess;
 
@@ -117,12 +137,32 @@ ncclResult_t add(Kind kind, const void* in, void* out, size_t count, ncclDataTyp
     require(!overlap(source, target) || source.data() + (kind == Kind::reduce_scatter ? own : 0) ==
                                             target.data() + (kind == Kind::all_gather ? own : 0),
             "the input and the output overlap, but not in the in-place form");
-    require(comm->grouped.empty() || comm->grouped_stream == stream,
-            "a group with several streams for one communicator is not simulated");
-    comm->grouped_stream = stream;
-    comm->grouped.push_back({kind, source, target, bytes, kTypes[type], kOps[op], peer});
+    if (std::ranges::count(comm->grouped_streams, stream) == 0)
+      comm->grouped_streams.push_back(stream);
+    comm->grouped.push_back({kind, source, target, bytes, kTypes[type], kOps[op], peer, factor});
     return ncclSuccess;
   });
+}
+
+constexpr int kAll = -1;
+
+// As in NCCL, these collectives are groups of sends and receives. `from` and `to` are ranks or kAll.
+ncclResult_t exchange(const void* in, void* out, size_t count, ncclDataType_t type, int from, int to,
+                      ncclComm* comm, CUstream stream) {
+  constexpr std::array kSizes{1, 1, 4, 4, 8, 8, 2, 4, 8, 2, 1, 1};
+  const size_t bytes = count * kSizes.at(type);
+  const auto covers = [](int ranks, int rank) { return ranks == kAll || ranks == rank; };
+  ncclGroupStart();
+  for (int peer = 0; peer < comm->size; ++peer) {
+    const auto* source = static_cast<const char*>(in) + (to == kAll ? peer * bytes : 0);
+    auto* target = static_cast<char*>(out) + (from == kAll ? peer * bytes : 0);
+    if (peer == comm->rank && source == target) continue;
+    if (covers(from, comm->rank) && covers(to, peer))
+      add(Kind::send, source, nullptr, count, type, ncclSum, peer, comm, stream);
+    if (covers(to, comm->rank) && covers(from, peer))
+      add(Kind::receive, nullptr, target, count, type, ncclSum, peer, comm, stream);
+  }
+  return ncclGroupEnd();
 }
 
 }  // namespace
@@ -162,13 +202,14 @@ ncclResult_t ncclGroupEnd() {
       if (comm->config.blocking == 0) comm->state = closed.error;
     } else if (!comm->grouped.empty()) {
       comm->pending = [comm, operations = comm->grouped, verdict = check_group(*comm),
-                       is_connected = connect(*comm, comm->grouped)] {
+                       streams = comm->grouped_streams, is_connected = connect(*comm, comm->grouped)] {
         if (verdict != ncclSuccess) return verdict;
-        return *comm->aborted || is_connected() ? launch(*comm, operations) : ncclInProgress;
+        return *comm->aborted || is_connected() ? launch(*comm, operations, streams) : ncclInProgress;
       };
       if (comm->config.blocking == 0) ++threads;
     }
     comm->grouped.clear();
+    comm->grouped_streams.clear();
   }
   return closed.error != ncclSuccess ? closed.error : await(closed.comms);
 }
@@ -199,6 +240,37 @@ ncclResult_t ncclBroadcast(const void* sendbuff, void* recvbuff, size_t count,
                            ncclDataType_t datatype, int root, ncclComm_t comm,
                            cudaStream_t stream) {
   return add(Kind::broadcast, sendbuff, recvbuff, count, datatype, ncclSum, root, comm, stream);
+}
+
+ncclResult_t ncclBcast(void* buff, size_t count, ncclDataType_t datatype, int root, ncclComm_t comm,
+                       cudaStream_t stream) {
+  return ncclBroadcast(buff, buff, count, datatype, root, comm, stream);
+}
+
+ncclResult_t ncclAlltoAll(const void* sendbuff, void* recvbuff, size_t count,
+                          ncclDataType_t datatype, ncclComm_t comm, cudaStream_t stream) {
+  return exchange(sendbuff, recvbuff, count, datatype, kAll, kAll, comm, stream);
+}
+
+ncclResult_t ncclGather(const void* sendbuff, void* recvbuff, size_t count, ncclDataType_t datatype,
+                        int root, ncclComm_t comm, cudaStream_t stream) {
+  return exchange(sendbuff, recvbuff, count, datatype, kAll, root, comm, stream);
+}
+
+ncclResult_t ncclScatter(const void* sendbuff, void* recvbuff, size_t count,
+                         ncclDataType_t datatype, int root, ncclComm_t comm, cudaStream_t stream) {
+  return exchange(sendbuff, recvbuff, count, datatype, root, kAll, comm, stream);
+}
+
+ncclResult_t ncclRedOpCreatePreMulSum(ncclRedOp_t* op, void* scalar, ncclDataType_t datatype,
+                                      ncclScalarResidence_t /*residence*/, ncclComm_t comm) {
+  require(datatype == ncclFloat32, "only a factor of f32 is simulated");
+  *op = static_cast<ncclRedOp_t>(ncclNumOps + comm->factors.size());
+  return comm->factors.push_back(*static_cast<float*>(scalar)), ncclSuccess;
+}
+
+ncclResult_t ncclRedOpDestroy(ncclRedOp_t op, ncclComm_t comm) {
+  return comm->factors.at(op - ncclNumOps) = std::nanf(""), ncclSuccess;
 }
 
 ncclResult_t ncclSend(const void* sendbuff, size_t count, ncclDataType_t datatype, int peer,

@@ -25,11 +25,7 @@ struct Transfer {
 
   bool pull() {
     if (!box->full) return false;
-    if (box->label != label) {
-      require(label[0] != static_cast<size_t>(Kind::send),
-              "a send and its receive differ in bytes");
-      return false;
-    }
+    if (box->label != label) return false;
     const size_t piece = std::min(out.size() - moved, box->data.size());
     std::copy_n(box->data.begin(), piece, out.begin() + moved);
     moved += piece;
@@ -73,6 +69,7 @@ class Group {
     transfer.label = {static_cast<size_t>(operation.kind), operation.bytes,
                       static_cast<size_t>(operation.dtype), static_cast<size_t>(operation.op),
                       static_cast<size_t>(operation.peer)};
+    if (simulator::has_defect("nccl_careless")) transfer.label[2] = transfer.label[3] = 0;
     step_.push_back(transfer);
   }
 
@@ -116,6 +113,16 @@ class Group {
     std::vector<Data> terms(comm_.size, Data(out.size()));
     for (int rank = 0; rank < comm_.size; ++rank) receive(operation, rank, terms[rank]);
     if (!complete(step_)) return;
+    for (Data& term : terms) {
+      for (size_t at = 0; operation.factor != 1 && at < term.size(); at += sizeof(float))
+        *reinterpret_cast<float*>(&term[at]) *= operation.factor;
+    }
+    while (terms.size() > 2 && operation.op == unisono::Op::sum &&
+           simulator::has_defect("nccl_in_order")) {
+      terms[1] = unisono::reference::reduce(operation.dtype, operation.op,
+                                            std::vector{terms[0], terms[1]});
+      terms.erase(terms.begin());
+    }
     std::ranges::copy(unisono::reference::reduce(operation.dtype, operation.op, terms),
                       out.begin());
   }

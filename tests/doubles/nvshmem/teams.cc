@@ -71,6 +71,10 @@ int nvshmemx_team_init(nvshmem_team_t* team, nvshmem_team_config_t* config, long
   uint32_t in_use = 0;
   for (int i = 0; i < npes; ++i) in_use |= created->states[i].handles_in_use;
   if (std::countr_one(in_use) >= kMostTeams) return NVSHMEMX_ERROR_OUT_OF_MEMORY;
+  // Since 3.5, on a switch, a team has a copy for each block that may run its collectives.
+  const char* blocks = std::getenv("NVSHMEM_MAX_CTAS");
+  require((blocks != nullptr && std::string_view(blocks) == "1") || std::popcount(in_use) < 4,
+          "the copies of the teams have used up all slots");
   *team = std::countr_one(in_use);
   return job.teams[*team] = created, 0;
 }

@@ -1,4 +1,6 @@
 // The simulated driver's devices and contexts.
+#include <unistd.h>
+
 #include <array>
 #include <cstdio>
 #include <string>
@@ -34,7 +36,13 @@ CUcontext simulator::current_context() {
 }
 
 CUresult cuInit(unsigned /*flags*/) {
+  static const pid_t starter = getpid();
+  if (starter != getpid()) return CUDA_ERROR_NOT_INITIALIZED;  // in a forked child
   return has_defect("no_driver") ? CUDA_ERROR_NO_DEVICE : CUDA_SUCCESS;
+}
+
+CUresult cuDriverGetVersion(int* driverVersion) {
+  return *driverVersion = has_defect("cuda_12") ? 12000 : CUDA_VERSION, CUDA_SUCCESS;
 }
 
 CUresult cuGetErrorName(CUresult error, const char** pStr) {
@@ -65,6 +73,7 @@ CUresult cuDeviceTotalMem(size_t* bytes, CUdevice /*dev*/) {
 CUresult cuDeviceGetAttribute(int* pi, CUdevice_attribute attrib, CUdevice /*dev*/) {
   switch (attrib) {
     case CU_DEVICE_ATTRIBUTE_MULTICAST_SUPPORTED:
+      if (has_defect("cuda_12")) return CUDA_ERROR_INVALID_VALUE;
       return *pi = has_defect("no_multicast") || architecture() < 90 ? 0 : 1, CUDA_SUCCESS;
     case CU_DEVICE_ATTRIBUTE_VIRTUAL_MEMORY_MANAGEMENT_SUPPORTED:
       return *pi = 1, CUDA_SUCCESS;
@@ -84,14 +93,26 @@ CUresult cuDeviceCanAccessPeer(int* canAccessPeer, CUdevice dev, CUdevice peerDe
 }
 
 CUresult cuDevicePrimaryCtxRetain(CUcontext* pctx, CUdevice dev) {
+  contexts.at(dev).is_active = true;
   return *pctx = &contexts.at(dev), CUDA_SUCCESS;
+}
+
+CUresult cuDevicePrimaryCtxGetState(CUdevice dev, unsigned* flags, int* active) {
+  return *flags = 0, *active = contexts.at(dev).is_active ? 1 : 0, CUDA_SUCCESS;
 }
 
 CUresult cuCtxPushCurrent(CUcontext ctx) { return context_stack.push_back(ctx), CUDA_SUCCESS; }
 
 CUresult cuCtxSetCurrent(CUcontext ctx) {
   if (!context_stack.empty()) context_stack.pop_back();
-  return cuCtxPushCurrent(ctx);
+  return ctx != nullptr ? cuCtxPushCurrent(ctx) : CUDA_SUCCESS;
+}
+
+CUresult cuCtxGetCurrent(CUcontext* pctx) { return *pctx = current_context(), CUDA_SUCCESS; }
+
+CUresult cuCtxGetDevice(CUdevice* device) {
+  if (current_context() == nullptr) return CUDA_ERROR_INVALID_CONTEXT;
+  return *device = current_context()->device, CUDA_SUCCESS;
 }
 
 CUresult cuCtxPopCurrent(CUcontext* pctx) {

@@ -149,7 +149,32 @@ CUresult cuMemAlloc(CUdeviceptr* dptr, size_t bytesize) {
 
 CUresult cuMemFree(CUdeviceptr dptr) {
   REQUIRE_NO_CAPTURE();
+  await_device();
   return unmap(dptr);
+}
+
+// Memory that CUDA does not know has zeros for all attributes.
+// NOLINTNEXTLINE(readability-non-const-parameter): as cuda.h has it
+CUresult cuPointerGetAttributes(unsigned numAttributes, CUpointer_attribute* attributes,
+                                void** data, CUdeviceptr ptr) {
+  const std::scoped_lock lock(machine_mutex());
+  const Mapping* mapping = nullptr;
+  for (int device = 0; device < kDevices && mapping == nullptr; ++device)
+    mapping = find_mapping(ptr, 1, device);
+  const int owner = mapping != nullptr && mapping->memory ? mapping->memory->device : kHost;
+  for (unsigned i = 0; i < numAttributes; ++i) {
+    auto& value = *static_cast<int*>(data[i]);
+    if (attributes[i] == CU_POINTER_ATTRIBUTE_MEMORY_TYPE) {
+      value = mapping == nullptr ? 0 : owner == kHost ? CU_MEMORYTYPE_HOST : CU_MEMORYTYPE_DEVICE;
+    } else if (attributes[i] == CU_POINTER_ATTRIBUTE_DEVICE_ORDINAL) {
+      value = std::max(owner, 0);
+    } else if (attributes[i] == CU_POINTER_ATTRIBUTE_IS_MANAGED) {
+      value = 0;
+    } else {
+      return CUDA_ERROR_INVALID_VALUE;
+    }
+  }
+  return CUDA_SUCCESS;
 }
 
 // Memory that a graph allocates lasts as long as any copy of the graph's work, and is filled with
@@ -289,12 +314,17 @@ CUresult cuMulticastGetGranularity(size_t* granularity, const CUmulticastObjectP
   return *granularity = kGranularity, CUDA_SUCCESS;
 }
 
-CUresult cuMulticastCreate(CUmemGenericAllocationHandle* mcHandle,
-                           const CUmulticastObjectProp* prop) {
+static CUresult create_multicast(CUmemGenericAllocationHandle* mcHandle,
+                                 const CUmulticastObjectProp* prop) {
   if (prop->size % kGranularity != 0 || prop->numDevices < 2) return CUDA_ERROR_INVALID_VALUE;
   *mcHandle = make_handle(create_memory(sizeof(Object), kMulticastObject));
   return object_of(*mcHandle).devices = prop->numDevices, CUDA_SUCCESS;
 }
+
+// The loader calls this at each dlsym, so the symbol can be missing.
+extern "C" auto* find_multicast() { return has_defect("cuda_12") ? nullptr : &create_multicast; }
+[[gnu::ifunc("find_multicast")]] CUresult cuMulticastCreate(CUmemGenericAllocationHandle* mcHandle,
+                                                            const CUmulticastObjectProp* prop);
 
 CUresult cuMulticastAddDevice(CUmemGenericAllocationHandle mcHandle, CUdevice dev) {
   const unsigned before = object_of(mcHandle).added.fetch_or(1U << dev);

@@ -64,6 +64,8 @@ std::string mutate(std::string_view text, const std::string& mutation) {
 CUresult cuModuleLoadData(CUmodule* module, const void* image) {
   REQUIRE_NO_CAPTURE();
   std::string_view text = find_ptx(static_cast<const char*>(image));
+  if (has_defect("cuda_12") && text.starts_with(".version 9"))
+    return CUDA_ERROR_UNSUPPORTED_PTX_VERSION;
   if (text.empty()) return CUDA_ERROR_NO_BINARY_FOR_GPU;
   std::string mutant;
   if (const char* mutation = std::getenv("SIMULATOR_MUTATION"))

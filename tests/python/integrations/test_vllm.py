@@ -10,15 +10,15 @@ import urllib.request
 from pathlib import Path
 
 import pytest
-from support import ROOT, free_port, python, ranks, run
+from support import ROOT, free_port, nccl_job, python, ranks, run
 
-QUIET = {
-    **os.environ,
+QUIET_VLLM = {
     "VLLM_HOST_IP": "127.0.0.1",
     "VLLM_NO_USAGE_STATS": "1",
     "HF_HUB_DISABLE_TELEMETRY": "1",
     "VLLM_CPU_OMP_THREADS_BIND": "nobind",
 }
+QUIET = os.environ | QUIET_VLLM
 
 
 @functools.cache
@@ -72,6 +72,10 @@ def test_the_uneven_calls_of_expert_parallelism():
         print("right")
         """)
     assert run(*ranks(3), *program, env=QUIET).count("right") == 3
+
+
+def test_its_own_nccl_communicator_runs_under_the_layer():
+    assert nccl_job(3, "pynccl", **QUIET_VLLM).count("is right") == 3
 
 
 def wait_for(condition, log):
