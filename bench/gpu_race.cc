@@ -5,8 +5,8 @@
 //   unisono_gpu_race [RANKS [MAX_SIZE]]
 //   unisono_gpu_race --model [RANKS [SIZE...]]
 //
-// The second form is for the simulator. It gives each kernel's trips and bytes, or with sizes, those of
-// the kernel that is chosen for each.
+// The second form is for the simulator. It gives each kernel's trips and bytes, or with sizes,
+// those of the kernel that is chosen for each.
 #include <algorithm>
 #include <future>
 #include <span>
@@ -114,7 +114,9 @@ void race(Communicator& ours, Nccl nccl, int gpu, size_t most_bytes) {
     std::vector<Workload> workloads;
     workloads.reserve(runners.size());
     for (Communicator* comm : runners) {
-      const Task task{.symmetric = workloads.size() == kSymmetric || workloads.size() == kNcclWindows, .gpu = gpu};
+      const Task task{
+          .symmetric = workloads.size() == kSymmetric || workloads.size() == kNcclWindows,
+          .gpu = gpu};
       workloads.emplace_back(*comm, task, bytes).reset();
     }
     for (Workload& workload : workloads) {
@@ -140,7 +142,7 @@ void race(Communicator& ours, Nccl nccl, int gpu, size_t most_bytes) {
                time(kOurs) - median(floor), 100 * time(kCopy) / time(kOurs),
                100 * time(kCopy) / time(kSymmetric));
     for (const auto& [theirs, own] : {std::pair(kNccl, kOurs), std::pair(kNcclWindows, kSymmetric),
-                                     std::pair(kNcclInvariant, kOurs)}) {
+                                      std::pair(kNcclInvariant, kOurs)}) {
       if (nccl.invariant) fmt::print(" {:>9.1f} {:>6.2f}x", time(theirs), time(theirs) / time(own));
     }
     fmt::print("\n");
@@ -171,9 +173,12 @@ void race_all(int ranks, size_t most_bytes) {
       "# {} ranks, {} GPUs. Median microseconds a call. Speeds are for ordinary buffers, and "
       "then for symmetric memory\n",
       ranks, gpus);
-  fmt::print("{:>10} {:>9} {:>9} {:>9} {:>9} {:>10} {:>19} {:>17} {:>17} {:>17}\n", "bytes", "ordinary",
-             "symmetric", "empty", "copy", "over empty", "of copy's speed", "NCCL", "with windows", "batch-invariant");
-  on_each_rank(ranks, [&](int rank) { race(ours[rank], {nccl[rank], invariant[rank]}, rank % gpus, most_bytes); });
+  fmt::print("{:>10} {:>9} {:>9} {:>9} {:>9} {:>10} {:>19} {:>17} {:>17} {:>17}\n", "bytes",
+             "ordinary", "symmetric", "empty", "copy", "over empty", "of copy's speed", "NCCL",
+             "with windows", "batch-invariant");
+  on_each_rank(ranks, [&](int rank) {
+    race(ours[rank], {nccl[rank], invariant[rank]}, rank % gpus, most_bytes);
+  });
 }
 
 // Prints each kernel's simulated traffic. Bytes are relative to the minimum without a reducing

@@ -18,29 +18,36 @@ using namespace internal;
 // It is beside the library, which in a wheel is within the package.
 std::string find_layer() {
   const auto prefix = std::filesystem::read_symlink("/proc/self/exe").parent_path();
-  for (const char* folder : {".", "../lib", "../" UNISONO_LIBRARY_FOLDER, "../lib*/python3*/*-packages/unisono/lib"}) {
+  for (const char* folder :
+       {".", "../lib", "../" UNISONO_LIBRARY_FOLDER, "../lib*/python3*/*-packages/unisono/lib"}) {
     glob_t found{};
-    const bool exists = glob((prefix / folder / "libunisono_nccl.so").c_str(), 0, nullptr, &found) == 0;
+    const bool exists =
+        glob((prefix / folder / "libunisono_nccl.so").c_str(), 0, nullptr, &found) == 0;
     const std::string path = exists ? std::filesystem::canonical(found.gl_pathv[0]).string() : "";
     globfree(&found);
     if (path.find_first_of(" :") != std::string::npos)
       reject("LD_PRELOAD cannot name '{}', for its space or colon. Install elsewhere", path);
     if (exists) return path;
   }
-  throw Error(Code::unsupported,
-              "this Unisono has no NCCL layer. Build it with nvcc, and the nccl.h of 2.28 or later");
+  throw Error(
+      Code::unsupported,
+      "this Unisono has no NCCL layer. Build it with nvcc, and the nccl.h of 2.28 or later");
 }
 
 }  // namespace
 
 Action define_nccl(CLI::App& app) {
-  CLI::Option* vendor = app.add_flag("--vendor")->description("Leave all data to NCCL, and only check its calls");
-  CLI::Option* above = app.add_option("--vendor-above", "Leave larger float reductions to NCCL, such as 4M")
-                    ->type_name("SIZE")
-                    ->excludes(vendor);
-  CLI::Option* timeout = app.add_option("--timeout", "How long a call waits for a rank (default: 10min)")
-                      ->type_name("TIME");
-  app.prefix_command()->footer("The program and its arguments come last: unisono nccl torchrun train.py");
+  CLI::Option* vendor =
+      app.add_flag("--vendor")->description("Leave all data to NCCL, and only check its calls");
+  CLI::Option* above =
+      app.add_option("--vendor-above", "Leave larger float reductions to NCCL, such as 4M")
+          ->type_name("SIZE")
+          ->excludes(vendor);
+  CLI::Option* timeout =
+      app.add_option("--timeout", "How long a call waits for a rank (default: 10min)")
+          ->type_name("TIME");
+  app.prefix_command()->footer(
+      "The program and its arguments come last: unisono nccl torchrun train.py");
   return [=, &app](const std::vector<std::string>& /*arguments*/) -> int {
     std::vector<std::string> words = app.remaining();
     if (!words.empty() && words[0] == "--") words.erase(words.begin());

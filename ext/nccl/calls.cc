@@ -1,5 +1,5 @@
-// A group's calls are held back until it ends. Then our kernels take theirs, and the rest go to NCCL
-// as one group, under supervision. Collectives thus come before sends, as they do within NCCL.
+// A group's calls are held back until it ends. Then our kernels take theirs, and the rest go to
+// NCCL as one group, under supervision. Collectives thus come before sends, as they do within NCCL.
 #include "calls.hpp"
 
 #include <algorithm>
@@ -46,7 +46,8 @@ std::optional<cuda::VendorCall> describe(const Call& call, int size) {
       (call.count == 0 && call.kind < Kind::send))
     return std::nullopt;
   const auto op = static_cast<size_t>(call.op);
-  return cuda::VendorCall{static_cast<cuda::VendorCall::Kind>(call.kind), call.count, kTypes.at(call.type),
+  return cuda::VendorCall{static_cast<cuda::VendorCall::Kind>(call.kind), call.count,
+                          kTypes.at(call.type),
                           op < kOps.size() ? std::optional(kOps.at(op)) : std::nullopt, call.peer};
 }
 
@@ -170,7 +171,8 @@ ncclResult_t end_group(ncclSimInfo_t* simulation) {
 
 ncclResult_t conclude(std::shared_future<ncclResult_t> work, bool blocks) {
   if (open_group.depth == 0) return blocks ? work.get() : ncclInProgress;
-  blocks ? open_group.creations.push_back(std::move(work)) : merge(open_group.result, ncclInProgress);
+  blocks ? open_group.creations.push_back(std::move(work))
+         : merge(open_group.result, ncclInProgress);
   return ncclSuccess;
 }
 
@@ -186,7 +188,8 @@ ncclResult_t enqueue(const Call& call) {
   if (result == ncclSuccess && !known) result = enqueue_real(call);
   if (result == ncclSuccess && known) {
     auto share = std::ranges::find(open_group.shares, companion, &Share::companion);
-    if (share == open_group.shares.end()) share = open_group.shares.insert(share, {companion, comm});
+    if (share == open_group.shares.end())
+      share = open_group.shares.insert(share, {companion, comm});
     share->calls.push_back(call);
     share->descriptions.push_back(*known);
   }

@@ -209,7 +209,8 @@ ncclResult_t Companion::abort() {
   // On another thread, since the driver may block while a kernel waits.
   auto is_idle = std::async(std::launch::async, [last = last_call_] { return last.ready(); });
   lock.unlock();
-  if (own && (may_be_busy || is_idle.wait_for(100ms) != std::future_status::ready || !is_idle.get()))
+  if (own &&
+      (may_be_busy || is_idle.wait_for(100ms) != std::future_status::ready || !is_idle.get()))
     own->abort();
   await_work();
   return UNISONO_REAL(ncclCommAbort, real_);

@@ -4,8 +4,9 @@
 #include "creation.hpp"
 
 #include <algorithm>
-#include <climits>
 #include <set>
+
+#include <climits>
 
 #include <unisono/connect.hpp>
 
@@ -39,7 +40,8 @@ struct Creation {
 
   // Ends the roll call once it is clear that some rank will not answer it.
   Options roll_call_options() const {
-    const auto ended_at = std::make_shared<std::atomic<Clock::time_point>>(Clock::time_point::max());
+    const auto ended_at =
+        std::make_shared<std::atomic<Clock::time_point>>(Clock::time_point::max());
     return {.interrupted =
                 [result = real_result, ended_at, owner = polled] {
                   if (owner->is_aborting()) return true;
@@ -50,13 +52,13 @@ struct Creation {
             .name = "nccl"};
   }
 
-  // Calls `make` in a group of NCCL's on another thread, and returns once it has. `parent` is that of
-  // a split.
+  // Calls `make` in a group of NCCL's on another thread, and returns once it has. `parent` is that
+  // of a split.
   ncclResult_t start_real(const std::function<ncclResult_t(ncclComm_t*)>& make, ncclComm_t parent) {
     const auto started = std::make_shared<std::promise<ncclResult_t>>();
     std::future<ncclResult_t> first = started->get_future();
-    real_result = on_own_thread(
-        [&make, started, parent, real = real, owner = polled, context = context] {
+    real_result =
+        on_own_thread([&make, started, parent, real = real, owner = polled, context = context] {
           make_current(context);
           UNISONO_REAL(ncclGroupStart);
           started->set_value(make(real.get()));
@@ -77,7 +79,8 @@ struct Creation {
     try {
       const std::shared_ptr<Communicator> all = call_roll();
       while (!has_real_ended(20ms)) {
-        if (const Health health = all ? all->health() : Health(); !health) throw Error(*health.error);
+        if (const Health health = all ? all->health() : Health(); !health)
+          throw Error(*health.error);
       }
       if (real_result.get() != ncclSuccess || !all) return real_result.get();
       if (Communicator ours = make_ours(*all)) companion->adopt(std::move(ours));
@@ -133,7 +136,8 @@ ncclResult_t init(const Init& init) {
   if (depth_in_nccl != 0 || init.comm == nullptr) return make(init.comm);
   const auto companion = std::make_shared<Companion>(is_blocking(init.config));
   Creation creation{companion, companion};
-  if (const ncclResult_t result = creation.start_real(make, nullptr)) return *init.comm = nullptr, result;
+  if (const ncclResult_t result = creation.start_real(make, nullptr))
+    return *init.comm = nullptr, result;
   companion->stand_beside(*init.comm = std::atomic_ref(*creation.real));
 
   const auto work = on_own_thread([creation, init, id = *init.ids] {

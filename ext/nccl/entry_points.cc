@@ -112,46 +112,71 @@ ncclResult_t ncclRedOpDestroy(ncclRedOp_t op, ncclComm_t comm) {
   return layer().destroy_op(op, comm);
 }
 
-ncclResult_t ncclAllReduce(const void* sendbuff, void* recvbuff, size_t count, ncclDataType_t datatype, ncclRedOp_t op, ncclComm_t comm, cudaStream_t stream) {
-  return layer().enqueue({Kind::all_reduce, sendbuff, recvbuff, count, datatype, op, 0, comm, stream});
+ncclResult_t ncclAllReduce(const void* sendbuff, void* recvbuff, size_t count,
+                           ncclDataType_t datatype, ncclRedOp_t op, ncclComm_t comm,
+                           cudaStream_t stream) {
+  return layer().enqueue(
+      {Kind::all_reduce, sendbuff, recvbuff, count, datatype, op, 0, comm, stream});
 }
 
-ncclResult_t ncclReduce(const void* sendbuff, void* recvbuff, size_t count, ncclDataType_t datatype, ncclRedOp_t op, int root, ncclComm_t comm, cudaStream_t stream) {
-  return layer().enqueue({Kind::reduce, sendbuff, recvbuff, count, datatype, op, root, comm, stream});
+ncclResult_t ncclReduce(const void* sendbuff, void* recvbuff, size_t count, ncclDataType_t datatype,
+                        ncclRedOp_t op, int root, ncclComm_t comm, cudaStream_t stream) {
+  return layer().enqueue(
+      {Kind::reduce, sendbuff, recvbuff, count, datatype, op, root, comm, stream});
 }
 
-ncclResult_t ncclReduceScatter(const void* sendbuff, void* recvbuff, size_t recvcount, ncclDataType_t datatype, ncclRedOp_t op, ncclComm_t comm, cudaStream_t stream) {
-  return layer().enqueue({Kind::reduce_scatter, sendbuff, recvbuff, recvcount, datatype, op, 0, comm, stream});
+ncclResult_t ncclReduceScatter(const void* sendbuff, void* recvbuff, size_t recvcount,
+                               ncclDataType_t datatype, ncclRedOp_t op, ncclComm_t comm,
+                               cudaStream_t stream) {
+  return layer().enqueue(
+      {Kind::reduce_scatter, sendbuff, recvbuff, recvcount, datatype, op, 0, comm, stream});
 }
 
-ncclResult_t ncclAllGather(const void* sendbuff, void* recvbuff, size_t sendcount, ncclDataType_t datatype, ncclComm_t comm, cudaStream_t stream) {
-  return layer().enqueue({Kind::all_gather, sendbuff, recvbuff, sendcount, datatype, ncclSum, 0, comm, stream});
+ncclResult_t ncclAllGather(const void* sendbuff, void* recvbuff, size_t sendcount,
+                           ncclDataType_t datatype, ncclComm_t comm, cudaStream_t stream) {
+  return layer().enqueue(
+      {Kind::all_gather, sendbuff, recvbuff, sendcount, datatype, ncclSum, 0, comm, stream});
 }
 
-ncclResult_t ncclAlltoAll(const void* sendbuff, void* recvbuff, size_t count, ncclDataType_t datatype, ncclComm_t comm, cudaStream_t stream) {
-  return layer().enqueue({Kind::all_to_all, sendbuff, recvbuff, count, datatype, ncclSum, 0, comm, stream});
+ncclResult_t ncclAlltoAll(const void* sendbuff, void* recvbuff, size_t count,
+                          ncclDataType_t datatype, ncclComm_t comm, cudaStream_t stream) {
+  return layer().enqueue(
+      {Kind::all_to_all, sendbuff, recvbuff, count, datatype, ncclSum, 0, comm, stream});
 }
 
-ncclResult_t ncclBroadcast(const void* sendbuff, void* recvbuff, size_t count, ncclDataType_t datatype, int root, ncclComm_t comm, cudaStream_t stream) {
-  return layer().enqueue({Kind::broadcast, sendbuff, recvbuff, count, datatype, ncclSum, root, comm, stream});
+ncclResult_t ncclBroadcast(const void* sendbuff, void* recvbuff, size_t count,
+                           ncclDataType_t datatype, int root, ncclComm_t comm,
+                           cudaStream_t stream) {
+  return layer().enqueue(
+      {Kind::broadcast, sendbuff, recvbuff, count, datatype, ncclSum, root, comm, stream});
 }
 
-ncclResult_t ncclBcast(void* buff, size_t count, ncclDataType_t datatype, int root, ncclComm_t comm, cudaStream_t stream) {
-  return layer().enqueue({Kind::broadcast, buff, buff, count, datatype, ncclSum, root, comm, stream});
+ncclResult_t ncclBcast(void* buff, size_t count, ncclDataType_t datatype, int root, ncclComm_t comm,
+                       cudaStream_t stream) {
+  return layer().enqueue(
+      {Kind::broadcast, buff, buff, count, datatype, ncclSum, root, comm, stream});
 }
 
-ncclResult_t ncclGather(const void* sendbuff, void* recvbuff, size_t count, ncclDataType_t datatype, int root, ncclComm_t comm, cudaStream_t stream) {
-  return layer().enqueue({Kind::gather, sendbuff, recvbuff, count, datatype, ncclSum, root, comm, stream});
+ncclResult_t ncclGather(const void* sendbuff, void* recvbuff, size_t count, ncclDataType_t datatype,
+                        int root, ncclComm_t comm, cudaStream_t stream) {
+  return layer().enqueue(
+      {Kind::gather, sendbuff, recvbuff, count, datatype, ncclSum, root, comm, stream});
 }
 
-ncclResult_t ncclScatter(const void* sendbuff, void* recvbuff, size_t count, ncclDataType_t datatype, int root, ncclComm_t comm, cudaStream_t stream) {
-  return layer().enqueue({Kind::scatter, sendbuff, recvbuff, count, datatype, ncclSum, root, comm, stream});
+ncclResult_t ncclScatter(const void* sendbuff, void* recvbuff, size_t count,
+                         ncclDataType_t datatype, int root, ncclComm_t comm, cudaStream_t stream) {
+  return layer().enqueue(
+      {Kind::scatter, sendbuff, recvbuff, count, datatype, ncclSum, root, comm, stream});
 }
 
-ncclResult_t ncclSend(const void* sendbuff, size_t count, ncclDataType_t datatype, int peer, ncclComm_t comm, cudaStream_t stream) {
-  return layer().enqueue({Kind::send, sendbuff, nullptr, count, datatype, ncclSum, peer, comm, stream});
+ncclResult_t ncclSend(const void* sendbuff, size_t count, ncclDataType_t datatype, int peer,
+                      ncclComm_t comm, cudaStream_t stream) {
+  return layer().enqueue(
+      {Kind::send, sendbuff, nullptr, count, datatype, ncclSum, peer, comm, stream});
 }
 
-ncclResult_t ncclRecv(void* recvbuff, size_t count, ncclDataType_t datatype, int peer, ncclComm_t comm, cudaStream_t stream) {
-  return layer().enqueue({Kind::receive, nullptr, recvbuff, count, datatype, ncclSum, peer, comm, stream});
+ncclResult_t ncclRecv(void* recvbuff, size_t count, ncclDataType_t datatype, int peer,
+                      ncclComm_t comm, cudaStream_t stream) {
+  return layer().enqueue(
+      {Kind::receive, nullptr, recvbuff, count, datatype, ncclSum, peer, comm, stream});
 }

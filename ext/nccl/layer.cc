@@ -34,10 +34,10 @@ constexpr auto guarded = []<class... Arguments>(ncclResult_t (* /*typed*/)(Argum
   };
 }(kFunction);
 
-constexpr Layer kLayer{guarded<get_unique_id>, guarded<init>,       guarded<init_all>,
-                       guarded<split>,         guarded<destroy>,    guarded<abort>,
-                       guarded<get_async_error>, last_error,        guarded<enqueue>,
-                       guarded<destroy_op>,    guarded<start_group>, guarded<end_group>};
+constexpr Layer kLayer{guarded<get_unique_id>,   guarded<init>,        guarded<init_all>,
+                       guarded<split>,           guarded<destroy>,     guarded<abort>,
+                       guarded<get_async_error>, last_error,           guarded<enqueue>,
+                       guarded<destroy_op>,      guarded<start_group>, guarded<end_group>};
 
 }  // namespace
 }  // namespace unisono::nccl

@@ -8,7 +8,18 @@
 namespace unisono::nccl {
 
 // As cuda::VendorCall::Kind, whose header needs exceptions.
-enum class Kind { all_reduce, reduce, reduce_scatter, all_gather, all_to_all, broadcast, gather, scatter, send, receive };
+enum class Kind {
+  all_reduce,
+  reduce,
+  reduce_scatter,
+  all_gather,
+  all_to_all,
+  broadcast,
+  gather,
+  scatter,
+  send,
+  receive
+};
 
 using Dlsym = void* (*)(void* library, const char* name);
 

@@ -4,7 +4,7 @@
 #include "layer.hpp"
 
 // Calls NCCL's own function. That gives ncclInvalidUsage if it is too old to have it.
-#define UNISONO_REAL(function, ...)                                                   \
+#define UNISONO_REAL(function, ...)                                                         \
   ::unisono::nccl::call_real<decltype(&(function))>([] { return #function; } __VA_OPT__(, ) \
                                                         __VA_ARGS__)
 

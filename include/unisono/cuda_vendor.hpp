@@ -34,8 +34,8 @@ struct VendorCall {
   int peer = 0;                    ///< Or the root.
 };
 
-/// Whether Unisono's kernels would take this call, if it were made on `comm`. All ranks get the same
-/// answer.
+/// Whether Unisono's kernels would take this call, if it were made on `comm`. All ranks get the
+/// same answer.
 UNISONO_API bool suits_kernels(const Communicator& comm, const VendorCall& call);
 
 /// Calls `enqueue`, which must put `calls` on the executor's stream. They are then like any call on

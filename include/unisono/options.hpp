@@ -15,7 +15,16 @@ namespace unisono::inline abi3 {
 
 /// How a collective moves its data. See docs/internals.md. All algorithms give the same bits,
 /// except `vendor`, which is NCCL or NVSHMEM, and `multimem`, which reduces in an NVLink switch.
-enum class Algorithm { automatic, inlined, one_shot, two_shot, direct, vendor, multimem, inlined_two_shot };
+enum class Algorithm {
+  automatic,
+  inlined,
+  one_shot,
+  two_shot,
+  direct,
+  vendor,
+  multimem,
+  inlined_two_shot
+};
 
 /// "auto", "inline", "one-shot", "two-shot", "direct", "vendor", "multimem" or "inline-two-shot".
 UNISONO_API std::string_view to_string(Algorithm algorithm) noexcept;
@@ -98,14 +107,13 @@ struct Options {
   /// join(), it may hold one number: the one that the newcomer wants.
   std::vector<int> job_ranks = {};
 
-  /// Over NVLink, the cuda backend gives float reductions of more than this many bytes to NCCL. That
-  /// is faster on very large calls, and changes the bits. `reproducible` overrides this.
+  /// Over NVLink, the cuda backend gives float reductions of more than this many bytes to NCCL.
+  /// That is faster on very large calls, and changes the bits. `reproducible` overrides this.
   std::size_t vendor_above = SIZE_MAX;
 
-  /// Set this if the program has an NCCL communicator of its own: see <unisono/cuda_vendor.hpp>. The
-  /// cuda backend then starts none. A library thread calls this once if the communicator fails.
-  /// Unisono's kernels keep their streams waiting
-  /// until it returns.
+  /// Set this if the program has an NCCL communicator of its own: see <unisono/cuda_vendor.hpp>.
+  /// The cuda backend then starts none. A library thread calls this once if the communicator fails.
+  /// Unisono's kernels keep their streams waiting until it returns.
   std::function<void(const Error& cause)> abort_vendor = nullptr;
 };
 

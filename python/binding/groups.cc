@@ -165,14 +165,16 @@ void bind_symmetric(nb::module_& module, nb::class_<Group>& group) {
            [](const Group& self, Object describe, bool on_device) {
              const Buffer wanted = or_refuse(self, [&] {
                if (!on_device && self.options().backend == "nvshmem")
-                 throw Error(Code::unsupported, "NumPy cannot view NVSHMEM's memory. Use allocate_on_device");
+                 throw Error(Code::unsupported,
+                             "NumPy cannot view NVSHMEM's memory. Use allocate_on_device");
                const nb::object description = describe();
                const nb::object sample = description[1];
                return Buffer(nullptr, nb::cast<size_t>(description[0]),
                              Array(sample, "the array", Array::Use::read, {}).buffer().dtype());
              });
              return waiting([&, comm = self.communicator()] {
-               return on_device ? comm->allocate_on_device(wanted.count(), wanted.dtype()) : comm->allocate(wanted.count(), wanted.dtype());
+               return on_device ? comm->allocate_on_device(wanted.count(), wanted.dtype())
+                                : comm->allocate(wanted.count(), wanted.dtype());
              });
            })
       .def("put", &Group::put, any, any, nb::arg())

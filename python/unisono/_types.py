@@ -26,7 +26,9 @@ class Options(TypedDict, total=False):
     """How long to wait for a late rank: 10 minutes, or UNISONO_TIMEOUT."""
     warn_after: Seconds
     """A wait this long prints one warning: 30 seconds."""
-    algorithm: Literal["auto", "inline", "one-shot", "two-shot", "direct", "vendor", "multimem", "inline-two-shot"]
+    algorithm: Literal[
+        "auto", "inline", "one-shot", "two-shot", "direct", "vendor", "multimem", "inline-two-shot"
+    ]
     """Forces an algorithm for every call that it can run. For tests and measurements."""
     backend: Literal["host", "cuda", "nccl", "nvshmem"]
     device: int

@@ -110,7 +110,7 @@ bool AllReducePlan::suits(size_t count, DType dtype, Op op) {
   if (options().kernel) return true;
   const Buffer shape(nullptr, count, dtype);
   return choice_for(key().size(), *topology, options(),
- state_->locals.begin()->second.engine->options().vendor_above)
+                    state_->locals.begin()->second.engine->options().vendor_above)
       .beats_nccl(all_reduce_call(shape, shape, op, {}), false);
 }
 

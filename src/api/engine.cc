@@ -192,7 +192,8 @@ Future Engine::submit_on_stream(Call& given, const Executor& executor, const Lis
   // A call that is enqueued later needs a copy of all that it refers to.
   const auto copy = defers(executor) ? std::make_shared<Request>(queue_) : nullptr;
   if (copy) copy->adopt(given, given_lists);
-  const auto body = [this, copy, &call = copy ? copy->call : given, stream = Access::stream(executor),
+  const auto body = [this, copy, &call = copy ? copy->call : given,
+                     stream = Access::stream(executor),
                      lists = copy ? Lists() : given_lists](Streams* streams, Streams::Done done) {
     std::optional<Error> refusal;
     if (std::exchange(call.custom, nullptr) != nullptr)

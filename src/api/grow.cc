@@ -31,9 +31,7 @@ Communicator form_grown(const std::shared_ptr<Store>& store, const Invitation& i
   const std::string prefix = fmt::format("unisono/grow/{}/", to_hex(invitation.id));
   std::unique_ptr<Backend> host =
       connect_through_store(*prefixed_store(store, prefix), JobKey::of(*store), attempt);
-  return Access::communicator(
-      build(backend, std::move(host), options),
-      attempt.options);
+  return Access::communicator(build(backend, std::move(host), options), attempt.options);
 }
 
 // The rank of this process in its job, if `unisono run` has restarted it, and otherwise -1.

@@ -44,7 +44,8 @@ KernelChoice choice_for(int ranks, GpuTopology topology, const cuda::PlanOptions
 
 bool KernelChoice::has_kernel(int ranks, const Call& call) {
   if (call.collective == Collective::all_gather) return true;
-  return call.shape().reduces && cuda::is_supported(ranks, lane_type_of(call), call.op, cuda::Strategy::one_shot);
+  return call.shape().reduces &&
+         cuda::is_supported(ranks, lane_type_of(call), call.op, cuda::Strategy::one_shot);
 }
 
 Algorithm KernelChoice::choose(const Call& call, bool symmetric) const {
@@ -95,9 +96,8 @@ cuda::LaunchDimensions KernelChoice::dimensions(const Call& call, Algorithm algo
   constexpr unsigned kPacketThreads = 256;
   const bool has_packets =
       algorithm == Algorithm::inlined || algorithm == Algorithm::inlined_two_shot;
-  cuda::LaunchDimensions result =
-      spread(call.count, call.dtype, slices ? ranks : 1,
-             has_packets ? kPacketThreads : cuda::max_threads);
+  cuda::LaunchDimensions result = spread(call.count, call.dtype, slices ? ranks : 1,
+                                         has_packets ? kPacketThreads : cuda::max_threads);
   result.blocks = std::min(result.blocks, blocks);
   return result;
 }

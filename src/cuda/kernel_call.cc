@@ -82,7 +82,7 @@ cuda::kernels::Arguments kernel_arguments(const cuda::AllReduceArguments& group,
   arguments.signature = static_cast<uint64_t>(call.dtype) | (static_cast<uint64_t>(call.op) << 8) |
                         (index_of_kernel(algorithm) << 16) | (uint64_t{blocks} << 24) |
                         (static_cast<uint64_t>(call.collective) << 32) |
- (static_cast<uint64_t>(call.root) << 36) |
+                        (static_cast<uint64_t>(call.root) << 36) |
                         (digest_of(call, ranks, symmetric) << 40);
   if (algorithm == Algorithm::direct)
     return set_direct_spans(arguments, call, symmetric), arguments;

@@ -10,7 +10,8 @@ namespace unisono::internal {
 
 // A kernel's index in this list is the strategy byte of its signature.
 inline constexpr std::array kKernels = {Algorithm::one_shot, Algorithm::two_shot,
-                                        Algorithm::multimem, Algorithm::inlined, Algorithm::direct, Algorithm::inlined_two_shot};
+                                        Algorithm::multimem, Algorithm::inlined,
+                                        Algorithm::direct,   Algorithm::inlined_two_shot};
 
 inline size_t index_of_kernel(Algorithm algorithm) {
   return std::ranges::find(kKernels, algorithm) - kKernels.begin();
@@ -19,7 +20,9 @@ inline size_t index_of_kernel(Algorithm algorithm) {
 // The type that a kernel computes on. A complex sum is that of its parts.
 inline DType lane_type_of(const Call& call) {
   if (call.op == Op::prod) return call.dtype;
-  return call.dtype == DType::c64 ? DType::f32 : call.dtype == DType::c128 ? DType::f64 : call.dtype;
+  return call.dtype == DType::c64    ? DType::f32
+         : call.dtype == DType::c128 ? DType::f64
+                                     : call.dtype;
 }
 
 // Where a buffer lies in symmetric memory.

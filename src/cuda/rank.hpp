@@ -1,5 +1,5 @@
-// What AllReducePlan needs of one rank's GPU. This header needs no CUDA headers, so other layers can
-// include it.
+// What AllReducePlan needs of one rank's GPU. This header needs no CUDA headers, so other layers
+// can include it.
 #pragma once
 
 #include <memory>

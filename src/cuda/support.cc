@@ -10,8 +10,9 @@
 namespace unisono {
 
 bool cuda::is_supported(int ranks, DType dtype, Op op, Strategy strategy) noexcept {
-  constexpr std::array kDTypes = {DType::boolean, DType::i32, DType::i64, DType::f16,
-                                  DType::bf16,    DType::f32, DType::f64, DType::f8e4m3fn, DType::f8e5m2};
+  constexpr std::array kDTypes = {DType::boolean, DType::i32,      DType::i64,
+                                  DType::f16,     DType::bf16,     DType::f32,
+                                  DType::f64,     DType::f8e4m3fn, DType::f8e5m2};
   if (ranks < 2 || ranks > max_ranks || op > Op::avg || !unisono::is_supported(dtype, op) ||
       std::ranges::count(kDTypes, dtype) == 0) {
     return false;

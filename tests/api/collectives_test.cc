@@ -78,8 +78,8 @@ TEST(Registry, OneRanksUnknownBackendReachesAll) {
   run_ranks(Placement::threads, 2, [&](int rank) {
     EXPECT_FAILS(connect(id, rank, 2, {.timeout = 60s, .backend = rank == 1 ? "gloo" : "host"}),
                  invalid_argument, {1}, {"gloo"});
-    EXPECT_FAILS(connect(id, rank, 2, {.timeout = 60s, .device = -rank}), invalid_argument, {1},
-                 {"device is -1"});
+    EXPECT_FAILS(connect(id, rank, 2, {.timeout = 60s, .device = -2 * rank}), invalid_argument, {1},
+                 {"device is -2"});
   });
 }
 

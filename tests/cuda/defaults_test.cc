@@ -31,8 +31,8 @@ void order(CUstream first, CUstream second) {
 }
 
 void delay(CUstream stream) {
-  EXPECT_CUDA(cuLaunchHostFunc(
-      stream, [](void* /*none*/) { std::this_thread::sleep_for(30ms); }, nullptr));
+  EXPECT_CUDA(
+      cuLaunchHostFunc(stream, [](void* /*none*/) { std::this_thread::sleep_for(30ms); }, nullptr));
 }
 
 // Sums of two arrays of one shape, which only their order tells apart.
@@ -144,33 +144,43 @@ TEST_P(GpuDefaults, CallsThatGoToNcclAreCompared) {
   expect([&](const GpuRank& own,
              bool odd) { return own.comm.all_reduce(at(own, odd ? 5 : 6), own.executor()); },
          "rank 1 passed 5 elements, ranks 0 and 2 passed 6");
-  expect([&](const GpuRank& own, bool odd) {
+  expect(
+      [&](const GpuRank& own, bool odd) {
         return own.comm.all_reduce(at(own, 6), odd ? Op::max : Op::sum, own.executor());
-      }, "op max");
-  expect([&](const GpuRank& own, bool odd) {
+      },
+      "op max");
+  expect(
+      [&](const GpuRank& own, bool odd) {
         return odd ? own.all_reduce(6) : own.comm.all_reduce(at(own, 6), own.executor());
-      }, "dtype i32");
+      },
+      "dtype i32");
   expect([&](const GpuRank& own,
              bool odd) { return own.comm.broadcast(at(own, 6), odd ? 2 : 0, own.executor()); },
          "root 2");
-  expect([&](const GpuRank& own, bool odd) {
-        return odd ? own.comm.barrier(own.executor()) : own.all_reduce();
-      }, "called barrier");
-  expect([&](const GpuRank& own, bool odd) {
+  expect([&](const GpuRank& own,
+             bool odd) { return odd ? own.comm.barrier(own.executor()) : own.all_reduce(); },
+         "called barrier");
+  expect(
+      [&](const GpuRank& own, bool odd) {
         return own.comm.all_reduce(at(own, 6), own.executor().with_label(odd ? "a" : "b"));
-      }, "label");
-  expect([&](const GpuRank& own, bool odd) {
+      },
+      "label");
+  expect(
+      [&](const GpuRank& own, bool odd) {
         const Buffer blocks = at(own, odd ? 3 : 6);
         return own.comm.all_to_all(blocks, blocks, own.executor());
-      }, "rank 1 passed 1 element");
+      },
+      "rank 1 passed 1 element");
 }
 
 TEST_P(GpuDefaults, ASendIsComparedWithItsReceive) {
   run([](const GpuRank& own) {
-    if (own.gpu.rank == 0) internal::caught([&] { own.comm.send(own.gpu.at(0, 5), 1, own.executor()).wait(); });
+    if (own.gpu.rank == 0)
+      internal::caught([&] { own.comm.send(own.gpu.at(0, 5), 1, own.executor()).wait(); });
     if (own.gpu.rank == 1) {
       EXPECT_FAILS(own.comm.recv(own.gpu.at(0, 5, DType::i32), 0, own.executor()).wait(), mismatch,
-                   {0, 1}, {"rank 0 sent 5 elements of f32, but rank 1 expected 5 elements of i32"});
+                   {0, 1},
+                   {"rank 0 sent 5 elements of f32, but rank 1 expected 5 elements of i32"});
     }
     eventually([&] { return !own.comm.health(); });
   });
@@ -262,27 +272,27 @@ TEST_P(GpuDefaults, NoThreadIsInsideNcclAsTheProcessExits) {
 
 TEST_P(GpuDefaults, AsyncExecutionReturnsBeforeACallIsEnqueued) {
   const Gate returned;
-  run_on_gpus({.backend = GetParam(), .options = {.timeout = 20s, .async_execution = true}},
-              [&](const GpuRank& own) {
-                own.gpu.upload({std::byte{2}}, 0);
-                // The barrier, and NCCL as it connects, would both wait for rank 2.
-                if (own.gpu.rank == 2) returned.await(2);
-                own.comm.barrier();
-                const Future sum = own.comm.all_reduce(own.gpu.at(0, 1, DType::u8), own.executor());
-                own.comm.group({Transfer::send(own.gpu.at(0, 1, DType::u8), (own.gpu.rank + 1) % 3),
-                                Transfer::recv(own.gpu.at(8, 1, DType::u8), (own.gpu.rank + 2) % 3)},
-                               own.executor());
-                returned.open();
-                own.comm.submit([] {}).wait();
-                EXPECT_EQ(own.gpu.download(8, 1)[0], std::byte{6});
-                sum.wait();
+  run_on_gpus(
+      {.backend = GetParam(), .options = {.timeout = 20s, .async_execution = true}},
+      [&](const GpuRank& own) {
+        own.gpu.upload({std::byte{2}}, 0);
+        // The barrier, and NCCL as it connects, would both wait for rank 2.
+        if (own.gpu.rank == 2) returned.await(2);
+        own.comm.barrier();
+        const Future sum = own.comm.all_reduce(own.gpu.at(0, 1, DType::u8), own.executor());
+        own.comm.group({Transfer::send(own.gpu.at(0, 1, DType::u8), (own.gpu.rank + 1) % 3),
+                        Transfer::recv(own.gpu.at(8, 1, DType::u8), (own.gpu.rank + 2) % 3)},
+                       own.executor());
+        returned.open();
+        own.comm.submit([] {}).wait();
+        EXPECT_EQ(own.gpu.download(8, 1)[0], std::byte{6});
+        sum.wait();
 
-                const Graph graph(own.gpu, [&] {
-                  own.comm.all_reduce(own.gpu.at(0, 1, DType::u8), own.executor());
-                });
-                graph.replay();
-                EXPECT_EQ(own.gpu.download(0, 1)[0], std::byte{18});
-              });
+        const Graph graph(
+            own.gpu, [&] { own.comm.all_reduce(own.gpu.at(0, 1, DType::u8), own.executor()); });
+        graph.replay();
+        EXPECT_EQ(own.gpu.download(0, 1)[0], std::byte{18});
+      });
 }
 
 TEST(GpuSameBits, EveryFloatReductionHasTheCpusBitsWithNothingSet) {
@@ -293,7 +303,8 @@ TEST(GpuSameBits, EveryFloatReductionHasTheCpusBitsWithNothingSet) {
          {Collective::all_reduce, Collective::reduce, Collective::reduce_scatter}) {
       for (const DType dtype : {f8e4m3fn, f8e5m2, f16, bf16, f32, f64, c64, c128}) {
         for (const bool uneven : {false, true}) {
-          own.check({collective, 300, dtype, uneven ? Op::avg : Op::sum, false, uneven, uneven, ++seed});
+          own.check(
+              {collective, 300, dtype, uneven ? Op::avg : Op::sum, false, uneven, uneven, ++seed});
           EXPECT_NE(own.comm.last_algorithm(), Algorithm::vendor) << to_string(dtype);
         }
       }

@@ -76,8 +76,8 @@ void check_in(const SymmetricBuffer& array, const GpuRank& own, const Scenario& 
 void check_kernel(Algorithm algorithm, const GpuRank& own, size_t count) {
   const SymmetricBuffer array = own.comm.allocate_on_device(1 << 20, DType::u8);
   uint64_t seed = own.gpu.size;
-  for (const DType dtype :
-       {DType::boolean, DType::i32, DType::i64, DType::f8e4m3fn, DType::f8e5m2, DType::f16, DType::bf16, DType::f32, DType::f64}) {
+  for (const DType dtype : {DType::boolean, DType::i32, DType::i64, DType::f8e4m3fn, DType::f8e5m2,
+                            DType::f16, DType::bf16, DType::f32, DType::f64}) {
     for (const Op op : reference::all_ops()) {
       const auto strategy =
           algorithm == multimem ? cuda::Strategy::multimem : cuda::Strategy::one_shot;
@@ -85,7 +85,8 @@ void check_kernel(Algorithm algorithm, const GpuRank& own, size_t count) {
       const uint64_t word = internal::scramble(++seed);
       // Each op runs as an all-reduce or a reduce-scatter, and each type also as an all-gather.
       // Two-shot and multimem run only all-reduce.
-      const bool has_halves = algorithm != two_shot && algorithm != inlined_two_shot && algorithm != multimem;
+      const bool has_halves =
+          algorithm != two_shot && algorithm != inlined_two_shot && algorithm != multimem;
       for (const size_t which : {word % 2, size_t{2}}) {
         if (which == 2 && (!has_halves || op != Op::sum)) continue;
         check_in(array, own,
@@ -119,7 +120,8 @@ TEST_P(GpuShipped, EveryKernelTypeAndOp) {
   if (!is_simulated() && architecture != std::array{UNISONO_ARCHITECTURES}[0])
     GTEST_SKIP() << "a real GPU runs only its own architecture's code, under the first name";
   setenv("SIMULATOR_ARCHITECTURE", std::to_string(architecture).c_str(), 1);
-  for (const Algorithm algorithm : {inlined, inlined_two_shot, one_shot, two_shot, multimem, direct}) {
+  for (const Algorithm algorithm :
+       {inlined, inlined_two_shot, one_shot, two_shot, multimem, direct}) {
     if (algorithm == multimem && !has_switch_for(ranks)) continue;
     run_on_gpus(group_for(algorithm, ranks), [&](const GpuRank& own) {
       check_kernel(algorithm, own, 4000 / own.gpu.size / own.gpu.size);
@@ -133,8 +135,8 @@ class GpuEachKernel : public testing::TestWithParam<std::tuple<Placement, Algori
 
 INSTANTIATE_TEST_SUITE_P(, GpuEachKernel,
                          testing::Combine(testing::Values(Placement::threads, Placement::processes),
-                                          testing::Values(inlined, inlined_two_shot, one_shot, two_shot, multimem,
-                                                          direct)),
+                                          testing::Values(inlined, inlined_two_shot, one_shot,
+                                                          two_shot, multimem, direct)),
                          [](const auto& setting) {
                            std::string name(to_string(std::get<1>(setting.param)));
                            std::erase(name, '-');

@@ -41,7 +41,8 @@ struct NcclRank {
   // The double adds in another order, so only our kernels pass this.
   void check_bits(size_t count = 500) const {
     check_on(gpu, {.count = count, .dtype = DType::bf16}, [&](ConstBuffer in, Buffer out) {
-      EXPECT_NCCL(ncclAllReduce, in.data(), out.data(), count, ncclBfloat16, ncclSum, comm, gpu.stream);
+      EXPECT_NCCL(ncclAllReduce, in.data(), out.data(), count, ncclBfloat16, ncclSum, comm,
+                  gpu.stream);
     });
   }
 
@@ -124,7 +125,8 @@ TEST_F(GpuLayer, AGroupMixesKernelsSendsAndAnOpThatIsDestroyedInIt) {
           EXPECT_NCCL(ncclGroupStart);
           EXPECT_NCCL(ncclRecv, own.at(12), 1, ncclFloat32, (gpu.rank + 2) % 3, comm, gpu.stream);
           EXPECT_EQ(own.sum(1), ncclSuccess);
-          EXPECT_NCCL(ncclRedOpCreatePreMulSum, &op, &factor, ncclFloat32, ncclScalarHostImmediate, comm);
+          EXPECT_NCCL(ncclRedOpCreatePreMulSum, &op, &factor, ncclFloat32, ncclScalarHostImmediate,
+                      comm);
           EXPECT_NCCL(ncclAllReduce, own.at(4), own.at(4), 1, ncclFloat32, op, comm, gpu.stream);
           EXPECT_NCCL(ncclRedOpDestroy, op, comm);
           EXPECT_NCCL(ncclSend, own.at(8), 1, ncclFloat32, (gpu.rank + 1) % 3, comm, gpu.stream);
@@ -140,7 +142,8 @@ TEST_F(GpuLayer, AGroupMixesKernelsSendsAndAnOpThatIsDestroyedInIt) {
 
 TEST_F(GpuLayer, ABadArgumentIsNcclsErrorAndHarmsNothing) {
   run([](const NcclRank& own) {
-    EXPECT_EQ(NCCL(ncclBcast)(own.at(0), 1, ncclInt8, 7, own.comm, own.gpu.stream), ncclInvalidArgument);
+    EXPECT_EQ(NCCL(ncclBcast)(own.at(0), 1, ncclInt8, 7, own.comm, own.gpu.stream),
+              ncclInvalidArgument);
     EXPECT_EQ(NCCL(ncclGroupEnd)(), ncclInvalidUsage);
     own.check_bits();
     EXPECT_NCCL(ncclCommDestroy, own.comm);

@@ -219,12 +219,15 @@ TEST(GpuNccl, ChecksCallsAndNamesALateRankAcrossHosts) {
       const GpuRank own{gpu, gpus};
       own.check({.count = 100});
       gpus.group({Transfer::send(gpu.at(0, 1), (gpu.rank + 1) % 3),
-                  Transfer::recv(gpu.at(8, 1), (gpu.rank + 2) % 3)}, own.executor()).wait();
+                  Transfer::recv(gpu.at(8, 1), (gpu.rank + 2) % 3)},
+                 own.executor())
+          .wait();
       comm.barrier();
       if (is_late && gpu.rank == 1) return failed.await(2);
       const Buffer buffer = gpu.at(0, is_late || gpu.rank != 2 ? 6 : 5);
-      EXPECT_FAILS(gpus.all_reduce(buffer, own.executor().with_timeout(gpu.rank == 2 ? 1s : 20s)).wait(),
-                   is_late ? Code::timeout : Code::mismatch, {is_late ? 1 : 2});
+      EXPECT_FAILS(
+          gpus.all_reduce(buffer, own.executor().with_timeout(gpu.rank == 2 ? 1s : 20s)).wait(),
+          is_late ? Code::timeout : Code::mismatch, {is_late ? 1 : 2});
       failed.open();
     });
   }
@@ -246,8 +249,8 @@ TEST(GpuChoice, KernelsRunWhatSuitsThem) {
   const Scenario large{.count = 40'000, .dtype = DType::i32};
   expect({"cuda"}, {{small, inlined},
                     {{.count = 4000}, inlined_two_shot},
- {{Collective::reduce, 4000}, inlined_two_shot},
- {{.count = 10'000}, one_shot},
+                    {{Collective::reduce, 4000}, inlined_two_shot},
+                    {{.count = 10'000}, one_shot},
                     {large, two_shot},
                     {{Collective::reduce_scatter, 4000}, one_shot},
                     {{Collective::all_gather, 100, DType::i16}, inlined},
@@ -275,8 +278,7 @@ TEST(GpuChoice, KernelsRunWhatSuitsThem) {
 
 TEST(GpuChoice, KernelsStandInHoweverNcclTurnsTheMachineDown) {
   REQUIRE_SIMULATOR();
-  for (const char* defect :
-       {"nccl_init", "nccl_internal", "nccl_cuda", "nccl_no_id"}) {
+  for (const char* defect : {"nccl_init", "nccl_internal", "nccl_cuda", "nccl_no_id"}) {
     run_on_gpus({.backend = "cuda", .ranks = 2, .defect = defect}, [](const GpuRank& own) {
       own.check({.count = 100});
       EXPECT_THAT(own.comm.to_string(), testing::HasSubstr("without NCCL, since"));

@@ -312,11 +312,11 @@ void run_across_the_wrap(Algorithm algorithm) {
     run_ranks(Placement::threads, 2, [&](int rank) {
       const Gpu gpu(rank, 2, ordinal_for(0));
       gpus.at(rank) = &gpu;
-      CUfunction kernel =
-          internal::load_kernel_table()[internal::index_of_kernel(algorithm)];
+      CUfunction kernel = internal::load_kernel_table()[internal::index_of_kernel(algorithm)];
       reference::Data start(kPacketsAt - kWorkspaceAt + sizeof(PacketArea));
       const uint32_t near_the_end = UINT32_MAX - 5;
-      for (const size_t counter : {offsetof(PacketArea, calls), offsetof(PacketArea, packet_rounds)})
+      for (const size_t counter :
+           {offsetof(PacketArea, calls), offsetof(PacketArea, packet_rounds)})
         std::memcpy(&start[kPacketsAt - kWorkspaceAt + counter], &near_the_end, 4);
       gpu.upload(start, kWorkspaceAt);
       void* status = nullptr;
@@ -333,15 +333,15 @@ void run_across_the_wrap(Algorithm algorithm) {
       // The call that has the flag 0 is the first to need more than one packet.
       const uint64_t first_long = algorithm == Algorithm::inlined ? 6 : 3;
       for (uint64_t seed = 1; seed <= 10; ++seed) {
-        check_on(
-            gpu, {.count = seed < first_long ? 1U : 1000U, .seed = seed}, [&](ConstBuffer in, Buffer out) {
-              auto arguments = internal::kernel_arguments(
-                  group, internal::all_reduce_call(in, out, Op::sum, {}), algorithm, 1);
-              for (int peer = 0; peer < 2; ++peer)
-                arguments.packets[peer] =
-                    static_cast<PacketArea*>(gpus.at(peer)->at(kPacketsAt, 0).data());
-              internal::launch_kernel(kernel, {1, 256}, 0, gpu.stream, &arguments);
-            });
+        check_on(gpu, {.count = seed < first_long ? 1U : 1000U, .seed = seed},
+                 [&](ConstBuffer in, Buffer out) {
+                   auto arguments = internal::kernel_arguments(
+                       group, internal::all_reduce_call(in, out, Op::sum, {}), algorithm, 1);
+                   for (int peer = 0; peer < 2; ++peer)
+                     arguments.packets[peer] =
+                         static_cast<PacketArea*>(gpus.at(peer)->at(kPacketsAt, 0).data());
+                   internal::launch_kernel(kernel, {1, 256}, 0, gpu.stream, &arguments);
+                 });
       }
       ready.await(2);
     });
@@ -360,7 +360,9 @@ TEST(GpuKernels, LaunchesThatOverlapOnACallersWorkspaceAreAnError) {
     cuda::load_kernels();
     void* status = nullptr;
     EXPECT_CUDA(cuMemHostAlloc(&status, sizeof(cuda::Status), CU_MEMHOSTALLOC_DEVICEMAP));
-    cuda::AllReduceArguments call{.ranks = 2, .stage_bytes = 128, .timeout_ns = 20'000'000'000,
+    cuda::AllReduceArguments call{.ranks = 2,
+                                  .stage_bytes = 128,
+                                  .timeout_ns = 20'000'000'000,
                                   .status = new (status) cuda::Status()};
     for (const size_t rank : {0, 1}) {
       gpus.at(rank).upload(reference::Data(sizeof(cuda::Workspace)), 0);

@@ -178,7 +178,8 @@ void Collectives::finalize(const Options& options) const {
 Memory Collectives::allocate(size_t bytes, int device) const {
   check_device(device);
   Memory memory;
-  if (bytes != 0) memory.data_ = state_->backend.allocate(bytes, state_->backend.resolve_device(device));
+  if (bytes != 0)
+    memory.data_ = state_->backend.allocate(bytes, state_->backend.resolve_device(device));
   memory.bytes_ = bytes;
   return memory;
 }

@@ -84,8 +84,8 @@ void Agreement::compare_batch() {
     uint64_t checksum;
   };
   const Steps steps(*group_, no_timeout);
-  const auto length = static_cast<ptrdiff_t>(std::ranges::min(
-      steps.gather([&] { return std::scoped_lock(mutex_), entries_.size(); })));
+  const auto length = static_cast<ptrdiff_t>(
+      std::ranges::min(steps.gather([&] { return std::scoped_lock(mutex_), entries_.size(); })));
   std::unique_lock lock(mutex_);
   const std::vector<Entry> batch(entries_.begin(), entries_.begin() + length);
   entries_.erase(entries_.begin(), entries_.begin() + length);
@@ -134,13 +134,15 @@ void Agreement::compare(const Entry& own, uint64_t number) const {
   });
   require(&Entry::op, [](uint64_t value) {
     const auto op = static_cast<Op>(value);
-    return op == kVendorsOp ? "passed an op of its own" : fmt::format("passed op {}", to_string(op));
+    return op == kVendorsOp ? "passed an op of its own"
+                            : fmt::format("passed op {}", to_string(op));
   });
   require(&Entry::root, [](uint64_t value) { return fmt::format("passed root {}", value); });
   if (std::ranges::none_of(all, &Entry::has_lists))
     require(&Entry::count, [](uint64_t value) { return "passed " + name_elements(value); });
-  require(&Entry::is_captured,
-          [](uint64_t value) { return value != 0 ? "captured it in a graph" : "did not capture it"; });
+  require(&Entry::is_captured, [](uint64_t value) {
+    return value != 0 ? "captured it in a graph" : "did not capture it";
+  });
   require(&Entry::place, [](uint64_t hash) {
     return fmt::format("passed symmetric places that hash to {:06x}", hash >> 40);
   });

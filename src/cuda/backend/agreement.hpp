@@ -1,7 +1,8 @@
 // Checks that the ranks enqueue the same calls, for the libraries that do not.
 //
-// A rank lists each call as it enqueues it. A thread compares the lists in batches, off the stream's
-// path, on a host group of its own. A send's description travels to its receiver in the same group.
+// A rank lists each call as it enqueues it. A thread compares the lists in batches, off the
+// stream's path, on a host group of its own. A send's description travels to its receiver in the
+// same group.
 #pragma once
 
 #include <condition_variable>

@@ -45,8 +45,9 @@ class GpuBackend final : public Backend, private Streams {
     steps.require_equal(info_.options.multimem ? 1 : 0, [](uint64_t wanted) {
       return fmt::format("passed multimem = {}", wanted != 0);
     });
-    steps.require_equal(info_.options.vendor_above,
-                        [](uint64_t bytes) { return fmt::format("passed vendor_above = {}", bytes); });
+    steps.require_equal(info_.options.vendor_above, [](uint64_t bytes) {
+      return fmt::format("passed vendor_above = {}", bytes);
+    });
     steps.require_equal(static_cast<uint64_t>(info_.options.algorithm), [](uint64_t value) {
       return fmt::format("passed the algorithm {}", to_string(static_cast<Algorithm>(value)));
     });
@@ -166,7 +167,8 @@ class GpuBackend final : public Backend, private Streams {
       work.done = ending(spans, std::move(work.done));
     }
     watchdog_->launch(std::move(work), calls, [&](CUstream on) {
-      for (const Call& call : calls.collectives) group.activity()->collective_bytes.add(call.bytes());
+      for (const Call& call : calls.collectives)
+        group.activity()->collective_bytes.add(call.bytes());
       group.activity()->stream_transfers.add(calls.transfers);
       const Algorithm algorithm = run(on);
       if (!calls.collectives.empty()) on_stream_ = algorithm;

@@ -110,8 +110,9 @@ class KernelTransport final : public DeviceTransport {
 
   std::string describe() const override {
     if (no_kernels_) return fmt::format("cuda, with NCCL alone since {},", no_kernels_->what());
-    std::string text =
-        nccl_ || info_.options.abort_vendor ? "cuda" : fmt::format("cuda without NCCL, since {},", no_nccl_->what());
+    std::string text = nccl_ || info_.options.abort_vendor
+                           ? "cuda"
+                           : fmt::format("cuda without NCCL, since {},", no_nccl_->what());
     if (no_multimem_) text += fmt::format(" without multimem, since {},", no_multimem_->what());
     return text;
   }
@@ -146,7 +147,9 @@ class KernelTransport final : public DeviceTransport {
 std::unique_ptr<DeviceTransport> start_kernel_transport(const GpuRankInfo& info) {
   std::unique_ptr<DeviceTransport> nccl;
   std::optional<Error> no_nccl =
-      info.options.abort_vendor ? Error(Code::unsupported, "Options::abort_vendor is set") : try_start_transport(info, [&] { nccl = start_nccl_transport(info); });
+      info.options.abort_vendor
+          ? Error(Code::unsupported, "Options::abort_vendor is set")
+          : try_start_transport(info, [&] { nccl = start_nccl_transport(info); });
   return std::make_unique<KernelTransport>(info, std::move(nccl), std::move(no_nccl));
 }
 

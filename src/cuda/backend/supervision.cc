@@ -26,8 +26,7 @@ void Watchdog::supervise() {
       check_pending();
     });
     if (const auto failure = aborted ? std::nullopt : info_.control.health().failure()) {
-      if (info_.options.abort_vendor)
-        caught([&] { info_.options.abort_vendor(*failure); });
+      if (info_.options.abort_vendor) caught([&] { info_.options.abort_vendor(*failure); });
       caught([&] { transport_.abort(); });
       aborted.emplace(kAbortGrace);
     }
@@ -58,7 +57,8 @@ void Watchdog::check_pending() {
   const std::vector<int> gone = group.status().gone;
   transport_.note_gone(gone);
   for (Pending* call : due) {
-    if (!call->wait) call->wait.emplace(info_.control.rank(), call->work.when.timeout, info_.options);
+    if (!call->wait)
+      call->wait.emplace(info_.control.rank(), call->work.when.timeout, info_.options);
     if (const auto loss = find_loss(*call, gone)) group.fail(*loss);
     if (const auto late = call->wait->check_deadline([&] { return absence_of(*call); }))
       group.fail(*late);
@@ -75,10 +75,10 @@ void Watchdog::publish_wait(std::span<Pending* const> due) {
     if (call->due_since == 0) call->due_since = ticks();
   }
   const Pending& oldest = *std::ranges::min(due, {}, &Pending::due_since);
-  published.publish(oldest.due_since, oldest.work.name,
-                    oldest.is_replay ? absence_of(oldest).ranks
-                                     : oldest.work.peers.value_or(std::vector<int>()),
-                    /*blocks=*/false, oldest.number);
+  published.publish(
+      oldest.due_since, oldest.work.name,
+      oldest.is_replay ? absence_of(oldest).ranks : oldest.work.peers.value_or(std::vector<int>()),
+      /*blocks=*/false, oldest.number);
 }
 
 std::string Watchdog::name_of(const Pending& call) {
@@ -92,14 +92,16 @@ std::optional<Error> Watchdog::find_loss(Pending& call, const std::vector<int>& 
   for (const int rank : gone) {
     const bool is_needed =
         peers ? std::ranges::binary_search(*peers, rank)
-              : call.is_replay || group.progress_of(rank).value_or(StreamProgress()).finished < call.number;
+              : call.is_replay ||
+                    group.progress_of(rank).value_or(StreamProgress()).finished < call.number;
     if (is_needed) lost.push_back(rank);
   }
   if (lost.empty() || call.has_ended) return std::nullopt;
   // A peer may have sent its data and left in good order, while the call still waits for its own
   // stream or for another peer. That is no loss unless the control plane reports a death.
-  const bool waits_for_others = peers ? lost.size() < peers->size() || (call.ended != nullptr && !call.has_begun)
-                                      : !call.is_replay && agreement_->has_seen(call.number);
+  const bool waits_for_others =
+      peers ? lost.size() < peers->size() || (call.ended != nullptr && !call.has_begun)
+            : !call.is_replay && agreement_->has_seen(call.number);
   if (waits_for_others && !group.check()) return std::nullopt;
 
   if (!call.grace) call.grace.emplace(kPeerLossGrace);
@@ -119,8 +121,10 @@ Absence Watchdog::absence_of(const Pending& call) const {
       behind.push_back(rank);
   }
   if (!behind.empty() && !call.is_replay) {
-    const uint64_t made = control.health().progress_of(behind[0]).value_or(StreamProgress()).enqueued;
-    return {name_of(call), behind, fmt::format("rank {} had enqueued {} collectives", behind[0], made)};
+    const uint64_t made =
+        control.health().progress_of(behind[0]).value_or(StreamProgress()).enqueued;
+    return {name_of(call), behind,
+            fmt::format("rank {} had enqueued {} collectives", behind[0], made)};
   }
   if (behind.empty() && !is_agreed(call)) behind = agreement_->late_ranks();
   if (!behind.empty()) return {name_of(call), behind};

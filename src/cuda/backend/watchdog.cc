@@ -6,7 +6,10 @@
 namespace unisono::internal {
 
 Watchdog::Watchdog(const GpuRankInfo& info, DeviceTransport& transport)
-    : info_(info), transport_(transport), events_(info.device), replay_page_(std::make_shared<Resources>(info.device)) {
+    : info_(info),
+      transport_(transport),
+      events_(info.device),
+      replay_page_(std::make_shared<Resources>(info.device)) {
   if (info.control.size() > 1) agreement_.emplace(info);
   const auto cause = caught([&] {
     info.steps().together([&] {
@@ -69,11 +72,12 @@ void Watchdog::fail_group(std::string_view name, const Error& cause) {
 }
 
 void Watchdog::run_or_fail_group(FunctionRef<void()> body) {
-  if (const auto cause = caught(body); cause && !has_driver_ended) fail_group("a call on the GPU", *cause);
+  if (const auto cause = caught(body); cause && !has_driver_ended)
+    fail_group("a call on the GPU", *cause);
 }
 
-// The call is listed as pending before it is enqueued, because enqueuing may itself wait for a peer,
-// and that wait needs a deadline too.
+// The call is listed as pending before it is enqueued, because enqueuing may itself wait for a
+// peer, and that wait needs a deadline too.
 void Watchdog::launch(Work work, const StreamCalls& calls, FunctionRef<void(CUstream)> enqueue) {
   auto* const stream = static_cast<CUstream>(work.when.stream);
   const std::scoped_lock one_at_a_time(launch_mutex_);

@@ -37,9 +37,9 @@ class Watchdog {
   Watchdog& operator=(const Watchdog&) = delete;
   ~Watchdog();
 
-  // Calls `enqueue` under a lock, with the device's CUDA context current, and tracks the work, which
-  // consists of `calls`. If `enqueue` throws, the peers would wait in vain, so the group fails.
-  // Throws if the group has failed.
+  // Calls `enqueue` under a lock, with the device's CUDA context current, and tracks the work,
+  // which consists of `calls`. If `enqueue` throws, the peers would wait in vain, so the group
+  // fails. Throws if the group has failed.
   void launch(Work work, const StreamCalls& calls, FunctionRef<void(CUstream)> enqueue);
 
   // Completes the calls that their streams have passed, without waiting for the watchdog's thread.

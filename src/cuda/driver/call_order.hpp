@@ -1,8 +1,8 @@
 // Keeps one rank's calls in the order issued, on whatever streams and in whatever graphs.
 //
-// Each call waits for one event, and then records it. A graph does that once, with a node before its
-// first call and one after its last, so a replay takes its place in the order as it is launched.
-// Within a graph, calls are ordered by edges, which cost nothing.
+// Each call waits for one event, and then records it. A graph does that once, with a node before
+// its first call and one after its last, so a replay takes its place in the order as it is
+// launched. Within a graph, calls are ordered by edges, which cost nothing.
 #pragma once
 
 #include <optional>
@@ -20,7 +20,8 @@ class CallOrder {
  public:
   explicit CallOrder(const Device& device);
 
-  // The library cannot tell when a graph's replays end, so each graph gets a share of what they use.
+  // The library cannot tell when a graph's replays end, so each graph gets a share of what they
+  // use.
   void keep_with_graphs(std::shared_ptr<void> owned) { kept_.push_back(std::move(owned)); }
 
   void run(CUstream stream, FunctionRef<void()> enqueue);

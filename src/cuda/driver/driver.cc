@@ -24,8 +24,10 @@ void load(const Library& library, CUresult (*&function)(Arguments...), std::stri
 }
 
 [[noreturn]] void reject_device(std::string_view what, int actual, const Device& device) {
-  reject("{} is on GPU {}, but this rank drives GPU {}. Make that GPU current before you connect, "
-         "or set Options::device", what, actual, device.handle);
+  reject(
+      "{} is on GPU {}, but this rank drives GPU {}. Make that GPU current before you connect, "
+      "or set Options::device",
+      what, actual, device.handle);
 }
 
 Driver load_driver() {
@@ -131,7 +133,8 @@ Error unreachable(int rank, std::string_view why) {
 
 CUdevice Device::find(int ordinal) {
   CUdevice handle = 0;
-  const CUresult found = driver().cuDeviceGet(&handle, ordinal == current_device ? current_gpu() : ordinal);
+  const CUresult found =
+      driver().cuDeviceGet(&handle, ordinal == current_device ? current_gpu() : ordinal);
   if (found == CUDA_ERROR_INVALID_DEVICE) reject("this process sees no GPU {}", ordinal);
   check_cuda(found, "cuDeviceGet");
   return handle;

@@ -36,8 +36,8 @@ KernelRank::KernelRank(Backend& control, const Options& options, cuda::PlanOptio
 
   const ScopedCudaContext in_context(device_);
   const size_t public_bytes = cuda::workspace_bytes(choice_.stage_bytes);
-  const PeerMemory& workspaces = memory_->workspaces.emplace(
-      steps, device_, public_bytes + sizeof(cuda::kernels::PacketArea));
+  const PeerMemory& workspaces =
+      memory_->workspaces.emplace(steps, device_, public_bytes + sizeof(cuda::kernels::PacketArea));
   if (choice_.multimem) {
     memory_->multicast.emplace(steps, device_, public_bytes - sizeof(cuda::Workspace));
     group_.bound_stages = memory_->multicast->own();
@@ -75,7 +75,8 @@ void KernelRank::check_device() {
     const CUresult result = driver().cuStreamQuery(idle_stream_);
     if (result != CUDA_ERROR_NOT_READY) check_cuda(result, "its GPU has failed: cuStreamQuery");
   });
-  if (cause && !has_driver_ended) control_.health().fail(blame("a collective on the GPU", control_.rank(), *cause));
+  if (cause && !has_driver_ended)
+    control_.health().fail(blame("a collective on the GPU", control_.rank(), *cause));
 }
 
 void KernelRank::report_faults() {
@@ -120,7 +121,7 @@ void KernelRank::probe(Millis timeout) {
   const int ranks = control_.size();
   page_->probe.fill(1 << control_.rank());
   launch_as(Algorithm::one_shot, all_reduce_call(page_->probe, page_->probe, Op::sum, timeout),
-         idle_stream_, {});
+            idle_stream_, {});
   UNISONO_CUDA(cuStreamSynchronize, idle_stream_);
   const auto fault = cuda::find_fault(page_->status, ranks);
   if (fault || std::ranges::count(page_->probe, (1 << ranks) - 1) != std::ssize(page_->probe)) {
@@ -142,7 +143,8 @@ Algorithm KernelRank::launch(const Call& call, CUstream stream) const {
   if (plan_.kernel) return launch_custom(call, stream), Algorithm::automatic;
   const std::optional<SymmetricBuffers> symmetric = arrays_.find(call);
   const Algorithm algorithm = choice_.choose(call, symmetric.has_value());
-  launch_as(algorithm, call, stream, algorithm == Algorithm::direct ? *symmetric : SymmetricBuffers());
+  launch_as(algorithm, call, stream,
+            algorithm == Algorithm::direct ? *symmetric : SymmetricBuffers());
   return algorithm;
 }
 
@@ -163,8 +165,7 @@ void KernelRank::launch_custom(const Call& call, CUstream stream) const {
   arguments.in = call.in.whole.data();
   arguments.out = call.out.whole.data();
   arguments.count = call.count;
-  launch_kernel(custom_, plan_.kernel->dimensions, plan_.kernel->shared_bytes, stream,
-                &arguments);
+  launch_kernel(custom_, plan_.kernel->dimensions, plan_.kernel->shared_bytes, stream, &arguments);
 }
 
 }  // namespace unisono::internal

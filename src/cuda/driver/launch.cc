@@ -24,10 +24,11 @@ KernelTable load_table() {
   const CUresult loaded = driver().cuModuleLoadData(&module, unisono_fatbin);
   if (const int version = driver_version();
       loaded != CUDA_SUCCESS && version / 1000 < CUDA_VERSION / 1000) {
-    throw Error(Code::unsupported,
-                fmt::format("the driver is for CUDA {}.{}, and this build's kernels need {}. Update "
-                            "it, or build with an older toolkit",
-                            version / 1000, version % 1000 / 10, CUDA_VERSION / 1000));
+    throw Error(
+        Code::unsupported,
+        fmt::format("the driver is for CUDA {}.{}, and this build's kernels need {}. Update "
+                    "it, or build with an older toolkit",
+                    version / 1000, version % 1000 / 10, CUDA_VERSION / 1000));
   }
   if (loaded == CUDA_ERROR_NO_BINARY_FOR_GPU)
     throw Error(Code::unsupported, "this build has no kernels for so old a GPU");

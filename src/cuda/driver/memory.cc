@@ -31,7 +31,8 @@ std::shared_ptr<void> allocate_on_gpu(size_t bytes, int device) {
 
 void* allocate_mapped(size_t bytes, Resources& owner) {
   void* memory = nullptr;
-  UNISONO_CUDA(cuMemHostAlloc, &memory, bytes, CU_MEMHOSTALLOC_DEVICEMAP | CU_MEMHOSTALLOC_PORTABLE);
+  UNISONO_CUDA(cuMemHostAlloc, &memory, bytes,
+               CU_MEMHOSTALLOC_DEVICEMAP | CU_MEMHOSTALLOC_PORTABLE);
   owner.release_with(driver().cuMemFreeHost, memory);
   return std::memset(memory, 0, bytes);
 }

@@ -44,7 +44,8 @@ std::optional<SymmetricPlace> SymmetricArrays::find(ConstBuffer buffer) const {
 // Only the buffers that peers touch must be symmetric. A reduction reads its peers' inputs, and
 // every collective but reduce-scatter writes its peers' outputs.
 std::optional<SymmetricBuffers> SymmetricArrays::find(const Call& call) const {
-  if (call.in.list || call.out.list || call.count == 0 || call.shape().rooted()) return std::nullopt;
+  if (call.in.list || call.out.list || call.count == 0 || call.shape().rooted())
+    return std::nullopt;
   const bool reads = call.shape().reduces;
   const bool writes = !call.shape().in.per_rank;
   const SymmetricBuffers found{reads ? find(call.in.whole) : std::nullopt,

@@ -29,7 +29,7 @@ inline constexpr unsigned kPacketsPerSlot = 384;
 struct alignas(256) PacketArea {
   HalfPacket headers[max_blocks][2][max_ranks][2];  // each call's count and signature
   HalfPacket slots[max_blocks][2][max_ranks][2 * kPacketsPerSlot];
-  std::uint32_t calls[max_blocks];         // calls of any kernel: the header's flag
+  std::uint32_t calls[max_blocks];          // calls of any kernel: the header's flag
   std::uint32_t packet_rounds[max_blocks];  // rounds of packets: the data's flag
 };
 
@@ -46,10 +46,11 @@ struct Arguments {
   std::uint64_t signature;   // as in Flag::signature
   std::uint64_t bytes;       // of the longest span
   bool reduces;              // false for an all-gather
-  // Unless this is null, a kernel that has failed ends only once the word is set, so that its output
-  // is not read meanwhile.
+  // Unless this is null, a kernel that has failed ends only once the word is set, so that its
+  // output is not read meanwhile.
   std::uint32_t* release;
-  // On a caller's workspaces, where nothing orders the launches: this one's own number. Otherwise 0.
+  // On a caller's workspaces, where nothing orders the launches: this one's own number. Otherwise
+  // 0.
   std::uint32_t claim;
 
   // in[r] goes to rank r. A reduction fills out[0], and a gather fills out[r] from rank r. For the

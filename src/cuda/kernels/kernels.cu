@@ -263,13 +263,13 @@ UNISONO_DEVICE void direct(const Arguments& call, BlockTeam& team) {
 // One block of max_threads fits on any multiprocessor. CLAIMS is for the kernels that run on a
 // caller's workspaces too.
 #define UNISONO_KERNEL(NAME, CLAIMS)                                   \
-  extern "C" __global__ void __launch_bounds__(max_threads, 1) \
-      unisono_##NAME(const __grid_constant__ Arguments call) { \
+  extern "C" __global__ void __launch_bounds__(max_threads, 1)         \
+      unisono_##NAME(const __grid_constant__ Arguments call) {         \
     if ((CLAIMS) && call.claim != 0 && !claim_workspace(call)) return; \
-    BlockTeam team(call); \
-    if (!team.has_failed()) NAME(call, team); \
-    team.hold_after_fault(); \
-    if ((CLAIMS) && call.claim != 0) release_workspace(call); \
+    BlockTeam team(call);                                              \
+    if (!team.has_failed()) NAME(call, team);                          \
+    team.hold_after_fault();                                           \
+    if ((CLAIMS) && call.claim != 0) release_workspace(call);          \
   }
 
 UNISONO_KERNEL(packets, false)

@@ -177,7 +177,9 @@ void Handle::connect_early() {
   const std::vector<Token> processes = steps.gather(process_identity);
   shares_processes_ = std::set(processes.begin(), processes.end()).size() != processes.size();
   // In blocking mode, nothing could end a call that waits to connect.
-  if (!shares_processes_ && std::ranges::count(steps.gather([] { return must_block() ? 1 : 0; }), 1) == 0) return;
+  if (!shares_processes_ &&
+      std::ranges::count(steps.gather([] { return must_block() ? 1 : 0; }), 1) == 0)
+    return;
 
   std::shared_ptr<void> scratch;
   const size_t bytes = std::ranges::min(steps.gather([&] {
@@ -234,14 +236,19 @@ void Handle::register_array(const std::shared_ptr<void>& memory, size_t bytes) {
   const auto has_windows = [] { return library().ncclCommWindowRegister != nullptr ? 1 : 0; };
   if (std::ranges::min(info_.steps().gather(has_windows)) == 0)
     return info_.steps().together([&] { register_memory(memory, bytes); });
-  set_up("registering a window", [entry = Core::Registration{memory, allocation_behind(memory), nullptr, {static_cast<std::byte*>(memory.get()), bytes}, ++windows_}](Core& core) {
-    core.exclusively([&] {
-      // NCCL writes the handle after the call has returned.
-      void*& window = core.registrations.emplace_back(entry).handle;
-      UNISONO_NCCL(ncclCommWindowRegister, core.comm, entry.window.data(), entry.window.size(),
-                   &window, kSymmetricWindow);
-    });
-  });
+  set_up("registering a window",
+         [entry = Core::Registration{memory,
+                                     allocation_behind(memory),
+                                     nullptr,
+                                     {static_cast<std::byte*>(memory.get()), bytes},
+                                     ++windows_}](Core& core) {
+           core.exclusively([&] {
+             // NCCL writes the handle after the call has returned.
+             void*& window = core.registrations.emplace_back(entry).handle;
+             UNISONO_NCCL(ncclCommWindowRegister, core.comm, entry.window.data(),
+                          entry.window.size(), &window, kSymmetricWindow);
+           });
+         });
 }
 
 uint64_t Handle::place_of(const Call& call) const {
@@ -253,8 +260,9 @@ uint64_t Handle::place_of(const Call& call) const {
   // In place, a rank's own block lies at another offset on each.
   const ConstBuffer in = call.in.whole;
   const ConstBuffer out = call.out.whole;
-  const bool is_within = in.bytes() < out.bytes() ? lies_within(in, bytes_of(call.out.whole))
-                                                  : lies_within(out, {call.in.block(0).data(), in.bytes()});
+  const bool is_within = in.bytes() < out.bytes()
+                             ? lies_within(in, bytes_of(call.out.whole))
+                             : lies_within(out, {call.in.block(0).data(), in.bytes()});
   const std::scoped_lock lock(core_->mutex);
   for (const Core::Registration& known : core_->registrations) {
     for (const ConstBuffer buffer : {in, out}) {
@@ -272,7 +280,7 @@ void Handle::free_unused_memory() {
     std::erase_if(core_->registrations, [&](const Core::Registration& old) {
       if (!old.user.expired()) return false;
       return !old.window.empty() ? UNISONO_NCCL(ncclCommWindowDeregister, core_->comm, old.handle)
-                                   : UNISONO_NCCL(ncclCommDeregister, core_->comm, old.handle);
+                                 : UNISONO_NCCL(ncclCommDeregister, core_->comm, old.handle);
     });
   });
 }
@@ -304,8 +312,8 @@ void Handle::release(bool aborts) {
     const std::scoped_lock lock(core->mutex);
     if (core->comm == nullptr) return;
     const ScopedCudaContext in_context(core->device);
-    // No ncclCommFinalize: in non-blocking mode it synchronises on a thread of NCCL's, whose capture
-    // mode would spoil another thread's capture. These two run on this thread.
+    // No ncclCommFinalize: in non-blocking mode it synchronises on a thread of NCCL's, whose
+    // capture mode would spoil another thread's capture. These two run on this thread.
     aborts ? library().ncclCommAbort(core->comm) : library().ncclCommDestroy(core->comm);
     if (core->split_result != nullptr) library().ncclCommAbort(core->split_result);
     core->registrations.clear();

@@ -1,6 +1,6 @@
 // Owns an NCCL communicator. The communicator is non-blocking unless
-// Options::blocking_communicators is set or NCCL is too old, because only a non-blocking one can be aborted while a
-// call waits for a peer.
+// Options::blocking_communicators is set or NCCL is too old, because only a non-blocking one can be
+// aborted while a call waits for a peer.
 #pragma once
 
 #include <atomic>

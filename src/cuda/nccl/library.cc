@@ -11,7 +11,8 @@ namespace {
 Functions load() {
   int cuda = CUDA_VERSION;
   caught([&] { cuda = driver_version(); });
-  const Library file("NCCL", "libnccl.so.2", fmt::format("Install it, as with: pip install nvidia-nccl-cu{}", cuda / 1000),
+  const Library file("NCCL", "libnccl.so.2",
+                     fmt::format("Install it, as with: pip install nvidia-nccl-cu{}", cuda / 1000),
                      "nvidia/nccl/lib");
   Functions functions{};
 #define UNISONO_FIND(name) file.find(functions.name, #name)

@@ -108,8 +108,8 @@ ncclResult_t state_of(const ncclComm& comm) {
 
 }  // namespace
 
-std::function<ncclResult_t()> nccl_double::meet(ncclComm& comm, int color, int key,
-                                   std::function<ncclResult_t(std::span<const Entry>)> then) {
+std::function<ncclResult_t()> nccl_double::meet(
+    ncclComm& comm, int color, int key, std::function<ncclResult_t(std::span<const Entry>)> then) {
   for (const auto& [defect, result] :
        {std::pair("nccl_init", ncclSystemError), std::pair("nccl_internal", ncclInternalError),
         std::pair("nccl_cuda", ncclUnhandledCudaError)}) {
@@ -263,7 +263,8 @@ ncclResult_t ncclCommSplit(ncclComm_t comm, int color, int key, ncclComm_t* newc
 ncclResult_t ncclCommGetAsyncError(ncclComm_t comm, ncclResult_t* asyncError) {
   if (comm == nullptr || asyncError == nullptr) return fail(ncclInvalidArgument, "a null argument");
   const std::unique_lock lock(comm->inside, std::try_to_lock);
-  if (!lock) return *asyncError = comm->config.blocking != 0 ? ncclSuccess : ncclInProgress, ncclSuccess;
+  if (!lock)
+    return *asyncError = comm->config.blocking != 0 ? ncclSuccess : ncclInProgress, ncclSuccess;
   require(!comm->ended, "a communicator was used after it was aborted or destroyed");
   if (std::exchange(comm->polled, true)) advance(*comm);
   return *asyncError = state_of(*comm), ncclSuccess;

@@ -61,7 +61,7 @@ struct Operation {
   size_t bytes;                   // the count passed, in bytes
   unisono::DType dtype;
   unisono::Op op;
-  int peer;  // or root
+  int peer;          // or root
   float factor = 1;  // for each input
 };
 

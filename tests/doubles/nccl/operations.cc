@@ -146,9 +146,10 @@ ncclResult_t add(Kind kind, const void* in, void* out, size_t count, ncclDataTyp
 
 constexpr int kAll = -1;
 
-// As in NCCL, these collectives are groups of sends and receives. `from` and `to` are ranks or kAll.
-ncclResult_t exchange(const void* in, void* out, size_t count, ncclDataType_t type, int from, int to,
-                      ncclComm* comm, CUstream stream) {
+// As in NCCL, these collectives are groups of sends and receives. `from` and `to` are ranks or
+// kAll.
+ncclResult_t exchange(const void* in, void* out, size_t count, ncclDataType_t type, int from,
+                      int to, ncclComm* comm, CUstream stream) {
   constexpr std::array kSizes{1, 1, 4, 4, 8, 8, 2, 4, 8, 2, 1, 1};
   const size_t bytes = count * kSizes.at(type);
   const auto covers = [](int ranks, int rank) { return ranks == kAll || ranks == rank; };
@@ -202,9 +203,11 @@ ncclResult_t ncclGroupEnd() {
       if (comm->config.blocking == 0) comm->state = closed.error;
     } else if (!comm->grouped.empty()) {
       comm->pending = [comm, operations = comm->grouped, verdict = check_group(*comm),
-                       streams = comm->grouped_streams, is_connected = connect(*comm, comm->grouped)] {
+                       streams = comm->grouped_streams,
+                       is_connected = connect(*comm, comm->grouped)] {
         if (verdict != ncclSuccess) return verdict;
-        return *comm->aborted || is_connected() ? launch(*comm, operations, streams) : ncclInProgress;
+        return *comm->aborted || is_connected() ? launch(*comm, operations, streams)
+                                                : ncclInProgress;
       };
       if (comm->config.blocking == 0) ++threads;
     }

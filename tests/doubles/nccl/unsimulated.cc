@@ -1,10 +1,10 @@
 // The rest of what PyTorch and nccl-tests link against. Their arguments do not matter.
 #include <cstdio>
 
-#define UNSIMULATED(name)                                          \
-  extern "C" [[gnu::visibility("default")]] int name() {           \
+#define UNSIMULATED(name)                                            \
+  extern "C" [[gnu::visibility("default")]] int name() {             \
     std::fputs("NCCL double: " #name " is not simulated\n", stderr); \
-    return 5; /* ncclInvalidUsage */                               \
+    return 5; /* ncclInvalidUsage */                                 \
   }
 
 UNSIMULATED(ncclCommMemStats)

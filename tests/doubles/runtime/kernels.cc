@@ -69,8 +69,9 @@ cudaError_t cudaLaunchKernel(const void* func, dim3 gridDim, dim3 blockDim, void
   Kernel& kernel = kernels().at(func);
   CUfunction& function = kernel.by_device[enter()];
   CUmodule module = nullptr;
-  if (function == nullptr && (cuModuleLoadData(&module, ptx_of(kernel).c_str()) != CUDA_SUCCESS ||
-                              cuModuleGetFunction(&function, module, kernel.name) != CUDA_SUCCESS)) {
+  if (function == nullptr &&
+      (cuModuleLoadData(&module, ptx_of(kernel).c_str()) != CUDA_SUCCESS ||
+       cuModuleGetFunction(&function, module, kernel.name) != CUDA_SUCCESS)) {
     std::fprintf(stderr, "Runtime double: cannot run %s\n", kernel.name);
     return result_of(CUDA_ERROR_NO_BINARY_FOR_GPU);
   }

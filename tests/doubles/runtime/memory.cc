@@ -29,7 +29,8 @@ cudaError_t cudaPointerGetAttributes(cudaPointerAttributes* attributes, const vo
   std::array names{CU_POINTER_ATTRIBUTE_MEMORY_TYPE, CU_POINTER_ATTRIBUTE_DEVICE_ORDINAL};
   std::array<void*, 2> values{&attributes->type, &attributes->device};
   attributes->devicePointer = const_cast<void*>(ptr);
-  return result_of(cuPointerGetAttributes(names.size(), names.data(), values.data(), address_of(ptr)));
+  return result_of(
+      cuPointerGetAttributes(names.size(), names.data(), values.data(), address_of(ptr)));
 }
 
 // Pageable memory is read, or written, before the call returns.
@@ -37,9 +38,11 @@ cudaError_t cudaMemcpyAsync(void* dst, const void* src, size_t count, cudaMemcpy
                             cudaStream_t stream) {
   const auto is_pageable = [](const void* pointer) {
     cudaPointerAttributes attributes;
-    return cudaPointerGetAttributes(&attributes, pointer), attributes.type == cudaMemoryTypeUnregistered;
+    return cudaPointerGetAttributes(&attributes, pointer),
+           attributes.type == cudaMemoryTypeUnregistered;
   };
-  if (const cudaError_t error = DRIVER(cuMemcpyAsync(address_of(dst), address_of(src), count, stream)))
+  if (const cudaError_t error =
+          DRIVER(cuMemcpyAsync(address_of(dst), address_of(src), count, stream)))
     return error;
   return is_pageable(dst) || is_pageable(src) ? cudaStreamSynchronize(stream) : cudaSuccess;
 }

@@ -7,8 +7,9 @@
 //   SIMULATOR_MULTIPROCESSORS  how many blocks can be resident on a device; 132 if unset
 //   SIMULATOR_DEFECT           any of these, with commas between: no_driver, no_peer_access,
 //                              no_nvlink, no_nvml, dropped_writes, no_multicast, out_of_memory,
-//                              cuda_12 (a driver of 12.0, which lacks multicast and our module), and
-//                              blocking_driver (queries and allocations block while a kernel runs)
+//                              cuda_12 (a driver of 12.0, which lacks multicast and our module),
+//                              and blocking_driver (queries and allocations block while a kernel
+//                              runs)
 //   SIMULATOR_MUTATION         PATTERN=>REPLACEMENT, a regular expression to break each line of PTX
 #pragma once
 

@@ -172,7 +172,8 @@ CUresult cuStreamGetCaptureInfo_v2(CUstream stream, CUstreamCaptureStatus* statu
   RESOLVE(stream);
   if (const Frontier& frontier = stream->capture; frontier.graph != nullptr) {
     std::tie(*id, *graph) = std::pair(frontier.graph->id, frontier.graph);
-    if (nodes != nullptr) std::tie(*nodes, *count) = std::pair(frontier.nodes.data(), frontier.nodes.size());
+    if (nodes != nullptr)
+      std::tie(*nodes, *count) = std::pair(frontier.nodes.data(), frontier.nodes.size());
   }
   return cuStreamIsCapturing(stream, status);
 }
