@@ -3,6 +3,8 @@
 unisono run -n 2 python bench/calls.py torch [ROW...]   # against Gloo
 unisono run -n 4 python bench/calls.py torch --busy all_reduce batch_isend_irecv
 mpiexec -n 2 python bench/calls.py python               # against mpi4py
+mpiexec -n 2 python bench/calls.py objects              # against mpi4py's pickles
+unisono run -n 2 python bench/calls.py gloo-objects     # against PyTorch's, on Gloo
 unisono run -n 2 python bench/calls.py vllm             # against vLLM's own all-reduce
 """
 
@@ -12,6 +14,7 @@ import functools
 import os
 import subprocess
 import time
+import types
 from collections.abc import Callable
 from typing import Any
 
@@ -136,6 +139,65 @@ def against_mpi4py() -> tuple[str, int, Call, Rows]:
     return f"mpi4py {mpi4py.__version__} ({MPI.get_vendor()[0]})", world.rank, comm.barrier, rows
 
 
+def object_rows(comm: Any, theirs: Any) -> Rows:
+    """`theirs` has mpi4py's calls on objects. The object is a dict that holds an array."""
+    peer = 1 - comm.rank
+
+    def pair(row: str, size: int) -> tuple[Call, Call]:
+        value = {"step": 7, "data": np.ones(size // 4, np.float32) if size > 8 else 0.5}
+
+        def ping_pong(send: Any, receive: Any) -> Call:
+            if peer:
+                return lambda: (send(value, 1), receive(source=1))
+            return lambda: send(receive(source=0), 0)
+
+        return {
+            "broadcast": (lambda: theirs.bcast(value, 0), lambda: comm.broadcast_object(value, 0)),
+            "all_gather": (lambda: theirs.allgather(value), lambda: comm.all_gather_object(value)),
+            "gather": (lambda: theirs.gather(value, 0), lambda: comm.gather_object(value, 0)),
+            "scatter": (
+                lambda: theirs.scatter([value, value], 0),
+                lambda: comm.scatter_object([value, value], 0),
+            ),
+            "ping_pong": (
+                ping_pong(theirs.send, theirs.recv),
+                ping_pong(comm.send_object, comm.recv_object),
+            ),
+        }[row]
+
+    names = "broadcast all_gather gather scatter ping_pong"
+    return {row: functools.partial(pair, row) for row in names.split()}
+
+
+def objects_against_mpi4py() -> tuple[str, int, Call, Rows]:
+    import mpi4py
+    from mpi4py import MPI
+
+    import unisono
+
+    world = MPI.COMM_WORLD
+    comm = unisono.connect(world.bcast(unisono.CliqueId.create()), world.rank, 2)
+    return f"mpi4py {mpi4py.__version__}", world.rank, comm.barrier, object_rows(comm, world)
+
+
+def objects_against_gloo() -> tuple[str, int, Call, Rows]:
+    import torch.distributed as dist
+
+    import unisono
+
+    dist.init_process_group("gloo")
+    comm = unisono.connect()
+    gloo = types.SimpleNamespace(
+        bcast=lambda value, root: dist.broadcast_object_list([value], root),
+        allgather=lambda value: dist.all_gather_object([None, None], value),
+        gather=lambda value, root: dist.gather_object(value, None if comm.rank else [0, 0], root),
+        scatter=lambda values, root: dist.scatter_object_list([None], values, root),
+        send=lambda value, target: dist.send_object_list([value], target),
+        recv=lambda source: (dist.recv_object_list(held := [None], source), held[0])[1],
+    )
+    return "Gloo", comm.rank, comm.barrier, object_rows(comm, gloo)
+
+
 def against_vllm() -> tuple[str, int, Call, Rows]:
     import torch
     import torch.distributed as dist
@@ -170,7 +232,13 @@ def against_vllm() -> tuple[str, int, Call, Rows]:
 
 
 def main() -> None:
-    interfaces = {"torch": against_gloo, "python": against_mpi4py, "vllm": against_vllm}
+    interfaces = {
+        "torch": against_gloo,
+        "python": against_mpi4py,
+        "vllm": against_vllm,
+        "objects": objects_against_mpi4py,
+        "gloo-objects": objects_against_gloo,
+    }
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("interface", choices=interfaces)
     parser.add_argument("rows", nargs="*")
@@ -201,7 +269,13 @@ def main() -> None:
         return burst
 
     for row in chosen.rows or rows:
-        most = 4 if row == "new_group" else 20 if chosen.interface == "torch" else 500
+        most = (
+            4
+            if row == "new_group"
+            else 20
+            if chosen.interface in ("torch", "gloo-objects")
+            else 500
+        )
 
         def contest(size: int, row: str = row, most: int = most) -> tuple[Burst, Burst]:
             theirs, ours = (burst_of(call, race.calls_for(size, most)) for call in rows[row](size))

@@ -92,7 +92,8 @@ class Run:
 
     def results(self, table: str) -> list[Result]:
         """Is empty only for a part that the run names as missing."""
-        part = {"busy host": "torch", "python calls": "torch"}.get(table, table)
+        with_torch = "busy host", "python calls", "objects calls", "gloo-objects calls"
+        part = "torch" if table in with_torch else table
         if set(part.split()) & self.missing.keys():
             return []
         return [Result.parse(*record) for record in self.records(table)]
@@ -213,6 +214,8 @@ def write_page(run: Run, path: Path) -> None:
         torch_calls=table("torch calls"),
         busy=table("busy host"),
         python_calls=table("python calls"),
+        objects=table("objects calls"),
+        gloo_objects=table("gloo-objects calls"),
         vllm_calls=table("vllm calls"),
         capped=run.texts("capped")[0] if has_hosts else "Not measured.",
         ddp=example_ratio(run, "ddp"),

@@ -31,4 +31,5 @@ extern void *stream, **streams, *pointer;
 
 void compute_next_layer();
 void reassign_work(std::span<const int> parent_ranks);
+void cudaSetDevice(int device);
 void cudaStreamSynchronize(void* stream);

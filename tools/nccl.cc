@@ -53,13 +53,18 @@ Action define_nccl(CLI::App& app) {
     if (!words.empty() && words[0] == "--") words.erase(words.begin());
     if (words.empty()) reject("name a program, as in: unisono nccl torchrun train.py");
     if (words[0].starts_with('-')) reject("there is no option {}", words[0]);
-    if (*vendor || *above) {
-      const size_t bytes = *above ? parse_size("--vendor-above", above->as<std::string>()) : 0;
-      setenv("UNISONO_NCCL_VENDOR_ABOVE", std::to_string(bytes).c_str(), 1);
-    }
+    constexpr const char* kAbove = "UNISONO_NCCL_VENDOR_ABOVE";
+    const std::optional<std::string> size = *vendor && vendor->as<bool>() ? "0"
+                                            : *above                      ? above->as<std::string>()
+                                                     : environment_variable(kAbove);
+    size ? setenv(kAbove,
+                  std::to_string(parse_size(*above ? "--vendor-above" : kAbove, *size)).c_str(), 1)
+         : unsetenv(kAbove);
     if (*timeout) setenv("UNISONO_TIMEOUT", timeout->as<std::string>().c_str(), 1);
-    if (const auto text = environment_variable("UNISONO_TIMEOUT"))
-      parse_duration(*timeout ? "--timeout" : "UNISONO_TIMEOUT", *text);
+    const char* name = *timeout ? "--timeout" : "UNISONO_TIMEOUT";
+    if (const auto text = environment_variable("UNISONO_TIMEOUT");
+        text && parse_duration(name, *text).count() <= 0)
+      reject("{} is {}, and must be positive", name, *text);
     const std::optional<std::string> others = environment_variable("LD_PRELOAD");
     setenv("LD_PRELOAD", (find_layer() + (others ? ':' + *others : "")).c_str(), 1);
 

@@ -7,7 +7,12 @@ permissions:
   contents: read
 jobs:
   wheels:
-    runs-on: ubuntu-24.04
+    strategy:
+      fail-fast: false
+      matrix:
+        runner: [ubuntu-24.04, ubuntu-24.04-arm]
+        python: ["3.10", "3.11", "3.12", "3.13", "3.14"]
+    runs-on: ${{ matrix.runner }}
     timeout-minutes: 60
     steps:
       - uses: actions/checkout@v4
@@ -15,10 +20,10 @@ jobs:
         with:
           environment-name: cuda
           create-args: --channel conda-forge cuda-nvcc=12.9 cuda-cudart-dev=12.9
-      - run: scripts/build-wheels
+      - run: scripts/build-wheels ${{ matrix.python }}
         shell: bash -el {0}
       - uses: actions/upload-artifact@v4
         with:
-          name: wheels
+          name: wheels-${{ matrix.runner }}-${{ matrix.python }}
           path: build/wheelhouse/*.whl
           if-no-files-found: error

@@ -1,9 +1,11 @@
-// A group's calls are held back until it ends. Then our kernels take theirs, and the rest go to
-// NCCL as one group, under supervision. Collectives thus come before sends, as they do within NCCL.
+// A group's calls are held back until it ends. They then run in the order in which NCCL would
+// launch them: communicator by communicator, and within one, collectives before sends. Between the
+// calls that our kernels take, the rest go to NCCL as one group, under supervision.
 #include "calls.hpp"
 
 #include <algorithm>
 #include <array>
+#include <set>
 #include <utility>
 
 #include "companion.hpp"
@@ -11,12 +13,19 @@
 namespace unisono::nccl {
 namespace {
 
+struct Entry {
+  Call call;
+  cuda::VendorCall description;
+  bool suits_kernels;
+};
+
 // One communicator's calls in a group.
 struct Share {
   std::shared_ptr<Companion> companion;
   std::shared_ptr<Communicator> communicator;
-  std::vector<Call> calls = {};
-  std::vector<cuda::VendorCall> descriptions = {};
+  ncclComm_t comm;
+  std::vector<cudaStream_t> streams = {};  // the calls run on the first
+  std::vector<Entry> entries = {};
 };
 
 struct Group {
@@ -51,33 +60,44 @@ std::optional<cuda::VendorCall> describe(const Call& call, int size) {
                           op < kOps.size() ? std::optional(kOps.at(op)) : std::nullopt, call.peer};
 }
 
-Future reduce_on_kernels(Communicator& comm, const Call& call, const cuda::VendorCall& known) {
+Future reduce_on_kernels(Communicator& comm, const Entry& entry) {
+  const Call& call = entry.call;
   const size_t blocks = call.kind == Kind::reduce_scatter ? comm.size() : 1;
-  const ConstBuffer in(call.in, call.count * blocks, known.dtype);
-  const Buffer out(call.out, call.count, known.dtype);
-  const Op op = known.op.value();
+  const ConstBuffer in(call.in, call.count * blocks, entry.description.dtype);
+  const Buffer out(call.out, call.count, entry.description.dtype);
+  const Op op = entry.description.op.value();
   if (call.kind == Kind::reduce) return comm.reduce(in, out, call.peer, op, on(call.stream));
   if (call.kind == Kind::all_reduce) return comm.all_reduce(in, out, op, on(call.stream));
   return comm.reduce_scatter(in, out, op, on(call.stream));
 }
 
-// Runs the calls that suit our kernels, and leaves the others in the share.
-ncclResult_t run_kernels(Share& share) try {
-  Share rest{share.companion, share.communicator};
-  for (size_t i = 0; i < share.calls.size(); ++i) {
-    const Call& call = share.calls[i];
-    const cuda::VendorCall& known = share.descriptions[i];
-    if (call.kind <= Kind::reduce_scatter && cuda::suits_kernels(*share.communicator, known)) {
-      share.companion->note_call(reduce_on_kernels(*share.communicator, call, known), call.stream);
-    } else {
-      rest.calls.push_back(call);
-      rest.descriptions.push_back(known);
+// Takes from each share its leading calls of one sort, unless an earlier share on its stream has
+// calls left.
+std::vector<Share> take_leading(std::vector<Share>& shares, bool suits_kernels) {
+  std::vector<Share> taken;
+  std::set<std::pair<int, cudaStream_t>> held_up;
+  for (Share& share : shares) {
+    std::pair<int, cudaStream_t> stream(0, share.streams[0]);
+    UNISONO_REAL(ncclCommCuDevice, share.comm, &stream.first);
+    const auto end = std::ranges::find(share.entries, !suits_kernels, &Entry::suits_kernels);
+    if (end != share.entries.begin() && !held_up.contains(stream)) {
+      taken.push_back({share.companion,
+                       share.communicator,
+                       share.comm,
+                       share.streams,
+                       {share.entries.begin(), end}});
+      share.entries.erase(share.entries.begin(), end);
     }
+    if (!share.entries.empty()) held_up.insert(stream);
   }
-  share = std::move(rest);
+  return taken;
+}
+
+ncclResult_t run_kernels(const Share& share) try {
+  for (const Entry& entry : share.entries)
+    share.companion->note_call(reduce_on_kernels(*share.communicator, entry), share.streams[0]);
   return ncclSuccess;
 } catch (const Error& error) {
-  share.calls.clear();
   return share.companion->tell(error);
 }
 
@@ -85,29 +105,30 @@ ncclResult_t run_kernels(Share& share) try {
 ncclResult_t run_real(std::span<const Share> shares) {
   ncclResult_t result = ncclSuccess;
   for (const Share& share : shares) {
-    for (const Call& call : share.calls) merge(result, enqueue_real(call));
+    for (const Entry& entry : share.entries) merge(result, enqueue_real(entry.call));
   }
   merge(result, UNISONO_REAL(ncclGroupEnd));
   if (result != ncclInProgress || shares.empty()) return result;
   result = ncclSuccess;
-  for (const Share& share : shares) merge(result, share.companion->await_real(share.calls[0].comm));
+  for (const Share& share : shares) merge(result, share.companion->await_real(share.comm));
   return result;
 }
 
-// The same, with each share from `next` on under its communicator's supervision. NCCL makes a
-// group's streams wait for each other, so one stands for all.
+// The same, with each share from `next` on under its communicator's supervision.
 ncclResult_t run_supervised(std::span<const Share> shares, size_t next = 0) {
   if (next == shares.size()) return run_real(shares);
   const Share& share = shares[next];
-  cudaStream_t stream = share.calls[0].stream;
+  cudaStream_t stream = share.streams[0];
+  std::vector<cuda::VendorCall> descriptions(share.entries.size());
+  std::ranges::transform(share.entries, descriptions.begin(), &Entry::description);
   std::optional<ncclResult_t> result;
   const auto enqueue = [&] {
     result = run_supervised(shares, next + 1);
-    if (result != ncclSuccess) throw Error(Code::system, last_error(share.calls[0].comm));
+    if (result != ncclSuccess) throw Error(Code::system, last_error(share.comm));
   };
   try {
     share.companion->note_call(
-        cuda::supervise(*share.communicator, share.descriptions, on(stream), enqueue), stream);
+        cuda::supervise(*share.communicator, descriptions, on(stream), enqueue), stream);
     // NCCL gives no error for a call that was cut short as it connected.
     return share.companion->failure_if_any();
   } catch (const Error& error) {
@@ -117,25 +138,49 @@ ncclResult_t run_supervised(std::span<const Share> shares, size_t next = 0) {
   }
 }
 
-ncclResult_t run(Group& group) {
-  ncclResult_t result = ncclSuccess;
-  for (Share& share : group.shares) merge(result, run_kernels(share));
-  std::erase_if(group.shares, [](const Share& share) { return share.calls.empty(); });
-  const auto must_block = [](const Share& share) {
-    return share.companion->is_blocking || share.calls[0].stream == cudaStreamPerThread;
-  };
-  if (group.shares.empty() || !group.destroyed_ops.empty() ||
-      std::ranges::any_of(group.shares, must_block)) {
-    return merge(result, run_supervised(group.shares)), result;
+// Runs all the calls, and ends this thread's open group of NCCL's. As in NCCL, they wait for all of
+// their share's streams, and those wait for them.
+ncclResult_t run_all(std::vector<Share> shares) {
+  for (Share& share : shares) {
+    std::ranges::stable_partition(share.entries,
+                                  [](const Entry& entry) { return entry.call.kind < Kind::send; });
+    for (cudaStream_t other : std::span(share.streams).subspan(1))
+      order_streams(other, share.streams[0]);
   }
+  ncclResult_t result = ncclSuccess;
+  while (true) {
+    for (const Share& part : take_leading(shares, true)) merge(result, run_kernels(part));
+    merge(result, run_supervised(take_leading(shares, false)));
+    if (std::ranges::all_of(shares, [](const Share& share) { return share.entries.empty(); }))
+      break;
+    UNISONO_REAL(ncclGroupStart);
+  }
+  for (const Share& share : shares) {
+    for (cudaStream_t other : std::span(share.streams).subspan(1))
+      order_streams(share.streams[0], other);
+  }
+  return result;
+}
+
+ncclResult_t run(Group& group) {
+  const auto must_block = [](const Share& share) {
+    return share.companion->is_blocking ||
+           std::ranges::count(share.streams, cudaStreamPerThread) != 0;
+  };
+  const auto never_waits = [](const Share& share) {
+    return std::ranges::all_of(share.entries, &Entry::suits_kernels);
+  };
+  if (!group.destroyed_ops.empty() || std::ranges::any_of(group.shares, must_block) ||
+      std::ranges::all_of(group.shares, never_waits))
+    return run_all(std::move(group.shares));
 
   // NCCL may have to wait for a peer, which a non-blocking call must not.
-  merge(result, UNISONO_REAL(ncclGroupEnd));
+  ncclResult_t result = UNISONO_REAL(ncclGroupEnd);
   const auto work = on_own_thread([shares = group.shares]() mutable {
-    const std::vector<Share> own = std::move(shares);  // let go before the work counts as done
-    for (const Share& share : own) share.companion->await_real(share.calls[0].comm);
+    std::vector<Share> own = std::move(shares);  // let go before the work counts as done
+    for (const Share& share : own) share.companion->await_real(share.comm);
     UNISONO_REAL(ncclGroupStart);
-    return run_supervised(own);
+    return run_all(std::move(own));
   });
   for (const Share& share : group.shares) share.companion->set_work(work);
   return merge(result, ncclInProgress), result;
@@ -161,7 +206,8 @@ ncclResult_t end_group(ncclSimInfo_t* simulation) {
   if (simulation == nullptr) {
     merge(group.result, run(group));
   } else {
-    for (const Share& share : group.shares) std::ranges::for_each(share.calls, enqueue_real);
+    for (const Share& share : group.shares)
+      std::ranges::for_each(share.entries, enqueue_real, &Entry::call);
     merge(group.result, end_real());
   }
   for (const auto& [op, comm] : group.destroyed_ops) UNISONO_REAL(ncclRedOpDestroy, op, comm);
@@ -180,7 +226,7 @@ ncclResult_t enqueue(const Call& call) {
   if (depth_in_nccl != 0) return enqueue_real(call);
   const std::shared_ptr<Companion> companion = Companion::of(call.comm);
   if (!companion && call.comm != nullptr)
-    say_once("a communicator from ncclCommShrink or ncclCommGrow runs on NCCL alone");
+    say_once("a communicator that was shrunk, grown or revoked runs on NCCL alone");
   start_group();
   ncclResult_t result = companion ? companion->admit() : ncclSuccess;
   const std::shared_ptr<Communicator> comm = companion ? companion->communicator() : nullptr;
@@ -189,9 +235,11 @@ ncclResult_t enqueue(const Call& call) {
   if (result == ncclSuccess && known) {
     auto share = std::ranges::find(open_group.shares, companion, &Share::companion);
     if (share == open_group.shares.end())
-      share = open_group.shares.insert(share, {companion, comm});
-    share->calls.push_back(call);
-    share->descriptions.push_back(*known);
+      share = open_group.shares.insert(share, {companion, comm, call.comm});
+    if (std::ranges::count(share->streams, call.stream) == 0) share->streams.push_back(call.stream);
+    const bool suits = call.kind <= Kind::reduce_scatter && cuda::suits_kernels(*comm, *known);
+    share->entries.push_back({call, *known, suits});
+    share->entries.back().call.stream = share->streams[0];
   }
   if (result != ncclInProgress) merge(open_group.result, result);
   return merge(result, end_group(nullptr)), result;

@@ -152,8 +152,10 @@ ncclResult_t Companion::async_error() {
   std::unique_lock lock(mutex_);
   if (failure_) return was_polled_ = true, report(*failure_);
   ncclResult_t state = state_of_work();
+  const Future last = is_finalizing_ ? last_call_ : Future();
   lock.unlock();
   if (state != ncclSuccess) return state;
+  if (!last.ready()) return ncclInProgress;
   const ncclResult_t asked = UNISONO_REAL(ncclCommGetAsyncError, real_, &state);
   return asked != ncclSuccess ? asked : state;
 }
@@ -167,12 +169,15 @@ void Companion::on_failure(const Error& error) {
   const auto is_released = [&] { return is_released_; };
   changed_.wait_for(lock, has_graphs_ ? 10s : 2s, is_released);
   if (was_polled_) changed_.wait_for(lock, 2min, is_released);
-  if (has_graphs_ && !was_polled_ && !is_released_) {
-    if (!is_abort) {
-      say_once("the program replays graphs and does not ask for errors, so it is ended");
-      std::_Exit(1);
-    }
-    changed_.wait(lock, is_released);
+  const auto is_unaware = [&] { return has_graphs_ && !was_polled_ && !is_released_; };
+  if (is_abort && is_unaware()) {
+    // The program may be idle, and about to end in good order.
+    say_once(std::string(error.what()) + ", so any replay of a graph now waits");
+    changed_.wait_for(lock, 10min, is_released);
+  }
+  if (is_unaware()) {
+    say_once("the program replays graphs and does not ask for errors, so it is ended");
+    std::_Exit(1);
   }
   ncclComm_t real = real_;
   lock.unlock();
@@ -200,10 +205,23 @@ ncclResult_t Companion::destroy() {
   return failure_ && !was_told && failure_->code() != Code::aborted ? report(*failure_) : result;
 }
 
+// NCCL's own finalize knows nothing of our kernels.
+ncclResult_t Companion::finalize() {
+  await_work();
+  const Future last = (std::scoped_lock(mutex_), is_finalizing_ = true, last_call_);
+  try {
+    if (is_blocking) last.wait();
+  } catch (const Error& error) {
+    return tell(error);
+  }
+  const ncclResult_t result = UNISONO_REAL(ncclCommFinalize, real_);
+  return result == ncclSuccess && !last.ready() ? ncclInProgress : result;
+}
+
 // NCCL's abort is local. So the peers hear of this one only if it may cut a call short.
-ncclResult_t Companion::abort() {
+std::shared_ptr<Communicator> Companion::stop() {
   (std::scoped_lock(revoke_mutex_), is_aborting_ = true);
-  const std::shared_ptr<Communicator> own = retire();
+  std::shared_ptr<Communicator> own = retire();
   std::unique_lock lock(mutex_);
   const bool may_be_busy = has_graphs_ || state_of_work() == ncclInProgress;
   // On another thread, since the driver may block while a kernel waits.
@@ -213,7 +231,7 @@ ncclResult_t Companion::abort() {
       (may_be_busy || is_idle.wait_for(100ms) != std::future_status::ready || !is_idle.get()))
     own->abort();
   await_work();
-  return UNISONO_REAL(ncclCommAbort, real_);
+  return own;
 }
 
 }  // namespace unisono::nccl

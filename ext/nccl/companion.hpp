@@ -1,10 +1,10 @@
 // The Communicator that stands beside one of the program's NCCL communicators, and how its failure
 // reaches the program.
 //
-// After a fault, the stream keeps waiting, as it does under NCCL, so that a program which polls
-// ncclCommGetAsyncError never reads a spoilt output. A program that does not ask within two seconds
-// may be waiting for that stream, so it is then released, and the next call gives the error. But a
-// program that replays graphs might make no next call, so that one is ended.
+// After a fault, our kernels keep the stream waiting, so that a program which polls
+// ncclCommGetAsyncError never reads their spoilt output. A program that does not ask within two
+// seconds may be waiting for that stream, so it is then released, and the next call gives the
+// error. But a program that replays graphs might make no next call, so that one is ended.
 #pragma once
 
 #include <atomic>
@@ -61,7 +61,9 @@ class Companion : public std::enable_shared_from_this<Companion> {
   // These implement NCCL's functions.
   ncclResult_t async_error();
   ncclResult_t destroy();
-  ncclResult_t abort();
+  ncclResult_t finalize();
+  // Retires it, and ends its calls that are under way.
+  std::shared_ptr<Communicator> stop();
 
   const bool is_blocking;
 
@@ -79,6 +81,7 @@ class Companion : public std::enable_shared_from_this<Companion> {
   bool has_graphs_ = false;
   bool was_polled_ = false;   // since the failure
   bool is_released_ = false;  // the program will not trust the stream's outputs
+  bool is_finalizing_ = false;
   std::atomic<bool> is_aborting_{false};
   std::atomic<bool> is_polling_{true};
   std::mutex revoke_mutex_;

@@ -94,6 +94,16 @@ ncclResult_t ncclCommSplit(ncclComm_t comm, int color, int key, ncclComm_t* newc
 
 ncclResult_t ncclCommDestroy(ncclComm_t comm) { return layer().destroy(comm); }
 ncclResult_t ncclCommAbort(ncclComm_t comm) { return layer().abort(comm); }
+ncclResult_t ncclCommFinalize(ncclComm_t comm) { return layer().finalize(comm); }
+
+ncclResult_t ncclCommRevoke(ncclComm_t comm, int revokeFlags) {
+  return layer().revoke(comm, revokeFlags);
+}
+
+ncclResult_t ncclCommShrink(ncclComm_t comm, int* excludeRanksList, int excludeRanksCount,
+                            ncclComm_t* newcomm, ncclConfig_t* config, int shrinkFlags) {
+  return layer().shrink(comm, excludeRanksList, excludeRanksCount, newcomm, config, shrinkFlags);
+}
 
 ncclResult_t ncclCommGetAsyncError(ncclComm_t comm, ncclResult_t* asyncError) {
   return layer().get_async_error(comm, asyncError);

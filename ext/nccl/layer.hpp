@@ -55,6 +55,10 @@ struct Layer {
                         ncclConfig_t* config);
   ncclResult_t (*destroy)(ncclComm_t comm);
   ncclResult_t (*abort)(ncclComm_t comm);
+  ncclResult_t (*revoke)(ncclComm_t comm, int flags);
+  ncclResult_t (*shrink)(ncclComm_t comm, int* excluded, int count, ncclComm_t* child,
+                         ncclConfig_t* config, int flags);
+  ncclResult_t (*finalize)(ncclComm_t comm);
   ncclResult_t (*get_async_error)(ncclComm_t comm, ncclResult_t* state);
   const char* (*get_last_error)(ncclComm_t comm);
   ncclResult_t (*enqueue)(const Call& call);

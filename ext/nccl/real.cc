@@ -12,7 +12,8 @@ namespace {
 Dlsym libc_dlsym = nullptr;
 void* real_nccl = nullptr;
 
-// Without a driver this does nothing, and NCCL will report that.
+// Without a driver this does nothing, and NCCL will report that. No two of the functions have
+// the same type, so each has its own `function`.
 template <class Function, class... Arguments>
 void call_driver(const char* name, Arguments... arguments) {
   static void* const driver = dlopen("libcuda.so.1", RTLD_NOW | RTLD_LOCAL);
@@ -77,6 +78,19 @@ bool is_capturing(cudaStream_t stream) {
   CUstreamCaptureStatus status = CU_STREAM_CAPTURE_STATUS_NONE;
   call_driver<decltype(&cuStreamIsCapturing)>("cuStreamIsCapturing", stream, &status);
   return status != CU_STREAM_CAPTURE_STATUS_NONE;
+}
+
+void order_streams(cudaStream_t earlier, cudaStream_t later) {
+  void* const callers = current_context();
+  auto* context = static_cast<CUcontext>(callers);
+  call_driver<decltype(&cuStreamGetCtx)>("cuStreamGetCtx", earlier, &context);
+  make_current(context);
+  CUevent event = nullptr;
+  call_driver<decltype(&cuEventCreate)>("cuEventCreate", &event, CU_EVENT_DISABLE_TIMING);
+  call_driver<decltype(&cuEventRecord)>("cuEventRecord", event, earlier);
+  call_driver<decltype(&cuStreamWaitEvent)>("cuStreamWaitEvent", later, event, 0U);
+  call_driver<decltype(&cuEventDestroy)>("cuEventDestroy_v2", event);
+  make_current(callers);
 }
 
 }  // namespace unisono::nccl

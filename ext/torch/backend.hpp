@@ -15,7 +15,8 @@
 
 namespace unisono::pytorch {
 
-class Backend final : public c10d::Backend {
+class Backend : public c10d::Backend {
+ protected:
   using Tensors = std::vector<at::Tensor>;
   using TensorLists = std::vector<Tensors>;
   using Result = c10::intrusive_ptr<c10d::Work>;
@@ -32,8 +33,10 @@ class Backend final : public c10d::Backend {
     init();
   }
 
-  void connect(const std::string& prefix = "") {
-    session_->form(options_, [&](const unisono::Options& options) {
+  void connect(const std::string& prefix = "", std::function<bool()> gives_up = nullptr) {
+    unisono::Options given = options_;
+    given.interrupted = std::move(gives_up);
+    session_->form(given, [&](const unisono::Options& options) {
       return unisono::connect(prefixed_store(std::make_shared<TorchStore>(store_), prefix), rank_,
                               size_, options);
     });
@@ -110,7 +113,8 @@ class Backend final : public c10d::Backend {
         next.job_ranks.push_back(options_.job_ranks.empty() ? rank : options_.job_ranks[rank]);
     }
     const auto below = std::ranges::count_if(gone, [&](int rank) { return rank < rank_; });
-    auto backend = c10::make_intrusive<Backend>(store_, rank_ - below, next.job_ranks.size(), next);
+    auto backend = make_like(store_, rank_ - static_cast<int>(below),
+                             static_cast<int>(next.job_ranks.size()), next);
     backend->session_->form(next, [&](const unisono::Options& completed) {
       if (!survivors_) survivors_ = old->shrink_without(gone, completed);
       // PyTorch works the new ranks out from the list, so no other rank may be missing.
@@ -393,6 +397,16 @@ class Backend final : public c10d::Backend {
     return receive({Type::RECVANYSOURCE, "unisono:recvAnySource"}, tensors, any_source, tag);
   }
 
+ protected:
+  // A backend of the same class, not yet connected.
+  virtual c10::intrusive_ptr<Backend> make_like(const c10::intrusive_ptr<c10d::Store>& store,
+                                                int rank, int size,
+                                                const unisono::Options& options) const {
+    return c10::make_intrusive<Backend>(store, rank, size, options);
+  }
+
+  const c10::intrusive_ptr<c10d::Store>& store() const { return store_; }
+
  private:
   // Finds a list of tensors again, after flatten().
   class Lists {
@@ -420,10 +434,9 @@ class Backend final : public c10d::Backend {
     return *instance;
   }
 
-  static c10::intrusive_ptr<Backend> connected(const c10::intrusive_ptr<c10d::Store>& store,
-                                               int rank, int size,
-                                               const unisono::Options& options) {
-    auto backend = c10::make_intrusive<Backend>(store, rank, size, options);
+  c10::intrusive_ptr<Backend> connected(const c10::intrusive_ptr<c10d::Store>& store, int rank,
+                                        int size, const unisono::Options& options) {
+    auto backend = make_like(store, rank, size, options);
     backend->connect();
     return backend;
   }
@@ -483,7 +496,9 @@ class Backend final : public c10d::Backend {
 
   Result receive(const Request& request, Tensors& tensors, int source, int tag) {
     return note(session_->transfer(request, tensors, [&](const Call& call) {
-      return call.comm.recv(call.staging.out(tensors[0]), source, tag, call.executor);
+      // As on Gloo, the tensor may be larger than the message.
+      return call.comm.recv_up_to(call.staging.out(tensors[0]), call.staging.received_count(),
+                                  source, tag, call.executor);
     }));
   }
 

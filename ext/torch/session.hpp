@@ -113,7 +113,9 @@ class Session {
   // Replaces the communicator with what `make` returns, given `options` as completed here. Calls
   // that are pending on the old one fail.
   void form(Options options, const std::function<Communicator(const Options&)>& make) {
-    options.interrupted = &python::Signals::poll_ctrl_c;
+    options.interrupted = [also = std::move(options.interrupted)] {
+      return python::Signals::poll_ctrl_c() || (also && also());
+    };
     options.keep_waiting = [weak = std::weak_ptr(group_)] {
       const std::shared_ptr<Group> group = weak.lock();
       return group && group->timed_waits != 0;

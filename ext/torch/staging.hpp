@@ -139,6 +139,7 @@ class Staging {
     held_.clear();
   }
 
+  size_t& received_count() { return received_count_; }
   bool writes_back() const { return !copies_.empty(); }
 
  private:
@@ -161,6 +162,7 @@ class Staging {
   std::vector<at::Tensor> held_;
   std::vector<Buffer> outputs_;
   std::vector<std::pair<at::Tensor, at::Tensor>> copies_;
+  size_t received_count_ = 0;
   bool is_checked_ = false;
 };
 

@@ -220,6 +220,10 @@ class UNISONO_API Communicator {
     return recv(out, source, 0, executor);
   }
 
+  /// Like recv(), for a message that may be shorter than `out`: see Transfer::recv_up_to.
+  Future recv_up_to(const Buffer& out, std::size_t& count, int source, int tag = 0,
+                    const Executor& executor = {});
+
   /// Runs sends and receives together, so that their order cannot deadlock. The call completes when
   /// all transfers have ended, and reports the first error among them.
   Future group(std::span<const Transfer> transfers, const Executor& executor = {});

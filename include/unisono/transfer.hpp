@@ -1,5 +1,7 @@
 #pragma once
 
+#include <cstddef>
+
 #include <unisono/buffer.hpp>
 
 namespace unisono::inline abi3 {
@@ -19,11 +21,22 @@ class Transfer {
     return {false, out, source, tag, sender};
   }
 
+  /// Takes a message of up to `out`'s count, and leaves the rest of `out` alone. Once the call has
+  /// completed, `count` holds the message's count. Not on a stream.
+  static Transfer recv_up_to(Buffer out, std::size_t& count, int source, int tag = 0,
+                             int* sender = nullptr) noexcept {
+    Transfer receive = recv(out, source, tag, sender);
+    receive.count_ = &count;
+    return receive;
+  }
+
   bool is_send() const noexcept { return is_send_; }
   ConstBuffer buffer() const noexcept { return buffer_; }
   int peer() const noexcept { return peer_; }
   int tag() const noexcept { return tag_; }
   int* sender() const noexcept { return sender_; }
+  /// Null unless this is from recv_up_to().
+  std::size_t* count() const noexcept { return count_; }
 
  private:
   Transfer(bool is_send, ConstBuffer buffer, int peer, int tag, int* sender) noexcept
@@ -31,6 +44,7 @@ class Transfer {
 
   ConstBuffer buffer_;
   int* sender_;
+  std::size_t* count_ = nullptr;
   int peer_;
   int tag_;
   bool is_send_;

@@ -335,6 +335,17 @@ UNISONO_API unisono_status unisono_all_to_all_uneven(unisono_comm* comm, const v
                                                      const size_t* out_counts, unisono_dtype dtype,
                                                      const unisono_executor* executor,
                                                      unisono_future** future);
+/* Here the list and `counts` are read only on `root`. `count` is that of this rank's own block. */
+UNISONO_API unisono_status unisono_gather_uneven(unisono_comm* comm, const void* in, size_t count,
+                                                 void* const* out, const size_t* counts,
+                                                 unisono_dtype dtype, int root,
+                                                 const unisono_executor* executor,
+                                                 unisono_future** future);
+UNISONO_API unisono_status unisono_scatter_uneven(unisono_comm* comm, const void* const* in,
+                                                  const size_t* counts, void* out, size_t count,
+                                                  unisono_dtype dtype, int root,
+                                                  const unisono_executor* executor,
+                                                  unisono_future** future);
 
 /* ---- Sends and receives. Unless `sender` is NULL, `*sender` holds the sending rank once the call
  * has ended. */
@@ -355,6 +366,13 @@ UNISONO_API unisono_status unisono_send(unisono_comm* comm, const void* in, size
 UNISONO_API unisono_status unisono_recv(unisono_comm* comm, void* out, size_t count,
                                         unisono_dtype dtype, int source, int tag, int* sender,
                                         const unisono_executor* executor, unisono_future** future);
+/* Takes a message of up to `count` elements. Once the call has ended, `*received` holds its count.
+ */
+UNISONO_API unisono_status unisono_recv_up_to(unisono_comm* comm, void* out, size_t count,
+                                              size_t* received, unisono_dtype dtype, int source,
+                                              int tag, int* sender,
+                                              const unisono_executor* executor,
+                                              unisono_future** future);
 UNISONO_API unisono_status unisono_group(unisono_comm* comm, const unisono_transfer* transfers,
                                          size_t count, const unisono_executor* executor,
                                          unisono_future** future);

@@ -1,7 +1,9 @@
-"""The entry points for PyTorch. Every `import torch` loads this, so it does not load Unisono."""
+"""The entry points for PyTorch. Every `import torch` loads this, so by default it loads no Unisono."""
 
 import contextlib
 from typing import Any
+
+from _unisono_torch.switch import is_on
 
 
 class _Plugins(dict[str, Any]):
@@ -29,6 +31,10 @@ def register() -> None:
 
 def on_import() -> None:
     """Registers the backend, unless this torch looks for it by itself when a job names it."""
+    if is_on("UNISONO_GLOO"):
+        from unisono import _gloo
+
+        _gloo.take_its_place()
     with contextlib.suppress(Exception):
         from torch.distributed import Backend
 

@@ -1,19 +1,10 @@
 """The entry points for vLLM. They do nothing, and load nothing, unless UNISONO_VLLM is on."""
 
-import os
-
-_ON, _OFF = ("1", "true", "yes", "on"), ("", "0", "false", "no", "off")
-
-
-def _is_wanted() -> bool:
-    value = os.environ.get("UNISONO_VLLM", "")
-    if value.strip().lower() not in _ON + _OFF:
-        raise ValueError(f"UNISONO_VLLM is {value!r}, and must be 1 or 0")
-    return value.strip().lower() in _ON
+from _unisono_torch.switch import is_on
 
 
 def platform() -> str | None:
-    if not _is_wanted():
+    if not is_on("UNISONO_VLLM"):
         return None
     from vllm.platforms import cpu_platform_plugin
 
@@ -22,7 +13,7 @@ def platform() -> str | None:
 
 def check() -> None:
     """vLLM ignores the errors of a platform plug-in, so this one raises them."""
-    if not _is_wanted():
+    if not is_on("UNISONO_VLLM"):
         return
     from vllm.platforms import current_platform
 

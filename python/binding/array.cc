@@ -103,6 +103,15 @@ void Array::refuse(const std::string& why, Code code) const {
   throw Error(code, std::string(role_) + " " + why);
 }
 
+// Any other type of NumPy's can be copied, unless its elements are pointers.
+DType Array::opaque_dtype_of(nb::handle object, std::string_view format) const {
+  const nb::object type = nb::getattr(object, "dtype", nb::cast(format));
+  const std::string name = unless_shutting_down([&] { return nb::str(type); }).c_str();
+  if (!nb::getattr(type, "hasobject", Py_True).is(Py_False) || export_.view.itemsize == 0)
+    refuse("has elements of the type " + name + ", which Unisono lacks", Code::unsupported);
+  return opaque_dtype(name);
+}
+
 bool Array::import_buffer(nb::handle object) {
   if (PyObject_CheckBuffer(object.ptr()) == 0) return false;
   Py_buffer& view = export_.view;
@@ -123,17 +132,16 @@ bool Array::import_buffer(nb::handle object) {
                                                            : "B";
   const std::optional<Family> family = family_of(format);
   const std::optional<DType> dtype = family ? dtype_in(*family, view.itemsize) : std::nullopt;
-  if (!dtype) {
-    const std::string shown = nb::str(nb::getattr(object, "dtype", nb::cast(format))).c_str();
-    refuse("has elements of the type " + shown + ", which Unisono lacks", Code::unsupported);
-  }
+  if (!dtype) width_ = view.itemsize;
+  const DType given = dtype ? *dtype : opaque_dtype_of(object, format);
   if (use_ == Use::write && view.readonly != 0) refuse("is read-only");
-  buffer_ = {view.buf, static_cast<size_t>(view.len / view.itemsize), *dtype};
+  buffer_ = {view.buf, static_cast<size_t>(view.len / view.itemsize) * width_, given};
   if (view.shape == nullptr) return true;  // a scalar
   dimensions_ = {view.shape, static_cast<size_t>(view.ndim)};
   if (view.len == 0 || PyBuffer_IsContiguous(&view, 'C') != 0) return true;
   for (int axis = 0; axis < view.ndim; ++axis)
     axes_.push_back({static_cast<size_t>(view.shape[axis]), view.strides[axis]});
+  if (width_ != 1) axes_.push_back({width_, 1});
   return true;
 }
 

@@ -27,6 +27,9 @@ class Array {
 
   Buffer buffer() const { return buffer_; }
   std::span<const int64_t> dimensions() const { return dimensions_; }
+  // How many of the buffer's elements make one of the object's. A type that the library lacks is
+  // passed as bytes.
+  size_t width() const { return width_; }
   bool is_copy() const { return copy_ != nullptr; }
   bool is_written() const { return use_ == Use::write && buffer_.count() != 0; }
   Footprint footprint() const;
@@ -53,6 +56,7 @@ class Array {
   };
 
   bool import_buffer(nb::handle object);
+  DType opaque_dtype_of(nb::handle object, std::string_view format) const;
   void import_dlpack(nb::handle object, std::optional<uintptr_t> stream);
   template <class Copy>
   void walk(size_t axis, std::byte* own, std::byte*& packed, const Copy& copy) const;
@@ -63,6 +67,7 @@ class Array {
   Export export_;
   nb::ndarray<nb::ro> tensor_;
   Buffer buffer_;
+  size_t width_ = 1;
   std::span<const int64_t> dimensions_;
   std::vector<Axis> axes_;  // empty unless the object is strided
   std::byte* origin_ = nullptr;

@@ -29,9 +29,9 @@ std::optional<int> source_of(const Outcome& self, nb::handle timeout) {
 
 }  // namespace
 
-nb::object Outcome::of_blocking(int source) {
+nb::object Outcome::of_blocking(int source, std::shared_ptr<Received> received) {
   static const nb::handle plain = nb::cast(Outcome()).release();
-  return source < 0 ? nb::borrow(plain) : nb::cast(Outcome{nullptr, source});
+  return source < 0 ? nb::borrow(plain) : nb::cast(Outcome{nullptr, source, std::move(received)});
 }
 
 void bind_future(nb::module_& module) {
@@ -53,6 +53,18 @@ If the call is still pending after `timeout` seconds, this raises `TimeoutError`
 goes on, with its own time-out.)")
       .def("source", &source_of, timeout,
            "Waits like `wait`. For a `recv`, returns the rank that sent.")
+      .def(
+          "count",
+          [](const Outcome& self, nb::handle limit) -> std::optional<size_t> {
+            source_of(self, limit);
+            if (!self.received) return std::nullopt;
+            return self.received->count / self.received->width;
+          },
+          timeout, "Waits like `wait`. For a `recv_up_to`, returns how many elements came.")
+      .def("__await__",
+           [](nb::handle self) {
+             return call_python("unisono._awaiting", "steps_of", nb::make_tuple(self));
+           })
       .def("on_done", &on_done, nb::arg("callback"),
            R"(Runs `callback` with the call's error or None, once the call has ended.
 

@@ -11,6 +11,11 @@ bool is_list(nb::handle object) {
   return PyList_Check(object.ptr()) || PyTuple_Check(object.ptr());
 }
 
+bool is_collection(nb::handle object) {
+  return is_list(object) || PyDict_Check(object.ptr()) || PyIter_Check(object.ptr()) != 0 ||
+         PyDictValues_Check(object.ptr());
+}
+
 // One side of a collective: an array, or a list with one for each rank.
 struct Side {
   Side() = default;
@@ -31,6 +36,7 @@ struct Collective {
     const int rank = root.value_or(-1);
     if (name == "all_reduce") return comm.all_reduce(in.whole, out.whole, op, executor);
     if (name == "barrier") return comm.barrier(executor);
+    if (name == "broadcast" && out.list) return broadcast_each(comm, *out.list, executor);
     if (name == "broadcast") return comm.broadcast(in.whole, out.whole, rank, executor);
     if (name == "reduce") return comm.reduce(in.whole, out.whole, rank, op, executor);
     if (name == "gather") {
@@ -54,12 +60,30 @@ struct Collective {
                                : comm.all_to_all(in.whole, out.whole, executor);
   }
 
+  // Each step has the label of the whole layout, so ranks that differ find out at the first.
+  Future broadcast_each(Communicator& comm, const std::vector<Buffer>& list,
+                        Executor executor) const {
+    const auto steps = [&comm, arrays = list.empty() ? std::vector<Buffer>(1) : list,
+                        rank = root.value_or(-1), label = layout, executor, waits = !is_on_stream] {
+      Future last;
+      for (const Buffer& array : arrays) {
+        last = comm.broadcast(array, rank, executor.with_label(label));
+        if (waits) last.wait();
+      }
+      return last;
+    };
+    return is_on_stream ? steps() : comm.submit(steps, executor.with_label({}));
+  }
+
   std::string_view name;
   Side in = {};
   Side out = {};
   Op op = Op::sum;
   std::optional<int> root = {};  // or the source of a permute
   std::vector<int> targets = {};
+  // For a broadcast of several arrays.
+  std::string layout = {};
+  bool is_on_stream = false;
 };
 
 // None is only for an array that some ranks do not use.
@@ -112,7 +136,9 @@ struct Group::Setting {
   bool returns_early = false;
   bool is_collective = false;
   bool is_standing = false;
+  bool has_task = false;  // which, like a callback, needs the communicator until it has run
   Arrays arrays;
+  std::shared_ptr<Received> received;
 };
 
 Group::Group(Communicator communicator, Options options)
@@ -188,13 +214,15 @@ nb::object Group::start(Setting& setting, const Body& body) {
     Future future = waiting([&] { return body(*comm); });
     pending_.reap();
     setting.arrays.write_back();
-    return Outcome::of_blocking(future.source());
+    return Outcome::of_blocking(future.source(), std::move(setting.received));
   }
   // The call must be in `pending_` before a signal handler's exception can propagate.
   std::optional<Future> future;
   const auto call = [&] {
     auto added = std::make_shared<Pending>(*future, std::move(setting.arrays));
     added->is_standing = setting.is_standing;
+    added->has_callback = setting.has_task;
+    added->received = setting.received;
     if (setting.is_collective || !added->try_finish()) pending_.add(added, setting.is_collective);
     return added;
   };
@@ -204,7 +232,7 @@ nb::object Group::start(Setting& setting, const Body& body) {
     if (future) call();
     throw;
   }
-  return nb::cast(Outcome{call()});
+  return nb::cast(Outcome{call(), -1, setting.received});
 }
 
 nb::object Group::collective(std::string_view name, nb::handle in, nb::handle out, nb::handle op,
@@ -213,11 +241,21 @@ nb::object Group::collective(std::string_view name, nb::handle in, nb::handle ou
   setting.is_collective = true;
   Collective call{name};
   std::array<nb::object, 2> views;
+  nb::object leaves;
   std::optional<Error> refusal;
   try {
+    if (name == "broadcast" && is_collection(out)) {
+      if (!in.is(out)) reject("a list or dict of arrays is broadcast in place, so leave out=");
+      const nb::object flat =
+          call_python("unisono._arrays", "flatten", nb::make_tuple(out, how.label));
+      in = out = leaves = flat[0];
+      call.layout = nb::cast<std::string>(flat[1]);
+    }
     const nb::object stream = stream_for(how.stream, in, out);
     how.stream = stream;
     setting.read(how);
+    call.is_on_stream = !stream.is_none();
+    setting.has_task = leaves.is_valid();
     if (!root.is_none()) call.root = int_of(name == "permute" ? "source" : "root", root);
     require_arrays(name, in, out);
     if (!op.is_none() && !nb::isinstance<nb::str>(op) && nb::hasattr(op, "_native")) {
@@ -232,7 +270,7 @@ nb::object Group::collective(std::string_view name, nb::handle in, nb::handle ou
     const bool only_reads =
         name == "broadcast" && in.is(out) && call.root == communicator()->rank();
     call.out = {setting.arrays, out, "the output", only_reads ? Use::read : Use::write,
-                both_lists || name.ends_with("gather")};
+                both_lists || leaves.is_valid() || name.ends_with("gather")};
     const size_t outputs = setting.arrays.all().size();
     call.in = in.is(out) ? call.out
                          : Side(setting.arrays, in, "the input", Use::read,
@@ -271,19 +309,24 @@ nb::object Group::transfers(std::span<const GivenTransfer> transfers, How how) {
   setting.read(how);
   std::vector<Transfer> batch;
   Buffer last;
-  for (const auto& [is_send, array, given_peer, given_tag] : transfers) {
+  for (const auto& [is_send, array, given_peer, given_tag, may_be_short] : transfers) {
     if (array.is_none()) reject("the array is None");
     last = setting.arrays.add(array, is_send ? "the input" : "the output",
                               is_send ? Use::read : Use::write);
     const int peer = int_of(is_send ? "target" : "source", given_peer);
     const int tag = int_of("tag", given_tag);
     batch.push_back(is_send ? Transfer::send(last, peer, tag) : Transfer::recv(last, peer, tag));
+    if (may_be_short)
+      setting.received = std::make_shared<Received>(0, setting.arrays.all().back().width());
   }
   setting.arrays.check_outputs();
   setting.is_standing = !how.timeout.is_none() &&
                         duration_of("timeout", how.timeout) == no_timeout &&
                         std::ranges::none_of(batch, &Transfer::is_send);
   return start(setting, [&](Communicator& comm) {
+    if (setting.received)
+      return comm.recv_up_to(last, setting.received->count, batch[0].peer(), batch[0].tag(),
+                             setting.executor);
     return batch.size() == 1 && !batch[0].is_send()
                ? comm.recv(last, batch[0].peer(), batch[0].tag(), setting.executor)
                : comm.group(batch, setting.executor);

@@ -21,6 +21,7 @@ struct GivenTransfer {
   nb::handle array;
   nb::handle peer;
   nb::handle tag;
+  bool may_be_short = false;
 };
 
 // Every method needs the GIL, which also guards the members. The library's threads never take the

@@ -114,6 +114,13 @@ void bind_calls(nb::class_<Group>& group) {
           },
           nb::arg(), any, any, any, nb::arg(), any, any)
       .def(
+          "recv_up_to",
+          [](Group& self, Object array, Object peer, Object tag, Object async_op, Object timeout) {
+            const GivenTransfer side{false, array, peer, tag, /*may_be_short=*/true};
+            return self.transfers({&side, 1}, {is_true(async_op), nb::none(), timeout});
+          },
+          any, any, any, nb::arg(), any)
+      .def(
           "transfers",
           [](Group& self, const nb::list& transfers, Object async_op, Object stream,
              Object timeout) {
@@ -168,9 +175,9 @@ void bind_symmetric(nb::module_& module, nb::class_<Group>& group) {
                  throw Error(Code::unsupported,
                              "NumPy cannot view NVSHMEM's memory. Use allocate_on_device");
                const nb::object description = describe();
-               const nb::object sample = description[1];
-               return Buffer(nullptr, nb::cast<size_t>(description[0]),
-                             Array(sample, "the array", Array::Use::read, {}).buffer().dtype());
+               const Array sample(nb::object(description[1]), "the array", Array::Use::read, {});
+               return Buffer(nullptr, nb::cast<size_t>(description[0]) * sample.width(),
+                             sample.buffer().dtype());
              });
              return waiting([&, comm = self.communicator()] {
                return on_device ? comm->allocate_on_device(wanted.count(), wanted.dtype())

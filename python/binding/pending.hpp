@@ -9,6 +9,12 @@
 
 namespace unisono::python {
 
+// The length of a message that may be shorter than its array.
+struct Received {
+  size_t count = 0;
+  size_t width = 1;  // as Array::width()
+};
+
 // One async call, and the arrays that it uses.
 class Pending {
  public:
@@ -22,6 +28,7 @@ class Pending {
   const std::optional<Arrays>& arrays() const { return arrays_; }
   const Future& future() const { return future_; }
 
+  std::shared_ptr<Received> received;
   bool has_callback = false;
   bool is_standing =
       false;  // receives with no time-out, which the Communicator's destructor cancels
@@ -33,10 +40,11 @@ class Pending {
 
 // What Python knows as a Future.
 struct Outcome {
-  static nb::object of_blocking(int source);
+  static nb::object of_blocking(int source, std::shared_ptr<Received> received);
 
   std::shared_ptr<Pending> call;  // null for a blocking call
   int source = -1;
+  std::shared_ptr<Received> received = nullptr;
 };
 
 // A communicator's pending calls. Each method's cost is constant or logarithmic on average.

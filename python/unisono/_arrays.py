@@ -2,10 +2,12 @@
 
 from __future__ import annotations
 
+import hashlib
 import math
 import sys
 import weakref
-from typing import TYPE_CHECKING, Any
+from collections.abc import Iterator, ValuesView
+from typing import TYPE_CHECKING, Any, cast
 
 import numpy as np
 
@@ -61,6 +63,33 @@ def export_dlpack(array: Array, role: str, stream: int | None) -> object:
         return array.__dlpack__(max_version=(1, 0), **ordering)
     except TypeError:  # before DLPack 1.0
         return array.__dlpack__(**ordering)
+
+
+def _leaves_of(value: object, path: str) -> Iterator[tuple[str, Array]]:
+    if isinstance(value, dict):
+        for key in sorted(value, key=repr):
+            yield from _leaves_of(value[key], f"{path}[{key!r}]")
+    elif isinstance(value, list | tuple | Iterator | ValuesView):
+        for index, each in enumerate(value):
+            yield from _leaves_of(each, f"{path}[{index}]")
+    elif hasattr(value, "shape") and hasattr(value, "dtype"):
+        yield path, cast("Array", value).detach() if _is_torch(value, "Tensor") else value
+    else:
+        raise InvalidArgumentError(
+            f"the entry {path} is a {type(value).__name__}, not an array. Use broadcast_object"
+        )
+
+
+def flatten(collection: object, label: str | None) -> tuple[list[Array], str]:
+    """The arrays within lists and dicts, and a label for their keys, shapes and types."""
+    leaves = list(_leaves_of(collection, ""))
+    layout = [
+        (path, tuple(array.shape), str(array.dtype).removeprefix("torch."))
+        for path, array in leaves
+    ]
+    digest = hashlib.sha256(repr(layout).encode()).hexdigest()[:8]
+    arrays = [array for _, array in leaves]
+    return arrays, f"{label or ''} {len(leaves)} arrays of layout {digest}".strip()
 
 
 class _Copy:

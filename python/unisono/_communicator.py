@@ -15,6 +15,7 @@ from unisono import _arrays, _core
 from unisono._core import Future
 from unisono._errors import Error, InvalidArgumentError
 from unisono._lifetime import close_at_exit
+from unisono._objects import NUMBERS, ObjectCalls
 from unisono._reduction import Reduction
 from unisono._stores import Store
 from unisono._types import Array, Blocks, Compare, Op, Options, Seconds, SignalOp, Stream
@@ -70,7 +71,7 @@ def _index_of(what: str, name: str, choices: object) -> int:
     return names.index(name.strip().lower())
 
 
-class Communicator:
+class Communicator(ObjectCalls):
     """One rank's handle on a group, from `connect` or `in_process`. Thread-safe.
 
     Every rank must make the same collectives in the same order. Each waits for all ranks, checks
@@ -131,8 +132,13 @@ class Communicator:
         stream: Stream | None = None,
         timeout: Seconds | None = None,
         label: str | None = None,
-    ) -> Future:
-        """Every rank gets the reduction of all inputs: in place, or in `out`."""
+    ) -> Any:
+        """Every rank gets the reduction of all inputs: in place, or in `out`.
+
+        Returns a `Future`, or for a plain number, the result.
+        """
+        if type(array) in NUMBERS and out is None and not async_op and isinstance(op, str):
+            return self._reduce_number(array, op, None, timeout, label)
         out = array if out is None else out
         return self._group.collective(
             "all_reduce", array, out, op, None, None, async_op, stream, timeout, label
@@ -149,8 +155,13 @@ class Communicator:
         stream: Stream | None = None,
         timeout: Seconds | None = None,
         label: str | None = None,
-    ) -> Future:
-        """`root` gets the reduction of all inputs: in place, or in `out`."""
+    ) -> Any:
+        """`root` gets the reduction of all inputs: in place, or in `out`.
+
+        Returns a `Future`, or for a plain number, the result on `root` and None elsewhere.
+        """
+        if type(array) in NUMBERS and out is None and not async_op and isinstance(op, str):
+            return self._reduce_number(array, op, root, timeout, label)
         if out is None and root == self.rank:
             out = array
         return self._group.collective(
@@ -214,7 +225,10 @@ class Communicator:
         timeout: Seconds | None = None,
         label: str | None = None,
     ) -> Future:
-        """Every rank gets the input of `root`: in place, or in `out`."""
+        """Every rank gets the input of `root`: in place, or in `out`.
+
+        In place, it may be a list or dict of arrays or parameters, such as a `state_dict`.
+        """
         out = array if out is None else out
         return self._group.collective(
             "broadcast", array, out, None, root, None, async_op, stream, timeout, label
@@ -307,6 +321,18 @@ class Communicator:
     ) -> Future:
         """Receives the oldest message with this tag. `Future.source` says who sent it."""
         return self._group.transfer(False, out, source, tag, async_op, stream, timeout)
+
+    def recv_up_to(
+        self,
+        out: Array,
+        source: int,
+        tag: int = 0,
+        *,
+        async_op: bool = False,
+        timeout: Seconds | None = None,
+    ) -> Future:
+        """Like `recv`, for a message that may be shorter. `Future.count` says how long it was."""
+        return self._group.recv_up_to(out, source, tag, async_op, timeout)
 
     def group(
         self,

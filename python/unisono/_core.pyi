@@ -1,6 +1,6 @@
 """The extension module. See python/binding."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Generator, Sequence
 
 from unisono._errors import Error
 from unisono._stores import Store
@@ -23,6 +23,8 @@ class Future:
     def ready(self) -> bool: ...
     def wait(self, timeout: Seconds | None = None) -> None: ...
     def source(self, timeout: Seconds | None = None) -> int | None: ...
+    def count(self, timeout: Seconds | None = None) -> int | None: ...
+    def __await__(self) -> Generator[object, None, Future]: ...
     def on_done(self, callback: Callable[[Error | None], object]) -> None: ...
 
 class Reduction:
@@ -73,6 +75,9 @@ class Group:
         stream: object,
         timeout: object,
         /,
+    ) -> Future: ...
+    def recv_up_to(
+        self, array: object, source: int, tag: int, async_op: bool, timeout: object, /
     ) -> Future: ...
     def transfers(
         self,

@@ -5,7 +5,6 @@ import functools
 import importlib.util
 import inspect
 import sys
-import sysconfig
 from importlib.machinery import ExtensionFileLoader, ModuleSpec
 from pathlib import Path
 from typing import Any
@@ -13,30 +12,14 @@ from typing import Any
 import torch
 import torch.distributed as dist
 
-from unisono import _compile, _core, _hooks
+from unisono import _compile, _core, _hooks, _recipes
 from unisono._errors import UnsupportedError
 
 
 def recipe() -> _compile.Recipe:
     if torch.__version__ < (2, 9):
         raise UnsupportedError(f"Unisono needs torch 2.9 or later, not {torch.__version__}")
-    root = Path(torch.__file__).parent
-    # Conda keeps the headers and libraries of torch in its prefix.
-    homes = [root, Path(sys.prefix)]
-    found = _compile.Recipe(
-        name="torch",
-        title="PyTorch backend",
-        against=f"torch {torch.__version__} ({torch.version.git_version[:8]})",
-        includes=[
-            *(home / "include" for home in homes),
-            *(home / "include/torch/csrc/api/include" for home in homes),
-            Path(sysconfig.get_path("include")),
-        ],
-        flags=[
-            *(f"-L{home / 'lib'}" for home in homes),
-            *("-lc10", "-ltorch_cpu", "-ltorch_python"),
-        ],
-    )
+    found = _recipes.for_torch(Path(torch.__file__).parent)
     if not torch.compiled_with_cxx11_abi():
         raise found.failure("this torch uses the C++ library's old ABI. Upgrade it")
     return found
@@ -64,6 +47,47 @@ def _mend_shrink_group(module: Any) -> None:
         return group
 
 
+def _match_gloo(module: Any) -> None:
+    """Opens to our groups what PyTorch keeps for backends that it knows by name or by class."""
+    c10d, cpu = dist.distributed_c10d, torch.device("cpu")
+
+    def ours_in(group: Any) -> Any:
+        group = dist.group.WORLD if group is None else group
+        if not isinstance(group, dist.ProcessGroup) or cpu not in group._device_types:
+            return None
+        backend = group._get_backend(cpu)
+        backend = getattr(backend, "wrapped_pg", backend)
+        return backend if module.is_ours(backend) else None
+
+    @_hooks.around(c10d, "monitored_barrier")
+    def _(
+        original: Any, group: Any = None, timeout: Any = None, wait_all_ranks: Any = False
+    ) -> Any:
+        if ours_in(group) is None or dist.get_backend(group) == "gloo":
+            return original(group, timeout, wait_all_ranks)
+        timeout = dist.default_pg_timeout if timeout is None else timeout
+        return (group or dist.group.WORLD).monitored_barrier(timeout, wait_all_ranks)
+
+    dist.monitored_barrier = c10d.monitored_barrier
+
+    @_hooks.around(c10d, "_set_pg_timeout")
+    def _(original: Any, timeout: Any, group: Any = None) -> None:
+        if (backend := ours_in(group)) is not None:
+            module.set_timeout(backend, timeout)
+        if backend is None or len((group or dist.group.WORLD)._device_types) > 1:
+            original(timeout, group)
+
+    def sequence_number(method: str, original: Any, group: Any) -> Any:
+        backend = ours_in(group)
+        if backend is None or group.name() in ("nccl", "xccl"):
+            return original(group)
+        return getattr(backend, method)()
+
+    for method in "_get_sequence_number_for_group", "_set_sequence_number_for_group":
+        if hasattr(dist.ProcessGroup, method):
+            _hooks.around(dist.ProcessGroup, method)(functools.partial(sequence_number, method))
+
+
 def _date_callbacks(module: Any) -> None:
     """Tells the backend when each callback was attached, which decides whether it is in order."""
 
@@ -82,31 +106,33 @@ def native() -> Any:
     loader.exec_module(module)
     module.start(_core.signal_state())
     _mend_shrink_group(module)
+    _match_gloo(module)
     _date_callbacks(module)
     atexit.register(lambda: module.drain_all(hasattr(sys, "last_value")))
     return module
 
 
-def _description(options: Any) -> str:
-    if hasattr(options, "group_desc"):
-        return str(options.group_desc)
-    # An older torch gives a backend its `group_desc` only after it has connected.
+def arguments_of_new_group() -> dict[str, Any]:
+    """What PyTorch knows of the group that it is making. It tells a backend only later."""
     frame = inspect.currentframe()
     while frame is not None and frame.f_code.co_name != "_new_process_group_helper":
         frame = frame.f_back
-    return str(frame.f_locals.get("group_desc") or "") if frame else ""
+    return dict(frame.f_locals) if frame else {}
+
+
+def name_for(asked: dict[str, Any]) -> str:
+    if (description := asked.get("group_desc")) not in (None, "", "undefined"):
+        return str(description)
+    return f"pg {asked['group_name']}" if "group_name" in asked else ""
 
 
 def create(options: Any) -> Any:
-    name = _description(options)
-    if name in ("", "undefined"):
-        name = f"pg {options.group_id}"
     return native().create(
         options.store,
         options.group_rank,
         options.group_size,
         options.timeout,
-        name,
+        name_for(arguments_of_new_group()),
         options.global_ranks_in_group,
         not getattr(options, "enable_reconfigure", False),
     )

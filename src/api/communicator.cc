@@ -171,6 +171,12 @@ Future Communicator::recv(const Buffer& out, int source, int tag, const Executor
   return engine().submit({&transfer, 1}, executor, /*reports_source=*/true);
 }
 
+Future Communicator::recv_up_to(const Buffer& out, size_t& count, int source, int tag,
+                                const Executor& executor) {
+  const Transfer transfer = Transfer::recv_up_to(out, count, source, tag);
+  return engine().submit({&transfer, 1}, executor, /*reports_source=*/true);
+}
+
 Future Communicator::group(std::span<const Transfer> transfers, const Executor& executor) {
   return engine().submit(transfers, executor);
 }

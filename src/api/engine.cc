@@ -13,9 +13,11 @@ namespace unisono::internal {
 namespace {
 
 Transfer reporting_to(const Transfer& receive, int& source) {
-  const ConstBuffer out = receive.buffer();
-  return Transfer::recv({const_cast<void*>(out.data()), out.count(), out.dtype()}, receive.peer(),
-                        receive.tag(), &source);
+  const ConstBuffer given = receive.buffer();
+  const Buffer out(const_cast<void*>(given.data()), given.count(), given.dtype());
+  return receive.count() != nullptr
+             ? Transfer::recv_up_to(out, *receive.count(), receive.peer(), receive.tag(), &source)
+             : Transfer::recv(out, receive.peer(), receive.tag(), &source);
 }
 
 Error lack_of_streams(std::string_view what = "on(stream)") {

@@ -34,14 +34,15 @@ auto oldest_in(Index& index, int tag, int source) {
   return fits ? found : index.end();
 }
 
-Error message_mismatch(int sender, const Envelope& sent, int receiver, const Envelope& wanted) {
+Error message_mismatch(int sender, const Envelope& sent, int receiver, const Transfer& receive) {
   const auto contents = [](const Envelope& envelope) {
     return fmt::format("{} of {}", name_elements(envelope.count),
                        to_string(static_cast<DType>(envelope.dtype)));
   };
   return {Code::mismatch,
-          fmt::format("send with tag {}: rank {} sent {}, but rank {} expected {}", sent.tag,
-                      sender, contents(sent), receiver, contents(wanted)),
+          fmt::format("send with tag {}: rank {} sent {}, but rank {} expected {}{}", sent.tag,
+                      sender, contents(sent), receiver, receive.count() != nullptr ? "up to " : "",
+                      contents(internal::envelope_of(Kind::grant, receive))),
           {sender, receiver}};
 }
 
@@ -191,17 +192,16 @@ void Matcher::match(Operation& receive, int source, const Envelope& envelope,
     add_pending(receive.peer = source);
   }
   receive.id = envelope.id;
-  if (int* sender = receive.transfer.sender()) *sender = source;
-  const Envelope wanted = envelope_of(Kind::grant, receive);
-  if (envelope.count != wanted.count || envelope.dtype != wanted.dtype)
-    throw message_mismatch(source, envelope, rank_, wanted);
+  const std::optional<Bytes> out = accept(receive.transfer, source, envelope);
+  if (!out) throw message_mismatch(source, envelope, rank_, receive.transfer);
+  receive.bulk = {*out};
   if (envelope.kind == Kind::offer) return answering_.push(receive);
   if (envelope.kind == Kind::stream) {
-    receive.bulk = {.data = bytes_of(receive.transfer), .fifo = envelope.fifo, .mark = envelope.id};
+    receive.bulk = {.data = *out, .fifo = envelope.fifo, .mark = envelope.id};
     return streaming_.push(receive);
   }
 
-  copy({data, bytes_of(receive.transfer).size()}, bytes_of(receive.transfer).data());
+  copy({data, out->size()}, out->data());
   channel_to(source).note_eager_matched(eager_bytes(envelope));
   finish(receive);
 }
@@ -237,7 +237,7 @@ void Matcher::answer_offers() {
   while (answering_.front() != nullptr && !granted_.all()) {
     Operation& receive = *answering_.pop();
     Channel& channel = channel_to(receive.peer);
-    receive.bulk = {bytes_of(receive.transfer)};
+    receive.bulk = {receive.bulk.data};
     while (granted_[receive.bulk.fifo]) ++receive.bulk.fifo;
     channel.start_receiving(receive.bulk);
     // A receive whose ring is full goes to the back, so that it holds up no other sender.

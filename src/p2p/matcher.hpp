@@ -39,6 +39,18 @@ inline Bytes bytes_of(const Transfer& transfer) {
   return {static_cast<std::byte*>(const_cast<void*>(buffer.data())), buffer.bytes()};
 }
 
+// If `receive` can take the message, tells its caller of it, and returns where the data goes.
+inline std::optional<Bytes> accept(const Transfer& receive, int source, const Envelope& sent) {
+  const ConstBuffer out = receive.buffer();
+  size_t* count = receive.count();
+  if (sent.dtype != static_cast<uint16_t>(out.dtype()) ||
+      (count != nullptr ? sent.count > out.count() : sent.count != out.count()))
+    return std::nullopt;
+  if (int* sender = receive.sender()) *sender = source;
+  if (count != nullptr) *count = sent.count;
+  return bytes_of(receive).first(sent.count * size_of(out.dtype()));
+}
+
 struct Operation {
   Operation(const Transfer& what, Batch& owner, bool& has_moved)
       : transfer(what), batch(&owner), moved(&has_moved), peer(what.peer()) {}

@@ -33,11 +33,10 @@ bool RingMailbox::receive_at_once(const Transfer& receive, RingChannel& ring) {
   if (has_unexpected() || !member_.spin_briefly([&] { return (cell = ring.peek()) != nullptr; }))
     return false;
   const Envelope& sent = cell->envelope;
-  const Envelope wanted = envelope_of(sent.kind, receive);
-  if (sent.kind > Envelope::Kind::stream || sent.tag != wanted.tag || sent.count != wanted.count ||
-      sent.dtype != wanted.dtype)
-    return false;
-  BulkTransfer bulk{.data = bytes_of(receive), .fifo = sent.fifo, .mark = sent.id};
+  if (sent.kind > Envelope::Kind::stream || sent.tag != receive.tag()) return false;
+  const std::optional<Bytes> out = accept(receive, receive.peer(), sent);
+  if (!out) return false;
+  BulkTransfer bulk{.data = *out, .fifo = sent.fifo, .mark = sent.id};
   if (sent.kind == Envelope::Kind::eager) {
     copy({Channel::data_of(*cell), bulk.data.size()}, bulk.data.data());
     ring.note_eager_matched(bulk.data.size());
@@ -45,7 +44,6 @@ bool RingMailbox::receive_at_once(const Transfer& receive, RingChannel& ring) {
   while (sent.kind == Envelope::Kind::stream && !bulk.is_done) {
     if (!member_.spin_briefly([&] { return ring.receive_some(bulk); })) return false;
   }
-  if (int* sender = receive.sender()) *sender = receive.peer();
   ring.pop();
   return true;
 }

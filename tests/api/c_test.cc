@@ -155,6 +155,18 @@ TEST(C, EveryCollective) {
            {}, {12, 14});
     expect(unisono_all_gather_uneven(comm, &in, outs.data(), counts.data(), i32, nullptr, nullptr),
            {11, 12}, {11, 12});
+    expect(unisono_gather_uneven(comm, &in, counts[rank], rank == 0 ? outs.data() : nullptr,
+                                 counts.data(), i32, 0, nullptr, nullptr),
+           {11, 12}, {});
+    expect(unisono_scatter_uneven(comm, ins.data(), rank == 0 ? counts.data() : nullptr, &out,
+                                  counts[rank], i32, 0, nullptr, nullptr),
+           {}, {1, 2});
+    size_t received = 0;
+    expect(rank == 0
+               ? unisono_send(comm, &in, 1, i32, 1, 0, nullptr, nullptr)
+               : unisono_recv_up_to(comm, &out, 2, &received, i32, 0, 0, nullptr, nullptr, nullptr),
+           {}, {1, 0});
+    EXPECT_EQ(received, rank);
     const std::array<size_t, 2> one_each{1, 1};
     const std::array<const void*, 2> swapped_in{&in[1], in.data()};
     const std::array<void*, 2> in_order{out.data(), &out[1]};

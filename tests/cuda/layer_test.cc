@@ -140,6 +140,79 @@ TEST_F(GpuLayer, AGroupMixesKernelsSendsAndAnOpThatIsDestroyedInIt) {
   }
 }
 
+TEST_F(GpuLayer, AGroupHoldsUpAllOfItsStreams) {
+  run([](const NcclRank& own) {
+    const Gpu other(own.gpu.rank, 3, ordinal_for(own.gpu.rank));
+    check_on(own.gpu, {.count = 70'000, .dtype = DType::bf16}, [&](ConstBuffer in, Buffer out) {
+      EXPECT_NCCL(ncclGroupStart);
+      void* scalar = other.at(0, 0).data();
+      EXPECT_NCCL(ncclAllReduce, scalar, scalar, 1, ncclFloat32, ncclSum, own.comm, own.gpu.stream);
+      EXPECT_NCCL(ncclAllReduce, in.data(), out.data(), 70'000, ncclBfloat16, ncclSum, own.comm,
+                  other.stream);
+      EXPECT_NCCL(ncclGroupEnd);
+    });
+    EXPECT_NCCL(ncclCommDestroy, own.comm);
+  });
+}
+
+TEST_F(GpuLayer, GroupedCallsKeepTheOrderOfUngroupedOnes) {
+  run([](const NcclRank& own) {
+    const auto& [gpu, comm] = own;
+    ncclComm_t child = nullptr;
+    EXPECT_NCCL(ncclCommSplit, comm, 0, gpu.rank, &child, nullptr);
+    const Gpu other(gpu.rank, 3, ordinal_for(gpu.rank));
+    void* byte = other.at(0, 0).data();
+    check_on(gpu, {.count = 500, .dtype = DType::bf16}, [&](ConstBuffer in, Buffer out) {
+      if (gpu.rank == 0) {
+        EXPECT_NCCL(ncclGroupStart);
+        EXPECT_NCCL(ncclSend, byte, 1, ncclUint8, 1, comm, gpu.stream);
+      } else if (gpu.rank == 1) {
+        EXPECT_NCCL(ncclRecv, byte, 1, ncclUint8, 0, comm, gpu.stream);
+      }
+      EXPECT_NCCL(ncclBcast, other.at(8, 0).data(), 1, ncclUint8, 0, child, gpu.stream);
+      EXPECT_NCCL(ncclAllReduce, in.data(), out.data(), 500, ncclBfloat16, ncclSum, child,
+                  gpu.stream);
+      if (gpu.rank == 0) {
+        EXPECT_NCCL(ncclGroupEnd);
+      }
+    });
+    for (ncclComm_t each : {child, comm}) EXPECT_NCCL(ncclCommDestroy, each);
+  });
+}
+
+TEST_F(GpuLayer, FinalizeWaitsForOurKernels) {
+  for (const bool blocks : {true, false}) {
+    run(
+        [](const NcclRank& own) {
+          if (own.gpu.rank == 0) std::this_thread::sleep_for(200ms);
+          EXPECT_EQ(own.sum(16), ncclSuccess);
+          NCCL(ncclCommFinalize)(own.comm);
+          EXPECT_EQ(state_of(own.comm), ncclSuccess);
+          EXPECT_EQ(cuStreamQuery(own.gpu.stream), CUDA_SUCCESS);
+          EXPECT_NCCL(ncclCommDestroy, own.comm);
+        },
+        blocks);
+  }
+}
+
+TEST_F(GpuLayer, RevokeEndsOurKernels) {
+  const Gate is_free;
+  run([&](const NcclRank& own) {
+    if (own.gpu.rank == 0) {
+      EXPECT_EQ(own.sum(16), ncclSuccess);
+      EXPECT_NCCL(ncclCommRevoke, own.comm, NCCL_REVOKE_DEFAULT);
+      own.gpu.download(0, 1);
+      is_free.open();
+    }
+    is_free.await();
+    if (own.gpu.rank != 0) {
+      EXPECT_EQ(state_of(own.comm, true), ncclRemoteError);
+      EXPECT_THAT(last_error(), HasSubstr("abort"));
+    }
+    EXPECT_NCCL(ncclCommAbort, own.comm);
+  });
+}
+
 TEST_F(GpuLayer, ABadArgumentIsNcclsErrorAndHarmsNothing) {
   run([](const NcclRank& own) {
     EXPECT_EQ(NCCL(ncclBcast)(own.at(0), 1, ncclInt8, 7, own.comm, own.gpu.stream),

@@ -36,6 +36,31 @@ TEST_P(Transfers, OfEverySizeArrive) {
   });
 }
 
+TEST_P(Transfers, MayBeShorterThanAReceiveUpToACount) {
+  run(2, [](Communicator& comm) {
+    for (const size_t bytes : {0, 1, 4065, 131073, 3'000'000}) {
+      for (const int source : {0, any_source}) {
+        Data expected = message(bytes, 1);
+        if (comm.rank() == 0) {
+          comm.send(expected, 1);
+          continue;
+        }
+        Data room(bytes + 100, std::byte{7});
+        expected.resize(room.size(), std::byte{7});
+        size_t count = 1234;
+        EXPECT_EQ(
+            comm.recv_up_to(room, count, source, 0, source == 0 ? Executor() : async).source(), 0);
+        EXPECT_EQ(count, bytes);
+        EXPECT_TRUE(room == expected) << bytes;
+      }
+    }
+    std::vector<float> large(500'000 - comm.rank());
+    size_t count = 0;
+    EXPECT_FAILS(comm.rank() == 0 ? comm.send(large, 1) : comm.recv_up_to(large, count, 0),
+                 mismatch, {0, 1}, {"sent 500000", "expected up to 499999"});
+  });
+}
+
 TEST_P(Transfers, KeepTheirOrderWithinATag) {
   run(3, [](Communicator& comm) {
     const auto bytes = [](int i) { return i % 7 == 3 ? 5000U : 8U; };

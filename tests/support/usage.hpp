@@ -1,6 +1,7 @@
 // The resources that this process holds.
 #pragma once
 
+#include <malloc.h>
 #include <unistd.h>
 
 #include <filesystem>
@@ -21,6 +22,8 @@ struct Usage {
     const auto entries = [](const char* folder) {
       return std::distance(std::filesystem::directory_iterator(folder), {});
     };
+    // How much freed memory the allocator keeps depends on how the threads happened to overlap.
+    malloc_trim(0);
     // Leaves out file-backed pages, such as code, which are loaded whenever a path first runs.
     long pages = 0;
     long file_pages = 0;

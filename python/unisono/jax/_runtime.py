@@ -7,9 +7,8 @@ from pathlib import Path
 from typing import Any
 
 import jax
-import jaxlib
 
-from unisono import _compile, _core
+from unisono import _compile, _core, _recipes
 from unisono._types import Options
 from unisono.jax import _watch
 from unisono.jax._cliques import Clique, Failed, lose_step
@@ -26,13 +25,7 @@ _pointer_in = ctypes.PYFUNCTYPE(c_void_p, py_object, c_char_p)(
 
 
 def recipe() -> _compile.Recipe:
-    return _compile.Recipe(
-        name="jax",
-        title="JAX backend",
-        against=f"jaxlib {jaxlib.__version__}",
-        includes=[Path(jax.ffi.include_dir())],
-        flags=[],
-    )
+    return _recipes.for_jaxlib(Path(jax.ffi.include_dir()).parent)
 
 
 def start(options: Options) -> None:

@@ -246,6 +246,27 @@ unisono_status unisono_all_to_all_uneven(unisono_comm* comm, const void* const* 
   });
 }
 
+unisono_status unisono_gather_uneven(unisono_comm* comm, const void* in, size_t count,
+                                     void* const* out, const size_t* counts, unisono_dtype dtype,
+                                     int root, const unisono_executor* executor,
+                                     unisono_future** future) {
+  return submit(comm, executor, future, [&](Communicator& own, Executor where) {
+    return own.gather(block(in, count, dtype),
+                      listed(own, out, own.rank() == root ? counts : nullptr, dtype).view(), root,
+                      where);
+  });
+}
+
+unisono_status unisono_scatter_uneven(unisono_comm* comm, const void* const* in,
+                                      const size_t* counts, void* out, size_t count,
+                                      unisono_dtype dtype, int root,
+                                      const unisono_executor* executor, unisono_future** future) {
+  return submit(comm, executor, future, [&](Communicator& own, Executor where) {
+    return own.scatter(listed(own, in, own.rank() == root ? counts : nullptr, dtype).view(),
+                       block(out, count, dtype), root, where);
+  });
+}
+
 unisono_status unisono_send(unisono_comm* comm, const void* in, size_t count, unisono_dtype dtype,
                             int target, int tag, const unisono_executor* executor,
                             unisono_future** future) {
@@ -259,6 +280,16 @@ unisono_status unisono_recv(unisono_comm* comm, void* out, size_t count, unisono
                             unisono_future** future) {
   return submit(comm, executor, future, [&](Communicator& own, Executor where) {
     return own.group({Transfer::recv(block(out, count, dtype), source, tag, sender)}, where);
+  });
+}
+
+unisono_status unisono_recv_up_to(unisono_comm* comm, void* out, size_t count, size_t* received,
+                                  unisono_dtype dtype, int source, int tag, int* sender,
+                                  const unisono_executor* executor, unisono_future** future) {
+  return submit(comm, executor, future, [&](Communicator& own, Executor where) {
+    return own.group({Transfer::recv_up_to(block(out, count, dtype),
+                                           *required(received, "received"), source, tag, sender)},
+                     where);
   });
 }
 

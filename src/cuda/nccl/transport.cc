@@ -93,6 +93,8 @@ class NcclTransport final : public DeviceTransport {
     for (const Transfer& transfer : transfers) {
       if (transfer.tag() != 0 || transfer.peer() == any_source)
         throw Error(Code::unsupported, "NCCL has neither tags nor any_source");
+      if (transfer.count() != nullptr)
+        throw Error(Code::unsupported, "NCCL needs the exact count of a receive");
       if (int* sender = transfer.sender()) *sender = transfer.peer();
     }
     handle_->group(stream, [&](Comm comm, CUstream on) {

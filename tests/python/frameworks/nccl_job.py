@@ -3,7 +3,7 @@
     unisono nccl python nccl_job.py RANKS SCENARIO...
 
 Inputs are made on the CPU and copied, since the simulator cannot run PyTorch's own kernels. Only
-`python_api` needs the package.
+`python_api` and `gloo_groups` need the package.
 """
 
 import functools
@@ -200,6 +200,19 @@ def fault(rank, count=8):
 
 def mismatch(rank, size):
     fault(rank, 7 if rank == 1 else 8)
+
+
+def gloo_groups(rank, size):
+    """Under UNISONO_GLOO, only the CPU's calls are Unisono's."""
+    from unisono.torch import communicator
+
+    for backend in "gloo", "cpu:gloo,cuda:nccl":
+        group = dist.new_group(backend=backend)
+        before = communicator(group).statistics().calls
+        for tensor in values(rank, 9).cuda(), values(rank, 9):
+            dist.broadcast(tensor, 1, group)
+            same(tensor, values(1, 9))
+        assert communicator(group).statistics().calls == before + 1
 
 
 def death(rank, size):

@@ -1,6 +1,7 @@
 """PyTorch's CUDA build under `unisono nccl`, on the simulator, with the PTX that ships."""
 
 import json
+import os
 
 import pytest
 from support import nccl_job, run
@@ -19,6 +20,13 @@ def test_nccl_calls_give_the_cpus_bits(size, tmp_path):
 
 def test_nccl_keeps_its_own_bits_with_vendor():
     assert "in same" in nccl_job(4, "async_calls", flags=["--vendor"], status=1)
+
+
+def test_nccl_settings_work_as_people_type_them():
+    show = "sh", "-c", "echo $UNISONO_NCCL_VENDOR_ABOVE"
+    typed = os.environ | {"UNISONO_NCCL_VENDOR_ABOVE": " 4M"}
+    assert run("unisono", "nccl", "--vendor=0", *show, env=typed) == "4194304\n"
+    assert "positive" in run("unisono", "nccl", "--timeout", "0", *show, status=2)
 
 
 def test_nccl_jobs_may_use_our_python_api_too():

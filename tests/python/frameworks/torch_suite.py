@@ -1,4 +1,4 @@
-"""Runs PyTorch's `distributed_test` suite on Unisono and on Gloo, and compares them."""
+"""Runs PyTorch's `distributed_test` suite with UNISONO_GLOO and without, and compares them."""
 
 import argparse
 import collections
@@ -10,32 +10,20 @@ import sys
 import tempfile
 import unittest
 
+# These expect the words of Gloo's messages, or its threads in DDP's log.
 TIED_TO_GLOO = {
-    # dist.monitored_barrier refuses any other name.
     "test_monitored_barrier_gloo",
-    "test_monitored_barrier_gloo_subgroup",
-    # It expects the words of Gloo's message.
     "test_monitored_barrier_gloo_rank_0_timeout",
-    # It expects the backend's name where PyTorch logs "custom" for all that are not its own.
     "test_ddp_logging_data_cpu",
 }
 
 if BACKEND := os.environ.get("SUITE_BACKEND"):
-    # The suite picks its tests on import, many of them only for the name "gloo". Use that name, so
-    # that both backends get those tests.
-    os.environ["BACKEND"] = "gloo"
     from torch.testing._internal.distributed import distributed_test
-
-    distributed_test.BACKEND = os.environ["BACKEND"] = BACKEND
 
     class Suite(distributed_test.TestDistBackend, distributed_test.DistributedTest._DistTestBase):
         def setUp(self):
             super().setUp()
             self._start_processes(multiprocessing.get_context("fork").Process)
-
-        def _test_accumulate_gradients_no_sync(self, *arguments, **options):
-            distributed_test.BACKEND = "gloo"  # here this only selects the CPU
-            super()._test_accumulate_gradients_no_sync(*arguments, **options)
 
 
 def run_here(arguments):
@@ -54,9 +42,10 @@ def run_here(arguments):
 
 
 def run_on(backend, ranks):
-    """The suite reads its backend on import, so each needs a process of its own."""
+    """PyTorch reads UNISONO_GLOO on import, so each needs a process of its own."""
     with tempfile.TemporaryDirectory() as folder:
         settings = {"SUITE_BACKEND": backend, "WORLD_SIZE": str(ranks), "TEMP_DIR": folder}
+        settings |= {"BACKEND": "gloo", "UNISONO_GLOO": str(backend == "unisono")}
         environment = {**os.environ, **settings, "GLOO_SOCKET_IFNAME": "lo", "OMP_NUM_THREADS": "1"}
         command = [sys.executable, __file__, *sys.argv[1:], f"--report={folder}/report"]
         subprocess.run(command, env=environment, check=True)
@@ -80,7 +69,7 @@ def main():
     passing = [name for name, outcome in theirs.items() if outcome == "passed"]
     missed = {name for name in passing if ours[name] != "passed"}
     failing = missed - TIED_TO_GLOO
-    print(f"{len(missed) - len(failing)} are tied to Gloo's name")
+    print(f"{len(missed) - len(failing)} are tied to Gloo's wording")
     print(f"{len(failing)} others pass on Gloo only: {' '.join(sorted(failing))}")
     return 1 if failing or not passing else 0
 

@@ -39,6 +39,25 @@ def test_a_pipeline_gives_the_same_tokens():
     assert decode("unisono", "--compiled", "--pipeline") == decode("gloo", "--compiled")
 
 
+def test_its_gloo_groups_can_be_ours():
+    command = sys.executable, ROOT / "bench/vllm_decode.py", "gloo"
+    output = run(*command, env=os.environ | {"UNISONO_GLOO": "1"})
+    assert "Unisono runs Gloo's" in output
+    assert json.loads(re.search(r'{"collectives.*', output)[0])["tokens"] == decode("gloo")
+
+    program = python(f"""
+        import os, torch, torch.distributed as dist, unisono.torch
+        from vllm.distributed import utils
+        rank = int(os.environ["RANK"])
+        group = utils.stateless_init_torch_distributed_process_group(
+            "127.0.0.1", {free_port()}, rank, 2, "gloo")
+        dist.all_reduce(values := torch.ones(1), group=group)
+        assert values == 2 and unisono.torch.communicator(group).statistics().calls == 1
+        utils.stateless_destroy_torch_distributed_process_group(group)
+        """)
+    run(*ranks(2), *program, env=QUIET | {"UNISONO_GLOO": "1", "GLOO_SOCKET_IFNAME": "lo"})
+
+
 def test_only_the_variable_turns_it_on():
     program = python("""
         import sys

@@ -1,0 +1,112 @@
+"""An object as a head of bounded size, and as parts that follow if it does not fit in that.
+
+The head is the whole pickle, or else says what follows. The first part is then the pickle, and the
+others are its large arrays, each where it lies.
+"""
+
+from __future__ import annotations
+
+import copyreg
+import io
+import itertools
+import pickle
+import struct
+import sys
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from unisono._errors import InvalidArgumentError
+from unisono._types import Array
+
+WHOLE = pickle.PROTO[0]
+"""The first byte of a head that is the whole pickle."""
+_PARTS, _FAILED = 0, 1
+_HEAD = struct.Struct("<BiQQ")
+_LARGE_ARRAY = 32 << 10
+
+# Parts that travel as messages have a tag of their own, so that threads cannot mix them up.
+_tags = itertools.cycle(range(2**31 - 2**16, 2**31))
+
+
+def _rebuild_tensor(data: Any, dtype: Any, shape: tuple[int, ...], requires_grad: bool) -> Any:
+    flat = sys.modules["torch"].frombuffer(data, dtype=dtype)
+    return flat.reshape(shape).requires_grad_(requires_grad)
+
+
+def _reduce_tensor(tensor: Any) -> Any:
+    torch = sys.modules["torch"]
+    is_dense = tensor.is_cpu and tensor.layout == torch.strided and not tensor.is_nested
+    if not is_dense or tensor.is_quantized or tensor.__dict__ or tensor.nbytes < _LARGE_ARRAY:
+        return tensor.__reduce_ex__(5)
+    flat = tensor.detach().resolve_conj().resolve_neg().contiguous().reshape(-1)
+    data = pickle.PickleBuffer(flat.view(torch.uint8).numpy())
+    return _rebuild_tensor, (data, tensor.dtype, tuple(tensor.shape), tensor.requires_grad)
+
+
+def pack(value: object, room: int) -> tuple[bytes, list[Array]]:
+    """The head, of at most `room` bytes, and the parts."""
+    arrays: list[memoryview] = []
+
+    def stays_inside(buffer: pickle.PickleBuffer) -> bool:
+        raw = buffer.raw()
+        if len(raw) >= _LARGE_ARRAY:
+            arrays.append(raw)
+        return len(raw) < _LARGE_ARRAY
+
+    data: Array
+    if (torch := sys.modules.get("torch")) is None:
+        data = pickle.dumps(value, 5, buffer_callback=stays_inside)
+    else:
+        file = io.BytesIO()
+        pickler = pickle.Pickler(file, 5, buffer_callback=stays_inside)
+        pickler.dispatch_table = copyreg.dispatch_table | {torch.Tensor: _reduce_tensor}
+        pickler.dump(value)
+        data = file.getvalue()
+    if not arrays and len(data) <= room:
+        return data, []
+    # Unpickling ignores what follows a pickle.
+    data += struct.pack(f"<{len(arrays)}Q", *map(len, arrays))
+    return _HEAD.pack(_PARTS, next(_tags), len(data), len(arrays)), [data, *arrays]
+
+
+def failure(error: Exception, room: int) -> bytes:
+    """A head for an object that cannot be pickled, so that no rank waits for it."""
+    return (bytes([_FAILED]) + f"{type(error).__name__}: {error}".encode(errors="replace"))[:room]
+
+
+class Arriving(NamedTuple):
+    """An object whose parts follow its head."""
+
+    tag: int
+    data: Array
+    array_count: int
+
+    @classmethod
+    def after(cls, head: Array) -> Arriving | None:
+        if head[0] != _PARTS:
+            return None
+        _, tag, length, array_count = _HEAD.unpack_from(head)
+        return cls(tag, np.empty(length, np.uint8), array_count)
+
+    def make_arrays(self) -> list[Array]:
+        """Room for the large arrays, once `data` has been filled."""
+        start = len(self.data) - 8 * self.array_count
+        sizes = struct.unpack_from(f"<{self.array_count}Q", self.data, start)
+        return [np.empty(size, np.uint8) for size in sizes]
+
+
+def tag_in(head: Array) -> int:
+    return int(_HEAD.unpack_from(head)[1])
+
+
+def copy_of(parts: Sequence[Array]) -> list[Array]:
+    return [*parts[:1], *(np.frombuffer(array, np.uint8).copy() for array in parts[1:])]
+
+
+def unpack(head: Array, parts: Sequence[Array], rank: int) -> Any:
+    if head[0] == _FAILED:
+        why = bytes(head[1:]).rstrip(b"\0").decode(errors="replace")
+        raise InvalidArgumentError(f"rank {rank} cannot pickle its object: {why}", (rank,))
+    return pickle.loads(parts[0], buffers=parts[1:]) if parts else pickle.loads(head)

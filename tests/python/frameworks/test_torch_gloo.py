@@ -1,0 +1,110 @@
+"""UNISONO_GLOO, under programs that know only Gloo."""
+
+import os
+import textwrap
+
+import pytest
+from support import nccl_job, python, ranks, run
+
+ON = os.environ | {"UNISONO_GLOO": " True", "GLOO_SOCKET_IFNAME": "lo"}
+START = """
+from datetime import timedelta
+import pytest, torch, torch.distributed as dist
+
+def is_ours(group):
+    from unisono.torch import communicator
+    values = torch.ones(3)
+    dist.all_reduce(values, group=group)
+    return values.tolist() == [2] * 3 and communicator(group).statistics().calls > 0
+"""
+
+
+def job(code, **settings):
+    return run(*ranks(2), *python(START + textwrap.dedent(code)), **{"env": ON, **settings})
+
+
+def test_every_way_to_make_a_gloo_group_makes_ours():
+    output = job("""
+        dist.init_process_group()
+        rank, store = dist.get_rank(), dist.distributed_c10d._get_default_store()
+        groups = [dist.new_group(backend=name) for name in ("gloo", "cpu:gloo", None)]
+        assert all(map(is_ours, [dist.group.WORLD, *groups]))
+        assert dist.get_backend(groups[0]) == groups[0].name() == "gloo"
+
+        options = dist.ProcessGroupGloo._Options()
+        options._devices = [dist.ProcessGroupGloo.create_device(interface="lo")]
+        for index, more in enumerate([(), (timedelta(seconds=50),), (options,)]):
+            own = dist.ProcessGroupGloo(dist.PrefixStore(f"own{index}", store), rank, 2, *more)
+            assert isinstance(own, dist.ProcessGroupGloo) and own.name() == "gloo"
+            group = dist.ProcessGroup(store, rank, 2)
+            group._register_backend(torch.device("cpu"), group.BackendType.GLOO, own)
+            group._set_default_backend(group.BackendType.GLOO)
+            assert is_ours(group)
+
+        model = torch.nn.parallel.DistributedDataParallel(torch.nn.Linear(1, 1), None, process_group=groups[0])
+        model(torch.full((1,), 2.0 * rank)).backward()
+        assert model.module.weight.grad == 1
+        with pytest.raises(dist.DistBackendError, match="rank 1 passed 2"):
+            dist.all_reduce(torch.ones(1 + rank))
+        """)
+    assert output.count("Unisono runs Gloo's") == 1
+
+
+@pytest.mark.parametrize("backend", ["gloo", "unisono"])
+def test_what_works_on_gloo_works(backend):
+    job(f"""
+        dist.init_process_group("{backend}")
+        rank, world = dist.get_rank(), dist.group.WORLD
+        dist.monitored_barrier(timeout=timedelta(seconds=60))
+        before = world._get_sequence_number_for_group()
+        dist.barrier()
+        assert world._get_sequence_number_for_group() == before + 1
+        world._wait_for_pending_works()
+
+        larger = torch.zeros(3, 2)
+        dist.recv(larger[:, 0], 0) if rank else dist.send(torch.ones(2), 1)
+        assert larger[:, 0].tolist() == [rank, rank, 0]
+
+        group = dist.new_group()
+        dist.distributed_c10d._set_pg_timeout(timedelta(milliseconds=50), group)
+        if rank == 0:
+            with pytest.raises(dist.DistBackendError, match="50 ms"):
+                dist.all_reduce(larger, group=group)
+        dist.barrier()
+        """)
+
+
+def test_a_rank_without_the_variable_is_named():
+    program = """
+        import os
+        if os.environ["RANK"] == "{without}":
+            del os.environ["UNISONO_GLOO"]
+        import torch.distributed as dist
+        dist.init_process_group("gloo")
+        """
+    for without in 0, 1:
+        output = run(*ranks(2), *python(program.format(without=without)), env=ON, status=1)
+        assert f"but rank {without} uses the real Gloo" in output
+
+
+def test_gloos_interface_is_honoured():
+    code = (
+        "import os; dist.init_process_group('gloo'); assert os.environ['UNISONO_INTERFACE'] == 'lo'"
+    )
+    job(code, env=ON | {"GLOO_SOCKET_IFNAME": "lo ,absent0"})
+
+
+def test_without_the_variable_nothing_changes():
+    job(
+        """
+        import sys
+        dist.init_process_group("gloo")
+        assert type(dist.group.WORLD._get_backend(torch.device("cpu"))) is dist.ProcessGroupGloo
+        assert "unisono" not in sys.modules
+        """,
+        env=ON | {"UNISONO_GLOO": "0"},
+    )
+
+
+def test_cuda_tensors_stay_with_gloo_beside_nccl():
+    assert nccl_job(2, "gloo_groups", UNISONO_GLOO="1").count("is right") == 2
