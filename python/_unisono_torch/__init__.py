@@ -1,4 +1,4 @@
-"""The entry points for PyTorch. Every `import torch` loads this, so by default it loads no Unisono."""
+"""The entry points for PyTorch. Every `import torch` loads this, so it loads little else."""
 
 import contextlib
 from typing import Any

@@ -31,8 +31,8 @@ def stream_handle(stream: Stream) -> int:
     return handle
 
 
-def current_stream(*sides: object) -> object:
-    """PyTorch's current stream if the first of the arrays is its CUDA tensor, and otherwise None."""
+def current_stream(*sides: Any) -> object:
+    """PyTorch's current stream if the first of the arrays is its CUDA tensor, or else None."""
     for side in sides:
         for array in side if isinstance(side, list | tuple) else [side]:
             if _is_torch(array, "Tensor"):

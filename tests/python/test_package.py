@@ -8,7 +8,7 @@ from pathlib import Path
 
 import numpy as np
 import pytest
-from support import simulator, ROOT, code_in, python, ranks, run
+from support import ROOT, code_in, python, ranks, run, simulator
 
 import unisono
 from unisono import _compile
@@ -25,7 +25,8 @@ def test_it_is_installed_with_its_command_and_types(tmp_path):
 
 
 def test_the_docs_code_runs():
-    assert run(*ranks(2), *code_in("docs/python.md")) == ""
+    for index in 0, 1:
+        assert run(*ranks(2), *code_in("docs/python.md", index)) == ""
 
 
 def test_it_needs_neither_framework():

@@ -41,7 +41,8 @@ def test_every_way_to_make_a_gloo_group_makes_ours():
             group._set_default_backend(group.BackendType.GLOO)
             assert is_ours(group)
 
-        model = torch.nn.parallel.DistributedDataParallel(torch.nn.Linear(1, 1), None, process_group=groups[0])
+        layer = torch.nn.Linear(1, 1)
+        model = torch.nn.parallel.DistributedDataParallel(layer, process_group=groups[0])
         model(torch.full((1,), 2.0 * rank)).backward()
         assert model.module.weight.grad == 1
         with pytest.raises(dist.DistBackendError, match="rank 1 passed 2"):
