@@ -69,7 +69,7 @@ def test_what_works_on_gloo_works(backend):
         group = dist.new_group()
         dist.distributed_c10d._set_pg_timeout(timedelta(milliseconds=50), group)
         if rank == 0:
-            with pytest.raises(dist.DistBackendError, match="50 ms"):
+            with pytest.raises(dist.DistBackendError, match="timeout.* for rank 1"):
                 dist.all_reduce(larger, group=group)
         dist.barrier()
         """)
