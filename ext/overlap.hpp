@@ -1,5 +1,4 @@
-// Finds out whether strided arrays share memory.
-// The library checks contiguous buffers itself, but
+// Finds out whether strided arrays share memory. The library checks contiguous buffers itself, but
 // it sees only the packed copy of a strided one. The extension module and the PyTorch backend each
 // compile a copy of this header.
 #pragma once

@@ -15,11 +15,12 @@ namespace {
 
 using namespace internal;
 
-// It is beside the library, which in a wheel is within the package.
+// It is beside the library, which in a wheel is within the package. The command is then in the
+// environment's bin, or if auditwheel has moved it, beside the package.
 std::string find_layer() {
   const auto prefix = std::filesystem::read_symlink("/proc/self/exe").parent_path();
-  for (const char* folder :
-       {".", "../lib", "../" UNISONO_LIBRARY_FOLDER, "../lib*/python3*/*-packages/unisono/lib"}) {
+  for (const char* folder : {".", "../lib", "../unisono/lib", "../" UNISONO_LIBRARY_FOLDER,
+                             "../lib*/python3*/*-packages/unisono/lib"}) {
     glob_t found{};
     const bool exists =
         glob((prefix / folder / "libunisono_nccl.so").c_str(), 0, nullptr, &found) == 0;

@@ -199,7 +199,8 @@ ncclResult_t end_group(ncclSimInfo_t* simulation) {
     return simulation != nullptr ? UNISONO_REAL(ncclGroupSimulateEnd, simulation)
                                  : UNISONO_REAL(ncclGroupEnd);
   };
-  if (depth_in_nccl != 0 || open_group.depth == 0 || --open_group.depth != 0) return end_real();
+  if (depth_in_nccl != 0 || open_group.depth == 0) return end_real();
+  if (--open_group.depth != 0) return end_real();
   Group group = std::exchange(open_group, {});
   // As in NCCL, a group with a bad call runs none.
   if (group.result != ncclSuccess && group.result != ncclInProgress) group.shares.clear();

@@ -28,7 +28,8 @@ void run_on_nccl_alone(const Error& cause) {
 }
 
 bool is_blocking(const ncclConfig_t* config, bool otherwise = true) {
-  if (const char* forced = std::getenv("NCCL_COMM_BLOCKING")) return std::atoi(forced) != 0;
+  if (const char* forced = std::getenv("NCCL_COMM_BLOCKING"))
+    return std::strtol(forced, nullptr, 0) != 0;
   return config != nullptr ? config->blocking != 0 : otherwise;
 }
 
@@ -107,7 +108,7 @@ struct Creation {
 // The ranks' numbers in the job, if a launcher such as torchrun has given each its own.
 std::vector<int> gather_job_ranks(Communicator& all) {
   const char* variable = std::getenv("RANK");
-  const int own = variable != nullptr ? std::atoi(variable) : -1;
+  const int own = variable != nullptr ? static_cast<int>(std::strtol(variable, nullptr, 10)) : -1;
   std::vector<int> ranks(all.size());
   all.all_gather({&own, 1}, ranks);
   const std::set distinct(ranks.begin(), ranks.end());
@@ -170,6 +171,7 @@ ncclResult_t init_all(ncclComm_t* comms, int count, const int* devices) {
   // The ranks' options differ, so each connects by itself.
   const std::shared_ptr<Store> store = memory_store();
   std::vector<std::jthread> ranks;
+  ranks.reserve(count);
   for (int rank = 0; rank < count; ++rank) {
     ranks.emplace_back([=] {
       const auto companion = std::make_shared<Companion>(is_blocking(nullptr));

@@ -38,8 +38,8 @@ const Layer& layer() {
     }
     opened = reinterpret_cast<decltype(&unisono_open_nccl_layer)>(
         libc_dlsym()(library, "unisono_open_nccl_layer"))(libc_dlsym());
-    if (opened == nullptr) std::_Exit(1);
   });
+  if (opened == nullptr) std::_Exit(1);
   return *opened;
 }
 

@@ -81,9 +81,8 @@ class Engine {
   std::shared_ptr<Store> job_store;
 
  private:
-  Future submit_on_stream(Call& call, const Executor& executor, const Lists& lists);
-  Future submit_on_stream(std::span<const Transfer> transfers, const Executor& executor,
-                          int source);
+  Future submit_on_stream(Call& given, const Executor& executor, const Lists& given_lists);
+  Future submit_on_stream(std::span<const Transfer> given, const Executor& executor, int source);
   using Enqueue = std::function<void(Streams*, Streams::Done)>;
   bool defers(const Executor& executor) const;
   Future enqueue(std::string_view name, const Executor& executor, int source, Enqueue body,

@@ -100,7 +100,8 @@ void Watchdog::launch(Work work, const StreamCalls& calls, FunctionRef<void(CUst
     if (!is_capturing(stream)) ended = record(stream);
   });
   lock.lock();
-  if (!cause && (call.ended = ended) != nullptr) return;
+  if (!cause) call.ended = ended;
+  if (!cause && ended != nullptr) return;
 
   const std::string name = name_on_gpu(call.work.name, call.number);
   const Streams::Done done = std::move(call.work.done);

@@ -314,12 +314,16 @@ CUresult cuMulticastGetGranularity(size_t* granularity, const CUmulticastObjectP
   return *granularity = kGranularity, CUDA_SUCCESS;
 }
 
-static CUresult create_multicast(CUmemGenericAllocationHandle* mcHandle,
-                                 const CUmulticastObjectProp* prop) {
+namespace {
+
+CUresult create_multicast(CUmemGenericAllocationHandle* mcHandle,
+                          const CUmulticastObjectProp* prop) {
   if (prop->size % kGranularity != 0 || prop->numDevices < 2) return CUDA_ERROR_INVALID_VALUE;
   *mcHandle = make_handle(create_memory(sizeof(Object), kMulticastObject));
   return object_of(*mcHandle).devices = prop->numDevices, CUDA_SUCCESS;
 }
+
+}  // namespace
 
 // The loader calls this at each dlsym, so the symbol can be missing.
 extern "C" auto* find_multicast() { return has_defect("cuda_12") ? nullptr : &create_multicast; }
