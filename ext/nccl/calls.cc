@@ -71,16 +71,16 @@ Future reduce_on_kernels(Communicator& comm, const Entry& entry) {
   return comm.reduce_scatter(in, out, op, on(call.stream));
 }
 
-// Takes from each share its leading calls of one sort, unless an earlier share on its stream has
+// Takes from each share its leading calls of one sort, unless an earlier share on its GPU has
 // calls left.
 std::vector<Share> take_leading(std::vector<Share>& shares, bool suits_kernels) {
   std::vector<Share> taken;
-  std::set<std::pair<int, cudaStream_t>> held_up;
+  std::set<int> held_up;
   for (Share& share : shares) {
-    std::pair<int, cudaStream_t> stream(0, share.streams[0]);
-    UNISONO_REAL(ncclCommCuDevice, share.comm, &stream.first);
+    int device = 0;
+    UNISONO_REAL(ncclCommCuDevice, share.comm, &device);
     const auto end = std::ranges::find(share.entries, !suits_kernels, &Entry::suits_kernels);
-    if (end != share.entries.begin() && !held_up.contains(stream)) {
+    if (end != share.entries.begin() && !held_up.contains(device)) {
       taken.push_back({share.companion,
                        share.communicator,
                        share.comm,
@@ -88,7 +88,7 @@ std::vector<Share> take_leading(std::vector<Share>& shares, bool suits_kernels) 
                        {share.entries.begin(), end}});
       share.entries.erase(share.entries.begin(), end);
     }
-    if (!share.entries.empty()) held_up.insert(stream);
+    if (!share.entries.empty()) held_up.insert(device);
   }
   return taken;
 }

@@ -3,6 +3,7 @@
 
 #include <torch/version.h>
 
+#include <limits>
 #include <numeric>
 #include <random>
 #include <set>
@@ -378,9 +379,21 @@ class Backend : public c10d::Backend {
                [](const Call& call) { call.comm.barrier(call.executor); });
   }
 
-  // An ordinary barrier already names the ranks that do not arrive.
+  // As on Gloo, only rank 0 keeps this time-out, and it names the absent ranks. Messages do not
+  // queue behind a collective that is stuck.
   void monitoredBarrier(const c10d::BarrierOptions& options, bool /*wait_all_ranks*/) override {
-    barrier(options)->wait();
+    constexpr int kTag = std::numeric_limits<int>::max() - (1 << 16);
+    std::vector<Transfer> arrivals;
+    std::vector<Transfer> releases;
+    for (int peer = rank_ == 0 ? 1 : 0; peer < (rank_ == 0 ? size_ : 1); ++peer) {
+      (rank_ == 0 ? arrivals : releases).push_back(Transfer::recv({}, peer, kTag));
+      (rank_ == 0 ? releases : arrivals).push_back(Transfer::send({}, peer, kTag));
+    }
+    ++requests_;
+    const std::chrono::milliseconds usual = session_->group().timeout;
+    session_->exchange(arrivals,
+                       rank_ == 0 && options.timeout.count() >= 0 ? options.timeout : usual);
+    session_->exchange(releases, usual);
   }
 
   Result send(Tensors& tensors, int target, int tag) override {

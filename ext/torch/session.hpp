@@ -215,6 +215,21 @@ class Session {
     return sum;
   }
 
+  // One step of a monitored barrier.
+  void exchange(std::span<const Transfer> transfers, Millis timeout) const {
+    const std::shared_ptr<Communicator> comm = usable_communicator();
+    try {
+      const python::WithoutGil released;
+      comm->group(transfers, with_timeout(std::max(timeout, Millis(1))));
+    } catch (const Error& error) {
+      answer_signals();
+      std::rethrow_exception(to_torch({error.code(),
+                                       c10::str("monitored_barrier: ", error.what()),
+                                       {error.ranks().begin(), error.ranks().end()}}));
+    }
+    answer_signals();
+  }
+
   // Starts the send or receive that `body(call)` makes.
   template <class Body>
   c10::intrusive_ptr<Work> transfer(const Request& request, const Tensors& tensors,

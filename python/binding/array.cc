@@ -103,13 +103,14 @@ void Array::refuse(const std::string& why, Code code) const {
   throw Error(code, std::string(role_) + " " + why);
 }
 
-// Any other type of NumPy's can be copied, unless its elements are pointers.
 DType Array::opaque_dtype_of(nb::handle object, std::string_view format) const {
-  const nb::object type = nb::getattr(object, "dtype", nb::cast(format));
-  const std::string name = unless_shutting_down([&] { return nb::str(type); }).c_str();
-  if (!nb::getattr(type, "hasobject", Py_True).is(Py_False) || export_.view.itemsize == 0)
-    refuse("has elements of the type " + name + ", which Unisono lacks", Code::unsupported);
-  return opaque_dtype(name);
+  const nb::object name = call_python("unisono._arrays", "name_of_plain_type",
+                                      nb::make_tuple(object, role_, use_ == Use::write));
+  if (name.is_none()) {
+    const std::string shown = nb::str(nb::getattr(object, "dtype", nb::cast(format))).c_str();
+    refuse("has elements of the type " + shown + ", which Unisono lacks", Code::unsupported);
+  }
+  return opaque_dtype(nb::cast<std::string>(name));
 }
 
 bool Array::import_buffer(nb::handle object) {

@@ -65,6 +65,27 @@ def export_dlpack(array: Array, role: str, stream: int | None) -> object:
         return array.__dlpack__(**ordering)
 
 
+def _bytes_in_fields(dtype: np.dtype[Any]) -> int:
+    if dtype.subdtype:
+        return _bytes_in_fields(dtype.base) * math.prod(dtype.shape)
+    return sum(_bytes_in_fields(dtype[name]) for name in dtype.names or ()) or dtype.itemsize
+
+
+def name_of_plain_type(array: Array, role: str, is_written: bool) -> str | None:
+    """For a type that the library lacks. It can be copied, unless its elements are pointers."""
+    dtype = getattr(array, "dtype", None)
+    if not isinstance(dtype, np.dtype) or dtype.hasobject or dtype.itemsize == 0:
+        return None
+    if dtype.names is None:
+        return str(dtype)
+    # Whole elements are copied, and the gaps of a view such as a[["x", "z"]] hold other fields.
+    base = getattr(array.base, "dtype", dtype)
+    is_padding = array.base is None or (dtype.isalignedstruct and base.names in (None, dtype.names))
+    if is_written and _bytes_in_fields(dtype) < dtype.itemsize and not is_padding:
+        raise InvalidArgumentError(f"{role} is a view of only some fields. Pass all, or just one")
+    return str(np.dtype((np.void, dtype)))  # a record array is like any other
+
+
 def _leaves_of(value: object, path: str) -> Iterator[tuple[str, Array]]:
     if isinstance(value, dict):
         for key in sorted(value, key=repr):
@@ -76,7 +97,7 @@ def _leaves_of(value: object, path: str) -> Iterator[tuple[str, Array]]:
         yield path, cast("Array", value).detach() if _is_torch(value, "Tensor") else value
     else:
         raise InvalidArgumentError(
-            f"the entry {path} is a {type(value).__name__}, not an array. Use broadcast_object"
+            f"entry {path} is of type {type(value).__name__}, not an array. Use broadcast_object"
         )
 
 

@@ -204,6 +204,7 @@ class ObjectCalls:
     ) -> Any:
         """In Python's arithmetic, so that ints do not overflow, and mix with floats."""
         op = op.strip().lower()
+        number = number.item() if isinstance(number, np.generic) else number
         label = f"{op} of a number {label or ''}".strip()
         numbers = (
             self.all_gather_object(number, timeout=timeout, label=label)

@@ -7,6 +7,7 @@ others are its large arrays, each where it lies.
 from __future__ import annotations
 
 import copyreg
+import ctypes
 import io
 import itertools
 import pickle
@@ -22,7 +23,7 @@ from unisono._types import Array
 
 WHOLE = pickle.PROTO[0]
 """The first byte of a head that is the whole pickle."""
-_PARTS, _FAILED = 0, 1
+_PARTS, _FAILED = 0xF5, 0xF6
 _HEAD = struct.Struct("<BiQQ")
 _LARGE_ARRAY = 32 << 10
 
@@ -32,16 +33,26 @@ _tags = itertools.cycle(range(2**31 - 2**16, 2**31))
 
 def _rebuild_tensor(data: Any, dtype: Any, shape: tuple[int, ...], requires_grad: bool) -> Any:
     flat = sys.modules["torch"].frombuffer(data, dtype=dtype)
-    return flat.reshape(shape).requires_grad_(requires_grad)
+    # Only a tensor that owns its memory can be resized.
+    return flat.reshape(shape).clone().requires_grad_(requires_grad)
 
 
 def _reduce_tensor(tensor: Any) -> Any:
     torch = sys.modules["torch"]
     is_dense = tensor.is_cpu and tensor.layout == torch.strided and not tensor.is_nested
-    if not is_dense or tensor.is_quantized or tensor.__dict__ or tensor.nbytes < _LARGE_ARRAY:
+    is_plain = is_dense and not (tensor.is_quantized or tensor.is_conj() or tensor.is_neg())
+    if (
+        not is_plain
+        or tensor.__dict__
+        or tensor.nbytes < _LARGE_ARRAY
+        or not tensor.is_contiguous()
+        or tensor.untyped_storage().nbytes() < tensor.nbytes
+    ):
         return tensor.__reduce_ex__(5)
-    flat = tensor.detach().resolve_conj().resolve_neg().contiguous().reshape(-1)
-    data = pickle.PickleBuffer(flat.view(torch.uint8).numpy())
+    # Its numpy() would forbid resizing it for good.
+    memory: Any = (ctypes.c_ubyte * tensor.nbytes).from_address(tensor.data_ptr())
+    memory.owner = tensor
+    data = pickle.PickleBuffer(memory)
     return _rebuild_tensor, (data, tensor.dtype, tuple(tensor.shape), tensor.requires_grad)
 
 

@@ -91,6 +91,7 @@ def test_reducing_a_number_returns_the_result():
         assert comm.all_reduce(2**63) == 3 * 2**63
         assert comm.all_reduce(0.5 if comm.rank else 0) == 1
         assert comm.all_reduce(np.float32(comm.rank), "AVG") == 1
+        assert comm.all_reduce(np.uint8(200), "avg") == 200 and comm.all_reduce(np.True_) == 3
         assert np.isnan(comm.all_reduce([1, np.nan, 0][comm.rank], "min"))
         assert comm.reduce(comm.rank, 1, "max") == (2 if comm.rank == 1 else None)
         with pytest.raises(unisono.MismatchError, match="min"):
@@ -120,6 +121,18 @@ def test_copies_take_any_plain_type(dtype):
     on_threads(2, body)
 
 
+@pytest.mark.parametrize("align", [False, True])
+def test_a_view_of_some_fields_cannot_overwrite_the_others(align):
+    def body(comm):
+        rows = np.full(4, comm.rank, np.dtype([("a", "i1"), ("b", "i1"), ("c", "i8")], align=align))
+        with pytest.raises(unisono.InvalidArgumentError, match="only some fields"):
+            comm.broadcast(rows[["a", "c"]], 0)
+        comm.broadcast(rows[:2].view(np.recarray) if comm.rank else rows[:2], 0)
+        assert list(rows["b"]) == [0, 0, comm.rank, comm.rank]
+
+    on_threads(2, body)
+
+
 @pytest.mark.parametrize("async_op", [False, True])
 def test_broadcast_takes_a_collection(async_op):
     def body(comm):
@@ -130,7 +143,7 @@ def test_broadcast_takes_a_collection(async_op):
         first = np.full(2, comm.rank)
         with pytest.raises(unisono.MismatchError, match="layout"):
             comm.broadcast({"a": first, f"b{comm.rank}": np.ones(2)}, 0, async_op=async_op).wait()
-        with pytest.raises(unisono.InvalidArgumentError, match=r"\['step'\] is a int"):
+        with pytest.raises(unisono.InvalidArgumentError, match=r"\['step'\] is of type int"):
             comm.broadcast({"step": 1 if comm.rank else first}, 0, async_op=async_op).wait()
         assert (first == comm.rank).all()
 

@@ -9,7 +9,7 @@ from support import nccl_job, python, ranks, run
 ON = os.environ | {"UNISONO_GLOO": " True", "GLOO_SOCKET_IFNAME": "lo"}
 START = """
 from datetime import timedelta
-import pytest, torch, torch.distributed as dist
+import time, pytest, torch, torch.distributed as dist
 
 def is_ours(group):
     from unisono.torch import communicator
@@ -56,7 +56,8 @@ def test_what_works_on_gloo_works(backend):
     job(f"""
         dist.init_process_group("{backend}")
         rank, world = dist.get_rank(), dist.group.WORLD
-        dist.monitored_barrier(timeout=timedelta(seconds=60))
+        time.sleep(0.3 * (rank == 0))
+        dist.monitored_barrier(timeout=timedelta(seconds=0.01 if rank else 60))
         before = world._get_sequence_number_for_group()
         dist.barrier()
         assert world._get_sequence_number_for_group() == before + 1
@@ -71,7 +72,32 @@ def test_what_works_on_gloo_works(backend):
         if rank == 0:
             with pytest.raises(dist.DistBackendError, match="timeout.* for rank 1"):
                 dist.all_reduce(larger, group=group)
+        stuck = dist.new_group()
+        if rank == 0:
+            dist.all_reduce(larger, group=stuck, async_op=True)
+            with pytest.raises(dist.DistBackendError, match="monitored_barrier.*rank 1"):
+                dist.monitored_barrier(stuck, timedelta(milliseconds=50))
         dist.barrier()
+        """)
+
+
+def test_objects_and_state_dicts_carry_tensors():
+    job("""
+        import unisono
+        comm = unisono.connect()
+        large = torch.full((3, 8192), comm.rank, dtype=torch.bfloat16)
+        image = large.reshape(1, 3, 64, 128).contiguous(memory_format=torch.channels_last)
+        copy, same_layout = comm.all_gather_object((large, image))[1]
+        assert copy.equal(torch.ones_like(large)) and same_layout.stride() == image.stride()
+        for tensor in large, copy:
+            tensor.untyped_storage().resize_(0)
+
+        torch.manual_seed(comm.rank)
+        model = torch.nn.Sequential(torch.nn.Linear(2, 2), torch.nn.BatchNorm1d(2))
+        for root, values in enumerate([model.state_dict(), model.parameters()]):
+            model[0].bias.data.fill_(comm.rank + 5)
+            comm.broadcast(values, root)
+            assert model[0].bias.tolist() == [root + 5] * 2
         """)
 
 
