@@ -26,11 +26,12 @@ class Backend : public c10d::Backend {
  public:
   // The backend is unusable until connect() or reconfigure(). Of `options`, only the time-out, the
   // name and the job's ranks count.
-  Backend(c10::intrusive_ptr<c10d::Store> store, int rank, int size, unisono::Options options)
+  Backend(c10::intrusive_ptr<c10d::Store> store, int rank, int size, unisono::Options options,
+          const char* name = "unisono")
       : c10d::Backend(rank, size),
         store_(std::move(store)),
         options_(std::move(options)),
-        session_(open(options_.timeout)) {
+        session_(open(name, options_.timeout)) {
     init();
   }
 
@@ -65,7 +66,7 @@ class Backend : public c10d::Backend {
   }
 
   // NOLINTNEXTLINE(readability-const-return-type)
-  const std::string getBackendName() const override { return "unisono"; }
+  const std::string getBackendName() const override { return session_->backend_name; }
   c10::intrusive_ptr<Options> getBackendOptions() override {
     return c10::make_intrusive<Options>("unisono", session_->group().timeout.load());
   }
@@ -152,7 +153,7 @@ class Backend : public c10d::Backend {
     options_.job_ranks.clear();
     options_.timeout = options.timeout.value_or(session_->group().timeout.load());
     connect(c10::str("reconfigure/", options.uuid, "/"));
-    auto work = session_->make_work({Type::UNKNOWN, "unisono:reconfigure"}, {}, {});
+    auto work = session_->make_work({Type::UNKNOWN, "reconfigure"}, {}, {});
     work->complete(nullptr);
     return work;
   }
@@ -163,7 +164,7 @@ class Backend : public c10d::Backend {
   at::Tensor allocateTensor(long count, at::TensorOptions options) override {
     const auto memory = std::make_shared<SymmetricBuffer>();
     const at::ScalarType type = options.dtype().toScalarType();
-    Request request(Type::UNKNOWN, "unisono:allocate");
+    Request request(Type::UNKNOWN, "allocate");
     request.is_async = false;
     run(request, {}, {}, [=](const Call& call) {
       TORCH_CHECK(count >= 0 && options.device().is_cpu(), "only a CPU tensor can be allocated");
@@ -191,12 +192,12 @@ class Backend : public c10d::Backend {
   Result allreduce(Tensors& tensors, const c10d::AllreduceOptions& options) override {
     if (tensors.size() == 1 && tensors[0].is_sparse()) return allreduce_sparse(tensors, options);
     return run(
-        {Type::ALLREDUCE, "unisono:all_reduce", options}, tensors, tensors,
+        {Type::ALLREDUCE, "all_reduce", options}, tensors, tensors,
         [op = options.reduceOp](const Call& call) { all_reduce(call, only(call.outputs), op); });
   }
 
   Result allreduce_sparse(Tensors& tensors, const c10d::AllreduceOptions& options) override {
-    return run({Type::_ALLREDUCE_SPARSE, "unisono:sparse_all_reduce", options}, tensors, tensors,
+    return run({Type::_ALLREDUCE_SPARSE, "sparse_all_reduce", options}, tensors, tensors,
                [op = options.reduceOp](const Call& call) {
                  all_reduce_sparse(call.comm, only(call.outputs), op, call.executor);
                });
@@ -204,7 +205,7 @@ class Backend : public c10d::Backend {
 
   Result allreduce_coalesced(Tensors& tensors,
                              const c10d::AllreduceCoalescedOptions& options) override {
-    return run({Type::ALLREDUCE_COALESCED, "unisono:all_reduce", options}, tensors, tensors,
+    return run({Type::ALLREDUCE_COALESCED, "all_reduce", options}, tensors, tensors,
                [op = options.reduceOp](const Call& call) {
                  const Tensors& all = call.outputs;
                  if (all.size() == 1) return all_reduce(call, all[0], op);
@@ -216,7 +217,7 @@ class Backend : public c10d::Backend {
   }
 
   Result reduce(Tensors& tensors, const c10d::ReduceOptions& options) override {
-    return run({Type::REDUCE, "unisono:reduce", options}, tensors, tensors,
+    return run({Type::REDUCE, "reduce", options}, tensors, tensors,
                [root = root_of(options), reduction = options.reduceOp](const Call& call) {
                  const at::Tensor& tensor = only(call.outputs);
                  const Reduce how(call, reduction, tensor,
@@ -229,7 +230,7 @@ class Backend : public c10d::Backend {
   }
 
   Result broadcast(Tensors& tensors, const c10d::BroadcastOptions& options) override {
-    return run({Type::BROADCAST, "unisono:broadcast", options}, tensors, tensors,
+    return run({Type::BROADCAST, "broadcast", options}, tensors, tensors,
                [root = root_of(options)](const Call& call) {
                  // The root's tensor may be one that cannot be written, such as an expanded one.
                  const at::Tensor& tensor = only(call.outputs);
@@ -241,7 +242,7 @@ class Backend : public c10d::Backend {
 
   Result allgather(TensorLists& outputs, Tensors& inputs,
                    const c10d::AllgatherOptions& options) override {
-    return all_gather_lists({Type::ALLGATHER, "unisono:all_gather", options}, outputs, inputs);
+    return all_gather_lists({Type::ALLGATHER, "all_gather", options}, outputs, inputs);
   }
 
   // In this call, the outputs are indexed by rank, and then by tensor.
@@ -253,8 +254,7 @@ class Backend : public c10d::Backend {
       for (size_t index = 0; index < tensors.size(); ++index)
         outputs[index].push_back(tensors[index]);
     }
-    return all_gather_lists({Type::ALLGATHER_COALESCED, "unisono:all_gather", options}, outputs,
-                            inputs);
+    return all_gather_lists({Type::ALLGATHER_COALESCED, "all_gather", options}, outputs, inputs);
   }
 
   Result _allgather_base(at::Tensor& output, at::Tensor& input,
@@ -266,7 +266,7 @@ class Backend : public c10d::Backend {
 
   Result allgather_into_tensor_coalesced(Tensors& outputs, Tensors& inputs,
                                          const c10d::AllgatherOptions& options) override {
-    return for_pairs({Type::_ALLGATHER_BASE, "unisono:all_gather", options}, outputs, inputs,
+    return for_pairs({Type::_ALLGATHER_BASE, "all_gather", options}, outputs, inputs,
                      [](const Call& call, const at::Tensor& input, const at::Tensor& output) {
                        const Buffer out = call.staging.out(output);
                        const size_t own = out.bytes() / call.comm.size() * call.comm.rank();
@@ -278,7 +278,7 @@ class Backend : public c10d::Backend {
 
   Result gather(TensorLists& outputs, Tensors& inputs,
                 const c10d::GatherOptions& options) override {
-    return run({Type::GATHER, "unisono:gather", options}, inputs, flatten(outputs),
+    return run({Type::GATHER, "gather", options}, inputs, flatten(outputs),
                [root = root_of(options)](const Call& call) {
                  const std::vector<Buffer> out = call.staging.out(call.outputs);
                  call.comm.gather(call.staging.in(only(call.inputs)), out, root, call.executor);
@@ -289,8 +289,8 @@ class Backend : public c10d::Backend {
   Result gather_single(at::Tensor& output, at::Tensor& input,
                        const c10d::GatherOptions& options) override {
     const bool is_root = options.rootRank == rank_;
-    return run({Type::GATHER, "unisono:gather", options}, {input},
-               is_root ? Tensors{output} : Tensors(), [root = root_of(options)](const Call& call) {
+    return run({Type::GATHER, "gather", options}, {input}, is_root ? Tensors{output} : Tensors(),
+               [root = root_of(options)](const Call& call) {
                  const Buffer out =
                      call.outputs.empty() ? Buffer() : call.staging.out(call.outputs[0]);
                  call.comm.gather(call.staging.in(call.inputs[0]), out, root, call.executor);
@@ -300,7 +300,7 @@ class Backend : public c10d::Backend {
 
   Result scatter(Tensors& outputs, TensorLists& inputs,
                  const c10d::ScatterOptions& options) override {
-    return run({Type::SCATTER, "unisono:scatter", options}, flatten(inputs), outputs,
+    return run({Type::SCATTER, "scatter", options}, flatten(inputs), outputs,
                [root = root_of(options)](const Call& call) {
                  const Buffer out = call.staging.out(only(call.outputs));
                  const std::vector<ConstBuffer> in = call.staging.in(call.inputs);
@@ -310,7 +310,7 @@ class Backend : public c10d::Backend {
 
   Result reduce_scatter(Tensors& outputs, TensorLists& inputs,
                         const c10d::ReduceScatterOptions& options) override {
-    Request request(Type::REDUCE_SCATTER, "unisono:reduce_scatter", options);
+    Request request(Type::REDUCE_SCATTER, "reduce_scatter", options);
     request.calls = std::max(outputs.size(), inputs.size());
     return run(request, flatten(inputs), outputs,
                [lists = Lists(inputs), reduction = options.reduceOp](const Call& call) {
@@ -335,8 +335,7 @@ class Backend : public c10d::Backend {
 
   Result reduce_scatter_tensor_coalesced(Tensors& outputs, Tensors& inputs,
                                          const c10d::ReduceScatterOptions& options) override {
-    return for_pairs({Type::_REDUCE_SCATTER_BASE, "unisono:reduce_scatter", options}, outputs,
-                     inputs,
+    return for_pairs({Type::_REDUCE_SCATTER_BASE, "reduce_scatter", options}, outputs, inputs,
                      [reduction = options.reduceOp](const Call& call, const at::Tensor& input,
                                                     const at::Tensor& output) {
                        const Reduce how(call, reduction, input, output);
@@ -354,7 +353,7 @@ class Backend : public c10d::Backend {
   Result alltoall_base(at::Tensor& output, at::Tensor& input, std::vector<int64_t>& output_rows,
                        std::vector<int64_t>& input_rows,
                        const c10d::AllToAllOptions& options) override {
-    return run({Type::ALLTOALL_BASE, "unisono:all_to_all", options}, {input}, {output},
+    return run({Type::ALLTOALL_BASE, "all_to_all", options}, {input}, {output},
                [output_rows, input_rows, size = size_](const Call& call) {
                  const at::Tensor& to = call.outputs[0];
                  const at::Tensor& from = call.inputs[0];
@@ -366,16 +365,15 @@ class Backend : public c10d::Backend {
 
   Result alltoall(Tensors& outputs, Tensors& inputs,
                   const c10d::AllToAllOptions& options) override {
-    return run({Type::ALLTOALL, "unisono:all_to_all", options}, inputs, outputs,
-               [](const Call& call) {
-                 const std::vector<Buffer> out = call.staging.out(call.outputs);
-                 const std::vector<ConstBuffer> in = call.staging.in(call.inputs);
-                 call.comm.all_to_all(in, out, call.executor);
-               });
+    return run({Type::ALLTOALL, "all_to_all", options}, inputs, outputs, [](const Call& call) {
+      const std::vector<Buffer> out = call.staging.out(call.outputs);
+      const std::vector<ConstBuffer> in = call.staging.in(call.inputs);
+      call.comm.all_to_all(in, out, call.executor);
+    });
   }
 
   Result barrier(const c10d::BarrierOptions& options) override {
-    return run({Type::BARRIER, "unisono:barrier", options}, {}, {},
+    return run({Type::BARRIER, "barrier", options}, {}, {},
                [](const Call& call) { call.comm.barrier(call.executor); });
   }
 
@@ -397,17 +395,17 @@ class Backend : public c10d::Backend {
   }
 
   Result send(Tensors& tensors, int target, int tag) override {
-    return note(session_->transfer({Type::SEND, "unisono:send"}, tensors, [&](const Call& call) {
+    return note(session_->transfer({Type::SEND, "send"}, tensors, [&](const Call& call) {
       return call.comm.send(call.staging.in(tensors[0]), target, tag, call.executor);
     }));
   }
 
   Result recv(Tensors& tensors, int source, int tag) override {
-    return receive({Type::RECV, "unisono:recv"}, tensors, source, tag);
+    return receive({Type::RECV, "recv"}, tensors, source, tag);
   }
 
   Result recvAnysource(Tensors& tensors, int tag) override {
-    return receive({Type::RECVANYSOURCE, "unisono:recvAnySource"}, tensors, any_source, tag);
+    return receive({Type::RECVANYSOURCE, "recvAnySource"}, tensors, any_source, tag);
   }
 
  protected:
@@ -454,8 +452,8 @@ class Backend : public c10d::Backend {
     return backend;
   }
 
-  static std::shared_ptr<Session> open(std::chrono::milliseconds timeout) {
-    auto session = std::make_shared<Session>(timeout);
+  static std::shared_ptr<Session> open(const char* name, std::chrono::milliseconds timeout) {
+    auto session = std::make_shared<Session>(name, timeout);
     const std::scoped_lock lock(registry().mutex);
     std::erase_if(registry().sessions, [](const auto& weak) { return weak.expired(); });
     registry().sessions.push_back(session);

@@ -23,7 +23,7 @@ class GlooStandIn final : public Backend {
 
   GlooStandIn(const c10::intrusive_ptr<c10d::Store>& store, int rank, int size,
               const unisono::Options& options, c10::intrusive_ptr<Options> gloo_options)
-      : Backend(store, rank, size, options), gloo_options_(std::move(gloo_options)) {
+      : Backend(store, rank, size, options, "gloo"), gloo_options_(std::move(gloo_options)) {
     gloo_options_->timeout = options.timeout;
   }
 
@@ -45,8 +45,6 @@ class GlooStandIn final : public Backend {
     }
   }
 
-  // NOLINTNEXTLINE(readability-const-return-type)
-  const std::string getBackendName() const override { return "gloo"; }
   c10::intrusive_ptr<Options> getBackendOptions() override { return gloo_options_; }
   void setTimeout(std::chrono::milliseconds timeout) override {
     Backend::setTimeout(gloo_options_->timeout = timeout);

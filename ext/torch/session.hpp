@@ -1,6 +1,7 @@
 // A process group's communicator: how it is formed, how calls start on it, and how it ends.
 #pragma once
 
+#include <c10/util/SmallVector.h>
 #include <unistd.h>
 
 #include <memory>
@@ -103,10 +104,12 @@ class Session {
 
  public:
   // The session has no communicator until form().
-  explicit Session(Millis timeout) { group_->timeout = timeout; }
+  Session(const char* name, Millis timeout) : backend_name(name) { group_->timeout = timeout; }
   Session(const Session&) = delete;
   Session& operator=(const Session&) = delete;
   ~Session() { close(); }
+
+  const char* const backend_name;
 
   Group& group() const { return *group_; }
 
@@ -145,7 +148,14 @@ class Session {
 
   c10::intrusive_ptr<Work> make_work(const Request& request, const Tensors& inputs,
                                      Tensors outputs) const {
-    return c10::make_intrusive<Work>(group_, rank_, request.type, request.title, inputs,
+    // For the profiler, such as "unisono:all_reduce".
+    c10::SmallVector<char, 32> title;
+    for (const std::string_view part :
+         {backend_name, ":", request.title != nullptr ? request.title : ""})
+      title.append(part.begin(), part.end());
+    title.push_back(0);
+    return c10::make_intrusive<Work>(group_, rank_, request.type,
+                                     request.title != nullptr ? title.data() : nullptr, inputs,
                                      std::move(outputs));
   }
 

@@ -175,9 +175,10 @@ def python_api(rank, size):
 def pynccl(rank, size):
     from vllm.distributed.device_communicators.pynccl import PyNcclCommunicator
 
+    # vLLM's build for CPUs knows of a stream only once one has been set.
+    torch.cuda.set_stream(stream := torch.cuda.current_stream())
     comm = PyNcclCommunicator(dist.new_group(backend="gloo"), torch.cuda.current_device())
     assert not comm.disabled
-    stream = torch.cuda.current_stream()
     whole = on_cpu(range(size), 100 * size, torch.bfloat16)
     tensor, out = values(rank, 100 * size, torch.bfloat16).cuda(), empty(100, torch.bfloat16)
     same(comm.all_reduce(tensor, stream=stream), whole)

@@ -13,6 +13,7 @@ import unittest
 # These expect the words of Gloo's messages, or its threads in DDP's log.
 TIED_TO_GLOO = {
     "test_monitored_barrier_gloo",
+    "test_monitored_barrier_gloo_subgroup",
     "test_monitored_barrier_gloo_rank_0_timeout",
     "test_ddp_logging_data_cpu",
 }
