@@ -196,8 +196,11 @@ TEST_F(GpuLayer, FinalizeWaitsForOurKernels) {
 }
 
 TEST_F(GpuLayer, RevokeEndsOurKernels) {
+  const std::array<Gate, 3> has_started;
   const Gate is_free;
   run([&](const NcclRank& own) {
+    has_started[own.gpu.rank].open();
+    for (const Gate& gate : has_started) gate.await();
     if (own.gpu.rank == 0) {
       EXPECT_EQ(own.sum(16), ncclSuccess);
       EXPECT_NCCL(ncclCommRevoke, own.comm, NCCL_REVOKE_DEFAULT);
