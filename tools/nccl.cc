@@ -19,7 +19,7 @@ using namespace internal;
 // environment's bin, or if auditwheel has moved it, beside the package.
 std::string find_layer() {
   const auto prefix = std::filesystem::read_symlink("/proc/self/exe").parent_path();
-  for (const char* folder : {".", "../lib", "../unisono/lib", "../" UNISONO_LIBRARY_FOLDER,
+  for (const char* folder : {".", "../lib", "../unisono/lib", ("../" UNISONO_LIBRARY_FOLDER),
                              "../lib*/python3*/*-packages/unisono/lib"}) {
     glob_t found{};
     const bool exists =
