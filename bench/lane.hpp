@@ -124,7 +124,7 @@ class Lane {
   double time_mpi() {
     const auto count = static_cast<int>(block_);
     MPI_Comm world = MPI_COMM_WORLD;
-    return burst([&] {
+    return burst</*kIsMpi=*/true>([&] {
       switch (work_.collective) {
         case Collective::all_reduce:
           return MPI_Allreduce(work_.in_place ? MPI_IN_PLACE : in_.data(), out_.data(), count,
@@ -177,7 +177,9 @@ class Lane {
   }
 
   // Returns the microseconds per call, on the slowest rank. The first call only warms the caches.
-  template <class Call>
+  // An MPI moves data only within its own calls. So the ranks first meet in one of those, or a
+  // rank that waits in Unisono could strand a peer whose call has not ended.
+  template <bool kIsMpi = false, class Call>
   double burst(const Call& call) {
     constexpr size_t kBytesInBurst = 32 << 20;
     const size_t most_calls = work_.has_slow_link || is(Collective::overlap) ? 10
@@ -192,6 +194,7 @@ class Lane {
     };
     next();
     check();
+    if constexpr (kIsMpi) MPI_Barrier(MPI_COMM_WORLD);
     comm_.barrier();
     const auto start = std::chrono::steady_clock::now();
     for (size_t i = 0; i < calls; ++i) {
@@ -200,6 +203,7 @@ class Lane {
     }
     double micros =
         std::chrono::duration<double, std::micro>(std::chrono::steady_clock::now() - start).count();
+    if constexpr (kIsMpi) MPI_Barrier(MPI_COMM_WORLD);
     comm_.all_reduce({&micros, 1}, unisono::Op::max);
     if (!work_.in_place) check();
     return micros / static_cast<double>(calls);
