@@ -1,5 +1,5 @@
 cmake_minimum_required(VERSION 3.22)
-project(unisono VERSION 0.2.0 LANGUAGES CXX
+project(unisono VERSION 0.3.0 LANGUAGES CXX
         DESCRIPTION "Fast, exact collective communication")
 
 if(PROJECT_IS_TOP_LEVEL AND NOT CMAKE_BUILD_TYPE AND NOT CMAKE_CONFIGURATION_TYPES)
