@@ -20,6 +20,7 @@
 #include "core/health.hpp"
 #include "core/token.hpp"
 #include "os/cpu.hpp"
+#include "os/process.hpp"
 #include "p2p/message.hpp"
 
 namespace unisono::internal {
