@@ -138,16 +138,28 @@ ncclResult_t run_supervised(std::span<const Share> shares, size_t next = 0) {
   }
 }
 
+// Calls must not run on unordered streams, so a refusal fails the communicator.
+ncclResult_t order(const Share& share, cudaStream_t earlier, cudaStream_t later) {
+  if (order_streams(earlier, later)) return ncclSuccess;
+  const int rank = share.communicator->rank();
+  const Error cause(Code::invalid_argument,
+                    "the driver cannot order the streams of a group on rank " +
+                        std::to_string(rank) + ". All must be in one capture, or none",
+                    {rank});
+  share.communicator->abort(cause);
+  return share.companion->tell(cause);
+}
+
 // Runs all the calls, and ends this thread's open group of NCCL's. As in NCCL, they wait for all of
 // their share's streams, and those wait for them.
 ncclResult_t run_all(std::vector<Share> shares) {
+  ncclResult_t result = ncclSuccess;
   for (Share& share : shares) {
     std::ranges::stable_partition(share.entries,
                                   [](const Entry& entry) { return entry.call.kind < Kind::send; });
     for (cudaStream_t other : std::span(share.streams).subspan(1))
-      order_streams(other, share.streams[0]);
+      merge(result, order(share, other, share.streams[0]));
   }
-  ncclResult_t result = ncclSuccess;
   while (true) {
     for (const Share& part : take_leading(shares, true)) merge(result, run_kernels(part));
     merge(result, run_supervised(take_leading(shares, false)));
@@ -157,7 +169,7 @@ ncclResult_t run_all(std::vector<Share> shares) {
   }
   for (const Share& share : shares) {
     for (cudaStream_t other : std::span(share.streams).subspan(1))
-      order_streams(share.streams[0], other);
+      merge(result, order(share, share.streams[0], other));
   }
   return result;
 }

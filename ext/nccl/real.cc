@@ -12,14 +12,17 @@ namespace {
 Dlsym libc_dlsym = nullptr;
 void* real_nccl = nullptr;
 
-// Without a driver this does nothing, and NCCL will report that. No two of the functions have
-// the same type, so each has its own `function`.
-template <class Function, class... Arguments>
-void call_driver(const char* name, Arguments... arguments) {
+// The type of `name` gives each call site its own `function`.
+template <class Function, class Name, class... Arguments>
+bool call_driver(Name name, Arguments... arguments) {
   static void* const driver = dlopen("libcuda.so.1", RTLD_NOW | RTLD_LOCAL);
-  static void* const function = driver != nullptr ? libc_dlsym(driver, name) : nullptr;
-  if (function != nullptr) reinterpret_cast<Function>(function)(arguments...);
+  static void* const function = driver != nullptr ? libc_dlsym(driver, name()) : nullptr;
+  return function != nullptr && reinterpret_cast<Function>(function)(arguments...) == CUDA_SUCCESS;
 }
+
+// Returns whether it succeeded. Without a driver it does not, and NCCL will report that.
+#define UNISONO_DRIVER(function, ...) \
+  call_driver<decltype(&(function))>([] { return #function; }, __VA_ARGS__)
 
 }  // namespace
 
@@ -66,31 +69,32 @@ const char* real_last_error(ncclComm_t comm) {
 
 void* current_context() {
   CUcontext context = nullptr;
-  call_driver<decltype(&cuCtxGetCurrent)>("cuCtxGetCurrent", &context);
+  UNISONO_DRIVER(cuCtxGetCurrent, &context);
   return context;
 }
 
 void make_current(void* context) {
-  call_driver<decltype(&cuCtxSetCurrent)>("cuCtxSetCurrent", static_cast<CUcontext>(context));
+  UNISONO_DRIVER(cuCtxSetCurrent, static_cast<CUcontext>(context));
 }
 
 bool is_capturing(cudaStream_t stream) {
   CUstreamCaptureStatus status = CU_STREAM_CAPTURE_STATUS_NONE;
-  call_driver<decltype(&cuStreamIsCapturing)>("cuStreamIsCapturing", stream, &status);
+  UNISONO_DRIVER(cuStreamIsCapturing, stream, &status);
   return status != CU_STREAM_CAPTURE_STATUS_NONE;
 }
 
-void order_streams(cudaStream_t earlier, cudaStream_t later) {
+bool order_streams(cudaStream_t earlier, cudaStream_t later) {
   void* const callers = current_context();
-  auto* context = static_cast<CUcontext>(callers);
-  call_driver<decltype(&cuStreamGetCtx)>("cuStreamGetCtx", earlier, &context);
+  CUcontext context = nullptr;
+  if (!UNISONO_DRIVER(cuStreamGetCtx, earlier, &context)) return false;
   make_current(context);
   CUevent event = nullptr;
-  call_driver<decltype(&cuEventCreate)>("cuEventCreate", &event, CU_EVENT_DISABLE_TIMING);
-  call_driver<decltype(&cuEventRecord)>("cuEventRecord", event, earlier);
-  call_driver<decltype(&cuStreamWaitEvent)>("cuStreamWaitEvent", later, event, 0U);
-  call_driver<decltype(&cuEventDestroy)>("cuEventDestroy_v2", event);
+  const bool is_ordered = UNISONO_DRIVER(cuEventCreate, &event, CU_EVENT_DISABLE_TIMING) &&
+                          UNISONO_DRIVER(cuEventRecord, event, earlier) &&
+                          UNISONO_DRIVER(cuStreamWaitEvent, later, event, 0U);
+  if (event != nullptr) UNISONO_DRIVER(cuEventDestroy_v2, event);
   make_current(callers);
+  return is_ordered;
 }
 
 }  // namespace unisono::nccl

@@ -36,7 +36,8 @@ const char* real_last_error(ncclComm_t comm);
 void* current_context();
 void make_current(void* context);
 bool is_capturing(cudaStream_t stream);
-// What `later` is given from now on waits for all that `earlier` has been given.
-void order_streams(cudaStream_t earlier, cudaStream_t later);
+// What `later` is given from now on waits for all that `earlier` has been given. Returns false
+// if the driver refuses.
+[[nodiscard]] bool order_streams(cudaStream_t earlier, cudaStream_t later);
 
 }  // namespace unisono::nccl

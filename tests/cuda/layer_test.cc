@@ -155,6 +155,26 @@ TEST_F(GpuLayer, AGroupHoldsUpAllOfItsStreams) {
   });
 }
 
+TEST_F(GpuLayer, AGroupWhoseStreamsCannotBeOrderedFails) {
+  const StartingLine ready;
+  run([&](const NcclRank& own) {
+    const Gpu other(own.gpu.rank, 3, ordinal_for(own.gpu.rank));
+    own.check_bits();
+    ready.await(3);
+    EXPECT_CUDA(cuStreamBeginCapture(own.gpu.stream, CU_STREAM_CAPTURE_MODE_RELAXED));
+    EXPECT_NCCL(ncclGroupStart);
+    for (const Gpu* gpu : {&own.gpu, &other}) {
+      void* scalar = gpu->at(0, 0).data();
+      NCCL(ncclAllReduce)(scalar, scalar, 1, ncclFloat32, ncclSum, own.comm, gpu->stream);
+    }
+    EXPECT_NE(NCCL(ncclGroupEnd)(), ncclSuccess);
+    EXPECT_THAT(last_error(), HasSubstr("cannot order the streams"));
+    CUgraph graph = nullptr;
+    if (cuStreamEndCapture(own.gpu.stream, &graph) == CUDA_SUCCESS) cuGraphDestroy(graph);
+    EXPECT_NCCL(ncclCommAbort, own.comm);
+  });
+}
+
 TEST_F(GpuLayer, GroupedCallsKeepTheOrderOfUngroupedOnes) {
   run([](const NcclRank& own) {
     const auto& [gpu, comm] = own;
