@@ -116,7 +116,9 @@ DType Array::opaque_dtype_of(nb::handle object, std::string_view format) const {
 bool Array::import_buffer(nb::handle object) {
   if (PyObject_CheckBuffer(object.ptr()) == 0) return false;
   Py_buffer& view = export_.view;
-  std::string name;
+  // NumPy exports a single date or duration as bytes.
+  const std::string_view type = Py_TYPE(object.ptr())->tp_name;
+  bool is_named = type == "numpy.datetime64" || type == "numpy.timedelta64";
   if (PyObject_GetBuffer(object.ptr(), &view, PyBUF_RECORDS_RO) != 0) {
     // NumPy has no format string for the types of ml_dtypes, and exports their memory only if no
     // format is requested.
@@ -126,8 +128,11 @@ bool Array::import_buffer(nb::handle object) {
       PyErr_Clear();
       return false;
     }
-    name = unless_shutting_down([&] { return nb::str(nb::object(object.attr("dtype"))); }).c_str();
+    is_named = true;
   }
+  std::string name;
+  if (is_named)
+    name = unless_shutting_down([&] { return nb::str(nb::object(object.attr("dtype"))); }).c_str();
   const std::string_view format = !name.empty()            ? name.c_str()
                                   : view.format != nullptr ? view.format
                                                            : "B";

@@ -63,7 +63,7 @@ Enum enum_of(const char* what, nb::handle name, Enum last) {
   std::string known;
   for (int value = 0; value <= static_cast<int>(last); ++value)
     known.append(value == 0 ? "" : ", ").append(to_string(static_cast<Enum>(value)));
-  const std::string given = text.empty() ? std::string("a ") + Py_TYPE(name.ptr())->tp_name
+  const std::string given = text.empty() ? std::string("of type ") + Py_TYPE(name.ptr())->tp_name
                                          : "'" + std::string(text) + "'";
   reject(std::string(what) + " is " + given + ", and must be one of " + known);
 }

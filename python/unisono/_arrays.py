@@ -43,7 +43,7 @@ def current_stream(*sides: Any) -> object:
 def export_dlpack(array: Array, role: str, stream: int | None) -> object:
     if not hasattr(array, "__dlpack__"):
         kinds = "__dlpack__" if stream is not None else "the buffer protocol or __dlpack__"
-        raise InvalidArgumentError(f"{role} is a {type(array).__name__}, without {kinds}")
+        raise InvalidArgumentError(f"{role} is of type {type(array).__name__}, without {kinds}")
     device = int(array.__dlpack_device__()[0])
     if stream is None and device not in (_CPU, _CUDA_HOST):
         raise InvalidArgumentError(f"{role} is in device memory, so pass stream=")

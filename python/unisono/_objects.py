@@ -48,6 +48,23 @@ def _block_of(value: object) -> tuple[bytes, list[Array]]:
     return head.ljust(_BLOCK, b"\0"), parts
 
 
+def _blocks_of(values: Any, size: int) -> tuple[bytes, dict[int, tuple[bytes, list[Array]]]]:
+    """A block for each rank, and by rank the head and parts of each object that has parts."""
+    blocks: list[bytes] = []
+    larger = {}
+    try:
+        for value in values:
+            head, parts = pack(value, _BLOCK)
+            if parts:
+                larger[len(blocks)] = head, parts
+            blocks.append(head.ljust(_BLOCK, b"\0"))
+        if len(blocks) != size:
+            raise ValueError(f"there are {len(blocks)} objects for {size} ranks")
+    except Exception as error:
+        return _pickles.failure(error, _BLOCK).ljust(_BLOCK, b"\0") * size, {}
+    return b"".join(blocks), larger
+
+
 def _split(blocks: bytearray) -> list[bytearray]:
     return [blocks[start : start + _BLOCK] for start in range(0, len(blocks), _BLOCK)]
 
@@ -142,17 +159,17 @@ class ObjectCalls:
     ) -> Any:
         """Returns a copy of entry `rank` of the `values` of `root`, which has one for each rank."""
         group = self._group
-        packed = self._blocks_for_all(values) if group.rank() == root else []
-        blocks = b"".join([block for block, _ in packed]) if packed else None
+        is_root = group.rank() == root
+        blocks, larger = _blocks_of(values, group.size()) if is_root else (None, {})
         head = bytearray(_BLOCK)
         group.collective("scatter", blocks, head, None, root, None, False, None, timeout, label)
-        for rank, (block, parts) in enumerate(packed):
-            if parts and rank != root:
-                self._send_parts(block, parts, rank, timeout)
+        for rank in larger:
+            if rank != root:
+                self._send_parts(*larger[rank], rank, timeout)
         if head[0] == WHOLE:
             return pickle.loads(head)
-        if packed:
-            return unpack(head, _pickles.copy_of(packed[root][1]), root)
+        if root in larger:
+            return unpack(head, _pickles.copy_of(larger[root][1]), root)
         return unpack(head, self._receive_parts(head, root, timeout), root)
 
     def send_object(
@@ -172,16 +189,6 @@ class ObjectCalls:
             return pickle.loads(head)
         sender = received.source() or 0
         return unpack(head, self._receive_parts(head, sender, timeout), sender)
-
-    def _blocks_for_all(self, values: Any) -> list[tuple[bytes, list[Array]]]:
-        size = self._group.size()
-        try:
-            packed = [pack(value, _BLOCK) for value in values]
-            if len(packed) != size:
-                raise ValueError(f"there are {len(packed)} objects for {size} ranks")
-        except Exception as error:
-            packed = [(_pickles.failure(error, _BLOCK), [])] * size
-        return [(head.ljust(_BLOCK, b"\0"), parts) for head, parts in packed]
 
     def _send_parts(
         self, head: Array, parts: Sequence[Array], target: int, timeout: Seconds | None

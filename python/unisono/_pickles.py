@@ -6,13 +6,12 @@ others are its large arrays, each where it lies.
 
 from __future__ import annotations
 
-import copyreg
 import ctypes
-import io
 import itertools
 import pickle
 import struct
 import sys
+import types
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
@@ -48,7 +47,7 @@ def _reduce_tensor(tensor: Any) -> Any:
         or not tensor.is_contiguous()
         or tensor.untyped_storage().nbytes() < tensor.nbytes
     ):
-        return tensor.__reduce_ex__(5)
+        return NotImplemented
     # Its numpy() would forbid resizing it for good.
     memory: Any = (ctypes.c_ubyte * tensor.nbytes).from_address(tensor.data_ptr())
     memory.owner = tensor
@@ -56,29 +55,65 @@ def _reduce_tensor(tensor: Any) -> Any:
     return _rebuild_tensor, (data, tensor.dtype, tuple(tensor.shape), tensor.requires_grad)
 
 
+def _reduce_array(array: Any) -> Any:
+    """NumPy's own way takes twice as long for a small array, and copies one of dates."""
+    dtype = array.dtype
+    if dtype.hasobject or not array.flags.c_contiguous or array.nbytes == 0:
+        return NotImplemented
+    if dtype.isbuiltin == 1:
+        return type(array), (array.shape, dtype.str, pickle.PickleBuffer(array))
+    data = np.asarray(array).reshape(-1).view(np.uint8)
+    return type(array), (array.shape, dtype, pickle.PickleBuffer(data))
+
+
+class _Pickler(pickle.Pickler):
+    """Collects the pieces of a pickle, and leaves its large arrays out."""
+
+    __slots__ = ("arrays", "pieces")
+
+    def __init__(self) -> None:
+        self.pieces: list[bytes] = []
+        self.arrays: list[memoryview] = []
+        arrays = self.arrays
+
+        def stays_inside(buffer: pickle.PickleBuffer) -> bool:
+            raw = buffer.raw()
+            if len(raw) >= _LARGE_ARRAY:
+                arrays.append(raw)
+            return len(raw) < _LARGE_ARRAY
+
+        file = types.SimpleNamespace(write=self.pieces.append)
+        super().__init__(file, 5, buffer_callback=stays_inside)
+
+    def reducer_override(self, value: Any) -> Any:
+        kind = type(value)
+        if kind is np.ndarray or kind is np.recarray:
+            return _reduce_array(value)
+        if kind.__name__ == "Tensor" and kind.__module__ == "torch":
+            return _reduce_tensor(value)
+        return NotImplemented
+
+
+# Making a pickler costs more than a small pickle. One that has made a large pickle is dropped, with
+# its grown memo.
+_idle: list[_Pickler] = []
+
+
 def pack(value: object, room: int) -> tuple[bytes, list[Array]]:
     """The head, of at most `room` bytes, and the parts."""
-    arrays: list[memoryview] = []
-
-    def stays_inside(buffer: pickle.PickleBuffer) -> bool:
-        raw = buffer.raw()
-        if len(raw) >= _LARGE_ARRAY:
-            arrays.append(raw)
-        return len(raw) < _LARGE_ARRAY
-
-    data: Array
-    if (torch := sys.modules.get("torch")) is None:
-        data = pickle.dumps(value, 5, buffer_callback=stays_inside)
-    else:
-        file = io.BytesIO()
-        pickler = pickle.Pickler(file, 5, buffer_callback=stays_inside)
-        pickler.dispatch_table = copyreg.dispatch_table | {torch.Tensor: _reduce_tensor}
-        pickler.dump(value)
-        data = file.getvalue()
-    if not arrays and len(data) <= room:
-        return data, []
+    try:
+        pickler = _idle.pop()
+    except IndexError:
+        pickler = _Pickler()
+    pickler.dump(value)
+    pieces, arrays = pickler.pieces, pickler.arrays
+    if not arrays and len(pieces) == 1 and len(pieces[0]) <= room:
+        head = pieces.pop()
+        pickler.clear_memo()
+        _idle.append(pickler)
+        return head, []
     # Unpickling ignores what follows a pickle.
-    data += struct.pack(f"<{len(arrays)}Q", *map(len, arrays))
+    data = b"".join([*pieces, struct.pack(f"<{len(arrays)}Q", *map(len, arrays))])
     return _HEAD.pack(_PARTS, next(_tags), len(data), len(arrays)), [data, *arrays]
 
 

@@ -87,7 +87,7 @@ def read_only():
         (None, {}, unisono.InvalidArgumentError, "is None"),
         (np.ndarray(2, float, np.ones(1), 0, 0), {}, unisono.InvalidArgumentError, "one place"),
         (b"12", {}, unisono.InvalidArgumentError, "read-only"),
-        ([1.0, 2.0], {}, unisono.InvalidArgumentError, "is a list"),
+        ([1.0, 2.0], {}, unisono.InvalidArgumentError, "is of type list"),
         (np.ones(2, ">f8"), {}, unisono.UnsupportedError, ">f8"),
         (np.ones(2, object), {}, unisono.UnsupportedError, "object"),
         (np.zeros(2, "M8[s]"), {}, unisono.UnsupportedError, "datetime64"),

@@ -39,16 +39,36 @@ def test_every_object_call(kind):
     on_threads(3, body)
 
 
-def test_a_large_array_is_not_copied_into_the_pickle_nor_shared():
+@pytest.mark.parametrize("count", [0, 3, 30_000])
+def test_an_array_in_an_object_arrives_as_it_was(count):
     def body(comm):
-        array = np.ones(1 << 20)
+        values = np.arange(2 * count).reshape(2, count)
+        kinds = ["?", "f2", ">i4", "M8[s]", "U6", "O", "i2,f8", np.dtype("f4", metadata={"a": 1})]
+        arrays = [values.astype(kind) for kind in kinds]
+        arrays += [arrays[6].view(np.recarray), np.ma.masked_equal(values, 1), np.array(2.5)]
+        arrays += [values[:, ::2], np.frombuffer(values.tobytes(), "i8")]
+        for _ in range(2):
+            for array in arrays:
+                [(got, again)] = comm.all_gather_object((array, array))
+                assert got is again and type(got) is type(array) and got.shape == array.shape
+                assert (got.dtype, got.dtype.metadata) == (array.dtype, array.dtype.metadata)
+                assert got.tolist() == array.tolist()
+                assert got.flags.writeable or not array.flags.writeable
+
+    on_threads(1, body)
+
+
+@pytest.mark.parametrize("dtype", ["f8", "m8[s]"])
+def test_a_large_array_is_not_copied_into_the_pickle_nor_shared(dtype):
+    def body(comm):
+        array = np.ones(1 << 20, dtype)
         tracemalloc.start()
         comm.broadcast_object({"weights": array}, 0)
         peak = tracemalloc.get_traced_memory()[1]
         tracemalloc.stop()
         assert peak < array.nbytes / 8
         comm.scatter_object([array], 0)[:] = comm.gather_object(array, 0)[0][:] = 2
-        assert (array == 1).all()
+        assert (array.astype(int) == 1).all()
 
     on_threads(1, body)
 
@@ -117,6 +137,15 @@ def test_copies_take_any_plain_type(dtype):
         assert comm.peer(shared, 1)[-1] == values[1]
         with pytest.raises(unisono.MismatchError):
             comm.broadcast(np.zeros(2, "M8[ms]" if comm.rank else "M8[s]"), 0)
+
+    on_threads(2, body)
+
+
+def test_a_single_date_is_a_date():
+    def body(comm):
+        dates = np.zeros(2, "M8[D]")
+        comm.all_gather(np.datetime64(comm.rank + 1, "D"), dates)
+        assert dates.astype(int).tolist() == [1, 2]
 
     on_threads(2, body)
 
