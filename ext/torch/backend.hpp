@@ -5,18 +5,14 @@
 
 #include <limits>
 #include <numeric>
-#include <random>
-#include <set>
-#include <torch/csrc/distributed/c10d/Backend.hpp>
 
-#include "../shared_group.hpp"
+#include "member.hpp"
 #include "reduction.hpp"
-#include "session.hpp"
 #include "sparse.hpp"
 
 namespace unisono::pytorch {
 
-class Backend : public c10d::Backend {
+class Backend : public Member {
  protected:
   using Tensors = std::vector<at::Tensor>;
   using TensorLists = std::vector<Tensors>;
@@ -24,140 +20,10 @@ class Backend : public c10d::Backend {
   using Type = c10d::OpType;
 
  public:
-  // The backend is unusable until connect() or reconfigure(). Of `options`, only the time-out, the
-  // name and the job's ranks count.
-  Backend(c10::intrusive_ptr<c10d::Store> store, int rank, int size, unisono::Options options,
-          const char* name = "unisono")
-      : c10d::Backend(rank, size),
-        store_(std::move(store)),
-        options_(std::move(options)),
-        session_(open(name, options_.timeout)) {
-    init();
-  }
+  using Member::Member;
 
-  void connect(const std::string& prefix = "", std::function<bool()> gives_up = nullptr) {
-    unisono::Options given = options_;
-    given.interrupted = std::move(gives_up);
-    session_->form(given, [&](const unisono::Options& options) {
-      return unisono::connect(prefixed_store(std::make_shared<TorchStore>(store_), prefix), rank_,
-                              size_, options);
-    });
-  }
-
-  // Ends the pending calls of every backend at exit. The wait is bounded because an exit handler
-  // cannot tell sys.exit(1) from a normal end.
-  static void drain_all(bool in_trouble) {
-    using namespace std::chrono_literals;
-    const auto live = (std::scoped_lock(registry().mutex), registry().sessions);
-    for (const auto& weak : live) {
-      const auto session = weak.lock();
-      if (!session) continue;
-      session->drain(in_trouble ? 0s : 5s, 1s);
-      // No callback may run once the interpreter shuts down.
-      if (session->group().pending_receives != 0) session->close(0s);
-    }
-  }
-
-  Session& session() const { return *session_; }
-  python::SharedGroup share() const {
-    return {session_->usable_communicator(), [weak = std::weak_ptr(session_)](bool blocks) {
-              if (const auto session = weak.lock()) session->admit_direct_collective(blocks);
-            }};
-  }
-
-  // NOLINTNEXTLINE(readability-const-return-type)
-  const std::string getBackendName() const override { return session_->backend_name; }
-  c10::intrusive_ptr<Options> getBackendOptions() override {
-    return c10::make_intrusive<Options>("unisono", session_->group().timeout.load());
-  }
-  void setTimeout(std::chrono::milliseconds timeout) override {
-    session_->group().timeout = timeout;
-  }
   void setSequenceNumberForGroup() override {}
   uint64_t getSequenceNumberForGroup() override { return requests_; }
-  void waitForPendingWorks() override { session_->drain(no_timeout, no_timeout); }
-  void shutdown() override { session_->close(); }
-  void abort() override {
-    if (const auto comm = session_->group().communicator()) comm->abort();
-  }
-
-  bool supportsSplitting() const override { return true; }
-  c10::intrusive_ptr<c10d::Backend> split(const c10::intrusive_ptr<c10d::Store>& store,
-                                          const std::vector<int>& ranks,
-                                          const c10::intrusive_ptr<Options>& options) override {
-    const auto own = std::ranges::find(ranks, rank_);
-    if (own == ranks.end()) return nullptr;
-    unisono::Options part{.timeout = options->timeout, .name = options->group_name};
-    for (const int rank : ranks)
-      part.job_ranks.push_back(options_.job_ranks.empty() ? rank : options_.job_ranks.at(rank));
-    return connected(store, static_cast<int>(own - ranks.begin()), static_cast<int>(ranks.size()),
-                     part);
-  }
-  c10::intrusive_ptr<c10d::Backend> merge(const c10::intrusive_ptr<c10d::Store>& store,
-                                          const c10::intrusive_ptr<Options>& options,
-                                          const int& rank, const int& size) override {
-    return connected(store, rank, size, {.timeout = options->timeout, .name = options->group_name});
-  }
-
-#if TORCH_VERSION_MAJOR > 2 || TORCH_VERSION_MINOR >= 10
-  bool supportsShrinking() const override { return true; }
-  c10::intrusive_ptr<c10d::Backend> shrink(const std::vector<int64_t>& excluded, int flags,
-                                           const c10::intrusive_ptr<Options>& options) override {
-    using namespace std::chrono_literals;
-    const std::shared_ptr<Communicator> old = session_->usable_communicator();
-    const bool aborts = flags != 0;
-    session_->drain(aborts ? 0ms : no_timeout, 0ms);
-    const std::vector<int> gone(excluded.begin(), excluded.end());
-    unisono::Options next{.timeout = options ? options->timeout : session_->group().timeout.load(),
-                          .name = options_.name};
-    for (int rank = 0; rank < size_; ++rank) {
-      if (std::ranges::count(gone, rank) == 0)
-        next.job_ranks.push_back(options_.job_ranks.empty() ? rank : options_.job_ranks[rank]);
-    }
-    const auto below = std::ranges::count_if(gone, [&](int rank) { return rank < rank_; });
-    auto backend = make_like(store_, rank_ - static_cast<int>(below),
-                             static_cast<int>(next.job_ranks.size()), next);
-    backend->session_->form(next, [&](const unisono::Options& completed) {
-      if (!survivors_) survivors_ = old->shrink_without(gone, completed);
-      // PyTorch works the new ranks out from the list, so no other rank may be missing.
-      for (int rank = 0; rank < size_; ++rank) {
-        if (std::ranges::count(gone, rank) + std::ranges::count(survivors_.parent_ranks(), rank) ==
-            0)
-          throw Error(Code::peer_lost,
-                      c10::str("shrink_group: rank ", rank, " is gone, but was not excluded"),
-                      {rank});
-      }
-      if (survivors_.size() != backend->getSize())
-        throw Error(Code::invalid_argument,
-                    "shrink_group: a second try must exclude just the ranks that are gone");
-      return std::move(survivors_);
-    });
-    return backend;
-  }
-#endif
-
-#ifdef C10D_BACKEND_HAS_RECONFIGURE
-  bool supportsReconfigure() const override { return true; }
-  c10d::ReconfigureHandle get_reconfigure_handle() const override { return handle_; }
-  // The ranks meet in the store that they were created with.
-  Result reconfigure(const c10d::ReconfigureOptions& options) override {
-    std::vector<std::string> handles;
-    std::visit([&](const auto& all) { handles.assign(all.begin(), all.end()); }, options.handles);
-    if (options.handles.index() == 0) std::ranges::sort(handles);
-    TORCH_CHECK(std::ranges::count(handles, handle_) == 1,
-                "unisono: the handles must have this rank's own, once");
-    TORCH_CHECK(uuids_.insert(options.uuid).second, "unisono: the uuid ", options.uuid,
-                " was already used");
-    rank_ = static_cast<int>(std::ranges::find(handles, handle_) - handles.begin());
-    size_ = static_cast<int>(handles.size());
-    options_.job_ranks.clear();
-    options_.timeout = options.timeout.value_or(session_->group().timeout.load());
-    connect(c10::str("reconfigure/", options.uuid, "/"));
-    auto work = session_->make_work({Type::UNKNOWN, "reconfigure"}, {}, {});
-    work->complete(nullptr);
-    return work;
-  }
-#endif
 
   // A collective, which returns a symmetric tensor. A CPU has no index.
   bool supportsTensorAlloc(c10::DeviceIndex device) override { return device < 0; }
@@ -173,7 +39,8 @@ class Backend : public c10d::Backend {
                       : call.comm.allocate(count * at::elementSize(type),
                                            opaque_dtype(c10::toString(type)));
     });
-    return at::from_blob(memory->buffer().data(), {count}, [memory](void* /*data*/) {}, options);
+    return at::from_blob(
+        memory->buffer().data(), {count}, [memory](void* /*data*/) {}, options);
   }
 
   // Coalesced calls still start at once. The only effect is that one Work represents them all.
@@ -184,13 +51,13 @@ class Backend : public c10d::Backend {
 
   Result endCoalescing() override {
     TORCH_CHECK(batcher_.exchange({}) == std::this_thread::get_id(), "coalescing has not started");
-    auto work = session_->make_work({Type::COALESCED, nullptr}, {}, {});
+    auto work = session().make_work({Type::COALESCED, nullptr}, {}, {});
     Work::follow(work, std::exchange(batch_, {}));
     return work;
   }
 
   Result allreduce(Tensors& tensors, const c10d::AllreduceOptions& options) override {
-    if (tensors.size() == 1 && tensors[0].is_sparse()) return allreduce_sparse(tensors, options);
+    if (!tensors.empty() && tensors[0].is_sparse()) return allreduce_sparse(tensors, options);
     return run(
         {Type::ALLREDUCE, "all_reduce", options}, tensors, tensors,
         [op = options.reduceOp](const Call& call) { all_reduce(call, only(call.outputs), op); });
@@ -231,7 +98,8 @@ class Backend : public c10d::Backend {
 
   Result broadcast(Tensors& tensors, const c10d::BroadcastOptions& options) override {
     return run({Type::BROADCAST, "broadcast", options}, tensors, tensors,
-               [root = root_of(options)](const Call& call) {
+               [root = root_of(options), index = options.rootTensor](const Call& call) {
+                 TORCH_CHECK(index == 0, "rootTensor is ", index, ", but a rank has one tensor");
                  // The root's tensor may be one that cannot be written, such as an expanded one.
                  const at::Tensor& tensor = only(call.outputs);
                  const bool is_root = root == call.comm.rank();
@@ -388,14 +256,14 @@ class Backend : public c10d::Backend {
       (rank_ == 0 ? releases : arrivals).push_back(Transfer::send({}, peer, kTag));
     }
     ++requests_;
-    const std::chrono::milliseconds usual = session_->group().timeout;
-    session_->exchange(arrivals,
+    const std::chrono::milliseconds usual = session().group().timeout;
+    session().exchange(arrivals,
                        rank_ == 0 && options.timeout.count() >= 0 ? options.timeout : usual);
-    session_->exchange(releases, usual);
+    session().exchange(releases, usual);
   }
 
   Result send(Tensors& tensors, int target, int tag) override {
-    return note(session_->transfer({Type::SEND, "send"}, tensors, [&](const Call& call) {
+    return note(session().transfer({Type::SEND, "send"}, tensors, [&](const Call& call) {
       return call.comm.send(call.staging.in(tensors[0]), target, tag, call.executor);
     }));
   }
@@ -407,16 +275,6 @@ class Backend : public c10d::Backend {
   Result recvAnysource(Tensors& tensors, int tag) override {
     return receive({Type::RECVANYSOURCE, "recvAnySource"}, tensors, any_source, tag);
   }
-
- protected:
-  // A backend of the same class, not yet connected.
-  virtual c10::intrusive_ptr<Backend> make_like(const c10::intrusive_ptr<c10d::Store>& store,
-                                                int rank, int size,
-                                                const unisono::Options& options) const {
-    return c10::make_intrusive<Backend>(store, rank, size, options);
-  }
-
-  const c10::intrusive_ptr<c10d::Store>& store() const { return store_; }
 
  private:
   // Finds a list of tensors again, after flatten().
@@ -435,29 +293,9 @@ class Backend : public c10d::Backend {
     std::vector<ptrdiff_t> starts_{0};
   };
 
-  struct Registry {
-    std::mutex mutex;
-    std::vector<std::weak_ptr<Session>> sessions;
-  };
-
-  static Registry& registry() {
-    static auto* const instance = new Registry();
-    return *instance;
-  }
-
-  c10::intrusive_ptr<Backend> connected(const c10::intrusive_ptr<c10d::Store>& store, int rank,
-                                        int size, const unisono::Options& options) {
-    auto backend = make_like(store, rank, size, options);
-    backend->connect();
-    return backend;
-  }
-
-  static std::shared_ptr<Session> open(const char* name, std::chrono::milliseconds timeout) {
-    auto session = std::make_shared<Session>(name, timeout);
-    const std::scoped_lock lock(registry().mutex);
-    std::erase_if(registry().sessions, [](const auto& weak) { return weak.expired(); });
-    registry().sessions.push_back(session);
-    return session;
+  c10::intrusive_ptr<Member> make_like(const c10::intrusive_ptr<c10d::Store>& store, int rank,
+                                       int size, const unisono::Options& options) const override {
+    return c10::make_intrusive<Backend>(store, rank, size, options);
   }
 
   Result note(c10::intrusive_ptr<Work> work) {
@@ -468,7 +306,7 @@ class Backend : public c10d::Backend {
 
   template <class Body>
   Result run(const Request& request, const Tensors& inputs, Tensors outputs, Body body) {
-    return note(session_->collective(request, inputs, std::move(outputs), std::move(body)));
+    return note(session().collective(request, inputs, std::move(outputs), std::move(body)));
   }
 
   template <class Body>
@@ -506,7 +344,7 @@ class Backend : public c10d::Backend {
   }
 
   Result receive(const Request& request, Tensors& tensors, int source, int tag) {
-    return note(session_->transfer(request, tensors, [&](const Call& call) {
+    return note(session().transfer(request, tensors, [&](const Call& call) {
       // As on Gloo, the tensor may be larger than the message.
       return call.comm.recv_up_to(call.staging.out(tensors[0]), call.staging.received_count(),
                                   source, tag, call.executor);
@@ -539,14 +377,6 @@ class Backend : public c10d::Backend {
     return blocks;
   }
 
-  c10::intrusive_ptr<c10d::Store> store_;
-  unisono::Options options_;
-  std::shared_ptr<Session> session_;
-  Communicator survivors_;  // of a shrink whose list was incomplete, for the next try
-#ifdef C10D_BACKEND_HAS_RECONFIGURE
-  std::string handle_ = c10::str("unisono:", std::random_device()(), "-", std::random_device()());
-  std::set<int64_t> uuids_;
-#endif
   std::atomic<uint64_t> requests_{0};
   std::atomic<std::thread::id> batcher_;  // the one thread that may touch `batch_`
   std::vector<c10::intrusive_ptr<Work>> batch_;

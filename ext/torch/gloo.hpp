@@ -5,7 +5,8 @@
 
 namespace unisono::pytorch {
 
-// Runs the calls on CPU tensors, and passes any other to a real Gloo.
+// Runs the calls on CPU tensors. A real Gloo gets the rest, and the forms that take one tensor from
+// each of a rank's several devices.
 class GlooStandIn final : public Backend {
  public:
   // What it needs of PyTorch's Gloo, which only Python can reach. Set once.
@@ -57,15 +58,15 @@ class GlooStandIn final : public Backend {
     return Backend::barrier(options);
   }
 
-#define UNISONO_ROUTE(call, Settings)                                                          \
-  Result call(Tensors& tensors, const c10d::Settings& options) override {                      \
-    return is_ours(tensors) ? Backend::call(tensors, options) : real().call(tensors, options); \
+#define UNISONO_ROUTE(call, Settings, takes)                                                 \
+  Result call(Tensors& tensors, const c10d::Settings& options) override {                    \
+    return takes(tensors) ? Backend::call(tensors, options) : real().call(tensors, options); \
   }
-  UNISONO_ROUTE(allreduce, AllreduceOptions)
-  UNISONO_ROUTE(allreduce_sparse, AllreduceOptions)
-  UNISONO_ROUTE(allreduce_coalesced, AllreduceCoalescedOptions)
-  UNISONO_ROUTE(broadcast, BroadcastOptions)
-  UNISONO_ROUTE(reduce, ReduceOptions)
+  UNISONO_ROUTE(allreduce, AllreduceOptions, is_one_of_ours)
+  UNISONO_ROUTE(allreduce_sparse, AllreduceOptions, is_one_of_ours)
+  UNISONO_ROUTE(allreduce_coalesced, AllreduceCoalescedOptions, is_ours)
+  UNISONO_ROUTE(broadcast, BroadcastOptions, is_one_of_ours)
+  UNISONO_ROUTE(reduce, ReduceOptions, is_ours)
 #undef UNISONO_ROUTE
 
 // NOLINTBEGIN(bugprone-macro-parentheses)
@@ -75,7 +76,6 @@ class GlooStandIn final : public Backend {
                                        : real().call(out, in, options);   \
   }
   // NOLINTEND(bugprone-macro-parentheses)
-  UNISONO_ROUTE(allgather, TensorLists, Tensors, AllgatherOptions)
   UNISONO_ROUTE(allgather_coalesced, TensorLists, Tensors, AllgatherOptions)
   UNISONO_ROUTE(_allgather_base, at::Tensor, at::Tensor, AllgatherOptions)
   UNISONO_ROUTE(allgather_into_tensor_coalesced, Tensors, Tensors, AllgatherOptions)
@@ -89,6 +89,11 @@ class GlooStandIn final : public Backend {
   UNISONO_ROUTE(gather_single, at::Tensor, at::Tensor, GatherOptions)
 #endif
 #undef UNISONO_ROUTE
+
+  Result allgather(TensorLists& out, Tensors& in, const c10d::AllgatherOptions& options) override {
+    return is_one_of_ours(in) ? Backend::allgather(out, in, options)
+                              : real().allgather(out, in, options);
+  }
 
   Result alltoall_base(at::Tensor& out, at::Tensor& in, std::vector<int64_t>& out_rows,
                        std::vector<int64_t>& in_rows,
@@ -128,9 +133,10 @@ class GlooStandIn final : public Backend {
   static bool is_ours(const std::vector<T>& list) {
     return list.empty() || is_ours(list[0]);
   }
+  static bool is_one_of_ours(const Tensors& list) { return list.size() <= 1 && is_ours(list); }
 
-  c10::intrusive_ptr<Backend> make_like(const c10::intrusive_ptr<c10d::Store>& store, int rank,
-                                        int size, const unisono::Options& options) const override {
+  c10::intrusive_ptr<Member> make_like(const c10::intrusive_ptr<c10d::Store>& store, int rank,
+                                       int size, const unisono::Options& options) const override {
     return c10::make_intrusive<GlooStandIn>(store, rank, size, options, makers().options());
   }
 

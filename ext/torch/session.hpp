@@ -125,16 +125,12 @@ class Session {
     };
     if (at::get_num_threads() > 1) options.parallel_for = lend_threads;
     drain(Millis(0), Millis(0));
-    try {
-      const python::WithoutGil released;
+    blocking("", [&] {
       group_->exchange_communicator(nullptr);
       const auto comm = std::make_shared<Communicator>(make(options));
       rank_ = comm->rank();
       group_->exchange_communicator(comm);
-    } catch (const Error& error) {
-      answer_signals();
-      std::rethrow_exception(to_torch(error));
-    }
+    });
   }
 
   std::shared_ptr<Communicator> usable_communicator() const {
@@ -206,8 +202,7 @@ class Session {
     const Executor executor = with_timeout(std::max(group_->timeout.load(), Millis(1)));
     Staging staging;
     at::Tensor sum;
-    try {
-      const python::WithoutGil released;
+    blocking("", [&] {
       const PlainOperators plain;
       admit_direct_collective(/*blocks=*/true);
       make_or_refuse({c10d::OpType::ALLREDUCE, nullptr}, {*comm, staging, executor, {tensor}, {}},
@@ -217,27 +212,15 @@ class Session {
                        comm->all_reduce(staging.in(tensor), out,
                                         executor.with_shape(tensor.sizes()));
                      });
-    } catch (const Error& error) {
-      answer_signals();
-      std::rethrow_exception(to_torch(error));
-    }
-    answer_signals();
+    });
     return sum;
   }
 
   // One step of a monitored barrier.
   void exchange(std::span<const Transfer> transfers, Millis timeout) const {
     const std::shared_ptr<Communicator> comm = usable_communicator();
-    try {
-      const python::WithoutGil released;
-      comm->group(transfers, with_timeout(std::max(timeout, Millis(1))));
-    } catch (const Error& error) {
-      answer_signals();
-      std::rethrow_exception(to_torch({error.code(),
-                                       c10::str("monitored_barrier: ", error.what()),
-                                       {error.ranks().begin(), error.ranks().end()}}));
-    }
-    answer_signals();
+    blocking("monitored_barrier: ",
+             [&] { comm->group(transfers, with_timeout(std::max(timeout, Millis(1)))); });
   }
 
   // Starts the send or receive that `body(call)` makes.
@@ -298,6 +281,19 @@ class Session {
   }
 
  private:
+  // Runs `body` without the GIL. A signal handler's exception wins over its error.
+  template <class Body>
+  static void blocking(const char* prefix, const Body& body) {
+    try {
+      const python::WithoutGil released;
+      body();
+    } catch (const Error& error) {
+      answer_signals();
+      std::rethrow_exception(to_torch({error.code(), c10::str(prefix, error.what())}));
+    }
+    answer_signals();
+  }
+
   // Notes a new collective. If it is a callback's, and its place in the order depends on timing,
   // this fails the group.
   void take_place() const {

@@ -23,6 +23,9 @@ def _make_real(store: Any, rank: int, size: int, options: Any) -> Any:
 def _stand_in() -> Any:
     module = _torch.native()
     module.use_gloo(_Real._Options, _make_real)
+    for name in "Device", "_Options", "create_device", "create_default_device":
+        if hasattr(_Real, name):
+            setattr(module.GlooStandIn, name, staticmethod(getattr(_Real, name)))
     # Gloo takes a list, and spreads its traffic over them.
     if interface := os.environ.get("GLOO_SOCKET_IFNAME", "").partition(",")[0].strip():
         os.environ.setdefault("UNISONO_INTERFACE", interface)

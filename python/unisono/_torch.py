@@ -25,6 +25,16 @@ def recipe() -> _compile.Recipe:
     return found
 
 
+def cpu_backend_of(group: object) -> Any:
+    """None if it has no backend for CPU tensors, or is no group."""
+    cpu = torch.device("cpu")
+    if not isinstance(group, dist.ProcessGroup) or cpu not in group._device_types:
+        return None
+    backend = group._get_backend(cpu)
+    # With TORCH_DISTRIBUTED_DEBUG=DETAIL, PyTorch wraps the backend.
+    return getattr(backend, "wrapped_pg", backend)
+
+
 def _mend_shrink_group(module: Any) -> None:
     """PyTorch marks any shrunk CPU backend as Gloo. DDP then casts it to that, and crashes."""
     c10d = dist.distributed_c10d
@@ -49,15 +59,11 @@ def _mend_shrink_group(module: Any) -> None:
 
 def _match_gloo(module: Any) -> None:
     """Opens to our groups what PyTorch keeps for backends that it knows by name or by class."""
-    c10d, cpu = dist.distributed_c10d, torch.device("cpu")
+    c10d = dist.distributed_c10d
 
     def ours_in(group: Any) -> Any:
-        group = dist.group.WORLD if group is None else group
-        if not isinstance(group, dist.ProcessGroup) or cpu not in group._device_types:
-            return None
-        backend = group._get_backend(cpu)
-        backend = getattr(backend, "wrapped_pg", backend)
-        return backend if module.is_ours(backend) else None
+        backend = cpu_backend_of(dist.group.WORLD if group is None else group)
+        return backend if backend is not None and module.is_ours(backend) else None
 
     @_hooks.around(c10d, "monitored_barrier")
     def _(
@@ -123,16 +129,20 @@ def arguments_of_new_group() -> dict[str, Any]:
 def name_for(asked: dict[str, Any]) -> str:
     if (description := asked.get("group_desc")) not in (None, "", "undefined"):
         return str(description)
-    return f"pg {asked['group_name']}" if "group_name" in asked else ""
+    return f"pg {asked['group_name']}" if asked.get("group_name") else ""
 
 
 def create(options: Any) -> Any:
+    if hasattr(options, "group_desc"):
+        asked = {"group_desc": options.group_desc}
+    else:
+        asked = arguments_of_new_group()
     return native().create(
         options.store,
         options.group_rank,
         options.group_size,
         options.timeout,
-        name_for(arguments_of_new_group()),
+        name_for(asked | {"group_name": options.group_id}),
         options.global_ranks_in_group,
         not getattr(options, "enable_reconfigure", False),
     )

@@ -26,11 +26,9 @@ def _backend_of(group: dist.ProcessGroup | None) -> object:
     group = dist.group.WORLD if group is None else group
     if not isinstance(group, dist.ProcessGroup):
         raise InvalidArgumentError(f"{group!r} is no process group that this rank is a member of")
-    if _CPU not in group._device_types:
+    if (backend := _torch.cpu_backend_of(group)) is None:
         raise InvalidArgumentError("the group has no backend for CPU tensors")
-    backend = group._get_backend(_CPU)
-    # With TORCH_DISTRIBUTED_DEBUG=DETAIL, PyTorch wraps the backend.
-    return getattr(backend, "wrapped_pg", backend)
+    return backend
 
 
 def communicator(group: dist.ProcessGroup | None = None) -> Communicator:

@@ -81,6 +81,26 @@ def test_what_works_on_gloo_works(backend):
         """)
 
 
+def test_gloos_older_forms_work():
+    job("""
+        dist.init_process_group("gloo")
+        rank, world = dist.get_rank(), dist.group.WORLD
+        world._get_backend(torch.device("cpu")).create_device(interface="lo")
+        pair = [torch.tensor([2.0 * rank + index]) for index in range(2)]
+        lists = [[torch.zeros(1) for _ in range(4)] for _ in range(2)]
+        world.allgather(lists, pair).wait()
+        assert torch.cat(lists[1]).tolist() == [0, 1, 2, 3]
+
+        options = dist.BroadcastOptions()
+        options.rootRank = options.rootTensor = 1
+        world.broadcast(pair, options).wait()
+        world.allreduce(pair).wait()
+        assert torch.cat(pair).tolist() == [12, 12] and is_ours(world)
+        with pytest.raises(dist.DistBackendError, match="rootTensor is 1"):
+            world.broadcast(pair[:1], options).wait()
+        """)
+
+
 def test_objects_and_state_dicts_carry_tensors():
     job("""
         import unisono
