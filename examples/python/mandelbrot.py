@@ -1,9 +1,12 @@
-"""A manager hands out the rows of a picture to whichever worker is free.
+"""The ranks draw the rows of a picture in turn, and rank 0 gathers and prints them.
 
-It does what mpi4py's demo `mandelbrot-master.py` does. Comments show mpi4py's form of each call.
+It is a port of mpi4py's `demo/mandelbrot/mandelbrot.py`, and comments name that program's calls.
 
     unisono run -n 4 python examples/python/mandelbrot.py
 """
+
+import sys
+import time
 
 import numpy as np
 from numpy.typing import NDArray
@@ -13,10 +16,10 @@ import unisono
 SHADES = " .:-=+*#%@"
 
 
-def draw(row: int, width: int, height: int) -> NDArray[np.int32]:
-    """For each point of a row, for how many steps it stays near 0."""
-    points = np.linspace(-2, 0.7, width) + 1j * np.linspace(-1.2, 1.2, height)[row]
-    values, steps = np.zeros(width, complex), np.zeros(width, np.int32)
+def draw(rows: NDArray[np.float64], columns: NDArray[np.float64]) -> NDArray[np.int32]:
+    """For each point, for how many steps it stays near 0."""
+    points = columns + 1j * rows[:, np.newaxis]
+    values, steps = np.zeros_like(points), np.zeros(points.shape, np.int32)
     for _ in range(3 * (len(SHADES) - 1)):
         near = abs(values) <= 2
         values[near] = values[near] ** 2 + points[near]
@@ -24,32 +27,20 @@ def draw(row: int, width: int, height: int) -> NDArray[np.int32]:
     return steps
 
 
-def manage(comm: unisono.Communicator, width: int, height: int) -> NDArray[np.int32]:
-    picture, rows = np.zeros((height, width), np.int32), iter(range(height))
-    for _ in range(height + comm.size - 1):
-        worker, row, steps = comm.recv_object(unisono.ANY_SOURCE)  # comm.recv(source=ANY_SOURCE)
-        if row is not None:
-            picture[row] = steps
-        comm.send_object(next(rows, None), worker)  # comm.send(..., dest=worker)
-    return picture
+with unisono.connect() as comm:  # MPI.COMM_WORLD
+    start, is_root = time.perf_counter(), comm.rank == 0
+    axes = {"rows": (-1.2, 1.2, 25), "columns": (-2, 0.7, 78)} if is_root else None
+    axes = comm.broadcast_object(axes, root=0)  # Bcast, of the floats and then of the ints
+    rows, columns = (np.linspace(*axis) for axis in axes.values())
+    own = draw(rows[comm.rank :: comm.size], columns)
 
+    # Gather of the counts, and Gatherv of the row numbers and of the rows. Here the blocks are
+    # views of the picture, which may be uneven and strided.
+    picture = np.zeros((len(rows), len(columns)), np.int32)
+    blocks = [picture[rank :: comm.size] for rank in range(comm.size)] if is_root else None
+    comm.gather(own, blocks, root=0)
 
-def work(comm: unisono.Communicator, width: int, height: int) -> int:
-    drawn = 0
-    comm.send_object((comm.rank, None, None), 0)
-    while (row := comm.recv_object(0)) is not None:
-        comm.send_object((comm.rank, row, draw(row, width, height)), 0)
-        drawn += 1
-    return drawn
-
-
-with unisono.connect() as world:  # MPI.COMM_WORLD
-    if world.size < 2:
-        raise SystemExit("this needs a manager and a worker: start it with `unisono run -n 2`")
-    size = world.broadcast_object((78, 25) if world.rank == 0 else None, 0)  # comm.bcast(...)
-    if world.rank == 0:
-        for line in manage(world, *size):
+    if seconds := comm.gather_object(time.perf_counter() - start, root=0):  # gather
+        for line in picture:
             print("".join(SHADES[steps // 3] for steps in line))
-        print(world.reduce(0, root=0), "rows")  # comm.reduce(0, root=0)
-    else:
-        world.reduce(work(world, *size), root=0)
+        print(f"The ranks took {min(seconds):.3f} to {max(seconds):.3f} s", file=sys.stderr)

@@ -1,6 +1,7 @@
 """Objects, numbers, collections of arrays, and await."""
 
 import asyncio
+import re
 import sys
 import threading
 import tracemalloc
@@ -203,5 +204,5 @@ def test_a_future_can_be_awaited_and_abandoned():
 
 def test_the_port_from_mpi4py_draws_one_picture_on_any_ranks():
     example = sys.executable, ROOT / "examples/python/mandelbrot.py"
-    picture = run(*ranks(2), *example)
-    assert "@" in picture and picture == run(*ranks(4), *example)
+    alone, shared = (re.sub("The ranks took.*\n", "", run(*ranks(n), *example)) for n in (1, 4))
+    assert "@" in alone and alone == shared
