@@ -73,14 +73,7 @@ class Backend : public Member {
   Result allreduce_coalesced(Tensors& tensors,
                              const c10d::AllreduceCoalescedOptions& options) override {
     return run({Type::ALLREDUCE_COALESCED, "all_reduce", options}, tensors, tensors,
-               [op = options.reduceOp](const Call& call) {
-                 const Tensors& all = call.outputs;
-                 if (all.size() == 1) return all_reduce(call, all[0], op);
-                 // Joined, tensors of different sizes would look alike.
-                 std::string sizes = "sizes";
-                 for (const at::Tensor& tensor : all) sizes += " " + std::to_string(tensor.numel());
-                 all_reduce(call.with_label(sizes), call.staging.joined_out(all), op);
-               });
+               [op = options.reduceOp](const Call& call) { all_reduce_each(call, op); });
   }
 
   Result reduce(Tensors& tensors, const c10d::ReduceOptions& options) override {
@@ -330,6 +323,28 @@ class Backend : public Member {
     how.run([&](const Buffer& out, Op op, const Executor& executor) {
       call.comm.all_reduce(in, out, op, executor);
     });
+  }
+
+  // Small tensors are joined for one call. For large ones, two copies cost more than a call.
+  static void all_reduce_each(const Call& unlabelled, const c10d::ReduceOp& reduction) {
+    constexpr size_t kLeastApart = 256 << 10;
+    const Tensors& all = unlabelled.outputs;
+    if (all.size() == 1) return all_reduce(unlabelled, all[0], reduction);
+    // Joined, tensors of different sizes would look alike.
+    std::string sizes = "sizes";
+    size_t bytes = 0;
+    for (const at::Tensor& tensor : all) {
+      TORCH_CHECK(tensor.scalar_type() == all[0].scalar_type(),
+                  "all tensors must have the same type");
+      sizes += " " + std::to_string(tensor.numel());
+      bytes += tensor.nbytes();
+    }
+    const Call call = unlabelled.with_label(sizes);
+    if (bytes <= kLeastApart * all.size())
+      return all_reduce(call, call.staging.joined_out(all), reduction);
+    const bool are_aliased = any_overlap(all);
+    for (const at::Tensor& tensor : all)
+      all_reduce(call, are_aliased ? call.staging.joined_out({tensor}) : tensor, reduction);
   }
 
   Result all_gather_lists(Request request, const TensorLists& outputs, const Tensors& inputs) {

@@ -24,8 +24,8 @@ inline void check_readable(const at::Tensor& tensor) {
               " bytes");
 }
 
-// Refuses outputs of which two elements share memory, so that one result would be lost.
-inline void check_distinct(at::TensorList outputs) {
+// Whether two elements share memory.
+inline bool any_overlap(at::TensorList outputs) {
   std::vector<python::Footprint> footprints;
   for (const at::Tensor& tensor : outputs) {
     if (tensor.numel() == 0) continue;
@@ -36,7 +36,12 @@ inline void check_distinct(at::TensorList outputs) {
     // Not const_data_ptr(): tensors that share memory until the first write must be parted first.
     footprints.emplace_back(tensor.data_ptr(), tensor.itemsize(), std::move(axes));
   }
-  TORCH_CHECK(!python::Footprint::any_overlap(std::move(footprints)),
+  return python::Footprint::any_overlap(std::move(footprints));
+}
+
+// Refuses outputs that overlap, so that one result would be lost.
+inline void check_distinct(at::TensorList outputs) {
+  TORCH_CHECK(!any_overlap(outputs),
               outputs.size() == 1
                   ? "an output has several elements in one place. Clone it"
                   : "the outputs share memory, as in [tensor] * size. Give each its own");

@@ -100,20 +100,11 @@ class Staging {
     return buffers;
   }
 
-  // Concatenates tensors of one type into a new tensor.
-  static at::Tensor joined(const std::vector<at::Tensor>& tensors) {
-    std::vector<at::Tensor> rows;
-    for (const at::Tensor& tensor : tensors) {
-      TORCH_CHECK(tensor.scalar_type() == tensors[0].scalar_type(),
-                  "all tensors must have the same type");
-      rows.push_back(tensor.reshape(-1));
-    }
-    return at::cat(rows);
-  }
-
-  // Like joined(), for an output: finish() copies the parts back to `tensors`.
+  // Concatenates outputs of one type into a new tensor, from which finish() copies them back.
   at::Tensor joined_out(const std::vector<at::Tensor>& tensors) {
-    at::Tensor whole = joined(tensors);
+    std::vector<at::Tensor> rows;
+    for (const at::Tensor& tensor : tensors) rows.push_back(tensor.reshape(-1));
+    at::Tensor whole = at::cat(rows);
     int64_t start = 0;
     for (const at::Tensor& tensor : tensors) {
       copy_back(tensor, whole.narrow(0, start, tensor.numel()).view(tensor.sizes()));

@@ -52,6 +52,8 @@ def export_dlpack(array: Array, role: str, stream: int | None) -> object:
     # PyTorch negates lazily, and would export the values from before the negation.
     if getattr(array, "is_neg", bool)():
         raise InvalidArgumentError(f"{role} has PyTorch's negative bit: call resolve_neg()")
+    if getattr(array, "requires_grad", False) and array.is_leaf:  # a parameter
+        array = array.detach()
     # Given our stream, the producer makes that stream wait until the array's contents are ready.
     ordering = {} if stream is None else {"stream": stream or _LEGACY_DEFAULT_STREAM}
     if ordering and _is_torch(array, "Tensor"):

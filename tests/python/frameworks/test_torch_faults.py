@@ -138,6 +138,13 @@ def shapes_and_rare_types_must_agree(rank, size):
     assert (turned == 2).all()
 
 
+def large_coalesced_tensors_may_be_aliased_on_one_rank(rank, size):
+    whole = torch.ones(300_000)
+    parts = [whole, whole[::2] if rank else torch.ones(150_000), torch.ones(1)]
+    dist.group.WORLD.allreduce_coalesced(parts).wait()
+    assert all((part == 2).all() for part in parts)
+
+
 def autocast_changes_nothing(rank, size):
     with torch.autocast("cpu", dtype=torch.bfloat16):
         pair = [torch.ones(2, dtype=torch.float16) for _ in range(2)]
@@ -358,6 +365,7 @@ def bad_tensors(rank, size):
         chained_callback_attached_late,
         integer_averages_are_exact,
         shapes_and_rare_types_must_agree,
+        large_coalesced_tensors_may_be_aliased_on_one_rank,
         autocast_changes_nothing,
         destroying_a_group_ends_a_blocking_receive,
         callback_uses_another_group,

@@ -118,6 +118,9 @@ def test_objects_and_state_dicts_carry_tensors():
             model[0].bias.data.fill_(comm.rank + 5)
             comm.broadcast(values, root)
             assert model[0].bias.tolist() == [root + 5] * 2
+        model[0].bias.data.fill_(comm.rank)
+        comm.broadcast(model[0].bias, 1)
+        assert model[0].bias.tolist() == [1, 1]
         """)
 
 
