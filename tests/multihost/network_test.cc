@@ -274,6 +274,9 @@ TEST_F(HostsNetwork, TheSitesUcxSettingsWin) {
 TEST_F(HostsNetwork, AnotherUserOfUcxKeepsItsSettings) {
   const Folder folder;
   Hosts(2).over("ucx").run_ranks({0, 1}, [&](int rank) {
+#if defined(__SANITIZE_THREAD__)  // UCX's hooks crash its next thread, in any program
+    if (rank == 0) setenv("UCX_MEM_EVENTS", "n", 1);
+#endif
     // On rank 0, the other user comes first.
     if (rank == 0) dlopen("libucp.so.0", RTLD_NOW);
     Communicator comm = connect(file_store(folder.path), rank, 2, test_options());
