@@ -2,7 +2,7 @@ include(CMakePackageConfigHelpers)
 
 install(TARGETS unisono EXPORT unisono-targets)
 install(TARGETS unisono_command ${UNISONO_NCCL_LAYER})
-install(DIRECTORY include/ DESTINATION ${CMAKE_INSTALL_INCLUDEDIR})
+install(DIRECTORY include/ DESTINATION ${CMAKE_INSTALL_INCLUDEDIR} PATTERN cuda_vendor.hpp EXCLUDE)
 
 set(package_folder ${CMAKE_INSTALL_LIBDIR}/cmake/unisono)
 install(EXPORT unisono-targets NAMESPACE unisono:: DESTINATION ${package_folder})

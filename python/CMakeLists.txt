@@ -17,5 +17,5 @@ install(TARGETS _core DESTINATION .)
 install(TARGETS unisono ${UNISONO_NCCL_LAYER} DESTINATION lib)
 install(TARGETS unisono_command DESTINATION ${SKBUILD_SCRIPTS_DIR})
 # The PyTorch and JAX backends are compiled on the user's machine.
-install(DIRECTORY ${PROJECT_SOURCE_DIR}/include DESTINATION .)
+install(DIRECTORY ${PROJECT_SOURCE_DIR}/include DESTINATION . PATTERN cuda_vendor.hpp EXCLUDE)
 install(DIRECTORY ${PROJECT_SOURCE_DIR}/ext/ DESTINATION _ext PATTERN nccl EXCLUDE)

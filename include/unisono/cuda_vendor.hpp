@@ -1,5 +1,6 @@
 // For a program that has an NCCL communicator of its own, and a Communicator of the `cuda` backend
-// over the same ranks beside it: see Options::abort_vendor. `unisono nccl` is built on this.
+// over the same ranks beside it: see Options::abort_vendor. It is for `unisono nccl` alone, and may
+// change in any release, so it is not installed.
 #pragma once
 
 #include <cstddef>

@@ -111,9 +111,9 @@ struct Options {
   /// That is faster on very large calls, and changes the bits. `reproducible` overrides this.
   std::size_t vendor_above = SIZE_MAX;
 
-  /// Set this if the program has an NCCL communicator of its own: see <unisono/cuda_vendor.hpp>.
-  /// The cuda backend then starts none. A library thread calls this once if the communicator fails.
-  /// Unisono's kernels keep their streams waiting until it returns.
+  /// For `unisono nccl` alone, and may change in any release. With it, the cuda backend starts no
+  /// NCCL communicator. A library thread calls it once if the communicator fails. Unisono's kernels
+  /// keep their streams waiting until it returns.
   std::function<void(const Error& cause)> abort_vendor = nullptr;
 };
 
