@@ -2,9 +2,12 @@
 
 #include <fcntl.h>
 #include <sched.h>
+#include <spawn.h>
 #include <sys/mount.h>
+#include <sys/wait.h>
 #include <unistd.h>
 
+#include <array>
 #include <fstream>
 #include <sstream>
 
@@ -35,12 +38,17 @@ Fd make_namespace() {
   return space;
 }
 
+// Ranks call this while their threads run. A fork could inherit a sanitizer's lock, held for good.
 void shell_in(const Fd& space, const std::string& commands) {
-  Child([&] {
-    ASSERT_EQ(setns(space.get(), CLONE_NEWNET), 0);
-    execl("/bin/sh", "sh", "-ec", ("PATH=$PATH:/usr/sbin:/sbin; " + commands).c_str(), nullptr);
-    ADD_FAILURE() << "there is no shell";
-  }).join();
+  const std::string net = fmt::format("--net=/proc/self/fd/{}", space.get());
+  const std::string script = "PATH=$PATH:/usr/sbin:/sbin; " + commands;
+  std::array<const char*, 6> words{"nsenter", net.c_str(), "sh", "-ec", script.c_str()};
+  pid_t pid = 0;
+  ASSERT_EQ(
+      posix_spawnp(&pid, words[0], nullptr, nullptr, const_cast<char**>(words.data()), environ), 0);
+  int status = -1;
+  TEMP_FAILURE_RETRY(waitpid(pid, &status, 0));
+  EXPECT_EQ(status, 0) << commands;
 }
 
 }  // namespace
