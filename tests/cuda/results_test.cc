@@ -232,7 +232,7 @@ TEST(GpuPlan, LaunchesOnlyWhatCanBeResident) {
   REQUIRE_SIMULATOR();
   const Child child([] {
     setenv("SIMULATOR_MULTIPROCESSORS", "2", 1);
-    run_planned({.timeout = 10s}, [](const PlannedRank& own) {
+    run_planned({}, [](const PlannedRank& own) {
       own.check({.count = 30'000});
       own.finish();
     });
