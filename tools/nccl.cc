@@ -32,7 +32,7 @@ std::string find_layer() {
   }
   throw Error(
       Code::unsupported,
-      "this Unisono has no NCCL layer. Build it with nvcc, and the nccl.h of 2.28 or later");
+      "this Unisono has no NCCL layer. Build it with nvcc, and the nccl.h of 2.28.7 or later");
 }
 
 }  // namespace

@@ -336,6 +336,7 @@ class Backend : public Member {
     for (const at::Tensor& tensor : all) {
       TORCH_CHECK(tensor.scalar_type() == all[0].scalar_type(),
                   "all tensors must have the same type");
+      if (!tensor.is_contiguous()) check_distinct(tensor);  // before any tensor has changed
       sizes += " " + std::to_string(tensor.numel());
       bytes += tensor.nbytes();
     }
@@ -343,8 +344,16 @@ class Backend : public Member {
     if (bytes <= kLeastApart * all.size())
       return all_reduce(call, call.staging.joined_out(all), reduction);
     const bool are_aliased = any_overlap(all);
-    for (const at::Tensor& tensor : all)
-      all_reduce(call, are_aliased ? call.staging.joined_out({tensor}) : tensor, reduction);
+    for (const at::Tensor& tensor : all) {
+      try {
+        all_reduce(call, are_aliased ? call.staging.joined_out({tensor}) : tensor, reduction);
+      } catch (const c10::Error& error) {
+        // Out of memory, say. A retry would reduce the earlier tensors twice.
+        if (&tensor != all.data())
+          call.comm.abort({Code::system, error.what_without_backtrace(), {call.comm.rank()}});
+        throw;
+      }
+    }
   }
 
   Result all_gather_lists(Request request, const TensorLists& outputs, const Tensors& inputs) {

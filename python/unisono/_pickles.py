@@ -6,6 +6,7 @@ others are its large arrays, each where it lies.
 
 from __future__ import annotations
 
+import copyreg
 import ctypes
 import itertools
 import pickle
@@ -60,8 +61,10 @@ def _reduce_array(array: Any) -> Any:
     dtype = array.dtype
     if dtype.hasobject or not array.flags.c_contiguous or array.nbytes == 0:
         return NotImplemented
-    if dtype.isbuiltin == 1:
-        return type(array), (array.shape, dtype.str, pickle.PickleBuffer(array))
+    if type(array) is not np.ndarray and dtype.names is None:
+        return NotImplemented
+    if dtype.isbuiltin == 1 and dtype.kind in "biufc":
+        return np.ndarray, (array.shape, dtype.str, pickle.PickleBuffer(array))
     data = np.asarray(array).reshape(-1).view(np.uint8)
     return type(array), (array.shape, dtype, pickle.PickleBuffer(data))
 
@@ -88,7 +91,7 @@ class _Pickler(pickle.Pickler):
     def reducer_override(self, value: Any) -> Any:
         kind = type(value)
         if kind is np.ndarray or kind is np.recarray:
-            return _reduce_array(value)
+            return NotImplemented if kind in copyreg.dispatch_table else _reduce_array(value)
         if kind.__name__ == "Tensor" and kind.__module__ == "torch":
             return _reduce_tensor(value)
         return NotImplemented

@@ -40,6 +40,7 @@ def test_every_object_call(kind):
     on_threads(3, body)
 
 
+@pytest.mark.filterwarnings("ignore::DeprecationWarning")  # of durations with no unit
 @pytest.mark.parametrize("count", [0, 3, 30_000])
 def test_an_array_in_an_object_arrives_as_it_was(count):
     def body(comm):
@@ -48,6 +49,7 @@ def test_an_array_in_an_object_arrives_as_it_was(count):
         arrays = [values.astype(kind) for kind in kinds]
         arrays += [arrays[6].view(np.recarray), np.ma.masked_equal(values, 1), np.array(2.5)]
         arrays += [values[:, ::2], np.frombuffer(values.tobytes(), "i8")]
+        arrays += [values.view(np.recarray), values.astype("m8")]
         for _ in range(2):
             for array in arrays:
                 [(got, again)] = comm.all_gather_object((array, array))

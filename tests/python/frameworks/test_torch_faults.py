@@ -145,6 +145,15 @@ def large_coalesced_tensors_may_be_aliased_on_one_rank(rank, size):
     assert all((part == 2).all() for part in parts)
 
 
+def a_refused_coalesced_call_changes_no_tensor(rank, size):
+    first = torch.ones(300_000)
+    second = torch.ones(1).expand(300_000) if rank else torch.ones(300_000)
+    with pytest.raises(dist.DistBackendError, match="in one place"):
+        dist.group.WORLD.allreduce_coalesced([first, second]).wait()
+    dist.all_reduce(first)
+    assert (first == 2).all()
+
+
 def autocast_changes_nothing(rank, size):
     with torch.autocast("cpu", dtype=torch.bfloat16):
         pair = [torch.ones(2, dtype=torch.float16) for _ in range(2)]
@@ -366,6 +375,7 @@ def bad_tensors(rank, size):
         integer_averages_are_exact,
         shapes_and_rare_types_must_agree,
         large_coalesced_tensors_may_be_aliased_on_one_rank,
+        a_refused_coalesced_call_changes_no_tensor,
         autocast_changes_nothing,
         destroying_a_group_ends_a_blocking_receive,
         callback_uses_another_group,
