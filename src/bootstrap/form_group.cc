@@ -161,9 +161,11 @@ class GroupForming {
     if (spans_hosts()) {
       const std::string seen = bootstrap_.seen_address_of(0);
       const Address root{seen.empty() ? root_ip_ : seen, 1};
-      endpoint_.emplace(NetworkSettings{transport_, key_.for_group(root_, bootstrap_.id()),
-                                        Offer::choose({&root, 1})},
-                        attempt_.rank);
+      const NetworkSettings settings{transport_, key_.for_group(root_, bootstrap_.id()),
+                                     Offer::choose({&root, 1})};
+      const Options& options = attempt_.options;
+      endpoint_.emplace(
+          Endpoint::open(settings, attempt_.rank, {attempt_.rank, options.timeout, options}));
       report += bundle({endpoint_->contact.to_wire(), seen});
     }
     return unbundle(bootstrap_.exchange(
@@ -243,7 +245,7 @@ class GroupForming {
     }
   }
 
-  void wait_for(Route route, Mark RouteProgress::* direction, Mark mark) {
+  void wait_for(Route route, Mark RouteProgress::*direction, Mark mark) {
     Transport& transport = *endpoint_.value().transport;
     Deadline next_check(kBootstrapNap);
     while (transport.progress_on(route).*direction < mark) {

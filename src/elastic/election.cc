@@ -249,7 +249,12 @@ Successor elect_survivors(Member& member, Network& network, std::shared_ptr<Acce
   FailureDetector& detector = network.detector();
   // A rank without an endpoint still starts its acceptor, which tells the others not to wait.
   std::optional<Endpoint> endpoint;
-  const auto no_endpoint = caught([&] { endpoint.emplace(network.open_endpoint(rank)); });
+  auto no_endpoint = caught([&] {
+    endpoint.emplace(network.open_endpoint(rank, {rank, options.timeout, options}));
+  });
+  // A rank whose link stays down is left out, as is any that cannot reach the others.
+  if (no_endpoint && no_endpoint->code() == Code::timeout)
+    no_endpoint = Error(Code::aborted, no_endpoint->what());
   const auto no_acceptor = caught([&] {
     const Contact own = Contact::from_wire(network.contacts()[rank]);
     acceptor.reset();

@@ -78,7 +78,8 @@ std::unique_ptr<Backend> HostBackend::split(int color, int key, Options& options
   std::optional<Endpoint> endpoint;
   const std::vector<std::string> all_contacts = steps.gather_texts([&] {
     if (std::ssize(position.host_ranks) == position.size) return std::string();
-    return endpoint.emplace(network_->open_endpoint(position.rank)).contact.to_wire();
+    const SupervisedWait wait(rank(), steps.timeout(), member_.options());
+    return endpoint.emplace(network_->open_endpoint(position.rank, wait)).contact.to_wire();
   });
   steps.together([&] {
     if (!endpoint) return;

@@ -5,6 +5,7 @@
 #include <memory>
 #include <vector>
 
+#include "core/wait.hpp"
 #include "multihost/transport/transport.hpp"
 
 namespace unisono::internal {
@@ -17,21 +18,17 @@ struct NetworkSettings {
 };
 
 struct Endpoint {
-  Endpoint(NetworkSettings chosen, int rank) : settings(std::move(chosen)) {
-    contact = {.id = random_token(), .ips = settings.offer.ips};
-    acceptor_sockets = listen_on(settings.offer.bound, contact.port(Contact::Service::election));
-    std::vector<Fd> sockets =
-        listen_on(settings.offer.bound, contact.port(Contact::Service::transport));
-    transport = open_tcp_transport(std::move(sockets), contact, settings.key, rank);
-    if (settings.kind == TransportKind::ucx)
-      transport = open_ucx_transport(std::move(transport), settings.offer.preferred, contact, rank);
-  }
+  // UCX cannot start on an interface that is down, so this may wait for one.
+  static Endpoint open(const NetworkSettings& settings, int rank, SupervisedWait wait);
 
   NetworkSettings settings;
   Contact contact;
   std::unique_ptr<Transport> transport;
   // They listen from the start, but no connection is accepted until a shrink.
   std::vector<Fd> acceptor_sockets;
+
+ private:
+  Endpoint(NetworkSettings chosen, int rank);
 };
 
 }  // namespace unisono::internal

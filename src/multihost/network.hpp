@@ -21,7 +21,9 @@ class Network {
   void await_witnesses(FunctionRef<void(const std::vector<int>& missing)> check);
 
   // Opens this rank's endpoint for a new group, in which it will be `rank`.
-  Endpoint open_endpoint(int rank) const { return {settings_, rank}; }
+  Endpoint open_endpoint(int rank, SupervisedWait wait) const {
+    return Endpoint::open(settings_, rank, wait);
+  }
 
   std::string describe();
 

@@ -45,6 +45,20 @@ TEST_F(HostsOutage, OfAnyKindAtEitherEndIsRiddenOutByConnectionsYetToOpen) {
   }
 }
 
+TEST_F(HostsOutage, OfALinkIsRiddenOutByAShrinkOverUcx) {
+  Hosts hosts(2);
+  hosts.over("ucx").run({0, 1}, [&](Communicator& comm) {
+    std::jthread mender;
+    if (comm.rank() == 0) {
+      hosts.shell(0, "ip link set eth0 down");
+      mender = std::jthread([&] { hosts.shell(0, "sleep 0.5; ip link set eth0 up"); });
+    }
+    Communicator next = comm.shrink();
+    EXPECT_EQ(next.size(), 2);
+    expect_usable(next);
+  });
+}
+
 // The kernel resends after 3 s, and then not until 6.2 s. Ranks 0 and 3 hear of the link's return
 // only from the ranks that they wait for.
 TEST_F(HostsOutage, ThatEndsBeforeTheTimeOutButLongBeforeTheKernelResends) {
