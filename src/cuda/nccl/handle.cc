@@ -151,7 +151,7 @@ Handle::Handle(GpuRankInfo info)
   core_->resources.release_with(driver().cuMemFree, address);
   token_ = reinterpret_cast<void*>(address);
   core_->side_stream = create_stream(core_->resources);
-  core_->event = create_event(core_->resources);
+  core_->event = create_event(core_->for_event);
 }
 
 Handle::~Handle() {
@@ -317,8 +317,8 @@ void Handle::release(bool aborts) {
     aborts ? library().ncclCommAbort(core->comm) : library().ncclCommDestroy(core->comm);
     if (core->split_result != nullptr) library().ncclCommAbort(core->split_result);
     core->registrations.clear();
-    // A call that raced with the abort may still be recording its event, so an abort leaks the
-    // stream and the event.
+    // A call that raced with the abort may still be using the stream, and to free memory waits for
+    // the device. So an abort leaks both.
     aborts ? core->resources.leak() : core->resources.release();
   });
   task.ends_within(kTimeToRelease);
