@@ -54,7 +54,8 @@ def test_an_array_in_an_object_arrives_as_it_was(count):
             for array in arrays:
                 [(got, again)] = comm.all_gather_object((array, array))
                 assert got is again and type(got) is type(array) and got.shape == array.shape
-                assert (got.dtype, got.dtype.metadata) == (array.dtype, array.dtype.metadata)
+                assert got.dtype == array.dtype
+                assert (got.dtype.metadata or None) == array.dtype.metadata
                 assert got.tolist() == array.tolist()
                 assert got.flags.writeable or not array.flags.writeable
 
