@@ -4,6 +4,7 @@
 #include <sys/resource.h>
 #include <sys/syscall.h>
 
+#include <fstream>
 #include <thread>
 
 #include "core/errors.hpp"
@@ -72,14 +73,28 @@ void give_up_the_right_to_lock() {
 }
 
 // The limit runs out as UCX starts, in a split, and in a later call.
+uint64_t pinned_bytes() {
+  std::ifstream status("/proc/self/status");
+  uint64_t kibibytes = 0;
+  for (std::string word; status >> word;) {
+    if (word == "VmPin:") status >> kibibytes;
+  }
+  return kibibytes << 10;
+}
+
 TEST(Rdma, TooLittleLockedMemoryIsAnErrorThatNamesTheRankAndTheLimit) {
   for (const int step : {0, 1, 2}) {
     SCOPED_TRACE(step);
     run_own_ranks(2, "limit" + std::to_string(step), [&](int rank, const auto& join) {
       give_up_the_right_to_lock();
+      // Less than a rank keeps in reserve, but enough for what UCX's own thread pins meanwhile.
+      std::string said = "ulimit -l is ";
       const auto reach = [&](int now) {
-        const rlimit limit{64 << 10, 64 << 10};
-        if (rank == 1 && now == step) setrlimit(RLIMIT_MEMLOCK, &limit);
+        if (rank != 1 || now != step) return;
+        const rlim_t bytes = pinned_bytes() + (24 << 20);
+        const rlimit limit{bytes, bytes};
+        setrlimit(RLIMIT_MEMLOCK, &limit);
+        said += internal::format_size(bytes);
       };
       const auto work = [&] {
         reach(0);
@@ -92,7 +107,7 @@ TEST(Rdma, TooLittleLockedMemoryIsAnErrorThatNamesTheRankAndTheLimit) {
       };
       const std::optional<Error> error = internal::caught(work);
       EXPECT_THAT(error.value().ranks(), testing::ElementsAre(1)) << error->what();
-      EXPECT_THAT(error->what(), testing::HasSubstr("ulimit -l is 64 KiB"));
+      EXPECT_THAT(error->what(), testing::HasSubstr(said));
     });
   }
 }

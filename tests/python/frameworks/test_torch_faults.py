@@ -130,7 +130,8 @@ def shapes_and_rare_types_must_agree(rank, size):
         (lambda: dist.broadcast(turned, 0), "the shape"),
         (lambda: dist.reduce(turned, 0), "the shape"),
         (lambda: dist.group.WORLD.allreduce_coalesced(sizes).wait(), "sizes 2 1"),
-        (lambda: dist.broadcast(rare, 0), "rank 1 passed dtype Float8_e5m2fnuz"),
+        # The newest dist.broadcast passes f8 on as bytes.
+        (lambda: dist.group.WORLD.broadcast(rare, 0).wait(), "rank 1 passed dtype Float8_e5m2fnuz"),
     ]:
         with pytest.raises(dist.DistBackendError, match=words):
             call()
