@@ -39,8 +39,7 @@ class Backend : public Member {
                       : call.comm.allocate(count * at::elementSize(type),
                                            opaque_dtype(c10::toString(type)));
     });
-    return at::from_blob(
-        memory->buffer().data(), {count}, [memory](void* /*data*/) {}, options);
+    return at::from_blob(memory->buffer().data(), {count}, [memory](void* /*data*/) {}, options);
   }
 
   // Coalesced calls still start at once. The only effect is that one Work represents them all.

@@ -245,7 +245,7 @@ class GroupForming {
     }
   }
 
-  void wait_for(Route route, Mark RouteProgress::*direction, Mark mark) {
+  void wait_for(Route route, Mark RouteProgress::* direction, Mark mark) {
     Transport& transport = *endpoint_.value().transport;
     Deadline next_check(kBootstrapNap);
     while (transport.progress_on(route).*direction < mark) {

@@ -249,9 +249,8 @@ Successor elect_survivors(Member& member, Network& network, std::shared_ptr<Acce
   FailureDetector& detector = network.detector();
   // A rank without an endpoint still starts its acceptor, which tells the others not to wait.
   std::optional<Endpoint> endpoint;
-  auto no_endpoint = caught([&] {
-    endpoint.emplace(network.open_endpoint(rank, {rank, options.timeout, options}));
-  });
+  auto no_endpoint = caught(
+      [&] { endpoint.emplace(network.open_endpoint(rank, {rank, options.timeout, options})); });
   // A rank whose link stays down is left out, as is any that cannot reach the others.
   if (no_endpoint && no_endpoint->code() == Code::timeout)
     no_endpoint = Error(Code::aborted, no_endpoint->what());
