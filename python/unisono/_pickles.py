@@ -65,7 +65,7 @@ def _reduce_array(array: Any) -> Any:
         return NotImplemented
     if dtype.isbuiltin == 1 and dtype.kind in "biufc":
         return np.ndarray, (array.shape, dtype.str, pickle.PickleBuffer(array))
-    data = np.asarray(array).reshape(-1).view(np.uint8)
+    data: Any = np.asarray(array).reshape(-1).view(np.uint8)
     return type(array), (array.shape, dtype, pickle.PickleBuffer(data))
 
 
