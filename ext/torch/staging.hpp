@@ -103,6 +103,7 @@ class Staging {
   // Concatenates outputs of one type into a new tensor, from which finish() copies them back.
   at::Tensor joined_out(const std::vector<at::Tensor>& tensors) {
     std::vector<at::Tensor> rows;
+    rows.reserve(tensors.size());
     for (const at::Tensor& tensor : tensors) rows.push_back(tensor.reshape(-1));
     at::Tensor whole = at::cat(rows);
     int64_t start = 0;

@@ -35,7 +35,7 @@ class Core {
   // Released with the communicator, because freeing can wait for the device.
   Resources resources;
   CUstream side_stream = nullptr;
-  // Released last, since a call that raced with an abort may still be recording the event.
+  // Outlives the communicator, since a call that raced with an abort may be recording the event.
   Resources for_event{device};
   CUevent event = nullptr;
 
