@@ -19,6 +19,9 @@ class Backend : public Member {
   using Result = c10::intrusive_ptr<c10d::Work>;
   using Type = c10d::OpType;
 
+  // Whether a call may lose a result, to a later output in the same memory.
+  virtual bool takes_aliases() const { return false; }
+
  public:
   using Member::Member;
 
@@ -71,7 +74,9 @@ class Backend : public Member {
 
   Result allreduce_coalesced(Tensors& tensors,
                              const c10d::AllreduceCoalescedOptions& options) override {
-    return run({Type::ALLREDUCE_COALESCED, "all_reduce", options}, tensors, tensors,
+    Request request(Type::ALLREDUCE_COALESCED, "all_reduce", options);
+    request.takes_aliases = true;  // aliases of one element get the same result
+    return run(request, tensors, tensors,
                [op = options.reduceOp](const Call& call) { all_reduce_each(call, op); });
   }
 
@@ -297,7 +302,8 @@ class Backend : public Member {
   }
 
   template <class Body>
-  Result run(const Request& request, const Tensors& inputs, Tensors outputs, Body body) {
+  Result run(Request request, const Tensors& inputs, Tensors outputs, Body body) {
+    request.takes_aliases |= takes_aliases();
     return note(session().collective(request, inputs, std::move(outputs), std::move(body)));
   }
 
@@ -317,7 +323,7 @@ class Backend : public Member {
 
   static void all_reduce(const Call& call, const at::Tensor& tensor,
                          const c10d::ReduceOp& reduction) {
-    const Reduce how(call, reduction, call.outputs, tensor);
+    const Reduce how(call, reduction, tensor, tensor);
     const ConstBuffer in = how.changes_input() ? how.in(tensor) : how.out();
     how.run([&](const Buffer& out, Op op, const Executor& executor) {
       call.comm.all_reduce(in, out, op, executor);
@@ -329,23 +335,22 @@ class Backend : public Member {
     constexpr size_t kLeastApart = 256 << 10;
     const Tensors& all = unlabelled.outputs;
     if (all.size() == 1) return all_reduce(unlabelled, all[0], reduction);
-    // Joined, tensors of different sizes would look alike.
-    std::string sizes = "sizes";
+    // Joined, tensors of different shapes would look alike.
+    std::string shapes = "shapes";
     size_t bytes = 0;
     for (const at::Tensor& tensor : all) {
       TORCH_CHECK(tensor.scalar_type() == all[0].scalar_type(),
                   "all tensors must have the same type");
-      if (!tensor.is_contiguous()) check_distinct(tensor);  // before any tensor has changed
-      sizes += " " + std::to_string(tensor.numel());
+      shapes += " " + (tensor.dim() < 2 ? std::to_string(tensor.numel())
+                                        : c10::Join("x", tensor.sizes()));
       bytes += tensor.nbytes();
     }
-    const Call call = unlabelled.with_label(sizes);
+    const Call call = unlabelled.with_label(shapes);
     if (bytes <= kLeastApart * all.size())
       return all_reduce(call, call.staging.joined_out(all), reduction);
-    const bool are_aliased = any_overlap(all);
     for (const at::Tensor& tensor : all) {
       try {
-        all_reduce(call, are_aliased ? call.staging.joined_out({tensor}) : tensor, reduction);
+        all_reduce(call, tensor, reduction);
       } catch (const c10::Error& error) {
         // Out of memory, say. A retry would reduce the earlier tensors twice.
         if (&tensor != all.data())

@@ -39,12 +39,9 @@ inline bool any_overlap(at::TensorList outputs) {
   return python::Footprint::any_overlap(std::move(footprints));
 }
 
-// Refuses outputs that overlap, so that one result would be lost.
-inline void check_distinct(at::TensorList outputs) {
-  TORCH_CHECK(!any_overlap(outputs),
-              outputs.size() == 1
-                  ? "an output has several elements in one place. Clone it"
-                  : "the outputs share memory, as in [tensor] * size. Give each its own");
+inline void check_writable(const at::Tensor& output) {
+  TORCH_CHECK(output.is_contiguous() || !any_overlap(output),
+              "an output has several elements in one place. Clone it");
 }
 
 }  // namespace unisono::pytorch

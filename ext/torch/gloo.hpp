@@ -128,6 +128,8 @@ class GlooStandIn final : public Backend {
     std::atomic<std::chrono::steady_clock::time_point> last{std::chrono::steady_clock::now()};
   };
 
+  bool takes_aliases() const override { return true; }
+
   static bool is_ours(const at::Tensor& tensor) { return !tensor.defined() || tensor.is_cpu(); }
   template <class T>
   static bool is_ours(const std::vector<T>& list) {

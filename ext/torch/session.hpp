@@ -80,6 +80,7 @@ struct Request {
   bool is_async = true;
   std::chrono::milliseconds timeout = c10d::kUnsetTimeout;
   size_t calls = 1;
+  bool takes_aliases = false;  // as in Staging::start_call
 };
 
 // One of the calls of a Request.
@@ -386,10 +387,8 @@ class Session {
   template <class Body>
   static void make_or_refuse(const Request& request, const Call& call, const Body& body) {
     try {
-      // An in-place reduction gives aliases of one element the same result.
-      const bool outputs_may_alias = request.type == c10d::OpType::ALLREDUCE_COALESCED;
       if (request.type != c10d::OpType::_ALLREDUCE_SPARSE)
-        call.staging.start_call(call.inputs, call.outputs, outputs_may_alias);
+        call.staging.start_call(call.inputs, call.outputs, request.takes_aliases);
       body(call);
     } catch (const Error&) {
       throw;

@@ -56,22 +56,25 @@ inline const at::Tensor& only(const std::vector<at::Tensor>& tensors) {
 class Staging {
  public:
   // Call this before each of a collective's calls. It checks the Work's tensors, until they have
-  // passed once.
+  // passed once. If `takes_aliases`, outputs that share memory are staged, and the last one wins.
   void start_call(const std::vector<at::Tensor>& inputs, const std::vector<at::Tensor>& outputs,
-                  bool outputs_may_alias) {
+                  bool takes_aliases) {
     outputs_.clear();
     if (is_checked_) return;
     for (const at::Tensor& tensor : inputs) check_readable(tensor);
     for (const at::Tensor& tensor : outputs) check_readable(tensor);
-    if (outputs.size() > 1 && !outputs_may_alias) check_distinct(outputs);
+    are_aliased_ = outputs.size() > 1 && any_overlap(outputs);
+    if (are_aliased_) {
+      TORCH_CHECK(takes_aliases,
+                  "the outputs share memory, as in [tensor] * size. Give each its own");
+      std::ranges::for_each(outputs, check_writable);  // before any call has changed one
+    }
     is_checked_ = true;
   }
 
   Buffer out(const at::Tensor& tensor) {
-    const at::Tensor& dense = hold(tensor);
-    if (!dense.is_same(tensor)) {
-      copy_back(tensor, dense);
-    }
+    const at::Tensor& dense = hold(are_aliased_ ? tensor.clone() : tensor);
+    if (!dense.is_same(tensor)) copy_back(tensor, dense);
     return outputs_.emplace_back(view(dense));
   }
 
@@ -100,8 +103,9 @@ class Staging {
     return buffers;
   }
 
-  // Concatenates outputs of one type into a new tensor, from which finish() copies them back.
+  // Concatenates all outputs, of one type, into a new tensor, from which finish() copies them back.
   at::Tensor joined_out(const std::vector<at::Tensor>& tensors) {
+    are_aliased_ = false;
     std::vector<at::Tensor> rows;
     rows.reserve(tensors.size());
     for (const at::Tensor& tensor : tensors) rows.push_back(tensor.reshape(-1));
@@ -115,7 +119,7 @@ class Staging {
   }
 
   void copy_back(const at::Tensor& to, const at::Tensor& from) {
-    if (!to.is_contiguous()) check_distinct(to);
+    check_writable(to);
     copies_.emplace_back(to, from);
   }
 
@@ -156,6 +160,7 @@ class Staging {
   std::vector<std::pair<at::Tensor, at::Tensor>> copies_;
   size_t received_count_ = 0;
   bool is_checked_ = false;
+  bool are_aliased_ = false;
 };
 
 }  // namespace unisono::pytorch

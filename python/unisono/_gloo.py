@@ -98,3 +98,7 @@ def take_its_place() -> None:
 
     for method in "name", "_get_backend_name":
         _hooks.around(dist.ProcessGroup, method)(name)
+
+    @_hooks.around(torch.nn.parallel.DistributedDataParallel, "_get_ddp_logging_data")
+    def _(original: Any, model: Any) -> Any:
+        return original(model) | {"backend_name": model.process_group.name()}

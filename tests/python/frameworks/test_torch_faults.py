@@ -1,6 +1,7 @@
 """Programs that could be silently wrong, or be failed though they are healthy."""
 
 import os
+import resource
 import time
 from concurrent.futures import ThreadPoolExecutor
 from datetime import timedelta
@@ -129,7 +130,8 @@ def shapes_and_rare_types_must_agree(rank, size):
         (lambda: dist.all_reduce(turned), r"rank 1 passed the shape \(3, 2\)"),
         (lambda: dist.broadcast(turned, 0), "the shape"),
         (lambda: dist.reduce(turned, 0), "the shape"),
-        (lambda: dist.group.WORLD.allreduce_coalesced(sizes).wait(), "sizes 2 1"),
+        (lambda: dist.group.WORLD.allreduce_coalesced(sizes).wait(), "shapes 2 1"),
+        (lambda: dist.group.WORLD.allreduce_coalesced([torch.ones(2), turned]).wait(), "2 3x2"),
         # The newest dist.broadcast passes f8 on as bytes.
         (lambda: dist.group.WORLD.broadcast(rare, 0).wait(), "rank 1 passed dtype Float8_e5m2fnuz"),
     ]:
@@ -153,6 +155,18 @@ def a_refused_coalesced_call_changes_no_tensor(rank, size):
         dist.group.WORLD.allreduce_coalesced([first, second]).wait()
     dist.all_reduce(first)
     assert (first == 2).all()
+
+
+def a_coalesced_call_that_fails_halfway_ends_the_group(rank, size):
+    tensors = [torch.ones(1), torch.empty(1 << 26)[::2]]
+    if rank == 1:  # leaves no room for a dense copy of the second
+        with open("/proc/self/statm") as file:
+            mapped = int(file.read().split()[0]) * resource.getpagesize()
+        resource.setrlimit(resource.RLIMIT_AS, (mapped + (100 << 20), resource.RLIM_INFINITY))
+    for retry in tensors, tensors[:1]:
+        with pytest.raises(dist.DistBackendError, match="allocate memory"):
+            dist.group.WORLD.allreduce_coalesced(retry).wait()
+    assert tensors[0] == 2
 
 
 def autocast_changes_nothing(rank, size):
@@ -377,6 +391,7 @@ def bad_tensors(rank, size):
         shapes_and_rare_types_must_agree,
         large_coalesced_tensors_may_be_aliased_on_one_rank,
         a_refused_coalesced_call_changes_no_tensor,
+        a_coalesced_call_that_fails_halfway_ends_the_group,
         autocast_changes_nothing,
         destroying_a_group_ends_a_blocking_receive,
         callback_uses_another_group,
