@@ -7,7 +7,7 @@ import math
 import sys
 import weakref
 from collections.abc import Iterator, ValuesView
-from typing import TYPE_CHECKING, Any, cast
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
@@ -52,8 +52,10 @@ def export_dlpack(array: Array, role: str, stream: int | None) -> object:
     # PyTorch negates lazily, and would export the values from before the negation.
     if getattr(array, "is_neg", bool)():
         raise InvalidArgumentError(f"{role} has PyTorch's negative bit: call resolve_neg()")
-    if getattr(array, "requires_grad", False) and array.is_leaf:  # a parameter
-        array = array.detach()
+    if getattr(array, "requires_grad", False):
+        if not array.is_leaf:
+            raise InvalidArgumentError(f"{role} is in autograd's graph: call detach()")
+        array = array.detach()  # a parameter
     # Given our stream, the producer makes that stream wait until the array's contents are ready.
     ordering = {} if stream is None else {"stream": stream or _LEGACY_DEFAULT_STREAM}
     if ordering and _is_torch(array, "Tensor"):
@@ -96,7 +98,7 @@ def _leaves_of(value: object, path: str) -> Iterator[tuple[str, Array]]:
         for index, each in enumerate(value):
             yield from _leaves_of(each, f"{path}[{index}]")
     elif hasattr(value, "shape") and hasattr(value, "dtype"):
-        yield path, cast("Array", value).detach() if _is_torch(value, "Tensor") else value
+        yield path, value
     else:
         raise InvalidArgumentError(
             f"entry {path} is of type {type(value).__name__}, not an array. Use broadcast_object"

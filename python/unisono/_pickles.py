@@ -90,8 +90,10 @@ class _Pickler(pickle.Pickler):
 
     def reducer_override(self, value: Any) -> Any:
         kind = type(value)
+        if kind in copyreg.dispatch_table:
+            return NotImplemented
         if kind is np.ndarray or kind is np.recarray:
-            return NotImplemented if kind in copyreg.dispatch_table else _reduce_array(value)
+            return _reduce_array(value)
         if kind.__name__ == "Tensor" and kind.__module__ == "torch":
             return _reduce_tensor(value)
         return NotImplemented

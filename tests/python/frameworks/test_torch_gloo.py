@@ -45,6 +45,7 @@ def test_every_way_to_make_a_gloo_group_makes_ours():
         model = torch.nn.parallel.DistributedDataParallel(layer, process_group=groups[0])
         model(torch.full((1,), 2.0 * rank)).backward()
         assert model.module.weight.grad == 1
+        assert model._get_ddp_logging_data()["backend_name"] == "gloo"
         with pytest.raises(dist.DistBackendError, match="rank 1 passed 2"):
             dist.all_reduce(torch.ones(1 + rank))
         """)
@@ -81,6 +82,25 @@ def test_what_works_on_gloo_works(backend):
         """)
 
 
+@pytest.mark.parametrize("is_on", ["1", "0"])
+def test_of_outputs_that_share_memory_the_last_wins(is_on):
+    job(
+        """
+        dist.init_process_group("gloo")
+        rank = dist.get_rank()
+        for count in 3, 100_000:
+            own, out = torch.full((count,), rank + 1.0), torch.zeros(count + 1)
+            dist.all_gather([out[1:], out[:-1]], own)
+            assert out.eq(2)[:-1].all() and out[-1] == 1
+            dist.gather(own, [out[1:].zero_()] * 2 if rank == 0 else None)
+            assert (rank == 1 or out[1:].eq(2).all()) and own.eq(rank + 1).all()
+            dist.all_gather([own] * 2, own)
+            assert own.eq(2).all()
+        """,
+        env=ON | {"UNISONO_GLOO": is_on},
+    )
+
+
 def test_gloos_older_forms_work():
     job("""
         dist.init_process_group("gloo")
@@ -103,7 +123,7 @@ def test_gloos_older_forms_work():
 
 def test_objects_and_state_dicts_carry_tensors():
     job("""
-        import unisono
+        import copyreg, unisono
         comm = unisono.connect()
         large = torch.full((3, 8192), comm.rank, dtype=torch.bfloat16)
         image = large.reshape(1, 3, 64, 128).contiguous(memory_format=torch.channels_last)
@@ -111,6 +131,14 @@ def test_objects_and_state_dicts_carry_tensors():
         assert copy.equal(torch.ones_like(large)) and same_layout.stride() == image.stride()
         for tensor in large, copy:
             tensor.untyped_storage().resize_(0)
+
+        copyreg.pickle(torch.Tensor, lambda tensor: (str, ("by its own reducer",)))
+        assert comm.all_gather_object(torch.ones(10_000))[1 - comm.rank] == "by its own reducer"
+
+        computed = torch.ones(2, requires_grad=True) * 2
+        for values in computed, [computed]:
+            with pytest.raises(unisono.InvalidArgumentError, match="detach"):
+                comm.broadcast(values, 0)
 
         torch.manual_seed(comm.rank)
         model = torch.nn.Sequential(torch.nn.Linear(2, 2), torch.nn.BatchNorm1d(2))
