@@ -8,6 +8,7 @@
 #include <unistd.h>
 
 #include <algorithm>
+#include <fstream>
 #include <mutex>
 #include <set>
 
@@ -148,6 +149,15 @@ Mapping::Mapping(int protection, int flags, const Fd& fd, size_t bytes, size_t o
 
 Mapping::~Mapping() {
   if (data_ != nullptr) munmap(data_, bytes_);
+}
+
+uint64_t pinned_bytes() {
+  std::ifstream status("/proc/self/status");
+  uint64_t kibibytes = 0;
+  for (std::string word; status >> word;) {
+    if (word == "VmPin:") status >> kibibytes;
+  }
+  return kibibytes << 10;
 }
 
 }  // namespace unisono::internal

@@ -86,4 +86,7 @@ class Mapping {
   size_t bytes_ = 0;
 };
 
+// The memory that the process has pinned, which counts against `ulimit -l`.
+uint64_t pinned_bytes();
+
 }  // namespace unisono::internal

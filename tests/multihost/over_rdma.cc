@@ -4,11 +4,11 @@
 #include <sys/resource.h>
 #include <sys/syscall.h>
 
-#include <fstream>
 #include <thread>
 
 #include "core/errors.hpp"
 #include "core/text.hpp"
+#include "os/handles.hpp"
 #include "support/conformance.hpp"
 #include "support/group.hpp"
 
@@ -73,15 +73,6 @@ void give_up_the_right_to_lock() {
 }
 
 // The limit runs out as UCX starts, in a split, and in a later call.
-uint64_t pinned_bytes() {
-  std::ifstream status("/proc/self/status");
-  uint64_t kibibytes = 0;
-  for (std::string word; status >> word;) {
-    if (word == "VmPin:") status >> kibibytes;
-  }
-  return kibibytes << 10;
-}
-
 TEST(Rdma, TooLittleLockedMemoryIsAnErrorThatNamesTheRankAndTheLimit) {
   for (const int step : {0, 1, 2}) {
     SCOPED_TRACE(step);
@@ -91,7 +82,7 @@ TEST(Rdma, TooLittleLockedMemoryIsAnErrorThatNamesTheRankAndTheLimit) {
       std::string said = "ulimit -l is ";
       const auto reach = [&](int now) {
         if (rank != 1 || now != step) return;
-        const rlim_t bytes = pinned_bytes() + (24 << 20);
+        const rlim_t bytes = internal::pinned_bytes() + (44 << 20);
         const rlimit limit{bytes, bytes};
         setrlimit(RLIMIT_MEMLOCK, &limit);
         said += internal::format_size(bytes);

@@ -11,7 +11,6 @@
 #include <csignal>
 #include <cstdio>
 #include <filesystem>
-#include <fstream>
 #include <map>
 #include <vector>
 
@@ -183,15 +182,6 @@ std::optional<uint64_t> locked_memory_limit() {
   return limit.rlim_cur;
 }
 
-uint64_t pinned_bytes() {
-  std::ifstream status("/proc/self/status");
-  uint64_t kibibytes = 0;
-  for (std::string word; status >> word;) {
-    if (word == "VmPin:") status >> kibibytes;
-  }
-  return kibibytes << 10;
-}
-
 std::string advice_on_locked_memory(uint64_t limit) {
   return fmt::format(
       "RDMA pins memory, and ulimit -l is {}. Raise it to unlimited, or unset UNISONO_TRANSPORT",
@@ -289,8 +279,8 @@ void require_room_for_ucx() {
 }
 
 void require_room_to_pin(uint64_t bytes) {
-  // UCX's pools grow by about 10 MiB at a time, in calls that cannot fail.
-  constexpr uint64_t kForPools = 32 << 20;
+  // UCX's pools grow by up to 38 MiB at a time, in calls that cannot fail.
+  constexpr uint64_t kForPools = 48 << 20;
   const std::optional<uint64_t> limit = locked_memory_limit();
   if (limit && pinned_bytes() + bytes + kForPools > *limit) {
     throw Error(Code::out_of_memory,
