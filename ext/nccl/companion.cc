@@ -70,6 +70,7 @@ void Companion::stand_beside(ncclComm_t real) {
   (std::scoped_lock(mutex_), real_ = real);
   const std::scoped_lock lock(process.mutex);
   process.companions[real] = shared_from_this();
+  process.last_error.clear();  // it would hide NCCL's own later errors for good
 }
 
 Options Companion::options() {

@@ -21,7 +21,7 @@ namespace unisono::nccl {
 
 // Prints a line on stderr, unless this process has printed that line before.
 void say_once(const std::string& text);
-// The text for ncclGetLastError: ours if there is one, and otherwise NCCL's.
+// The text for ncclGetLastError: ours if there is one since the last new communicator, or NCCL's.
 const char* last_error(ncclComm_t comm);
 // Sets that text, prints it, and returns the code.
 ncclResult_t report(const Error& error);

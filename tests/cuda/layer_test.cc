@@ -324,6 +324,14 @@ TEST_F(GpuLayer, AMismatchHoldsTheStreamUntilTheProgramAborts) {
       seen.await(3);
       EXPECT_NCCL(ncclCommAbort, own.comm);
       own.gpu.synchronize();
+      EXPECT_THAT(last_error(), HasSubstr("rank 1 passed 5 elements"));
+
+      // Once the program has started afresh, our text does not hide NCCL's.
+      ncclComm_t fresh = nullptr;
+      EXPECT_NCCL(ncclCommInitAll, &fresh, 1, std::array{ordinal_for(own.gpu.rank)}.data());
+      EXPECT_NCCL(ncclCommDestroy, fresh);
+      EXPECT_EQ(NCCL(ncclGetVersion)(nullptr), ncclInvalidArgument);
+      EXPECT_THAT(last_error(), HasSubstr("the version's address is null"));
     });
   }
 }
