@@ -4,6 +4,7 @@ torchrun --nproc-per-node 2 ddp.py unisono gloo
 """
 
 import argparse
+import gc
 import statistics
 import time
 from collections.abc import Callable
@@ -31,16 +32,10 @@ def trainer(backend: str) -> tuple[nn.Module, Callable[[], None]]:
     return model, step
 
 
-def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("backends", nargs="*", default=["unisono"])
-    parser.add_argument("--rounds", type=int, default=15, help="of 10 steps")
-    arguments = parser.parse_args()
-
-    dist.init_process_group("unisono")
-    trainers = {backend: trainer(backend) for backend in arguments.backends}
+def race(backends: list[str], rounds: int) -> None:
+    trainers = {backend: trainer(backend) for backend in backends}
     speeds: dict[str, list[float]] = {backend: [] for backend in trainers}
-    for _ in range(arguments.rounds):
+    for _ in range(rounds):
         for backend, (_, step) in trainers.items():
             dist.barrier()
             start = time.perf_counter()
@@ -54,6 +49,18 @@ def main() -> None:
             print(f"{backend}: {statistics.median(samples):.1f} steps a second")
         difference = max((each - weights[0]).abs().max().item() for each in weights)
         print(f"the weights differ by at most {difference:g}")
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("backends", nargs="*", default=["unisono"])
+    parser.add_argument("--rounds", type=int, default=15, help="of 10 steps")
+    arguments = parser.parse_args()
+
+    dist.init_process_group("unisono")
+    race(arguments.backends, arguments.rounds)
+    # A model that outlived a Gloo group would destroy it under the GIL, which can deadlock.
+    gc.collect()
     dist.destroy_process_group()
 
 
