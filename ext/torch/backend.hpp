@@ -19,8 +19,8 @@ class Backend : public Member {
   using Result = c10::intrusive_ptr<c10d::Work>;
   using Type = c10d::OpType;
 
-  // Whether a call may lose a result, to a later output in the same memory.
-  virtual bool takes_aliases() const { return false; }
+  // Whether an output may overwrite an earlier one in the same memory.
+  virtual bool may_lose_results() const { return false; }
 
  public:
   using Member::Member;
@@ -303,7 +303,7 @@ class Backend : public Member {
 
   template <class Body>
   Result run(Request request, const Tensors& inputs, Tensors outputs, Body body) {
-    request.takes_aliases |= takes_aliases();
+    request.takes_aliases |= may_lose_results();
     return note(session().collective(request, inputs, std::move(outputs), std::move(body)));
   }
 
@@ -323,7 +323,7 @@ class Backend : public Member {
 
   static void all_reduce(const Call& call, const at::Tensor& tensor,
                          const c10d::ReduceOp& reduction) {
-    const Reduce how(call, reduction, tensor, tensor);
+    const Reduce how(call, reduction, call.outputs, tensor);
     const ConstBuffer in = how.changes_input() ? how.in(tensor) : how.out();
     how.run([&](const Buffer& out, Op op, const Executor& executor) {
       call.comm.all_reduce(in, out, op, executor);
@@ -335,17 +335,16 @@ class Backend : public Member {
     constexpr size_t kLeastApart = 256 << 10;
     const Tensors& all = unlabelled.outputs;
     if (all.size() == 1) return all_reduce(unlabelled, all[0], reduction);
-    // Joined, tensors of different shapes would look alike.
-    std::string shapes = "shapes";
+    // Joined, tensors of different sizes would look alike.
+    std::string sizes = "sizes";
     size_t bytes = 0;
     for (const at::Tensor& tensor : all) {
       TORCH_CHECK(tensor.scalar_type() == all[0].scalar_type(),
                   "all tensors must have the same type");
-      shapes += " " + (tensor.dim() < 2 ? std::to_string(tensor.numel())
-                                        : c10::Join("x", tensor.sizes()));
+      sizes += " " + std::to_string(tensor.numel());
       bytes += tensor.nbytes();
     }
-    const Call call = unlabelled.with_label(shapes);
+    const Call call = unlabelled.with_label(sizes);
     if (bytes <= kLeastApart * all.size())
       return all_reduce(call, call.staging.joined_out(all), reduction);
     for (const at::Tensor& tensor : all) {

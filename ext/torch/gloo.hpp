@@ -28,6 +28,12 @@ class GlooStandIn final : public Backend {
     gloo_options_->timeout = options.timeout;
   }
 
+  // Gloo joins its threads, which may be waiting for the GIL to free a tensor.
+  ~GlooStandIn() override {
+    const python::WithoutGil released;
+    real_.reset();
+  }
+
   // Connects, unless it sees a rank that waits in the real Gloo.
   void connect_or_find_gloo() {
     const auto search = std::make_shared<Search>(store(), rank_, size_);
@@ -128,7 +134,7 @@ class GlooStandIn final : public Backend {
     std::atomic<std::chrono::steady_clock::time_point> last{std::chrono::steady_clock::now()};
   };
 
-  bool takes_aliases() const override { return true; }
+  bool may_lose_results() const override { return true; }
 
   static bool is_ours(const at::Tensor& tensor) { return !tensor.defined() || tensor.is_cpu(); }
   template <class T>

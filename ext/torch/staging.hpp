@@ -105,7 +105,7 @@ class Staging {
 
   // Concatenates all outputs, of one type, into a new tensor, from which finish() copies them back.
   at::Tensor joined_out(const std::vector<at::Tensor>& tensors) {
-    are_aliased_ = false;
+    are_aliased_ = false;  // the new tensor is the only output from now on
     std::vector<at::Tensor> rows;
     rows.reserve(tensors.size());
     for (const at::Tensor& tensor : tensors) rows.push_back(tensor.reshape(-1));

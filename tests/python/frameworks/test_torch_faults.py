@@ -130,15 +130,16 @@ def shapes_and_rare_types_must_agree(rank, size):
         (lambda: dist.all_reduce(turned), r"rank 1 passed the shape \(3, 2\)"),
         (lambda: dist.broadcast(turned, 0), "the shape"),
         (lambda: dist.reduce(turned, 0), "the shape"),
-        (lambda: dist.group.WORLD.allreduce_coalesced(sizes).wait(), "shapes 2 1"),
-        (lambda: dist.group.WORLD.allreduce_coalesced([torch.ones(2), turned]).wait(), "2 3x2"),
+        (lambda: dist.group.WORLD.allreduce_coalesced(sizes).wait(), "sizes 2 1"),
+        (lambda: dist.group.WORLD.allreduce_coalesced([turned, torch.ones(2)]).wait(), "the shape"),
         # The newest dist.broadcast passes f8 on as bytes.
         (lambda: dist.group.WORLD.broadcast(rare, 0).wait(), "rank 1 passed dtype Float8_e5m2fnuz"),
     ]:
         with pytest.raises(dist.DistBackendError, match=words):
             call()
     dist.all_reduce(turned.view(-1) if rank else turned)
-    assert (turned == 2).all()
+    dist.group.WORLD.allreduce_coalesced([turned[None] if rank else turned.T, torch.ones(2)]).wait()
+    assert (turned == 4).all()
 
 
 def large_coalesced_tensors_may_be_aliased_on_one_rank(rank, size):
