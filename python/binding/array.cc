@@ -199,13 +199,15 @@ void Array::write_back() const {
        [](std::byte* own, std::byte* packed, size_t bytes) { std::memcpy(own, packed, bytes); });
 }
 
-void Arrays::check_outputs() const {
+void Arrays::check_outputs(bool may_be_tied) const {
   if (std::ranges::none_of(arrays_, &Array::is_copy)) return;
   std::vector<Footprint> outputs;
   for (const Array& array : arrays_) {
     if (array.is_written()) outputs.push_back(array.footprint());
   }
-  if (Footprint::any_overlap(std::move(outputs)))
+  const auto overlaps_itself = [](const Footprint& one) { return Footprint::any_overlap({one}); };
+  if (may_be_tied ? std::ranges::any_of(outputs, overlaps_itself)
+                  : Footprint::any_overlap(std::move(outputs)))
     reject("the output has several elements in one place, so one result would overwrite another");
 }
 

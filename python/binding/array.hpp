@@ -89,7 +89,8 @@ class Arrays {
   std::vector<Buffer> add_each(nb::handle list, const char* role, Array::Use use);
 
   // Throws if two elements of the outputs share memory, where a packed copy would hide that.
-  void check_outputs() const;
+  // With `may_be_tied`, only the elements within each must be distinct.
+  void check_outputs(bool may_be_tied = false) const;
   const std::list<Array>& all() const { return arrays_; }
   void read_again() const {
     for (const Array& array : arrays_) array.read_again();

@@ -278,7 +278,7 @@ nb::object Group::collective(std::string_view name, nb::handle in, nb::handle ou
     if (both_lists && call.in.list.has_value() != call.out.list.has_value())
       reject("the input and the output must both be arrays, or both be lists");
     if (call.in.list && name.ends_with("gather")) reject("the input must be an array");
-    setting.arrays.check_outputs();
+    setting.arrays.check_outputs(/*may_be_tied=*/leaves.is_valid());
     const bool goes_by_output =
         in.is(out) || (name == "broadcast" && call.root != communicator()->rank());
     const size_t shaped = goes_by_output ? 0 : outputs;

@@ -96,6 +96,7 @@ def test_of_outputs_that_share_memory_the_last_wins(is_on):
             assert (rank == 1 or out[1:].eq(2).all()) and own.eq(rank + 1).all()
             dist.all_gather([own] * 2, own)
             assert own.eq(2).all()
+        dist.destroy_process_group()  # or the real Gloo may abort as Python ends
         """,
         env=ON | {"UNISONO_GLOO": is_on},
     )
@@ -118,6 +119,21 @@ def test_gloos_older_forms_work():
         assert torch.cat(pair).tolist() == [12, 12] and is_ours(world)
         with pytest.raises(dist.DistBackendError, match="rootTensor is 1"):
             world.broadcast(pair[:1], options).wait()
+        """)
+
+
+def test_a_model_may_outlive_a_group_that_has_used_the_real_gloo():
+    job("""
+        import faulthandler
+        dist.init_process_group("gloo")
+        for _ in range(100):
+            faulthandler.dump_traceback_later(60, exit=True)
+            group, layer = dist.new_group(), torch.nn.Linear(1, 1)
+            model = torch.nn.parallel.DistributedDataParallel(layer, process_group=group)
+            group.allreduce([torch.ones(1), torch.ones(1)]).wait()
+            dist.destroy_process_group(group)
+            del group, model
+        assert is_ours(dist.group.WORLD)
         """)
 
 
@@ -149,6 +165,12 @@ def test_objects_and_state_dicts_carry_tensors():
         model[0].bias.data.fill_(comm.rank)
         comm.broadcast(model[0].bias, 1)
         assert model[0].bias.tolist() == [1, 1]
+
+        tied, strided = torch.full((2, 2), comm.rank), torch.full((2, 3), comm.rank).T
+        comm.broadcast([tied, strided, tied, tied.T], 1)
+        assert tied.eq(1).all() and strided.eq(1).all()
+        with pytest.raises(unisono.InvalidArgumentError, match="in one place"):
+            comm.broadcast([tied, torch.ones(1).expand(3)], 1)
         """)
 
 
