@@ -66,11 +66,15 @@ std::shared_ptr<Companion> Companion::of(ncclComm_t comm) {
   return found != process.companions.end() ? found->second : nullptr;
 }
 
+Companion::Companion(bool blocks) : is_blocking(blocks) {
+  const std::scoped_lock lock(process.mutex);
+  process.last_error.clear();  // it would hide NCCL's own later errors for good
+}
+
 void Companion::stand_beside(ncclComm_t real) {
   (std::scoped_lock(mutex_), real_ = real);
   const std::scoped_lock lock(process.mutex);
   process.companions[real] = shared_from_this();
-  process.last_error.clear();  // it would hide NCCL's own later errors for good
 }
 
 Options Companion::options() {

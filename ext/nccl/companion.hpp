@@ -32,7 +32,7 @@ class Companion : public std::enable_shared_from_this<Companion> {
   // Null unless the program has `comm` through the layer. Always null for a call from NCCL itself.
   static std::shared_ptr<Companion> of(ncclComm_t comm);
 
-  explicit Companion(bool blocks) : is_blocking(blocks) {}
+  explicit Companion(bool blocks);
   // From now on, of() finds it.
   void stand_beside(ncclComm_t real);
   // From now on it does not. Returns the Communicator.
