@@ -23,5 +23,11 @@ class UnisonoPlatform(_Platform):
 
     @classmethod
     def use_custom_op_collectives(cls) -> bool:
-        """Keeps collectives blocking in a compiled model. Traced, each would become async."""
-        return True
+        """Keeps collectives blocking in a compiled model. Traced, each would become async.
+
+        An eager model is spared the dispatcher, which costs more than a small all-reduce.
+        """
+        from vllm.config import CompilationMode, get_current_vllm_config_or_none
+
+        config = get_current_vllm_config_or_none()
+        return config is None or config.compilation_config.mode != CompilationMode.NONE
