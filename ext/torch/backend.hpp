@@ -6,6 +6,7 @@
 #include <limits>
 #include <numeric>
 
+#include "lists.hpp"
 #include "member.hpp"
 #include "reduction.hpp"
 #include "sparse.hpp"
@@ -323,7 +324,7 @@ class Backend : public Member {
 
   static void all_reduce(const Call& call, const at::Tensor& tensor,
                          const c10d::ReduceOp& reduction) {
-    const Reduce how(call, reduction, call.outputs, tensor);
+    const Reduce how(call, reduction, tensor, tensor);
     const ConstBuffer in = how.changes_input() ? how.in(tensor) : how.out();
     how.run([&](const Buffer& out, Op op, const Executor& executor) {
       call.comm.all_reduce(in, out, op, executor);
@@ -331,20 +332,17 @@ class Backend : public Member {
   }
 
   // Small tensors are joined for one call. For large ones, two copies cost more than a call.
-  static void all_reduce_each(const Call& unlabelled, const c10d::ReduceOp& reduction) {
+  static void all_reduce_each(const Call& call, const c10d::ReduceOp& reduction) {
     constexpr size_t kLeastApart = 256 << 10;
-    const Tensors& all = unlabelled.outputs;
-    if (all.size() == 1) return all_reduce(unlabelled, all[0], reduction);
-    // Joined, tensors of different sizes would look alike.
-    std::string sizes = "sizes";
+    const Tensors& all = call.outputs;
+    if (all.size() == 1) return all_reduce(call, all[0], reduction);
     size_t bytes = 0;
     for (const at::Tensor& tensor : all) {
       TORCH_CHECK(tensor.scalar_type() == all[0].scalar_type(),
                   "all tensors must have the same type");
-      sizes += " " + std::to_string(tensor.numel());
       bytes += tensor.nbytes();
     }
-    const Call call = unlabelled.with_label(sizes);
+    compare_lists(call, all);
     if (bytes <= kLeastApart * all.size())
       return all_reduce(call, call.staging.joined_out(all), reduction);
     for (const at::Tensor& tensor : all) {

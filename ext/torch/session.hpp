@@ -8,6 +8,7 @@
 #include <mutex>
 #include <thread>
 #include <torch/csrc/distributed/c10d/Store.hpp>
+#include <torch/csrc/distributed/c10d/Types.hpp>
 
 #include "output_pool.hpp"
 #include "threads.hpp"

@@ -124,22 +124,36 @@ def integer_averages_are_exact(rank, size):
 
 def shapes_and_rare_types_must_agree(rank, size):
     turned = torch.ones([(2, 3), (3, 2)][rank])
-    sizes = [torch.ones(1 + rank), torch.ones(2 - rank)]
     rare = torch.ones(4).to([torch.float8_e4m3fnuz, torch.float8_e5m2fnuz][rank])
     for call, words in [
         (lambda: dist.all_reduce(turned), r"rank 1 passed the shape \(3, 2\)"),
         (lambda: dist.broadcast(turned, 0), "the shape"),
         (lambda: dist.reduce(turned, 0), "the shape"),
-        (lambda: dist.group.WORLD.allreduce_coalesced(sizes).wait(), "sizes 2 1"),
-        (lambda: dist.group.WORLD.allreduce_coalesced([turned, torch.ones(2)]).wait(), "the shape"),
         # The newest dist.broadcast passes f8 on as bytes.
         (lambda: dist.group.WORLD.broadcast(rare, 0).wait(), "rank 1 passed dtype Float8_e5m2fnuz"),
     ]:
         with pytest.raises(dist.DistBackendError, match=words):
             call()
     dist.all_reduce(turned.view(-1) if rank else turned)
-    dist.group.WORLD.allreduce_coalesced([turned[None] if rank else turned.T, torch.ones(2)]).wait()
-    assert (turned == 4).all()
+    assert (turned == 2).all()
+
+
+def each_coalesced_tensor_must_agree(rank, size):
+    for first in torch.ones(2, 2), torch.ones(1000, 1000):  # joined, and reduced in turn
+        for shapes, words in [
+            ([[(2, 3)], [(3, 2)]], r"rank 1 passed the shape \(3, 2\).*tensor 1 of the list"),
+            ([[1, 2], [2, 1]], "rank 1 passed 2 elements.*tensor 1 of the list"),
+            ([[6, (2, 3)], [(2, 3), (3, 1, 2)]], "the shape.*tensor 2 of the list"),
+            ([[1, 1], [2]], "2 tensors"),
+        ]:
+            tensors = [first, *map(torch.ones, shapes[rank])]
+            with pytest.raises(dist.DistBackendError, match=words):
+                dist.group.WORLD.allreduce_coalesced(tensors).wait()
+            assert all((tensor == 1).all() for tensor in tensors)
+        shapes = [[6, (2, 3), (2, 1, 3), (0, 2, 3)], [(3, 2), 6, (2, 3), (3, 2, 0)]][rank]
+        tensors = [first, *map(torch.ones, shapes)]
+        dist.group.WORLD.allreduce_coalesced(tensors).wait()
+        assert all((tensor == 2).all() for tensor in tensors)
 
 
 def large_coalesced_tensors_may_be_aliased_on_one_rank(rank, size):
@@ -390,6 +404,7 @@ def bad_tensors(rank, size):
         chained_callback_attached_late,
         integer_averages_are_exact,
         shapes_and_rare_types_must_agree,
+        each_coalesced_tensor_must_agree,
         large_coalesced_tensors_may_be_aliased_on_one_rank,
         a_refused_coalesced_call_changes_no_tensor,
         a_coalesced_call_that_fails_halfway_ends_the_group,
