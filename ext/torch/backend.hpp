@@ -75,10 +75,15 @@ class Backend : public Member {
 
   Result allreduce_coalesced(Tensors& tensors,
                              const c10d::AllreduceCoalescedOptions& options) override {
-    Request request(Type::ALLREDUCE_COALESCED, "all_reduce", options);
+    Request request = for_each_of(
+        tensors.size(), {Type::ALLREDUCE_COALESCED, "all_reduce", options}, compare_all_reduce);
     request.takes_aliases = true;  // aliases of one element get the same result
-    return run(request, tensors, tensors,
-               [op = options.reduceOp](const Call& call) { all_reduce_each(call, op); });
+    const bool joins = are_worth_joining(tensors);
+    if (joins) request.calls = 1;
+    return run(request, tensors, tensors, [joins, op = options.reduceOp](const Call& call) {
+      all_reduce(call, joins ? call.staging.joined_out(call.outputs) : call.outputs[call.index],
+                 op);
+    });
   }
 
   Result reduce(Tensors& tensors, const c10d::ReduceOptions& options) override {
@@ -132,14 +137,14 @@ class Backend : public Member {
 
   Result allgather_into_tensor_coalesced(Tensors& outputs, Tensors& inputs,
                                          const c10d::AllgatherOptions& options) override {
-    return for_pairs({Type::_ALLGATHER_BASE, "all_gather", options}, outputs, inputs,
-                     [](const Call& call, const at::Tensor& input, const at::Tensor& output) {
-                       const Buffer out = call.staging.out(output);
-                       const size_t own = out.bytes() / call.comm.size() * call.comm.rank();
-                       call.comm.all_gather(
-                           call.staging.in(input, static_cast<std::byte*>(out.data()) + own), out,
-                           call.executor);
-                     });
+    return for_pairs(
+        {Type::_ALLGATHER_BASE, "all_gather", options}, compare_all_gather, outputs, inputs,
+        [](const Call& call, const at::Tensor& input, const at::Tensor& output) {
+          const Buffer out = call.staging.out(output);
+          const size_t own = out.bytes() / call.comm.size() * call.comm.rank();
+          call.comm.all_gather(call.staging.in(input, static_cast<std::byte*>(out.data()) + own),
+                               out, call.executor);
+        });
   }
 
   Result gather(TensorLists& outputs, Tensors& inputs,
@@ -176,8 +181,9 @@ class Backend : public Member {
 
   Result reduce_scatter(Tensors& outputs, TensorLists& inputs,
                         const c10d::ReduceScatterOptions& options) override {
-    Request request(Type::REDUCE_SCATTER, "reduce_scatter", options);
-    request.calls = std::max(outputs.size(), inputs.size());
+    const Request request =
+        for_each_of(std::max(outputs.size(), inputs.size()),
+                    {Type::REDUCE_SCATTER, "reduce_scatter", options}, compare_reduce_scatter);
     return run(request, flatten(inputs), outputs,
                [lists = Lists(inputs), reduction = options.reduceOp](const Call& call) {
                  TORCH_CHECK(call.outputs.size() == lists.size(),
@@ -201,7 +207,8 @@ class Backend : public Member {
 
   Result reduce_scatter_tensor_coalesced(Tensors& outputs, Tensors& inputs,
                                          const c10d::ReduceScatterOptions& options) override {
-    return for_pairs({Type::_REDUCE_SCATTER_BASE, "reduce_scatter", options}, outputs, inputs,
+    return for_pairs({Type::_REDUCE_SCATTER_BASE, "reduce_scatter", options},
+                     compare_reduce_scatter, outputs, inputs,
                      [reduction = options.reduceOp](const Call& call, const at::Tensor& input,
                                                     const at::Tensor& output) {
                        const Reduce how(call, reduction, input, output);
@@ -309,8 +316,9 @@ class Backend : public Member {
   }
 
   template <class Body>
-  Result for_pairs(Request request, const Tensors& outputs, const Tensors& inputs, Body body) {
-    request.calls = std::max(outputs.size(), inputs.size());
+  Result for_pairs(Request request, void (*compare)(const Call&), const Tensors& outputs,
+                   const Tensors& inputs, Body body) {
+    request = for_each_of(std::max(outputs.size(), inputs.size()), request, compare);
     return run(request, inputs, outputs, [body = std::move(body)](const Call& call) {
       TORCH_CHECK(call.outputs.size() == call.inputs.size(), "each input needs one output");
       body(call, call.inputs[call.index], call.outputs[call.index]);
@@ -331,34 +339,24 @@ class Backend : public Member {
     });
   }
 
-  // Small tensors are joined for one call. For large ones, two copies cost more than a call.
-  static void all_reduce_each(const Call& call, const c10d::ReduceOp& reduction) {
+  // For large tensors, two copies cost more than a call for each.
+  static bool are_worth_joining(const Tensors& tensors) {
     constexpr size_t kLeastApart = 256 << 10;
-    const Tensors& all = call.outputs;
-    if (all.size() == 1) return all_reduce(call, all[0], reduction);
     size_t bytes = 0;
-    for (const at::Tensor& tensor : all) {
-      TORCH_CHECK(tensor.scalar_type() == all[0].scalar_type(),
-                  "all tensors must have the same type");
-      bytes += tensor.nbytes();
-    }
-    compare_lists(call, all);
-    if (bytes <= kLeastApart * all.size())
-      return all_reduce(call, call.staging.joined_out(all), reduction);
-    for (const at::Tensor& tensor : all) {
-      try {
-        all_reduce(call, tensor, reduction);
-      } catch (const c10::Error& error) {
-        // Out of memory, say. A retry would reduce the earlier tensors twice.
-        if (&tensor != all.data())
-          call.comm.abort({Code::system, error.what_without_backtrace(), {call.comm.rank()}});
-        throw;
-      }
-    }
+    for (const at::Tensor& tensor : tensors)
+      bytes += tensor.defined() ? tensor.numel() * tensor.itemsize() : 0;
+    return tensors.size() > 1 && bytes <= kLeastApart * tensors.size();
+  }
+
+  // Gives the request a call for each of its tensors.
+  static Request for_each_of(size_t count, Request request, void (*compare)(const Call&)) {
+    request.calls = count;
+    if (count != 1) request.compare = compare;
+    return request;
   }
 
   Result all_gather_lists(Request request, const TensorLists& outputs, const Tensors& inputs) {
-    request.calls = inputs.size();
+    request = for_each_of(inputs.size(), request, compare_all_gather);
     return run(request, inputs, flatten(outputs), [lists = Lists(outputs)](const Call& call) {
       TORCH_CHECK(lists.size() == call.inputs.size(), "each input needs one list of outputs");
       const std::vector<Buffer> out = call.staging.out(lists.pick(call.index, call.outputs));

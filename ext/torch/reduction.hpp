@@ -3,6 +3,7 @@
 
 #include <torch/csrc/distributed/c10d/Types.hpp>
 
+#include "../block_shapes.hpp"
 #include "session.hpp"
 
 namespace unisono::pytorch {
@@ -11,8 +12,7 @@ namespace unisono::pytorch {
 // zero: the sum is taken in int64, with two of those for each element of 64 bits.
 class Reduce {
  public:
-  // The ranks compare the shape of the first of `inputs`. `output` is undefined on a rank that gets
-  // no result.
+  // The ranks compare the shapes of `inputs`. `output` is undefined on a rank that gets no result.
   Reduce(const Call& call, c10d::ReduceOp reduction, at::TensorList inputs, at::Tensor output)
       : call_(call),
         reduction_(std::move(reduction)),
@@ -22,13 +22,17 @@ class Reduce {
                                      Op::bit_and, Op::bit_or, Op::bit_xor, Op::sum};
     TORCH_CHECK(reduction_.op_ < kOps.size(), "there is no such ReduceOp");
     TORCH_CHECK(!inputs.empty(), "the list of inputs is empty");
-    executor_ = executor_.with_shape(inputs[0].sizes());
+    if (inputs.size() > 1) {
+      for (const at::Tensor& block : inputs) shapes_.add(block.sizes());
+    }
+    executor_ = inputs.size() > 1 ? executor_.with_shape(shapes_.joined())
+                                  : executor_.with_shape(inputs[0].sizes());
     type_ = (output_.defined() ? output_ : inputs[0]).scalar_type();
     TORCH_CHECK(dtype_for(type_), "tensors of ", type_, " can be moved, but not reduced");
     op_ = kOps[reduction_.op_];
     if (op_ == Op::avg && at::isIntegralType(type_, /*includeBool=*/false)) {
       op_ = Op::sum;
-      label_ = c10::str("AVG of ", type_, call.label.empty() ? "" : ", ", call.label);
+      label_ = c10::str("AVG of ", type_);
       executor_ = executor_.with_label(label_);
       if (output_.defined()) sums_ = at::empty({output_.numel() * parts()}, at::kLong);
     }
@@ -100,6 +104,7 @@ class Reduce {
   const Call& call_;
   c10d::ReduceOp reduction_;
   at::Tensor output_;
+  python::BlockShapes shapes_;
   Executor executor_;
   at::ScalarType type_;
   Op op_;

@@ -69,6 +69,16 @@ class TorchStore final : public Store {
   c10::intrusive_ptr<c10d::Store> store_;
 };
 
+// One of the calls of a Request.
+struct Call {
+  Communicator& comm;
+  Staging& staging;
+  Executor executor;
+  const std::vector<at::Tensor>& inputs;
+  const std::vector<at::Tensor>& outputs;
+  size_t index = 0;
+};
+
 // One operation that PyTorch has asked for, which may take several calls on the communicator.
 struct Request {
   template <class Options>
@@ -81,22 +91,8 @@ struct Request {
   bool is_async = true;
   std::chrono::milliseconds timeout = c10d::kUnsetTimeout;
   size_t calls = 1;
-  bool takes_aliases = false;  // as in Staging::start_call
-};
-
-// One of the calls of a Request.
-struct Call {
-  Communicator& comm;
-  Staging& staging;
-  Executor executor;
-  const std::vector<at::Tensor>& inputs;
-  const std::vector<at::Tensor>& outputs;
-  size_t index = 0;
-  std::string_view label = {};  // that of `executor`
-
-  Call with_label(std::string_view text) const {
-    return {comm, staging, executor.with_label(text), inputs, outputs, index, text};
-  }
+  void (*compare)(const Call& call) = nullptr;  // a collective that comes first: see lists.hpp
+  bool takes_aliases = false;                   // as in Staging::start_call
 };
 
 // Thread-safe.
@@ -362,25 +358,24 @@ class Session {
     return tensors;
   }
 
-  // Makes all of the request's calls even if one fails, so that the ranks' sequences of calls still
-  // match, and then completes `work`.
+  // Makes the request's calls, and completes `work`. All ranks stop at the same error, so their
+  // sequences of calls still match.
   template <class Body>
   static void execute(Group& group, Communicator& comm, const Request& request,
                       const Tensors& inputs, const Tensors& outputs, Work& work,
                       const Body& body) noexcept {
     const Millis timeout = request.timeout.count() >= 0 ? request.timeout : group.timeout.load();
     Call call{comm, work.staging(), with_timeout(std::max(timeout, Millis(1))), inputs, outputs};
-    // A rank with fewer tensors would pair its next request with the rest of this one.
-    const std::string label = request.calls > 1 ? c10::str(request.calls, " tensors") : "";
     std::exception_ptr failure;
-    for (; call.index < request.calls; ++call.index) {
+    try {
       const Counted running(group.running);
       const PlainOperators plain;
-      try {
-        make_or_refuse(request, call.with_label(label), body);
-      } catch (const Error& error) {
-        if (!failure) failure = to_torch(error);
-      }
+      if (request.compare != nullptr) make_or_refuse(request, call, request.compare);
+      for (; call.index < request.calls; ++call.index) make_or_refuse(request, call, body);
+    } catch (const Error& error) {
+      // Out of memory, say. A retry would reduce the earlier tensors twice.
+      if (call.index != 0) comm.abort(error);
+      failure = to_torch(error);
     }
     work.complete(failure);
   }

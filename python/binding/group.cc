@@ -2,6 +2,8 @@
 
 #include <thread>
 
+#include "../../ext/block_shapes.hpp"
+
 namespace unisono::python {
 namespace {
 
@@ -132,7 +134,19 @@ struct Group::Setting {
     executor = executor.with_label(label);
   }
 
+  // Has the ranks compare the shape of the array at `first`, or of all from there on.
+  void compare_shapes(size_t first, bool is_list_of_blocks) {
+    auto rest = arrays.all() | std::views::drop(first);
+    if (is_list_of_blocks) {
+      for (const Array& block : rest) shapes.add(block.dimensions());
+      executor = executor.with_shape(shapes.joined());
+    } else if (!rest.empty()) {
+      executor = executor.with_shape(rest.front().dimensions());
+    }
+  }
+
   Executor executor;
+  BlockShapes shapes;
   bool returns_early = false;
   bool is_collective = false;
   bool is_standing = false;
@@ -281,10 +295,7 @@ nb::object Group::collective(std::string_view name, nb::handle in, nb::handle ou
     setting.arrays.check_outputs(/*may_be_tied=*/leaves.is_valid());
     const bool goes_by_output =
         in.is(out) || (name == "broadcast" && call.root != communicator()->rank());
-    const size_t shaped = goes_by_output ? 0 : outputs;
-    if (const auto& all = setting.arrays.all(); shaped < all.size())
-      setting.executor = setting.executor.with_shape(
-          std::next(all.begin(), static_cast<ptrdiff_t>(shaped))->dimensions());
+    setting.compare_shapes(goes_by_output ? 0 : outputs, call.in.list && name == "reduce_scatter");
     if (views[0]) require_type_of(nb::object(op.attr("_sample")), setting.arrays);
     if (!targets.is_none()) {
       for (const nb::handle target : targets) call.targets.push_back(int_of("a target", target));

@@ -118,6 +118,20 @@ def test_shapes_must_agree_unless_one_is_flat():
     on_threads(2, rank)
 
 
+def test_the_shapes_of_all_blocks_must_agree():
+    def rank(comm):
+        out = np.zeros((2, 3))
+        for first in (2, 3), 6:
+            blocks = [np.ones(first), np.ones([(2, 3), (3, 2)][comm.rank])]
+            with pytest.raises(unisono.MismatchError, match=r"rank 1 passed the shape .*3, 2\)"):
+                comm.reduce_scatter(blocks, out=out, async_op=True).wait()
+        assert not out.any()
+        comm.reduce_scatter([np.ones([(2, 3), 6][comm.rank])] * 2, out=out)
+        assert (out == 2).all()
+
+    on_threads(2, rank)
+
+
 def test_a_receive_says_who_sent():
     def body(comm):
         if comm.rank == 1:

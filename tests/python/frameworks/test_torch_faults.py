@@ -141,10 +141,10 @@ def shapes_and_rare_types_must_agree(rank, size):
 def each_coalesced_tensor_must_agree(rank, size):
     for first in torch.ones(2, 2), torch.ones(1000, 1000):  # joined, and reduced in turn
         for shapes, words in [
-            ([[(2, 3)], [(3, 2)]], r"rank 1 passed the shape \(3, 2\).*tensor 1 of the list"),
-            ([[1, 2], [2, 1]], "rank 1 passed 2 elements.*tensor 1 of the list"),
-            ([[6, (2, 3)], [(2, 3), (3, 1, 2)]], "the shape.*tensor 2 of the list"),
-            ([[1, 1], [2]], "2 tensors"),
+            ([[(2, 3)], [(3, 2)]], r"tensor 1 of the list: rank 1 passed the shape \(3, 2\)"),
+            ([[1, 2], [2, 1]], "tensor 1 of the list: rank 1 passed 2 elements"),
+            ([[6, (2, 3)], [(2, 3), (3, 1, 2)]], "tensor 2 of the list: .*the shape"),
+            ([[1, 1], [2]], "all_reduce with a list of 2"),
         ]:
             tensors = [first, *map(torch.ones, shapes[rank])]
             with pytest.raises(dist.DistBackendError, match=words):
@@ -154,6 +154,49 @@ def each_coalesced_tensor_must_agree(rank, size):
         tensors = [first, *map(torch.ones, shapes)]
         dist.group.WORLD.allreduce_coalesced(tensors).wait()
         assert all((tensor == 2).all() for tensor in tensors)
+
+
+def the_shapes_of_all_blocks_must_agree(rank, size):
+    out = torch.zeros(2, 3)
+    with pytest.raises(dist.DistBackendError, match=r"rank 1 passed the shape \(2, 3, 3, 2\)"):
+        dist.reduce_scatter(out, [torch.ones(2, 3), torch.ones([(2, 3), (3, 2)][rank])])
+    dist.reduce_scatter(out, [torch.ones([(2, 3), 6][rank])] * 2)
+    assert (out == 2).all()
+
+
+def coalesce(kind, wholes, blocks):
+    backend = dist.group.WORLD._get_backend(torch.device("cpu"))
+    if kind == "all_gather of lists":
+        return backend.allgather([list(whole.chunk(2)) for whole in wholes], blocks).wait()
+    if kind == "reduce_scatter of lists":
+        return backend.reduce_scatter(blocks, [list(whole.chunk(2)) for whole in wholes]).wait()
+    with dist._coalescing_manager():
+        for whole, block in zip(wholes, blocks, strict=True):
+            if kind == "all_gather":
+                dist.all_gather_into_tensor(whole, block)
+            else:
+                dist.reduce_scatter_tensor(block, whole)
+
+
+def a_failed_list_has_no_effect_and_keeps_the_ranks_in_step(rank, size):
+    usual = (4, 2, torch.float32)
+    for kind in "all_gather", "reduce_scatter", "all_gather of lists", "reduce_scatter of lists":
+        for odd, words in [
+            ([usual, usual], "with a list of 3"),
+            ([], "with a list of 2"),
+            ([(6, 3, torch.float32)], "of the list: rank 1 passed [36] elements"),
+            ([(4, 2, torch.int32)], "of the list: rank 1 passed dtype i32"),
+            ([(4, 3, torch.float32)], "rank 1.*tensor 1 of the list does not fit"),
+        ]:
+            plan = [usual, *(odd if rank else [usual])]
+            wholes = [torch.full([count], 5, dtype=dtype) for count, _, dtype in plan]
+            blocks = [torch.full([count], 7, dtype=dtype) for _, count, dtype in plan]
+            with pytest.raises(dist.DistBackendError, match=words):
+                coalesce(kind, wholes, blocks)
+            assert (wholes[0] == 5).all() and (blocks[0] == 7).all()
+            for value in 1, 10:
+                dist.all_reduce(x := torch.tensor(value))
+                assert x == 2 * value
 
 
 def large_coalesced_tensors_may_be_aliased_on_one_rank(rank, size):
@@ -405,6 +448,8 @@ def bad_tensors(rank, size):
         integer_averages_are_exact,
         shapes_and_rare_types_must_agree,
         each_coalesced_tensor_must_agree,
+        the_shapes_of_all_blocks_must_agree,
+        a_failed_list_has_no_effect_and_keeps_the_ranks_in_step,
         large_coalesced_tensors_may_be_aliased_on_one_rank,
         a_refused_coalesced_call_changes_no_tensor,
         a_coalesced_call_that_fails_halfway_ends_the_group,
