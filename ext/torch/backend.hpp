@@ -5,6 +5,7 @@
 
 #include <limits>
 #include <numeric>
+#include <set>
 
 #include "lists.hpp"
 #include "member.hpp"
@@ -181,9 +182,9 @@ class Backend : public Member {
 
   Result reduce_scatter(Tensors& outputs, TensorLists& inputs,
                         const c10d::ReduceScatterOptions& options) override {
-    const Request request =
-        for_each_of(std::max(outputs.size(), inputs.size()),
-                    {Type::REDUCE_SCATTER, "reduce_scatter", options}, compare_reduce_scatter);
+    const Request request = for_each_of(std::max(outputs.size(), inputs.size()),
+                                        {Type::REDUCE_SCATTER, "reduce_scatter", options},
+                                        CheckReduceScatter{options.reduceOp});
     return run(request, flatten(inputs), outputs,
                [lists = Lists(inputs), reduction = options.reduceOp](const Call& call) {
                  TORCH_CHECK(call.outputs.size() == lists.size(),
@@ -208,7 +209,7 @@ class Backend : public Member {
   Result reduce_scatter_tensor_coalesced(Tensors& outputs, Tensors& inputs,
                                          const c10d::ReduceScatterOptions& options) override {
     return for_pairs({Type::_REDUCE_SCATTER_BASE, "reduce_scatter", options},
-                     compare_reduce_scatter, outputs, inputs,
+                     CheckReduceScatter{options.reduceOp}, outputs, inputs,
                      [reduction = options.reduceOp](const Call& call, const at::Tensor& input,
                                                     const at::Tensor& output) {
                        const Reduce how(call, reduction, input, output);
@@ -315,8 +316,8 @@ class Backend : public Member {
     return note(session().collective(request, inputs, std::move(outputs), std::move(body)));
   }
 
-  template <class Body>
-  Result for_pairs(Request request, void (*compare)(const Call&), const Tensors& outputs,
+  template <class Compare, class Body>
+  Result for_pairs(Request request, const Compare& compare, const Tensors& outputs,
                    const Tensors& inputs, Body body) {
     request = for_each_of(std::max(outputs.size(), inputs.size()), request, compare);
     return run(request, inputs, outputs, [body = std::move(body)](const Call& call) {
@@ -339,6 +340,22 @@ class Backend : public Member {
     });
   }
 
+  // Compares the lists, and tries the op on each type that the first call would not try.
+  struct CheckReduceScatter {
+    void operator()(const Call& call) const {
+      compare_reduce_scatter(call);
+      std::set<at::ScalarType> types;
+      for (const at::Tensor& input : call.inputs) {
+        if (!types.insert(input.scalar_type()).second || types.size() == 1) continue;
+        Staging staging;
+        all_reduce({call.comm, staging, call.executor, call.inputs, call.outputs},
+                   at::zeros({1}, input.options()), reduction);
+      }
+    }
+
+    c10d::ReduceOp reduction;
+  };
+
   // For large tensors, two copies cost more than a call for each.
   static bool are_worth_joining(const Tensors& tensors) {
     constexpr size_t kLeastApart = 256 << 10;
@@ -349,7 +366,8 @@ class Backend : public Member {
   }
 
   // Gives the request a call for each of its tensors.
-  static Request for_each_of(size_t count, Request request, void (*compare)(const Call&)) {
+  template <class Compare>
+  static Request for_each_of(size_t count, Request request, const Compare& compare) {
     request.calls = count;
     if (count != 1) request.compare = compare;
     return request;

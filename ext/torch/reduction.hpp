@@ -22,7 +22,8 @@ class Reduce {
                                      Op::bit_and, Op::bit_or, Op::bit_xor, Op::sum};
     TORCH_CHECK(reduction_.op_ < kOps.size(), "there is no such ReduceOp");
     TORCH_CHECK(!inputs.empty(), "the list of inputs is empty");
-    if (inputs.size() > 1) {
+    // The blocks of several lists have been compared one by one: see lists.hpp.
+    if (inputs.size() > 1 && call.outputs.size() == 1) {
       for (const at::Tensor& block : inputs) shapes_.add(block.sizes());
     }
     executor_ = inputs.size() > 1 ? executor_.with_shape(shapes_.joined())

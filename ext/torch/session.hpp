@@ -4,6 +4,7 @@
 #include <c10/util/SmallVector.h>
 #include <unistd.h>
 
+#include <functional>
 #include <memory>
 #include <mutex>
 #include <thread>
@@ -91,8 +92,8 @@ struct Request {
   bool is_async = true;
   std::chrono::milliseconds timeout = c10d::kUnsetTimeout;
   size_t calls = 1;
-  void (*compare)(const Call& call) = nullptr;  // a collective that comes first: see lists.hpp
-  bool takes_aliases = false;                   // as in Staging::start_call
+  std::function<void(const Call&)> compare;  // collectives that come first: see lists.hpp
+  bool takes_aliases = false;                // as in Staging::start_call
 };
 
 // Thread-safe.

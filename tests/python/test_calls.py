@@ -128,6 +128,9 @@ def test_the_shapes_of_all_blocks_must_agree():
         assert not out.any()
         comm.reduce_scatter([np.ones([(2, 3), 6][comm.rank])] * 2, out=out)
         assert (out == 2).all()
+        blocks = [np.full((2, 3) if to == comm.rank else 6, 2.0) for to in range(2)]
+        comm.reduce_scatter(blocks, out=out)
+        assert (out == 4).all()
 
     on_threads(2, rank)
 

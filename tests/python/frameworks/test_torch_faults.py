@@ -162,6 +162,30 @@ def the_shapes_of_all_blocks_must_agree(rank, size):
         dist.reduce_scatter(out, [torch.ones(2, 3), torch.ones([(2, 3), (3, 2)][rank])])
     dist.reduce_scatter(out, [torch.ones([(2, 3), 6][rank])] * 2)
     assert (out == 2).all()
+    dist.reduce_scatter(out, [torch.full((2, 3) if to == rank else [6], 2.0) for to in range(2)])
+    assert (out == 4).all()
+    outs = [torch.zeros(2), torch.zeros([(2, 3), (3, 2)][rank])]
+    lists = [[torch.ones(2)] * 2, [torch.ones(2, 3), torch.ones([6, (3, 2)][rank])]]
+    dist.group.WORLD._get_backend(torch.device("cpu")).reduce_scatter(outs, lists).wait()
+    assert all((each == 2).all() for each in outs)
+
+
+def an_op_that_fits_only_the_first_tensor_has_no_effect(rank, size):
+    for op, types, words in [
+        (dist.ReduceOp.MAX, [torch.float32, torch.complex64], "max has no meaning on c64"),
+        (dist.ReduceOp.BAND, [torch.int64, torch.float32], "no meaning on f32"),
+        (dist.ReduceOp.AVG, [torch.int32, torch.float32, torch.bool], "avg has no meaning"),
+    ]:
+        outs = [torch.zeros(1, dtype=dtype) for dtype in types]
+        with pytest.raises(dist.DistBackendError, match=words), dist._coalescing_manager():
+            for out in outs:
+                dist.reduce_scatter_tensor(out, torch.ones(2, dtype=out.dtype), op=op)
+        assert not any(out.any() for out in outs)
+    outs = [torch.zeros(1), torch.zeros(1, dtype=torch.int64)]
+    with dist._coalescing_manager():
+        for out in outs:
+            dist.reduce_scatter_tensor(out, torch.ones(2, dtype=out.dtype))
+    assert outs == [2, 2]
 
 
 def coalesce(kind, wholes, blocks):
@@ -449,6 +473,7 @@ def bad_tensors(rank, size):
         shapes_and_rare_types_must_agree,
         each_coalesced_tensor_must_agree,
         the_shapes_of_all_blocks_must_agree,
+        an_op_that_fits_only_the_first_tensor_has_no_effect,
         a_failed_list_has_no_effect_and_keeps_the_ranks_in_step,
         large_coalesced_tensors_may_be_aliased_on_one_rank,
         a_refused_coalesced_call_changes_no_tensor,
