@@ -47,6 +47,14 @@ def job_with_verdict(pid, pattern):
     pytest.fail(f"the verdict never came: {jobs}")
 
 
+def own_group(name):
+    # By name: an earlier test's group stays open in this process until its garbage is collected.
+    with unisono.connect(name=name):
+        groups = json.loads(run("unisono", "inspect", os.getpid(), "--json"))["groups"]
+    (group,) = (each for each in groups if each["name"] == name)
+    return group
+
+
 def test_it_names_the_rank_that_the_others_wait_for_even_if_all_are_stopped():
     code = """
 for call in range(1, 119):
@@ -279,8 +287,7 @@ def test_a_group_that_has_timed_out_is_stuck():
     ],
 )
 def test_a_straggler_needs_more_than_chance(totals, verdict, tmp_path):
-    with contextlib.closing(unisono.connect()):
-        group = json.loads(run("unisono", "inspect", os.getpid(), "--json"))["groups"][0]
+    group = own_group("model") | {"name": ""}
     model = group["ranks"][0]
     keys = "calls", "last_arrivals", "waited_seconds", "elapsed_seconds"
     group["size"], group["ranks"] = 3, []
