@@ -178,10 +178,8 @@ def test_foreign_json_neither_crashes_it_nor_reaches_the_terminal(tmp_path):
     file = tmp_path / "host.json"
     file.write_text('{"groups":' + "[" * 500_000 + "]" * 500_000 + "}")
     assert "nested" in run("unisono", "inspect", "--merge", file, status=2)
-    with unisono.connect(name="a\x9b"):
-        seen = json.loads(run("unisono", "inspect", os.getpid(), "--json"))
-    seen["groups"][0]["failure"] = "\x1b[2J"
-    file.write_text(json.dumps(seen))
+    group = own_group("a\x9b") | {"failure": "\x1b[2J"}
+    file.write_text(json.dumps({"groups": [group]}))
     for flag in ("--all", "--json"):
         assert not set(run("unisono", "inspect", "--merge", file, flag)) & {"\x1b", "\x9b"}
 
